@@ -1,0 +1,106 @@
+"""The `native` backend, for both attention and linear: turns ops into records for the C++ kernels."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llamita.kernels.cpu import library
+from llamita.kernels.cpu.library import EPILOGUES, FORMATS, KINDS, Args, Pool
+from llamita.kernels.device import Device
+from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.paged import LayerCache
+from llamita.kernels.weights import Layout, Weight
+
+ROW_BLOCK = 132  # rows that share one widening of a weight tile
+LOOKAHEAD = 2048  # bytes by which the prefetch of weights runs ahead
+LINEAR_CONFIGS = {
+    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (1024, 4096, 8192)},
+    **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 264)},
+}
+
+
+class Native:
+    layout: Layout | None = "tiles"
+    capturable = False
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._library = library.load()
+        self.isas = library.supported_isas(self._library) if self._library else []
+        self.isa = self.isas[0] if device.isa == "auto" and self.isas else device.isa
+
+    def unavailable(self, format: str) -> str | None:
+        if self.device.kind != "cpu":
+            return "it runs on the CPU only"
+        if self._library is None:
+            return "its extension was not built; install a C++20 compiler (GCC or Clang) and reinstall llamita"
+        if self.isa not in self.isas:
+            return f"LLAMITA_ISA is {self.isa}, but this CPU has only {', '.join(self.isas)}"
+        return None if format in FORMATS else f"it has no kernel for {format} weights"
+
+    @cached_property
+    def pool(self) -> Pool:
+        assert self._library is not None
+        return Pool(self._library, self.isa, self.device.threads)
+
+    def configs(self, op: Op) -> Sequence[str]:
+        if not isinstance(op, Linear):
+            return ()
+        return [name for name in LINEAR_CONFIGS if name.startswith("block" if len(op.x) > 48 else "ahead")]
+
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        kind, fields = _describe(op, config)
+        addresses = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
+        return self.pool.record(Args(kind=KINDS.index(kind), **addresses), op)
+
+
+def _describe(op: Op, config: str | None) -> tuple[str, dict[str, Any]]:
+    fields: dict[str, Any]
+    match op:
+        case Embed(table, out, batch):
+            return "embed", _rows(out, batch.rows.device, out) | _weight(table) | {"index": batch.tokens.device}
+        case Linear(_, x, weight, out, live, norm, epilogue):
+            row_block, lookahead = LINEAR_CONFIGS[config] if config else (ROW_BLOCK, LOOKAHEAD)
+            fields = {"epilogue": EPILOGUES.index(epilogue), "row_block": row_block, "lookahead": lookahead}
+            return "linear", _rows(x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
+        case RopeStore(qkv, rotation, cache, batch):
+            fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
+            heads = qkv.shape[1] - 2 * cache.kv_heads
+            return "rope_store", _rows(qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
+        case Attention(query, cache, out, batch, max_context):
+            table = batch.block_table.device
+            fields = {"query_start": batch.query_start.device, "context": batch.context.device}
+            fields |= {"block_table": table, "table_stride": table.stride(0), "max_context": max_context}
+            return "attention", _rows(query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
+        case Gather(x, out, batch):
+            return "gather", _rows(x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
+        case Sample(logits, batch):
+            fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
+            return "sample", _rows(logits, batch.logit_rows.device, logits) | fields
+
+
+def _rows(x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
+    assert x.dtype == out.dtype == torch.float32 and out.is_contiguous()
+    shape = {"max_rows": out.shape[0], "inputs": x.shape[1], "outputs": out.shape[1], "x_stride": x.stride(0)}
+    return {"x": x, "out": out, "live": live, **shape}
+
+
+def _weight(weight: Weight) -> dict[str, Any]:
+    data, group_scale = weight.copies["tiles"]
+    tensors = {"weight": data, "scale": weight.scale, "group_scale": group_scale, "bias": weight.bias}
+    return {"format": FORMATS.index(weight.format), "tiles": data.shape[0], **tensors}
+
+
+def _cache(cache: LayerCache, heads: int) -> dict[str, Any]:
+    assert cache.pack == 2 and cache.keys.dtype == torch.bfloat16
+    block_stride, head_stride, *_ = cache.keys.stride()
+    shape = {"heads": heads, "kv_heads": cache.kv_heads, "head_dim": cache.head_dim}
+    return {
+        "keys": cache.keys,
+        "values": cache.values,
+        "block_stride": block_stride,
+        "head_stride": head_stride,
+    } | shape

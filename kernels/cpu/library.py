@@ -1,0 +1,114 @@
+"""The C interface of csrc/: its structs, its thread pool, and one call that runs a list of records."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_float, c_int64, c_void_p
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from llamita.kernels.errors import LlamitaError
+
+ISAS = ("avx512", "avx2", "portable")  # fastest first
+FORMATS = ("fp8", "int8", "fp6", "bf16")
+EPILOGUES = ("store", "add", "swiglu")
+KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample")
+
+
+class Args(ctypes.Structure):
+    """`Args` in csrc/args.h, which says what each field means."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("kind", "max_rows", "inputs", "outputs", "x_stride")),
+        *((name, c_void_p) for name in ("live", "x", "out", "index")),
+        *((name, c_int64) for name in ("format", "epilogue", "tiles", "row_block", "lookahead")),
+        *((name, c_void_p) for name in ("weight", "scale", "group_scale", "bias", "gain")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "block_stride", "head_stride")),
+        *((name, c_int64) for name in ("table_stride", "max_context")),
+        *((name, c_void_p) for name in ("keys", "values", "rotation", "slots", "query_start", "context")),
+        *((name, c_void_p) for name in ("block_table", "sampling")),
+        ("epsilon", c_float),
+    )
+
+
+def load() -> ctypes.CDLL | None:
+    spec = find_spec("llamita.kernels.cpu._native")
+    if spec is None:
+        return None
+    library = ctypes.CDLL(spec.origin)
+    library.llamita_supports.argtypes = (c_char_p,)
+    library.llamita_create.argtypes = (c_char_p, c_int64)
+    library.llamita_create.restype = c_void_p
+    library.llamita_destroy.argtypes = (c_void_p,)
+    library.llamita_scratch_bytes.argtypes = (c_void_p, c_void_p)
+    library.llamita_scratch_bytes.restype = c_int64
+    library.llamita_run.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
+    library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64)
+    library.llamita_peak_flops.argtypes = (c_void_p,)
+    library.llamita_read_bandwidth.restype = library.llamita_peak_flops.restype = c_double
+    return library
+
+
+def supported_isas(library: ctypes.CDLL) -> list[str]:
+    return [isa for isa in ISAS if library.llamita_supports(isa.encode())]
+
+
+class Pool:
+    """The threads, and the scratch memory that all their ops share. One caller at a time."""
+
+    def __init__(self, library: ctypes.CDLL, isa: str, threads: int) -> None:
+        self.library = library
+        self.handle = library.llamita_create(isa.encode(), threads)
+        if not self.handle:
+            raise LlamitaError(f"LLAMITA_THREADS is {threads}, but the system refused to start that many threads")
+        weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False  # a step may still be running
+        self.scratch = torch.empty(0, dtype=torch.uint8)
+        self.scratch_address = 0
+
+    def record(self, args: Args, owner: object) -> "Record":
+        scratch_bytes = self.library.llamita_scratch_bytes(self.handle, ctypes.byref(args))
+        if scratch_bytes > len(self.scratch):
+            self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
+            self.scratch_address = self.scratch.data_ptr()
+        return Record(self, args, scratch_bytes, owner)
+
+    def read_bandwidth(self, memory: torch.Tensor) -> float:
+        """Bytes a second at which the threads read `memory` once."""
+        return float(self.library.llamita_read_bandwidth(self.handle, memory.data_ptr(), memory.nbytes))
+
+    def peak_flops(self) -> float:
+        """FLOPs a second of the kernels' dot-product instruction, on registers, in a burst of some milliseconds."""
+        return float(self.library.llamita_peak_flops(self.handle))
+
+
+@dataclass(frozen=True)
+class Record:
+    """An op bound to the native kernels."""
+
+    pool: Pool
+    args: Args
+    scratch_bytes: int
+    owner: object  # keeps alive the tensors that `args` points into
+
+
+class Program:
+    """Adjacent records as one C call, which releases the GIL."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = records
+        self._pool = records[0].pool
+        self._args = (Args * len(records))(*(record.args for record in records))
+        self._scratch_bytes = max(record.scratch_bytes for record in records)
+
+    def __call__(self, seconds: object = None) -> int:
+        pool = self._pool
+        pool.library.llamita_run(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
+        return self._scratch_bytes
+
+    def profile(self) -> list[tuple[float, int]]:
+        """Runs, and returns each record's seconds and scratch bytes."""
+        seconds = (c_double * len(self._records))()
+        self(seconds)
+        return [(spent, record.scratch_bytes) for spent, record in zip(seconds, self._records, strict=True)]

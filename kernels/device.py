@@ -1,0 +1,78 @@
+"""What the hardware is, asked once at start-up, and how to get memory on it."""
+
+import math
+import mmap
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from llamita.kernels.errors import LlamitaError
+
+HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu" or "cuda"
+    name: str
+    threads: int
+    memory_bytes: int
+    isa: str = "auto"  # the instruction set that the native kernels are held to
+    arch: str = ""  # of a GPU: "sm_90", "gfx942"
+    processors: int = 0  # of a GPU: its streaming multiprocessors
+
+    def reserve(self, nbytes: int) -> torch.Tensor:
+        """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
+        if self.kind == "cuda":
+            return torch.zeros(nbytes, dtype=torch.uint8, device="cuda")
+        pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only a hint, which some systems lack
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        whole = torch.frombuffer(pages, dtype=torch.uint8)
+        return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
+
+    def synchronize(self) -> None:
+        if self.kind == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def process_bytes(self) -> int:
+        return torch.cuda.memory_allocated() if self.kind == "cuda" else psutil.Process().memory_info().rss
+
+
+def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> Device:
+    threads = threads or usable_cores()
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return Device("cpu", _cpu_name(), threads, psutil.virtual_memory().total, isa)
+    if not torch.cuda.is_available():
+        raise LlamitaError(f"LLAMITA_DEVICE is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto")
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores that affinity and every enclosing cgroup's quota allow. More threads than that only get throttled."""
+    if not membership.exists():
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = cgroups / controllers / ancestor
+            files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]  # v2, then v1
+            words = [word for file in files if file.exists() for word in file.read_text().split()]
+            if words and words[0].isdigit():
+                cores = min(cores, max(1, math.floor(int(words[0]) / int(words[1]))))
+    return cores
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

@@ -1,0 +1,110 @@
+"""The six ops that a model is written in, and what a backend must do with them.
+
+Activations are [rows, width] and contiguous, unless an op says otherwise. They have as many rows as the plan's bucket;
+only the first `live` rows hold a step's tokens, and the rest may hold or be given anything.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from llamita.kernels.batch import Batch, Field
+from llamita.kernels.cpu.library import Record
+from llamita.kernels.device import Device
+from llamita.kernels.paged import LayerCache
+from llamita.kernels.weights import Layout, Weight
+
+
+class Norm(NamedTuple):
+    gain: Tensor  # float32
+    epsilon: float
+
+
+@dataclass(eq=False)
+class Embed:
+    """out = table[batch.tokens]"""
+
+    table: Weight
+    out: Tensor
+    batch: Batch
+
+
+@dataclass(eq=False)
+class Linear:
+    """y = rms_norm(x) @ weight.T + bias, then out = y, or out += y, or out = silu(y's gate) * y's up."""
+
+    name: str
+    x: Tensor
+    weight: Weight
+    out: Tensor
+    live: Field
+    norm: Norm | None = None
+    epilogue: Literal["store", "add", "swiglu"] = "store"
+
+
+@dataclass(eq=False)
+class RopeStore:
+    """Rotates the queries in place, and stores the rotated keys and the values at batch.slots."""
+
+    qkv: Tensor  # [rows, heads + 2 * kv_heads, head_dim]
+    rotation: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
+    cache: LayerCache
+    batch: Batch
+
+
+@dataclass(eq=False)
+class Attention:
+    """Causal attention of each sequence's rows, which are its last, over its blocks."""
+
+    query: Tensor  # [rows, heads, head_dim], strided by row
+    cache: LayerCache
+    out: Tensor
+    batch: Batch
+    max_context: int  # the plan's bucket
+
+
+@dataclass(eq=False)
+class Gather:
+    """out = x[batch.logit_index]"""
+
+    x: Tensor
+    out: Tensor
+    batch: Batch
+
+
+@dataclass(eq=False)
+class Sample:
+    """batch.sampled = a token from each row of logits, by batch.sampling. Leaves the logits as they are.
+
+    Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
+    turn, ties are kept, and the uniform draw picks among the kept tokens in vocabulary order.
+    """
+
+    logits: Tensor
+    batch: Batch
+
+
+Op = Embed | Linear | RopeStore | Attention | Gather | Sample
+
+# A callable returns the most bytes of temporaries that it held at once.
+Launch = Callable[[], int] | Record
+
+
+class Backend(Protocol):
+    """An attention backend binds Attention. A linear backend binds every other op."""
+
+    layout: Layout | None  # the weight layout that it reads, if it needs a particular one
+    capturable: bool  # its launches read nothing on the host, so a CUDA graph can replay them
+
+    def __init__(self, device: Device) -> None: ...
+
+    def unavailable(self, format: str) -> str | None:
+        """Why it cannot run on this device with these weights, or None if it can."""
+
+    def configs(self, op: Op) -> Sequence[str]:
+        """The names of the tile configs that `llamita tune` may try. On a CPU they all give the same bits."""
+
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        """Does all the choosing and checking, so that the launch only computes. None is the default config."""

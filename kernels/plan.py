@@ -1,0 +1,57 @@
+"""A plan is a list of ops bound to launches, once, and then replayed at every step."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from llamita.kernels.cpu.library import Program, Record
+from llamita.kernels.device import Device
+from llamita.kernels.ops import Attention, Launch, Linear, Op
+
+
+class Bound(NamedTuple):
+    op: Op
+    backend: str
+    launch: Launch
+    capturable: bool
+
+
+class Timing(NamedTuple):
+    bound: Bound
+    seconds: float
+    temporary_bytes: int
+
+
+class Plan:
+    def __init__(self, steps: Sequence[Bound], device: Device) -> None:
+        self.steps = steps
+        self.device = device
+        self.backends = {
+            kind: list(dict.fromkeys(step.backend for step in steps if isinstance(step.op, op_type)))
+            for kind, op_type in (("attention", Attention), ("linear", Linear))
+        }
+        self.calls: list[Callable[[], int]] = []
+        for native, launches in groupby((step.launch for step in steps), lambda launch: isinstance(launch, Record)):
+            if native:
+                self.calls.append(Program([launch for launch in launches if isinstance(launch, Record)]))
+            else:
+                self.calls += [launch for launch in launches if not isinstance(launch, Record)]
+
+    def run(self) -> int:
+        """Returns the most bytes of temporaries that any launch held."""
+        return max([call() for call in self.calls])
+
+    def profile(self) -> list[Timing]:
+        """Runs the plan with a timestamp after each op."""
+        measured: list[tuple[float, int]] = []
+        for call in self.calls:
+            if isinstance(call, Program):
+                measured += call.profile()
+                continue
+            self.device.synchronize()
+            start = time.perf_counter()
+            held = call()
+            self.device.synchronize()
+            measured.append((time.perf_counter() - start, held))
+        return [Timing(step, *figures) for step, figures in zip(self.steps, measured, strict=True)]

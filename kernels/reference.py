@@ -1,0 +1,112 @@
+"""The `reference` linear backend: every op but attention in plain float32 torch. Other backends are held to it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llamita.kernels.device import Device
+from llamita.kernels.ops import Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.weights import GATE_RUN, TILE, Layout
+
+
+class TorchBackend:
+    """What the backends written in torch have in common: they run anywhere and have nothing to tune."""
+
+    layout: Layout | None = None
+    capturable = False
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def unavailable(self, format: str) -> str | None:
+        return None
+
+    def configs(self, op: Op) -> Sequence[str]:
+        return ()
+
+
+class Reference(TorchBackend):
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        match op:
+            case Embed():
+                return partial(embed, op)
+            case Linear():
+                return partial(linear, op)
+            case RopeStore():
+                return partial(rope_store, op)
+            case Gather():
+                return partial(gather, op)
+            case Sample():
+                return partial(sample, op)
+        raise TypeError(f"reference does not run {type(op).__name__}")
+
+
+def embed(op: Embed) -> int:
+    for row, token in enumerate(op.batch.tokens.host[: op.batch.rows.host[0]].tolist()):
+        first = token - token % TILE
+        op.out[row] = op.table.dense(slice(first, first + TILE))[token - first]
+    return TILE * op.table.inputs * 4
+
+
+def linear(op: Linear) -> int:
+    rows, weight = int(op.live.host[0]), op.weight
+    x = op.x[:rows].float()
+    if op.norm:
+        x = F.rms_norm(x, x.shape[1:], op.norm.gain, op.norm.epsilon)
+    held = 0
+    for outputs in weight.slices():
+        dense = weight.dense(outputs)
+        y = F.linear(x, dense, None if weight.bias is None else weight.bias[outputs])
+        held = max(held, y.nbytes + (0 if weight.format == "f32" else dense.nbytes))
+        finish_linear(op, y, outputs.start)
+        del dense, y
+    return held + (x.nbytes if op.norm else 0)
+
+
+def finish_linear(op: Linear, y: Tensor, first_output: int = 0) -> None:
+    """Applies the epilogue to `y`, which is whole tiles of the padded product."""
+    if op.epilogue == "swiglu":
+        gate, up = y.unflatten(1, (-1, 2, GATE_RUN)).unbind(2)
+        y, first_output = F.silu(gate).mul_(up).flatten(1), first_output // 2
+    out = op.out[: len(y), first_output : first_output + y.shape[1]]
+    (out.add_ if op.epilogue == "add" else out.copy_)(y[:, : out.shape[1]])
+
+
+def rope_store(op: RopeStore) -> int:
+    rows, kv_heads = int(op.batch.rows.host[0]), op.cache.kv_heads
+    qkv = op.qkv[:rows]
+    cos, sin = op.rotation[op.batch.positions.device[:rows], None].unbind(2)
+    low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+    op.cache.write(op.batch.slots.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])
+    return 2 * rotated.nbytes + 2 * cos.nbytes
+
+
+def gather(op: Gather) -> int:
+    rows = int(op.batch.logit_rows.host[0])
+    torch.index_select(op.x, 0, op.batch.logit_index.device[:rows], out=op.out[:rows])
+    return 0
+
+
+def sample(op: Sample) -> int:
+    held = 0
+    for row, settings in enumerate(op.batch.sampling.host[: op.batch.logit_rows.host[0]].tolist()):
+        temperature, top_k, top_p, min_p, uniform = settings
+        logits = op.logits[row]
+        peak, token = logits.max(dim=0)
+        if temperature > 0 and top_k != 1:
+            weights = ((logits - peak).double() / temperature).exp()
+            ranked = weights.sort(descending=True).values
+            if 0 < top_k < len(ranked):
+                ranked = ranked * (ranked >= ranked[int(top_k) - 1])
+            mass = ranked.cumsum(0)
+            last = (mass < top_p * mass[-1]).sum() if top_p < 1 else ranked.count_nonzero() - 1
+            kept = (weights * (weights >= ranked.take(last).clamp(min=min_p))).cumsum(0)
+            token = (kept <= uniform * kept[-1]).sum()
+            held = 5 * weights.nbytes
+        op.batch.sampled.device[row] = torch.where(peak.isfinite(), token, -1)
+    return held

@@ -1,0 +1,46 @@
+"""Every backend, by name. A new one needs a line here."""
+
+from importlib import import_module
+
+from llamita.kernels.device import Device
+from llamita.kernels.ops import Backend
+
+# Modules are imported on first use: Triton takes a second to import, and may not be installed.
+BACKENDS = {
+    "attention": {
+        "naive": "torch_attention:Naive",
+        "sdpa": "torch_attention:Sdpa",
+        "native": "cpu.backend:Native",
+    },
+    "linear": {
+        "reference": "reference:Reference",
+        "native": "cpu.backend:Native",
+    },
+}
+
+# What `auto` takes on each kind of device: the first that can run.
+PREFERRED = {
+    "cpu": {"attention": ("native", "sdpa"), "linear": ("native", "reference")},
+    "cuda": {"attention": ("triton", "sdpa"), "linear": ("triton", "reference")},
+}
+
+
+class Registry:
+    """The backends of one device. A class that serves both kinds is made once, and so has one thread pool."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._made: dict[str, Backend] = {}
+
+    def get(self, kind: str, name: str) -> Backend:
+        path = BACKENDS[kind][name]
+        if path not in self._made:
+            module, _, attribute = path.partition(":")
+            self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(self.device)
+        return self._made[path]
+
+    def unavailable(self, kind: str, name: str, format: str) -> str | None:
+        try:
+            return self.get(kind, name).unavailable(format)
+        except ModuleNotFoundError as error:
+            return f"the {error.name} package is not installed"

@@ -1,0 +1,63 @@
+"""The `naive` and `sdpa` attention backends. Both copy each sequence's KV out of the pool and call torch on it."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llamita.kernels.ops import Attention, Launch, Op
+from llamita.kernels.reference import TorchBackend
+
+
+class GatheredAttention(TorchBackend):
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        assert isinstance(op, Attention)
+        return partial(self._run, op)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
+        """[heads, rows, head_dim] against [kv_heads, context, head_dim]. Also returns its temporaries' bytes."""
+        raise NotImplementedError
+
+    def _run(self, op: Attention) -> int:
+        held = 0
+        for rows, context, blocks in op.batch.spans():
+            keys, values = op.cache.read(blocks, context, op.query.dtype)
+            out, temporaries = self.attend(op.query[rows].transpose(0, 1), keys, values)
+            op.out[rows].view(op.query[rows].shape).copy_(out.transpose(0, 1))
+            staged = keys.numel() * op.cache.keys.element_size()
+            held = max(held, keys.nbytes + values.nbytes + max(staged, temporaries + out.nbytes))
+            del keys, values, out
+        return held
+
+
+class Naive(GatheredAttention):
+    """Unfused: it holds every score at once, so its memory is quadratic in the length of an unchunked prompt."""
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
+        heads, rows, head_dim = query.shape
+        grouped = query.reshape(len(keys), -1, head_dim) * head_dim**-0.5
+        mask = causal_mask(rows, keys)
+        scores = (grouped @ keys.mT).view(heads, rows, -1).add_(mask)
+        weights = scores.softmax(dim=-1)
+        out = weights.view(len(keys), -1, keys.shape[1]) @ values
+        return out.view(query.shape), grouped.nbytes + mask.nbytes + scores.nbytes + weights.nbytes
+
+
+class Sdpa(GatheredAttention):
+    """torch's fused attention."""
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
+        rows, context = query.shape[1], keys.shape[1]
+        # `is_causal` aligns the first query with the first key, which is right only if nothing is cached.
+        mask = causal_mask(rows, keys) if 1 < rows < context else None
+        out = F.scaled_dot_product_attention(
+            query[None], keys[None], values[None], mask, is_causal=rows == context, enable_gqa=True
+        )
+        return out[0], 0 if mask is None else mask.nbytes
+
+
+def causal_mask(rows: int, keys: Tensor) -> Tensor:
+    """What to add to the scores of a sequence's last `rows` tokens."""
+    context = keys.shape[1]
+    return keys.new_full((rows, context), -torch.inf).triu_(context - rows + 1)

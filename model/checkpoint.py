@@ -1,0 +1,118 @@
+"""Where weights come from: safetensors files, or a seeded generator for shapes that need no download."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.config import Config
+from llamita.model.folder import read_json, weight_files
+
+FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+
+SHAPES = {
+    "smollm2-135m": Config(49152, 576, 1536, 30, 9, 3, 64, 8192, tied=True),
+    "smollm2-360m": Config(49152, 960, 2560, 32, 15, 5, 64, 8192, tied=True),
+    "tinyllama-1.1b": Config(32000, 2048, 5632, 22, 32, 4, 64, 2048),
+    "llama-3.2-1b": Config(128256, 2048, 8192, 16, 32, 8, 64, 131072, tied=True),
+}
+
+
+class Matrix(NamedTuple):
+    values: Tensor
+    fp8_scale: Tensor | None = None  # for each row, if `values` is E4M3 codes times it
+
+
+class Source(Protocol):
+    config: Config
+
+    def vector(self, name: str, length: int) -> Tensor: ...
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix: ...
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        raw = read_json(folder / "config.json")
+        self.config = Config.from_json(raw)
+        self._block = _fp8_block(raw.get("quantization_config"))
+        self._files: dict[str, Path] = {}
+        for file in weight_files(folder):
+            if not file.exists():
+                raise LlamitaError(f"{file} is missing. Only safetensors weights are read, never pickled ones")
+            try:
+                with safe_open(file, "pt") as tensors:
+                    self._files |= dict.fromkeys(tensors.keys(), file)
+            except (OSError, SafetensorError) as error:
+                raise LlamitaError(f"cannot read {file}, which may be corrupt or cut short: {error}") from error
+
+    def vector(self, name: str, length: int) -> Tensor:
+        return _finite(name, self._read(name, (length,)).float())
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        name = f"{module}.weight"
+        if module == "model.embed_tokens" and self.config.tied and name not in self._files:
+            name = "lm_head.weight"  # safetensors keeps one name of a tied pair, and it may be either
+        values = self._read(name, (outputs, inputs))
+        if values.dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+            return Matrix(_finite(name, values))
+        if values.dtype != torch.float8_e4m3fn:
+            raise LlamitaError(f"{name} is {values.dtype}; supported are 16-bit and 32-bit floats and FP8 E4M3")
+        # `weight_scale_inv` is a multiplier too, despite its name.
+        scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._files else f"{name}_scale"
+        scale = self._read(scale_name).float()
+        if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
+            row_scale = scale.flatten().expand(outputs)
+            return Matrix(_finite(name, values.float() * row_scale[:, None]), row_scale)
+        height, width = self._block
+        if scale.shape != (-(-outputs // height), -(-inputs // width)):
+            raise LlamitaError(f"{scale_name} has shape {list(scale.shape)}: not one a tensor, a row or a block")
+        scale = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        return Matrix(_finite(name, values.float() * scale[:outputs, :inputs]))
+
+    def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self._files:
+            raise LlamitaError(f"the checkpoint has no tensor {name}")
+        with safe_open(self._files[name], "pt") as tensors:  # mapped anew, so that read pages do not stay resident
+            tensor: Tensor = tensors.get_tensor(name)
+        if shape and tensor.shape != shape:
+            raise LlamitaError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
+
+
+class RandomWeights:
+    def __init__(self, config: Config, seed: int = 0) -> None:
+        self.config = config
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def vector(self, name: str, length: int) -> Tensor:
+        noise = torch.randn(length, generator=self._generator) * 0.1
+        return noise if name.endswith("bias") else noise + 1
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        bound = (3 / inputs) ** 0.5  # keeps activations near unit size
+        return Matrix(torch.empty(outputs, inputs).uniform_(-bound, bound, generator=self._generator))
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    if not (values.amax().isfinite() and values.amin().isfinite()):
+        raise LlamitaError(f"the checkpoint is corrupt: {name} holds NaN or infinity")
+    return values
+
+
+def _fp8_block(quantization: Any) -> tuple[int, int]:
+    """Refuses every quantization but FP8, and returns the block shape that scales would cover."""
+    if not quantization:
+        return 128, 128
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if method == "compressed-tensors" and quantization.get("format") not in ("float-quantized", "naive-quantized"):
+        method = f"compressed-tensors in format {quantization.get('format')}"
+    if method not in FP8_METHODS or not isinstance(quantization, dict):
+        raise LlamitaError(f"the checkpoint is quantized with {method}; supported is FP8 from {', '.join(FP8_METHODS)}")
+    match quantization.get("weight_block_size") or [128, 128]:
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return height, width
+    raise LlamitaError("config.json: weight_block_size must be two positive whole numbers")
