@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
 from llamita.kernels.errors import LlamitaError
@@ -41,13 +40,17 @@ class Device:
             torch.cuda.current_stream().synchronize()
 
     def process_bytes(self) -> int:
-        return torch.cuda.memory_allocated() if self.kind == "cuda" else psutil.Process().memory_info().rss
+        if self.kind == "cuda":
+            return torch.cuda.memory_allocated()
+        import psutil  # a bare GPU box does without it
+
+        return psutil.Process().memory_info().rss
 
 
 def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> Device:
     threads = threads or usable_cores()
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
-        return Device("cpu", _cpu_name(), threads, psutil.virtual_memory().total, isa)
+        return Device("cpu", _cpu_name(), threads, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, isa)
     if not torch.cuda.is_available():
         raise LlamitaError(f"LLAMITA_DEVICE is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto")
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())

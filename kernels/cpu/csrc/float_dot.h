@@ -1,0 +1,18 @@
+// Dot products for instruction sets with no bf16 instruction: an operand is one float.
+#pragma once
+
+constexpr int kDepth = 1;
+constexpr int kMaxRows = 6;
+
+INLINE Floats dot(Floats sum, Floats weights, const float* x) { return fma(weights, splat(*x), sum); }
+
+INLINE void stage(float* to, Floats low, Floats high) {
+    store(to, low);
+    store(to + kLanes, high);
+}
+
+INLINE Strip widen_pairs(const uint8_t* pairs, bool second) {
+    const Words low = load<Words>(pairs), high = load<Words>(pairs + sizeof(Words));
+    if (second) return {Floats(low & 0xffff0000), Floats(high & 0xffff0000)};
+    return {Floats(low << 16), Floats(high << 16)};
+}

@@ -1,0 +1,53 @@
+// Threads that walk a list of stages together.
+//
+// There is no barrier of threads, only a count of unfinished tasks, so a thread that is asleep or descheduled between
+// tasks holds nobody up. Each thread works forward through its own run of tasks, which is contiguous memory, and then
+// takes from the back of the others'. Whoever finishes a stage starts the next.
+#pragma once
+
+#include <thread>
+#include <vector>
+
+#include "args.h"
+
+struct Bytes {
+    const uint8_t *begin = nullptr, *end = nullptr;
+};
+
+class Job {
+public:
+    virtual int64_t begin(int64_t stage) = 0;  // returns the number of tasks, or -1 after the last stage
+    virtual void run(int64_t stage, int64_t task, int thread) = 0;
+    virtual Bytes upcoming(int64_t /*stage*/, int /*thread*/) { return {}; }  // worth fetching while it waits
+};
+
+class Pool {
+public:
+    explicit Pool(int threads);
+    ~Pool();
+    int threads() const { return int(lanes_.size()); }
+    void run(Job& job);  // the caller is thread 0
+
+private:
+    struct alignas(64) Lane {
+        std::atomic<uint64_t> tasks{0};  // the unclaimed range: its end in the high half, its start in the low
+        alignas(64) std::atomic<int> cpu{-1};  // where its thread was last seen
+    };
+
+    void serve(int thread);
+    void work(int thread, Bytes& upcoming);
+    void advance(int thread);
+    int64_t claim(int thread);
+    void wait(uint32_t seen, Bytes& upcoming, bool may_sleep);
+    void avoid_shared_core(int thread);
+    void stop();
+
+    std::vector<Lane> lanes_;
+    std::vector<std::thread> workers_;
+    // Read only by a thread that holds an unfinished task, which keeps the job alive.
+    alignas(64) Job* job_ = nullptr;
+    int64_t stage_ = 0;
+    std::atomic<int64_t> unfinished_{0};
+    std::atomic<uint32_t> generation_{0};  // rises when there are new tasks, and when the job ends
+    std::atomic<bool> running_{false}, stopping_{false};
+};

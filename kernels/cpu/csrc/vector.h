@@ -1,0 +1,85 @@
+// The part of the vector layer that the compiler can write for any width. The including file defines kLanes.
+#pragma once
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// The operand of two dot products: 2 * kLanes outputs of a weight tile, at one step along the inputs.
+struct Strip {
+    Floats low, high;
+};
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// These touch only the first `count` floats, which may be none or more than a vector.
+INLINE Floats load_part(const float* from, int64_t count, Floats rest = Floats{}) {
+    if (count >= kLanes) [[likely]] return load(from);
+    if (count > 0) std::memcpy(&rest, from, 4 * count);
+    return rest;
+}
+
+INLINE void store_part(float* to, Floats value, int64_t count) {
+    if (count >= kLanes) [[likely]] store(to, value);
+    else for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Ints lane_numbers() {
+    constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(kNumbers);
+}
+
+template <bool kMax>
+INLINE float reduce(Floats value) {
+    using Quad = float __attribute__((vector_size(16)));
+    Quad quads[kLanes / 4];
+    store(quads, value);
+    Quad quad = quads[0];
+    UNROLL for (int i = 1; i < kLanes / 4; ++i) quad = kMax ? (quad > quads[i] ? quad : quads[i]) : quad + quads[i];
+    if (kMax) return std::max(std::max(quad[0], quad[1]), std::max(quad[2], quad[3]));
+    return (quad[0] + quad[1]) + (quad[2] + quad[3]);
+}
+
+INLINE float sum_of(Floats value) { return reduce<false>(value); }
+INLINE float max_of(Floats value) { return reduce<true>(value); }
+
+INLINE Floats load_bf16(const uint16_t* from) {
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+    return Floats(__builtin_convertvector(load<Halves>(from), Words) << 16);
+}
+
+// Rounds to the nearest bf16, ties to even, and leaves it in the low half.
+INLINE Words to_bf16(Floats value) {
+    const Words bits = Words(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+INLINE Floats fma(Floats a, Floats b, Floats c);
+
+// 2 to the x, for x up to 127, within 2e-7. Exactly 1 at 0, exactly 0 below -126, and NaN stays NaN.
+INLINE Floats exp2(Floats x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the nearest integer, biased, in the low bits
+    const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
+    Floats power = splat(1.32647272e-3f);
+    power = fma(power, fraction, splat(9.67151264e-3f));
+    power = fma(power, fraction, splat(5.55073374e-2f));
+    power = fma(power, fraction, splat(2.40222421e-1f));
+    power = fma(power, fraction, splat(6.93146978e-1f));
+    power = fma(power, fraction, splat(1));
+    return x < -126 ? Floats{} : power * Floats(Words(shifted) << 23);
+}
