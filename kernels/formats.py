@@ -75,7 +75,7 @@ def _to_e2m3(values: Tensor) -> Tensor:
     """Codes are sign, two exponent bits and three mantissa bits: steps of 1/8 up to 2, 1/4 up to 4, then 1/2."""
     size = values.abs()
     code = torch.minimum(torch.minimum(size * 8, size * 4 + 8), size * 2 + 16).round_().clamp_(max=31)
-    return code.to(torch.uint8) | (values < 0).to(torch.uint8) << 5
+    return torch.where(values < 0, code + 32, code).to(torch.uint8)
 
 
 def _from_e2m3(codes: Tensor) -> Tensor:

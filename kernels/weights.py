@@ -125,7 +125,7 @@ def _lay_out(weight: Quantized, format: str, layout: Layout) -> Packed:
 
 
 def _tile(rows: Tensor) -> Tensor:
-    return rows.unflatten(0, (-1, TILE)).transpose(1, 2)
+    return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
 
 
 def _untile(tiles: Tensor) -> Tensor:

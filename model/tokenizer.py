@@ -90,7 +90,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._continuing.override_normalizer_spec(add_dummy_prefix=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        tokens = []
+        tokens: list[int] = []
         for index, part in enumerate(self._splitter.split(text)):
             processor = self._inner if index == 0 or self._legacy else self._continuing
             tokens += [self._added_ids[part]] if index % 2 else processor.encode(part)

@@ -14,3 +14,12 @@ def model_folder():
     from llamita.model.folder import locate
 
     return locate(MODEL)
+
+
+@pytest.fixture(scope="session")
+def server(model_folder):
+    """The default model with default settings, shared by every test that needs nothing special."""
+    from servers import serving
+
+    with serving() as running:
+        yield running

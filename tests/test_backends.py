@@ -70,7 +70,8 @@ def subjects(kind):
         isas = library.supported_isas(library.load()) if name == "native" and library.load() else ["auto"]
         for isa in isas:
             device = probe("cpu" if name == "native" else "auto", threads=3, isa=isa)
-            if name != "reference" and not Registry(device).unavailable(kind, name, "fp8"):
+            # cublaslt refuses to serve on a CPU, but its tensor logic runs there.
+            if name == "cublaslt" or (name != "reference" and not Registry(device).unavailable(kind, name, "fp8")):
                 found[name if isa == "auto" else f"{name}-{isa}"] = (kind, name, device)
     return found
 
@@ -224,7 +225,7 @@ def sampled(subject, run, logits, settings):
     return batch.sampled.device[: len(settings)].tolist()
 
 
-@pytest.mark.parametrize("vocab", [5, 1000, 4099])
+@pytest.mark.parametrize("vocab", [5, 1000, 8195])
 def test_sample(linear, vocab):
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 3, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.2), (1.3, 40, 0.6, 0.01)]
     filters += [(1, 1, 1, 0), (1e-6, 0, 1, 0)]

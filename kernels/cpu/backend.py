@@ -71,9 +71,9 @@ def _describe(op: Op, config: str | None) -> tuple[str, dict[str, Any]]:
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return "rope_store", _rows(qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
         case Attention(query, cache, out, batch, max_context):
-            table = batch.block_table.device
+            blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}
-            fields |= {"block_table": table, "table_stride": table.stride(0), "max_context": max_context}
+            fields |= {"block_table": blocks, "table_stride": blocks.stride(0), "max_context": max_context}
             return "attention", _rows(query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
         case Gather(x, out, batch):
             return "gather", _rows(x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}

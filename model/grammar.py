@@ -1,0 +1,66 @@
+"""JSON Schema as a constraint on decoding, through llguidance."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import llguidance
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.text import TextFormat
+
+# With free whitespace, a tiny model can spend its whole budget on newlines.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """Where one sequence stands in a schema."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
+    def allowed(self) -> bytes:
+        """A byte for each token; zero forbids it."""
+        allowed = self._matcher.compute_logit_bias()
+        if self._matcher.is_error():
+            raise LlamitaError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+        return allowed
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)  # a failure shows in the next `allowed`
+
+
+class GrammarCompiler:
+    def __init__(self, text: TextFormat, vocab: int) -> None:
+        self._text = text
+        self._vocab = vocab
+
+    def compile(self, schema: dict[str, Any]) -> Grammar:
+        # The schema's own x-guidance could turn unsupported keywords from errors into silence.
+        source = json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": LAYOUT}}]})
+        grammar = Grammar(llguidance.LLMatcher(self._tokenizer, source, log_level=0))
+        grammar.allowed()
+        return grammar
+
+    @cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        if not self._text.end_tokens:
+            raise LlamitaError("this model has no end token, so it cannot follow a schema")
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._text, self._vocab)))
+
+
+class _Vocabulary:
+    """A tokenizer in the form that llguidance asks for."""
+
+    def __init__(self, text: TextFormat, vocab: int) -> None:
+        self._tokenizer = text.tokenizer
+        self.eos_token_id = text.end_tokens[0]
+        self.bos_token_id = None
+        self.tokens = [text.tokenizer.piece(token) for token in range(vocab)]
+        self.special_token_ids = sorted(token for token in {*text.tokenizer.special, *text.end_tokens} if token < vocab)
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,149 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from llamita.server.api.completion import Completion
+from llamita.server.api.errors import EXPECTED, error_response
+from llamita.server.api.guards import Gate, read_body
+from llamita.server.api.prompts import SequenceMaker, count_sequences
+from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from llamita.server.engine import Engine, RequestError
+from llamita.server.engine.worker import EngineDown, Worker
+from llamita.server.settings import Settings
+from llamita.server.stats import Stats
+
+BODIES = (CompletionRequest, ChatRequest, TokenizeRequest, DetokenizeRequest)
+
+
+def create_app(engine: Engine, settings: Settings) -> FastAPI:
+    assert engine.text, "serving needs a tokenizer"
+    text, tokenizer = engine.text, engine.text.tokenizer
+    worker = Worker(engine, settings.max_queue, settings.stall_seconds)
+    stats = Stats(worker, settings.model)
+    maker = SequenceMaker(engine, text)
+    card = {"id": settings.model, "object": "model", "created": int(time.time()), "owned_by": "llamita"}
+    card |= {"root": settings.model, "max_model_len": engine.runner.max_context}
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        worker.stop()
+
+    # FastAPI's docs pages load from a CDN, so only /openapi.json is served.
+    app = FastAPI(title="llamita", version=version("llamita"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.worker = worker
+    app.add_middleware(Gate, api_key=settings.api_key)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, lambda request, error: error_response(error))
+
+    def check_model(name: str | None) -> None:
+        if name and name != settings.model:
+            raise RequestError(f"this server has {settings.model!r}, not {name!r}", "model", "model_not_found")
+
+    async def complete(http: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
+        arrived = time.perf_counter()
+        request = await read_body(http, kind)
+        check_model(request.model)
+        worker.check_room(count_sequences(request))
+        sequences = await asyncio.to_thread(maker.make, request)
+        for sequence in sequences:
+            sequence.costs.arrived = arrived
+        return Completion(request, sequences, tokenizer, worker, stats, settings)
+
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
+    async def completions(http: Request) -> Response:
+        return await complete(http, CompletionRequest)
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
+    async def chat_completions(http: Request) -> Response:
+        return await complete(http, ChatRequest)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(name)
+        return JSONResponse(card)
+
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
+    async def tokenize(http: Request) -> Response:
+        request = await read_body(http, TokenizeRequest)
+        if request.messages:
+            tokens = await asyncio.to_thread(maker.encode_chat, request.messages)
+        elif request.prompt is not None:
+            tokens = await asyncio.to_thread(tokenizer.encode, request.prompt, request.add_special_tokens)
+        else:
+            raise RequestError("send prompt or messages", "prompt")
+        return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": engine.runner.max_context})
+
+    @app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
+    async def detokenize(http: Request) -> Response:
+        request = await read_body(http, DetokenizeRequest)
+        await asyncio.to_thread(engine.check_tokens, request.tokens, "tokens")
+        return JSONResponse({"prompt": await asyncio.to_thread(tokenizer.decode, request.tokens)})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        named = {name: tokenizer.named.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+        template = text.chat_template.source if text.chat_template else None
+        return JSONResponse({**named, "chat_template": template, "vocab_size": engine.runner.config.vocab})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if problem := worker.problem():
+            raise EngineDown(problem)
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(prometheus.generate_latest(stats.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    @app.get("/stats")
+    async def current_stats() -> Response:
+        return JSONResponse(stats.snapshot())
+
+    @app.get("/stats/requests")
+    async def recent_requests() -> Response:
+        return JSONResponse({"object": "list", "data": list(reversed(stats.history.values()))})
+
+    @app.get("/stats/requests/{id}")
+    async def recent_request(id: str) -> Response:
+        if id not in stats.history:
+            raise HTTPException(404, f"{id!r} is not among the recent finished requests")
+        return JSONResponse(stats.history[id])
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(files("llamita.server.api").joinpath("page.html").read_bytes())
+
+    _, bodies = models_json_schema(
+        [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
+    return app
+
+
+def _takes(body: type[BaseModel]) -> dict[str, Any]:
+    """Routes read their own bodies, to bound them, so the OpenAPI document is told their shape."""
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

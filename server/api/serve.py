@@ -1,0 +1,78 @@
+"""`llamita serve`: takes the port, loads the model, and runs the app on uvicorn."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from llamita.kernels.errors import LlamitaError
+from llamita.server.settings import Settings, add_flags
+
+if TYPE_CHECKING:
+    from llamita.server.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings.read(os.environ, args)
+    listener = bind(settings)  # before the slow part, so that a busy port is reported at once
+    from llamita.server.engine import Engine
+
+    serve(Engine.load(settings), settings, listener)
+    return 0
+
+
+def bind(settings: Settings) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
+            0
+        ]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(2048)  # clients that come early wait here for the model
+    except (OSError, UnicodeError) as error:
+        where = f"{settings.host} port {settings.port} (LLAMITA_HOST, LLAMITA_PORT)"
+        raise LlamitaError(f"cannot listen on {where}: {error}") from error
+    return listener
+
+
+def serve(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
+    from llamita.server.api.app import create_app
+
+    app = create_app(engine, settings)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # Requests that outlast the grace period get an error, a moment before uvicorn would cut them off.
+            asyncio.get_running_loop().call_later(settings.shutdown_seconds, app.state.worker.stop)
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never reuse a closing one
+        timeout_graceful_shutdown=int(settings.shutdown_seconds) + 2,
+    )
+    gc.freeze()  # a full collection over torch's modules would stall every stream
+    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after a clean stop
+    host, port = listener.getsockname()[:2]
+    selection = engine.runner.selection
+    backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
+    where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    log.info("Serving %s in %s on %s at %s", settings.model, settings.weights, where, url)
+    Server(config).run([listener])

@@ -1,0 +1,44 @@
+"""The `llamita` command."""
+
+import argparse
+import logging
+import sys
+from importlib import import_module
+
+from llamita.kernels.errors import LlamitaError
+
+# Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
+COMMANDS = {
+    "serve": ("api.serve", "Run the HTTP server"),
+    "backends": ("tools.backends", "Show every backend, whether it runs here, and the choice for each length"),
+    "load": ("tools.load", "Load-test any OpenAI-compatible server"),
+    "bench": ("tools.bench", "Measure speed and peak memory in process"),
+    "tune": ("tools.tune", "Measure this machine and save the best backend and tile for each shape"),
+    "quality": ("tools.quality", "Compare each weight format with float32 on a text"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="llamita", description="A minimal, fast inference server for tiny Llamas.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("llamita").setLevel(logging.INFO)
+    try:
+        for name, (module_name, summary) in COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if argv[:1] == [name]:
+                module = import_module(f"llamita.server.{module_name}")
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(argv)
+        return int(args.run(args))
+    except LlamitaError as error:
+        print(f"llamita: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Who holds which block of the KV pool, and which full blocks can serve a later prompt."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+
+def root_hash(salt: str) -> bytes:
+    return sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
+
+
+def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a block by its tokens and all before them. A collision would serve one user another's context."""
+    return sha256(parent + array("I", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders = [0] * total
+        self._empty = list(reversed(range(total)))  # a stack, so that light use keeps to the same pages
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    @property
+    def in_use(self) -> int:
+        return self.total - self.available
+
+    @property
+    def cached(self) -> int:
+        return len(self._hash_of)
+
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks of the longest prefix."""
+        blocks = []
+        for name in hashes:
+            if name not in self._block_of:
+                break
+            blocks.append(self._block_of[name])
+        return blocks
+
+    def claim(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
+        """Holds the shared blocks and `fresh` new ones, if that leaves `spare` available. Else changes nothing."""
+        if fresh + spare + sum(block in self._idle for block in shared) > self.available:
+            return None
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = [*shared, *(self._take() for _ in range(fresh))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, name: bytes) -> None:
+        if name not in self._block_of:
+            self._block_of[name], self._hash_of[block] = block, name
+
+    def forget(self, block: int) -> None:
+        if block in self._hash_of:
+            del self._block_of[self._hash_of.pop(block)]
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # a prefix is worth more than its continuation, so it is evicted later
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def _take(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        block, _ = self._idle.popitem(last=False)
+        self.forget(block)
+        return block

@@ -1,0 +1,75 @@
+"""What a request may ask of the engine. Every number is checked here, before it can reach a kernel."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from llamita.kernels.errors import LlamitaError
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIAS_ENTRIES = 4096
+MAX_TOP_LOGPROBS = 20
+
+RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 100),
+    "top_k": (int, -1, 2**31),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+}
+
+
+class RequestError(LlamitaError):
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int | None = 16  # None takes all the room that there is
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 and -1 keep all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many of the likeliest tokens to list; None gives no logprobs at all
+    score_prompt: bool = False  # logprobs for the prompt too
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in RANGES.items():
+            value = getattr(self, name)
+            if value is None and name in ("max_tokens", "seed", "logprobs"):
+                continue
+            if not isinstance(value, int if kind is int else (int, float)) or not low <= value <= high:
+                noun = "a whole number" if kind is int else "a number"
+                raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r}", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}", "min_tokens")
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", (self.stop,))
+        if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
+            raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
+        if len(self.stop_token_ids) > MAX_STOPS:
+            raise RequestError(f"stop_token_ids takes up to {MAX_STOPS} tokens", "stop_token_ids")
+        if len(self.logit_bias) > MAX_BIAS_ENTRIES or not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError(
+                f"logit_bias takes up to {MAX_BIAS_ENTRIES} entries, each from -100 to 100", "logit_bias"
+            )

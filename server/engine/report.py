@@ -1,0 +1,59 @@
+"""Where a request's time and memory went: the `timings`, `memory` and `backends` of a reply."""
+
+import time
+from typing import Any
+
+from llamita.model.runner import Runner
+from llamita.server.engine.sequence import Sequence
+
+
+def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
+    """Over several sequences, counts add up and each time spans them all."""
+    now = time.perf_counter()
+    costs = [sequence.costs for sequence in sequences]
+    arrived = min(each.arrived for each in costs)
+    started = min(each.started or now for each in costs)
+    prefilled = [each.prefilled or now for each in costs]
+    last_token = max((each.outputs[-1].time for each in sequences if each.outputs), default=min(prefilled))
+    prompt_seconds, predicted_seconds = max(prefilled) - started, last_token - min(prefilled)
+    cache_n = sum(each.cached_tokens for each in costs)
+    prompt_n = sum(len(sequence.prompt) for sequence in sequences) - cache_n
+    predicted_n = sum(len(sequence.outputs) for sequence in sequences)
+
+    backends: dict[str, dict[str, list[str]]] = {
+        phase: {"attention": [], "linear": []} for phase in ("prefill", "decode")
+    }
+    for phase, used in (entry for each in costs for entry in each.backends):
+        for kind, names in used.items():
+            backends[phase][kind] += [name for name in names if name not in backends[phase][kind]]
+    return {
+        "timings": {
+            "queue_ms": _milliseconds(started - arrived),
+            "ttft_ms": _milliseconds(min(prefilled) - arrived),
+            "total_ms": _milliseconds(now - arrived),
+            "cache_n": cache_n,
+            "prompt_n": prompt_n,
+            "prompt_ms": _milliseconds(prompt_seconds),
+            "prompt_per_second": _rate(prompt_n, prompt_seconds),
+            "predicted_n": predicted_n,
+            "predicted_ms": _milliseconds(predicted_seconds),
+            "predicted_per_second": _rate(predicted_n - 1, predicted_seconds),
+            "draft_n": sum(each.drafted for each in costs),
+            "draft_n_accepted": sum(each.accepted for each in costs),
+        },
+        "memory": {
+            "weights_bytes": runner.parameters.nbytes,
+            "kv_bytes": sum(each.peak_blocks for each in costs) * runner.kv.block_bytes,
+            "activation_peak_bytes": max(each.activation_bytes for each in costs),
+            "process_bytes": runner.device.process_bytes(),
+        },
+        "backends": backends,
+    }
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 3)
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return round(tokens / seconds, 2) if seconds > 0 else 0.0

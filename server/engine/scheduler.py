@@ -1,0 +1,102 @@
+"""Chooses each step's tokens: running streams first, then prompts in order of arrival, in chunks."""
+
+from collections import deque
+from typing import NamedTuple
+
+from llamita.kernels.batch import Chunk
+from llamita.kernels.paged import BLOCK
+from llamita.model.runner import Capacity
+from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.sequence import Sequence
+
+PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that streams are waiting on
+SPECULATION_ROWS = 8  # up to here a step is bound by reading the weights, so drafts are nearly free
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    chunk: Chunk
+    drafts: list[int]  # the chunk's last tokens, if they are guesses
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, capacity: Capacity, prefix_cache: bool = True, speculate: bool = True) -> None:
+        self.pool = pool
+        self.capacity = capacity
+        self.prefix_cache = prefix_cache
+        self.speculate = speculate
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+
+    def schedule(self) -> list[Work]:
+        for sequence in list(self.running):
+            while sequence.blocks and not self._grow(sequence, len(sequence.tokens)):
+                self._preempt(self.running[-1])
+        streams = [sequence for sequence in self.running if sequence.decoding]
+        rows, logit_rows = self.capacity.rows - len(streams), self.capacity.logit_rows - len(streams)
+        if streams:
+            rows = min(rows, PREFILL_BESIDE_STREAMS)
+
+        prefills: list[Work] = []
+        prompts = deque(sequence for sequence in self.running if not sequence.decoding)
+        while rows > 0 and logit_rows > 0 and (prompt := prompts.popleft() if prompts else self._admit()):
+            start, first_logit = prompt.computed, prompt.first_logit
+            end = min(len(prompt.tokens), start + rows, first_logit + logit_rows)
+            chunk = Chunk(prompt.tokens[start:end], start, prompt.blocks, max(0, end - first_logit))
+            prefills.append(Work(prompt, chunk, []))
+            rows, logit_rows = rows - len(chunk.tokens), logit_rows - chunk.logits
+
+        spare = min(SPECULATION_ROWS - len(streams), rows, logit_rows) if self.speculate and not prefills else 0
+        return [self._decode(sequence, spare // len(streams)) for sequence in streams] + prefills
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
+        if self.prefix_cache:
+            for index in range(sequence.computed // BLOCK, computed // BLOCK):
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+        sequence.computed = computed
+
+    def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        if not trust_kv:
+            for block in sequence.blocks:
+                self.pool.forget(block)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def _decode(self, sequence: Sequence, spare_rows: int) -> Work:
+        limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
+        drafts = (
+            sequence.drafter.propose(sequence.tokens, limit) if limit > 0 and sequence.sampler.can_draw_ahead else []
+        )
+        if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
+            drafts = []
+        tokens = [sequence.tokens[-1], *drafts]
+        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts)
+
+    def _admit(self) -> Sequence | None:
+        """Starts the next waiting sequence if its whole prompt fits, with a block to spare for each running one."""
+        if not self.waiting or len(self.running) >= self.capacity.sequences:
+            return None
+        sequence = self.waiting[0]
+        shared = self.pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
+        blocks = self.pool.claim(shared, -(-len(sequence.tokens) // BLOCK) - len(shared), spare=len(self.running))
+        if blocks is None:
+            return None
+        sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        missing = -(-tokens // BLOCK) - len(sequence.blocks)
+        blocks = self.pool.claim((), missing) if missing > 0 else []
+        sequence.blocks += blocks or []
+        return blocks is not None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Frees a sequence's KV. It will be computed again, to the same bits, when there is room."""
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        sequence.costs.preemptions += 1
+        self.preemptions += 1

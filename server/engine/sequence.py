@@ -1,0 +1,115 @@
+"""One prompt and its continuation: what has been generated, what it holds in the KV pool, and what it cost."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from llamita.kernels.paged import BLOCK
+from llamita.model.sampling import Draw, Logprobs
+from llamita.model.tokenizer import Tokenizer
+from llamita.server.engine.blocks import chain_hash, root_hash
+from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.drafts import Drafter
+from llamita.server.engine.params import SamplingParams
+from llamita.server.engine.sampler import Sampler
+
+if TYPE_CHECKING:
+    from llamita.model.grammar import Grammar
+
+
+class Output(NamedTuple):
+    token: int
+    text: str  # what this token released, which may lag behind it
+    offset: int  # where in the whole text the token starts
+    logprobs: Logprobs | None
+    time: float
+
+
+@dataclass
+class Costs:
+    """Times are from time.perf_counter."""
+
+    arrived: float = field(default_factory=time.perf_counter)
+    started: float | None = None
+    prefilled: float | None = None
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    preemptions: int = 0
+    peak_blocks: int = 0
+    activation_bytes: int = 0
+    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)  # a phase and what ran in it
+
+
+class Sequence:
+    """Other threads may read it: `outputs` only grows, and `finish_reason` is set after the last one is added."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        max_tokens: int,
+        end_tokens: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
+        grammar: "Grammar | None" = None,
+    ) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.max_tokens = max_tokens
+        self.tokens = list(prompt)
+        self.outputs: list[Output] = []
+        self.prompt_logprobs: list[Logprobs] = []  # of prompt[1:]
+        self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+        self.error: Exception | None = None
+        self.cancelled = False  # any thread may set it; the engine acts on it before its next step
+        self.costs = Costs()
+
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens whose KV is in the blocks
+        self.drafter = Drafter()
+        self.sampler = Sampler(params, prompt, end_tokens, grammar)
+        self._end_tokens = end_tokens
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(params.stop)
+        self._hashes = [root_hash(params.cache_salt)]
+
+    @property
+    def text(self) -> str:
+        return "".join(output.text for output in self.outputs)
+
+    @property
+    def output_tokens(self) -> list[int]:
+        return self.tokens[len(self.prompt) :]
+
+    @property
+    def decoding(self) -> bool:
+        return bool(self.outputs) and self.computed == len(self.tokens) - 1
+
+    @property
+    def first_logit(self) -> int:
+        """The first position whose logits are still needed. The KV before it may come from the cache."""
+        return len(self.prompt_logprobs) if self.params.score_prompt and not self.outputs else len(self.tokens) - 1
+
+    def block_hash(self, index: int) -> bytes:
+        while (known := len(self._hashes) - 1) <= index:
+            self._hashes.append(chain_hash(self._hashes[-1], self.tokens[known * BLOCK : (known + 1) * BLOCK]))
+        return self._hashes[index + 1]
+
+    def draw(self, position: int) -> Draw:
+        """What to do with the logits at a position."""
+        if position + 1 < len(self.prompt):
+            return Draw(top_logprobs=self.params.logprobs or 0, known=self.prompt[position + 1])
+        return self.sampler.draw(position + 1 - len(self.prompt))
+
+    def append(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
+        """Adds a generated token. Returns the finish reason, if it is the last."""
+        self.tokens.append(token)
+        self.sampler.accept(token)
+        count = len(self.outputs) + 1
+        ended, full = token in self._end_tokens, count == self.max_tokens
+        tokenizer, offset = self._tokenizer, self._detokenizer.offset
+        piece = b"" if ended or not tokenizer or token in tokenizer.special else tokenizer.piece(token)
+        text = self._detokenizer.add(piece, last=ended or full, may_stop=count >= self.params.min_tokens)
+        self.outputs.append(Output(token, text, offset, logprobs, now))
+        return "stop" if ended or self._detokenizer.stopped else "length" if full else None

@@ -1,0 +1,100 @@
+"""Runs an engine on a thread of its own, for callers that must not wait on a step."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from llamita.server.engine.engine import Engine
+from llamita.server.engine.params import RequestError
+from llamita.server.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class QueueFull(Exception):
+    pass
+
+
+class EngineDown(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, engine: Engine, max_queue: int, stall_seconds: float) -> None:
+        self.engine = engine
+        self._max_queue = max_queue
+        self._stall_seconds = stall_seconds
+        self._changed = threading.Condition()
+        self._inbox: list[Sequence] = []
+        self._listeners: dict[Sequence, Callable[[Sequence], None]] = {}  # of every unfinished sequence
+        self._step_started: float | None = None
+        self._down: str | None = None
+        self._thread = threading.Thread(target=self._run, name="llamita-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def running(self) -> int:
+        return len(self.engine.scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._inbox) + len(self.engine.scheduler.waiting)
+
+    def problem(self) -> str | None:
+        started = self._step_started
+        if started and time.monotonic() - started > self._stall_seconds:
+            return f"the engine has been in one step for over {self._stall_seconds:g} s"
+        return self._down
+
+    def check_room(self, count: int) -> None:
+        """Raises unless this many more sequences can run or wait."""
+        batch = self.engine.runner.capacity.sequences
+        if count > batch + self._max_queue:
+            limit = f"LLAMITA_MAX_BATCH and LLAMITA_MAX_QUEUE allow {batch + self._max_queue}"
+            raise RequestError(f"the request makes {count} sequences, but {limit}", "n")
+        if problem := self.problem():
+            raise EngineDown(problem)
+        # Sequences wait for a place in the batch, and also for KV blocks or their turn at prefill.
+        queued = len(self.engine.scheduler.waiting)
+        if len(self._listeners) + count > batch + self._max_queue or (queued and queued + count > self._max_queue):
+            raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
+
+    def submit(self, sequences: list[Sequence], listener: Callable[[Sequence], None]) -> None:
+        """The listener is called, on the engine's thread, whenever one of them may have changed."""
+        with self._changed:
+            self.check_room(len(sequences))
+            self._listeners |= dict.fromkeys(sequences, listener)
+            self._inbox += sequences
+            self._changed.notify()
+
+    def stop(self) -> None:
+        """Fails whatever is unfinished, once the current step ends."""
+        with self._changed:
+            self._down = self._down or "the server is shutting down"
+            self._changed.notify()
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_work():
+                self._step_started = time.monotonic()
+                changed = self.engine.step()
+                self._step_started = None
+                for sequence in changed:
+                    listener = self._listeners.pop(sequence) if sequence.finish_reason else self._listeners[sequence]
+                    listener(sequence)
+        except BaseException as error:
+            log.exception("The engine died")
+            self._down = f"the engine died: {error!r}"
+        with self._changed:
+            for sequence, listener in self._listeners.items():
+                sequence.error, sequence.finish_reason = EngineDown(self._down), "error"
+                listener(sequence)
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._inbox or self.engine.busy or self._down)
+            while self._inbox:
+                self.engine.add(self._inbox.pop(0))
+        return not self._down

@@ -1,0 +1,116 @@
+"""Every setting: its default, its meaning and its valid values. Each is an environment variable and a flag."""
+
+import argparse
+import difflib
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from llamita.kernels.errors import LlamitaError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+WEIGHT_FORMATS = ("fp8", "bf16", "int8", "fp6")
+
+
+class Values(NamedTuple):
+    description: str
+    parse: Callable[[str], Any]  # raises ValueError or KeyError for a bad value
+
+
+def one_of(*names: str) -> Values:
+    return Values(f"one of {', '.join(names)}", lambda text: names[names.index(text.lower())])
+
+
+def between(low: float, high: float = math.inf, kind: Callable[[str], float] = int) -> Values:
+    def parse(text: str) -> float:
+        if not low <= (value := kind(text)) <= high or value == math.inf:
+            raise ValueError(text)
+        return value
+
+    noun = "a whole number" if kind is int else "a number"
+    return Values(f"{noun} from {low} " + ("up" if high == math.inf else f"to {high}"), parse)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return text
+
+
+_TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
+TEXT = Values("a value that is not empty", _not_empty)
+BACKEND = Values("auto, a backend or a rule", str)  # kernels/selection.py knows the names, and checks them
+LIST = Values("a list with commas", lambda text: tuple(part.strip() for part in text.split(",") if part.strip()))
+
+
+def setting(default: T, values: Values, help: str) -> T:
+    return field(default=default, metadata={"values": values, "help": help})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", TEXT, "Hub id or folder of a Llama checkpoint")
+    device: str = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
+    weights: str = setting("fp8", one_of(*WEIGHT_FORMATS), "Weight format in memory")
+    attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
+    linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
+    isa: str = setting("auto", one_of("auto", "avx512", "avx2", "portable"), "Instruction set of the native backends")
+    threads: int | None = setting(None, between(1, 1024), "CPU threads; unset, the cores that the process may use")
+    max_context: int | None = setting(None, between(1), "Prompt plus output, in tokens; unset, the model's")
+    max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
+    max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
+    kv_cache_mb: float = setting(1024, between(0, kind=float), "Size of the KV pool, in MiB")
+    prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
+    speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from the sequence's own n-grams")
+    host: str = setting("127.0.0.1", TEXT, "Address to listen on")
+    port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
+    api_key: str | None = setting(None, TEXT, "Bearer token for every route but /health and the page")
+    cors_origins: tuple[str, ...] = setting((), LIST, "Origins that browsers may call from; unset, none")
+    shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
+    stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None or isinstance(value, tuple):
+                continue
+            values = each.metadata["values"]
+            try:
+                text = ",".join(value) if isinstance(value, list) else str(value).strip()
+                object.__setattr__(self, each.name, values.parse(text))
+            except (ValueError, KeyError):
+                names = f"{variable(each.name)} ({flag(each.name)})"
+                raise LlamitaError(f"{names} is {value!r}: use {values.description}") from None
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str], flags: argparse.Namespace | None = None) -> "Settings":
+        known = {variable(each.name): each.name for each in fields(cls)}
+        for name in environment:
+            if name.startswith("LLAMITA_") and name not in known:
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                log.warning("%s is not a setting and is ignored%s", name, f"; is it {close[0]}?" if close else "")
+        given: dict[str, Any] = {name: environment[key] for key, name in known.items() if key in environment}
+        given |= {name: value for name in known.values() if (value := getattr(flags, name, None)) is not None}
+        return cls(**given)
+
+
+def variable(name: str) -> str:
+    return f"LLAMITA_{name.upper()}"
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    group = parser.add_argument_group("settings", "Each flag overrides its variable: --max-batch is LLAMITA_MAX_BATCH.")
+    for each in fields(Settings):
+        if names is None or each.name in names:
+            default = "" if each.default in (None, ()) else f" (default: {each.default})"
+            bare = {"nargs": "?", "const": "true"} if each.metadata["values"] is BOOLEAN else {}
+            group.add_argument(flag(each.name), metavar="VALUE", help=each.metadata["help"] + default, **bare)  # type: ignore[arg-type]

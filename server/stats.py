@@ -1,0 +1,127 @@
+"""What the server has done and is doing: /stats, the history of recent requests, Prometheus metrics and the log."""
+
+import logging
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from llamita.kernels.paged import BLOCK
+from llamita.server.engine import Sequence
+from llamita.server.engine.worker import Worker
+
+log = logging.getLogger(__name__)
+
+HISTORY = 256
+SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+TOKEN_COUNTS = {
+    "prompt": "prompt_n",
+    "cached": "cache_n",
+    "generated": "predicted_n",
+    "drafted": "draft_n",
+    "accepted": "draft_n_accepted",
+}
+
+
+class Stats:
+    def __init__(self, worker: Worker, model: str) -> None:
+        self._worker = worker
+        self._model = model
+        self._started = time.monotonic()
+        self._outcomes = Counter(dict.fromkeys(("completed", "cancelled", "error"), 0))
+        self._tokens = Counter(dict.fromkeys(TOKEN_COUNTS, 0))
+        self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()  # oldest first; it holds no text
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(self)
+        self._queue, self._first_token, self._between_tokens = (
+            prometheus.Histogram(f"llamita_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
+            for name, meaning in (
+                ("queue", "From a request's arrival to its first step"),
+                ("time_to_first_token", "From a request's arrival to its first token"),
+                ("inter_token", "Between one sequence's tokens"),
+            )
+        )
+
+    def record(self, id: str, outcome: str, sequences: list[Sequence], figures: dict[str, Any]) -> None:
+        timings = figures["timings"]
+        self.history[id] = {"id": id, "finished": time.time(), "outcome": outcome, **figures}
+        if len(self.history) > HISTORY:
+            self.history.popitem(last=False)
+        self._outcomes[outcome] += 1
+        if any(sequence.costs.prefilled for sequence in sequences):
+            self._tokens.update({kind: timings[name] for kind, name in TOKEN_COUNTS.items()})
+            self._queue.observe(timings["queue_ms"] / 1000)
+            self._first_token.observe(timings["ttft_ms"] / 1000)
+        for sequence in sequences:
+            for earlier, later in pairwise(sequence.outputs):
+                self._between_tokens.observe(later.time - earlier.time)
+        log.info("%s %s %s", id, outcome, " ".join(f"{name}={round(value, 1)}" for name, value in timings.items()))
+
+    def snapshot(self) -> dict[str, Any]:
+        engine = self._worker.engine
+        runner, pool = engine.runner, engine.scheduler.pool
+        return {
+            "model": self._model,
+            "weights": runner.selection.format,
+            "uptime_seconds": round(time.monotonic() - self._started, 1),
+            "requests": {"running": self._worker.running, "waiting": self._worker.waiting, **self._outcomes},
+            "tokens": dict(self._tokens),
+            "kv": {
+                "blocks_total": pool.total,
+                "blocks_in_use": pool.in_use,
+                "blocks_cached": pool.cached,
+                "block_tokens": BLOCK,
+                "block_bytes": runner.kv.block_bytes,
+                "preemptions": engine.scheduler.preemptions,
+            },
+            "memory": {
+                "weights_bytes": runner.parameters.nbytes,
+                "kv_bytes": pool.in_use * runner.kv.block_bytes,
+                "kv_pool_bytes": pool.total * runner.kv.block_bytes,
+                "activation_peak_bytes": engine.activation_peak_bytes,
+                "process_bytes": runner.device.process_bytes(),
+            },
+            "device": asdict(runner.device),
+            "selection": runner.selection.describe(),
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        """Called by Prometheus at each scrape."""
+        now = self.snapshot()
+        counters = {
+            "requests": ("Finished requests", "outcome", self._outcomes),
+            "tokens": ("Tokens of finished requests", "kind", self._tokens),
+        }
+        gauges = {
+            "sequences": (
+                "Unfinished sequences",
+                "state",
+                {key: now["requests"][key] for key in ("running", "waiting")},
+            ),
+            "kv_blocks": (
+                "KV blocks",
+                "state",
+                {key: now["kv"][f"blocks_{key}"] for key in ("total", "in_use", "cached")},
+            ),
+            "memory_bytes": (
+                "Memory",
+                "kind",
+                {key.removesuffix("_bytes"): size for key, size in now["memory"].items()},
+            ),
+        }
+        for family_type, table in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
+            for name, (meaning, label, values) in table.items():
+                family = family_type(f"llamita_{name}", meaning, labels=[label])
+                for key, value in values.items():
+                    family.add_metric([key], value)
+                yield family
+        yield CounterMetricFamily("llamita_preemptions", "Sequences that gave up their KV", now["kv"]["preemptions"])
+        steps = CounterMetricFamily("llamita_steps", "Steps by the backends that ran", labels=["op", "backend"])
+        for labels, count in dict(self._worker.engine.steps).items():
+            steps.add_metric(labels, count)
+        yield steps
