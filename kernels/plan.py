@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llamita.kernels.cpu.library import Program, Record
 from llamita.kernels.device import Device
+from llamita.kernels.gpu.graph import Graph
 from llamita.kernels.ops import Attention, Launch, Linear, Op
 
 
@@ -37,6 +38,8 @@ class Plan:
                 self.calls.append(Program([launch for launch in launches if isinstance(launch, Record)]))
             else:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
+        if all(step.capturable for step in steps):
+            self.calls = [Graph(self.calls)]
 
     def run(self) -> int:
         """Returns the most bytes of temporaries that any launch held."""
@@ -46,7 +49,7 @@ class Plan:
         """Runs the plan with a timestamp after each op."""
         measured: list[tuple[float, int]] = []
         for call in self.calls:
-            if isinstance(call, Program):
+            if isinstance(call, Program | Graph):
                 measured += call.profile()
                 continue
             self.device.synchronize()

@@ -11,10 +11,14 @@ BACKENDS = {
         "naive": "torch_attention:Naive",
         "sdpa": "torch_attention:Sdpa",
         "native": "cpu.backend:Native",
+        "cublaslt": "gpu.cublaslt:CublasLt",
+        "triton": "gpu.backend:Triton",
     },
     "linear": {
         "reference": "reference:Reference",
         "native": "cpu.backend:Native",
+        "scaled_mm": "gpu.scaled_mm:ScaledMm",
+        "triton": "gpu.backend:Triton",
     },
 }
 

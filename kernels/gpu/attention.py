@@ -1,0 +1,131 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Flash attention over the paged KV, for any mix of prompts and decoding sequences.
+
+A program takes some tokens of one sequence, with all the query heads that share one KV head, so each key is read
+once for the group. With few tokens in a step, several programs split the context between them.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from llamita.kernels.device import Device
+from llamita.kernels.gpu import tiles
+from llamita.kernels.gpu.cache import BLOCK, cache_arguments, key_offset, value_offset
+from llamita.kernels.gpu.launch import Kernel, Scratch
+from llamita.kernels.gpu.split import arrives_last, load_part
+from llamita.kernels.ops import Attention
+
+MIN_SPLIT_KEYS = 128
+LOWEST = tl.constexpr(-1e30)  # a peak of -inf would give NaN to a token that sees no key in its split
+
+
+def candidates(op: Attention) -> list[tiles.Tile]:
+    return tiles.candidates(tiles.ATTENTION, len(op.query), op.max_context // MIN_SPLIT_KEYS)
+
+
+def attention(op: Attention, config: str | None, device: Device, scratch: Scratch) -> Kernel:
+    rows, heads, head_dim = op.query.shape
+    batch, kv_heads = op.batch, op.cache.kv_heads
+    group, dims = heads // kv_heads, max(32, triton.next_power_of_2(head_dim))
+    # The default is for the usual step of this size: one long prompt, or a token from each of several sequences.
+    tile = tiles.choose(candidates(op), config, lambda tile: triton.cdiv(rows * heads, tile.shape[0]), device)
+    pairs, keys = max(tile.shape[0], triton.next_power_of_2(group)), tile.shape[1]
+    if dims > 128:  # to fit shared memory
+        pairs, keys = max(min(pairs, 64), triton.next_power_of_2(group)), keys // 2
+    sequences = min(rows, len(batch.context.device))
+    most_tiles = sequences + (rows - sequences) // (pairs // group)  # every sequence may end in a tile of one token
+
+    parts = part_weights = counters = None
+    if tile.splits > 1:
+        parts = scratch.take(torch.float32, rows * heads, tile.splits, head_dim)
+        part_weights = scratch.take(torch.float32, rows * heads, tile.splits)
+        counters = scratch.counters(most_tiles * kv_heads)
+    return Kernel(
+        attention_kernel,
+        (most_tiles, kv_heads, tile.splits),
+        *(op.query, op.query.stride(0), op.out, math.log2(math.e) / math.sqrt(head_dim)),
+        *(batch.sequences.device, batch.query_start.device, batch.context.device),
+        *(batch.block_table.device, batch.block_table.device.stride(0), parts, part_weights, counters),
+        *cache_arguments(op.cache),
+        GROUP=group,
+        SEQUENCES=triton.next_power_of_2(len(batch.context.device)),
+        PAIRS=pairs,
+        KEYS=keys,
+        DIMS=dims,
+        **tile.options(device),
+    )
+
+
+@triton.jit
+def attention_kernel(
+    query, query_stride, out, scale,
+    live_sequences, query_start, contexts,
+    block_table, table_stride, parts, part_weights, counters,
+    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
+    GROUP: tl.constexpr, SEQUENCES: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    TOKENS: tl.constexpr = PAIRS // GROUP
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+
+    # Tiles are numbered through the sequences in order.
+    each, live = tl.arange(0, SEQUENCES), tl.load(live_sequences)
+    lengths = tl.load(query_start + each + 1, each < live, 0) - tl.load(query_start + each, each < live, 0)
+    tile_counts = (lengths + TOKENS - 1) // TOKENS
+    earlier = tl.cumsum(tile_counts, 0) <= tile
+    sequence = tl.sum(earlier.to(tl.int32), 0)
+    if sequence >= live:
+        return
+    first_row = tl.load(query_start + sequence) + (tile - tl.sum(tl.where(earlier, tile_counts, 0), 0)) * TOKENS
+    end_row = tl.load(query_start + sequence + 1)
+    row_to_position = tl.load(contexts + sequence) - end_row
+    end_row = tl.minimum(end_row, first_row + TOKENS)
+    visible = end_row + row_to_position
+
+    pair, dim = tl.arange(0, PAIRS), tl.arange(0, DIMS)
+    row, head = first_row + pair // GROUP, kv_head * GROUP + pair % GROUP
+    alive = row < end_row
+    inside = alive[:, None] & (dim < HEAD_DIM)[None, :]
+    q = tl.load(query + (row * query_stride + head * HEAD_DIM)[:, None] + dim[None, :], inside, 0.0)
+
+    peak, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
+    mixed = tl.full((PAIRS, DIMS), 0.0, tl.float32)
+    steps = (visible + KEYS - 1) // KEYS
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        position = step * KEYS + tl.arange(0, KEYS)
+        block, token = step * (KEYS // BLOCK) + tl.arange(0, KEYS) // BLOCK, tl.arange(0, KEYS) % BLOCK
+        block = tl.load(block_table + sequence * table_stride + block, block * BLOCK < visible, 0)
+        base = block.to(tl.int64) * block_stride + kv_head * head_stride
+        # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, so keys are read
+        # in whole vectors. A value would spoil the sum even at weight zero.
+        k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], PACK)
+        k = tl.load(keys + k_offset, (dim < HEAD_DIM)[:, None], 0.0)
+        v_offset = base[:, None] + value_offset(token[:, None], dim[None, :], HEAD_DIM, PACK)
+        v = tl.load(values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0)
+        causal = position[None, :] <= (row + row_to_position)[:, None]
+        scores = tl.where(causal, tl.dot(q, k.to(q.dtype)), -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mixed = tl.dot(weights.to(q.dtype), v.to(q.dtype), mixed * decay[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    index = row * (tl.num_programs(1) * GROUP) + head
+    if parts is not None:
+        total = tl.maximum(total, 1.0)  # it is less only if the token saw no key
+        part, part_weight = parts + (index * splits * HEAD_DIM)[:, None] + dim[None, :], part_weights + index * splits
+        tl.store(part + split * HEAD_DIM, mixed / total[:, None], inside)
+        tl.store(part_weight + split, peak + tl.log2(total), alive)
+        if not arrives_last(counters + tile * tl.num_programs(1) + kv_head, splits):
+            return
+        peak, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
+        mixed = tl.full((PAIRS, DIMS), 0.0, tl.float32)
+        for other in tl.range(splits, loop_unroll_factor=4):
+            log_weight = load_part(part_weight + other, alive)
+            new_peak = tl.maximum(peak, log_weight)
+            weight, decay = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
+            mixed = mixed * decay[:, None] + load_part(part + other * HEAD_DIM, inside) * weight[:, None]
+            peak, total = new_peak, total * decay + weight
+    tl.store(out + index[:, None] * HEAD_DIM + dim[None, :], mixed / total[:, None], inside)

@@ -1,0 +1,54 @@
+"""A bound op on a GPU: kernels with their arguments, and the scratch memory that they work in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llamita.kernels.device import Device
+
+
+class Kernel:
+    """One Triton launch, with everything chosen."""
+
+    def __init__(self, function: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        self.function, self.grid, self.args = function, grid, args
+        self.constants = constants | {"enable_fp_fusion": True}  # whose default differs between Triton versions
+
+    def __call__(self) -> None:
+        self.function[self.grid](*self.args, **self.constants)
+
+
+class Launches:
+    def __init__(self, calls: Sequence[Callable[[], object]], scratch_bytes: int) -> None:
+        self.calls, self.scratch_bytes = calls, scratch_bytes
+
+    def __call__(self) -> int:
+        for call in self.calls:
+            call()
+        return self.scratch_bytes
+
+
+class Scratch:
+    """Memory that a backend's ops use in turn. It is handed out at bind time, so a launch allocates nothing, and a
+    graph holds no pool of its own that the memory figures would miss."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.taken = 0  # by the op that is being bound
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._counters = torch.empty(0, dtype=torch.int32)
+
+    def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        start = self.taken + -self.taken % 256
+        self.taken = start + torch.Size(shape).numel() * dtype.itemsize
+        if self.taken > len(self._memory):  # ops already bound keep the old memory, so grow by doubling
+            self._memory = self.device.reserve(max(self.taken, 2 * len(self._memory)))
+        return self._memory[start : self.taken].view(dtype).view(shape)
+
+    def counters(self, count: int) -> Tensor:
+        """Zeros, which every kernel leaves as zeros."""
+        if count > len(self._counters):
+            self._counters = self.device.reserve(4 * max(count, 2 * len(self._counters))).view(torch.int32)
+        return self._counters

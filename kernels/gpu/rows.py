@@ -1,0 +1,78 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The kernels that move whole rows: embed, gather and RMS norm."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llamita.kernels.batch import Field
+from llamita.kernels.device import Device
+from llamita.kernels.gpu.launch import Kernel
+from llamita.kernels.gpu.widen import load_weights, weight_arguments
+from llamita.kernels.ops import Embed, Gather, Norm
+
+ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
+
+
+def embed(op: Embed, device: Device) -> Kernel:
+    table, batch = (*weight_arguments(op.table, device), op.table.scale), op.batch
+    return Kernel(embed_kernel, _grid(op.out), *table, batch.tokens.device, batch.rows.device, op.out, op.out.shape[1])
+
+
+def gather(op: Gather) -> Kernel:
+    index, live = op.batch.logit_index.device, op.batch.logit_rows.device
+    return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1])
+
+
+def normalize(x: Tensor, norm: Norm, live: Field, out: Tensor) -> Kernel:
+    grid, shape = whole_rows(x)
+    return Kernel(norm_kernel, grid, x, x.shape[1], live.device, *norm, out, **shape)
+
+
+def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the tile of a kernel that calls `load_rows`. Narrow rows share a program."""
+    width = triton.next_power_of_2(x.shape[1])
+    height = max(1, 2048 // width)
+    return (triton.cdiv(len(x), height),), {"HEIGHT": height, "WIDTH": width, "num_warps": 4 if width <= 4096 else 8}
+
+
+def _grid(out: Tensor) -> tuple[int, int]:
+    return triton.cdiv(len(out), ROWS.value), triton.cdiv(out.shape[1], COLUMNS.value)
+
+
+@triton.jit
+def embed_kernel(codes, group_scale, width, scale, tokens, live_rows, out, out_width):
+    row, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    alive = row < tl.load(live_rows)
+    token = tl.load(tokens + row, alive, 0)
+    values = load_weights(codes, group_scale, width, token, start, COLUMNS).to(tl.float32)
+    values *= tl.load(scale + token)[:, None]
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + row[:, None] * out_width + column, values, alive[:, None] & (column < out_width))
+
+
+@triton.jit
+def gather_kernel(x, index, live_rows, out, width):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    alive = row < tl.load(live_rows)
+    inside = alive & (column < width)
+    tl.store(out + row * width + column, tl.load(x + tl.load(index + row, alive, 0) * width + column, inside), inside)
+
+
+@triton.jit
+def norm_kernel(x, width, live_rows, gain, epsilon, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
+    tl.store(out + row * width + column, values, alive & (column < width))
+
+
+@triton.jit
+def load_rows(x, width, live_rows, gain, epsilon, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """This program's rows in float32, normalized if there is a gain, with their indices and which of them are live."""
+    row, column = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    alive = row < tl.load(live_rows)
+    values = tl.load(x + row * width + column, alive & (column < width), 0.0).to(tl.float32)
+    if gain is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + epsilon)
+        values *= tl.load(gain + column, column < width, 0.0)
+    return values, row, column, alive

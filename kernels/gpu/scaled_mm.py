@@ -1,0 +1,100 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The `scaled_mm` linear backend: FP8 weights times FP8 activations, scaled row by row, through torch._scaled_mm.
+
+A kernel before the product normalizes and quantizes, and one after it applies both scales and the epilogue. The
+library is thus asked only for a product with one scale a tensor, which every FP8 GPU has. The int8 head and the
+other ops run on the `triton` kernels.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TypeGuard
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llamita.kernels import formats
+from llamita.kernels.gpu.backend import Triton
+from llamita.kernels.gpu.launch import Kernel
+from llamita.kernels.gpu.linear import finish
+from llamita.kernels.gpu.rows import load_rows, whole_rows
+from llamita.kernels.gpu.widen import has_e4m3
+from llamita.kernels.ops import Linear, Op
+
+E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
+ROWS, OUTPUTS = tl.constexpr(16), tl.constexpr(256)
+
+
+class ScaledMm(Triton):
+    def unavailable(self, format: str) -> str | None:
+        if format != "fp8":
+            return f"it multiplies fp8 weights only, and these are {format}"
+        if self.device.kind == "cuda" and not (has_e4m3(self.device) or self.device.arch in ("gfx942", "gfx950")):
+            return f"it needs FP8 tensor cores (sm_89 or later, gfx942 or gfx950), and this GPU is {self.device.arch}"
+        return super().unavailable(format)
+
+    def configs(self, op: Op) -> Sequence[str]:
+        return () if _is_fp8(op) else super().configs(op)
+
+    def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
+        if not _is_fp8(op):
+            return super().calls(op, config)
+        x, weight, live = op.x, op.weight, op.live.device
+        codes = weight.copies["rows"].data.view(torch.uint8)
+        rows, (outputs, width) = len(x), codes.shape
+        if self._fp8 == torch.float8_e4m3fnuz:
+            codes.masked_fill_(codes == 0x80, 0)  # -0 is its NaN; every backend reads +0 alike
+        x_codes, x_scale = self.scratch.take(torch.uint8, rows, width), self.scratch.take(torch.float32, rows)
+        y = self.scratch.take(torch.float32 if self.device.kind == "cpu" else torch.bfloat16, rows, outputs)
+
+        grid, shape = whole_rows(x_codes)
+        source = x, weight.inputs, live, *(op.norm or (None, 0.0))
+        operands = x_codes.view(self._fp8), codes.view(self._fp8).T, self._code_scale, self._code_scale
+        epilogue = weight.scale, weight.bias, outputs, op.out, op.out.shape[1], op.epilogue
+        tiles = triton.cdiv(rows, ROWS.value), triton.cdiv(outputs, OUTPUTS.value)
+        return [
+            Kernel(quantize_kernel, grid, *source, x_codes, width, x_scale, **shape),
+            partial(torch._scaled_mm, *operands, out_dtype=y.dtype, out=y),
+            Kernel(finish_kernel, tiles, y, x_scale, live, *epilogue),
+        ]
+
+    @property
+    def _fp8(self) -> torch.dtype:
+        return torch.float8_e4m3fnuz if self.device.arch == "gfx942" else torch.float8_e4m3fn
+
+    @cached_property
+    def _code_scale(self) -> Tensor:
+        """E4M3FNUZ reads the same bytes as half the value."""
+        return self.device.reserve(4).view(torch.float32).fill_(2 if self._fp8 == torch.float8_e4m3fnuz else 1)
+
+
+def _is_fp8(op: Op) -> TypeGuard[Linear]:
+    return isinstance(op, Linear) and op.weight.format == "fp8"
+
+
+@triton.jit
+def quantize_kernel(
+    x, inputs, live_rows, gain, epsilon, codes, width, scales, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):
+    values, row, column, alive = load_rows(x, inputs, live_rows, gain, epsilon, HEIGHT, WIDTH)
+    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]  # so that NaN is not lost
+    scale = tl.maximum(peak, 1e-30) / E4M3_MAX
+    # Encoded by hand, so that every GPU gets the same bytes and never -0: an E4M3 code is the top of a float32 that
+    # is 2^120 times smaller.
+    bits = (tl.abs(values) / scale * 2.0**-120).to(tl.int32, bitcast=True)
+    code = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20
+    code = tl.where((values < 0) & (code > 0), code + 0x80, code)
+    tl.store(codes + row * width + column, code.to(tl.uint8), alive & (column < width))
+    tl.store(scales + row, scale, alive)
+
+
+@triton.jit
+def finish_kernel(y, x_scale, live_rows, scale, bias, outputs, out, out_width, EPILOGUE: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    alive = row < tl.load(live_rows)
+    tile = tl.load(y + row * outputs + column, alive & (column < outputs), 0.0).to(tl.float32)
+    tile *= tl.load(x_scale + row, alive, 0.0)
+    finish(tile, row, alive, tl.program_id(1), scale, bias, outputs, out, out_width, EPILOGUE)
