@@ -1,0 +1,38 @@
+"""Command-line options that `bench`, `tune` and `quality` share. A list is written with commas or with spaces."""
+
+import argparse
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+
+def at_least(low: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < low:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} up")
+        return int(text)
+
+    return parse
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (name := text.strip().lower()) not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return name
+
+    return parse
+
+
+def list_of(parse: Callable[[str], object]) -> dict[str, Any]:
+    """Keywords for `add_argument`. A comma after a limit belongs to a rule: `naive:128,native,sdpa` is two items."""
+
+    class Split(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+            items = re.findall(r"(?:[^,:]*:[^,]*,+)*[^,]+", ",".join(values)) or [""]
+            try:
+                setattr(namespace, self.dest, list(dict.fromkeys(map(parse, items))))
+            except argparse.ArgumentTypeError as error:
+                raise argparse.ArgumentError(self, str(error)) from None
+
+    return {"nargs": "+", "action": Split}

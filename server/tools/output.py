@@ -1,0 +1,63 @@
+"""How the in-process tools report: results on stdout, as Markdown tables or as JSON, and progress on stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import torch
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from llamita.kernels.cpu.backend import Native
+from llamita.kernels.device import Device
+
+T = TypeVar("T")
+FORMAT_VERSION = 1  # of the JSON documents; it rises when a field changes its meaning or goes
+
+
+def describe_device(device: Device) -> dict[str, Any]:
+    return asdict(device) | {"isa": Native(device).isa, "torch": str(torch.__version__)}
+
+
+def name_device(device: Device) -> str:
+    if device.kind == "cuda":
+        return f"{device.name}, {device.arch}"
+    isa = Native(device).isa
+    return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (isa != "auto")
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps({"format_version": FORMAT_VERSION, **document}, indent=2, allow_nan=False))
+
+
+def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """The first `labels` columns are words, and the rest figures. No line is wrapped, so that it can be pasted."""
+    heads = (Column(name, justify="left" if index < labels else "right") for index, name in enumerate(columns))
+    table = Table(*heads, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(width=1000, color_system=None, markup=False, emoji=False)
+    with console.capture() as captured:
+        console.print(table)
+    return f"\n{captured.get().strip()}\n"
+
+
+def track(items: Sequence[T], activity: str) -> Iterator[T]:
+    """A bar on a terminal and a line each elsewhere. It draws only between items, and so disturbs no timing."""
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
+    quiet = not console.is_terminal
+    with progress.Progress(*columns, console=console, auto_refresh=False, transient=True, disable=quiet) as bar:
+        task = bar.add_task(activity, total=len(items))
+        for done, item in enumerate(items):
+            bar.update(task, completed=done, description=f"{activity} {item}", refresh=True)
+            if quiet:
+                print(f"[{done + 1}/{len(items)}] {activity} {item}", file=sys.stderr)
+            yield item

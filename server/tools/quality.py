@@ -1,0 +1,144 @@
+"""`llamita quality`: how far each weight format, run through the real kernels, is from float32 on a text."""
+
+import argparse
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llamita.kernels.batch import Chunk
+from llamita.kernels.device import probe
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.paged import BLOCK
+from llamita.kernels.selection import Selection
+from llamita.model.checkpoint import Checkpoint
+from llamita.model.folder import locate
+from llamita.model.runner import Runner
+from llamita.model.tokenizer import Tokenizer, load_tokenizer
+from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
+from llamita.server.tools import output
+from llamita.server.tools.models import capacity_for
+from llamita.server.tools.options import at_least, list_of, one_of
+
+YARDSTICK = "f32"
+STEP_ROWS = 256
+CHARACTERS_PER_TOKEN = 64  # far more than any text needs, so only the start of a large corpus is read
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text; its start is scored")
+    add("--windows", type=at_least(1), default=4, metavar="N", help="stretches of text to score (default: 4)")
+    add("--length", type=at_least(2), default=512, metavar="N", help="tokens in a window (default: 512)")
+    formats = list_of(one_of(WEIGHT_FORMATS))
+    add("--weights", **formats, dest="formats", default=WEIGHT_FORMATS, metavar="FORMAT", help="(default: all)")
+    add("--json", action="store_true", help="print one JSON document")
+    add_flags(parser, ("model", "device", "attention", "linear", "isa", "threads"))
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings.read(os.environ, args)
+    text = read_text(args.text, args.windows * args.length * CHARACTERS_PER_TOKEN)
+    device = probe(settings.device, settings.threads, settings.isa)
+    selections = {YARDSTICK: Selection(device, YARDSTICK, "sdpa", "reference")}
+    selections |= {format: Selection(device, format, settings.attention, settings.linear) for format in args.formats}
+    folder = locate(settings.model)
+    checkpoint = Checkpoint(folder)
+    config = checkpoint.config
+    windows = cut_windows(load_tokenizer(folder), text, args.windows, args.length)
+    if not windows:
+        raise LlamitaError(f"{args.text} is too short to score: it needs at least two tokens")
+    if len(windows[0]) > config.max_context:
+        raise LlamitaError(f"--length is {args.length}: this model allows 2 to {config.max_context}")
+    targets = torch.tensor([token for window in windows for token in window[1:]])
+    if (held := 4 * len(targets) * config.vocab) > probe("cpu").memory_bytes / 2:
+        raise LlamitaError(f"the float32 scores of {len(targets)} tokens take {held / 1e9:.0f} GB: lower --windows")
+
+    capacity = capacity_for(config, len(windows[0]), rows=STEP_ROWS, logit_rows=STEP_ROWS)
+    expected: list[Tensor] = []
+    results = {}
+    for format in output.track(list(selections), "Scoring"):
+        runner = Runner(checkpoint, selections[format], capacity)
+        if format == YARDSTICK:
+            expected = list(logprobs(runner, windows))
+        figures = compare(expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets)
+        backends = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
+        results[format] = {"weights_bytes": runner.parameters.nbytes, "backends": backends, **figures}
+        del runner
+
+    if args.json:
+        scored = {"text": str(args.text), "windows": len(windows), "tokens_scored": len(targets)}
+        where = {"model": settings.model, "device": output.describe_device(device)}
+        output.print_json(where | scored | {"formats": results})
+    else:
+        print(f"{settings.model} on {output.name_device(device)}")
+        print(f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32")
+        print(table(results))
+    return 0
+
+
+def read_text(path: Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except OSError as error:
+        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise LlamitaError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+    if "\0" in text:
+        raise LlamitaError(f"{path} is not UTF-8 text; save it as UTF-8 (it holds NUL bytes)")
+    return text
+
+
+def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:
+    """Consecutive windows, each after BOS if the model uses one. A short text gives fewer, the last of them partial."""
+    tokens, start = tokenizer.encode(text, add_special_tokens=False), tokenizer.encode("")[:1]
+    stride = length - len(start)
+    windows = [start + tokens[first : first + stride] for first in range(0, len(tokens), stride)[:count]]
+    return [window for window in windows if len(window) > 1]
+
+
+def logprobs(runner: Runner, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+    """The distribution of every token but a window's first, some rows at a time."""
+    for window in windows:
+        inputs, blocks = window[:-1], range(-(-len(window) // BLOCK))
+        for start in range(0, len(inputs), STEP_ROWS):
+            tokens = inputs[start : start + STEP_ROWS]
+            yield runner.logits([Chunk(tokens, start, blocks, len(tokens))]).log_softmax(dim=1)
+
+
+def compare(expected: Sequence[Tensor], actual: Iterator[Tensor], targets: Tensor) -> dict[str, float]:
+    divergences, agreed, loss = [], 0, 0.0
+    for p, q, target in zip(expected, actual, targets.split([len(part) for part in expected]), strict=True):
+        divergences.append((p - q).mul_(p.exp()).sum(dim=1))
+        agreed += int((p.argmax(dim=1) == q.argmax(dim=1)).sum())
+        loss -= float(q.gather(1, target[:, None]).sum())
+    kl = torch.cat(divergences)
+    if not kl.isfinite().all():
+        raise LlamitaError("the model's logits are NaN or infinite")
+    return {
+        "mean_kl": float(kl.mean()),
+        "p99_kl": float(kl.quantile(0.99)),
+        "top1_agreement": agreed / len(kl),
+        "perplexity": math.exp(loss / len(kl)),
+    }
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    rows = [
+        (
+            format,
+            f"{each['weights_bytes'] / 1e6:,.0f}",
+            f"{each['mean_kl']:.5f}",
+            f"{each['p99_kl']:.4f}",
+            f"{each['top1_agreement']:.1%}",
+            f"{each['perplexity']:.2f}",
+            f"{each['perplexity'] / results[YARDSTICK]['perplexity'] - 1:+.1%}",
+        )
+        for format, each in results.items()
+    ]
+    return output.markdown(("weights", "MB", "mean KL", "p99 KL", "same top token", "perplexity", "change"), rows)
