@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKS := build/links/llamita
 
-.PHONY: install serve test lint clean
+.PHONY: install serve test lint clean gpu-check gpu-compile
 
 install: .venv/installed
 
@@ -29,3 +29,11 @@ $(LINKS):
 
 clean:
 	rm -rf .venv build dist *.egg-info kernels/cpu/*.so
+
+# On a GPU: its tests, then timings. It installs nothing, so a box with torch, Triton, transformers and pytest will do.
+gpu-check: $(LINKS)
+	PYTHONPATH=$(abspath $(dir $(LINKS))) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check
+
+# Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
+gpu-compile: install
+	$(BIN)/python tests/gpu/compile_kernels.py
