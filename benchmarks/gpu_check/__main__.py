@@ -1,0 +1,58 @@
+"""Runs the GPU tests, times each backend against its peers, and writes a JSON report and a table."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import attention
+import decode
+import jobs
+import linear
+import tables
+import torch
+import triton
+
+from llamita.kernels.device import probe
+
+SHARED = "tests/test_backends.py"
+# Each in a process of its own: they compile side by side, and a fault on the GPU spoils only its own process.
+TESTS = {
+    "model, graphs and large pools": ["tests/gpu/test_steps.py"],
+    **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name}"] for name in ("fp8", "int8", "fp6", "bf16")},
+    "triton, other ops": [SHARED, "-k", "triton and not (fp8 or int8 or fp6 or bf16)"],
+    "scaled_mm": [SHARED, "-k", "scaled_mm"],
+    "cublaslt": [SHARED, "-k", "cublaslt"],
+    "sdpa and naive": [SHARED, "-k", "sdpa or naive"],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("build/gpu-check.json"))
+    parser.add_argument("--seconds", type=float, default=450, help="stop whatever has not finished by then")
+    parser.add_argument("--rehearse", action="store_true", help="try this script on toy shapes, with no tests or GPU")
+    options = parser.parse_args()
+    if not (options.rehearse or torch.cuda.is_available()):
+        sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} sees none")
+
+    device = probe(threads=2)
+    work = [job for section in (linear, attention, decode) for job in section.jobs(device, options.rehearse)]
+    tests, results = jobs.run({} if options.rehearse else TESTS, work, options.seconds)
+    report = {
+        "rehearsal": options.rehearse,
+        "device": asdict(device),
+        "versions": {"torch": torch.__version__, "triton": triton.__version__, "transformers": version("transformers")},
+        "tests": tests,
+        "results": results,
+    }
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+    options.report.write_text(json.dumps(report, indent=1))
+    print(tables.render(report), f"The report is in {options.report}.", sep="\n\n")
+    return int(any("error" in entry for entry in (*tests, *results)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

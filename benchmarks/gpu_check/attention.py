@@ -1,0 +1,63 @@
+"""One layer of Llama-3.2-1B's attention: a whole prompt at once, and one token after it."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from jobs import Cases, Job
+from timing import Timer
+
+from llamita.kernels.batch import Batch, Chunk
+from llamita.kernels.device import Device
+from llamita.kernels.ops import Attention
+from llamita.kernels.paged import BLOCK
+from llamita.kernels.registry import Registry
+from llamita.model.checkpoint import SHAPES
+from llamita.model.config import Config
+from llamita.model.kv import KVPool
+
+LENGTHS = (128, 512, 2048, 8192)
+DENSE = "dense SDPA"  # torch's call alone, on KV that needs no gathering from pages
+
+
+def jobs(device: Device, rehearse: bool) -> list[Job]:
+    config = replace(SHAPES["llama-3.2-1b"], layers=1)
+    if rehearse:
+        config, lengths, contenders = replace(config, heads=2, kv_heads=1), (BLOCK,), ("triton", DENSE)
+    else:
+        lengths, contenders = LENGTHS, ("triton", DENSE, "sdpa", "cublaslt")
+    return [Job("attention", name, partial(cases, device, name, config, lengths)) for name in contenders]
+
+
+def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ...]) -> Cases:
+    dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
+    (cache,) = KVPool(config, device, torch.bfloat16, megabytes=32).layers
+    cache.keys.normal_()
+    cache.values.normal_()
+    for phase, length in product(("prefill", "decode"), lengths):
+        rows = length if phase == "prefill" else 1
+        batch = Batch(device, rows, 1, 1, length)
+        batch.fill([Chunk([0] * rows, length - rows, range(length // BLOCK), 0)])
+        batch.upload()
+        query = torch.randn(rows, config.heads, config.head_dim, dtype=dtype, device=device.kind)
+        op = Attention(query, cache, torch.empty_like(query).flatten(1), batch, length)
+        keys, values = cache.read(batch.block_table.device[0], length, dtype)
+
+        before = _restart_peak(device)
+        if contender == DENSE:
+            operands = query.transpose(0, 1)[None], keys[None], values[None]
+            call = partial(F.scaled_dot_product_attention, *operands, is_causal=rows > 1, enable_gqa=True)
+        else:
+            call = Registry(device).get("attention", contender).bind(op)
+        call()
+        peak = {"peak_bytes": torch.cuda.max_memory_allocated() - before if device.kind == "cuda" else 0}
+        timer = Timer(device, [call] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE))
+        yield f"{phase} length={length}", lambda timer=timer, peak=peak: {"us": timer.microseconds()} | peak
+
+
+def _restart_peak(device: Device) -> int:
+    if device.kind == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    return device.process_bytes()

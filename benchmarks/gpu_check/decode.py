@@ -1,0 +1,96 @@
+"""Whole models with random weights: greedy decode of one stream, waiting for each token on the host."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from jobs import Cases, Entry, Job
+from linear import MODELS
+from timing import Timer
+
+from llamita.kernels.batch import Chunk
+from llamita.kernels.device import Device
+from llamita.kernels.paged import BLOCK
+from llamita.kernels.selection import Selection
+from llamita.model.checkpoint import SHAPES, RandomWeights
+from llamita.model.config import Config
+from llamita.model.runner import Capacity, Runner
+from llamita.model.sampling import Draw
+
+TOY = Config(64, 64, 64, 1, 2, 1, 32, 256, tied=True)
+
+
+def jobs(device: Device, rehearse: bool) -> list[Job]:
+    models, tokens = ({"toy": TOY}, 2) if rehearse else ({name: SHAPES[name] for name in MODELS}, 128)
+    work = [Job("bandwidth", "torch.sum", partial(bandwidth, device, 1 << (20 if rehearse else 30)))]
+    for contender, cases in (("llamita fp8", ours), ("transformers bf16", theirs)):
+        work += [Job("decode", contender, partial(cases, device, *model, tokens)) for model in models.items()]
+    return work
+
+
+def bandwidth(device: Device, nbytes: int) -> Cases:
+    timer = Timer(device, [device.reserve(nbytes).view(torch.float32).sum], capturable=True)
+    yield "read", lambda: {"bytes_per_second": nbytes / timer.microseconds() * 1e6}
+
+
+def ours(device: Device, name: str, config: Config, tokens: int) -> Cases:
+    capacity = Capacity(context=2 * tokens, kv_megabytes=16)
+    runner = Runner(RandomWeights(config), Selection(device, "fp8", "triton", "triton"), capacity)
+    blocks = list(range(-(-2 * tokens // BLOCK)))
+
+    def generate() -> list[float]:
+        stamps, new, start = [], [1] * tokens, 0
+        for _ in range(tokens):
+            new, start = runner.step([Chunk(new, start, blocks, 1)], [Draw()]).tokens, start + len(new)
+            stamps.append(time.perf_counter())
+        return stamps
+
+    parameters = runner.parameters
+    yield name, _warmed(generate, parameters.nbytes - (0 if config.tied else parameters.embedding.nbytes))
+
+
+def theirs(device: Device, name: str, config: Config, tokens: int) -> Cases:
+    """With a static cache, `generate` runs its decode step through torch.compile with CUDA graphs."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    shape = LlamaConfig(
+        vocab_size=config.vocab,
+        hidden_size=config.hidden,
+        intermediate_size=config.intermediate,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        tie_word_embeddings=config.tied,
+        eos_token_id=None,
+    )
+    with torch.device(device.kind):
+        model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
+    prompt = torch.ones(1, tokens, dtype=torch.long, device=device.kind)
+
+    def generate() -> list[float]:
+        stamps = Stamps()
+        model.generate(prompt, max_new_tokens=tokens, do_sample=False, cache_implementation="static", streamer=stamps)
+        return stamps[1:]  # the first is the prompt's
+
+    nbytes = sum(each.nbytes for each in model.parameters())
+    yield name, _warmed(generate, nbytes - (0 if config.tied else model.get_input_embeddings().weight.nbytes))
+
+
+class Stamps(list[float]):
+    """A streamer that notes when each token reaches the host."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _warmed(generate: Callable[[], list[float]], bytes_per_token: int) -> Callable[[], Entry]:
+    def measure() -> Entry:
+        rate = max((len(stamps) - 1) / (stamps[-1] - stamps[0]) for stamps in (generate(), generate()))
+        return {"tokens_per_second": rate, "bytes_per_token": bytes_per_token}
+
+    measure()
+    return measure
