@@ -1,0 +1,121 @@
+"""Runs the sweep and delivers the report."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import uvloop
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from llamita.kernels.errors import LlamitaError
+from llamita.server.tools import plots
+from llamita.server.tools.load.options import Run, runs_of
+from llamita.server.tools.load.plot import draw
+from llamita.server.tools.load.prompt_file import Prompt, read_prompts
+from llamita.server.tools.load.stream import Reply
+from llamita.server.tools.load.summary import Measurement, caveats, summarize
+from llamita.server.tools.load.tables import print_tables
+from llamita.server.tools.load.target import Json, Target
+from llamita.server.tools.load.traffic import closed_loop, open_loop, poisson_offsets
+from llamita.server.tools.load.workload import make_bodies
+
+FORMAT_VERSION = 1
+
+
+def run(args: argparse.Namespace) -> int:
+    file = read_prompts(args.prompts) if args.prompts else []
+    if args.plot:
+        plots.check(args.plot)
+    if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
+        raise LlamitaError(f"cannot write {args.save}: name a file in a folder that exists")
+    if args.save and args.prompts and args.save.resolve() == args.prompts.resolve():
+        raise LlamitaError(f"--save would overwrite the prompts in {args.prompts}")
+    api_key = (args.api_key or os.environ.get("LLAMITA_API_KEY", "")).strip()
+    target = Target(args.url, api_key, args.model, args.chat, args.timeout)
+    runs = runs_of(args, len(file))
+
+    measurements: list[Measurement] = []
+    try:
+        uvloop.run(_sweep(target, runs, file, args, measurements))
+    finally:
+        if measurements:  # a sweep that is cut short still reports its finished runs
+            _deliver(_report(target, runs, measurements, args), args)
+    return int(any(reply.failure for each in measurements for reply in each.replies))
+
+
+async def _sweep(
+    target: Target, runs: list[Run], file: list[Prompt], args: argparse.Namespace, measurements: list[Measurement]
+) -> None:
+    try:
+        await target.identify()
+        for each in runs:
+            bodies = await make_bodies(target, each, each.requests + args.warmup, file, args)
+            await closed_loop(target, bodies[each.requests :], each.concurrency or 1, lambda reply: None)
+            measurements.append(await _measure(target, each, bodies[: each.requests], args.seed))
+    finally:
+        await target.close()
+
+
+async def _measure(target: Target, run: Run, bodies: list[Json], seed: int) -> Measurement:
+    replies: list[Reply] = []
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(file=sys.stderr), refresh_per_second=1) as progress:
+        bar = progress.add_task(f"{run.load()}, {run.lengths()}", total=len(bodies))
+
+        def on_reply(reply: Reply) -> None:
+            replies.append(reply)
+            progress.advance(bar)
+
+        start, cpu_start = time.perf_counter(), time.process_time()
+        if run.rate:
+            await open_loop(target, bodies, poisson_offsets(len(bodies), run.rate, seed), on_reply)
+        else:
+            await closed_loop(target, bodies, run.concurrency or 1, on_reply)
+        return Measurement(run, replies, time.perf_counter() - start, time.process_time() - cpu_start)
+
+
+def _report(target: Target, runs: list[Run], measurements: list[Measurement], args: argparse.Namespace) -> Json:
+    lengths_vary = len({each.lengths() for each in runs}) > 1
+    return {
+        "format_version": FORMAT_VERSION,
+        "url": target.url,
+        "model": target.model,
+        "llamita": target.setup,
+        "options": {name: getattr(args, name) for name in ("seed", "temperature", "allow_eos", "warmup", "extra_body")}
+        | {"chat": target.chat, "prompts": args.prompts and args.prompts.name},
+        "runs_planned": len(runs),
+        **summarize(measurements, target.is_llamita),
+        "runs": [
+            {
+                "name": f"{each.run.load()}, {each.run.lengths()}" if lengths_vary else each.run.load(),
+                "asked": asdict(each.run),
+                **summarize([each], target.is_llamita),
+                "notes": caveats(each, ignore_eos=not args.allow_eos),
+            }
+            for each in measurements
+        ],
+    }
+
+
+def _deliver(report: Json, args: argparse.Namespace) -> None:
+    document = json.dumps(report, indent=2)
+    if args.json:
+        print(document)
+    else:
+        print_tables(report)
+    if args.save:
+        _save(args.save, document)
+    if args.plot:
+        draw(report, args.plot)
+
+
+def _save(path: Path, document: str) -> None:
+    try:
+        path.write_text(f"{document}\n")
+    except OSError as error:
+        raise LlamitaError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,103 @@
+"""The command's flags, and the runs that they ask for."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from llamita.server.settings import Values, between
+
+DEFAULT_PROMPT_TOKENS = 128
+DEFAULT_REQUESTS = 32
+DEFAULT_REQUESTS_A_STREAM = 4
+
+
+@dataclass(frozen=True)
+class Run:
+    """One point of a sweep. It has a concurrency or a rate."""
+
+    requests: int
+    concurrency: int | None
+    rate: float | None
+    prompt_tokens: int | None  # None when the prompts come from a file
+    output_tokens: int
+
+    def load(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} stream{'s' * (self.concurrency != 1)}"
+
+    def lengths(self) -> str:
+        return f"{f'{self.prompt_tokens} in, ' if self.prompt_tokens else ''}{self.output_tokens} out"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, counts, rates = _one(between(1)), _several(between(1)), _several(between(0.001, kind=float))
+
+    add = parser.add_argument_group("server").add_argument
+    add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
+    add("--model", help="default: the first that the server lists")
+    add("--api-key", metavar="KEY", help="Bearer token (default: LLAMITA_API_KEY)")
+    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
+    add("--timeout", type=_one(between(0.001, kind=float)), default=300, metavar="SECONDS", help="for a whole request")
+
+    load = parser.add_argument_group("load", "A list, such as 1,4,16, is a sweep: one run for each combination.")
+    load.add_argument("--requests", type=count, metavar="N", help="in each run (default: 32, or 4 a stream if more)")
+    load.add_argument("--warmup", type=_one(between(0)), default=0, metavar="N", help="unmeasured requests before each")
+    add = load.add_mutually_exclusive_group().add_argument
+    add("--concurrency", type=counts, metavar="N,...", help="streams, each sending as its last reply ends (default: 1)")
+    add("--rate", type=rates, metavar="R,...", help="requests a second, as Poisson arrivals that wait for no reply")
+
+    requests = parser.add_argument_group("requests")
+    add = requests.add_mutually_exclusive_group().add_argument
+    add(
+        "--prompt-tokens", type=counts, metavar="N,...", help=f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})"
+    )
+    add("--prompts", type=Path, metavar="FILE", help="text with a prompt a line, or JSON Lines; by default, each once")
+    add = requests.add_argument
+    add("--output-tokens", type=counts, default=[128], metavar="N,...", help="of each reply (default: 128)")
+    add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
+    add("--temperature", type=_one(between(0, kind=float)), default=1.0, metavar="T", help="default: 1")
+    add("--extra-body", type=_object, default={}, metavar="JSON", help="more request fields; null leaves a field out")
+    add("--seed", type=int, default=0, help="of prompts, arrivals and sampling (default: 0)")
+
+    add = parser.add_argument_group("report").add_argument
+    add("--json", action="store_true", help="print one JSON document")
+    add("--save", type=Path, metavar="FILE", help="write the JSON document to a file")
+    add("--plot", type=Path, metavar="FILE", help="draw latency against throughput, as .png, .svg or .pdf")
+
+
+def runs_of(args: argparse.Namespace, prompts_in_file: int) -> list[Run]:
+    loads = [(None, rate) for rate in args.rate] if args.rate else [(each, None) for each in args.concurrency or [1]]
+    prompt_lengths = [None] if prompts_in_file else args.prompt_tokens or [DEFAULT_PROMPT_TOKENS]
+    runs = []
+    for prompt, output, (streams, rate) in product(prompt_lengths, args.output_tokens, loads):
+        requests = args.requests or prompts_in_file or max(DEFAULT_REQUESTS, DEFAULT_REQUESTS_A_STREAM * (streams or 0))
+        runs.append(Run(requests, streams, rate, prompt, output))
+    return runs
+
+
+def _one(values: Values) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return values.parse(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {values.description}") from None
+
+    return parse
+
+
+def _several(values: Values) -> Callable[[str], list[Any]]:
+    return lambda text: [_one(values)(part) for part in text.split(",")]
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""not a JSON object, such as '{"top_p": 0.9}'""")
+    return value

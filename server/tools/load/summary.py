@@ -1,0 +1,133 @@
+"""From replies to the figures of the report. Failed requests count only as errors."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from llamita.server.tools.load.options import Run
+from llamita.server.tools.load.stream import Reply
+from llamita.server.tools.load.target import Json
+
+PERCENTILES = (50, 90, 99)
+PHASES = {"queue_ms": "queue_ms", "prefill_ms": "prompt_ms", "decode_ms": "predicted_ms"}  # to the names in `timings`
+MEMORY = ("weights_bytes", "kv_bytes", "activation_peak_bytes", "process_bytes")
+BUSY_CLIENT = 0.5  # of a core
+
+
+@dataclass
+class Measurement:
+    run: Run
+    replies: list[Reply]
+    seconds: float
+    cpu_seconds: float  # the client's own
+
+
+def summarize(measurements: list[Measurement], is_llamita: bool) -> Json:
+    replies = [reply for each in measurements for reply in each.replies]
+    seconds = sum(each.seconds for each in measurements)
+    done = [reply for reply in replies if not reply.failure]
+    failures = [reply.failure for reply in replies if reply.failure]
+    answered = [reply for reply in done if reply.token_times]
+    output_tokens = sum(map(_output_tokens, done))
+    return {
+        "completed": len(done),
+        "failed": len(failures),
+        "errors": dict(Counter(failure.kind for failure in failures).most_common()),
+        "error_examples": {failure.kind: failure.message for failure in reversed(failures)},
+        "seconds": round(seconds, 3),
+        "prompt_tokens": _total(done, "usage", "prompt_tokens"),
+        "cached_tokens": _total(done, "usage", "prompt_tokens_details", "cached_tokens"),
+        "output_tokens": output_tokens,
+        "requests_per_second": round(len(done) / seconds, 3),
+        "output_tokens_per_second": round(output_tokens / seconds, 2),
+        "ttft_ms": spread(1000 * (reply.token_times[0] - reply.planned) for reply in answered),
+        "itl_ms": spread(1000 * (late - early) for reply in done for early, late in pairwise(reply.token_times)),
+        "tpot_ms": spread(
+            1000 * (reply.token_times[-1] - reply.token_times[0]) / (_output_tokens(reply) - 1)
+            for reply in answered
+            if _output_tokens(reply) > 1
+        ),
+        "latency_ms": spread(1000 * (reply.ended - reply.planned) for reply in done),
+        "server": _server_figures(done, is_llamita),
+        "client": {
+            "cpu_share": round(sum(each.cpu_seconds for each in measurements) / seconds, 4),
+            "send_lag_ms": spread(1000 * (reply.sent - reply.planned) for reply in replies),
+        },
+    }
+
+
+def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
+    """The ways in which a run was not the one asked for."""
+    run, notes = measurement.run, []
+    done = [reply for reply in measurement.replies if not reply.failure]
+    prompts = _numbers(done, "usage", "prompt_tokens")
+    if len(_numbers(done, "usage", "completion_tokens")) < len(done):
+        notes.append("The server sent no usage, so output tokens are counted as chunks and prompt lengths are unknown.")
+    if run.prompt_tokens and set(prompts) - {run.prompt_tokens}:
+        low, high = min(prompts), max(prompts)
+        span = f"{low} to {high}" if low < high else low
+        notes.append(f"By the server's count, prompts had {span} tokens, not {run.prompt_tokens}.")
+    if ignore_eos and any(_output_tokens(reply) < run.output_tokens for reply in done):
+        notes.append(f"Some replies had fewer than {run.output_tokens} tokens, despite ignore_eos.")
+    if sum(len(reply.token_times) for reply in done) < 0.9 * sum(map(_output_tokens, done)):
+        notes.append("Chunks held several tokens, so inter-token time is between chunks. tpot_ms is by token.")
+    if run.concurrency and run.requests < run.concurrency:
+        notes.append(f"{run.requests} requests cannot fill {run.concurrency} streams.")
+    if measurement.seconds > 1 and measurement.cpu_seconds > BUSY_CLIENT * measurement.seconds:
+        notes.append("This client used over half a core, so it may have been the limit.")
+    return notes
+
+
+def spread(values: Iterable[float]) -> dict[str, float | None]:
+    """Percentiles interpolate between neighbours, as NumPy's do."""
+    ordered = sorted(values)
+    if not ordered:
+        return dict.fromkeys((*(f"p{percent}" for percent in PERCENTILES), "mean", "max"))
+    figures = {}
+    for percent in PERCENTILES:
+        rank = percent / 100 * (len(ordered) - 1)
+        low, high = ordered[math.floor(rank)], ordered[math.ceil(rank)]
+        figures[f"p{percent}"] = low + (high - low) * (rank % 1)
+    return {name: round(value, 3) for name, value in (figures | {"mean": fmean(ordered), "max": ordered[-1]}).items()}
+
+
+def _server_figures(done: list[Reply], is_llamita: bool) -> Json | None:
+    """llama.cpp also sends `timings`, without the queue."""
+    if not any("timings" in reply.figures for reply in done):
+        return None
+    figures: Json = {name: spread(_numbers(done, "timings", own_name)) for name, own_name in PHASES.items()}
+    figures["drafted_tokens"] = _total(done, "timings", "draft_n")
+    figures["accepted_tokens"] = _total(done, "timings", "draft_n_accepted")
+    if is_llamita:
+        used = [reply.figures["backends"] for reply in done]
+        figures["memory"] = {name: max(_numbers(done, "memory", name)) for name in MEMORY}
+        figures["backends"] = {
+            phase: {op: list(dict.fromkeys(name for each in used for name in each[phase][op])) for op in ops}
+            for phase, ops in used[0].items()
+        }
+    return figures
+
+
+def _output_tokens(reply: Reply) -> int:
+    counted = _numbers([reply], "usage", "completion_tokens")
+    return int(counted[0]) if counted else len(reply.token_times)
+
+
+def _total(replies: list[Reply], *path: str) -> float | None:
+    """None unless every reply has the figure."""
+    numbers = _numbers(replies, *path)
+    return sum(numbers) if len(numbers) == len(replies) > 0 else None
+
+
+def _numbers(replies: list[Reply], *path: str) -> list[float]:
+    numbers = []
+    for reply in replies:
+        value: object = reply.figures
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, int | float) and math.isfinite(value):
+            numbers.append(value)
+    return numbers

@@ -1,0 +1,46 @@
+"""The request bodies of a run, all made before its clock starts."""
+
+import argparse
+import random
+import secrets
+
+from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.load.options import Run
+from llamita.server.tools.load.prompt_file import Prompt
+from llamita.server.tools.load.synthetic import synthetic_prompt
+from llamita.server.tools.load.target import Json, Target
+
+
+async def make_bodies(target: Target, run: Run, count: int, file: list[Prompt], args: argparse.Namespace) -> list[Json]:
+    draw = random.Random(f"requests {args.seed}")
+    salt = secrets.token_hex(8)
+    bodies = []
+    for index in range(count):
+        prompt = (
+            await synthetic_prompt(target, run.prompt_tokens, draw) if run.prompt_tokens else file[index % len(file)]
+        )
+        body = {
+            "model": target.model,
+            **_prompt_field(prompt, target.chat),
+            "max_tokens": run.output_tokens,
+            "ignore_eos": None if args.allow_eos else True,
+            "temperature": args.temperature,
+            "seed": draw.getrandbits(31),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if target.is_llamita:
+            # A file's prompts may share a prefix on purpose, so they share a salt, but only for one pass through it.
+            body["cache_salt"] = f"{salt}-{index // (len(file) or 1)}"
+        bodies.append({name: value for name, value in (body | args.extra_body).items() if value is not None})
+    return bodies
+
+
+def _prompt_field(prompt: Prompt, chat: bool) -> Json:
+    if isinstance(prompt, str):
+        return {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    if isinstance(prompt[0], dict):
+        return {"messages": prompt}
+    if chat:
+        raise LlamitaError("--chat cannot send the token ids in the --prompts file")
+    return {"prompt": prompt}
