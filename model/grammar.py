@@ -1,12 +1,15 @@
 """JSON Schema as a constraint on decoding, through llguidance."""
 
 import json
-from functools import cached_property
+import subprocess
+import sys
+from functools import cached_property, lru_cache
 from typing import Any
 
 import llguidance
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model import grammar_trial
 from llamita.model.text import TextFormat
 
 # With free whitespace, a tiny model can spend its whole budget on newlines.
@@ -37,10 +40,13 @@ class GrammarCompiler:
     def __init__(self, text: TextFormat, vocab: int) -> None:
         self._text = text
         self._vocab = vocab
+        self._survives = lru_cache(maxsize=128)(_survives_trial)
 
     def compile(self, schema: dict[str, Any]) -> Grammar:
         # The schema's own x-guidance could turn unsupported keywords from errors into silence.
         source = json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": LAYOUT}}]})
+        if not self._survives(source):
+            raise LlamitaError("the schema is too deep or too complex to compile")
         grammar = Grammar(llguidance.LLMatcher(self._tokenizer, source, log_level=0))
         grammar.allowed()
         return grammar
@@ -50,6 +56,13 @@ class GrammarCompiler:
         if not self._text.end_tokens:
             raise LlamitaError("this model has no end token, so it cannot follow a schema")
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(self._text, self._vocab)))
+
+
+def _survives_trial(source: str) -> bool:
+    status = subprocess.run([sys.executable, "-P", grammar_trial.__file__], input=source.encode()).returncode
+    if status > 0:
+        raise RuntimeError(f"{grammar_trial.__file__} could not run")
+    return status == 0
 
 
 class _Vocabulary:
@@ -63,4 +76,8 @@ class _Vocabulary:
         self.special_token_ids = sorted(token for token in {*text.tokenizer.special, *text.end_tokens} if token < vocab)
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        if self._tokenizer.special.isdisjoint(tokens):
+            return tokens
+        # A schema's "<|im_end|>" is text. As the token, it would end the reply in the middle of a string.
+        return [self.tokens.index(bytes([byte])) for byte in text.encode()]

@@ -5,7 +5,6 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import pairwise
 from typing import Any
 
 import prometheus_client as prometheus
@@ -13,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from llamita.kernels.paged import BLOCK
 from llamita.server.engine import Sequence
+from llamita.server.engine.sequence import Output
 from llamita.server.engine.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Stats:
         self._model = model
         self._started = time.monotonic()
         self._outcomes = Counter(dict.fromkeys(("completed", "cancelled", "error"), 0))
+        self._refusals: Counter[str] = Counter()  # by HTTP status
         self._tokens = Counter(dict.fromkeys(TOKEN_COUNTS, 0))
         self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()  # oldest first; it holds no text
         self.registry = prometheus.CollectorRegistry()
@@ -53,14 +54,21 @@ class Stats:
         if len(self.history) > HISTORY:
             self.history.popitem(last=False)
         self._outcomes[outcome] += 1
+        self._tokens.update({kind: timings[name] for kind, name in TOKEN_COUNTS.items()})
         if any(sequence.costs.prefilled for sequence in sequences):
-            self._tokens.update({kind: timings[name] for kind, name in TOKEN_COUNTS.items()})
             self._queue.observe(timings["queue_ms"] / 1000)
             self._first_token.observe(timings["ttft_ms"] / 1000)
-        for sequence in sequences:
-            for earlier, later in pairwise(sequence.outputs):
-                self._between_tokens.observe(later.time - earlier.time)
         log.info("%s %s %s", id, outcome, " ".join(f"{name}={round(value, 1)}" for name, value in timings.items()))
+
+    def record_gaps(self, outputs: list[Output], start: int) -> None:
+        """The waits for the outputs from `start` on. Done as they come, since a whole request's would be a pause."""
+        for index in range(max(start, 1), len(outputs)):
+            self._between_tokens.observe(outputs[index].time - outputs[index - 1].time)
+
+    def record_refusal(self, id: str, status: int, param: str | None) -> None:
+        """The error's message is left out, since it may quote the request."""
+        self._refusals[str(status)] += 1
+        log.info("%s refused status=%d%s", id, status, f" param={param}" if param else "")
 
     def snapshot(self) -> dict[str, Any]:
         engine = self._worker.engine
@@ -69,7 +77,12 @@ class Stats:
             "model": self._model,
             "weights": runner.selection.format,
             "uptime_seconds": round(time.monotonic() - self._started, 1),
-            "requests": {"running": self._worker.running, "waiting": self._worker.waiting, **self._outcomes},
+            "requests": {
+                "running": self._worker.running,
+                "waiting": self._worker.waiting,
+                **self._outcomes,
+                "refused": self._refusals.total(),
+            },
             "tokens": dict(self._tokens),
             "kv": {
                 "blocks_total": pool.total,
@@ -93,33 +106,21 @@ class Stats:
     def collect(self) -> Iterator[Metric]:
         """Called by Prometheus at each scrape."""
         now = self.snapshot()
-        counters = {
-            "requests": ("Finished requests", "outcome", self._outcomes),
-            "tokens": ("Tokens of finished requests", "kind", self._tokens),
-        }
-        gauges = {
-            "sequences": (
-                "Unfinished sequences",
-                "state",
-                {key: now["requests"][key] for key in ("running", "waiting")},
-            ),
-            "kv_blocks": (
-                "KV blocks",
-                "state",
-                {key: now["kv"][f"blocks_{key}"] for key in ("total", "in_use", "cached")},
-            ),
-            "memory_bytes": (
-                "Memory",
-                "kind",
-                {key.removesuffix("_bytes"): size for key, size in now["memory"].items()},
-            ),
-        }
-        for family_type, table in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
-            for name, (meaning, label, values) in table.items():
-                family = family_type(f"llamita_{name}", meaning, labels=[label])
-                for key, value in values.items():
-                    family.add_metric([key], value)
-                yield family
+        sequences = {state: now["requests"][state] for state in ("running", "waiting")}
+        blocks = {state: now["kv"][f"blocks_{state}"] for state in ("total", "in_use", "cached")}
+        memory = {kind.removesuffix("_bytes"): size for kind, size in now["memory"].items()}
+        for family_type, name, meaning, label, values in (
+            (CounterMetricFamily, "requests", "Finished requests", "outcome", self._outcomes),
+            (CounterMetricFamily, "refusals", "Requests that were not accepted", "status", self._refusals),
+            (CounterMetricFamily, "tokens", "Tokens of finished requests", "kind", self._tokens),
+            (GaugeMetricFamily, "sequences", "Unfinished sequences", "state", sequences),
+            (GaugeMetricFamily, "kv_blocks", "KV blocks", "state", blocks),
+            (GaugeMetricFamily, "memory_bytes", "Memory", "kind", memory),
+        ):
+            family = family_type(f"llamita_{name}", meaning, labels=[label])
+            for key, value in values.items():
+                family.add_metric([key], value)
+            yield family
         yield CounterMetricFamily("llamita_preemptions", "Sequences that gave up their KV", now["kv"]["preemptions"])
         steps = CounterMetricFamily("llamita_steps", "Steps by the backends that ran", labels=["op", "backend"])
         for labels, count in dict(self._worker.engine.steps).items():

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,8 +16,9 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from llamita.server.api.completion import Completion
-from llamita.server.api.errors import EXPECTED, error_response
-from llamita.server.api.guards import Gate, read_body
+from llamita.server.api.errors import EXPECTED, describe, error_response
+from llamita.server.api.guards import Gate
+from llamita.server.api.intake import Intake
 from llamita.server.api.prompts import SequenceMaker, count_sequences
 from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from llamita.server.engine import Engine, RequestError
@@ -34,6 +34,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     text, tokenizer = engine.text, engine.text.tokenizer
     worker = Worker(engine, settings.max_queue, settings.stall_seconds)
     stats = Stats(worker, settings.model)
+    intake = Intake(settings.model, settings.stall_seconds)
     maker = SequenceMaker(engine, text)
     card = {"id": settings.model, "object": "model", "created": int(time.time()), "owned_by": "llamita"}
     card |= {"root": settings.model, "max_model_len": engine.runner.max_context}
@@ -45,28 +46,38 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
     # FastAPI's docs pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="llamita", version=version("llamita"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.router.redirect_slashes = False  # a redirect would be built from the client's own Host header
     app.state.worker = worker
     app.add_middleware(Gate, api_key=settings.api_key)
     if settings.cors_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
         )
-    for kind in (*EXPECTED, Exception):
-        app.add_exception_handler(kind, lambda request, error: error_response(error))
 
-    def check_model(name: str | None) -> None:
-        if name and name != settings.model:
-            raise RequestError(f"this server has {settings.model!r}, not {name!r}", "model", "model_not_found")
+    async def refuse(http: Request, error: Exception) -> Response:
+        if http.method == "POST":
+            status, body = describe(error)
+            stats.record_refusal(http.scope["llamita.id"], status, body["error"]["param"])
+        return error_response(error)
+
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, refuse)
 
     async def complete(http: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         arrived = time.perf_counter()
-        request = await read_body(http, kind)
-        check_model(request.model)
-        worker.check_room(count_sequences(request))
-        sequences = await asyncio.to_thread(maker.make, request)
-        for sequence in sequences:
-            sequence.costs.arrived = arrived
-        return Completion(request, sequences, tokenizer, worker, stats, settings)
+
+        def prepare(request: ChatRequest | CompletionRequest) -> Response:
+            worker.check_room(count_sequences(request))
+            sequences = maker.make(request)
+            for sequence in sequences:
+                sequence.costs.arrived = arrived
+            return Completion(request, sequences, tokenizer, worker, stats, settings)
+
+        return await intake.handle(http, kind, prepare)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
     async def completions(http: Request) -> Response:
@@ -82,25 +93,29 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_model(name)
+        intake.check_model(name)
         return JSONResponse(card)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(http: Request) -> Response:
-        request = await read_body(http, TokenizeRequest)
-        if request.messages:
-            tokens = await asyncio.to_thread(maker.encode_chat, request.messages)
-        elif request.prompt is not None:
-            tokens = await asyncio.to_thread(tokenizer.encode, request.prompt, request.add_special_tokens)
-        else:
-            raise RequestError("send prompt or messages", "prompt")
-        return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": engine.runner.max_context})
+        def encode(request: TokenizeRequest) -> Response:
+            if request.messages:
+                tokens = maker.encode_chat(request.messages)
+            elif request.prompt is not None:
+                tokens = tokenizer.encode(request.prompt, request.add_special_tokens)
+            else:
+                raise RequestError("send prompt or messages", "prompt")
+            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": engine.runner.max_context})
+
+        return await intake.handle(http, TokenizeRequest, encode)
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
     async def detokenize(http: Request) -> Response:
-        request = await read_body(http, DetokenizeRequest)
-        await asyncio.to_thread(engine.check_tokens, request.tokens, "tokens")
-        return JSONResponse({"prompt": await asyncio.to_thread(tokenizer.decode, request.tokens)})
+        def decode(request: DetokenizeRequest) -> Response:
+            engine.check_tokens(request.tokens, "tokens")
+            return JSONResponse({"prompt": tokenizer.decode(request.tokens)})
+
+        return await intake.handle(http, DetokenizeRequest, decode)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -108,6 +123,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
         template = text.chat_template.source if text.chat_template else None
         return JSONResponse({**named, "chat_template": template, "vocab_size": engine.runner.config.vocab})
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         if problem := worker.problem():

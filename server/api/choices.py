@@ -83,7 +83,10 @@ class TextChoice(Choice):
         return {"text": text, "logprobs": logprobs}
 
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
-        return {self._name(each): logprob for each, logprob in (*logprobs.top, (token, logprobs.chosen))}
+        top: dict[str, float] = {}
+        for each, logprob in logprobs.top:
+            top.setdefault(self._name(each), logprob)  # two tokens can have one name, and the likelier is first
+        return top | {self._name(token): logprobs.chosen}
 
     def _scored_prompt(self) -> list[Scored]:
         decoder, offsets, spelled = Detokenizer(), [], ""

@@ -4,7 +4,10 @@ import asyncio
 import json
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -16,11 +19,15 @@ from llamita.server.api.prompts import Request, prompts_of
 from llamita.server.api.schemas import ChatRequest
 from llamita.server.engine import RequestError, Sequence
 from llamita.server.engine.report import report
-from llamita.server.engine.worker import EngineDown, QueueFull, Worker
+from llamita.server.engine.worker import EngineDown, Worker
 from llamita.server.settings import Settings
 from llamita.server.stats import Stats
 
+T = TypeVar("T")
+
 EVENTS_IN_A_WRITE = 64
+HEALTH_CHECK_SECONDS = 0.5
+FINISHED = ("stop", "length")
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -48,34 +55,41 @@ class Completion(Response):
             self._choices += [ChatChoice(index, sequence, tokenizer) for index, sequence in enumerate(sequences)]
         else:
             prefix, kind = "cmpl", "text_completion"
+            prompts = [prompt if request.echo else "" for prompt in prompts_of(request)]
+            echoes = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in prompts]
             for index, sequence in enumerate(sequences):
-                prompt = prompts_of(request)[index // request.n] if request.echo else ""
-                echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-                self._choices.append(TextChoice(index, sequence, tokenizer, echo))
+                self._choices.append(TextChoice(index, sequence, tokenizer, echoes[index // request.n]))
         self._id = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": self._id, "object": kind, "created": int(time.time()), "model": settings.model}
         self._changed = asyncio.Event()
+        self._scored = sequences[0].params.logprobs is not None
+        self._failure: Exception | None = None
         self._recorded = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
+        seen = dict.fromkeys(self._sequences, 0)  # outputs
 
         def on_change(sequence: Sequence) -> None:
-            if (self._request.stream or sequence.finish_reason) and not loop.is_closed():
+            self._stats.record_gaps(sequence.outputs, seen[sequence])
+            seen[sequence] = len(sequence.outputs)
+            self._failure = self._failure or sequence.error
+            if (sequence.finish_reason or (self._request.stream and sequence.outputs)) and not loop.is_closed():
                 loop.call_soon_threadsafe(self._changed.set)
 
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        try:
-            self._worker.submit(self._sequences, on_change)
-        except (QueueFull, EngineDown) as error:
-            return await error_response(error)(scope, receive, send)
+        self._worker.submit(self._sequences, on_change)
         reply = asyncio.create_task(self._reply(scope, receive, send))
         watch = asyncio.create_task(hang_up())
         try:
-            await asyncio.wait((reply, watch), return_when=asyncio.FIRST_COMPLETED)
+            while not reply.done() and not watch.done():
+                await asyncio.wait((reply, watch), timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if problem := self._worker.problem():  # an engine that hangs tells nobody
+                    self._failure = self._failure or EngineDown(problem)
+                    self._changed.set()
             if reply.done():
                 reply.result()
         finally:
@@ -92,16 +106,19 @@ class Completion(Response):
                 with suppress(TimeoutError):  # the reader is gone
                     await self._stream(send)
                 return
-            while not all(sequence.finish_reason for sequence in self._sequences):
+            while not all(sequence.finish_reason in FINISHED for sequence in self._sequences):
                 await self._wait()
-            self._raise_failure()
-            # Logprobs of long prompts take a while to spell out.
-            body = await asyncio.to_thread(self._whole, self._record("completed"))
+            body = await self._spell(partial(self._whole, self._record("completed")), self._scored)
             response = Response(body, media_type="application/json")
         except (StepFailed, EngineDown, RequestError) as error:
             response = error_response(error)
         response.headers["x-request-id"] = self._id
         await response(scope, receive, send)
+
+    @staticmethod
+    async def _spell(make: Callable[[], T], slow: bool) -> T:
+        """The logprobs of a long text take a while to write out, and other streams should not wait for that."""
+        return await asyncio.to_thread(make) if slow else make()
 
     def _whole(self, figures: Json) -> str:
         choices = (each.take(len(each.sequence.outputs), each.sequence.finish_reason, False) for each in self._choices)
@@ -119,13 +136,15 @@ class Completion(Response):
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         while True:
-            events = self._events()
+            long = self._scored and any(map(_owes_prompt_scores, self._choices))
+            limit = 1 if long else EVENTS_IN_A_WRITE
+            events = await self._spell(partial(self._events, limit), long)
             if all(choice.closed for choice in self._choices):
                 break
             try:
                 if events:
                     await write(events)
-                await (asyncio.sleep(0) if len(events) >= EVENTS_IN_A_WRITE else self._wait())
+                await (asyncio.sleep(0) if len(events) >= limit else self._wait())
             except (StepFailed, EngineDown, RequestError) as error:
                 return await write([describe(error)[1]], end=True)
         if self._request.stream_options.include_usage:
@@ -133,16 +152,16 @@ class Completion(Response):
         events[-1] |= self._record("completed")
         await write(events, end=True)
 
-    def _events(self) -> list[Json]:
+    def _events(self, limit: int) -> list[Json]:
         """A chunk for each token that has not been sent, and one for each finish."""
         events: list[Json] = []
         options = self._request.stream_options
         for choice in self._choices:
             reason = choice.sequence.finish_reason  # read first: outputs are complete once it is set
-            while not choice.closed and len(events) < EVENTS_IN_A_WRITE:
+            while not choice.closed and len(events) < limit:
                 if choice.sent < len(choice.sequence.outputs):
                     event = self._head | {"choices": [choice.take(1, None, True)]}
-                elif reason in ("stop", "length"):
+                elif reason in FINISHED:
                     event = self._head | {"choices": [choice.take(0, reason, True)]}
                 else:
                     break
@@ -154,10 +173,7 @@ class Completion(Response):
     async def _wait(self) -> None:
         await self._changed.wait()
         self._changed.clear()
-        self._raise_failure()
-
-    def _raise_failure(self) -> None:
-        if error := next((sequence.error for sequence in self._sequences if sequence.error), None):
+        if error := self._failure:
             self._record("error")
             raise error if isinstance(error, EngineDown | RequestError) else StepFailed(f"the step failed: {error}")
 
@@ -180,6 +196,10 @@ class Completion(Response):
         figures = report(self._sequences, self._worker.engine.runner)
         self._stats.record(self._id, outcome, self._sequences, figures)
         return figures
+
+
+def _owes_prompt_scores(choice: Choice) -> bool:
+    return choice.sequence.params.score_prompt and not choice.opened
 
 
 def _dump(value: Json) -> str:

@@ -1,21 +1,16 @@
-"""What stands between the network and the routes: the API key, request ids, and a bounded, checked body."""
+"""What stands between the network and the routes: the API key, and an id for each request."""
 
 import hmac
+import os
 import uuid
-from typing import TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamita.server.api.errors import error_response
 
-MAX_BODY_BYTES = 4 << 20
 OPEN_PATHS = ("/", "/health")
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class Gate:
@@ -28,10 +23,11 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        id = scope["llamita.id"] = f"req-{uuid.uuid4().hex}"
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).setdefault("x-request-id", f"req-{uuid.uuid4().hex}")
+                MutableHeaders(scope=message).setdefault("x-request-id", id)
             await send(message)
 
         refusal = HTTPException(401, "send the API key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
@@ -41,17 +37,5 @@ class Gate:
         if self._api_key is None or scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode()) and scheme.lower() == "bearer"
-
-
-async def read_body(request: Request, model: type[Model]) -> Model:
-    """pydantic's JSON parser refuses bad UTF-8, lone surrogates and nesting past 200 levels."""
-    too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return model.model_validate_json(body)
+        matches = hmac.compare_digest(key.encode("latin-1").strip(), os.fsencode(self._api_key))
+        return matches and scheme.lower() == "bearer"

@@ -1,5 +1,6 @@
 """From a request body to the engine's sequences. This tokenizes and compiles schemas, so it runs off the event loop."""
 
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, cast
 
@@ -12,6 +13,10 @@ from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
 Request = ChatRequest | CompletionRequest
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's; a chat has no default limit
+MAX_LOGPROBS = 1 << 22  # in one reply, the listed alternatives included
+# Real text has about 4 characters a token. A prompt far beyond that is refused without the cost of tokenizing it.
+MAX_CHARACTERS_PER_TOKEN = 32
+ALWAYS_TOKENIZED = 1 << 18  # characters
 
 
 def prompts_of(request: CompletionRequest) -> list[str | list[int]]:
@@ -32,18 +37,31 @@ class SequenceMaker:
         self._engine = engine
         self._text = text
         self._grammars = GrammarCompiler(text, engine.runner.config.vocab)
+        self._special = {text.tokenizer.piece(token).decode(): token for token in text.tokenizer.special}
 
     def make(self, request: Request) -> list[Sequence]:
         """In the order of the reply's choices: n for each prompt."""
         params, grammar = self._params(request), self._grammar(request)
-        if isinstance(request, ChatRequest):
-            prompts = [self.encode_chat(request.messages)]
-        else:
-            encode, special = self._text.tokenizer.encode, request.add_special_tokens
-            prompts = [encode(each, special) if isinstance(each, str) else each for each in prompts_of(request)]
         seed = params.seed
         choices = [params if seed is None else replace(params, seed=(seed + i) % 2**64) for i in range(request.n)]
-        return [self._engine.create(prompt, choice, grammar) for prompt in prompts for choice in choices]
+        sequences: list[Sequence] = []
+        logprobs = 0
+        try:
+            for prompt in self._prompts(request):
+                first = self._engine.create(prompt, choices[0], grammar)
+                if params.logprobs is not None:
+                    logprobs += (
+                        request.n * (params.logprobs + 1) * (first.max_tokens + params.score_prompt * len(prompt))
+                    )
+                if logprobs > MAX_LOGPROBS:
+                    advice = "lower n, max_tokens or the number of alternatives"
+                    raise RequestError(f"the reply could hold over {MAX_LOGPROBS} logprobs; {advice}", "logprobs")
+                sequences += [first, *(self._engine.create(prompt, choice, grammar) for choice in choices[1:])]
+        except RequestError as error:
+            if error.param == "prompt" and isinstance(request, ChatRequest):
+                error.param = "messages"
+            raise
+        return sequences
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
         try:
@@ -51,13 +69,30 @@ class SequenceMaker:
         except LlamitaError as error:
             raise RequestError(str(error), "messages") from error
 
+    def _prompts(self, request: Request) -> Iterator[list[int]]:
+        if isinstance(request, ChatRequest):
+            self._check_length(sum(len(text) for each in request.messages for text in each.for_template().values()))
+            yield self.encode_chat(request.messages)
+            return
+        for prompt in prompts_of(request):
+            if isinstance(prompt, str):
+                self._check_length(len(prompt))
+                prompt = self._text.tokenizer.encode(prompt, request.add_special_tokens)
+            yield prompt
+
+    def _check_length(self, characters: int) -> None:
+        context = self._engine.runner.max_context
+        if characters > max(context * MAX_CHARACTERS_PER_TOKEN, ALWAYS_TOKENIZED):
+            message = (
+                f"This model's maximum context length is {context} tokens. The prompt has {characters} characters."
+            )
+            raise RequestError(message, "prompt", "context_length_exceeded")
+
     def _params(self, request: Request) -> SamplingParams:
         names = {each.name for each in fields(SamplingParams)}
         given: dict[str, Any] = {name: value for name, value in request if name in names and value is not None}
         if request.max_completion_tokens is not None:
             given["max_tokens"] = request.max_completion_tokens
-        if not all(key.isascii() and key.isdecimal() and len(key) < 12 for key in request.logit_bias):
-            raise RequestError("the keys of logit_bias must be token ids", "logit_bias")
         given["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
         if isinstance(request, ChatRequest):
             if request.top_logprobs and not request.logprobs:
@@ -66,7 +101,10 @@ class SequenceMaker:
         else:
             given.setdefault("max_tokens", max(DEFAULT_COMPLETION_TOKENS, request.min_tokens or 0))
             given["score_prompt"] = request.echo and request.logprobs is not None
-        return SamplingParams(**self._text.sampling_defaults | given)
+        params = SamplingParams(**self._text.sampling_defaults | given)
+        # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
+        spelled = {self._special[stop] for stop in params.stop if stop in self._special}
+        return replace(params, stop_token_ids=[*spelled, *params.stop_token_ids]) if spelled else params
 
     def _grammar(self, request: Request) -> Grammar | None:
         schema = request.response_format.schema_to_enforce()

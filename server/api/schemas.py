@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from llamita.server.engine.params import MAX_TOP_LOGPROBS, RequestError
+from llamita.server.engine.params import MAX_BIAS_ENTRIES, MAX_TOP_LOGPROBS, RequestError
 
 MAX_SEQUENCES = 256  # n times prompts
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_MESSAGES = 4096
+MAX_DETOKENIZED = 1 << 18
 
 # Features that would change the output and are not built, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -24,11 +25,14 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "bad_words": ([],),
-    "grammar": ("",),
     "chat_template_kwargs": ({},),
+    "n_predict": (-1,),
+    "top_n_sigma": (-1, 0),
+    **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty", "length_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "n_probs", "return_tokens_as_token_ids"), (0,)),
+    **dict.fromkeys(("bad_words", "documents", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(("grammar", "regex", "ebnf"), ("",)),
     **dict.fromkeys(("audio", "web_search_options", "chat_template", "prompt_embeds", "prompt_logprobs"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "truncate_prompt_tokens"), ()),
@@ -44,8 +48,28 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, raw: Any) -> Any:
-        return {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else raw
+    def _tidy(cls, raw: Any) -> Any:
+        """Drops nulls, and reads 5.0 as 5, as JSON Schema does."""
+        if not isinstance(raw, dict):
+            return raw
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+            for key, value in raw.items()
+            if value is not None
+        }
+
+
+class ModelRequest(Body):
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, raw: Any) -> Any:
+        if isinstance(raw, dict):
+            for name, harmless in (UNSUPPORTED | {"best_of": (1, raw.get("n"))}).items():
+                if raw.get(name) is not None and raw[name] not in harmless:
+                    raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
+        return raw
 
 
 class StreamOptions(Body):
@@ -54,7 +78,7 @@ class StreamOptions(Body):
 
 
 class JsonSchema(Body):
-    body: dict[str, Any] = Field(alias="schema")
+    body: dict[str, Any] | None = Field(None, alias="schema")
 
     @field_validator("body")
     @classmethod
@@ -64,26 +88,28 @@ class JsonSchema(Body):
         return body
 
 
-class ResponseFormat(Body):
+class ResponseFormat(JsonSchema):
+    """The schema may also stand beside `type`, where llama.cpp's clients put it."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
     def schema_to_enforce(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None:
+        if self.type == "text":
+            return None
+        schema = (self.json_schema or self).body
+        if schema is None and self.type == "json_schema":
             raise RequestError("response_format of type json_schema needs json_schema.schema", "response_format")
-        return self.json_schema.body
+        return {"type": "object"} if schema is None else schema
 
 
-class Generation(Body):
-    model: str | None = None
+class Generation(ModelRequest):
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0, lt=2**63)
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -99,14 +125,16 @@ class Generation(Body):
     repetition_penalty: float | None = None
     cache_salt: str | None = None
 
-    @model_validator(mode="before")
+    @field_validator("logit_bias", mode="before")
     @classmethod
-    def _refuse_unsupported(cls, raw: Any) -> Any:
-        if isinstance(raw, dict):
-            for name, harmless in (UNSUPPORTED | {"best_of": (raw.get("n") or 1,)}).items():
-                if raw.get(name) is not None and raw[name] not in harmless:
-                    raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
-        return raw
+    def _check_bias_keys(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        if len(raw) > MAX_BIAS_ENTRIES:
+            raise RequestError(f"logit_bias has {len(raw)} entries, and the limit is {MAX_BIAS_ENTRIES}", "logit_bias")
+        if not all(key.isascii() and key.isdecimal() and len(key) < 12 for key in raw):
+            raise RequestError("the keys of logit_bias must be token ids", "logit_bias")
+        return {key: bias for key, bias in raw.items() if bias is not None}
 
 
 class CompletionRequest(Generation):
@@ -120,6 +148,14 @@ class TextPart(Body):
     type: Literal["text"]
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("type") != "text":
+            message = f"messages: a content part has the type {raw.get('type')!r:.64}, and only text is supported"
+            raise RequestError(message, "messages", "unsupported_parameter")
+        return raw
+
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
@@ -129,12 +165,15 @@ class Message(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_tools(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and (raw.get("tool_calls") or raw.get("function_call") or raw.get("role") == "tool"):
+        if not isinstance(raw, dict):
+            return raw
+        if raw.get("tool_calls") or raw.get("function_call") or raw.get("role") in ("tool", "function"):
             raise RequestError("tool calls are not supported", "messages", "unsupported_parameter")
-        return raw
+        silent = raw.get("role") == "assistant" and raw.get("content") is None  # OpenAI allows it
+        return raw | {"content": ""} if silent else raw
 
     def for_template(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        content = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
@@ -149,11 +188,11 @@ class ChatRequest(Generation):
     echo: Literal[False] = False
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(ModelRequest):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool = True
 
 
-class DetokenizeRequest(Body):
-    tokens: Tokens
+class DetokenizeRequest(ModelRequest):
+    tokens: Tokens = Field(max_length=MAX_DETOKENIZED)

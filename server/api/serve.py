@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -35,11 +36,13 @@ def run(args: argparse.Namespace) -> int:
 
 def bind(settings: Settings) -> socket.socket:
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a reader that stalls, with its unsent reply
+            milliseconds = min(int(settings.stall_seconds * 1000), 2**31 - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         listener.bind(address)
         listener.listen(2048)  # clients that come early wait here for the model
     except (OSError, UnicodeError) as error:
@@ -56,7 +59,8 @@ def serve(engine: "Engine", settings: Settings, listener: socket.socket) -> None
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # Requests that outlast the grace period get an error, a moment before uvicorn would cut them off.
-            asyncio.get_running_loop().call_later(settings.shutdown_seconds, app.state.worker.stop)
+            loop = asyncio.get_running_loop()
+            loop.call_later(settings.shutdown_seconds, loop.run_in_executor, None, app.state.worker.stop)
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
@@ -65,14 +69,15 @@ def serve(engine: "Engine", settings: Settings, listener: socket.socket) -> None
         access_log=False,
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never reuse a closing one
-        timeout_graceful_shutdown=int(settings.shutdown_seconds) + 2,
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
     )
     gc.freeze()  # a full collection over torch's modules would stall every stream
-    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after a clean stop
+    server = Server(config)
+    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again after a clean stop, which should exit 0
     host, port = listener.getsockname()[:2]
     selection = engine.runner.selection
     backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
     where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("Serving %s in %s on %s at %s", settings.model, settings.weights, where, url)
-    Server(config).run([listener])
+    server.run([listener])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 class Detokenizer:
     def __init__(self, stops: Sequence[str] = ()) -> None:
         self._stops = [stop for stop in stops if stop]
+        self._initials = {stop[0] for stop in self._stops}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.offset = 0  # characters decoded so far, held back or not
@@ -17,15 +18,19 @@ class Detokenizer:
         new = self._decoder.decode(piece, last)
         self.offset += len(new)
         text = self._held + new
-        found = [start for stop in self._stops if (start := text.find(stop)) >= 0] if may_stop else []
+        if self._initials.isdisjoint(text):
+            return text
+        # Only a match that ends in the new text counts: an earlier one came before stopping was allowed.
+        starts = (text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops)
+        found = [start for start in starts if start >= 0] if may_stop else []
         if found:
             self.stopped = True
             return text[: min(found)]
         cut = len(text)
-        if self._stops and not last:
+        if not last:
             cut = next((start for start in range(len(text)) if self._may_become_stop(text[start:])), cut)
         self._held = text[cut:]
         return text[:cut]
 
     def _may_become_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) and stop != tail for stop in self._stops)
+        return tail[0] in self._initials and any(stop.startswith(tail) and stop != tail for stop in self._stops)

@@ -1,19 +1,19 @@
 """What a request may ask of the engine. Every number is checked here, before it can reach a kernel."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llamita.kernels.errors import LlamitaError
 
-MAX_STOPS = 64
+MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BIAS_ENTRIES = 4096
 MAX_TOP_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
 
 RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 0, math.inf),
-    "min_tokens": (int, 0, math.inf),
+    "max_tokens": (int, 0, 2**63 - 1),
+    "min_tokens": (int, 0, 2**63 - 1),
     "temperature": (float, 0, 100),
     "top_k": (int, -1, 2**31),
     "top_p": (float, 0, 1),
@@ -69,6 +69,8 @@ class SamplingParams:
             raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
         if len(self.stop_token_ids) > MAX_STOPS:
             raise RequestError(f"stop_token_ids takes up to {MAX_STOPS} tokens", "stop_token_ids")
+        if len(self.cache_salt) > MAX_SALT_LENGTH:
+            raise RequestError(f"cache_salt takes up to {MAX_SALT_LENGTH} characters", "cache_salt")
         if len(self.logit_bias) > MAX_BIAS_ENTRIES or not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError(
                 f"logit_bias takes up to {MAX_BIAS_ENTRIES} entries, each from -100 to 100", "logit_bias"

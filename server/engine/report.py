@@ -17,7 +17,7 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
     last_token = max((each.outputs[-1].time for each in sequences if each.outputs), default=min(prefilled))
     prompt_seconds, predicted_seconds = max(prefilled) - started, last_token - min(prefilled)
     cache_n = sum(each.cached_tokens for each in costs)
-    prompt_n = sum(len(sequence.prompt) for sequence in sequences) - cache_n
+    prompt_n = sum(map(_computed_prompt_tokens, sequences))
     predicted_n = sum(len(sequence.outputs) for sequence in sequences)
 
     backends: dict[str, dict[str, list[str]]] = {
@@ -43,7 +43,7 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
         },
         "memory": {
             "weights_bytes": runner.parameters.nbytes,
-            "kv_bytes": sum(each.peak_blocks for each in costs) * runner.kv.block_bytes,
+            "kv_bytes": min(sum(each.peak_blocks for each in costs), runner.kv.blocks) * runner.kv.block_bytes,
             "activation_peak_bytes": max(each.activation_bytes for each in costs),
             "process_bytes": runner.device.process_bytes(),
         },
@@ -51,9 +51,15 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
     }
 
 
+def _computed_prompt_tokens(sequence: Sequence) -> int:
+    """A request that was cancelled may not have reached the end of its prompt."""
+    reached = len(sequence.prompt) if sequence.costs.prefilled else min(sequence.computed, len(sequence.prompt))
+    return max(reached - sequence.costs.cached_tokens, 0)
+
+
 def _milliseconds(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+    return round(max(seconds, 0) * 1000, 3)
 
 
 def _rate(tokens: int, seconds: float) -> float:
-    return round(tokens / seconds, 2) if seconds > 0 else 0.0
+    return round(tokens / seconds, 2) if seconds > 0 and tokens > 0 else 0.0

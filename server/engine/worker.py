@@ -42,6 +42,7 @@ class Worker:
         return len(self._inbox) + len(self.engine.scheduler.waiting)
 
     def problem(self) -> str | None:
+        """Why it cannot serve, if it cannot. A hung step counts only until it ends."""
         started = self._step_started
         if started and time.monotonic() - started > self._stall_seconds:
             return f"the engine has been in one step for over {self._stall_seconds:g} s"
@@ -73,7 +74,7 @@ class Worker:
         with self._changed:
             self._down = self._down or "the server is shutting down"
             self._changed.notify()
-        self._thread.join(timeout=5)
+        self._thread.join(timeout=min(self._stall_seconds, 5))
 
     def _run(self) -> None:
         try:
@@ -87,6 +88,7 @@ class Worker:
         except BaseException as error:
             log.exception("The engine died")
             self._down = f"the engine died: {error!r}"
+        self._step_started = None
         with self._changed:
             for sequence, listener in self._listeners.items():
                 sequence.error, sequence.finish_reason = EngineDown(self._down), "error"
@@ -95,6 +97,7 @@ class Worker:
     def _wait_for_work(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._inbox or self.engine.busy or self._down)
-            while self._inbox:
-                self.engine.add(self._inbox.pop(0))
+            arrivals, self._inbox = self._inbox, []
+            for sequence in arrivals:
+                self.engine.add(sequence)
         return not self._down
