@@ -31,7 +31,7 @@ def vocabulary_format(format: str) -> str:
 
 
 def quantize(values: Tensor, format: str, fp8_scale: Tensor | None = None) -> Quantized:
-    """`fp8_scale` is the row scale of a checkpoint that is already in FP8, whose codes then survive unchanged."""
+    """`fp8_scale` is the row scale of a checkpoint that is already in FP8, whose values then survive unchanged."""
     if format in ("bf16", "f32"):
         return Quantized(values.to(CODE_DTYPES[format]), torch.ones(len(values)))
     values = values.float()
@@ -39,7 +39,10 @@ def quantize(values: Tensor, format: str, fp8_scale: Tensor | None = None) -> Qu
         scale = _scale_to(127.0, values)
         return Quantized((values / scale[:, None]).round_().to(torch.int8), scale)
     if format == "fp8":
-        scale = _scale_to(E4M3_MAX, values) if fp8_scale is None else fp8_scale.where(fp8_scale != 0, 1.0)
+        scale = _scale_to(E4M3_MAX, values)
+        if fp8_scale is not None:  # doubling a code is exact, and the AVX2 kernels read large codes best
+            given = fp8_scale.where(fp8_scale != 0, 1.0)
+            scale = given / (given.abs() / scale).log2().floor().clamp(min=0).exp2()
         return Quantized((values / scale[:, None]).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scale)
     groups = values.unflatten(1, (-1, FP6_GROUP))
     group_scale = _scale_to(E2M3_MAX, groups).bfloat16()

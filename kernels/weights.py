@@ -17,7 +17,7 @@ SLAB_BYTES = 64 << 20
 SLICE_VALUES = 1 << 19  # quantized or dequantized at a time, so that temporaries stay small and in cache
 
 # "rows":  [N, K]. In fp6, [N, K / 64, 3, 16]. Group scales are [N, K / 64].
-# "tiles": [N / 32, K, 32], outputs across SIMD lanes. In bf16, [N / 32, K / 2, 32, 2]; in fp6, [N / 32, K / 8, 3, 64].
+# "tiles": [N / 32, K / 2, 32, 2]: outputs across SIMD lanes, each a pair of inputs. In fp6, [N / 32, K / 8, 3, 64].
 #          Group scales are [N / 32, K / 64, 32].
 Layout = Literal["rows", "tiles"]
 
@@ -52,7 +52,7 @@ class Weight:
         codes = unpack_six_bits(data[span]) if self.format == "fp6" else data[span]
         group_scale = None if group_scale is None else group_scale[span]
         if layout == "tiles":
-            codes = _untile(codes if self.format == "bf16" else codes.view(len(codes), -1, TILE))
+            codes = _untile(codes.view(len(codes), -1, TILE, 2))
             group_scale = None if group_scale is None else _untile(group_scale)
         return dequantize(Quantized(codes.flatten(1), self.scale[outputs], group_scale))[:, : self.inputs]
 
@@ -117,7 +117,7 @@ def _slices(padded_outputs: int, inputs: int) -> list[slice]:
 def _lay_out(weight: Quantized, format: str, layout: Layout) -> Packed:
     codes, _, group_scale = weight
     if layout == "tiles":
-        codes = _tile(codes.unflatten(1, (-1, 2)) if format == "bf16" else codes)
+        codes = _tile(codes.unflatten(1, (-1, 2)))
         group_scale = None if group_scale is None else _tile(group_scale)
     if format == "fp6":
         codes = pack_six_bits(codes.reshape(len(codes), -1, 4, 2 * TILE if layout == "tiles" else FP6_GROUP // 4))

@@ -73,6 +73,13 @@ inline int64_t tile_bytes(const Args& op) { return round_up(op.inputs, kGroup) /
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#if defined(__x86_64__)
+#define VECTOR_REGISTER "+v"
+#elif defined(__aarch64__)
+#define VECTOR_REGISTER "+w"
+#else
+#define VECTOR_REGISTER "+m"
+#endif
 
 // Compiles what lies between them for an instruction set that the rest of the library does not assume.
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)

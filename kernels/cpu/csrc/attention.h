@@ -7,6 +7,8 @@
 
 namespace attention {
 
+using Dot = RealDot;
+
 constexpr int kSpan = 256;
 constexpr int kTaskRows = 96;   // query heads times tokens
 constexpr int kSplitRows = 16;  // a step with no more tokens than this has too few tasks unless spans are split off
@@ -36,27 +38,27 @@ struct Pass {
 };
 
 template <int kRows>
-INLINE void add_chunk(Sums<kRows>& sums, const uint8_t* pairs, int64_t pitch, const float* x) {
-    UNROLL for (int step = 0; step < kSteps; ++step)
-        UNROLL for (int strip = 0; strip < Sums<kRows>::kStrips; ++strip)
+INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* pairs, int64_t pitch, const float* x) {
+    UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
+        UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
             sums.add(strip, widen_bf16(pairs, pitch, step, strip * kStripWidth), x + step);
 }
 
 INLINE void prefetch_chunk(const uint8_t* pairs, int64_t pitch) {
-    UNROLL for (int line = 0; line < 8; ++line) __builtin_prefetch(pairs + line / 2 * pitch + line % 2 * 64, 0, PF);
+    UNROLL for (int line = 0; line < 8; ++line) __builtin_prefetch(pairs + line / 2 * pitch + line % 2 * 64);
 }
 
 struct Score {
     template <int kRows>
     static __attribute__((noinline)) void run(const Pass& pass) {
         for (int64_t block = 0; block * kTile < pass.length; ++block)
-            for (int column = 0; column < kTile; column += Sums<kRows>::kWidth) {
-                Sums<kRows> sums;
+            for (int column = 0; column < kTile; column += Sums<Dot, kRows>::kWidth) {
+                Sums<Dot, kRows> sums;
                 sums.clear();
                 PRAGMA(GCC unroll 1)
                 for (uint64_t i = 0; i < uint64_t(pass.width); i += 8) {
                     if (pass.cold && !column) prefetch_chunk(pass.keys[block + 1] + i * 2 * kTile, 4 * kTile);
-                    const float* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / kDepth;
+                    const float* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
                     add_chunk(sums, pass.keys[block] + i * 2 * kTile + 4 * column, 4 * kTile, x);
                 }
                 sums.write(pass.scores + block * kTile + column, kSpan);
@@ -79,18 +81,18 @@ struct Mix {
     template <int kRows>
     static __attribute__((noinline)) void run(const Pass& pass) {
         const int64_t pitch = 4 * pass.width;
-        for (int64_t column = 0; column < pass.width; column += Sums<kRows>::kWidth) {
-            Sums<kRows> sums;
+        for (int64_t column = 0; column < pass.width; column += Sums<Dot, kRows>::kWidth) {
+            Sums<Dot, kRows> sums;
             sums.clear();
             PRAGMA(GCC unroll 1)
             for (uint64_t i = 0; i < uint64_t(pass.length); i += 8) {
                 const int64_t offset = i % kTile / 2 * pitch + 4 * column;
                 if (pass.cold && column % kTile == 0) prefetch_chunk(pass.values[i / kTile + 1] + offset, pitch);
-                const float* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps + i % kGroup / kDepth;
+                const float* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
                 const uint8_t* pairs = pass.values[i / kTile] + offset;
                 const int64_t tokens = pass.length - i;
                 alignas(64) uint8_t tail[4 * kTailPitch];
-                if (tokens < 8) [[unlikely]] copy_tail(pairs, pitch, tokens, Sums<kRows>::kWidth, tail);
+                if (tokens < 8) [[unlikely]] copy_tail(pairs, pitch, tokens, Sums<Dot, kRows>::kWidth, tail);
                 add_chunk(sums, tokens < 8 ? tail : pairs, tokens < 8 ? kTailPitch : pitch, x);
             }
             sums.write(pass.results + column, pass.result_stride);
@@ -100,7 +102,7 @@ struct Mix {
 
 // Turns a row's first `visible` scores into weights, and the rest, up to the pass's length, into zeros.
 inline void soften(const Pass& pass, int64_t row, int64_t visible, float scale) {
-    float *scores = pass.scores + row * kSpan, *weights = pass.weights + row * kGroupSteps;
+    float *scores = pass.scores + row * kSpan, *weights = pass.weights + row * kGroupSteps<Dot>;
     float* result = pass.results + row * pass.result_stride;
     const uint64_t length = round_up(pass.length, kTile);
     for (uint64_t i = visible / kLanes * kLanes; i < length; i += kLanes)
@@ -113,7 +115,7 @@ inline void soften(const Pass& pass, int64_t row, int64_t visible, float scale) 
         const Floats low = exp2(fma(load(scores + i), splat(scale), splat(-peak)));
         const Floats high = exp2(fma(load(scores + i + kLanes), splat(scale), splat(-peak)));
         total += low + high;
-        stage(weights + i / kGroup * kMaxRows * kGroupSteps + i % kGroup / kDepth, low, high);
+        Dot::stage(weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth, low, high);
     }
     result[pass.width] = peak;
     result[pass.width + 1] = sum_of(total);
@@ -155,8 +157,8 @@ inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * 
 
 inline Scratch scratch(const Args& op) {
     const Shape shape(op);
-    const int64_t pass = kMaxRows * (kSpan + kSpan / kDepth + shape.result);
-    const int64_t each = pass + Passes::floats(shape.task_rows, shape.width) + shape.task_rows * shape.result;
+    const int64_t pass = kMaxRows * (kSpan + kSpan / Dot::kDepth + shape.result);
+    const int64_t each = pass + Passes<Dot>::floats(shape.task_rows, shape.width) + shape.task_rows * shape.result;
     return {4 * each, shape.split ? counter_bytes(op) + 4 * op.max_rows * op.heads * shape.max_spans * shape.result : 0};
 }
 
@@ -185,7 +187,7 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
     Task task{};
     find_task(op, shape, number, task);
     const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.first_position + task.tokens;
-    const Passes passes(rows, width);
+    const Passes<Dot> passes(rows, width);
     const auto token = [&](int row) { return row / int(shape.group); };
     const auto head = [&](int row) { return task.kv_head * shape.group + row % int(shape.group); };
 
@@ -193,7 +195,7 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
     pass.width = width, pass.result_stride = shape.result, pass.group_stride = passes.group_stride();
     pass.scores = reinterpret_cast<float*>(worker.scratch);
     pass.weights = pass.scores + kMaxRows * kSpan;
-    pass.results = pass.weights + kMaxRows * kSpan / kDepth;
+    pass.results = pass.weights + kMaxRows * kSpan / Dot::kDepth;
     float *totals = pass.results + kMaxRows * shape.result, *queries = totals + shape.task_rows * shape.result;
     const auto shared_result = [&](int row, int64_t span) {
         const int64_t query = (task.first_token + token(row)) * op.heads + head(row);
@@ -204,7 +206,7 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
         const float* query = op.x + (task.first_token + token(row)) * op.x_stride + head(row) * op.head_dim;
         float* to = queries + passes.row_offset(row);
         for (int64_t i = 0; i < width; i += kStripWidth)
-            stage(to + passes.input_offset(i), load_part(query + i, op.head_dim - i),
+            Dot::stage(to + passes.input_offset(i), load_part(query + i, op.head_dim - i),
                   load_part(query + i + kLanes, op.head_dim - i - kLanes));
     }
 

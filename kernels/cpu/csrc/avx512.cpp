@@ -23,14 +23,14 @@ constexpr Table make_table(Format format) {
     return table;
 }
 
-// Reorders two inputs of 32 outputs so that unpacking their bytes gives a pair for each output, in order.
+// Unpacking works within each 16 bytes of a vector. This reorders the codes so that it leaves the outputs in order.
 struct Order {
     alignas(64) uint8_t source[64];
 };
 
 constexpr Order make_order() {
     Order order{};
-    for (int i = 0; i < 64; ++i) order.source[i] = i % 2 * 32 + i / 8 % 2 * 16 + i / 16 * 4 + i % 8 / 2;
+    for (int i = 0; i < 64; ++i) order.source[i] = i / 8 % 2 * 32 + i / 16 * 8 + i % 8;
     return order;
 }
 
@@ -48,14 +48,20 @@ constexpr int kLanes = 16;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-constexpr int kDepth = 2;  // an operand is a pair of bf16 in the bits of a float
 constexpr int kMaxRows = 12;
 
-INLINE Floats dot(Floats sum, Floats weights, const float* x) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_ps(*x));
-}
+// An operand is a pair of bf16 in the bits of a float.
+struct RealDot {
+    static constexpr int kDepth = 2;
+    static constexpr bool kIntegers = false;
 
-INLINE void stage(float* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
+    static INLINE Floats dot(Floats sum, Floats weights, const float* x) {
+        return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_ps(*x));
+    }
+
+    static INLINE void stage(float* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
+};
+using CodeDot = RealDot;
 
 INLINE Strip widen_pairs(const uint8_t* pairs, bool) { return {load(pairs), load(pairs + 64)}; }
 
@@ -70,7 +76,7 @@ INLINE __m512i look_up(const uint8_t* table, __m512i codes) {
 }
 
 template <Format format>
-INLINE Strip widen_codes(Codes stored) {
+INLINE Strip widen_codes(Codes stored, bool) {
     const __m512i codes = _mm512_permutexvar_epi8(load<__m512i>(kOrder.source), __m512i(stored));
     const __m512i index = format == kInt8 ? _mm512_abs_epi8(codes) : codes;
     const __m512i low = look_up<format>(kTable<format>.low, index);

@@ -1,15 +1,19 @@
-// Dot products for instruction sets with no bf16 instruction: an operand is one float.
+// The dot product of instruction sets with no bf16 instruction: an operand is one float.
 #pragma once
 
-constexpr int kDepth = 1;
 constexpr int kMaxRows = 6;
 
-INLINE Floats dot(Floats sum, Floats weights, const float* x) { return fma(weights, splat(*x), sum); }
+struct RealDot {
+    static constexpr int kDepth = 1;
+    static constexpr bool kIntegers = false;
 
-INLINE void stage(float* to, Floats low, Floats high) {
-    store(to, low);
-    store(to + kLanes, high);
-}
+    static INLINE Floats dot(Floats sum, Floats weights, const float* x) { return fma(weights, splat(*x), sum); }
+
+    static INLINE void stage(float* to, Floats low, Floats high) {
+        store(to, low);
+        store(to + kLanes, high);
+    }
+};
 
 INLINE Strip widen_pairs(const uint8_t* pairs, bool second) {
     const Words low = load<Words>(pairs), high = load<Words>(pairs + sizeof(Words));

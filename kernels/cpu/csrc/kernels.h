@@ -1,14 +1,15 @@
 // Every kernel, written once. Each instruction set's file includes this after its vector layer, which is vector.h and:
 //
-//   kDepth, kMaxRows   inputs in one operand of `dot`; rows whose sums fit in registers
-//   fma, dot           a * b + c; sum + weights . broadcast(*x)
-//   stage              two vectors of activations to operands
-//   widen_pairs        bf16 weights to operands
-//   widen_codes        8-bit and 6-bit weights to operands, in units of code_unit(format)
+//   kMaxRows           rows whose sums fit in registers
+//   fma                a * b + c
+//   RealDot, CodeDot   the dot products for bf16 (weights and KV), and for 8-bit and 6-bit weights. Each has
+//     kDepth           inputs in one operand
+//     dot              sum + weights . broadcast(*x)
+//     stage            two vectors of activations to operands
+//     kIntegers        if operands and sums are integers; then it has to_floats too
+//   widen_pairs        pairs of bf16 to operands; at a depth of 1, the first or the second of each pair
+//   widen_codes        pairs of codes likewise, in units of code_unit(format)
 #pragma once
-#ifndef PF
-#define PF 3
-#endif
 
 #include "product.h"
 
@@ -56,7 +57,7 @@ void run(const Args& op, int64_t task, Worker& worker) {
 void read(const uint8_t* memory, int64_t bytes) {
     Words seen = {};
     for (int64_t line = 0; line < bytes; line += 64) {
-        __builtin_prefetch(memory + line + 4096, 0, PF);
+        __builtin_prefetch(memory + line + 4096);
         UNROLL for (int i = 0; i < 64; i += sizeof seen) seen |= load<Words>(memory + line + i);
     }
     [[maybe_unused]] volatile float sink = sum_of(Floats(seen));
@@ -66,14 +67,17 @@ double burn() {
     constexpr int kRounds = 4096, kSums = 2 * kMaxRows;
     volatile float seed = 1;
     const float x = seed;
-    const Floats weights = splat(seed);
+    Floats weights = splat(seed);
     Floats sums[kSums], total = {};
     PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) sums[i] = splat(seed);
     for (int round = 0; round < kRounds; ++round)
-        PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) sums[i] = dot(sums[i], weights, &x);
+        PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) {
+            asm volatile("" : VECTOR_REGISTER(weights));  // else one product would serve every sum
+            sums[i] = CodeDot::dot(sums[i], weights, &x);
+        }
     PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) total += sums[i];
     seed = sum_of(total);
-    return 2.0 * kRounds * kSums * kLanes * kDepth;
+    return 2.0 * kRounds * kSums * kLanes * CodeDot::kDepth;
 }
 
 constexpr Kernels kKernels = {scratch, begin, run, read, burn};

@@ -4,99 +4,94 @@
 // also keeps them, widened, in a panel for the other passes, which meanwhile fetch the next tile.
 #pragma once
 
+#include "staging.h"
+
 namespace linear {
 
+template <Format format>
+using DotOf = std::conditional_t<format == kBf16, RealDot, CodeDot>;
+
 struct Pass {
-    const float* x;
-    int64_t groups, group_stride;
+    const float *x, *units;  // units are [row][stretch]
+    int64_t groups, group_stride, stretches;
     const uint8_t* tile;
     const uint16_t* group_scale;
-    float* panel;  // [strip][step][kStripWidth], or null if there is only one pass
+    float* panel;  // [strip][step][kStripWidth]
     const uint8_t* prefetch;
     int64_t prefetch_step;  // bytes for each chunk
     alignas(64) float sums[kMaxRows][kTile];
 };
 
-template <Format format, bool kFromPanel>
+enum Source { kStream, kFillPanel, kPanel };
+
+template <Format format, Source source>
 struct Multiply {
+    using Dot = DotOf<format>;
+    static constexpr int kChunkBytes = chunk_bytes(format);
+    // How many groups are summed in registers before a scale is due.
+    static constexpr int64_t kFoldGroups = format == kFp6 ? 1 : Dot::kIntegers ? kStretch / kGroup : INT32_MAX;
+
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
-        using Tile = Sums<kRows>;
-        constexpr int kChunkBytes = chunk_bytes(format);
-        const int64_t strip_stride = pass.groups * kGroupSteps * kStripWidth;
-        const int64_t prefetch_step = pass.prefetch_step * Tile::kWidth / kTile;
+        using Tile = Sums<Dot, kRows>;
+        const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
+        const int64_t prefetch_step = source == kStream ? kChunkBytes * Tile::kWidth / kTile : pass.prefetch_step * Tile::kWidth / kTile;
         const uint8_t* prefetch = pass.prefetch;
-        const bool keep = pass.panel;
         for (int column = 0; column < kTile; column += Tile::kWidth) {
             const uint8_t* chunk = pass.tile;
-            int64_t kept = column / kStripWidth * strip_stride;
-            float* const panel = pass.panel;
-            Tile sums;
-            sums.clear();
-            for (int64_t group = 0; group < pass.groups; ++group) {
-                const float* x = pass.x + group * pass.group_stride;
-                PRAGMA(GCC unroll 1)
-                for (const float* end = x + kGroupSteps; x < end; x += kSteps) {
-                    UNROLL for (int line = 0; line < kChunkBytes; line += 64)
-                        if (line < prefetch_step) __builtin_prefetch(prefetch + line, 0, PF);
-                    UNROLL for (int step = 0; step < kSteps; ++step)
-                        UNROLL for (int strip = 0; strip < Tile::kStrips; ++strip) {
-                            const int64_t slot = kept + strip * strip_stride + step * kStripWidth;
-                            Strip weights;
-                            if (kFromPanel) {
-                                weights = {load(panel + slot), load(panel + slot + kLanes)};
-                            } else {
-                                weights = widen<format>(chunk, step, column + strip * kStripWidth);
-                                if (keep) store(panel + slot, weights.low), store(panel + slot + kLanes, weights.high);
-                            }
-                            sums.add(strip, weights, x + step);
-                        }
-                    chunk += kChunkBytes, kept += kSteps * kStripWidth, prefetch += prefetch_step;
+            float* kept = pass.panel + column / kStripWidth * strip_stride;
+            for (int64_t first = 0; first < pass.groups; first += kFoldGroups) {
+                Tile sums;
+                sums.clear();
+                const int64_t last = std::min(pass.groups, first + kFoldGroups);
+                for (int64_t group = first; group < last; ++group) {
+                    const float* x = pass.x + group * pass.group_stride;
+                    PRAGMA(GCC unroll 1)
+                    for (const float* end = x + kGroupSteps<Dot>; x < end; x += kSteps<Dot>) {
+                        UNROLL for (int line = 0; line < kChunkBytes * Tile::kWidth / kTile; line += 64)
+                            if (!line || line < prefetch_step) __builtin_prefetch(prefetch + line);
+                        add_chunk(sums, chunk, column, kept, strip_stride, x);
+                        chunk += kChunkBytes, kept += kSteps<Dot> * kStripWidth, prefetch += prefetch_step;
+                    }
                 }
-                if (format == kFp6) fold_group(sums, pass, group, column);
+                if constexpr (kFoldGroups == INT32_MAX) sums.write(pass.sums[0] + column, kTile);
+                else fold(sums, pass, first, column);
             }
-            if (format != kFp6) sums.write(pass.sums[0] + column, kTile);
         }
         pass.prefetch = prefetch;
     }
 
-    template <int kRows>
-    static INLINE void fold_group(Sums<kRows>& sums, Pass& pass, int64_t group, int column) {
-        __builtin_prefetch(pass.group_scale + (group + pass.groups) * kTile);
-        UNROLL for (int i = 0; i < 2 * Sums<kRows>::kStrips; ++i) {
-            const Floats scale = load_bf16(pass.group_scale + group * kTile + column + i * kLanes);
-            UNROLL for (int row = 0; row < kRows; ++row) {
-                float* total = pass.sums[row] + column + i * kLanes;
-                store(total, fma(sums.lanes[row][i], scale, group ? load(total) : Floats{}));
+    template <class Tile>
+    static INLINE void add_chunk(Tile& sums, const uint8_t* chunk, int column, float* kept, int64_t stride, const float* x) {
+        UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
+            UNROLL for (int strip = 0; strip < Tile::kStrips; ++strip) {
+                float* slot = kept + strip * stride + step * kStripWidth;
+                const Strip weights = source == kPanel ? Strip{load(slot), load(slot + kLanes)}
+                                                       : widen<format>(chunk, step, column + strip * kStripWidth);
+                if (source == kFillPanel) store(slot, weights.low), store(slot + kLanes, weights.high);
+                sums.add(strip, weights, x + step);
             }
-        }
-        sums.clear();
+    }
+
+    // Scales the sums that began at this group, and adds them to the pass's.
+    template <int kRows>
+    static INLINE void fold(const Sums<Dot, kRows>& sums, Pass& pass, int64_t group, int column) {
+        const uint16_t* group_scale = format == kFp6 ? pass.group_scale + group * kTile + column : nullptr;
+        if (format == kFp6) __builtin_prefetch(group_scale + pass.groups * kTile);
+        const float* units = pass.units + group / (kStretch / kGroup);
+        UNROLL for (int row = 0; row < kRows; ++row)
+            UNROLL for (int i = 0; i < 2 * Sums<Dot, kRows>::kStrips; i += 2) {
+                Strip part = {sums.lanes[row][i], sums.lanes[row][i + 1]};
+                if constexpr (Dot::kIntegers) part = Dot::to_floats(part);
+                UNROLL for (int half = 0; half < 2; ++half) {
+                    Floats scale = splat(Dot::kIntegers ? units[row * pass.stretches] : 1);
+                    if (format == kFp6) scale *= load_bf16(group_scale + (i + half) * kLanes);
+                    float* total = pass.sums[row] + column + (i + half) * kLanes;
+                    store(total, fma(half ? part.high : part.low, scale, group ? load(total) : Floats{}));
+                }
+            }
     }
 };
-
-// Normalizes a row, if the op has a norm, and writes it as operands.
-inline void stage_row(const Args& op, const float* x, const Passes& passes, float* to) {
-    const int64_t inputs = op.inputs;
-    float inverse_rms = 1;
-    if (op.gain) {
-        Floats squares[2] = {};
-        for (int64_t i = 0; i < inputs; i += kStripWidth)
-            UNROLL for (int half = 0; half < 2; ++half) {
-                const Floats value = load_part(x + i + half * kLanes, inputs - i - half * kLanes);
-                squares[half] = fma(value, value, squares[half]);
-            }
-        inverse_rms = 1 / std::sqrt(sum_of(squares[0] + squares[1]) / inputs + op.epsilon);
-    }
-    for (int64_t i = 0; i < passes.groups * kGroup; i += kStripWidth) {
-        Floats halves[2];
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const int64_t at = i + half * kLanes;
-            halves[half] = load_part(x + at, inputs - at);
-            if (op.gain) halves[half] *= inverse_rms * load_part(op.gain + at, inputs - at);
-        }
-        stage(to + passes.input_offset(i), halves[0], halves[1]);
-    }
-}
 
 INLINE Floats silu(Floats x) { return x / (1 + exp2(-max(splat(-126), x * kLog2E))); }
 
@@ -122,43 +117,59 @@ inline void finish(const Args& op, const Pass& pass, int64_t tile, int64_t first
     }
 }
 
-inline int64_t panel_floats(const Args& op) {
-    return op.max_rows > kMaxRows ? round_up(op.inputs, kGroup) / kDepth * kTile : 0;
-}
+// A thread's scratch is a panel, a block's operands, and their units.
+template <class Dot>
+struct Floorplan {
+    int64_t operands, units, floats;
+
+    explicit Floorplan(const Args& op) {
+        const int64_t rows = std::min(op.max_rows, op.row_block);
+        operands = rows > kMaxRows ? round_up(op.inputs, kGroup) / Dot::kDepth * kTile : 0;
+        units = operands + Passes<Dot>::floats(rows, op.inputs);
+        floats = units + rows * ceil_div(op.inputs, kStretch);
+    }
+};
 
 inline Scratch scratch(const Args& op) {
-    return {4 * (panel_floats(op) + Passes::floats(std::min(op.max_rows, op.row_block), op.inputs))};
+    return {4 * (op.format == kBf16 ? Floorplan<RealDot>(op).floats : Floorplan<CodeDot>(op).floats)};
 }
 
 inline int64_t tasks(const Args& op) { return ceil_div(*op.live, op.row_block) * op.tiles; }
 
 template <Format format>
 void run(const Args& op, int64_t task, Worker& worker) {
+    using Dot = DotOf<format>;
     const int64_t block = task / op.tiles, tile = task % op.tiles, blocks = ceil_div(*op.live, op.row_block);
     const int64_t first_row = *op.live * block / blocks, rows = *op.live * (block + 1) / blocks - first_row;
-    const Passes passes(rows, op.inputs);
-    float *panel = reinterpret_cast<float*>(worker.scratch), *staged = panel + panel_floats(op);
+    const Passes<Dot> passes(rows, op.inputs);
+    const Floorplan<Dot> floorplan(op);
+    float* panel = reinterpret_cast<float*>(worker.scratch);
+    float *operands = panel + floorplan.operands, *units = panel + floorplan.units;
 
     Pass pass;
     pass.groups = passes.groups;
     pass.group_stride = passes.group_stride();
+    pass.stretches = ceil_div(op.inputs, kStretch);
     pass.tile = op.weight + tile * tile_bytes(op);
     pass.group_scale = format == kFp6 ? op.group_scale + tile * passes.groups * kTile : nullptr;
-    pass.panel = passes.count > 1 ? panel : nullptr;
-    pass.prefetch = pass.tile + (passes.count > 1 ? tile_bytes(op) : op.lookahead);
+    pass.panel = panel;
+    const bool in_order = passes.count == 1 && strips(rows) * kStripWidth == kTile;  // else it sweeps a tile repeatedly
+    pass.prefetch = pass.tile + (in_order ? op.lookahead : tile_bytes(op));
     pass.prefetch_step = ceil_div(chunk_bytes(format), passes.count);
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
     if (std::exchange(worker.staged, block) != block) {
         for (int64_t line = 0; line < op.lookahead; line += 64) __builtin_prefetch(pass.tile + line, 0, 2);
         for (int64_t row = 0; row < rows; ++row)
-            stage_row(op, op.x + (first_row + row) * op.x_stride, passes, staged + passes.row_offset(row));
+            stage_row(op, op.x + (first_row + row) * op.x_stride, passes, operands + passes.row_offset(row),
+                      units + row * pass.stretches);
     }
-    pass.x = staged;
-    for (int64_t row = 0; row < rows; row += passes.height, pass.x += passes.groups * pass.group_stride) {
+    for (int64_t row = 0; row < rows; row += passes.height) {
         const int64_t height = std::min(passes.height, rows - row);
-        if (row == 0) with_rows<Multiply<format, false>>(height, pass);
-        else with_rows<Multiply<format == kFp6 ? kFp6 : kBf16, true>>(height, pass);
+        pass.x = operands + passes.row_offset(row), pass.units = units + row * pass.stretches;
+        if (row) with_rows<Multiply<format == kInt8 ? kFp8 : format, kPanel>>(height, pass);  // one panel is like another
+        else if (passes.count > 1) with_rows<Multiply<format, kFillPanel>>(height, pass);
+        else with_rows<Multiply<format, kStream>>(height, pass);
         finish(op, pass, tile, first_row + row, height);
     }
 }

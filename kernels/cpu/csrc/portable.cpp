@@ -19,7 +19,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 #include "float_dot.h"
 
-using Codes = uint16_t __attribute__((vector_size(8)));
+using CodeDot = RealDot;
+using Codes = uint16_t __attribute__((vector_size(16)));
 
 constexpr float code_unit(Format format) { return format == kFp6 ? 64 : 1; }
 
@@ -34,12 +35,10 @@ INLINE Floats widen_lanes(Ints codes) {
 }
 
 template <Format format>
-INLINE Strip widen_codes(Codes codes) {
-    using Signed = int8_t __attribute__((vector_size(8)));
-    using Shorts = int16_t __attribute__((vector_size(16)));
-    const Shorts wide = __builtin_convertvector(Signed(codes), Shorts);
-    const Ints low = Ints(__builtin_shufflevector(wide, wide, 0, 0, 1, 1, 2, 2, 3, 3)) >> 16;
-    const Ints high = Ints(__builtin_shufflevector(wide, wide, 4, 4, 5, 5, 6, 6, 7, 7)) >> 16;
+INLINE Strip widen_codes(Codes codes, bool second) {
+    const Codes on_top = second ? codes : codes << 8;
+    const Ints low = Ints(__builtin_shufflevector(on_top, on_top, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24;
+    const Ints high = Ints(__builtin_shufflevector(on_top, on_top, 4, 4, 5, 5, 6, 6, 7, 7)) >> 24;
     return {widen_lanes<format>(low), widen_lanes<format>(high)};
 }
 

@@ -11,8 +11,9 @@ inline void embed(const Args& op, int64_t row) {
     const uint8_t* tile = op.weight + token / kTile * tile_bytes(op);
     float* out = op.out + row * op.outputs;
     for (int64_t i = 0; i < op.outputs; ++i) {
-        if (op.format == kInt8) out[i] = int8_t(tile[i * kTile + column]) * op.scale[token];
-        else out[i] = std::bit_cast<float>(uint32_t(load<uint16_t>(tile + (i / 2 * kTile + column) * 4 + i % 2 * 2)) << 16);
+        const int64_t at = (i / 2 * kTile + column) * 2 + i % 2;
+        if (op.format == kInt8) out[i] = int8_t(tile[at]) * op.scale[token];
+        else out[i] = std::bit_cast<float>(uint32_t(load<uint16_t>(tile + 2 * at)) << 16);
     }
 }
 
