@@ -1,6 +1,5 @@
 """What the hardware is, asked once at start-up, and how to get memory on it."""
 
-import math
 import mmap
 import os
 import platform
@@ -27,9 +26,13 @@ class Device:
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
-        if self.kind == "cuda":
-            return torch.zeros(nbytes, dtype=torch.uint8, device="cuda")
-        pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        try:
+            if self.kind == "cuda":
+                return torch.zeros(nbytes, dtype=torch.uint8, device="cuda")
+            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (torch.OutOfMemoryError, OSError) as error:
+            advice = "lower LLAMITA_KV_CACHE_MB or LLAMITA_MAX_BATCH, or use a smaller model"
+            raise LlamitaError(f"out of {self.kind} memory while reserving {nbytes >> 20} MiB: {advice}") from error
         with suppress(AttributeError, OSError):  # only a hint, which some systems lack
             pages.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(pages, dtype=torch.uint8)
@@ -65,13 +68,15 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
     cores = len(os.sched_getaffinity(0))
     for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):  # v2 names none
+            continue
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = cgroups / controllers / ancestor
+            folder = cgroups / ("cpu" if controllers else "") / ancestor
             files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]  # v2, then v1
-            words = [word for file in files if file.exists() for word in file.read_text().split()]
+            words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
             if words and words[0].isdigit():
-                cores = min(cores, max(1, math.floor(int(words[0]) / int(words[1]))))
+                cores = min(cores, max(1, int(words[0]) // int(words[1])))
     return cores
 
 

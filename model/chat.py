@@ -29,10 +29,10 @@ class ChatTemplate:
         }
         self._template = environment.from_string(source, {**named_tokens, **helpers})
 
-    def render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The text has all its special tokens, so encode it without adding any."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, tools=None)
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except Exception as error:  # a template is a program, and can fail in any way
             raise LlamitaError(f"the model's chat template refused these messages: {error}") from error
 

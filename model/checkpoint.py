@@ -1,7 +1,8 @@
 """Where weights come from: safetensors files, or a seeded generator for shapes that need no download."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,7 +12,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.folder import read_json, weight_files
 
-FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
 SHAPES = {
     "smollm2-135m": Config(49152, 576, 1536, 30, 9, 3, 64, 8192, tied=True),
@@ -36,9 +37,7 @@ class Source(Protocol):
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        raw = read_json(folder / "config.json")
-        self.config = Config.from_json(raw)
-        self._block = _fp8_block(raw.get("quantization_config"))
+        self.config = Config.from_json(read_json(folder / "config.json"))
         self._files: dict[str, Path] = {}
         for file in weight_files(folder):
             if not file.exists():
@@ -48,14 +47,18 @@ class Checkpoint:
                     self._files |= dict.fromkeys(tensors.keys(), file)
             except (OSError, SafetensorError) as error:
                 raise LlamitaError(f"cannot read {file}, which may be corrupt or cut short: {error}") from error
+        self._check_nothing_is_left_out()
+        tables = [name for name in TABLES if name in self._files]
+        if self.config.tied and len(tables) == 2 and not torch.equal(*(self._read(name).float() for name in tables)):
+            self.config = replace(self.config, tied=False)  # as in transformers: a head of its own beats the config
 
     def vector(self, name: str, length: int) -> Tensor:
         return _finite(name, self._read(name, (length,)).float())
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         name = f"{module}.weight"
-        if module == "model.embed_tokens" and self.config.tied and name not in self._files:
-            name = "lm_head.weight"  # safetensors keeps one name of a tied pair, and it may be either
+        if name == TABLES[0] and self.config.tied and name not in self._files:
+            name = TABLES[1]  # safetensors keeps one name of a tied pair, and it may be either
         values = self._read(name, (outputs, inputs))
         if values.dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             return Matrix(_finite(name, values))
@@ -63,15 +66,29 @@ class Checkpoint:
             raise LlamitaError(f"{name} is {values.dtype}; supported are 16-bit and 32-bit floats and FP8 E4M3")
         # `weight_scale_inv` is a multiplier too, despite its name.
         scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._files else f"{name}_scale"
-        scale = self._read(scale_name).float()
+        scale = self._read(scale_name)
+        if not scale.is_floating_point():
+            raise LlamitaError(f"{scale_name} is {scale.dtype}, and only scales that are floats are supported")
+        scale = scale.float()
         if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
             row_scale = scale.flatten().expand(outputs)
             return Matrix(_finite(name, values.float() * row_scale[:, None]), row_scale)
-        height, width = self._block
+        height, width = self.config.fp8_block
         if scale.shape != (-(-outputs // height), -(-inputs // width)):
-            raise LlamitaError(f"{scale_name} has shape {list(scale.shape)}: not one a tensor, a row or a block")
+            raise LlamitaError(f"{scale_name} has shape {list(scale.shape)}: not one for a tensor, row or block")
         scale = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
         return Matrix(_finite(name, values.float() * scale[:outputs, :inputs]))
+
+    def _check_nothing_is_left_out(self) -> None:
+        """A model that lost a layer or its biases to a wrong config.json would still run, and talk nonsense."""
+        config = self.config
+        for name, field, expected in (
+            (f"model.layers.{config.layers}.input_layernorm.weight", "num_hidden_layers", False),
+            ("model.layers.0.self_attn.q_proj.bias", "attention_bias", config.attention_bias),
+            ("model.layers.0.mlp.up_proj.bias", "mlp_bias", config.mlp_bias),
+        ):
+            if name in self._files and not expected:
+                raise LlamitaError(f"the checkpoint has {name}, which {field} in config.json leaves out")
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._files:
@@ -101,18 +118,3 @@ def _finite(name: str, values: Tensor) -> Tensor:
     if not (values.amax().isfinite() and values.amin().isfinite()):
         raise LlamitaError(f"the checkpoint is corrupt: {name} holds NaN or infinity")
     return values
-
-
-def _fp8_block(quantization: Any) -> tuple[int, int]:
-    """Refuses every quantization but FP8, and returns the block shape that scales would cover."""
-    if not quantization:
-        return 128, 128
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    if method == "compressed-tensors" and quantization.get("format") not in ("float-quantized", "naive-quantized"):
-        method = f"compressed-tensors in format {quantization.get('format')}"
-    if method not in FP8_METHODS or not isinstance(quantization, dict):
-        raise LlamitaError(f"the checkpoint is quantized with {method}; supported is FP8 from {', '.join(FP8_METHODS)}")
-    match quantization.get("weight_block_size") or [128, 128]:
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
-    raise LlamitaError("config.json: weight_block_size must be two positive whole numbers")

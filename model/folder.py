@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import suppress
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +11,25 @@ from llamita.model.config import Config
 
 log = logging.getLogger(__name__)
 
-SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+SMALL_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+]
 
 
 def locate(model: str) -> Path:
     """The folder of a path or a hub id. A model that is whole in the cache is used without the network."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder
-    if folder.exists() or model.startswith((".", "/", "~")) or not model:
-        raise LlamitaError(f"LLAMITA_MODEL is {model!r}, which is not a folder")
-
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    with suppress(ValueError):  # a malformed id is reported below
-        cached = try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent):
-            return Path(cached).parent
-    log.info("Downloading %s", model)
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path) or model.startswith((".", "/", "~")):
+        raise LlamitaError(f"LLAMITA_MODEL is {model!r}, which is not a folder: use a checkpoint's folder or a hub id")
     try:
-        # The config comes first, so that another architecture is refused before its weights are fetched.
-        folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"]))
-        Config.from_json(read_json(folder / "config.json"))
-        snapshot_download(model, allow_patterns=[file.name for file in weight_files(folder)])
+        return _cached(model) or _download(model)
     except LlamitaError:
         raise
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        reason = " ".join(str(error).split())
-        raise LlamitaError(f"LLAMITA_MODEL is {model!r}: no such folder, and the hub gave: {reason}") from error
-    return folder
+        raise LlamitaError(f"LLAMITA_MODEL is {model!r}: no such folder, and the download failed: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -46,7 +37,7 @@ def weight_files(folder: Path) -> list[Path]:
     if single.exists() or not index.exists():
         return [single]
     shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
+    if not isinstance(shards, dict) or not shards:
         raise LlamitaError(f"{index} has no weight_map")
     return [folder / name for name in sorted({str(name) for name in shards.values()})]
 
@@ -56,13 +47,33 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise LlamitaError(f"cannot read {path}: {error}") from error
+    except OSError as error:
+        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise LlamitaError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise LlamitaError(f"{path} must hold a JSON object")
     return content
 
 
-def _is_whole(folder: Path) -> bool:
+def _cached(model: str) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES, local_files_only=True))
+    except FileNotFoundError:
+        return None
     has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-    return has_tokenizer and all(file.exists() for file in weight_files(folder))
+    is_whole = has_tokenizer and all(file.exists() for file in (folder / "config.json", *weight_files(folder)))
+    return folder if is_whole else None
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading %s", model)
+    # The config comes first, so that a model that cannot be served is refused before its weights are fetched.
+    folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES))
+    Config.from_json(read_json(folder / "config.json"))
+    weights = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    return Path(snapshot_download(model, revision=folder.name, allow_patterns=weights))

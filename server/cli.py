@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
         args = parser.parse_args(argv)
         return int(args.run(args))
     except LlamitaError as error:
-        print(f"llamita: {error}", file=sys.stderr)
+        print("llamita:", *filter(None, str(error).splitlines()), file=sys.stderr)  # libraries' reasons span lines
         return 2
     except KeyboardInterrupt:
         return 130
