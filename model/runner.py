@@ -17,7 +17,7 @@ from llamita.kernels.weights import WeightStore
 from llamita.model import llama
 from llamita.model.checkpoint import Source
 from llamita.model.kv import KVPool
-from llamita.model.parameters import load_parameters
+from llamita.model.parameters import Parameters, load_parameters
 from llamita.model.rope import rotation_table
 from llamita.model.sampling import Draw, Logprobs, Scores
 
@@ -47,7 +47,10 @@ class StepResult(NamedTuple):
 
 
 class Runner:
-    def __init__(self, source: Source, selection: Selection, capacity: Capacity) -> None:
+    def __init__(
+        self, source: Source, selection: Selection, capacity: Capacity, parameters: Parameters | None = None
+    ) -> None:
+        """`parameters` are weights that are already loaded from `source`, in the selection's format and layouts."""
         self.config = config = source.config
         self.selection = selection
         self.device = device = selection.device
@@ -60,7 +63,8 @@ class Runner:
         torch.set_num_threads(device.threads)
         kv_dtype = torch.float32 if selection.format == "f32" else torch.bfloat16
         self.kv = KVPool(config, device, kv_dtype, capacity.kv_megabytes)
-        self.parameters = load_parameters(source, selection.format, WeightStore(device, selection.layouts))
+        store = WeightStore(device, selection.layouts)
+        self.parameters = parameters or load_parameters(source, selection.format, store)
         self.rotation = rotation_table(config, self.max_context).to(device.kind)
         dtype = torch.float32 if device.kind == "cpu" else kv_dtype
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
