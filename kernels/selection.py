@@ -55,6 +55,10 @@ class Choice(NamedTuple):
     config: str | None = None
 
 
+def kind_of(op: Op) -> str:
+    return "attention" if isinstance(op, Attention) else "linear"
+
+
 def tuning_key(op: Linear | Attention) -> str:
     """Ops that share a key share their best backend and config."""
     if isinstance(op, Attention):
@@ -63,14 +67,7 @@ def tuning_key(op: Linear | Attention) -> str:
 
 
 class Selection:
-    def __init__(
-        self,
-        device: Device,
-        format: str,
-        attention: str = "auto",
-        linear: str = "auto",
-        tuned: Mapping[str, Choice] | None = None,
-    ) -> None:
+    def __init__(self, device: Device, format: str, attention: str = "auto", linear: str = "auto") -> None:
         self.device = device
         self.format = format
         self.registry = Registry(device)
@@ -80,28 +77,39 @@ class Selection:
             kind: self._default(kind) if kind in self.automatic else self._checked(kind, text)
             for kind, text in requested.items()
         }
-        self.tuned = {key: choice for key, choice in (tuned or {}).items() if key.split()[0] in self.automatic}
+        self.tuned: dict[str, Choice] = {}
 
     @property
     def layouts(self) -> set[Layout]:
         """The weight layouts that the chosen backends read. Each costs a copy of the weights."""
-        tuned = [choice.backend for key, choice in self.tuned.items() if key.startswith("linear")]
-        layouts = {self.registry.get("linear", name).layout for name in (*self.rules["linear"].names, *tuned)}
+        layouts = {self.registry.get("linear", name).layout for name in self.rules["linear"].names}
         return {layout for layout in layouts if layout} or {"rows"}
+
+    def use_tuned(self, choices: Mapping[str, Choice]) -> None:
+        """By `tuning_key`. A backend or rule that the user named is left as it is."""
+        self.tuned = {key: choice for key, choice in choices.items() if key.split()[0] in self.automatic}
+
+    def untunable(self, kind: str, name: str) -> str | None:
+        """Why `auto` may not give single ops to this backend, or None if it may."""
+        if name not in BACKENDS[kind]:
+            return "there is no such backend"
+        if kind not in self.automatic or name in self.rules[kind].names:
+            return None
+        if self.device.kind == "cpu":
+            return "a request's bits would then depend on its batch"
+        return self.registry.unavailable(kind, name, self.format)
 
     def pick(self, rows: int, context: int) -> tuple[str, str]:
         """The attention and linear backends for a step with this many token rows and this longest context."""
         return self.rules["attention"].pick(context), self.rules["linear"].pick(rows)
 
     def bind(self, ops: Sequence[Op], attention: str, linear: str) -> list[Bound]:
-        steps = []
-        for op in ops:
-            kind, choice = ("attention", Choice(attention)) if isinstance(op, Attention) else ("linear", Choice(linear))
-            if self.tuned and isinstance(op, Attention | Linear):
-                choice = self.tuned.get(tuning_key(op), choice)
-            backend = self.registry.get(kind, choice.backend)
-            steps.append(Bound(op, choice.backend, backend.bind(op, choice.config), backend.capturable))
-        return steps
+        ruled = {"attention": Choice(attention), "linear": Choice(linear)}
+        return [self.bind_one(op, self._tuned(op) or ruled[kind_of(op)]) for op in ops]
+
+    def bind_one(self, op: Op, choice: Choice) -> Bound:
+        backend = self.registry.get(kind_of(op), choice.backend)
+        return Bound(op, choice.backend, backend.bind(op, choice.config), backend.capturable)
 
     def describe(self) -> dict[str, object]:
         ranges = {
@@ -112,9 +120,23 @@ class Selection:
         }
         return {**ranges, "tuned": {key: choice._asdict() for key, choice in self.tuned.items()}}
 
+    def _tuned(self, op: Op) -> Choice | None:
+        """Only an op can tell which configs exist for it, so a table's configs are checked here."""
+        if not self.tuned or not isinstance(op, Attention | Linear):
+            return None
+        choice = self.tuned.get(tuning_key(op))
+        if choice and choice.config not in (None, *self.registry.get(kind_of(op), choice.backend).configs(op)):
+            problem = f"{choice.backend} has no config {choice.config!r} for {tuning_key(op)}"
+            log.warning("Using the defaults, because the tuning table is damaged: %s. Run `llamita tune`", problem)
+            self.tuned = {}
+            return None
+        return choice
+
     def _default(self, kind: str) -> Rule:
         fast, plain = PREFERRED[self.device.kind][kind]
         if reason := self.registry.unavailable(kind, fast, self.format):
+            if self.device.kind == "cpu" and self.device.isa != "auto":  # which asks for native by name
+                raise LlamitaError(f"the native {self.device.isa} kernels cannot run: {reason}. Use LLAMITA_ISA=auto")
             log.warning("Using the slower %s %s backend, because %s cannot run: %s", plain, kind, fast, reason)
         return Rule((plain if reason else fast,))
 

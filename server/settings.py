@@ -67,6 +67,7 @@ class Settings:
     kv_cache_mb: float = setting(1024, between(0, kind=float), "Size of the KV pool, in MiB")
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
     speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from the sequence's own n-grams")
+    tuning_dir: str | None = setting(None, TEXT, "Folder of the tables of llamita tune; unset, ~/.cache/llamita")
     host: str = setting("127.0.0.1", TEXT, "Address to listen on")
     port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
     api_key: str | None = setting(None, TEXT, "Bearer token for every route but /health and the page")
