@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
 from importlib import import_module
 
@@ -18,12 +20,18 @@ COMMANDS = {
 }
 
 
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("llamita").setLevel(logging.INFO)
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="llamita", description="A minimal, fast inference server for tiny Llamas.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("llamita").setLevel(logging.INFO)
+    start_logging()
+    if os.getpid() == 1:  # in a container, where the kernel would drop a SIGTERM that came while the model loads
+        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     try:
         for name, (module_name, summary) in COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
