@@ -1,31 +1,34 @@
-"""How the in-process tools report: results on stdout, as Markdown tables or as JSON, and progress on stderr."""
+"""How the tools report: results on stdout, as Markdown tables or as JSON, and progress on stderr."""
 
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from llamita.kernels.cpu.backend import Native
-from llamita.kernels.device import Device
+if TYPE_CHECKING:
+    from llamita.kernels.device import Device
 
 T = TypeVar("T")
 FORMAT_VERSION = 1  # of the JSON documents; it rises when a field changes its meaning or goes
 
 
-def describe_device(device: Device) -> dict[str, Any]:
+def describe_device(device: "Device") -> dict[str, Any]:
+    import torch  # not at the top, since `llamita load` shares this module
+
+    from llamita.kernels.cpu.backend import Native
+
     return asdict(device) | {"isa": Native(device).isa, "torch": str(torch.__version__)}
 
 
-def name_device(device: Device) -> str:
+def name_device(device: "Device") -> str:
     if device.kind == "cuda":
         return f"{device.name}, {device.arch}"
-    isa = Native(device).isa
+    isa = describe_device(device)["isa"]
     return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (isa != "auto")
 
 

@@ -32,7 +32,7 @@ STYLE: dict[Any, Any] = {
 def check(path: Path) -> None:
     """Call it before measuring, so that a run is not lost to a plot that cannot be drawn."""
     if find_spec("matplotlib") is None:
-        raise LlamitaError("plots need matplotlib, which is in the plot extra: pip install 'llamita[plot]'")
+        raise LlamitaError("plots need matplotlib, which is in the plot extra: pip install '.[plot]' in the clone")
     if path.suffix.lower() not in SUFFIXES:
         raise LlamitaError(f"cannot draw {path}: the name must end in one of {', '.join(SUFFIXES)}")
     if not path.parent.is_dir():
