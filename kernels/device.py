@@ -5,11 +5,13 @@ import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.gpu.graph import Recorder
 
 HUGE_PAGE = 2 << 20
 
@@ -23,6 +25,10 @@ class Device:
     isa: str = "auto"  # the instruction set that the native kernels are held to
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        return Recorder()
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""

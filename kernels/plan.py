@@ -39,7 +39,7 @@ class Plan:
             else:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
         if all(step.capturable for step in steps):
-            self.calls = [Graph(self.calls)]
+            self.calls = [Graph(self.calls, device.recorder)]
 
     def run(self) -> int:
         """Returns the most bytes of temporaries that any launch held."""

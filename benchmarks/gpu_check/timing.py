@@ -15,7 +15,7 @@ class Timer:
     def __init__(self, device: Device, calls: Sequence[Callable[[], object]], capturable: bool) -> None:
         self.device, self.count = device, len(calls)
         run_all = partial(_run_all, calls)
-        self.run = Graph([run_all]) if capturable and device.kind == "cuda" else run_all
+        self.run = Graph([run_all], device.recorder) if capturable and device.kind == "cuda" else run_all
         self.run()
         device.synchronize()
 

@@ -1,5 +1,6 @@
 """Whole steps on the Triton backends: on the GPU if there is one, and otherwise in the interpreter."""
 
+import gc
 import warnings
 
 import pytest
@@ -69,11 +70,12 @@ def test_each_greedy_token_is_the_references_best_within_rounding():
 
 
 def test_a_step_asks_nothing_about_the_device(monkeypatch):
-    runner, queries = make_runner(), []
+    """Neither a replay, nor a step that binds a new plan to kernels that are already compiled."""
+    runner, fresh, queries = make_runner(), make_runner(), []
     decode(runner, 0)
     for name in ("get_device_properties", "get_device_capability", "get_device_name", "mem_get_info"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: queries.append(name))
-    assert decode(runner, 1).backends == {"attention": ["triton"], "linear": ["triton"]}
+    assert decode(runner, 1).backends == decode(fresh, 0).backends == {"attention": ["triton"], "linear": ["triton"]}
     assert queries == []
 
 
@@ -111,6 +113,27 @@ def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
     assert torch.cuda.max_memory_allocated() == before
     assert [timing.bound for timing in timings] == runner.prepare(chunks).forward.steps
     assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
+
+
+@needs_gpu
+def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
+    x = torch.randn(16, 8192, device="cuda").bfloat16()  # a long sum, which cuBLAS splits through its workspace
+    out = torch.empty(16, 16, dtype=torch.bfloat16, device="cuda")
+
+    def multiply():
+        torch.mm(x, x.T, out=out)
+        return 0
+
+    first, second = (Graph([multiply], DEVICE.recorder) for _ in range(2))
+    first()
+    second()
+    expected = out.clone()
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    out.zero_()
+    second()
+    torch.testing.assert_close(out, expected)
 
 
 @needs_gpu
