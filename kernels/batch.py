@@ -68,7 +68,9 @@ class Batch:
 
     def upload(self) -> None:
         if self._device is not self._host:
-            self._device.copy_(self._host, non_blocking=True)
+            # The block table comes last, and for a long context its idle rows are most of the buffer.
+            used = self._taken - self.block_table.host[self.sequences.host[0] :].size
+            self._device[:used].copy_(self._host[:used], non_blocking=True)
 
     def download(self) -> None:
         """Queues the copy of the sampled tokens. They are in `sampled.host` once the device is synchronized."""
