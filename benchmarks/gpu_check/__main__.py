@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
@@ -16,6 +17,7 @@ import torch
 import triton
 
 from llamita.kernels.device import probe
+from llamita.kernels.registry import Registry
 
 SHARED = "tests/test_backends.py"
 # Each in a process of its own: they compile side by side, and a fault on the GPU spoils only its own process.
@@ -32,15 +34,21 @@ TESTS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("build/gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=450, help="stop whatever has not finished by then")
+    parser.add_argument("--seconds", type=float, default=440, help="stop whatever has not finished by then")
     parser.add_argument("--rehearse", action="store_true", help="try this script on toy shapes, with no tests or GPU")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} sees none")
 
     device = probe(threads=2)
+    groups = {} if options.rehearse else dict(TESTS)
+    if reason := Registry(device).unavailable("linear", "scaled_mm", "fp8"):  # no fault: this GPU is too old for it
+        groups.pop("scaled_mm", None)
+    multiprocessing.set_forkserver_preload(["torch", "triton"])
     work = [job for section in (linear, attention, decode) for job in section.jobs(device, options.rehearse)]
-    tests, results = jobs.run({} if options.rehearse else TESTS, work, options.seconds)
+    tests, results = jobs.run(groups, work, options.seconds, options.seconds / 12)
+    if reason:
+        tests.append({"group": "scaled_mm", "summary": f"skipped: {reason}"})
     report = {
         "rehearsal": options.rehearse,
         "device": asdict(device),

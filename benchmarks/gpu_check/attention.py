@@ -1,5 +1,6 @@
 """One layer of Llama-3.2-1B's attention: a whole prompt at once, and one token after it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from jobs import Cases, Job
 from timing import Timer
+from torch import Tensor
 
 from llamita.kernels.batch import Batch, Chunk
 from llamita.kernels.device import Device
@@ -44,20 +46,23 @@ def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ..
         query = torch.randn(rows, config.heads, config.head_dim, dtype=dtype, device=device.kind)
         op = Attention(query, cache, torch.empty_like(query).flatten(1), batch, length)
         keys, values = cache.read(batch.block_table.device[0], length, dtype)
-
-        before = _restart_peak(device)
-        if contender == DENSE:
-            operands = query.transpose(0, 1)[None], keys[None], values[None]
-            call = partial(F.scaled_dot_product_attention, *operands, is_causal=rows > 1, enable_gqa=True)
-        else:
-            call = Registry(device).get("attention", contender).bind(op)
-        call()
-        peak = {"peak_bytes": torch.cuda.max_memory_allocated() - before if device.kind == "cuda" else 0}
-        timer = Timer(device, [call] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE))
+        bind = partial(_bind, contender, device, op, keys, values)
+        timer = Timer(device, [bind()] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE))
+        peak = {"peak_bytes": _peak_bytes(bind) if device.kind == "cuda" else 0}
         yield f"{phase} length={length}", lambda timer=timer, peak=peak: {"us": timer.microseconds()} | peak
 
 
-def _restart_peak(device: Device) -> int:
-    if device.kind == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    return device.process_bytes()
+def _bind(contender: str, device: Device, op: Attention, keys: Tensor, values: Tensor) -> Callable[[], object]:
+    if contender == DENSE:
+        operands = op.query.transpose(0, 1)[None], keys[None], values[None]
+        return partial(F.scaled_dot_product_attention, *operands, is_causal=len(op.query) > 1, enable_gqa=True)
+    return Registry(device).get("attention", contender).bind(op)
+
+
+def _peak_bytes(bind: Callable[[], Callable[[], object]]) -> int:
+    """Of a new backend's scratch and one call. The libraries already have their workspaces, so those do not count."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    bind()()
+    torch.cuda.empty_cache()  # the other processes need the gigabytes that long unfused scores took
+    return torch.cuda.max_memory_allocated() - before

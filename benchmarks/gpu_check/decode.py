@@ -35,8 +35,7 @@ def bandwidth(device: Device, nbytes: int) -> Cases:
 
 
 def ours(device: Device, name: str, config: Config, tokens: int) -> Cases:
-    capacity = Capacity(context=2 * tokens, kv_megabytes=16)
-    runner = Runner(RandomWeights(config), Selection(device, "fp8", "triton", "triton"), capacity)
+    runner = Runner(RandomWeights(config), Selection(device, "fp8", "triton", "triton"), Capacity(kv_megabytes=16))
     blocks = list(range(-(-2 * tokens // BLOCK)))
 
     def generate() -> list[float]:
@@ -52,6 +51,7 @@ def ours(device: Device, name: str, config: Config, tokens: int) -> Cases:
 
 def theirs(device: Device, name: str, config: Config, tokens: int) -> Cases:
     """With a static cache, `generate` runs its decode step through torch.compile with CUDA graphs."""
+    from torch._dynamo.utils import counters
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     shape = LlamaConfig(
@@ -74,7 +74,10 @@ def theirs(device: Device, name: str, config: Config, tokens: int) -> Cases:
         return stamps[1:]  # the first is the prompt's
 
     nbytes = sum(each.nbytes for each in model.parameters())
-    yield name, _warmed(generate, nbytes - (0 if config.tied else model.get_input_embeddings().weight.nbytes))
+    measure = _warmed(generate, nbytes - (0 if config.tied else model.get_input_embeddings().weight.nbytes))
+    if device.kind == "cuda" and not counters["stats"]["unique_graphs"]:
+        raise RuntimeError("transformers did not compile the model, so the comparison would be unfair to it")
+    yield name, measure
 
 
 class Stamps(list[float]):

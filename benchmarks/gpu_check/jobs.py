@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -22,8 +23,13 @@ class Job(NamedTuple):
     cases: Callable[[], Cases]
 
 
-def run(groups: dict[str, list[str]], jobs: list[Job], seconds: float) -> tuple[list[Entry], list[Entry]]:
-    """The outcome of each test group, and an entry for each case. Whatever failed has an `error`."""
+def run(
+    groups: dict[str, list[str]], jobs: list[Job], seconds: float, turn_seconds: float
+) -> tuple[list[Entry], list[Entry]]:
+    """The outcome of each test group, and an entry for each case. Whatever failed has an `error`.
+
+    Timing one job may take `turn_seconds`, so that one that hangs leaves time for the rest.
+    """
     start = time.monotonic()
     ready_by, done_by = start + PREPARING * seconds, start + seconds
     tests = [TestGroup(name, arguments) for name, arguments in groups.items()]
@@ -32,7 +38,7 @@ def run(groups: dict[str, list[str]], jobs: list[Job], seconds: float) -> tuple[
     for worker in workers:
         worker.collect(ready_by)
     for worker in workers:
-        worker.measure(done_by)
+        worker.measure(min(done_by, time.monotonic() + turn_seconds))
     return outcomes, [entry for worker in workers for entry in worker.entries]
 
 
@@ -61,7 +67,7 @@ class Worker:
         self.name = {"section": job.section, "contender": job.contender}
         self.entries: list[Entry] = []
         self.failed = False
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        context = multiprocessing.get_context("forkserver")  # CUDA, once started, does not survive a fork
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(job, theirs))
         self.process.start()
@@ -82,10 +88,10 @@ class Worker:
         self.entries.append(self.name | {"error": problem})
 
     def measure(self, deadline: float) -> None:
-        if not self.failed and self.process.is_alive():
-            print(f"Timing {' '.join(self.name.values())}", file=sys.stderr)
-            self.pipe.send("go")
         if not self.failed:
+            print(f"Timing {' '.join(self.name.values())}", file=sys.stderr)
+            with suppress(ConnectionError):  # `collect` reports a process that has died
+                self.pipe.send("go")
             self.collect(deadline)
         self.process.kill()
         self.process.join()

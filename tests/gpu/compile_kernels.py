@@ -1,13 +1,11 @@
-"""Compiles the Triton kernels for GPUs that are not here, with the arguments that the backends really bind.
-
-With no argument it checks every tile with every weight format; `--quick` checks each kernel once a target.
-"""
+"""Compiles every Triton kernel, tile and weight format for GPUs that are not here, as the backends really bind them."""
 
 import argparse
+import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -28,6 +26,8 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
 }
 MODEL = Config(8192, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
+SOURCES = (Path(__file__).parents[2] / "kernels/gpu").glob("*.py")
+KERNELS = {name for file in SOURCES for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)}
 
 
 def named_ops(device, format, rows, config=MODEL):
@@ -36,15 +36,7 @@ def named_ops(device, format, rows, config=MODEL):
     }
 
 
-def quick_cases(device):
-    decode, prefill = named_ops(device, "fp8", 1), named_ops(device, "fp8", 512)
-    for name in ("Embed", "gate_up", "RopeStore", "Attention", "Gather", "Sample"):
-        yield Triton, "fp8", decode[name], None
-    yield Triton, "fp8", prefill["qkv"], None
-    yield ScaledMm, "fp8", decode["down"], None
-
-
-def all_cases(device):
+def cases(device):
     def tiles(op):  # a count of splits is only a grid size, so one and two stand for all
         return [config for config in Triton(device).configs(op) if config.endswith(("/1", "/2"))]
 
@@ -61,7 +53,7 @@ def all_cases(device):
         yield from ((Triton, "bf16", op, config) for config in tiles(op))
 
 
-def check(cases, arch):
+def check(arch):
     """Prints each distinct kernel, and returns what is wrong with any."""
     target, shared_limit = TARGETS[arch]
     driver = SimpleNamespace(
@@ -69,7 +61,7 @@ def check(cases, arch):
     )
     triton.runtime.driver.set_active(driver)
     device = AbsentGpu(arch)
-    seen, faults = set(), []
+    seen, faults = {}, []
     for backend, format, op, config in cases(device):
         for kernel in backend(device).bind(op, config).calls:
             if not isinstance(kernel, Kernel):
@@ -77,14 +69,14 @@ def check(cases, arch):
             binary = kernel.function.warmup(*kernel.args, grid=kernel.grid, **kernel.constants)
             if binary.hash in seen:
                 continue
-            seen.add(binary.hash)
+            seen[binary.hash] = binary.name
             label = f"{arch} {binary.name} {format} {getattr(op, 'name', '')} {config or 'default'}"
-            print(f"{label}: {binary.metadata.shared} bytes of shared memory", flush=True)
+            print(f"{label}: {binary.metadata.shared} bytes of shared memory\n", end="", flush=True)  # in one write
             if binary.metadata.shared > shared_limit:
                 faults.append(f"{label} needs more than {shared_limit} bytes of shared memory")
             if binary.name in ("linear_kernel", "attention_kernel"):
                 faults += [f"{label} has no {word}" for word in missing_instructions(binary, arch, op)]
-    return faults
+    return faults + [f"{arch} {name} was never compiled" for name in KERNELS - set(seen.values())]
 
 
 def missing_instructions(binary, arch, op):
@@ -99,8 +91,8 @@ def missing_instructions(binary, arch, op):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    cases = quick_cases if parser.parse_args().quick else all_cases
-    with ProcessPoolExecutor(len(TARGETS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        faults = [fault for found in pool.map(partial(check, cases), TARGETS) for fault in found]
+    parser.add_argument("--target", action="append", choices=TARGETS, help="all of them by default")
+    targets = parser.parse_args().target or TARGETS
+    with ProcessPoolExecutor(len(targets), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        faults = [fault for found in pool.map(check, targets) for fault in found]
     raise SystemExit("\n".join(faults) or 0)

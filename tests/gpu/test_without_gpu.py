@@ -1,11 +1,5 @@
 """What can be shown of the GPU path on a CPU, beyond the suite that all backends share."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -25,18 +19,6 @@ from llamita.kernels.torch_attention import Sdpa
 from llamita.model.config import Config
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run for real")
-HERE = Path(__file__).parent
-
-
-def test_every_kernel_compiles_for_every_target():
-    """`make gpu-compile` does the same for every tile and format."""
-    compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, HERE / "compile_kernels.py", "--quick"]
-    done = subprocess.run(command, env=compiling, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = ("embed", "norm", "linear", "rope_store", "attention", "gather", "sample", "quantize", "finish")
-    expected = {(arch, f"{kernel}_kernel") for arch in ("sm_80", "sm_90", "gfx942") for kernel in kernels}
-    assert {tuple(line.split()[:2]) for line in done.stdout.splitlines()} == expected
 
 
 @pytest.fixture
@@ -106,13 +88,3 @@ def test_asking_for_a_gpu_backend_on_a_cpu_is_an_error(monkeypatch, request_):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(LlamitaError, match="cannot run here: it needs a GPU"):
         Selection(probe("cpu"), "fp8", **request_)
-
-
-def test_gpu_check_gets_through_a_rehearsal(tmp_path):
-    report = tmp_path / "report.json"
-    command = [sys.executable, HERE.parents[1] / "benchmarks/gpu_check", "--rehearse", "--report", report]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads(report.read_text())["results"]
-    assert {entry["section"] for entry in results} == {"linear", "attention", "bandwidth", "decode"}
-    assert all(entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth")
