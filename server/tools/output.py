@@ -28,7 +28,7 @@ def describe_device(device: "Device") -> dict[str, Any]:
 def name_device(device: "Device") -> str:
     if device.kind == "cuda":
         return f"{device.name}, {device.arch}"
-    isa = describe_device(device)["isa"]
+    isa: str = describe_device(device)["isa"]
     return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (isa != "auto")
 
 
