@@ -14,6 +14,8 @@ from llamita.kernels.weights import Layout
 
 log = logging.getLogger(__name__)
 
+UNITS = {"attention": "tokens of context", "linear": "rows"}  # of the length that a rule goes by
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -1,25 +1,23 @@
 """`llamita backends`: every backend, whether it runs here and why not, and the choice for each length."""
 
 import argparse
-import json
 import os
-from dataclasses import asdict
 
 from rich.console import Console
 from rich.table import Table
 
-from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.registry import BACKENDS
-from llamita.kernels.selection import Selection
+from llamita.kernels.selection import UNITS, Selection
+from llamita.kernels.tuning import TuningTable
 from llamita.server.settings import Settings, add_flags
-
-UNITS = {"attention": "tokens of context", "linear": "rows"}
+from llamita.server.tools import output
+from llamita.server.tools.models import local_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "weights", "attention", "linear", "isa", "threads"))
+    add_flags(parser, ("model", "device", "weights", "attention", "linear", "isa", "threads", "tuning_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,14 +28,16 @@ def run(args: argparse.Namespace) -> int:
         kind: {name: selection.registry.unavailable(kind, name, settings.weights) for name in names}
         for kind, names in BACKENDS.items()
     }
-    isa = Native(device).isa
+    config = local_config(settings.model)  # a model that was never downloaded is not downloaded for this
+    tuning = TuningTable(settings.tuning_dir, selection, config) if config else None
+    tuned_by = str(tuning.path) if tuning and tuning.apply() else None
     if args.json:
         backends = {
             kind: [{"name": name, "available": reason is None, "reason": reason} for name, reason in each.items()]
             for kind, each in reasons.items()
         }
-        described = {"device": asdict(device) | {"isa": isa}, "weights": settings.weights}
-        print(json.dumps(described | {"backends": backends, "selection": selection.describe()}, indent=2))
+        described = {"device": output.describe_device(device), "weights": settings.weights, "backends": backends}
+        output.print_json(described | {"selection": selection.describe(), "tuning_table": tuned_by})
         return 0
 
     table = Table("op", "backend", "runs here", "chosen for")
@@ -50,9 +50,12 @@ def run(args: argparse.Namespace) -> int:
             ]
             lengths = f"{', '.join(chosen)} {UNITS[kind]}" if chosen else ""
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
-    console = Console(markup=False, highlight=False)
-    console.print(f"{device.name}, {device.threads} threads, {device.arch or isa}, {settings.weights} weights")
-    console.print(table)
-    for key, choice in selection.tuned.items():
-        console.print(f"tuned: {key}: {choice.backend} {choice.config or ''}")
+    print(f"{output.name_device(device)}, {settings.weights} weights")
+    Console(markup=False, highlight=False).print(table)
+    if not tuned_by:
+        print(f"No tuning table is in use for {settings.model}; `llamita tune` makes one.")
+        return 0
+    print(f"{len(selection.tuned)} tuned choices for {settings.model}, from {tuned_by}")
+    if rows := [(key, choice.backend, choice.config or "default") for key, choice in selection.tuned.items()]:
+        print(output.markdown(("op shape", "backend", "config"), rows, 3), end="")
     return 0

@@ -1,0 +1,77 @@
+"""One point of a sweep, as steps of a runner: each prompt in chunks, and then all sequences decoding together."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llamita.kernels.batch import Chunk
+from llamita.kernels.errors import LlamitaError
+from llamita.model.config import Config
+from llamita.model.runner import Capacity, Runner
+from llamita.model.sampling import Draw
+from llamita.server.tools.bench.work import Work, total, work_of
+from llamita.server.tools.models import blocks_for, capacity_for
+
+Step = list[Chunk]
+
+
+class Point(NamedTuple):
+    length: int  # of each prompt
+    batch: int
+    output_tokens: int
+    chunk: int  # prompt tokens in a step
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.length} tokens"
+
+    def capacity(self, config: Config, format: str) -> Capacity:
+        rows, context = max(self.chunk, self.batch), self.length + self.output_tokens
+        return capacity_for(config, context, rows, self.batch, self.batch, 4 if format == "f32" else 2)
+
+
+class Job:
+    """Its tokens are random and fixed beforehand, so every setup does the same work."""
+
+    def __init__(self, runner: Runner, point: Point) -> None:
+        self.runner = runner
+        length, batch, output_tokens, chunk = point
+        draw, context = random.Random(0), length + output_tokens
+        span = blocks_for(context)
+        self.prompts: list[list[Step]] = []
+        self.decode: list[Step] = [[] for _ in range(output_tokens)]
+        for sequence in range(batch):
+            tokens = draw.choices(range(runner.config.vocab), k=context)
+            blocks = list(range(sequence * span, (sequence + 1) * span))
+            spans = [(start, min(start + chunk, length)) for start in range(0, length, chunk)]
+            self.prompts.append([[Chunk(tokens[start:end], start, blocks, int(end == length))] for start, end in spans])
+            for position, step in enumerate(self.decode, length):
+                step.append(Chunk([tokens[position]], position, blocks, 1))
+        self.phases = {"prefill": self.prompts[0], "decode": self.decode}  # the other prompts only fill the KV
+        self.backends: dict[str, dict[str, list[str]]] = {}
+        self.activation_bytes = 0
+
+    def run_whole(self) -> None:
+        """Also binds every plan and touches every page, so that later runs are warm."""
+        for phase, steps in (*(("prefill", prompt) for prompt in self.prompts), ("decode", self.decode)):
+            used = self.backends.setdefault(phase, {"attention": [], "linear": []})
+            for step in steps:
+                result = self.runner.step(step, draws(step))
+                if -1 in result.tokens:
+                    raise LlamitaError("the model's logits are NaN or infinite")
+                self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
+                for kind, names in result.backends.items():
+                    used[kind] += [name for name in names if name not in used[kind]]
+
+    def seconds(self, steps: Sequence[Step]) -> float:
+        start = time.perf_counter()
+        for step in steps:
+            self.runner.step(step, draws(step))
+        return time.perf_counter() - start
+
+    def work(self, steps: Sequence[Step]) -> Work:
+        return total(work_of(bound.op) for step in steps for bound in self.runner.prepare(step).whole.steps)
+
+
+def draws(step: Step) -> list[Draw]:
+    return [Draw()] * sum(chunk.logits for chunk in step)

@@ -1,0 +1,46 @@
+"""The least work that an op must do: each operand moved once, and the FLOPs of its matrix products."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
+
+
+class Work(NamedTuple):
+    bytes: int
+    flops: int = 0
+
+
+def total(works: Iterable[Work]) -> Work:
+    return Work(*map(sum, zip(Work(0), *works, strict=True)))
+
+
+def op_name(op: Op) -> str:
+    return (
+        op.name if isinstance(op, Linear) else "rope_store" if isinstance(op, RopeStore) else type(op).__name__.lower()
+    )
+
+
+def work_of(op: Op) -> Work:
+    """For the step that is in the batch now."""
+    match op:
+        case Embed(table, out, batch):
+            return Work(int(batch.rows.host[0]) * (table.nbytes // len(table.copies) // table.outputs + out[0].nbytes))
+        case Linear(_, x, weight, out, live, _, epilogue):
+            rows = int(live.host[0])
+            row_bytes = x[0].nbytes + out[0].nbytes * (2 if epilogue == "add" else 1)
+            weight_bytes = weight.nbytes // len(weight.copies) if rows else 0
+            return Work(weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs)
+        case RopeStore(qkv, _, cache, batch):
+            stored = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
+            return Work(int(batch.rows.host[0]) * (qkv[0].nbytes + qkv[0, : -2 * cache.kv_heads].nbytes + stored))
+        case Attention(query, cache, out, batch):
+            token_bytes = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
+            spans = [(rows.stop - rows.start, context) for rows, context, _ in batch.spans()]
+            moved = sum(context * token_bytes + 2 * rows * out[0].nbytes for rows, context in spans)
+            unmasked = sum(rows * context - rows * (rows - 1) // 2 for rows, context in spans)
+            return Work(moved, 4 * unmasked * query[0].numel())
+        case Gather(_, out, batch):
+            return Work(2 * int(batch.logit_rows.host[0]) * out[0].nbytes)
+        case Sample(logits, batch):
+            return Work(int(batch.logit_rows.host[0]) * logits[0].nbytes)

@@ -1,0 +1,104 @@
+"""The options of `llamita tune`, its run and its report."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from llamita.kernels.device import probe
+from llamita.kernels.selection import UNITS, Selection
+from llamita.kernels.tuning import TuningTable
+from llamita.model.runner import Runner
+from llamita.server.engine.loading import serving_capacity
+from llamita.server.settings import Settings, add_flags
+from llamita.server.tools import output
+from llamita.server.tools.models import add_source_arguments, kv_bytes, open_source
+from llamita.server.tools.options import at_least
+from llamita.server.tools.tune.cases import cases, fill_kv
+from llamita.server.tools.tune.rules import Ratios, backend_ratios, faster_rule
+from llamita.server.tools.tune.trial import Finding, Trial, name_of
+
+LONGEST_CONTEXT = 8192  # unless --max-context asks for more
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)")
+    parser.add_argument("--json", action="store_true", help="print one JSON document, with every measurement")
+    add_flags(parser, ("model", "device", "weights", "isa", "threads", "max_context", "max_batch", "tuning_dir"))
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings.read(os.environ, args)
+    device = probe(settings.device, settings.threads, settings.isa)
+    selection = Selection(device, settings.weights)
+    model, source = open_source(args, settings)
+    table = TuningTable(settings.tuning_dir, selection, source.config)
+    table.check_writable()
+    context = settings.max_context or min(source.config.max_context, LONGEST_CONTEXT)
+    usable = settings.max_batch * kv_bytes(source.config, context, 2) / 2**20
+    capacity = replace(serving_capacity(settings), context=context, kv_megabytes=min(settings.kv_cache_mb, usable))
+    runner = Runner(source, selection, capacity)
+    fill_kv(runner)
+
+    findings: dict[str, Finding] = {}
+    for case in output.track(cases(runner), "Tuning"):
+        findings |= Trial(runner, case, args.rounds, findings).run()
+    choices = {key: finding.chosen for key, finding in findings.items() if finding.chosen}
+    table.save(choices)
+
+    ratios = {kind: backend_ratios(findings.values(), kind) for kind in ("linear", "attention")}
+    rules = {kind: rule for kind in ratios if (rule := faster_rule(ratios[kind], selection.rules[kind].names[0]))}
+    if args.json:
+        output.print_json(
+            {
+                "model": model,
+                "device": output.describe_device(device),
+                "weights": settings.weights,
+                "table": str(table.path),
+                "choices": {key: choice._asdict() for key, choice in choices.items()},
+                "time_over_auto": ratios,
+                "faster_rules": {kind: rule._asdict() for kind, rule in rules.items()},
+                "measurements": {key: _describe(finding) for key, finding in findings.items()},
+            }
+        )
+        return 0
+    print(f"{model} on {output.name_device(device)}, {settings.weights} weights")
+    for kind, each in ratios.items():
+        print(f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}", end="")
+    if choices:
+        print(f"\nChoices, and their speed as a multiple of the default's\n{_choice_table(findings)}", end="")
+    checks = [check for finding in findings.values() for check in finding.checks.values()]
+    print(f"\n{len(checks)} candidates checked; the largest error against the reference is {max(checks).error:.2%}.")
+    print(f"{len(choices)} of {len(findings)} op shapes have a choice that beats the default. Saved as {table.path}")
+    reason = "it gives other bits" if device.kind == "cpu" else "it is less exact, or did not win in whole steps"
+    for kind, (rule, speedups) in rules.items():
+        gains = ", ".join(f"{speedup:.2f}x at {length:,}" for length, speedup in speedups.items())
+        print(f"Passed over, because {reason}: LLAMITA_{kind.upper()}={rule} ({gains} {UNITS[kind]})")
+    if not rules:
+        print("No length rule is faster than auto.")
+    return 0
+
+
+def _describe(finding: Finding) -> dict[str, Any]:
+    candidates = [
+        {**choice._asdict(), **check._asdict(), "seconds": finding.seconds.get(choice)}
+        for choice, check in finding.checks.items()
+    ]
+    return {"candidates": candidates, "step_time_over_default": finding.step_ratio}
+
+
+def _ratio_table(kind: str, ratios: Ratios) -> str:
+    names = next(iter(ratios.values()))
+    rows = [(name, *(f"{each[name]:.2f}" for each in ratios.values())) for name in names]
+    return output.markdown((UNITS[kind], *(f"{length:,}" for length in ratios)), rows)
+
+
+def _choice_table(findings: Mapping[str, Finding]) -> str:
+    rows = [
+        (key, name_of(finding.chosen), f"{1 / finding.ratio(finding.chosen):.2f}", f"{1 / finding.step_ratio:.3f}")
+        for key, finding in findings.items()
+        if finding.chosen and finding.step_ratio
+    ]
+    return output.markdown(("op shape", "choice", "the op", "the whole step"), rows, 2)

@@ -1,0 +1,173 @@
+"""Times the candidates for one case's ops, and decides.
+
+Candidates take turns, and each counts by its ratio to the default in the same round, so that other load cancels out.
+Linear ops are timed inside whole steps: all the other weights stream by between two uses of one, as when serving.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.ops import Attention, Linear, Op
+from llamita.kernels.plan import Plan
+from llamita.kernels.registry import BACKENDS
+from llamita.kernels.selection import Choice, kind_of, tuning_key
+from llamita.model.runner import Runner
+from llamita.server.tools.tune.cases import Case, Step
+from llamita.server.tools.tune.check import CLOSE, WRONG, Check, check
+
+log = logging.getLogger(__name__)
+
+WINS = 0.97  # of the default's time
+HOPELESS = 2  # times the default's, after which a candidate is not timed again
+ATTENTION_SCORES = 1 << 18  # query rows times keys in a round; as many layers are timed as it takes
+
+
+@dataclass
+class Finding:
+    """About the ops that share a tuning key."""
+
+    case: Case
+    checks: dict[Choice, Check]  # the default first
+    seconds: dict[Choice, list[float]] = field(default_factory=lambda: defaultdict(list))  # in each of the case's steps
+    chosen: Choice | None = None
+    step_ratio: float | None = None  # a whole step with the case's winners, over one with the defaults
+
+    @property
+    def default(self) -> Choice:
+        return next(iter(self.checks))
+
+    def ratio(self, choice: Choice) -> float:
+        """In the step that suits it least."""
+        return max(own / default for own, default in zip(self.seconds[choice], self.seconds[self.default], strict=True))
+
+
+class Trial:
+    def __init__(self, runner: Runner, case: Case, rounds: int, settled: Collection[str]) -> None:
+        self.runner, self.selection, self.case, self.rounds = runner, runner.selection, case, rounds
+        self.findings: dict[str, Finding] = {}
+        for op in self._load(case.steps[0]):
+            if not isinstance(op, Linear | Attention) or kind_of(op) != case.kind:
+                continue
+            if (key := tuning_key(op)) not in settled and key not in self.findings:
+                self.findings[key] = Finding(case, check(self.selection, op, self._candidates(op)))
+
+    def run(self) -> dict[str, Finding]:
+        for step in self.case.steps[1:]:
+            self._check_again(step)
+        for key, finding in self.findings.items():
+            for choice in (choice for choice, result in finding.checks.items() if result.error > WRONG):
+                problem = f"{name_of(choice)} is off by {finding.checks[choice].error:.0%} of the reference for {key}"
+                if choice == finding.default:
+                    raise LlamitaError(f"{problem}, which is a fault in llamita. Nothing was saved")
+                log.warning("%s, and is left out", problem)
+        for step in self.case.steps if self.findings else ():
+            self._time(step)
+        winners = {key: choice for key, finding in self.findings.items() if (choice := self._winner(finding))}
+        if winners:  # the best of many noisy timings flatters itself, so it must win again, on new ones
+            ratio = max(self._step_ratio(step, winners) for step in self.case.steps)
+            for key, choice in winners.items():
+                self.findings[key].chosen, self.findings[key].step_ratio = choice if ratio < 1 else None, ratio
+        return self.findings
+
+    def _load(self, step: Step) -> list[Op]:
+        return [bound.op for bound in self.runner.prepare(step).forward.steps]
+
+    def _candidates(self, op: Linear | Attention) -> list[Choice]:
+        """The default, and then every backend that runs here on the weights as they lie, with each of its configs."""
+        selection, kind = self.selection, self.case.kind
+        found = [Choice(selection.rules[kind].names[0])]
+        for name in BACKENDS[kind]:
+            if selection.registry.unavailable(kind, name, selection.format) is None:
+                backend = selection.registry.get(kind, name)
+                if backend.layout in (None, *selection.layouts):
+                    found += [Choice(name, config) for config in (None, *backend.configs(op))]
+        return list(dict.fromkeys(found))
+
+    def _check_again(self, step: Step) -> None:
+        op = next(op for op in self._load(step) if isinstance(op, Attention))
+        if finding := self.findings.get(tuning_key(op)):
+            for choice, (error, same_bits) in check(self.selection, op, list(finding.checks)).items():
+                earlier = finding.checks[choice]
+                finding.checks[choice] = Check(max(error, earlier.error), same_bits and earlier.same_bits)
+
+    def _plan(self, ops: Sequence[Op], choices: Mapping[str, Choice]) -> Plan:
+        def choice(op: Op) -> Choice:
+            return choices.get(_key(op)) or Choice(self.selection.rules[kind_of(op)].names[0])
+
+        return Plan([self.selection.bind_one(op, choice(op)) for op in ops], self.runner.device)
+
+    def _time(self, step: Step) -> None:
+        ops, scale = self._load(step), 1.0
+        if self.case.kind == "attention":  # which has no weights, and at long contexts is too slow to run whole
+            layers = [op for op in ops if isinstance(op, Attention)]
+            layers[0].query.normal_()
+            ops = list(layers[: max(1, ATTENTION_SCORES // ((self.case.rows + 16 * len(step)) * self.case.context))])
+            scale = len(layers) / len(ops)
+        offers: dict[Choice, dict[str, Choice]] = defaultdict(dict)
+        for key, finding in self.findings.items():
+            for choice in (choice for choice, result in finding.checks.items() if result.error <= WRONG):
+                offers[choice][key] = choice
+        plans = {choice: self._plan(ops, choices) for choice, choices in offers.items()}
+        default = next(iter(plans))
+        plans[default].run()
+
+        rounds: dict[Choice, list[dict[str, float]]] = defaultdict(list)
+        for turn in range(self.rounds):
+            for choice in list(plans)[:: -1 if turn % 2 else 1]:
+                rounds[choice].append(_seconds_by_key(plans[choice]))
+            for choice in list(plans):
+                if all(
+                    each[key] > HOPELESS * rounds[default][index][key]
+                    for index, each in enumerate(rounds[choice])
+                    for key in offers[choice]
+                ):
+                    del plans[choice]
+        for choice, keys in offers.items():
+            for key in keys:
+                ratios = [own[key] / base[key] for own, base in zip(rounds[choice], rounds[default], strict=False)]
+                typical = median(base[key] for base in rounds[default])
+                self.findings[key].seconds[choice].append(median(ratios) * typical * scale)
+
+    def _winner(self, finding: Finding) -> Choice | None:
+        exact = self.runner.device.kind == "cpu"
+        allowed = [
+            choice
+            for choice, result in finding.checks.items()
+            if result.error <= CLOSE and (result.same_bits or not exact)
+            if not self.selection.untunable(self.case.kind, choice.backend)
+        ]
+        return min((choice for choice in allowed if finding.ratio(choice) < WINS), key=finding.ratio, default=None)
+
+    def _step_ratio(self, step: Step, winners: Mapping[str, Choice]) -> float:
+        """Whole plans, as the server runs them: on a GPU, one op that cannot be captured costs the step its graph."""
+        ops, device = self._load(step), self.runner.device
+        plans = self._plan(ops, {}), self._plan(ops, winners)
+        seconds: tuple[list[float], list[float]] = [], []
+        for turn in range(self.rounds + 1):
+            for side in (turn % 2, 1 - turn % 2):
+                device.synchronize()
+                start = time.perf_counter()
+                plans[side].run()
+                device.synchronize()
+                seconds[side].append(time.perf_counter() - start)
+        return median([tuned / default for default, tuned in zip(*seconds, strict=True)][1:])  # the first warms up
+
+
+def name_of(choice: Choice) -> str:
+    return " ".join(filter(None, choice))
+
+
+def _key(op: Op) -> str:
+    return tuning_key(op) if isinstance(op, Linear | Attention) else ""
+
+
+def _seconds_by_key(plan: Plan) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    for timing in plan.profile():
+        sums[_key(timing.bound.op)] += max(timing.seconds, 1e-9)
+    return sums
