@@ -105,14 +105,19 @@ def event(value):
     return f"data: {json.dumps(value, ensure_ascii=False)}\n\n".encode()
 
 
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
 TOKEN = event({"choices": [{"text": "a"}]})
 USAGE = event({"choices": [], "usage": {"prompt_tokens": 128, "completion_tokens": 2}})
 END = event({"choices": [{"text": "", "finish_reason": "length"}]}) + USAGE + b"data: [DONE]\n\n"
+CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, b'{"data": [{"id": "other"}]}')
+        self.answer(200, json.dumps({"data": [self.server.card]}).encode())
 
     def do_POST(self):
         self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
@@ -133,7 +138,7 @@ def other():
     """A server that is not llamita. It answers each completion with `script(handler)`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.bodies, server.calls = f"http://127.0.0.1:{server.server_port}", [], []
-        server.script = Handler.answer
+        server.script, server.card = Handler.answer, {"id": "other"}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -145,7 +150,9 @@ def other():
         (lambda http: http.answer(429, b'{"error": {"message": "queue full"}}'), "http_429", "queue full"),
         (lambda http: http.answer(502, b"Bad\r\n\x1b[2Jgateway"), "http_502", "Bad [2Jgateway"),
         (lambda http: http.answer(200, TOKEN), "disconnect", "neither a finish reason"),
-        (lambda http: None, "disconnect", "without sending a response"),
+        (lambda http: None, "disconnect", "without a reply"),
+        (lambda http: http.wfile.write(CHUNKED_HEAD + chunk(TOKEN + END)), "disconnect", "in the middle"),
+        (lambda http: http.wfile.write(b"+OK ready\r\n"), "bad_response", "not HTTP/1.1"),
         (lambda http: http.answer(200, TOKEN + event({"error": {"message": "oom"}}) + END), "stream_error", "oom"),
         (lambda http: http.answer(200, event({"choices": [{"finish_reason": "abort"}]})), "stream_error", "abort"),
         (lambda http: http.answer(200, b'{"choices": [{"text": "whole"}]}'), "bad_response", "not a stream"),
@@ -163,6 +170,19 @@ def test_a_silent_server_times_out(load, other):
     other.script = lambda http: http.rfile.read(1)  # until the client hangs up
     status, report = load(other.url, "--requests 1 --timeout 1")
     assert (status, report["errors"]) == (1, {"timeout": 1})
+
+
+def test_a_connection_is_kept_between_requests(load, other):
+    ports = set()
+
+    def script(http):
+        ports.add(http.client_address[1])
+        http.close_connection = False
+        early_hints = b"HTTP/1.1 103 Early Hints\r\n\r\n"
+        http.wfile.write(early_hints + CHUNKED_HEAD + b"".join(map(chunk, (TOKEN, TOKEN, END, b""))))
+
+    other.script = script
+    assert (load(other.url, "--requests 3")[1]["output_tokens"], len(ports)) == (6, 1)
 
 
 def test_a_closed_port_is_named(load):
@@ -235,6 +255,12 @@ def test_url_forms_and_the_key(load, other, path, route):
     assert "sesame" not in json.dumps(report)
     [body] = other.bodies
     assert (body["model"], body["top_k"], "seed" in body, "cache_salt" in body) == ("other", 3, False, False)
+
+
+def test_llamita_behind_a_proxy_that_passes_only_v1(load, other, caplog):
+    other.card["owned_by"] = "llamita"
+    status, report = load(other.url, "--requests 1")
+    assert (status, report["llamita"]) == (0, None) and "/stats is out of reach" in caplog.text
 
 
 def test_a_run_that_differs_from_the_one_asked_for_says_so(load, other):

@@ -23,8 +23,7 @@ from llamita.server.tools.load.tables import print_tables
 from llamita.server.tools.load.target import Json, Target
 from llamita.server.tools.load.traffic import closed_loop, open_loop, poisson_offsets
 from llamita.server.tools.load.workload import make_bodies
-
-FORMAT_VERSION = 1
+from llamita.server.tools.output import FORMAT_VERSION
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,20 +50,19 @@ def run(args: argparse.Namespace) -> int:
 async def _sweep(
     target: Target, runs: list[Run], file: list[Prompt], args: argparse.Namespace, measurements: list[Measurement]
 ) -> None:
-    try:
+    async with target.client:
         await target.identify()
         for each in runs:
             bodies = await make_bodies(target, each, each.requests + args.warmup, file, args)
             await closed_loop(target, bodies[each.requests :], each.concurrency or 1, lambda reply: None)
             measurements.append(await _measure(target, each, bodies[: each.requests], args.seed))
-    finally:
-        await target.close()
 
 
 async def _measure(target: Target, run: Run, bodies: list[Json], seed: int) -> Measurement:
     replies: list[Reply] = []
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(file=sys.stderr), refresh_per_second=1) as progress:
+    console = Console(file=sys.stderr)
+    with Progress(*columns, console=console, refresh_per_second=2, auto_refresh=console.is_terminal) as progress:
         bar = progress.add_task(f"{run.load()}, {run.lengths()}", total=len(bodies))
 
         def on_reply(reply: Reply) -> None:
@@ -89,12 +87,12 @@ def _report(target: Target, runs: list[Run], measurements: list[Measurement], ar
         "options": {name: getattr(args, name) for name in ("seed", "temperature", "allow_eos", "warmup", "extra_body")}
         | {"chat": target.chat, "prompts": args.prompts and args.prompts.name},
         "runs_planned": len(runs),
-        **summarize(measurements, target.is_llamita),
+        **summarize(measurements),
         "runs": [
             {
                 "name": f"{each.run.load()}, {each.run.lengths()}" if lengths_vary else each.run.load(),
                 "asked": asdict(each.run),
-                **summarize([each], target.is_llamita),
+                **summarize([each]),
                 "notes": caveats(each, ignore_eos=not args.allow_eos),
             }
             for each in measurements

@@ -1,37 +1,65 @@
 """Latency against throughput, with a point for each run."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llamita.server.tools import plots
 from llamita.server.tools.load.options import Run
 from llamita.server.tools.load.tables import describe_server
 from llamita.server.tools.load.target import Json
 
-PANELS = {"ttft_ms": "Time to first token (ms)", "itl_ms": "Inter-token time (ms)"}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PANELS = {"ttft_ms": "Time to first token", "itl_ms": "Inter-token time"}
+
+Line = list[tuple[str, Json]]  # the name and the figures of each run
 
 
 def draw(report: Json, path: Path) -> None:
     runs = [(Run(**figures["asked"]), figures) for figures in report["runs"]]
     # A line follows the load. Where the load is fixed, it follows the lengths.
-    load_varies = len({run.load() for run, _ in runs}) > 1
-    line_name, point_name = (Run.lengths, Run.load) if load_varies else (Run.load, Run.lengths)
-    lines: dict[str, list[tuple[str, Json]]] = {}
+    lengths_only = len({run.load() for run, _ in runs}) == 1 < len(runs)
+    line_name, point_name = (Run.load, Run.lengths) if lengths_only else (Run.lengths, Run.load)
+    lines: dict[str, Line] = {}
     for run, figures in runs:
         failed = f" ({figures['failed']} failed)" if figures["failed"] else ""
         lines.setdefault(line_name(run), []).append((point_name(run) + failed, figures))
 
-    with plots.figure(path, describe_server(report), len(PANELS)) as panels:
-        for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
+    title = f"{describe_server(report)}\nDots are medians, and the shade above them reaches p99."
+    if report["failed"]:
+        title += f" They leave out {report['failed']:,} failed of {report['failed'] + report['completed']:,} requests."
+    with plots.figure(path, title, len(PANELS)) as panels:
+        for axes, (key, heading) in zip(panels, PANELS.items(), strict=True):
+            axes.set(title=heading, xlabel="Throughput (output tokens/s)", ylabel="ms")
             for name, line in lines.items():
-                points = [(label, each) for label, each in line if each[key]["p50"] is not None]
-                rates = [each["output_tokens_per_second"] for _, each in points]
-                medians, tails = ([each[key][percentile] for _, each in points] for percentile in ("p50", "p99"))
-                (drawn,) = axes.plot(rates, medians, label=f"{name}: p50")
-                axes.plot(rates, tails, "--", color=drawn.get_color(), alpha=0.55, label=f"{name}: p99")
-                for (label, _), rate, median in zip(points, rates, medians, strict=True):
-                    axes.annotate(label, (rate, median), (6, -9), textcoords="offset points", fontsize=8)
-            axes.set(xlabel="Throughput (output tokens/s)", ylabel=title)
-            axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
-            top = axes.get_ylim()[1]
-            axes.set_ylim(-0.05 * top, top)  # room for the labels of the lowest points
-        panels[0].legend(loc="upper left")
+                _draw_line(axes, name, [(label, run) for label, run in line if run[key]["p50"] is not None], key)
+            _frame(axes)
+        panels[0].legend(loc="best")
+
+
+def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
+    rates = [run["output_tokens_per_second"] for _, run in line]
+    medians, tails = ([run[key][percentile] for _, run in line] for percentile in ("p50", "p99"))
+    color = axes.plot(rates, medians, label=name)[0].get_color()
+    axes.fill_between(rates, medians, tails, color=color, alpha=0.1, linewidth=0)
+    axes.vlines(rates, medians, tails, color=color, alpha=0.4, linewidth=1)
+    falling = bool(line) and (rates[-1] - rates[0]) * (medians[-1] - medians[0]) < 0
+    beside = (5, 3 if falling else -9)  # clear of the line
+    for (label, _), rate, median in zip(line, rates, medians, strict=True):
+        axes.annotate(label, (rate, median), beside, textcoords="offset points", fontsize=8, color=color)
+
+
+def _frame(axes: "Axes") -> None:
+    """Latency spans orders of magnitude as a queue builds up, so its scale is logarithmic."""
+    from matplotlib.ticker import LogLocator, NullLocator
+
+    if not axes.texts:
+        axes.text(0.5, 0.5, "No request got this far", ha="center", transform=axes.transAxes)
+        axes.set(xticks=[], yticks=[])
+        return
+    right, low, high = axes.dataLim.x1, max(axes.dataLim.y0, 0.01), max(axes.dataLim.y1, 0.01)
+    axes.set(xlim=(0, 1.25 * right), ylim=(low / 1.7, high * 1.5), yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter("{x:,g}")

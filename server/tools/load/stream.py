@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from llamita.server.tools.load.target import Json, Target, error_message, explain, one_line
+from llamita.server.tools.load.target import Json, Target, error_message, one_line
 
 OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+ERROR_KINDS: dict[type, str] = {httpx.ConnectError: "connect", httpx.ReadError: "disconnect"}
 
 
 class Failure(Exception):
@@ -39,22 +40,21 @@ async def send(target: Target, body: Json, planned: float | None = None) -> Repl
     except TimeoutError:
         reply.failure = Failure("timeout", f"not finished after {target.timeout:g} s (--timeout)")
     except httpx.HTTPError as error:
-        reply.failure = Failure("connect" if isinstance(error, httpx.ConnectError) else "disconnect", explain(error))
+        reply.failure = Failure(ERROR_KINDS.get(type(error), "bad_response"), str(error))
     reply.ended = time.perf_counter()
     return reply
 
 
 async def _exchange(target: Target, body: Json, reply: Reply) -> None:
     url = target.chat_url if "messages" in body else target.completions_url
-    with target.client() as client:
-        async with client.stream("POST", url, content=json.dumps(body)) as response:
-            if not response.is_success:
-                await response.aread()
-                raise Failure(f"http_{response.status_code}", error_message(response))
-            reader = EventReader(reply, every_chunk_is_a_token=target.is_llamita)
-            async for data in response.aiter_raw():
-                reader.feed(data, time.perf_counter())
-            reader.close(response.headers.get("content-type", "no content type"))
+    async with target.client.stream("POST", url, content=json.dumps(body)) as response:
+        if not response.is_success:
+            await response.aread()
+            raise Failure(f"http_{response.status_code}", error_message(response))
+        reader = EventReader(reply, every_chunk_is_a_token=target.is_llamita)
+        async for data in response.aiter_raw():
+            reader.feed(data, time.perf_counter())
+        reader.close(response.headers.get("content-type", "no content type"))
 
 
 class EventReader:

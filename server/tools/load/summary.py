@@ -25,7 +25,7 @@ class Measurement:
     cpu_seconds: float  # the client's own
 
 
-def summarize(measurements: list[Measurement], is_llamita: bool) -> Json:
+def summarize(measurements: list[Measurement]) -> Json:
     replies = [reply for each in measurements for reply in each.replies]
     seconds = sum(each.seconds for each in measurements)
     done = [reply for reply in replies if not reply.failure]
@@ -51,7 +51,7 @@ def summarize(measurements: list[Measurement], is_llamita: bool) -> Json:
             if _output_tokens(reply) > 1
         ),
         "latency_ms": spread(1000 * (reply.ended - reply.planned) for reply in done),
-        "server": _server_figures(done, is_llamita),
+        "server": _server_figures(done),
         "client": {
             "cpu_share": round(sum(each.cpu_seconds for each in measurements) / seconds, 4),
             "send_lag_ms": spread(1000 * (reply.sent - reply.planned) for reply in replies),
@@ -94,15 +94,15 @@ def spread(values: Iterable[float]) -> dict[str, float | None]:
     return {name: round(value, 3) for name, value in (figures | {"mean": fmean(ordered), "max": ordered[-1]}).items()}
 
 
-def _server_figures(done: list[Reply], is_llamita: bool) -> Json | None:
+def _server_figures(done: list[Reply]) -> Json | None:
     """llama.cpp also sends `timings`, without the queue."""
     if not any("timings" in reply.figures for reply in done):
         return None
     figures: Json = {name: spread(_numbers(done, "timings", own_name)) for name, own_name in PHASES.items()}
     figures["drafted_tokens"] = _total(done, "timings", "draft_n")
     figures["accepted_tokens"] = _total(done, "timings", "draft_n_accepted")
-    if is_llamita:
-        used = [reply.figures["backends"] for reply in done]
+    if all(len(_numbers(done, "memory", name)) == len(done) for name in MEMORY):  # llamita's
+        used = [reply.figures.get("backends", {}) for reply in done]
         figures["memory"] = {name: max(_numbers(done, "memory", name)) for name in MEMORY}
         figures["backends"] = {
             phase: {op: list(dict.fromkeys(name for each in used for name in each[phase][op])) for op in ops}

@@ -1,68 +1,63 @@
-"""The report as tables. They are valid Markdown, to be pasted as they are."""
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
+"""The report as Markdown, to be pasted as it is."""
 
 from llamita.server.tools.load.summary import MEMORY, PERCENTILES, PHASES
 from llamita.server.tools.load.target import Json, one_line
+from llamita.server.tools.output import markdown
 
 Row = list[str]
 
 
 def print_tables(report: Json) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 400  # a wrapped row is no longer Markdown
     runs = report["runs"]
-
-    def table(title: str, headers: Row, rows: list[tuple[Json, Row]], words: bool = False) -> None:
-        if not rows:
-            return
-        grid = Table(box=box.MARKDOWN)
-        grid.add_column("run", overflow="fold")
-        for header in headers:
-            grid.add_column(header, justify="left" if words else "right", overflow="fold")
-        for run, cells in rows:
-            grid.add_row(run["name"], *cells)
-        console.print(title, style="bold")
-        console.print(grid)
-
-    console.print(describe_server(report), f"at {report['url']}", soft_wrap=True, end="\n\n")
-    headers = ["done", "failed", "prompt", "cached", "output", "req/s", "tokens/s"]
-    table("Throughput, and mean tokens a request", headers, [(run, _throughput(run)) for run in runs])
-    rows = [(run, [_spread(run[name]) for name in ("ttft_ms", "itl_ms", "latency_ms")]) for run in runs]
-    table("Latency in ms: p50 / p90 / p99", ["first token", "inter-token", "total"], rows)
-
-    served = [(run, run["server"]) for run in runs if run["server"]]
-    rows = [(run, [_spread(server[name]) for name in PHASES]) for run, server in served]
-    table("The server's own times in ms: p50 / p90 / p99", ["queue", "prefill", "decode"], rows)
-    headers = ["weights", "request's KV", "activations", "process", "backends"]
-    rows = [(run, _resources(server)) for run, server in served if "memory" in server]
-    table("The server's peak memory in MiB, and its backends", headers, rows)
-    rows = [
-        (run, [kind, str(count), run["error_examples"][kind].replace("|", "\\|")])
+    served = [run for run in runs if run["server"]]
+    print(f"{describe_server(report)} at {report['url']}\n")
+    _table(
+        "Throughput, with the mean tokens of a request",
+        ["done", "failed", "prompt", "cached", "output", "req/s", "tokens/s"],
+        [[run["name"], *_throughput(run)] for run in runs],
+    )
+    _table(
+        "Latency in ms (p50 / p90 / p99)",
+        ["first token", "inter-token", "total"],
+        [[run["name"], *(_spread(run[name]) for name in ("ttft_ms", "itl_ms", "latency_ms"))] for run in runs],
+    )
+    _table(
+        "The server's own times in ms (p50 / p90 / p99)",
+        ["queue", "prefill", "decode"],
+        [[run["name"], *(_spread(run["server"][name]) for name in PHASES)] for run in served],
+    )
+    _table(
+        "The server's peak memory in MiB, and its backends (prefill / decode)",
+        ["weights", "request KV", "activations", "process", "attention", "linear"],
+        [[run["name"], *_resources(run["server"])] for run in served if "memory" in run["server"]],
+    )
+    errors = [
+        [run["name"], kind, run["error_examples"][kind].replace("|", "\\|"), str(count)]
         for run in runs
         for kind, count in run["errors"].items()
     ]
-    table("Errors", ["kind", "count", "first message"], rows, words=True)
+    _table("Errors", ["kind", "first message", "count"], errors, labels=3)
 
     notes = list(dict.fromkeys(note for run in runs for note in run["notes"]))
-    if report["server"] and report["server"]["accepted_tokens"]:
-        share = report["server"]["accepted_tokens"] / report["output_tokens"]
-        notes.append(f"{share:.1%} of the output tokens came from the server's speculative drafts.")
+    if report["server"] and (accepted := report["server"]["accepted_tokens"]):
+        notes.append(f"{accepted:,} of {report['output_tokens']:,} output tokens came from speculative drafts.")
     notes.append(f"This client used at most {max(run['client']['cpu_share'] for run in runs):.1%} of a core.")
     for note in notes:
-        console.print(f"- {note}", soft_wrap=True)
+        print(f"- {note}")
 
 
 def describe_server(report: Json) -> str:
-    name = one_line(report["model"] or "An unnamed model")
+    name = report["model"] or "An unnamed model"
     if setup := report["llamita"]:
         device = setup["device"]
-        threads = f", {device['threads']} threads" if device["kind"] == "cpu" else ""
-        return f"{name} in {setup['weights']} on {device['name']}{threads}"
-    return name
+        threads = f", {device['threads']} thread{'s' * (device['threads'] > 1)}" if device["kind"] == "cpu" else ""
+        name += f" in {setup['weights']} on {device['name']}{threads}"
+    return one_line(name)
+
+
+def _table(title: str, headers: Row, rows: list[Row], labels: int = 1) -> None:
+    if rows:
+        print(title, markdown(["run", *headers], rows, labels), sep="\n")
 
 
 def _throughput(run: Json) -> Row:
@@ -79,9 +74,6 @@ def _spread(figures: Json) -> str:
 
 
 def _resources(server: Json) -> Row:
-    prefill, decode = (
-        ", ".join(f"{op} {'+'.join(names)}" for op, names in server["backends"][phase].items() if names)
-        for phase in ("prefill", "decode")
-    )
-    backends = prefill if decode in (prefill, "") else f"prefill: {prefill}; decode: {decode}"
-    return [*(f"{server['memory'][name] / 2**20:.1f}" for name in MEMORY), backends]
+    phases = server["backends"].values()
+    backends = (" / ".join("+".join(phase[op]) or "-" for phase in phases) for op in ("attention", "linear"))
+    return [*(f"{server['memory'][name] / 2**20:.1f}" for name in MEMORY), *backends]

@@ -1,13 +1,16 @@
-"""The server under test: where it is, what it serves, and connections to it."""
+"""The server under test: where it is and what it serves."""
 
+import asyncio
+import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import httpx
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.load.transport import Transport
+
+log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -30,34 +33,16 @@ class Target:
         self.model = model
         self.chat = chat or path.endswith("/chat/completions")
         self.timeout = timeout
-        self.is_llamita = False
         self.setup: Json | None = None  # llamita's device, weight format and backend rules
 
-        # A compressor would hold tokens back.
-        self._headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
+        headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}  # gzip would hold tokens back
         if api_key:
-            self._headers[b"authorization"] = f"Bearer {api_key}".encode()
-        self._tls = httpx.create_ssl_context()
-        self._clients: list[httpx.AsyncClient] = []
-        self._idle: list[httpx.AsyncClient] = []
+            headers[b"authorization"] = f"Bearer {api_key}".encode()
+        self.client = httpx.AsyncClient(headers=headers, transport=Transport())
 
-    @contextmanager
-    def client(self) -> Iterator[httpx.AsyncClient]:
-        """A client for each stream, because one shared pool does work quadratic in its connections on every request."""
-        if not self._idle:
-            # No proxy, whose delay would count as the server's. No timeout on each read, which costs CPU per token.
-            new = httpx.AsyncClient(headers=self._headers, verify=self._tls, trust_env=False, timeout=None)
-            self._clients.append(new)
-            self._idle.append(new)
-        client = self._idle.pop()
-        try:
-            yield client
-        finally:
-            self._idle.append(client)
-
-    async def close(self) -> None:
-        for client in self._clients:
-            await client.aclose()
+    @property
+    def is_llamita(self) -> bool:
+        return self.setup is not None
 
     async def identify(self) -> None:
         """Learns the model's name and whether this is llamita. Not every server lists its models."""
@@ -67,10 +52,15 @@ class Target:
         match _document(response):
             case {"data": [{"id": str(name)} as card, *_]}:
                 self.model = self.model or name
-                self.is_llamita = card.get("owned_by") == "llamita"
-        if self.is_llamita:
-            stats = await self.ask("stats")
-            self.setup = {name: stats[name] for name in ("weights", "device", "selection")}
+                if card.get("owned_by") == "llamita":
+                    await self._read_setup()
+
+    async def _read_setup(self) -> None:
+        match _document(await self._send("../stats")):
+            case {"weights": weights, "device": device, "selection": selection}:
+                self.setup = {"weights": weights, "device": device, "selection": selection}
+            case _:  # a proxy that passes only /v1
+                log.warning("llamita's /stats is out of reach, so it is tested like any other server")
 
     async def ask(self, name: str, body: Json | None = None) -> Json:
         """Calls one of llamita's own routes, which lie beside /v1."""
@@ -85,22 +75,12 @@ class Target:
 
     async def _send(self, name: str, body: Json | None = None) -> httpx.Response:
         try:
-            with self.client() as client:
-                return await client.request(
-                    "POST" if body else "GET", self._route(name), json=body, timeout=self.timeout
-                )
+            async with asyncio.timeout(self.timeout):
+                return await self.client.request("POST" if body else "GET", self._route(name), json=body)
+        except TimeoutError:
+            raise LlamitaError(f"no answer from {self.url} in {self.timeout:g} s") from None
         except httpx.HTTPError as error:
-            raise LlamitaError(f"no answer from {self.url}: {explain(error)}") from error
-
-
-def explain(error: BaseException) -> str:
-    """The operating system's reason where there is one, since httpx's own message is often vague or empty."""
-    message = str(error) or type(error).__name__
-    cause: BaseException | None = error
-    while cause := cause and (cause.__cause__ or cause.__context__):
-        if isinstance(cause, OSError) and cause.strerror:
-            message = cause.strerror
-    return one_line(message)
+            raise LlamitaError(f"no answer from {self.url}: {error}") from error
 
 
 def error_message(response: httpx.Response) -> str:
