@@ -40,10 +40,11 @@ class Plan:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
         if all(step.capturable for step in steps):
             self.calls = [Graph(self.calls, device.recorder)]
+        self._scratch_bytes = max((call.scratch_bytes for call in self.calls if isinstance(call, Program)), default=0)
 
     def run(self) -> int:
-        """Returns the most bytes of temporaries that any launch held."""
-        return max([call() for call in self.calls])
+        """Returns the bytes of the native scratch, plus the most temporaries that any other launch held."""
+        return self._scratch_bytes + max([call() for call in self.calls])
 
     def profile(self) -> list[Timing]:
         """Runs the plan with a timestamp after each op."""

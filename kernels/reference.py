@@ -60,7 +60,8 @@ def linear(op: Linear) -> int:
     for outputs in weight.slices():
         dense = weight.dense(outputs)
         y = F.linear(x, dense, None if weight.bias is None else weight.bias[outputs])
-        held = max(held, y.nbytes + (0 if weight.format == "f32" else dense.nbytes))
+        gates = y.nbytes // 2 if op.epilogue == "swiglu" else 0
+        held = max(held, y.nbytes + gates + (0 if weight.format == "f32" else dense.untyped_storage().nbytes()))
         finish_linear(op, y, outputs.start)
         del dense, y
     return held + (x.nbytes if op.norm else 0)

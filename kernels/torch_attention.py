@@ -25,8 +25,8 @@ class GatheredAttention(TorchBackend):
             keys, values = op.cache.read(blocks, context, op.query.dtype)
             out, temporaries = self.attend(op.query[rows].transpose(0, 1), keys, values)
             op.out[rows].view(op.query[rows].shape).copy_(out.transpose(0, 1))
-            staged = keys.numel() * op.cache.keys.element_size()
-            held = max(held, keys.nbytes + values.nbytes + max(staged, temporaries + out.nbytes))
+            copied, staged = keys.untyped_storage().nbytes(), len(blocks) * op.cache.keys[0].nbytes
+            held = max(held, 2 * copied + max(staged, temporaries + out.nbytes))
             del keys, values, out
         return held
 
@@ -54,7 +54,11 @@ class Sdpa(GatheredAttention):
         out = F.scaled_dot_product_attention(
             query[None], keys[None], values[None], mask, is_causal=rows == context, enable_gqa=True
         )
-        return out[0], 0 if mask is None else mask.nbytes
+        held = 4 * len(query) * rows + (0 if mask is None else mask.nbytes)  # it keeps each softmax's total
+        if self.device.kind == "cpu":  # and there each thread has a tile of scores, of a size that torch fixes
+            tile_rows = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
+            held += 4 * torch.get_num_threads() * tile_rows * (min(context, 512) + 2 + query.shape[2])
+        return out[0], held
 
 
 def causal_mask(rows: int, keys: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Weights in memory: padded, laid out as the chosen backends read them, and counted."""
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from llamita.kernels.formats import FP6_GROUP, Quantized, dequantize, pack_six_b
 TILE = 32  # outputs are padded to this, and inputs to FP6_GROUP
 GATE_RUN = TILE // 2  # a SwiGLU weight alternates this many gate rows with as many up rows
 SLAB_BYTES = 64 << 20
-SLICE_VALUES = 1 << 19  # quantized or dequantized at a time, so that temporaries stay small and in cache
+SLICE_VALUES = 1 << 18  # quantized or dequantized at a time, so that temporaries stay small and in cache
 
 # "rows":  [N, K]. In fp6, [N, K / 64, 3, 16]. Group scales are [N, K / 64].
 # "tiles": [N / 32, K / 2, 32, 2]: outputs across SIMD lanes, each a pair of inputs. In fp6, [N / 32, K / 8, 3, 64].
@@ -73,17 +74,21 @@ class WeightStore:
         extra_rows = -outputs % TILE
         if fp8_scale is not None:
             fp8_scale = F.pad(fp8_scale, (0, extra_rows))
-        parts = []
-        for rows in _slices(outputs + extra_rows, inputs):
+
+        def pack(rows: slice) -> tuple[Tensor, dict[Layout, Packed]]:
             padded = F.pad(values[rows], (0, -inputs % FP6_GROUP, 0, max(0, rows.stop - outputs)))
-            parts.append(quantize(padded, format, None if fp8_scale is None else fp8_scale[rows]))
+            part = quantize(padded, format, None if fp8_scale is None else fp8_scale[rows])
+            return part.scale, {layout: _lay_out(part, format, layout) for layout in self.layouts}
+
+        with ThreadPoolExecutor(self.device.threads) as threads:
+            scales, parts = zip(*threads.map(pack, _slices(outputs + extra_rows, inputs)), strict=True)
         copies = {}
         for layout in self.layouts:
-            packed = [_lay_out(part, format, layout) for part in parts]
+            packed = [part[layout] for part in parts]
             group_scales = [part.group_scale for part in packed if part.group_scale is not None]
             data = self._keep([part.data for part in packed])
             copies[layout] = Packed(data, self._keep(group_scales) if group_scales else None)
-        scale = self._keep([part.scale for part in parts])
+        scale = self._keep(list(scales))
         bias = None if bias is None else self.vector(F.pad(bias, (0, extra_rows)))
         return Weight(format, outputs, inputs, copies, scale, bias)
 
@@ -117,7 +122,8 @@ def _slices(padded_outputs: int, inputs: int) -> list[slice]:
 def _lay_out(weight: Quantized, format: str, layout: Layout) -> Packed:
     codes, _, group_scale = weight
     if layout == "tiles":
-        codes = _tile(codes.unflatten(1, (-1, 2)))
+        pair = {1: torch.int16, 2: torch.int32, 4: torch.int64}[codes.itemsize]  # much faster to move as one
+        codes = _tile(codes.contiguous().view(pair)).contiguous().view(codes.dtype).unflatten(2, (TILE, 2))
         group_scale = None if group_scale is None else _tile(group_scale)
     if format == "fp6":
         codes = pack_six_bits(codes.reshape(len(codes), -1, 4, 2 * TILE if layout == "tiles" else FP6_GROUP // 4))

@@ -60,7 +60,8 @@ class Runner:
             raise LlamitaError(
                 f"LLAMITA_MAX_CONTEXT is {self.max_context}: this model allows 1 to {config.max_context}"
             )
-        torch.set_num_threads(device.threads)
+        # Loading is thousands of small ops, and on busy cores torch's threads wait a whole time slice for each.
+        torch.set_num_threads(1)
         kv_dtype = torch.float32 if selection.format == "f32" else torch.bfloat16
         self.kv = KVPool(config, device, kv_dtype, capacity.kv_megabytes)
         store = WeightStore(device, selection.layouts)
@@ -70,6 +71,7 @@ class Runner:
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
         self.batch = Batch(device, capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context)
         self._plans: dict[tuple[int, int, int, str, str], Plans] = {}
+        torch.set_num_threads(device.threads)
 
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Runs the chunks and makes one draw for each row that needs logits, in order."""

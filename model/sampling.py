@@ -4,8 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+ONE_THREAD_VALUES = 32000  # past torch's grain size it wakes its own threads, which then spin on the kernels' cores
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,9 @@ class Edits:
             amounts = torch.tensor(list(self.added.values()), dtype=torch.float32)
             logits[upload(torch.tensor(list(self.added)))] += upload(amounts)
         if self.allowed is not None:
-            logits.masked_fill_(upload(torch.frombuffer(bytearray(self.allowed), dtype=torch.uint8) == 0), -torch.inf)
+            forbidden = upload(torch.from_numpy(np.frombuffer(self.allowed, np.uint8) == 0))
+            for part, mask in zip(logits.split(ONE_THREAD_VALUES), forbidden.split(ONE_THREAD_VALUES), strict=True):
+                part.masked_fill_(mask, -torch.inf)
 
 
 class Draw(NamedTuple):

@@ -70,8 +70,7 @@ class Pool:
     def record(self, args: Args, owner: object) -> "Record":
         scratch_bytes = self.library.llamita_scratch_bytes(self.handle, ctypes.byref(args))
         if scratch_bytes > len(self.scratch):
-            self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
-            self.scratch_address = self.scratch.data_ptr()
+            self.scratch_address = self.scratch.set_().resize_(scratch_bytes).data_ptr()  # frees the old one first
         return Record(self, args, scratch_bytes, owner)
 
     def read_bandwidth(self, memory: torch.Tensor) -> float:
@@ -100,12 +99,12 @@ class Program:
         self._records = records
         self._pool = records[0].pool
         self._args = (Args * len(records))(*(record.args for record in records))
-        self._scratch_bytes = max(record.scratch_bytes for record in records)
+        self.scratch_bytes = max(record.scratch_bytes for record in records)
 
     def __call__(self, seconds: object = None) -> int:
         pool = self._pool
         pool.library.llamita_run(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
-        return self._scratch_bytes
+        return 0  # it has no temporaries but its scratch, which stays allocated
 
     def profile(self) -> list[tuple[float, int]]:
         """Runs, and returns each record's seconds and scratch bytes."""

@@ -1,0 +1,95 @@
+"""On the native backends, nothing but the request decides its tokens and logprobs, down to the last bit."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from small_model import SMALL, small_runner
+
+from llamita.kernels.cpu import library
+from llamita.server.engine import Engine, SamplingParams
+from llamita.server.settings import Settings
+
+ISAS = library.supported_isas(library.load())
+
+
+def answer(sequence):
+    return [(output.token, output.logprobs) for output in sequence.outputs], sequence.prompt_logprobs
+
+
+def alone(engine, requests):
+    return [answer(engine.generate(*request)) for request in requests]
+
+
+def in_a_crowd(engine, requests, chance):
+    """The requests arrive in any order, some steps apart."""
+    sequences = [engine.create(*request) for request in requests]
+    for sequence in chance.sample(sequences, len(sequences)):
+        engine.add(sequence)
+        for _ in range(chance.choice([0, 0, 1, 5])):
+            engine.step()
+    engine.run([])
+    assert engine.scheduler.pool.in_use == 0
+    return sequences
+
+
+def random_requests(chance):
+    stem = [chance.randrange(SMALL.vocab) for _ in range(560)]  # past two of attention's spans
+    for _ in range(7):
+        shared = stem[: chance.choice([0, 31, 64, 250, 500, 560])]
+        params = SamplingParams(
+            max_tokens=chance.randint(1, 70),
+            temperature=chance.choice([0, 0, 0.2, 1]),
+            top_k=chance.choice([0, 5]),
+            top_p=chance.choice([1, 0.9]),
+            seed=chance.getrandbits(63),
+            presence_penalty=chance.choice([0, 0, 0, 0.5]),
+            logprobs=chance.choice([None, 0, 3]),
+            score_prompt=len(shared) < 100 and chance.random() < 0.4,
+        )
+        yield shared + [chance.randrange(SMALL.vocab) for _ in range(chance.randint(1, 12))], params
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "fp6", "bf16"])
+@pytest.mark.parametrize("isa", ISAS)
+def test_any_load_gives_the_plain_answer(isa, format):
+    chance = random.Random(f"{isa} {format}")
+    plain = Engine(small_runner(format, isa, threads=1, rows=1024), prefix_cache=False, speculate=False)
+    seen = Counter()
+    for rounds in range(40):
+        if rounds >= 2 and all(seen[event] for event in ("cached", "preempted", "accepted", "rejected")):
+            return
+        requests = list(random_requests(chance))
+        expected = alone(plain, requests)
+        rows = chance.choice([9, 33, 150, 512])
+        runner = small_runner(
+            format, isa, chance.randint(1, 4), blocks=chance.choice([21, 22, 256]), rows=rows, logit_rows=9, sequences=8
+        )
+        engine = Engine(runner)
+        for _ in ("cold", "warm"):
+            sequences = in_a_crowd(engine, requests, chance)
+            assert list(map(answer, sequences)) == expected
+            for costs in (sequence.costs for sequence in sequences):
+                seen.update(cached=costs.cached_tokens, preempted=costs.preemptions, accepted=costs.accepted)
+                seen.update(rejected=costs.drafted - costs.accepted)
+    pytest.fail(f"some kind of load never occurred: {seen}")
+
+
+def test_the_real_model_gives_the_plain_answer(real_engine):
+    passage = "The lighthouse keeper counted eleven ships before dawn, and wrote each name in a green book. " * 5
+    params = SamplingParams(max_tokens=40, temperature=0.8, top_p=0.95, seed=7, logprobs=2, ignore_eos=True)
+    requests = [
+        (passage, replace(params, temperature=0)),
+        (passage + "Nobody knew why, until", params),
+        ("Once upon a time", params),
+        ("def fibonacci(n):", replace(params, score_prompt=True)),
+    ]
+    expected = alone(Engine(real_engine.runner, real_engine.text, prefix_cache=False, speculate=False), requests)
+    tight = Engine.load(Settings(device="cpu", threads=3, kv_cache_mb=6))
+    costs = []
+    for seed in range(2):
+        sequences = in_a_crowd(tight, requests, random.Random(seed))
+        assert list(map(answer, sequences)) == expected
+        costs += [sequence.costs for sequence in sequences]
+    assert all(any(getattr(each, event) for each in costs) for event in ("cached_tokens", "preemptions", "accepted"))
