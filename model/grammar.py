@@ -14,6 +14,7 @@ from llamita.model.text import TextFormat
 
 # With free whitespace, a tiny model can spend its whole budget on newlines.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
 
 
 class Grammar:
@@ -70,14 +71,16 @@ class _Vocabulary:
 
     def __init__(self, text: TextFormat, vocab: int) -> None:
         self._tokenizer = text.tokenizer
+        self._lead_tokens = len(text.tokenizer.encode(LEAD, add_special_tokens=False))
         self.eos_token_id = text.end_tokens[0]
         self.bos_token_id = None
         self.tokens = [text.tokenizer.piece(token) for token in range(vocab)]
         self.special_token_ids = sorted(token for token in {*text.tokenizer.special, *text.end_tokens} if token < vocab)
 
     def __call__(self, text: str) -> list[int]:
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        if self._tokenizer.special.isdisjoint(tokens):
+        """Tokens that spell exactly this, in the middle of a reply."""
+        tokens = self._tokenizer.encode(LEAD + text, add_special_tokens=False)[self._lead_tokens :]
+        if self._tokenizer.special.isdisjoint(tokens) and b"".join(map(self._tokenizer.piece, tokens)) == text.encode():
             return tokens
-        # A schema's "<|im_end|>" is text. As the token, it would end the reply in the middle of a string.
+        # A schema's "<|im_end|>" is text: as the token, it would end the reply. Normalizers must not change it either.
         return [self.tokens.index(bytes([byte])) for byte in text.encode()]

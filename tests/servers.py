@@ -48,7 +48,8 @@ def serving(command=(*LLAMITA, "serve"), **settings):
 
         try:
             url = wait_until(address, 300)[1]
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+            headers = {"authorization": f"Bearer {settings['api_key']}".encode()} if "api_key" in settings else {}
+            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
                 http.get("/health")
                 yield Server(url, process, log, http)
         finally:

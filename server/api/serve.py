@@ -67,6 +67,7 @@ def serve(engine: "Engine", settings: Settings, listener: socket.socket) -> None
         app,
         log_config=None,
         access_log=False,
+        http="h11",  # httptools has no bound on headers, and drops the body of a request that offers HTTP/2
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never reuse a closing one
         timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,

@@ -1,0 +1,185 @@
+"""Bad input, limits and guards."""
+
+import http.client
+import json
+import socket
+import subprocess
+from contextlib import suppress
+
+import httpx
+import pytest
+from servers import LLAMITA, environment
+
+from api.calls import CHAT, HELLO, TEXT, complete, error_of, post, raw_request, say
+
+MAX_BODY = 4 << 20
+BAD_FIELDS = {
+    "logit_bias": [{"49152": 1}, {"x": 1}, {"-1": 1}, {"²": 1}, {"9" * 5000: 1}, {"5": 101}, {"5": "1"}, [[5, 1]]],
+    "stop_token_ids": [[49152], [-1], [2**70], [1.5], 5, [1] * 257],
+    "temperature": [-0.1, 1e39, 10**400, float("nan"), float("inf"), "0.5", True],
+    "top_p": [-0.1, 1.1, float("nan")],
+    "top_k": [-2, 2**31 + 1, 1.5],
+    "min_p": [-0.1, 2],
+    "seed": [2**64, -(2**63) - 1, "a"],
+    "n": [0, -1, 257, 10**30],
+    "max_tokens": [-1, 2**63, 1.5, "5"],
+    "max_completion_tokens": [-1, 2**63],
+    "min_tokens": [-1, 3],
+    "presence_penalty": [2.1, -2.1],
+    "frequency_penalty": [2.1, float("-inf")],
+    "repetition_penalty": [0, -1, 1e-300],
+    "stop": [5, [5], ["a"] * 257, "a" * 1025],
+    "cache_salt": [5, "a" * 1025],
+    "stream_options": [True, {"include_usage": "yes"}],
+    "response_format": ["json", {}, {"type": "xml"}],
+    "tools": [[{"type": "function", "function": {"name": "look"}}]],
+    "tool_choice": ["required"],
+    "best_of": [2],
+    "suffix": ["end"],
+    "guided_regex": ["a+"],
+    "model": [5],
+}
+BAD_TEXT = {
+    "prompt": ["", [], [[]], [""], ["a", ""], [49152], [-1], [[5], [2**64]], [5, "a"], [True], {}, 5, None],
+    "logprobs": [21, -1],
+    "n": [0],
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+BAD_CHAT = {
+    "messages": [
+        [],
+        "Hello",
+        [None],
+        [{"role": "user"}],
+        [{"role": "king", "content": "a"}],
+        [{"role": "user", "content": 5}],
+        [{"role": "user", "content": [IMAGE]}],
+        [{"role": "tool", "content": "a", "tool_call_id": "1"}],
+        HELLO * 4097,
+    ],
+    "top_logprobs": [21, -1, 2],  # the last lacks `logprobs`
+}
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "values"),
+    [
+        pytest.param(given, name, values, id=f"{next(iter(given))}-{name}")
+        for given, own in (({"prompt": "A"}, BAD_TEXT), ({"messages": HELLO}, BAD_CHAT))
+        for name, values in (BAD_FIELDS | own).items()
+    ],
+)
+def test_a_bad_value_gets_a_400_that_names_its_field(server, given, name, values):
+    for value in values:
+        for stream in (False, True):
+            error = error_of(post(server, **given | {"max_tokens": 2, "stream": stream, name: value}))
+            assert error["param"] == name, error
+            assert name in error["message"] or name == "messages"
+
+
+@pytest.mark.parametrize("path", [TEXT, CHAT, "/tokenize", "/detokenize"])
+def test_a_body_that_is_not_a_request_gets_a_400(server, path):
+    nested = b'{"prompt": "A", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+    broken = b"", b"{", b"null", b"[]", b"{}", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', "{}".encode("utf-16")
+    for content in (*broken, nested, b'{"n": ' + b"9" * 100_000 + b"}"):
+        error_of(server.http.post(path, content=content))
+
+
+def test_bad_tokens_cannot_be_detokenized(server):
+    for token in (-1, 49152, 2**64):
+        assert error_of(server.http.post("/detokenize", json={"tokens": [token]}))["param"] == "tokens"
+
+
+def test_wrong_paths_and_methods_get_error_objects(server):
+    for path in ("/v1/embeddings", "/v1/models/other", "/stats/requests/absent", "/v1/models/%ff%00"):
+        error_of(server.http.get(path), 404)
+    error_of(server.http.get(CHAT), 405)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "sizes"),
+    [
+        ({"prompt": " cat" * 9000}, ["9000"]),
+        ({"prompt": [[5], [5] * 9000]}, ["9000"]),
+        ({"prompt": [5] * 8000, "max_tokens": 193}, ["8000", "193"]),
+        ({"messages": [{"role": "user", "content": " cat" * 9000}]}, ["9030"]),
+        ({"prompt": "cat " * 1_000_000}, ["4000000"]),
+    ],
+)
+def test_an_overflow_is_refused_with_both_sizes(server, body, sizes, stream):
+    error = error_of(post(server, stream=stream, **body))
+    assert error["code"] == "context_length_exceeded"
+    assert all(words in error["message"] for words in ("maximum context length is 8192", *sizes)), error
+
+
+def test_what_could_never_run_is_refused_and_not_left_waiting(tiny):
+    assert "LLAMITA_KV_CACHE_MB" in error_of(post(tiny, prompt=[5] * 4090, max_tokens=7))["message"]
+    assert "LLAMITA_MAX_QUEUE" in error_of(post(tiny, prompt="A", n=5))["message"]
+
+
+def test_a_reply_that_would_be_too_large_is_refused(server):
+    assert "258" in error_of(post(server, prompt=["A", "B"], n=129))["message"]
+    assert error_of(post(server, messages=HELLO, n=100, logprobs=True, top_logprobs=20))["param"] == "logprobs"
+    assert "4096" in error_of(post(server, prompt="A", logit_bias=dict.fromkeys(range(4097), 1)))["message"]
+
+
+def test_requests_at_the_limits_are_served(server):
+    stops = [f"{number:03}" + "a" * 1021 for number in range(256)]
+    bias = dict.fromkeys(range(4096), -100) | {2644: 100}
+    assert say(server, prompt="A", max_tokens=1, stop=stops, logit_bias=bias, cache_salt="a" * 1024) == " cat"
+    assert len(complete(server, prompt="A", n=256, max_tokens=1)["choices"]) == 256
+    padded = json.dumps({"prompt": "A", "max_tokens": 1}).ljust(MAX_BODY)
+    assert server.http.post(TEXT, content=padded).status_code == 200
+
+
+def test_a_large_body_is_refused_before_it_is_read(tiny):
+    with raw_request(tiny, {"prompt": "A"}, declared_length=1 << 40) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    undeclared = iter([b" " * MAX_BODY, b"{}"])
+    assert str(MAX_BODY) in error_of(tiny.http.post(TEXT, content=undeclared), 413)["message"]
+
+
+def test_endless_headers_are_cut_off(tiny):
+    url, status = httpx.URL(tiny.url), None
+    connection = http.client.HTTPConnection(url.host, url.port, timeout=60)
+    with suppress(ConnectionError):
+        connection.request("GET", "/health", headers={"padding": "a" * MAX_BODY})
+        status = connection.getresponse().status
+    connection.close()
+    assert status in (None, 400, 431)
+    assert tiny.http.get("/health").status_code == 200
+
+
+def test_the_api_key_guards_all_but_health_and_the_page(tiny):
+    paths = {*tiny.http.get("/openapi.json").json()["paths"], "/openapi.json", "/absent", "/health/../stats"}
+    with httpx.Client(base_url=tiny.url, trust_env=False) as stranger:
+        assert stranger.get("/health").status_code == stranger.get("/").status_code == 200
+        for path in paths - {"/health"}:
+            for method in ("GET", "POST"):
+                assert error_of(stranger.request(method, path), 401)["code"] == "invalid_api_key"
+        for wrong in ("Bearer sesam", "Bearer sesame2", "Bearer", "sesame", "Basic sesame", "Bearer sésame"):
+            error_of(stranger.get("/stats", headers={"authorization": wrong.encode()}), 401)
+        assert stranger.get("/stats", headers={"authorization": "bearer sesame"}).status_code == 200
+
+
+def test_cors_is_only_for_the_origins_that_are_set(server, tiny):
+    def allowed(running, origin):
+        asks = {"origin": origin, "access-control-request-method": "POST"}
+        return httpx.options(running.url + CHAT, headers=asks, trust_env=False).headers.get(
+            "access-control-allow-origin"
+        )
+
+    assert allowed(tiny, "http://localhost:3000") == "http://localhost:3000"
+    assert allowed(tiny, "http://localhost:3001") is None
+    assert allowed(server, "http://localhost:3000") is None
+
+
+def test_it_listens_on_loopback_and_a_busy_port_gives_one_message(server):
+    assert httpx.URL(server.url).host == "127.0.0.1"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        settings = environment(port=taken.getsockname()[1])
+        result = subprocess.run([*LLAMITA, "serve"], env=settings, capture_output=True, text=True, timeout=120)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode != 0
+    assert "LLAMITA_PORT" in message

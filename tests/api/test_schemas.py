@@ -1,0 +1,103 @@
+"""`response_format`: a reply that stops fits the schema, and a schema that cannot be enforced is refused."""
+
+import json
+import socket
+from typing import Annotated, Literal
+
+import jsonschema_rs
+import pytest
+from pydantic import BaseModel, Field
+
+from api.calls import CAT, HELLO, both_ways, complete, error_of, post, say
+
+
+def following(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+class Cat(BaseModel, extra="forbid"):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel, extra="forbid"):
+    kind: Literal["dog"]
+    good: bool
+
+
+class Owner(BaseModel, extra="forbid"):
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+
+
+SCHEMAS = {
+    "label": {"enum": ["the work", " spaced", "naïve 🦙"]},
+    "record": record(name={"type": "string", "maxLength": 4}, age={"type": "integer", "minimum": 7, "maximum": 99}),
+    "list": {"type": "array", "items": {"type": ["boolean", "null"]}, "minItems": 2, "maxItems": 3},
+    "pattern": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{2}$"},
+    "date": {"type": "string", "format": "date"},
+    "special tokens as text": {"const": "a</s>b<|im_end|>c"},
+    "tagged union": Owner.model_json_schema(),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_even_random_weights_follow_a_schema(tiny, name):
+    choices, _ = both_ways(tiny, messages=HELLO, n=4, seed=0, top_k=0, temperature=5, **following(SCHEMAS[name]))
+    for choice in choices:
+        assert choice["finish_reason"] == "stop"
+        jsonschema_rs.validate(SCHEMAS[name], json.loads(choice["text"]), validate_formats=True)
+
+
+@pytest.mark.parametrize(
+    "options", [CAT, {"ignore_eos": True}, {"min_tokens": 40}, {"logit_bias": {2: 100}}, {"logit_bias": {2: -100}}]
+)
+def test_other_options_cannot_break_a_schema(server, options):
+    reply = say(server, prompt="A", max_tokens=40, **following({"const": "a<|im_end|>"}), **options)
+    assert json.loads(reply) == "a<|im_end|>"
+
+
+def test_json_object_gives_an_object(server):
+    closes = {"logit_bias": dict.fromkeys(server.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"], 100)}
+    assert json.loads(say(server, messages=HELLO, response_format={"type": "json_object"}, **closes)) == {}
+
+
+def test_a_reply_cut_short_says_so(tiny):
+    reply = complete(tiny, messages=HELLO, max_tokens=2, **following(SCHEMAS["record"]))
+    assert reply["choices"][0]["finish_reason"] == "length"
+
+
+CHAIN = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(3400)} | {"d3400": {"type": "null"}}
+BAD_SCHEMAS = {
+    "unknown type": {"type": "nonsense"},
+    "bad pattern": {"type": "string", "pattern": "("},
+    "missing reference": {"$ref": "#/$defs/absent"},
+    "endless reference": {"$ref": "#"},
+    "endless nesting": record(inner={"$ref": "#"}),
+    "unsatisfiable": {"type": "integer", "minimum": 2, "maximum": 1},
+    "unenforceable keyword": {"type": "array", "uniqueItems": True},
+    "asks for leniency": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+    "overflows the compiler's stack": {"$defs": CHAIN, "allOf": [{"$ref": "#/$defs/d0"}, {"type": "null"}]},
+    "too large": {"enum": [str(number) for number in range(30000)]},
+    "not an object": "a string",
+    "absent": None,
+}
+
+
+@pytest.mark.parametrize("name", BAD_SCHEMAS)
+def test_a_schema_that_cannot_be_enforced_is_refused(tiny, name):
+    for stream in (False, True):
+        error = error_of(post(tiny, messages=HELLO, stream=stream, **following(BAD_SCHEMAS[name])))
+        assert error["param"] == "response_format"
+
+
+def test_references_are_never_fetched(tiny, tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "null"}')
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        for target in (f"http://127.0.0.1:{mock.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
+            assert error_of(post(tiny, messages=HELLO, **following({"$ref": target})))["param"] == "response_format"
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
