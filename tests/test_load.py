@@ -185,6 +185,16 @@ def test_a_connection_is_kept_between_requests(load, other):
     assert (load(other.url, "--requests 3")[1]["output_tokens"], len(ports)) == (6, 1)
 
 
+def test_a_kept_connection_that_closes_unanswered_is_no_failure(load, other):
+    def script(http):  # as llama-server does after a stream
+        http.wfile.write(CHUNKED_HEAD + chunk(TOKEN + END) + chunk(b""))
+        http.rfile.read(1)
+
+    other.script = script
+    status, report = load(other.url, "--requests 3")
+    assert (status, report["completed"], report["client"]["resent"], len(other.bodies)) == (0, 3, 2, 3)
+
+
 def test_a_closed_port_is_named(load):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -348,8 +358,9 @@ def test_prompt_files(tmp_path, name, text, prompts):
         ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
         ("a.txt", "Hi".encode("utf-16-le"), "save it as UTF-8"),
         ("a.csv", b"id,prompt\n1,Hi", "is a table"),
-        ("a.jsonl", b'"a"\n\n{"prompt": "b', "line 3: not valid JSON"),
-        ("a.jsonl", b'"a"\n{"title": "b"}', r"line 2: no prompt among the keys \['title'\]"),
+        ("a.jsonl", b'"a"\n\n{"prompt": "b', "not valid JSON: Unterminated string starting at: line 3"),
+        ("a.jsonl", b'"a"\n{"id": 2, "prompt": null}', r"line 2: no prompt among the keys with a value, \['id'\]"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a message has no content"),
         ("a.jsonl", b'{"prompt": ""}', 'line 1: "" is not a prompt'),
         ("a.json", b'["a", 7]', "item 2 of the list at line 1: 7 is not a prompt"),
     ],

@@ -52,8 +52,10 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise LlamitaError(f"{path}, line {line}: not valid JSON: {error}") from None
+        except json.JSONDecodeError as error:
+            raise LlamitaError(f"{path} is not valid JSON: {error}") from None
+        except (ValueError, RecursionError) as error:  # too long a number, or too deep a nesting
+            raise LlamitaError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list) and not _is_list_prompt(value):
             yield from ((f"item {index} of the list at line {line}", item) for index, item in enumerate(value, 1))
         else:
@@ -82,7 +84,7 @@ def _prompt_of(record: Any) -> Prompt:
             case _ if key := next((key for key in PROMPT_KEYS if key in fields), None):
                 record = fields[key]
             case _:
-                raise ValueError(f"no prompt among the keys {list(record)}: use one of {', '.join(PROMPT_KEYS)}")
+                raise ValueError(f"no prompt among the keys with a value, {list(fields)}: use {', '.join(PROMPT_KEYS)}")
 
     if isinstance(record, str) and record.strip():
         return record
@@ -93,4 +95,6 @@ def _prompt_of(record: Any) -> Prompt:
         record = record[:-1]
     if not record:
         raise ValueError("all the messages are the assistant's")
+    if any(isinstance(each, dict) and each["role"] != "assistant" and not each.get("content") for each in record):
+        raise ValueError("a message has no content")
     return list(record)

@@ -24,6 +24,7 @@ class Reply:
     planned: float  # every latency counts from here
     sent: float
     ended: float = 0.0
+    resent: bool = False
     token_times: list[float] = field(default_factory=list)
     figures: Json = field(default_factory=dict)  # the server's usage, timings, memory and backends
     failure: Failure | None = None
@@ -48,6 +49,7 @@ async def send(target: Target, body: Json, planned: float | None = None) -> Repl
 async def _exchange(target: Target, body: Json, reply: Reply) -> None:
     url = target.chat_url if "messages" in body else target.completions_url
     async with target.client.stream("POST", url, content=json.dumps(body)) as response:
+        reply.resent = response.extensions.get("resent", False)
         if not response.is_success:
             await response.aread()
             raise Failure(f"http_{response.status_code}", error_message(response))

@@ -54,6 +54,7 @@ def summarize(measurements: list[Measurement]) -> Json:
         "server": _server_figures(done),
         "client": {
             "cpu_share": round(sum(each.cpu_seconds for each in measurements) / seconds, 4),
+            "resent": sum(reply.resent for reply in replies),
             "send_lag_ms": spread(1000 * (reply.sent - reply.planned) for reply in replies),
         },
     }

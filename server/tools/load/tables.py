@@ -41,6 +41,8 @@ def print_tables(report: Json) -> None:
     notes = list(dict.fromkeys(note for run in runs for note in run["notes"]))
     if report["server"] and (accepted := report["server"]["accepted_tokens"]):
         notes.append(f"{accepted:,} of {report['output_tokens']:,} output tokens came from speculative drafts.")
+    if resent := report["client"]["resent"]:
+        notes.append(f"{resent:,} of the requests met a kept connection that was closing, and went again on a new one.")
     notes.append(f"This client used at most {max(run['client']['cpu_share'] for run in runs):.1%} of a core.")
     for note in notes:
         print(f"- {note}")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import httptools
 import httpx
@@ -17,11 +18,42 @@ class Transport(httpx.AsyncBaseTransport):
         self._idle: list[Connection] = []
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        kept = self._take_idle()
+        if kept:
+            # llama-server closes a connection that it offered to keep, often just as the next request goes out.
+            with suppress(httpx.ReadError):
+                return await self._exchange(kept, request)
+        response = await self._exchange(await self._connect(request.url), request)
+        response.extensions["resent"] = bool(kept)
+        return response
+
+    async def aclose(self) -> None:
+        for _, writer in self._idle:
+            writer.transport.abort()
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            reader, writer = self._idle.pop()
+            if not reader.at_eof() and not writer.is_closing():
+                return reader, writer
+            writer.transport.abort()
+        return None
+
+    async def _connect(self, url: httpx.URL) -> Connection:
+        tls = self._tls if url.scheme == "https" else None
+        try:
+            return await asyncio.open_connection(url.raw_host.decode(), url.port or (443 if tls else 80), ssl=tls)
+        except (OSError, UnicodeError) as error:
+            raise httpx.ConnectError(_reason(error)) from error
+
+    async def _exchange(self, connection: Connection, request: httpx.Request) -> httpx.Response:
+        """Returns when the response's headers are in."""
         lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
         lines += (b"%s: %s" % header for header in request.headers.raw)
-        reader, writer = await self._connect(request.url)
-        writer.write(b"\r\n".join((*lines, b"", request.content)))
-        incoming = _Incoming((reader, writer), self._idle)
+        _, writer = connection
+        if not writer.is_closing():  # else the read says why
+            writer.write(b"\r\n".join((*lines, b"", request.content)))
+        incoming = _Incoming(connection, self._idle)
         try:
             while incoming.status < 200:
                 await incoming.read()
@@ -29,22 +61,6 @@ class Transport(httpx.AsyncBaseTransport):
             await incoming.aclose()
             raise
         return httpx.Response(incoming.status, headers=incoming.headers, stream=incoming)
-
-    async def aclose(self) -> None:
-        for _, writer in self._idle:
-            writer.transport.abort()
-
-    async def _connect(self, url: httpx.URL) -> Connection:
-        while self._idle:
-            reader, writer = self._idle.pop()
-            if not reader.at_eof() and not writer.is_closing():
-                return reader, writer
-            writer.close()
-        tls = self._tls if url.scheme == "https" else None
-        try:
-            return await asyncio.open_connection(url.raw_host.decode(), url.port or (443 if tls else 80), ssl=tls)
-        except (OSError, UnicodeError) as error:
-            raise httpx.ConnectError(_reason(error)) from error
 
 
 class _Incoming(httpx.AsyncByteStream):
