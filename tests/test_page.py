@@ -101,7 +101,7 @@ def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
     id = server.http.post("/v1/completions", json={"prompt": [5] * 7, "max_tokens": 3, **CAT}).json()["id"]
     row = page.locator(f"#recent tr[data-id='{id}']")
     row.get_by_role("button").press("Enter")
-    assert row.locator("td").all_inner_texts()[1:3] == ["7", "3"]
+    assert row.locator("td").all_text_contents()[1:3] == ["7", "3"]
     expect(page.locator("#request-id")).to_have_text(id)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
