@@ -1,6 +1,7 @@
 """Which backend runs each op at each length: the user's rule, or else the tuned table, or else the device's default."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Rule:
     def parse(cls, kind: str, text: str) -> "Rule":
         parts = [[word.strip() for word in part.split(":")] for part in text.lower().split(",")]
         names = tuple(part[0] for part in parts)
-        limits = tuple(int(part[1]) for part in parts if len(part) == 2 and part[1].isdecimal())
+        limits = tuple(int(part[1]) for part in parts if len(part) == 2 and re.fullmatch(r"\d{1,18}", part[1]))
         if unknown := [name for name in names if name not in BACKENDS[kind]]:
             problem = f"there is no backend {unknown[0]!r}"
         elif len(parts[-1]) > 1:

@@ -103,4 +103,4 @@ def _setups(args: argparse.Namespace, settings: Settings, device: Device) -> lis
         if linear.lower() != "auto":
             Rule.parse("linear", linear)  # the baselines' names are not backends
     baselines = [Setup(eager_format(device), *pair) for pair in (("naive", "unfused"), ("sdpa", "fused"))]
-    return baselines * args.fusion + [Setup(*each) for each in product(formats, attentions, linears)]
+    return (baselines if args.fusion else []) + [Setup(*each) for each in product(formats, attentions, linears)]

@@ -41,8 +41,8 @@ class Profiler:
             sums: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
             for step in steps:
                 clock = self._step(job, phase, step, clock, sums)
-            rows = [{"op": op, "backend": backend, **figures} for (op, backend), figures in sums.items()]
-            tables[phase] = sorted(rows, key=lambda row: row["nanoseconds"], reverse=True)
+            ranked = sorted(sums.items(), key=lambda item: item[1]["nanoseconds"], reverse=True)
+            tables[phase] = [{"op": op, "backend": backend, **figures} for (op, backend), figures in ranked]
         return tables
 
     def save(self, tables: str) -> None:

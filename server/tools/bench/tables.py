@@ -55,7 +55,8 @@ def op_tables(result: Result, ceilings: Ceilings) -> str:
         steps = result["output_tokens"] if phase == "decode" else 1
         sums = {name: sum(op[name] for op in ops) for name in ("calls", "nanoseconds", "bytes", "flops")}
         rows = []
-        for op in (*ops, {"op": "total", "backend": "", **sums}):
+        total: Result = {"op": "total", "backend": "", **sums}
+        for op in (*ops, total):
             seconds = max(op["nanoseconds"], 1) / 1e9
             moved, computed = op["bytes"] / seconds, op["flops"] / seconds
             row = [op["op"], op["backend"], f"{round(op['calls'] / steps, 1):g}", f"{seconds / steps * 1e3:,.3f}"]

@@ -22,6 +22,7 @@ class Check(NamedTuple):
 
 def check(selection: Selection, op: Linear | Attention, candidates: Sequence[Choice]) -> dict[Choice, Check]:
     """On the rows that are live in the batch now."""
+    exact: Linear | Attention
     if isinstance(op, Linear):
         op.x.normal_()
         rows, exact, reference = int(op.live.host[0]), op, Choice("reference")

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     table.save(choices)
 
     ratios = {kind: backend_ratios(findings.values(), kind) for kind in ("linear", "attention")}
-    rules = {kind: rule for kind in ratios if (rule := faster_rule(ratios[kind], selection.rules[kind].names[0]))}
+    rules = {kind: found for kind in ratios if (found := faster_rule(ratios[kind], selection.rules[kind].names[0]))}
     if args.json:
         output.print_json(
             {

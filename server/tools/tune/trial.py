@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 WINS = 0.97  # of the default's time
 HOPELESS = 2  # times the default's, after which a candidate is not timed again
+SHORT_SECONDS = 0.05  # steps this short are noisy and cheap, so they get more rounds
 ATTENTION_SCORES = 1 << 18  # query rows times keys in a round; as many layers are timed as it takes
 
 
@@ -67,11 +68,12 @@ class Trial:
                 log.warning("%s, and is left out", problem)
         for step in self.case.steps if self.findings else ():
             self._time(step)
-        winners = {key: choice for key, finding in self.findings.items() if (choice := self._winner(finding))}
+        winners = {key: best for key, finding in self.findings.items() if (best := self._winner(finding))}
         if winners:  # the best of many noisy timings flatters itself, so it must win again, on new ones
-            ratio = max(self._step_ratio(step, winners) for step in self.case.steps)
+            ratios = [self._step_ratios(step, winners) for step in self.case.steps]
             for key, choice in winners.items():
-                self.findings[key].chosen, self.findings[key].step_ratio = choice if ratio < 1 else None, ratio
+                self.findings[key].step_ratio = max(map(median, ratios))
+                self.findings[key].chosen = choice if all(map(beyond_chance, ratios)) else None
         return self.findings
 
     def _load(self, step: Step) -> list[Op]:
@@ -127,6 +129,8 @@ class Trial:
                     for key in offers[choice]
                 ):
                     del plans[choice]
+            if len(plans) == 1:
+                break
         for choice, keys in offers.items():
             for key in keys:
                 ratios = [own[key] / base[key] for own, base in zip(rounds[choice], rounds[default], strict=False)]
@@ -143,19 +147,30 @@ class Trial:
         ]
         return min((choice for choice in allowed if finding.ratio(choice) < WINS), key=finding.ratio, default=None)
 
-    def _step_ratio(self, step: Step, winners: Mapping[str, Choice]) -> float:
+    def _step_ratios(self, step: Step, winners: Mapping[str, Choice]) -> list[float]:
         """Whole plans, as the server runs them: on a GPU, one op that cannot be captured costs the step its graph."""
         ops, device = self._load(step), self.runner.device
-        plans = self._plan(ops, {}), self._plan(ops, winners)
-        seconds: tuple[list[float], list[float]] = [], []
-        for turn in range(self.rounds + 1):
-            for side in (turn % 2, 1 - turn % 2):
-                device.synchronize()
-                start = time.perf_counter()
-                plans[side].run()
-                device.synchronize()
-                seconds[side].append(time.perf_counter() - start)
-        return median([tuned / default for default, tuned in zip(*seconds, strict=True)][1:])  # the first warms up
+        default, tuned = self._plan(ops, {}), self._plan(ops, winners)
+
+        def seconds(plan: Plan) -> float:
+            start = time.perf_counter()
+            plan.run()
+            device.synchronize()
+            return time.perf_counter() - start
+
+        for _ in range(2):  # the first may compile and record
+            pair = seconds(default) + seconds(tuned)
+        ratios = []
+        for turn in range(self.rounds * (6 if pair < SHORT_SECONDS else 1)):
+            spent = {plan: seconds(plan) for plan in (default, tuned)[:: -1 if turn % 2 else 1]}
+            ratios.append(spent[tuned] / spent[default])
+        return ratios
+
+
+def beyond_chance(ratios: Sequence[float]) -> bool:
+    """A sign test: two plans that are equally fast would pass about one time in twenty."""
+    wins, count = sum(ratio < 1 for ratio in ratios), len(ratios)
+    return bool(2 * wins - count >= 1.64 * count**0.5)
 
 
 def name_of(choice: Choice) -> str:
