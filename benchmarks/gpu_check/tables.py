@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from jobs import Entry
 
+LIBRARIES = {"bf16 cuBLAS", "torch._scaled_mm"}
 LINEAR_TARGET = 1.3  # times the faster library call, at 16 rows or fewer on the 1B shapes
 DECODE_TARGET = 1100  # tokens a second for one stream of Llama-3.2-1B
 
@@ -34,7 +35,11 @@ def render(report: Entry) -> str:
         _grid(decode, share),
         "## Targets, which are set for an H100",
     ]
-    small = [gain for case, gain in speedups.items() if "1b " in case and linear[case]["triton"]["rows"] <= 16]
+    small = [
+        gain
+        for case, gain in speedups.items()
+        if "1b " in case and linear[case]["triton"]["rows"] <= 16 and linear[case].keys() >= LIBRARIES
+    ]
     rate = decode.get("llama-3.2-1b", {}).get("llamita fp8", {}).get("tokens_per_second")
     parts += [
         _verdict("Worst linear speed-up at 16 rows or fewer on the 1B shapes", min(small, default=None), LINEAR_TARGET),
@@ -56,7 +61,7 @@ def _by_case(results: list[Entry], section: str) -> dict[str, dict[str, Entry]]:
 
 
 def _speedup(entries: dict[str, Entry]) -> float | None:
-    libraries = [entries[name]["us"] for name in ("bf16 cuBLAS", "torch._scaled_mm") if name in entries]
+    libraries = [entries[name]["us"] for name in LIBRARIES & entries.keys()]
     return min(libraries) / entries["triton"]["us"] if libraries and "triton" in entries else None
 
 

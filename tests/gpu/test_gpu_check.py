@@ -113,7 +113,8 @@ def test_the_table_judges_the_targets_and_shows_failures(script):
     decode = {"section": "decode", "case": "llama-3.2-1b", "contender": "llamita fp8"}
     results = [
         *linear(16, {"triton": 2, "bf16 cuBLAS": 8, "torch._scaled_mm": 3}),
-        *linear(4096, {"triton": 9, "bf16 cuBLAS": 3}),
+        *linear(4096, {"triton": 9, "bf16 cuBLAS": 3, "torch._scaled_mm": 3}),
+        *linear(1, {"triton": 2, "bf16 cuBLAS": 1}),  # not judged, since one library is missing
         {"section": "bandwidth", "bytes_per_second": 400},
         decode | {"tokens_per_second": 10, "bytes_per_token": 10},
         {"section": "attention", "contender": "cublaslt", "error": "out of time"},
