@@ -4,7 +4,9 @@ import json
 import secrets
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -28,36 +30,38 @@ def http(model_folder, tmp_path_factory):
     config["applications"][0]["runtime_env"]["env_vars"] |= {"LLAMITA_API_KEY": "secret", "LLAMITA_SPECULATE": "off"}
     file = tmp_path_factory.mktemp("ray") / CONFIG.name
     file.write_text(yaml.safe_dump(config))
-    head = ["--head", "--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats"]
+    head = ["--head", "--num-cpus=3", "--include-dashboard=false", "--disable-usage-stats"]
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     options = {"env": environment() | variables, "cwd": file.parent, "check": True}
     subprocess.run([BIN / "ray", "start", *head, f"--object-store-memory={100 << 20}"], timeout=300, **options)
     subprocess.run([BIN / "serve", "run", "--address=auto", "--non-blocking", file], timeout=300, **options)
     headers = {"authorization": "Bearer secret"}
-    with httpx.Client(base_url="http://127.0.0.1:8000", headers=headers, timeout=120, trust_env=False) as client:
-        stats_of_both(client)
+    with httpx.Client(base_url="http://127.0.0.1:8000", headers=headers, timeout=300, trust_env=False) as client:
+        replica_stats(client)
         yield client
 
 
-def stats_of_both(http):
+def replica_stats(http, count=2):
     """Each call reaches one replica, so it takes several."""
     seen = {}
 
     def ask():
         if (reply := http.get("/stats")).status_code == 200:
             seen[reply.headers["x-replica-id"]] = reply.json()
-        return len(seen) == 2
+        else:
+            time.sleep(0.5)  # Ray is still deploying, and needs the CPU
+        return len(seen) == count
 
     wait_until(ask, 300)
     return seen
 
 
 def total(http, group, name):
-    return sum(stats[group][name] for stats in stats_of_both(http).values())
+    return sum(stats[group][name] for stats in replica_stats(http).values())
 
 
 def test_each_replica_has_the_native_kernels_and_the_threads_of_its_cpus(http):
-    for stats in stats_of_both(http).values():
+    for stats in replica_stats(http).values():
         assert stats["device"]["threads"] == 1
         assert stats["selection"]["linear"] == [{"backend": "native", "up_to": None}]
 
@@ -76,12 +80,13 @@ def test_both_replicas_stream_and_count_their_own_requests(http):
         events = [json.loads(event) for event in events]
         assert ("".join(event["choices"][0]["text"] for event in events), done) == (" cat" * 8, "[DONE]")
         assert events[-1]["timings"]["predicted_n"] == 8
+        assert reply.headers.get_list("x-request-id")[0] == events[0]["id"]  # Ray's proxy adds a second
         return reply.headers["x-replica-id"]
 
-    before = stats_of_both(http)
+    before = replica_stats(http)
     with ThreadPoolExecutor(8) as pool:
         served = list(pool.map(stream, range(32)))
-    for replica, stats in stats_of_both(http).items():
+    for replica, stats in replica_stats(http).items():
         assert stats["requests"]["completed"] - before[replica]["requests"]["completed"] == served.count(replica) > 0
 
 
@@ -102,7 +107,7 @@ def test_a_hang_up_reaches_the_engine(http, stream):
 
 
 def test_service_goes_on_when_a_replica_is_killed_and_ray_replaces_it(http):
-    before = stats_of_both(http)
+    before = replica_stats(http)
     ours = psutil.Process().children(recursive=True)  # as process 1, this has adopted Ray's processes
     victim, _ = [each for each in ours if each.status() != "zombie" and "ServeReplica" in " ".join(each.cmdline())]
     victim.kill()
@@ -110,4 +115,11 @@ def test_service_goes_on_when_a_replica_is_killed_and_ray_replaces_it(http):
     replies = [http.post("/v1/completions", json=CATS) for _ in range(20)]
     assert [reply.status_code for reply in replies] == [200] * 20
     assert {reply.json()["choices"][0]["text"] for reply in replies} == {" cat" * 8}
-    assert len(stats_of_both(http).keys() & before.keys()) == 1
+    assert len(replica_stats(http).keys() & before.keys()) == 1
+
+
+def test_load_adds_a_replica(http):
+    with ExitStack() as streams:
+        for _ in range(24):  # three times the config's target for one replica
+            streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}))
+        assert len(replica_stats(http, 3)) == 3
