@@ -26,7 +26,8 @@ STREAMED = pytest.mark.parametrize("stream", [False, True], ids=["whole", "strea
 
 
 def steps(server):
-    return sum(count for key, count in metrics(server).items() if key[:2] == ("llamita_steps_total", "attention"))
+    counts = metrics(server).items()
+    return sum(count for (name, *labels), count in counts if name == "llamita_steps_total" and "attention" in labels)
 
 
 def requests(server, state):
@@ -50,7 +51,7 @@ def test_a_hang_up_stops_the_work_within_two_steps(tiny, prompt, position, strea
         wait_until(lambda: requests(tiny, "cancelled") == cancelled + 1)
         before = steps(tiny)
     wait_until_idle(tiny)
-    assert steps(tiny) - before <= 2
+    assert 1 <= steps(tiny) - before <= 2
 
 
 @STREAMED

@@ -27,6 +27,7 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
         def call(case):
             if isinstance(case.body, dict):
                 case.body.pop("model", None)  # or nearly all would stop at the 404
+                case.body.setdefault("max_tokens", 4)  # or a chat would fill the context
             response = case.call(base_url=tiny.url, headers={"authorization": tiny.http.headers["authorization"]})
             case.validate_response(response, checks=[not_a_server_error])
             statuses.add(response.status_code)

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from transformers import AutoTokenizer
 
-from api.calls import CAT, HELLO, TEXT, both_ways, complete, post, say, stream, tokenize
+from api.calls import CAT, HELLO, TEXT, both_ways, complete, say, stream, tokenize
 
 END = 2  # SmolLM2's <|im_end|>
 INPUTS = pytest.mark.parametrize("given", [{"prompt": "A"}, {"messages": HELLO}], ids=["text", "chat"])
@@ -146,17 +146,19 @@ def test_logprobs_come_from_the_unfiltered_distribution_in_both_layouts(server):
 
 
 @pytest.mark.parametrize(
-    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 0.7}, {"repetition_penalty": 100}], ids=str
+    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 1.5}, {"repetition_penalty": 100}], ids=str
 )
 def test_penalties_follow_their_formulas(server, penalty):
     """The logprobs are from before the penalty, so the greedy choice after it can be worked out from them."""
-    prompt = "no, no,"
-    (choice,), _ = both_ways(server, prompt=prompt, max_tokens=10, temperature=0, logprobs=20, **penalty)
-    tokens, tops = choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+    prompt = "Fruits: apples, pears"
+    (choice,), _ = both_ways(server, prompt=prompt, max_tokens=16, temperature=0, logprobs=20, echo=True, **penalty)
+    names, tops = choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+    start = len(tokenize(server, prompt))
+    tokens, tops = names[start:], tops[start:]
     assert tokens != [max(top, key=top.get) for top in tops]
     for index, top in enumerate(tops):
         if "repetition_penalty" in penalty:
-            scores = {token: top[token] for token in top if token not in ("no", ",", " no", *tokens[:index])}
+            scores = {token: top[token] for token in top if token not in names[: start + index]}
         else:
             once, each = penalty.get("presence_penalty", 0), penalty.get("frequency_penalty", 0)
             counts = {token: tokens[:index].count(token) for token in top}
@@ -228,5 +230,5 @@ def test_a_request_that_offers_http2_keeps_its_body(server):
 
 
 def test_a_request_can_fill_the_kv_pool_exactly(tiny):
-    reply = post(tiny, prompt=[5] * 4090, max_tokens=6, ignore_eos=True).json()
+    reply = complete(tiny, prompt=[5] * 4090, max_tokens=6, ignore_eos=True)
     assert reply["usage"]["total_tokens"] == 4096

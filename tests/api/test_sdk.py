@@ -31,6 +31,7 @@ def test_a_chat_is_answered_sensibly(client, model):
     assert reply._request_id == reply.id
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
 def test_replies_and_chunks_are_valid_by_the_sdks_own_types(server, model):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", _strict_response_validation=True) as strict:
         options = {"model": model, "messages": HELLO, "max_tokens": 2, "logprobs": True, "top_logprobs": 2, **CAT}

@@ -1,0 +1,141 @@
+"""Sends a running server thousands of mixed requests, a tenth of which hang up, and checks that it is none the worse.
+
+Each request is seeded, so its right answer is the one that it got alone, before the load, from a cold cache.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import sys
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+Json = dict[str, Any]
+
+DISTINCT_REQUESTS = 120
+MEMORY_SAMPLES = 50
+WARM_UP = 0.2  # of the run
+ALLOWED_GROWTH = 0.02  # of resident memory after warm-up
+PREAMBLE = "You answer in few words, and you are polite to everybody who asks, whatever it is that they want to know. "
+TOPICS = ("the sea", "a llama 🦙", "naïve cats", "日本語", "the number 42", "one, two, one, two, one")
+SCHEMA = {"type": "object", "properties": {"good": {"type": "boolean"}}, "required": ["good"]}
+
+
+def make_request(dice: random.Random) -> Json:
+    text = dice.choice(("", 2 * PREAMBLE)) + f"Tell me about {dice.choice(TOPICS)}."
+    form = dice.choice(
+        [
+            {"prompt": text},
+            {"prompt": [dice.choice(TOPICS), text]},
+            {"prompt": [dice.randrange(10, 300) for _ in range(dice.randint(1, 8))], "echo": True, "logprobs": 1},
+            {"messages": [{"role": "user", "content": text}]},
+            {"messages": [{"role": "user", "content": text}], "logprobs": True, "top_logprobs": 2},
+        ]
+    )
+    option = dice.choice(
+        [
+            {},
+            {"temperature": 0},
+            {"top_k": 40, "top_p": 0.9},
+            {"n": 2},
+            {"stop": [" the", "."]},
+            {"frequency_penalty": 1, "repetition_penalty": 1.2},
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}},
+        ]
+    )
+    return form | option | {"seed": dice.getrandbits(32), "max_tokens": dice.randint(1, 8)}
+
+
+async def ask(http: httpx.AsyncClient, body: Json) -> dict[int, list[Any]]:
+    """Each choice's text, logprobs and finish reason."""
+    response = await http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
+    lines = response.raise_for_status().text.splitlines()
+    answer: dict[int, list[Any]] = {}
+    for line in (line.removeprefix("data: ") for line in lines if line not in ("", "data: [DONE]")):
+        for choice in json.loads(line)["choices"]:
+            text, scores, _ = answer.get(choice["index"], ("", [], None))
+            text += (choice.get("message") or choice.get("delta") or {}).get("content", choice.get("text", ""))
+            logprobs = choice["logprobs"] or {}
+            scores += logprobs.get("content") or logprobs.get("token_logprobs") or []
+            answer[choice["index"]] = [text, scores, choice["finish_reason"]]
+    return answer
+
+
+async def soak(http: httpx.AsyncClient, count: int, clients: int) -> Json:
+    async def stats() -> Any:
+        return (await http.get("/stats")).raise_for_status().json()
+
+    dice = random.Random(0)
+    bodies = [make_request(dice) for _ in range(DISTINCT_REQUESTS)]
+    answers = [await ask(http, body | {"cache_salt": uuid.uuid4().hex}) for body in bodies]
+    before, started = await stats(), time.monotonic()
+    outcomes = Counter(right=0, wrong=0, failed=0, hung_up=0)
+    resident: list[int] = []
+    numbers = iter(range(count))
+
+    async def client() -> None:
+        for number in numbers:
+            which = dice.randrange(len(bodies))
+            body = bodies[which] | {"stream": dice.random() < 0.5}
+            try:
+                if number % 10 == 9:
+                    endless = body | {"max_tokens": 1000, "ignore_eos": True, "stop": None, "response_format": None}
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(ask(http, endless), dice.uniform(0.01, 0.5))
+                    outcomes["hung_up"] += 1
+                else:
+                    outcomes["right" if await ask(http, body) == answers[which] else "wrong"] += 1
+            except (httpx.HTTPError, KeyError) as error:  # a stream's error event has no choices
+                outcomes["failed"] += 1
+                print(f"request {number} failed: {error!r}", file=sys.stderr)
+            if number % max(count // MEMORY_SAMPLES, 1) == 0:
+                resident.append((await stats())["memory"]["process_bytes"])
+                print(f"{number}/{count} {dict(outcomes)} {resident[-1] / 1e6:.1f} MB", file=sys.stderr)
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    seconds = time.monotonic() - started
+    await asyncio.sleep(2)  # for the last hang-ups to be noticed
+    after = await stats()
+    warm = resident[int(len(resident) * WARM_UP) :]
+    span = max(len(warm) // 8, 1)
+    return {
+        "requests": count,
+        **outcomes,
+        "seconds": round(seconds),
+        "cancelled_by_server": after["requests"]["cancelled"] - before["requests"]["cancelled"],
+        "preemptions": after["kv"]["preemptions"] - before["kv"]["preemptions"],
+        "lost_blocks": after["kv"]["blocks_in_use"],
+        "resident_mb_after_warm_up": round(statistics.median(warm[:span]) / 1e6, 1),
+        "resident_mb_at_end": round(statistics.median(warm[-span:]) / 1e6, 1),
+    }
+
+
+async def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="a llamita server that nobody else is using")
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--clients", type=int, default=16)
+    args = parser.parse_args()
+    if min(args.requests, args.clients) < 1:
+        parser.error("--requests and --clients must be 1 or more")
+    try:
+        async with httpx.AsyncClient(base_url=args.url, timeout=300, trust_env=False) as http:
+            result = await soak(http, args.requests, args.clients)
+    except httpx.HTTPError as error:
+        print(f"soak: cannot use {args.url}: {error}", file=sys.stderr)
+        return 2
+    grew = result["resident_mb_at_end"] > result["resident_mb_after_warm_up"] * (1 + ALLOWED_GROWTH)
+    result["passed"] = not (result["wrong"] or result["failed"] or result["lost_blocks"] or grew)
+    print(json.dumps(result, indent=2))
+    return 0 if result["passed"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))
