@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKS := build/links/llamita
 
-.PHONY: install serve test lint clean package-check ray-check gpu-check gpu-compile
+.PHONY: install serve test lint clean package-check ray-check gpu-check gpu-compile sanitize arm-check peers
 
 install: .venv/installed
 
@@ -51,3 +51,34 @@ gpu-check: $(LINKS)
 # Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
 gpu-compile: install
 	$(BIN)/python tests/gpu/compile_kernels.py
+
+CSRC := kernels/cpu/csrc
+NATIVE_FLAGS := -std=c++20 -ffp-contract=off -pthread
+SANITIZED := build/sanitize/llamita
+
+# The native kernels' tests under ASan and UBSan, on a copy of the source with a library built by GCC.
+sanitize: install build/sanitized.so
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server $(SANITIZED)
+	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \
+		tests/test_backends.py tests/engine/test_same_answer.py
+
+build/sanitized.so: $(wildcard $(CSRC)/*)
+	mkdir -p build
+	g++ $(NATIVE_FLAGS) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC $(CSRC)/*.cpp -o $@
+
+# The portable kernels, built for aarch64 and tested under qemu. It needs g++-aarch64-linux-gnu and qemu-user.
+arm-check: install
+	mkdir -p build/arm
+	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static tests/arm/run_op.cpp $(CSRC)/portable.cpp $(CSRC)/pool.cpp -o build/arm/run_op
+	$(BIN)/pytest -p arm.under_qemu -k native-portable tests/test_backends.py
+
+# llama.cpp for benchmarks/speed, built for this machine and for AVX2 alone. Each takes about ten minutes.
+peers: build/peer/built build/peer-avx2/built
+
+build/peer-avx2/built: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
+build/%/built:
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(PEER_FLAGS)" $(@D)/bin/pip install --no-cache-dir 'llama-cpp-python[server]==0.3.38'
+	touch $@

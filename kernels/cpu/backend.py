@@ -52,40 +52,41 @@ class Native:
         return [name for name in LINEAR_CONFIGS if name.startswith("block" if len(op.x) > 48 else "ahead")]
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
-        kind, fields = _describe(op, config)
+        fields = describe(op, config)
         addresses = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
-        return self.pool.record(Args(kind=KINDS.index(kind), **addresses), op)
+        return self.pool.record(Args(**addresses), op)
 
 
-def _describe(op: Op, config: str | None) -> tuple[str, dict[str, Any]]:
+def describe(op: Op, config: str | None) -> dict[str, Any]:
+    """The op's fields of Args, with tensors where the pointers go."""
     fields: dict[str, Any]
     match op:
         case Embed(table, out, batch):
-            return "embed", _rows(out, batch.rows.device, out) | _weight(table) | {"index": batch.tokens.device}
+            return _rows("embed", out, batch.rows.device, out) | _weight(table) | {"index": batch.tokens.device}
         case Linear(_, x, weight, out, live, norm, epilogue):
             row_block, lookahead = LINEAR_CONFIGS[config] if config else (ROW_BLOCK, LOOKAHEAD)
             fields = {"epilogue": EPILOGUES.index(epilogue), "row_block": row_block, "lookahead": lookahead}
-            return "linear", _rows(x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
+            return _rows("linear", x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
         case RopeStore(qkv, rotation, cache, batch):
             fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
             heads = qkv.shape[1] - 2 * cache.kv_heads
-            return "rope_store", _rows(qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
+            return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
         case Attention(query, cache, out, batch, max_context):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}
             fields |= {"block_table": blocks, "table_stride": blocks.stride(0), "max_context": max_context}
-            return "attention", _rows(query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
+            return _rows("attention", query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
         case Gather(x, out, batch):
-            return "gather", _rows(x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
+            return _rows("gather", x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
         case Sample(logits, batch):
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
-            return "sample", _rows(logits, batch.logit_rows.device, logits) | fields
+            return _rows("sample", logits, batch.logit_rows.device, logits) | fields
 
 
-def _rows(x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
+def _rows(kind: str, x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
     assert x.dtype == out.dtype == torch.float32 and out.is_contiguous()
     shape = {"max_rows": out.shape[0], "inputs": x.shape[1], "outputs": out.shape[1], "x_stride": x.stride(0)}
-    return {"x": x, "out": out, "live": live, **shape}
+    return {"kind": KINDS.index(kind), "x": x, "out": out, "live": live, **shape}
 
 
 def _weight(weight: Weight) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""Decode against what the machine can read and multiply, measured in the same rounds."""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+
+from rounds import Row, alternate, row
+from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt, stream
+
+from llamita.kernels.ceilings import measure_ceilings
+from llamita.kernels.device import probe
+from llamita.kernels.selection import Selection
+from llamita.model.checkpoint import SHAPES, Checkpoint, RandomWeights
+from llamita.model.config import Config
+from llamita.model.folder import locate
+from llamita.model.runner import Capacity, Runner
+from llamita.server.engine import Engine, SamplingParams
+from llamita.server.engine.report import report
+from llamita.server.settings import Settings
+
+
+def one_stream(options: Namespace) -> Iterator[Row]:
+    for name in ("SmolLM2-135M", "SmolLM2-360M"):
+        model = f"HuggingFaceTB/{name}-Instruct"
+        with llamita(options.threads, model=model) as server:
+            config = Checkpoint(locate(model)).config
+            yield _bandwidth(options, name, config, lambda number: stream(server, 512, number, ignore_eos=True).decode)
+
+    config = SHAPES["tinyllama-1.1b"]
+    engine = Engine(Runner(RandomWeights(config), Selection(probe("cpu", options.threads), "fp8"), Capacity()))
+    engine.scheduler.speculate = False
+
+    def in_process(number: int) -> float:
+        sequence = engine.generate(list(range(512)), SamplingParams(seed=number, **SAMPLING))
+        return report([sequence], engine.runner)["timings"]["predicted_per_second"]
+
+    yield _bandwidth(options, "TinyLlama-1.1B's shape, in process", config, in_process)
+
+
+def sixteen_streams(options: Namespace) -> Iterator[Row]:
+    config, device = Checkpoint(locate(Settings.model)).config, probe("cpu", options.threads)
+    token_flops = 2 * _weights(config) + 4 * config.layers * config.heads * config.head_dim * (128 + OUTPUT_TOKENS / 2)
+
+    def decode(number: int) -> float:
+        """From the last stream's first token to the first stream's last, when all sixteen are decoding."""
+        prompts = [prompt(128, 16 * number + each) for each in range(16)]
+        body = {"prompt": prompts, "stream": True, "ignore_eos": True, **SAMPLING}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
+        times: list[list[float]] = [[] for _ in prompts]
+        for arrived, line in lines:
+            for choice in json.loads(line.removeprefix("data: "))["choices"]:
+                if not choice["finish_reason"]:
+                    times[choice["index"]].append(arrived)
+        start, stop = max(each[0] for each in times), min(each[-1] for each in times)
+        return sum(start < arrived <= stop for each in times for arrived in each) / (stop - start)
+
+    with llamita(options.threads) as server:
+        rates = alternate(options.rounds, decode, lambda _: measure_ceilings(device).flops_per_second / token_flops)
+    yield row("Decode of 16 streams after 128", "the compute ceiling", *rates)
+
+
+def _bandwidth(options: Namespace, name: str, config: Config, decode: Callable[[int], float]) -> Row:
+    device = probe("cpu", options.threads)
+    token_bytes = _weights(config) + 4 * config.layers * config.kv_heads * config.head_dim * (512 + OUTPUT_TOKENS / 2)
+    rates = alternate(options.rounds, decode, lambda _: measure_ceilings(device).bytes_per_second / token_bytes)
+    return row(f"Decode after 512, {name}", "the read bandwidth", *rates)
+
+
+def _weights(config: Config) -> int:
+    """Those that every token is multiplied by."""
+    layer = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate
+    return config.hidden * (config.layers * layer + config.vocab)
