@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import Any
 
 import llguidance
@@ -76,6 +77,7 @@ class _Vocabulary:
         self.bos_token_id = None
         self.tokens = [text.tokenizer.piece(token) for token in range(vocab)]
         self.special_token_ids = sorted(token for token in {*text.tokenizer.special, *text.end_tokens} if token < vocab)
+        self._byte_tokens = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, text: str) -> list[int]:
         """Tokens that spell exactly this, in the middle of a reply."""
@@ -83,4 +85,5 @@ class _Vocabulary:
         if self._tokenizer.special.isdisjoint(tokens) and b"".join(map(self._tokenizer.piece, tokens)) == text.encode():
             return tokens
         # A schema's "<|im_end|>" is text: as the token, it would end the reply. Normalizers must not change it either.
-        return [self.tokens.index(bytes([byte])) for byte in text.encode()]
+        # At a byte that has no token this stops short, and the matcher reports that nothing can follow.
+        return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, text.encode())]

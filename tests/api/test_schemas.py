@@ -93,6 +93,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny, name):
         assert error["param"] == "response_format"
 
 
+def test_a_schema_that_the_vocabulary_cannot_spell_is_refused(server):
+    error = error_of(post(server, prompt="A", **following({"const": "a\U00050000"})))  # SmolLM2 lacks the byte 0xf1
+    assert error["param"] == "response_format"
+    assert "Traceback" not in error["message"]
+
+
 def test_references_are_never_fetched(tiny, tmp_path):
     (tmp_path / "schema.json").write_text('{"type": "null"}')
     with socket.create_server(("127.0.0.1", 0)) as mock:
