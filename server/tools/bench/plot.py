@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from llamita.server.tools import plots
 from llamita.server.tools.bench.sweep import Result
-from llamita.server.tools.bench.tables import labels
+from llamita.server.tools.bench.tables import LABELS, labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,18 +72,23 @@ def draw_fusion(path: Path, title: str, results: Sequence[Result]) -> None:
 
 
 def _lines(panel: "Axes", results: Sequence[Result], title: str, value: Callable[[Result], float]) -> None:
-    """Against length, or against batch size if only that varies."""
+    """Against length, or against batch size if only that varies. A line is named by what sets it apart."""
     lengths, batches = ({result[name] for result in results} for name in ("length", "batch"))
     axis, sizes = ("batch", batches) if len(lengths) == 1 and len(batches) > 1 else ("length", lengths)
+    names = [[f"{name} {kind}" for name, kind in zip(labels(each), LABELS, strict=True)] for each in results]
+    if axis == "length":
+        names = [[*name, f"batch {each['batch']}"] for name, each in zip(names, results, strict=True)]
+    shared = set(names[0]).intersection(*names)
     lines: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for result in results:
-        batch = [f"batch {result['batch']}"] if axis == "length" and len(batches) > 1 else []
-        lines[", ".join(labels(result) + batch)].append((result[axis], value(result)))
+    for parts, result in zip(names, results, strict=True):
+        own = [part for part in parts if part not in shared] or parts
+        lines[", ".join(own)].append((result[axis], value(result)))
     for name, points in lines.items():
         panel.plot(*zip(*sorted(points), strict=True), label=name)
     panel.set_xscale("log", base=2)
     panel.set_xticks(sorted(sizes), [f"{size:,}" for size in sorted(sizes)])
     panel.minorticks_off()
+    panel.yaxis.set_major_formatter("{x:,g}")
     panel.set(title=title, xlabel="prompt tokens" if axis == "length" else "sequences")
 
 

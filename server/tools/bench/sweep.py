@@ -12,9 +12,9 @@ from llamita.kernels.device import Device
 from llamita.kernels.registry import Registry
 from llamita.kernels.selection import Selection
 from llamita.kernels.tuning import TuningTable
-from llamita.kernels.weights import Layout, WeightStore
+from llamita.kernels.weights import Layout
 from llamita.model.checkpoint import Source
-from llamita.model.parameters import Parameters, load_parameters
+from llamita.model.parameters import Parameters
 from llamita.model.runner import Runner
 from llamita.server.tools.bench.eager import EAGER, Eager
 from llamita.server.tools.bench.job import Job, Point
@@ -98,11 +98,10 @@ class Sweep:
         selection = copy.copy(self._selections[setup])
         selection.registry = Registry(self.device)
         key = setup.weights, frozenset(selection.layouts)
-        if key not in self._weights:
-            store = WeightStore(self.device, selection.layouts)
-            self._weights[key] = load_parameters(self.source, setup.weights, store)
         capacity = point.capacity(self.source.config, setup.weights)
-        return Job(Runner(self.source, selection, capacity, self._weights[key]), point)
+        runner = Runner(self.source, selection, capacity, self._weights.get(key))
+        self._weights[key] = runner.parameters
+        return Job(runner, point)
 
     def _least_bytes(self, setup: Setup, point: Point) -> float:
         """A CPU that runs out of memory kills the process, and every result with it, so the big parts are foreseen."""

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 WINS = 0.97  # of the default's time
 HOPELESS = 2  # times the default's, after which a candidate is not timed again
-SHORT_SECONDS = 0.05  # steps this short are noisy and cheap, so they get more rounds
+SHORT_SECONDS = 0.05  # shorter steps are noisy and cheap, so they get more rounds than longer ones
 ATTENTION_SCORES = 1 << 18  # query rows times keys in a round; as many layers are timed as it takes
 
 
@@ -129,7 +129,8 @@ class Trial:
                     for key in offers[choice]
                 ):
                     del plans[choice]
-            if len(plans) == 1:
+            is_long = sum(rounds[default][0].values()) > SHORT_SECONDS
+            if len(plans) == 1 or (is_long and turn + 1 >= self.rounds // 2):
                 break
         for choice, keys in offers.items():
             for key in keys:
@@ -158,12 +159,16 @@ class Trial:
             device.synchronize()
             return time.perf_counter() - start
 
-        for _ in range(2):  # the first may compile and record
-            pair = seconds(default) + seconds(tuned)
-        ratios = []
-        for turn in range(self.rounds * (6 if pair < SHORT_SECONDS else 1)):
+        if device.kind == "cuda":  # where the first run compiles and records
+            seconds(default)
+            seconds(tuned)
+        turns = self.rounds * (1 if seconds(default) > SHORT_SECONDS else 4)
+        ratios: list[float] = []
+        for turn in range(turns):
             spent = {plan: seconds(plan) for plan in (default, tuned)[:: -1 if turn % 2 else 1]}
             ratios.append(spent[tuned] / spent[default])
+            if not beyond_chance(ratios + [0.0] * (turns - len(ratios))):  # even if it won all the rest
+                break
         return ratios
 
 
