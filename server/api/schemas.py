@@ -78,7 +78,7 @@ class StreamOptions(Body):
 
 
 class JsonSchema(Body):
-    body: dict[str, Any] | None = Field(None, alias="schema")
+    body: dict[str, Any] | None = Field(default=None, alias="schema")
 
     @field_validator("body")
     @classmethod
