@@ -57,6 +57,7 @@ class FastTokenizer(Tokenizer):
             # Files as old as TinyLlama's put a space after every special token. transformers goes by the settings.
             self._inner.normalizer = None
             self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("\u2581", _leading_space(settings), False)
+            self._inner = tokenizers.Tokenizer.from_str(self._inner.to_str())  # 0.22 normalizes added tokens on load
         self._byte_level = "ByteLevel" in repr(self._inner.decoder)
         self.special = frozenset(token for token, added in self._added.items() if added.special)
 
