@@ -51,7 +51,7 @@ struct Scratch {
 // A thread's view of the op that it is working on.
 struct Worker {
     uint8_t *scratch, *shared;
-    int64_t staged = -1;  // which rows its scratch holds, so that its next task can reuse them
+    int64_t staged = -1;  // what its last task made ready for the next: a block of rows, or a task's first keys
 };
 
 struct Kernels {
@@ -72,6 +72,9 @@ constexpr int chunk_bytes(Format format) { return kTile * (format == kBf16 ? 16 
 inline int64_t tile_bytes(const Args& op) { return round_up(op.inputs, kGroup) / 8 * chunk_bytes(op.format); }
 
 #define INLINE inline __attribute__((always_inline))
+// Into L2, which can have many more lines on their way than L1.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 #define UNROLL _Pragma("GCC unroll 16")
 #if defined(__x86_64__)
 #define VECTOR_REGISTER "+v"

@@ -26,11 +26,27 @@ struct Shape {
           scale(kLog2E / std::sqrt(float(op.head_dim))) {}
 };
 
+// The blocks of one span in the order that they are read: keys, values, and then the first keys of the next span.
+// They lie apart, where the hardware cannot guess them, so a cursor fetches them some blocks before they are needed.
+struct Blocks {
+    static constexpr int kLead = 4, kChunkBytes = 16 * kTile;
+    const uint8_t* list[2 * kSpan / kTile + kLead];
+    int64_t count, bytes, next = 0, offset = 0;
+
+    const uint8_t* keys(int64_t block) const { return list[block]; }
+    const uint8_t* values(int64_t block) const { return list[count + block]; }
+
+    INLINE void fetch_chunk() {
+        UNROLL for (int line = 0; line < kChunkBytes; line += 64) prefetch(list[next] + offset + line);
+        if ((offset += kChunkBytes) == bytes) offset = 0, ++next;
+    }
+};
+
 // One pass of query rows against one span.
 struct Pass {
-    const uint8_t *keys[kSpan / kTile + 1], *values[kSpan / kTile + 1];  // each ends with what is read after it
-    int64_t length, width;                                               // tokens, and the padded head size
-    bool cold;                                                           // the first pass fetches ahead
+    Blocks blocks;
+    int64_t length, width;  // tokens, and the padded head size
+    bool cold;              // the first pass fetches ahead
     const float* queries;
     int64_t group_stride;
     float *scores, *weights, *results;
@@ -44,22 +60,18 @@ INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* pairs, int64_t pitc
             sums.add(strip, widen_bf16(pairs, pitch, step, strip * kStripWidth), x + step);
 }
 
-INLINE void prefetch_chunk(const uint8_t* pairs, int64_t pitch) {
-    UNROLL for (int line = 0; line < 8; ++line) __builtin_prefetch(pairs + line / 2 * pitch + line % 2 * 64);
-}
-
 struct Score {
     template <int kRows>
-    static __attribute__((noinline)) void run(const Pass& pass) {
+    static __attribute__((noinline)) void run(Pass& pass) {
         for (int64_t block = 0; block * kTile < pass.length; ++block)
             for (int column = 0; column < kTile; column += Sums<Dot, kRows>::kWidth) {
                 Sums<Dot, kRows> sums;
                 sums.clear();
                 PRAGMA(GCC unroll 1)
                 for (uint64_t i = 0; i < uint64_t(pass.width); i += 8) {
-                    if (pass.cold && !column) prefetch_chunk(pass.keys[block + 1] + i * 2 * kTile, 4 * kTile);
+                    if (pass.cold && !column) pass.blocks.fetch_chunk();
                     const float* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
-                    add_chunk(sums, pass.keys[block] + i * 2 * kTile + 4 * column, 4 * kTile, x);
+                    add_chunk(sums, pass.blocks.keys(block) + i * 2 * kTile + 4 * column, 4 * kTile, x);
                 }
                 sums.write(pass.scores + block * kTile + column, kSpan);
             }
@@ -79,17 +91,16 @@ INLINE void copy_tail(const uint8_t* pairs, int64_t pitch, int64_t tokens, int c
 
 struct Mix {
     template <int kRows>
-    static __attribute__((noinline)) void run(const Pass& pass) {
+    static __attribute__((noinline)) void run(Pass& pass) {
         const int64_t pitch = 4 * pass.width;
         for (int64_t column = 0; column < pass.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;
             sums.clear();
             PRAGMA(GCC unroll 1)
             for (uint64_t i = 0; i < uint64_t(pass.length); i += 8) {
-                const int64_t offset = i % kTile / 2 * pitch + 4 * column;
-                if (pass.cold && column % kTile == 0) prefetch_chunk(pass.values[i / kTile + 1] + offset, pitch);
+                if (pass.cold && column % kTile == 0) pass.blocks.fetch_chunk();
                 const float* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
-                const uint8_t* pairs = pass.values[i / kTile] + offset;
+                const uint8_t* pairs = pass.blocks.values(i / kTile) + i % kTile / 2 * pitch + 4 * column;
                 const int64_t tokens = pass.length - i;
                 alignas(64) uint8_t tail[4 * kTailPitch];
                 if (tokens < 8) [[unlikely]] copy_tail(pairs, pitch, tokens, Sums<Dot, kRows>::kWidth, tail);
@@ -169,23 +180,32 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
     return find_task(op, shape, INT64_MAX, none);
 }
 
-// Points the pass at the blocks of the span that starts at `start`.
-inline void locate_span(const Args& op, const Task& task, int64_t start, Pass& pass) {
-    const int32_t* table = op.block_table + task.sequence * op.table_stride;
-    const int64_t first = start / kTile, last = (task.first_position + task.tokens - 1) / kTile;
-    const int64_t blocks = std::min<int64_t>(kSpan / kTile, last + 1 - first);
-    for (int64_t block = 0; block <= blocks; ++block) {
-        const int64_t offset = table[std::min(first + block, last)] * op.block_stride + task.kv_head * op.head_stride;
-        pass.keys[block] = reinterpret_cast<const uint8_t*>(op.keys + offset);
-        pass.values[block] = reinterpret_cast<const uint8_t*>(op.values + offset);
-    }
-    pass.values[blocks] = std::exchange(pass.keys[blocks], pass.values[0]);
+// Lists up to `most` blocks of a task's keys or values from the position `start`, and returns how many there are.
+inline int64_t list_blocks(const Args& op, const uint16_t* pool, const Task& task, int64_t start, int64_t most,
+                           const uint8_t** list) {
+    const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kTile;
+    const int64_t count = std::clamp<int64_t>(ceil_div(task.first_position + task.tokens - start, kTile), 0, most);
+    for (int64_t i = 0; i < count; ++i)
+        list[i] = reinterpret_cast<const uint8_t*>(pool + table[i] * op.block_stride + task.kv_head * op.head_stride);
+    return count;
+}
+
+inline Blocks locate(const Args& op, const Task& task, int64_t start, const Task& next, int64_t next_start) {
+    Blocks blocks;
+    blocks.bytes = 2 * kTile * round_up(op.head_dim, kTile);
+    blocks.count = list_blocks(op, op.keys, task, start, kSpan / kTile, blocks.list);
+    const uint8_t** end = blocks.list + blocks.count;
+    end += list_blocks(op, op.values, task, start, kSpan / kTile, end);
+    end += list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
+    std::fill(end, std::end(blocks.list), end[-1]);
+    return blocks;
 }
 
 inline void run(const Args& op, int64_t number, Worker& worker) {
     const Shape shape(op);
-    Task task{};
-    find_task(op, shape, number, task);
+    Task task{}, next{};  // threads mostly take tasks in order
+    find_task(op, shape, number, task), find_task(op, shape, number + 1, next);
+    bool fetched = std::exchange(worker.staged, number + 1) == number;
     const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.first_position + task.tokens;
     const Passes<Dot> passes(rows, width);
     const auto token = [&](int row) { return row / int(shape.group); };
@@ -213,7 +233,10 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
     const bool alone = task.spans == 1;
     const int64_t stop = alone ? end : std::min(end, (task.span + 1) * kSpan);
     for (int64_t start = task.span * kSpan; start < stop; start += kSpan) {
-        locate_span(op, task, start, pass);
+        const bool last = start + kSpan >= stop;
+        pass.blocks = locate(op, task, start, last ? next : task, last ? next.span * kSpan : start + kSpan);
+        if (std::exchange(fetched, true)) pass.blocks.next = Blocks::kLead;
+        while (pass.blocks.next < Blocks::kLead) pass.blocks.fetch_chunk();
         const auto visible = [&](int row) {
             return std::clamp<int64_t>(task.first_position + token(row) + 1 - start, 0, kSpan);
         };

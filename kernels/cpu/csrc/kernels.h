@@ -57,7 +57,7 @@ void run(const Args& op, int64_t task, Worker& worker) {
 void read(const uint8_t* memory, int64_t bytes) {
     Words seen = {};
     for (int64_t line = 0; line < bytes; line += 64) {
-        __builtin_prefetch(memory + line + 4096);
+        prefetch(memory + line + 4096);
         UNROLL for (int i = 0; i < 64; i += sizeof seen) seen |= load<Words>(memory + line + i);
     }
     [[maybe_unused]] volatile float sink = sum_of(Floats(seen));

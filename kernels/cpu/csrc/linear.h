@@ -17,8 +17,8 @@ struct Pass {
     const uint8_t* tile;
     const uint16_t* group_scale;
     float* panel;  // [strip][step][kStripWidth]
-    const uint8_t* prefetch;
-    int64_t prefetch_step;  // bytes for each chunk
+    const uint8_t* ahead;
+    int64_t ahead_step;  // bytes for each chunk
     alignas(64) float sums[kMaxRows][kTile];
 };
 
@@ -35,8 +35,8 @@ struct Multiply {
     static __attribute__((noinline)) void run(Pass& pass) {
         using Tile = Sums<Dot, kRows>;
         const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
-        const int64_t prefetch_step = source == kStream ? kChunkBytes * Tile::kWidth / kTile : pass.prefetch_step * Tile::kWidth / kTile;
-        const uint8_t* prefetch = pass.prefetch;
+        const int64_t ahead_step = source == kStream ? kChunkBytes * Tile::kWidth / kTile : pass.ahead_step * Tile::kWidth / kTile;
+        const uint8_t* ahead = pass.ahead;
         for (int column = 0; column < kTile; column += Tile::kWidth) {
             const uint8_t* chunk = pass.tile;
             float* kept = pass.panel + column / kStripWidth * strip_stride;
@@ -49,16 +49,16 @@ struct Multiply {
                     PRAGMA(GCC unroll 1)
                     for (const float* end = x + kGroupSteps<Dot>; x < end; x += kSteps<Dot>) {
                         UNROLL for (int line = 0; line < kChunkBytes * Tile::kWidth / kTile; line += 64)
-                            if (!line || line < prefetch_step) __builtin_prefetch(prefetch + line);
+                            if (!line || line < ahead_step) prefetch(ahead + line);
                         add_chunk(sums, chunk, column, kept, strip_stride, x);
-                        chunk += kChunkBytes, kept += kSteps<Dot> * kStripWidth, prefetch += prefetch_step;
+                        chunk += kChunkBytes, kept += kSteps<Dot> * kStripWidth, ahead += ahead_step;
                     }
                 }
                 if constexpr (kFoldGroups == INT32_MAX) sums.write(pass.sums[0] + column, kTile);
                 else fold(sums, pass, first, column);
             }
         }
-        pass.prefetch = prefetch;
+        pass.ahead = ahead;
     }
 
     template <class Tile>
@@ -154,12 +154,12 @@ void run(const Args& op, int64_t task, Worker& worker) {
     pass.group_scale = format == kFp6 ? op.group_scale + tile * passes.groups * kTile : nullptr;
     pass.panel = panel;
     const bool in_order = passes.count == 1 && strips(rows) * kStripWidth == kTile;  // else it sweeps a tile repeatedly
-    pass.prefetch = pass.tile + (in_order ? op.lookahead : tile_bytes(op));
-    pass.prefetch_step = ceil_div(chunk_bytes(format), passes.count);
+    pass.ahead = pass.tile + (in_order ? op.lookahead : tile_bytes(op));
+    pass.ahead_step = ceil_div(chunk_bytes(format), passes.count);
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
     if (std::exchange(worker.staged, block) != block) {
-        for (int64_t line = 0; line < op.lookahead; line += 64) __builtin_prefetch(pass.tile + line, 0, 2);
+        for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(pass.tile + line);
         for (int64_t row = 0; row < rows; ++row)
             stage_row(op, op.x + (first_row + row) * op.x_stride, passes, operands + passes.row_offset(row),
                       units + row * pass.stretches);

@@ -102,7 +102,7 @@ void Pool::wait(uint32_t seen, Bytes& upcoming, bool may_sleep) {
         if (!waiting()) return;
         if (upcoming.begin >= upcoming.end) relax();
         for (int line = 0; line < 8 && upcoming.begin < upcoming.end; ++line, upcoming.begin += 64)
-            __builtin_prefetch(upcoming.begin, 0, 2);
+            prefetch(upcoming.begin);
     }
     const auto deadline = std::chrono::steady_clock::now() + kAwake;
     while (waiting()) {

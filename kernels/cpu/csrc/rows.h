@@ -33,6 +33,9 @@ inline void rotate(float* head, const float* cosines, int64_t half) {
 inline void rope_store(const Args& op, int64_t row) {
     const int64_t size = op.head_dim, width = round_up(size, kTile), slot = op.slots[row], offset = slot % kTile;
     float* qkv = op.x + row * op.x_stride;
+    for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
+        for (int64_t i = 0; i < size; i += 2)
+            prefetch(op.keys + slot / kTile * op.block_stride + head * op.head_stride + i * kTile + 2 * offset);
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head)
         rotate(qkv + head * size, op.rotation + op.index[row] * size, size / 2);
     for (int64_t head = 0; head < op.kv_heads; ++head) {
