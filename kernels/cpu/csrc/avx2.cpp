@@ -31,7 +31,7 @@ struct CodeDot {
     }
 
     // Unpacking bytes works within each half of a vector, which has left the middle eight outputs swapped.
-    static INLINE Strip to_floats(Strip sums) {
+    static INLINE Strip totals(Strip sums) {
         const __m256i low = __m256i(sums.low), high = __m256i(sums.high);
         return {_mm256_cvtepi32_ps(_mm256_permute2x128_si256(low, high, 0x20)),
                 _mm256_cvtepi32_ps(_mm256_permute2x128_si256(low, high, 0x31))};

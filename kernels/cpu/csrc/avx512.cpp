@@ -23,20 +23,8 @@ constexpr Table make_table(Format format) {
     return table;
 }
 
-// Unpacking works within each 16 bytes of a vector. This reorders the codes so that it leaves the outputs in order.
-struct Order {
-    alignas(64) uint8_t source[64];
-};
-
-constexpr Order make_order() {
-    Order order{};
-    for (int i = 0; i < 64; ++i) order.source[i] = i / 8 % 2 * 32 + i / 16 * 8 + i % 8;
-    return order;
-}
-
 template <Format format>
 constexpr Table kTable = make_table(format);
-constexpr Order kOrder = make_order();
 
 }  // namespace
 
@@ -60,8 +48,18 @@ struct RealDot {
     }
 
     static INLINE void stage(float* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
+
+    static INLINE Strip totals(Strip sums) { return sums; }
 };
-using CodeDot = RealDot;
+
+// Unpacking bytes works within each quarter of a vector, so the two halves of a strip hold four outputs by turns.
+struct CodeDot : RealDot {
+    static INLINE Strip totals(Strip sums) {
+        const Ints lanes = lane_numbers(), source = lanes % 4 + lanes / 8 * 4 + lanes / 4 % 2 * kLanes;
+        return {_mm512_permutex2var_ps(sums.low, __m512i(source), sums.high),
+                _mm512_permutex2var_ps(sums.low, __m512i(source + 8), sums.high)};
+    }
+};
 
 INLINE Strip widen_pairs(const uint8_t* pairs, bool) { return {load(pairs), load(pairs + 64)}; }
 
@@ -77,7 +75,7 @@ INLINE __m512i look_up(const uint8_t* table, __m512i codes) {
 
 template <Format format>
 INLINE Strip widen_codes(Codes stored, bool) {
-    const __m512i codes = _mm512_permutexvar_epi8(load<__m512i>(kOrder.source), __m512i(stored));
+    const __m512i codes = __m512i(stored);
     const __m512i index = format == kInt8 ? _mm512_abs_epi8(codes) : codes;
     const __m512i low = look_up<format>(kTable<format>.low, index);
     __m512i high = look_up<format>(kTable<format>.high, index);

@@ -13,6 +13,8 @@ struct RealDot {
         store(to, low);
         store(to + kLanes, high);
     }
+
+    static INLINE Strip totals(Strip sums) { return sums; }
 };
 
 INLINE Strip widen_pairs(const uint8_t* pairs, bool second) {

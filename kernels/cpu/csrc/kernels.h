@@ -6,7 +6,8 @@
 //     kDepth           inputs in one operand
 //     dot              sum + weights . broadcast(*x)
 //     stage            two vectors of activations to operands
-//     kIntegers        if operands and sums are integers; then it has to_floats too
+//     kIntegers        if operands and sums are integers
+//     totals           sums to floats, in the order of their outputs
 //   widen_pairs        pairs of bf16 to operands; at a depth of 1, the first or the second of each pair
 //   widen_codes        pairs of codes likewise, in units of code_unit(format)
 #pragma once

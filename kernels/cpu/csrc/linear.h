@@ -54,8 +54,7 @@ struct Multiply {
                         chunk += kChunkBytes, kept += kSteps<Dot> * kStripWidth, ahead += ahead_step;
                     }
                 }
-                if constexpr (kFoldGroups == INT32_MAX) sums.write(pass.sums[0] + column, kTile);
-                else fold(sums, pass, first, column);
+                fold(sums, pass, first, column);
             }
         }
         pass.ahead = ahead;
@@ -81,8 +80,7 @@ struct Multiply {
         const float* units = pass.units + group / (kStretch / kGroup);
         UNROLL for (int row = 0; row < kRows; ++row)
             UNROLL for (int i = 0; i < 2 * Sums<Dot, kRows>::kStrips; i += 2) {
-                Strip part = {sums.lanes[row][i], sums.lanes[row][i + 1]};
-                if constexpr (Dot::kIntegers) part = Dot::to_floats(part);
+                const Strip part = Dot::totals({sums.lanes[row][i], sums.lanes[row][i + 1]});
                 UNROLL for (int half = 0; half < 2; ++half) {
                     Floats scale = splat(Dot::kIntegers ? units[row * pass.stretches] : 1);
                     if (format == kFp6) scale *= load_bf16(group_scale + (i + half) * kLanes);
