@@ -16,7 +16,7 @@ with sync_playwright() as playwright:
     page = browser.new_page(viewport={"width": 1140, "height": 600}, device_scale_factor=1.5)
     page.goto(url)
     # Real traffic, for the chart and the list.
-    subprocess.run([*load, "--rate", "1.5", "--requests", "20", "--output-tokens", "256"], check=True)
+    subprocess.run([*load, "--rate", "1", "--requests", "16"], check=True)
     subprocess.run([*load, "--concurrency", "6", "--requests", "6", "--prompt-tokens", "256"], check=True)
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Max tokens").fill("128")

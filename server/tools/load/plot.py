@@ -44,9 +44,9 @@ def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
     color = axes.plot(rates, medians, label=name)[0].get_color()
     axes.fill_between(rates, medians, tails, color=color, alpha=0.1, linewidth=0)
     axes.vlines(rates, medians, tails, color=color, alpha=0.4, linewidth=1)
-    falling = bool(line) and (rates[-1] - rates[0]) * (medians[-1] - medians[0]) < 0
-    beside = (5, 3 if falling else -9)  # clear of the line
     for (label, _), rate, median in zip(line, rates, medians, strict=True):
+        _, following = min((each for each in zip(rates, medians, strict=True) if each[0] > rate), default=(0, median))
+        beside = (5, 4 if following < 0.9 * median else -9)  # clear of the line
         axes.annotate(label, (rate, median), beside, textcoords="offset points", fontsize=8, color=color)
 
 
