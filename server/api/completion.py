@@ -5,7 +5,6 @@ import json
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -30,6 +29,8 @@ HEALTH_CHECK_SECONDS = 0.5
 FINISHED = ("stop", "length")
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
+_dump = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, since some clients split lines at U+2028
+
 
 class Completion(Response):
     """Nothing is queued for a reader: it takes outputs from the sequences at its own pace. The engine never waits."""
@@ -49,6 +50,7 @@ class Completion(Response):
         self._worker = worker
         self._stats = stats
         self._stall_seconds = settings.stall_seconds
+        self._write_interval = settings.stream_interval_ms / 1000
         self._choices: list[Choice] = []
         if isinstance(request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
@@ -65,6 +67,8 @@ class Completion(Response):
         self._scored = sequences[0].params.logprobs is not None
         self._failure: Exception | None = None
         self._recorded = False
+        self._wants_tokens = request.stream  # whether a new token should wake the event loop
+        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -74,7 +78,7 @@ class Completion(Response):
             self._stats.record_gaps(sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
             self._failure = self._failure or sequence.error
-            if (sequence.finish_reason or (self._request.stream and sequence.outputs)) and not loop.is_closed():
+            if (sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed():
                 loop.call_soon_threadsafe(self._changed.set)
 
         async def hang_up() -> None:
@@ -85,7 +89,7 @@ class Completion(Response):
         reply = asyncio.create_task(self._reply(scope, receive, send))
         watch = asyncio.create_task(hang_up())
         try:
-            while not reply.done() and not watch.done():
+            while not (reply.done() or watch.done() or self._reader_stalled()):
                 await asyncio.wait((reply, watch), timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 if problem := self._worker.problem():  # an engine that hangs tells nobody
                     self._failure = self._failure or EngineDown(problem)
@@ -99,13 +103,14 @@ class Completion(Response):
                 sequence.cancelled = True
             self._record("cancelled")
 
+    def _reader_stalled(self) -> bool:
+        return self._writing_since is not None and time.monotonic() - self._writing_since > self._stall_seconds
+
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._request.stream:
                 await self._wait()  # so that a failure before the first token still gets its own status
-                with suppress(TimeoutError):  # the reader is gone
-                    await self._stream(send)
-                return
+                return await self._stream(send)
             while not all(sequence.finish_reason in FINISHED for sequence in self._sequences):
                 await self._wait()
             body = await self._spell(partial(self._whole, self._record("completed")), self._scored)
@@ -128,14 +133,17 @@ class Completion(Response):
     async def _stream(self, send: Send) -> None:
         async def write(events: list[Json], end: bool = False) -> None:
             text = "".join(f"data: {_dump(event)}\n\n" for event in events) + ("data: [DONE]\n\n" if end else "")
-            async with asyncio.timeout(self._stall_seconds):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
+            self._writing_since = time.monotonic()
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
+            self._writing_since = None
 
         headers = [
             (name.encode(), value.encode()) for name, value in (STREAM_HEADERS | {"x-request-id": self._id}).items()
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        loop, last_write = asyncio.get_running_loop(), 0.0
         while True:
+            self._wants_tokens = True
             long = self._scored and any(map(_owes_prompt_scores, self._choices))
             limit = 1 if long else EVENTS_IN_A_WRITE
             events = await self._spell(partial(self._events, limit), long)
@@ -144,6 +152,11 @@ class Completion(Response):
             try:
                 if events:
                     await write(events)
+                    # A write costs both ends CPU time that the kernels could use, so fast tokens share one.
+                    if loop.time() - last_write < 2 * self._write_interval:
+                        self._wants_tokens = False
+                        loop.call_later(self._write_interval, self._changed.set)
+                    last_write = loop.time()
                 await (asyncio.sleep(0) if len(events) >= limit else self._wait())
             except (StepFailed, EngineDown, RequestError) as error:
                 return await write([describe(error)[1]], end=True)
@@ -200,7 +213,3 @@ class Completion(Response):
 
 def _owes_prompt_scores(choice: Choice) -> bool:
     return choice.sequence.params.score_prompt and not choice.opened
-
-
-def _dump(value: Json) -> str:
-    return json.dumps(value, separators=(",", ":"))  # ASCII, since some clients split lines at U+2028

@@ -2,12 +2,14 @@
 
 import signal
 from contextlib import ExitStack
+from itertools import islice
 
 import psutil
 import pytest
 from servers import wait_until
 
 from api.calls import (
+    TEXT,
     complete,
     error_of,
     events_of,
@@ -66,6 +68,13 @@ def test_a_hang_up_in_the_queue_costs_no_step(tiny, background, stream):
     ahead.result()
     wait_until_idle(tiny)
     assert steps(tiny) == before + 1
+
+
+def test_tokens_that_wait_to_share_a_write_do_not_wait_for_the_next_step(tiny):
+    body = LONG | {"stream": True, "presence_penalty": 1}  # a penalty rules out drafts, so a step is one token
+    with fault(tiny, "hold", 33), tiny.http.stream("POST", TEXT, json=body) as response:
+        chunks = (line for line in response.iter_lines() if line)
+        assert len(list(islice(chunks, 30))) == 30
 
 
 def test_a_hang_up_in_the_middle_of_the_body_is_no_fault(tiny):
