@@ -86,7 +86,7 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int) -> Json:
             body = bodies[which] | {"stream": dice.random() < 0.5}
             try:
                 if number % 10 == 9:
-                    endless = body | {"max_tokens": 1000, "ignore_eos": True, "stop": None, "response_format": None}
+                    endless = body | {"max_tokens": 400, "ignore_eos": True, "stop": None, "response_format": None}
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ask(http, endless), dice.uniform(0.01, 0.5))
                     outcomes["hung_up"] += 1
