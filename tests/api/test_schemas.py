@@ -8,7 +8,7 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from api.calls import CAT, HELLO, both_ways, complete, error_of, post, say
+from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, say
 
 
 def following(schema):
@@ -75,7 +75,6 @@ BAD_SCHEMAS = {
     "bad pattern": {"type": "string", "pattern": "("},
     "missing reference": {"$ref": "#/$defs/absent"},
     "endless reference": {"$ref": "#"},
-    "endless nesting": record(inner={"$ref": "#"}),
     "unsatisfiable": {"type": "integer", "minimum": 2, "maximum": 1},
     "unenforceable keyword": {"type": "array", "uniqueItems": True},
     "asks for leniency": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
@@ -91,6 +90,14 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny, name):
     for stream in (False, True):
         error = error_of(post(tiny, messages=HELLO, stream=stream, **following(BAD_SCHEMAS[name])))
         assert error["param"] == "response_format"
+
+
+def test_a_schema_that_fails_while_decoding_ends_in_an_error(tiny):
+    endless = following(record(inner={"$ref": "#"}))
+    assert error_of(post(tiny, messages=HELLO, **endless))["param"] == "response_format"
+    response = post(tiny, messages=HELLO, stream=True, **endless)
+    begun = response.status_code == 200  # if its first token was sent before the failure
+    assert (events_of(response)[-1]["error"] if begun else error_of(response))["param"] == "response_format"
 
 
 def test_a_schema_that_the_vocabulary_cannot_spell_is_refused(server):
