@@ -14,7 +14,7 @@ ONE_FORMAT = "quality", "--weights", "int8", "--length", 64, "--windows", 2, "--
 
 
 def test_the_lossiest_formats_stay_close_on_the_real_model(llamita, model_folder):
-    """The limit in docs/formats.md is for WikiText-2. This text is harder: with it, both score about 0.019 at most."""
+    """The limit in docs/formats.md is for WikiText-2. On this text fp8 scores about 0.019."""
     arguments = "--model", model_folder, "--text", LICENSE, "--windows", 1, "--length", 256, "--weights", "fp8,fp6"
     formats = llamita.json("quality", *arguments)["formats"]
     assert 0 < formats["fp8"]["mean_kl"] < 0.025 and 0 < formats["fp6"]["mean_kl"] < 0.025
