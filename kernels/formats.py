@@ -54,7 +54,7 @@ def dequantize(weight: Quantized) -> Tensor:
         return weight.codes.float()
     if weight.group_scale is None:
         return weight.codes.float().mul_(weight.scale[:, None])
-    groups = _from_e2m3(weight.codes).unflatten(1, (-1, FP6_GROUP))
+    groups = torch.unflatten(_from_e2m3(weight.codes), 1, (-1, FP6_GROUP))
     return groups.mul_(weight.group_scale[..., None]).flatten(1)
 
 

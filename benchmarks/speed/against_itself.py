@@ -26,11 +26,11 @@ CODE = """def load_orders(path):
             orders.append({"number": int(number), "customer": customer, "total": int(quantity) * float(price)})
     return sorted(orders, key=lambda order: order["total"], reverse=True)
 """
-COPYING = (
-    f"Fix the spelling in this letter, and give the whole letter back:\n\n{LETTER}",
-    f"Rename the function to read_orders, and show the code:\n\n{CODE}",
-    f"{LETTER}\n\nQuote the sentence about the engineer word for word.",
-)
+COPYING = {
+    "Editing a letter": f"Fix the spelling in this letter, and give the whole letter back:\n\n{LETTER}",
+    "Editing code": f"Rename the function to read_orders, and show the code:\n\n{CODE}",
+    "Quoting": f"{LETTER}\n\nQuote the sentence about the engineer word for word.",
+}
 PROSE = (
     "Write a short story about a lighthouse keeper.",
     "Explain why the sky is blue.",
@@ -80,8 +80,9 @@ def speculation(options: Namespace) -> Iterator[Row]:
             tokens, milliseconds = tokens + timings["predicted_n"] - 1, milliseconds + timings["predicted_ms"]
         return 1000 * tokens / milliseconds
 
+    copying = [(f"{name}, greedy", [question], 0) for name, question in COPYING.items()]
     with llamita(options.threads, speculate="auto") as on, llamita(options.threads) as off:
-        for work, questions, temperature in (("Editing and quoting, greedy", COPYING, 0), ("Free prose", PROSE, 0.8)):
+        for work, questions, temperature in (*copying, ("Free prose", PROSE, 0.8)):
             rates = alternate(options.rounds, *(partial(chat, side, questions, temperature) for side in (on, off)))
             yield row(f"{work}, with speculation", "itself without", *rates)
 

@@ -15,9 +15,9 @@ from llamita.kernels.paged import LayerCache
 from llamita.kernels.weights import Layout, Weight
 
 ROW_BLOCK = 132  # rows that share one widening of a weight tile
-LOOKAHEAD = 4096  # bytes by which the prefetch of weights runs ahead
+LOOKAHEAD = 8192  # bytes by which the prefetch of weights runs ahead
 LINEAR_CONFIGS = {
-    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (1024, 2048, 8192)},
+    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (2048, 4096, 16384)},
     **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 264)},
 }
 

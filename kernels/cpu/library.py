@@ -70,7 +70,9 @@ class Pool:
     def record(self, args: Args, owner: object) -> "Record":
         scratch_bytes = self.library.llamita_scratch_bytes(self.handle, ctypes.byref(args))
         if scratch_bytes > len(self.scratch):
-            self.scratch_address = self.scratch.set_().resize_(scratch_bytes).data_ptr()  # frees the old one first
+            del self.scratch  # first, so that the two are never held together
+            self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
+            self.scratch_address = self.scratch.data_ptr()
         return Record(self, args, scratch_bytes, owner)
 
     def read_bandwidth(self, memory: torch.Tensor) -> float:

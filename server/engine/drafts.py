@@ -2,33 +2,26 @@
 
 from collections.abc import Sequence
 
-MATCH_LENGTHS = (8, 5, 3, 2)  # a longer match is a better guess, and earns a longer draft
-MAX_PAUSE = 16
+# How many tokens to draft, by the length of the match. Up to three are nearly free; more must be likely to pay.
+DRAFT_LENGTHS = (0, 0, 1, 2, 3, 3, 3, 3, 4, 5, 5, 5, 7)
+LONGEST_MATCH = len(DRAFT_LENGTHS) - 1
+TRUST = range(-4, 3)
 
 
 class Drafter:
     def __init__(self) -> None:
         self._history = ""  # a character for each token, so that the search is str.rfind
-        self._pause = 0
-        self._misses = 0
-        self._streak = 0
+        self._trust = 0  # added to the length of a match: hits raise it and misses lower it
 
-    def propose(self, tokens: Sequence[int], limit: int) -> list[int]:
+    def propose(self, tokens: Sequence[int], limit: int, others: int = 0) -> list[int]:
+        """With `others` streams in the step a spare row costs more, so a match must be longer to earn it."""
         self._history += "".join(map(chr, tokens[len(self._history) :]))
-        self._pause -= 1
         history = self._history
-        for length in MATCH_LENGTHS:
-            if self._pause >= 0 and length < MATCH_LENGTHS[0]:
-                break
-            start = history.rfind(history[-length:], 0, -1) if len(history) > length else -1
-            if start >= 0:
-                count = min(limit, length - 1 + self._streak)
-                following = history[start + length : start + length + count]
-                return [ord(token) for token in (following * count)[:count]]  # a short period goes round again
-        return []
+        length, end = 0, len(history) - 1  # of the longest match, and of the latest among those
+        while length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0:
+            length, end = length + 1, start + length + 1
+        count = min(limit, DRAFT_LENGTHS[min(max(length + self._trust - others, 0), LONGEST_MATCH)]) if length else 0
+        return [ord(token) for token in (history[end : end + count] * count)[:count]]  # a short period goes round again
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        """Hits lengthen the next draft. Misses in a row make it ignore short matches for longer and longer."""
-        self._streak = self._streak + accepted if accepted == drafted else 0
-        self._misses = 0 if accepted else self._misses + 1
-        self._pause = min(2**self._misses - 2, MAX_PAUSE)
+    def learn(self, accepted: int) -> None:
+        self._trust = min(max(self._trust + (2 * accepted or -1), TRUST[0]), TRUST[-1])

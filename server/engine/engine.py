@@ -161,7 +161,7 @@ class Engine:
                 break
         if drafts:
             accepted = computed - chunk.start - 1
-            sequence.drafter.learn(len(drafts), accepted)
+            sequence.drafter.learn(accepted)
             sequence.costs.drafted += len(drafts)
             sequence.costs.accepted += accepted
         self.scheduler.advance(sequence, computed)

@@ -10,7 +10,7 @@ from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.sequence import Sequence
 
 PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that streams are waiting on
-SPECULATION_ROWS = 8  # up to here a step is bound by reading the weights, so drafts are nearly free
+SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
 
 
 class Work(NamedTuple):
@@ -48,7 +48,7 @@ class Scheduler:
             rows, logit_rows = rows - len(chunk.tokens), logit_rows - chunk.logits
 
         spare = min(SPECULATION_ROWS - len(streams), rows, logit_rows) if self.speculate and not prefills else 0
-        return [self._decode(sequence, spare // len(streams)) for sequence in streams] + prefills
+        return [self._decode(sequence, spare // len(streams), len(streams) - 1) for sequence in streams] + prefills
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
@@ -65,11 +65,10 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def _decode(self, sequence: Sequence, spare_rows: int) -> Work:
+    def _decode(self, sequence: Sequence, spare_rows: int, others: int) -> Work:
         limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
-        drafts = (
-            sequence.drafter.propose(sequence.tokens, limit) if limit > 0 and sequence.sampler.can_draw_ahead else []
-        )
+        may_draft = limit > 0 and sequence.sampler.can_draw_ahead
+        drafts = sequence.drafter.propose(sequence.tokens, limit, others) if may_draft else []
         if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
             drafts = []
         tokens = [sequence.tokens[-1], *drafts]
