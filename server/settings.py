@@ -72,7 +72,7 @@ class Settings:
     port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
     api_key: str | None = setting(None, TEXT, "Bearer token for every route but /health and the page")
     cors_origins: tuple[str, ...] = setting((), LIST, "Origins that browsers may call from; unset, none")
-    stream_interval_ms: float = setting(8, between(0, 1000, float), "Streamed tokens closer than this share a write")
+    stream_interval_ms: float = setting(0, between(0, 1000, float), "Streamed tokens closer than this share a write")
     shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
     stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
 
