@@ -1,14 +1,19 @@
-"""Decode against what the machine can read and multiply, measured in the same rounds."""
+"""Decode against what the machine can read and multiply, measured in the same rounds.
+
+On a shared machine both move within a second, so each is given as sustained, and as its best burst of milliseconds.
+"""
 
 import json
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import harmonic_mean
 
 from rounds import Row, alternate, row
 from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt, stream
 
-from llamita.kernels.ceilings import measure_ceilings
+from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.selection import Selection
 from llamita.model.checkpoint import SHAPES, Checkpoint, RandomWeights
@@ -25,7 +30,9 @@ def one_stream(options: Namespace) -> Iterator[Row]:
         model = f"HuggingFaceTB/{name}-Instruct"
         with llamita(options.threads, model=model) as server:
             config = Checkpoint(locate(model)).config
-            yield _bandwidth(options, name, config, lambda number: stream(server, 512, number, ignore_eos=True).decode)
+            yield from _bandwidth(
+                options, name, config, lambda number: stream(server, 512, number, ignore_eos=True).decode
+            )
 
     config = SHAPES["tinyllama-1.1b"]
     engine = Engine(Runner(RandomWeights(config), Selection(probe("cpu", options.threads), "fp8"), Capacity()))
@@ -35,7 +42,7 @@ def one_stream(options: Namespace) -> Iterator[Row]:
         sequence = engine.generate(list(range(512)), SamplingParams(seed=number, **SAMPLING))
         return report([sequence], engine.runner)["timings"]["predicted_per_second"]
 
-    yield _bandwidth(options, "TinyLlama-1.1B's shape, in process", config, in_process)
+    yield from _bandwidth(options, "TinyLlama-1.1B's shape, in process", config, in_process)
 
 
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
@@ -57,15 +64,29 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
         return sum(start < arrived <= stop for each in times for arrived in each) / (stop - start)
 
     with llamita(options.threads) as server:
-        rates = alternate(options.rounds, decode, lambda _: measure_ceilings(device).flops_per_second / token_flops)
-    yield row("Decode of 16 streams after 128", "the compute ceiling", *rates)
+        burn = Native(device).pool.peak_flops
+        yield from _against(options, "Decode of 16 streams after 128", decode, "compute", burn, token_flops)
 
 
-def _bandwidth(options: Namespace, name: str, config: Config, decode: Callable[[int], float]) -> Row:
+def _bandwidth(options: Namespace, name: str, config: Config, decode: Callable[[int], float]) -> Iterator[Row]:
     device = probe("cpu", options.threads)
+    read = partial(Native(device).pool.read_bandwidth, device.reserve(512 << 20).fill_(1))
     token_bytes = _weights(config) + 4 * config.layers * config.kv_heads * config.head_dim * (512 + OUTPUT_TOKENS / 2)
-    rates = alternate(options.rounds, decode, lambda _: measure_ceilings(device).bytes_per_second / token_bytes)
-    return row(f"Decode after 512, {name}", "the read bandwidth", *rates)
+    return _against(options, f"Decode after 512, {name}", decode, "read bandwidth", read, token_bytes)
+
+
+def _against(
+    options: Namespace, work: str, decode: Callable[[int], float], name: str, burst: Callable[[], float], cost: float
+) -> Iterator[Row]:
+    def bursts(_: int) -> list[float]:
+        rates, end = [], time.perf_counter() + 1
+        while time.perf_counter() < end:
+            rates.append(burst() / cost)
+        return rates
+
+    ours, ceilings = alternate(options.rounds, decode, bursts)
+    yield row(work, f"{name}, sustained", ours, map(harmonic_mean, ceilings))
+    yield row(work, f"{name}, best burst", ours, map(max, ceilings))
 
 
 def _weights(config: Config) -> int:
