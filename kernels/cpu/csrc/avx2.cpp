@@ -22,12 +22,15 @@ struct CodeDot {
     // In assembly, since from intrinsics compilers regroup the additions and run out of registers.
     static INLINE Floats dot(Floats sum, Floats weights, const float* x) {
         Floats product;
-        asm volatile("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(weights), "x"(splat(*x)));
+        asm volatile("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0"
+                     : "+x"(sum), "=x"(product)
+                     : "x"(weights), "x"(splat(*x)));
         return sum;
     }
 
     static INLINE void stage(float* to, Floats low, Floats high) {
-        store(to, _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high)), 0xd8));
+        const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
+        store(to, _mm256_permute4x64_epi64(packed, 0xd8));
     }
 
     // Unpacking bytes works within each half of a vector, which has left the middle eight outputs swapped.
@@ -58,8 +61,10 @@ INLINE Strip widen_codes(Codes codes, bool) {
         const __m256i factor = look_up<32, 36, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120>(low);
         const __m256i power_low = look_up<1, 4, 16, 64, 0, 0, 0, 0, -1, -4, -16, -64, 0, 0, 0, 0>(high);
         const __m256i power_high = look_up<0, 0, 0, 0, 1, 4, 16, 64, -1, -1, -1, -1, -1, -4, -16, -64>(high);
-        return {Floats(_mm256_mulhrs_epi16(_mm256_unpacklo_epi8(zero, factor), _mm256_unpacklo_epi8(power_low, power_high))),
-                Floats(_mm256_mulhrs_epi16(_mm256_unpackhi_epi8(zero, factor), _mm256_unpackhi_epi8(power_low, power_high)))};
+        return {Floats(_mm256_mulhrs_epi16(_mm256_unpacklo_epi8(zero, factor),
+                                           _mm256_unpacklo_epi8(power_low, power_high))),
+                Floats(_mm256_mulhrs_epi16(_mm256_unpackhi_epi8(zero, factor),
+                                           _mm256_unpackhi_epi8(power_low, power_high)))};
     }
     __m256i bytes = __m256i(codes);
     if (format == kFp6) {  // in eighths, the first 16 codes are their own values; a negative index looks up zero

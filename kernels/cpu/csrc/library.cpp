@@ -24,7 +24,7 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 const Kernels* find_kernels(std::string_view isa) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
-    const bool avx2 = HAS("avx2") && HAS("fma");  // F16C is older than both
+    const bool avx2 = HAS("avx2") && HAS("fma");
     if (isa == "avx2" && avx2) return &kAvx2;
     if (isa == "avx512" && avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") &&
         HAS("avx512bf16"))

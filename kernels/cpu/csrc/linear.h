@@ -35,7 +35,7 @@ struct Multiply {
     static __attribute__((noinline)) void run(Pass& pass) {
         using Tile = Sums<Dot, kRows>;
         const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
-        const int64_t ahead_step = source == kStream ? kChunkBytes * Tile::kWidth / kTile : pass.ahead_step * Tile::kWidth / kTile;
+        const int64_t ahead_step = (source == kStream ? kChunkBytes : pass.ahead_step) * Tile::kWidth / kTile;
         const uint8_t* ahead = pass.ahead;
         for (int column = 0; column < kTile; column += Tile::kWidth) {
             const uint8_t* chunk = pass.tile;
@@ -61,7 +61,8 @@ struct Multiply {
     }
 
     template <class Tile>
-    static INLINE void add_chunk(Tile& sums, const uint8_t* chunk, int column, float* kept, int64_t stride, const float* x) {
+    static INLINE void add_chunk(Tile& sums, const uint8_t* chunk, int column, float* kept, int64_t stride,
+                                 const float* x) {
         UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
             UNROLL for (int strip = 0; strip < Tile::kStrips; ++strip) {
                 float* slot = kept + strip * stride + step * kStripWidth;
@@ -165,7 +166,7 @@ void run(const Args& op, int64_t task, Worker& worker) {
     for (int64_t row = 0; row < rows; row += passes.height) {
         const int64_t height = std::min(passes.height, rows - row);
         pass.x = operands + passes.row_offset(row), pass.units = units + row * pass.stretches;
-        if (row) with_rows<Multiply<format == kInt8 ? kFp8 : format, kPanel>>(height, pass);  // one panel is like another
+        if (row) with_rows<Multiply<format == kInt8 ? kFp8 : format, kPanel>>(height, pass);  // their panels are alike
         else if (passes.count > 1) with_rows<Multiply<format, kFillPanel>>(height, pass);
         else with_rows<Multiply<format, kStream>>(height, pass);
         finish(op, pass, tile, first_row + row, height);

@@ -78,7 +78,8 @@ void Pool::advance(int thread) {
     } else {
         unfinished_.store(tasks, std::memory_order_relaxed);
         for (uint64_t lane = 0, lanes = threads(); lane < lanes; ++lane)
-            lanes_[lane].tasks.store(tasks * (lane + 1) / lanes << 32 | tasks * lane / lanes, std::memory_order_release);
+            lanes_[lane].tasks.store(tasks * (lane + 1) / lanes << 32 | tasks * lane / lanes,
+                                     std::memory_order_release);
     }
     ++generation_;
     generation_.notify_all();

@@ -57,7 +57,8 @@ inline int64_t tasks(const Args& op) { return ceil_div(*op.live, kTaskRows); }
 
 template <void (*kOne)(const Args&, int64_t)>
 void run(const Args& op, int64_t task) {
-    for (int64_t row = task * kTaskRows; row < std::min<int64_t>(*op.live, (task + 1) * kTaskRows); ++row) kOne(op, row);
+    const int64_t end = std::min<int64_t>(*op.live, (task + 1) * kTaskRows);
+    for (int64_t row = task * kTaskRows; row < end; ++row) kOne(op, row);
 }
 
 }  // namespace rows

@@ -82,15 +82,18 @@ inline int32_t draw(const float* logits, int64_t vocab, const float* settings, f
         store(weights + i, exp2((load_part(logits + i, vocab - i, nothing) - peak) * sharpness));
     float floor = 0x1p-126f;
     if (0 < top_k && top_k < vocab) floor = threshold<true>(weights, length, floor, top_k, weights + length);
-    if (top_p < 1)
-        floor = threshold<false>(weights, length, floor, top_p * measure<false>(weights, length, floor), weights + length);
+    if (top_p < 1) {
+        const double mass = top_p * measure<false>(weights, length, floor);
+        floor = threshold<false>(weights, length, floor, mass, weights + length);
+    }
     return pick(weights, length, std::max(floor, min_p), settings[4]);
 }
 
 inline Scratch scratch(const Args& op) { return {2 * 4 * round_up(op.inputs, kRun)}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
-    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, reinterpret_cast<float*>(worker.scratch));
+    float* weights = reinterpret_cast<float*>(worker.scratch);
+    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, weights);
 }
 
 }  // namespace sample

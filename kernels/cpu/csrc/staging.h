@@ -43,7 +43,8 @@ void stage_row(const Args& op, const float* x, const Passes<Dot>& passes, float*
         for (int first = 0; first < count; first += kGroup / kLanes) {
             float* group = to + (start + first * kLanes) / kGroup * passes.group_stride();
             UNROLL for (int i = 0; i < kGroup / kLanes; i += 2)
-                Dot::stage(group + i * kLanes / Dot::kDepth, values[first + i] * inverse, values[first + i + 1] * inverse);
+                Dot::stage(group + i * kLanes / Dot::kDepth, values[first + i] * inverse,
+                           values[first + i + 1] * inverse);
         }
     }
 }
