@@ -4,7 +4,7 @@
 
 #include "args.h"
 
-BEGIN_TARGET("avx2,fma")
+BEGIN_TARGET("avx2,fma,prfchw")
 namespace {
 
 constexpr int kLanes = 8;

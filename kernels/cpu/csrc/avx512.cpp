@@ -28,7 +28,7 @@ constexpr Table kTable = make_table(format);
 
 }  // namespace
 
-BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
+BEGIN_TARGET("avx2,fma,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
 namespace {
 
 constexpr int kLanes = 16;

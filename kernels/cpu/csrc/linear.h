@@ -94,6 +94,17 @@ struct Multiply {
 
 INLINE Floats silu(Floats x) { return x / (1 + exp2(-max(splat(-126), x * kLog2E))); }
 
+// Activations were last in another core's cache. Asked for early, their lines travel side by side and during the work.
+INLINE void prefetch_row(const float* row, int64_t length) {
+    for (int64_t i = 0; i < length; i += 16) prefetch(row + i);
+}
+
+INLINE void claim_outputs(const Args& op, int64_t tile, int64_t first_row, int64_t rows) {
+    const int width = op.epilogue == kSwiglu ? kTile / 2 : kTile;
+    for (int64_t row = first_row; row < first_row + rows; ++row)
+        for (int i = 0; i < width; i += 16) __builtin_prefetch(op.out + row * op.outputs + tile * width + i, 1);
+}
+
 inline void finish(const Args& op, const Pass& pass, int64_t tile, int64_t first_row, int64_t rows) {
     const float unit = op.format == kBf16 ? 1 : code_unit(op.format);
     const int width = op.epilogue == kSwiglu ? kTile / 2 : kTile;
@@ -158,13 +169,18 @@ void run(const Args& op, int64_t task, Worker& worker) {
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
     if (std::exchange(worker.staged, block) != block) {
+        const float* x = op.x + first_row * op.x_stride;
+        prefetch_row(x, op.inputs);
+        if (op.gain) prefetch_row(op.gain, op.inputs);
         for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(pass.tile + line);
-        for (int64_t row = 0; row < rows; ++row)
-            stage_row(op, op.x + (first_row + row) * op.x_stride, passes, operands + passes.row_offset(row),
-                      units + row * pass.stretches);
+        for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
+            if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
+            stage_row(op, x, passes, operands + passes.row_offset(row), units + row * pass.stretches);
+        }
     }
     for (int64_t row = 0; row < rows; row += passes.height) {
         const int64_t height = std::min(passes.height, rows - row);
+        claim_outputs(op, tile, first_row + row, height);
         pass.x = operands + passes.row_offset(row), pass.units = units + row * pass.stretches;
         if (row) with_rows<Multiply<format == kInt8 ? kFp8 : format, kPanel>>(height, pass);  // their panels are alike
         else if (passes.count > 1) with_rows<Multiply<format, kFillPanel>>(height, pass);

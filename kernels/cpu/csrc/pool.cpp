@@ -32,73 +32,77 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
     stopping_ = true;
-    ++generation_;
-    generation_.notify_all();
+    for (Lane& lane : lanes_) lane.generation += 1u << 31, lane.generation.notify_all();
     for (auto& worker : workers_) worker.join();
 }
 
 void Pool::run(Job& job) {
     job_ = &job;
-    stage_ = -1;
     running_ = true;
     avoid_shared_core(0);
-    advance(0);
+    advance(0, 0);
     for (Bytes upcoming;;) {
-        const uint32_t seen = generation_.load(std::memory_order_acquire);
+        const uint32_t seen = lanes_[0].generation.load(std::memory_order_acquire);
         if (!running_.load(std::memory_order_acquire)) return;
         work(0, upcoming);
-        wait(seen, upcoming, false);
+        wait(0, seen, upcoming, false);
     }
 }
 
 void Pool::serve(int thread) {
     for (Bytes upcoming;;) {
-        const uint32_t seen = generation_.load(std::memory_order_acquire);
+        const uint32_t seen = lanes_[thread].generation.load(std::memory_order_acquire);
         if (stopping_) return;
         avoid_shared_core(thread);
         work(thread, upcoming);
-        wait(seen, upcoming, true);
+        wait(thread, seen, upcoming, true);
     }
 }
 
 void Pool::work(int thread, Bytes& upcoming) {
-    int64_t done = 0;
-    for (int64_t task; (task = claim(thread)) >= 0; ++done) job_->run(stage_, task, thread);
+    int64_t done = 0, stage = 0;
+    for (int64_t task; claim(thread, stage, task); ++done) job_->run(stage, task, thread);
     if (!done) return;
-    upcoming = job_->upcoming(stage_, thread);
-    if (unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) advance(thread);
+    upcoming = job_->upcoming(stage, thread);
+    if (unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) advance(thread, stage + 1);
 }
 
-void Pool::advance(int thread) {
+void Pool::advance(int thread, int64_t stage) {
     int64_t tasks;
-    while ((tasks = job_->begin(++stage_)) == 0 || tasks == 1)
-        if (tasks) job_->run(stage_, 0, thread);  // not worth telling the others
-    if (tasks < 0) {
-        running_.store(false, std::memory_order_release);
-    } else {
-        unfinished_.store(tasks, std::memory_order_relaxed);
-        for (uint64_t lane = 0, lanes = threads(); lane < lanes; ++lane)
-            lanes_[lane].tasks.store(tasks * (lane + 1) / lanes << 32 | tasks * lane / lanes,
-                                     std::memory_order_release);
+    for (; (tasks = job_->begin(stage)) == 0 || tasks == 1; ++stage)
+        if (tasks) job_->run(stage, 0, thread);  // not worth telling the others
+    const uint32_t generation = ++generation_;
+    if (tasks < 0) running_.store(false, std::memory_order_release);
+    else unfinished_.store(tasks, std::memory_order_relaxed);
+    // The last lane always gets a task, so this stage cannot end before every lane has its range.
+    for (uint64_t index = 0, count = threads(); index < count; ++index) {
+        Lane& lane = lanes_[index];
+        if (tasks > 0) {
+            lane.stage = stage;
+            lane.tasks.store(tasks * (index + 1) / count << 32 | tasks * index / count, std::memory_order_release);
+        }
+        lane.generation.store(generation, std::memory_order_release);
     }
-    ++generation_;
-    generation_.notify_all();
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // else a thread that is just going to sleep could be missed
+    for (Lane& lane : lanes_) lane.generation.notify_all();
 }
 
-int64_t Pool::claim(int thread) {
-    for (int offset = 0, lane = thread; offset < threads(); ++offset, lane = lane + 1 < threads() ? lane + 1 : 0) {
-        auto& tasks = lanes_[lane].tasks;
-        for (uint64_t range = tasks.load(std::memory_order_relaxed); uint32_t(range) < range >> 32;) {
+bool Pool::claim(int thread, int64_t& stage, int64_t& task) {
+    for (int offset = 0, index = thread; offset < threads(); ++offset, index = index + 1 < threads() ? index + 1 : 0) {
+        Lane& lane = lanes_[index];
+        for (uint64_t range = lane.tasks.load(std::memory_order_relaxed); uint32_t(range) < range >> 32;) {
             const uint64_t rest = offset ? range - (1ull << 32) : range + 1;
-            if (tasks.compare_exchange_weak(range, rest, std::memory_order_acquire))
-                return offset ? rest >> 32 : uint32_t(range);
+            if (!lane.tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
+            stage = lane.stage, task = offset ? rest >> 32 : uint32_t(range);
+            return true;
         }
     }
-    return -1;
+    return false;
 }
 
-void Pool::wait(uint32_t seen, Bytes& upcoming, bool may_sleep) {
-    const auto waiting = [&] { return generation_.load(std::memory_order_acquire) == seen; };
+void Pool::wait(int thread, uint32_t seen, Bytes& upcoming, bool may_sleep) {
+    const auto& generation = lanes_[thread].generation;
+    const auto waiting = [&] { return generation.load(std::memory_order_acquire) == seen; };
     for (int spin = 0; spin < kSpins; ++spin) {
         if (!waiting()) return;
         if (upcoming.begin >= upcoming.end) relax();
@@ -107,7 +111,7 @@ void Pool::wait(uint32_t seen, Bytes& upcoming, bool may_sleep) {
     }
     const auto deadline = std::chrono::steady_clock::now() + kAwake;
     while (waiting()) {
-        if (may_sleep && std::chrono::steady_clock::now() > deadline) generation_.wait(seen);
+        if (may_sleep && std::chrono::steady_clock::now() > deadline) generation.wait(seen);
         else sched_yield();
     }
 }

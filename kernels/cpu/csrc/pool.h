@@ -29,25 +29,26 @@ public:
     void run(Job& job);  // the caller is thread 0
 
 private:
+    // All that a waiting thread must learn is in one cache line, since each line that changes cores costs a round trip.
     struct alignas(64) Lane {
-        std::atomic<uint64_t> tasks{0};  // the unclaimed range: its end in the high half, its start in the low
+        std::atomic<uint64_t> tasks{0};       // the unclaimed range: its end in the high half, its start in the low
+        std::atomic<uint32_t> generation{0};  // changes when there are new tasks, and when the job ends
+        int64_t stage = 0;
         alignas(64) std::atomic<int> cpu{-1};  // where its thread was last seen
     };
 
     void serve(int thread);
     void work(int thread, Bytes& upcoming);
-    void advance(int thread);
-    int64_t claim(int thread);
-    void wait(uint32_t seen, Bytes& upcoming, bool may_sleep);
+    void advance(int thread, int64_t stage);
+    bool claim(int thread, int64_t& stage, int64_t& task);
+    void wait(int thread, uint32_t seen, Bytes& upcoming, bool may_sleep);
     void avoid_shared_core(int thread);
     void stop();
 
     std::vector<Lane> lanes_;
     std::vector<std::thread> workers_;
-    // Read only by a thread that holds an unfinished task, which keeps the job alive.
-    alignas(64) Job* job_ = nullptr;
-    int64_t stage_ = 0;
-    std::atomic<int64_t> unfinished_{0};
-    std::atomic<uint32_t> generation_{0};  // rises when there are new tasks, and when the job ends
+    Job* job_ = nullptr;  // read, like a lane's stage, only by a thread that holds an unfinished task
     std::atomic<bool> running_{false}, stopping_{false};
+    alignas(64) std::atomic<int64_t> unfinished_{0};
+    uint32_t generation_ = 0;  // belongs to whoever is starting a stage
 };
