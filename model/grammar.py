@@ -11,6 +11,7 @@ import llguidance
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model import grammar_trial
+from llamita.model.schema_numbers import with_safe_numbers
 from llamita.model.text import TextFormat
 
 # With free whitespace, a tiny model can spend its whole budget on newlines.
@@ -31,7 +32,9 @@ class Grammar:
         """A byte for each token; zero forbids it."""
         allowed = self._matcher.compute_logit_bias()
         if self._matcher.is_error():
-            raise LlamitaError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+            reason = " ".join(self._matcher.get_error().partition("<state>")[0].split())  # without its debug dump
+            reason = reason.replace("NoExtensionBias", "it reaches a point that no token can follow")
+            raise LlamitaError(f"the schema cannot be enforced: {reason}")
         return allowed
 
     def advance(self, token: int) -> None:
@@ -46,7 +49,7 @@ class GrammarCompiler:
 
     def compile(self, schema: dict[str, Any]) -> Grammar:
         # The schema's own x-guidance could turn unsupported keywords from errors into silence.
-        source = json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": LAYOUT}}]})
+        source = json.dumps({"grammars": [{"json_schema": with_safe_numbers(schema) | {"x-guidance": LAYOUT}}]})
         if not self._survives(source):
             raise LlamitaError("the schema is too deep or too complex to compile")
         grammar = Grammar(llguidance.LLMatcher(self._tokenizer, source, log_level=0))

@@ -39,6 +39,9 @@ SCHEMAS = {
     "pattern": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{2}$"},
     "date": {"type": "string", "format": "date"},
     "special tokens as text": {"const": "a</s>b<|im_end|>c"},
+    "int64": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    "bounds that no double holds": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 7},
+    "a property named const": record(const={"type": "integer", "minimum": 0, "maximum": 2**63 - 1}),
     "tagged union": Owner.model_json_schema(),
 }
 
@@ -90,6 +93,21 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny, name):
     for stream in (False, True):
         error = error_of(post(tiny, messages=HELLO, stream=stream, **following(BAD_SCHEMAS[name])))
         assert error["param"] == "response_format"
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (BAD_SCHEMAS["bad pattern"], "unclosed group"),
+        (BAD_SCHEMAS["endless reference"], "no token can follow"),
+        (record(id={"enum": [1, 2**53 + 1]}), "9007199254740993 is beyond 2^53"),
+        ({"anyOf": [{"const": {"id": [-(2**60)]}}]}, "-1152921504606846976 is beyond 2^53"),
+        ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}, "Unsatisfiable"),
+    ],
+)
+def test_a_refusal_gives_its_cause(tiny, schema, cause):
+    message = error_of(post(tiny, messages=HELLO, **following(schema)))["message"]
+    assert cause in message and len(message) < 200
 
 
 def test_a_schema_that_fails_while_decoding_ends_in_an_error(tiny):
