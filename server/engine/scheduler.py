@@ -9,7 +9,7 @@ from llamita.model.runner import Capacity
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.sequence import Sequence
 
-PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that streams are waiting on
+PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that also decodes, so that streams keep their pace
 SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
 
 
@@ -80,12 +80,22 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         shared = self.pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
+        if self.prefix_cache and self._is_being_computed(sequence, len(shared)):
+            return None  # for one step, after which it shares that block too
         blocks = self.pool.claim(shared, -(-len(sequence.tokens) // BLOCK) - len(shared), spare=len(self.running))
         if blocks is None:
             return None
         sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
+        """Whether a running sequence is about to fill a block that this one could reuse."""
+        end = (index + 1) * BLOCK
+        return end <= sequence.first_logit and any(
+            other.computed < end <= len(other.tokens) and other.block_hash(index) == sequence.block_hash(index)
+            for other in self.running
+        )
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         missing = -(-tokens // BLOCK) - len(sequence.blocks)
