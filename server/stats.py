@@ -10,8 +10,8 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from llamita.kernels.cpu.backend import Native
 from llamita.kernels.paged import BLOCK
-from llamita.server.engine import Sequence
 from llamita.server.engine.sequence import Output
 from llamita.server.engine.worker import Worker
 
@@ -32,6 +32,8 @@ class Stats:
     def __init__(self, worker: Worker, model: str) -> None:
         self._worker = worker
         self._model = model
+        device = worker.engine.runner.device
+        self._device = asdict(device) | {"isa": Native(device).isa}
         self._started = time.monotonic()
         self._outcomes = Counter(dict.fromkeys(("completed", "cancelled", "error"), 0))
         self._refusals: Counter[str] = Counter()  # by HTTP status
@@ -48,17 +50,18 @@ class Stats:
             )
         )
 
-    def record(self, id: str, outcome: str, sequences: list[Sequence], figures: dict[str, Any]) -> None:
+    def record(self, id: str, outcome: str, figures: dict[str, Any]) -> None:
         timings = figures["timings"]
         self.history[id] = {"id": id, "finished": time.time(), "outcome": outcome, **figures}
         if len(self.history) > HISTORY:
             self.history.popitem(last=False)
         self._outcomes[outcome] += 1
         self._tokens.update({kind: timings[name] for kind, name in TOKEN_COUNTS.items()})
-        if any(sequence.costs.prefilled for sequence in sequences):
+        if timings["ttft_ms"] is not None:
             self._queue.observe(timings["queue_ms"] / 1000)
             self._first_token.observe(timings["ttft_ms"] / 1000)
-        log.info("%s %s %s", id, outcome, " ".join(f"{name}={round(value, 1)}" for name, value in timings.items()))
+        known = (f"{name}={round(value, 1)}" for name, value in timings.items() if value is not None)
+        log.info("%s %s %s", id, outcome, " ".join(known))
 
     def record_gaps(self, outputs: list[Output], start: int) -> None:
         """The waits for the outputs from `start` on. Done as they come, since a whole request's would be a pause."""
@@ -99,7 +102,7 @@ class Stats:
                 "activation_peak_bytes": engine.activation_peak_bytes,
                 "process_bytes": runner.device.process_bytes(),
             },
-            "device": asdict(runner.device),
+            "device": self._device,
             "selection": runner.selection.describe(),
         }
 

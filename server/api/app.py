@@ -87,6 +87,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     async def chat_completions(http: Request) -> Response:
         return await complete(http, ChatRequest)
 
+    @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})

@@ -99,9 +99,9 @@ class Completion(Response):
         finally:
             reply.cancel()
             watch.cancel()
+            self._record("cancelled")  # first, while the sequences still show how far they got
             for sequence in self._sequences:
                 sequence.cancelled = True
-            self._record("cancelled")
 
     def _reader_stalled(self) -> bool:
         return self._writing_since is not None and time.monotonic() - self._writing_since > self._stall_seconds
@@ -207,7 +207,7 @@ class Completion(Response):
             return {}
         self._recorded = True
         figures = report(self._sequences, self._worker.engine.runner)
-        self._stats.record(self._id, outcome, self._sequences, figures)
+        self._stats.record(self._id, outcome, figures)
         return figures
 
 

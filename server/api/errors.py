@@ -29,8 +29,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case LlamitaError() | ClientDisconnect():
             status = 400
         case ValidationError():
-            # Of a union's errors, the deepest is from the form that the client meant.
-            first = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            first = max(error.errors(include_input=False), key=lambda each: _reach(each["loc"]))
             path = [str(part)[:64] for part in first["loc"] if "[" not in str(part) and part != "str"]
             status, message, param = 400, f"{'.'.join(path) or 'body'}: {first['msg']}", path[0] if path else None
         case HTTPException():
@@ -43,6 +42,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {
         "error": {"message": message[:2000], "type": kind, "param": param, "code": code or CODES.get(status)}
     }
+
+
+def _reach(location: tuple[int | str, ...]) -> tuple[int, list[int]]:
+    """Of a union's errors, the deepest and then the latest is from the form that the client meant."""
+    return len(location), [part for part in location if isinstance(part, int)]
 
 
 def error_response(error: Exception) -> JSONResponse:

@@ -29,7 +29,7 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
     return {
         "timings": {
             "queue_ms": _milliseconds(started - arrived),
-            "ttft_ms": _milliseconds(min(prefilled) - arrived),
+            "ttft_ms": _milliseconds(min(prefilled) - arrived) if any(each.prefilled for each in costs) else None,
             "total_ms": _milliseconds(now - arrived),
             "cache_n": cache_n,
             "prompt_n": prompt_n,

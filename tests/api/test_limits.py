@@ -77,6 +77,15 @@ def test_a_bad_value_gets_a_400_that_names_its_field(server, given, name, values
             assert name in error["message"] or name == "messages"
 
 
+@pytest.mark.parametrize("prompt", [["a", 1], [1, "a"], [[1], "a"]])
+def test_a_mixed_list_is_blamed_on_the_item_that_differs(server, prompt):
+    assert error_of(post(server, prompt=prompt))["message"].startswith("prompt.1:")
+
+
+def test_the_list_of_models_may_end_in_a_slash(server):
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
+
+
 @pytest.mark.parametrize("path", [TEXT, CHAT, "/tokenize", "/detokenize"])
 def test_a_body_that_is_not_a_request_gets_a_400(server, path):
     nested = b'{"prompt": "A", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"

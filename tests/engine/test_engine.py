@@ -97,6 +97,20 @@ def test_whole_blocks_of_a_prefix_are_reused_under_the_same_salt():
     assert report([runs[1]], engine.runner)["timings"]["prompt_n"] == 4
 
 
+def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
+    engine = Engine(small_runner())
+    runs = engine.run(engine.create([*tokens(100), ending], GREEDY) for ending in range(4))
+    assert [run.costs.cached_tokens for run in runs] == [0, 96, 96, 96]
+
+
+def test_a_request_that_ends_before_its_first_token_has_no_time_to_it():
+    engine = Engine(small_runner())
+    engine.add(sequence := engine.create(tokens(1000), GREEDY))
+    engine.step()
+    timings = report([sequence], engine.runner)["timings"]
+    assert (timings["ttft_ms"], timings["prompt_n"], timings["predicted_n"]) == (None, 512, 0)
+
+
 def test_a_request_that_can_never_fit_is_refused():
     engine = Engine(small_runner(blocks=2))
     assert len(engine.generate(tokens(2 * BLOCK - 12), GREEDY).outputs) == 12
