@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
 
 from llamita.kernels.errors import LlamitaError
 
@@ -28,6 +28,7 @@ def start_logging() -> None:
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="llamita", description="A minimal, fast inference server for tiny Llamas.")
+    parser.add_argument("--version", action="version", version=f"llamita {metadata.version('llamita')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     start_logging()
     if os.getpid() == 1:  # in a container, where the kernel would drop a SIGTERM that came while the model loads

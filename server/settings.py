@@ -4,6 +4,7 @@ import argparse
 import difflib
 import logging
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -35,17 +36,27 @@ def between(low: float, high: float = math.inf, kind: Callable[[str], float] = i
     return Values(f"{noun} from {low} " + ("up" if high == math.inf else f"to {high}"), parse)
 
 
-def _not_empty(text: str) -> str:
-    if not text:
+def text_for(description: str) -> Values:
+    def parse(text: str) -> str:
+        if not text:
+            raise ValueError(text)
+        return text
+
+    return Values(description, parse)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    """As browsers send them, since they are matched letter for letter."""
+    origins = tuple(part.strip().rstrip("/").lower() for part in text.split(",") if part.strip())
+    if not all(re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
         raise ValueError(text)
-    return text
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins)
 
 
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
-TEXT = Values("a value that is not empty", _not_empty)
 BACKEND = Values("auto, a backend or a rule", str)  # kernels/selection.py knows the names, and checks them
-LIST = Values("a list with commas", lambda text: tuple(part.strip() for part in text.split(",") if part.strip()))
+ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
 
 
 def setting(default: T, values: Values, help: str) -> T:
@@ -54,7 +65,9 @@ def setting(default: T, values: Values, help: str) -> T:
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", TEXT, "Hub id or folder of a Llama checkpoint")
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", text_for("a hub id or a folder"), "The Llama checkpoint"
+    )
     device: str = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
     weights: str = setting("fp8", one_of(*WEIGHT_FORMATS), "Weight format in memory")
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
@@ -67,11 +80,13 @@ class Settings:
     kv_cache_mb: float = setting(1024, between(0, kind=float), "Size of the KV pool, in MiB")
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
     speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from the sequence's own n-grams")
-    tuning_dir: str | None = setting(None, TEXT, "Folder of the tables of llamita tune; unset, ~/.cache/llamita")
-    host: str = setting("127.0.0.1", TEXT, "Address to listen on")
+    tuning_dir: str | None = setting(
+        None, text_for("a folder"), "For the tables of llamita tune; unset, ~/.cache/llamita"
+    )
+    host: str = setting("127.0.0.1", text_for("an address or a host name"), "Where to listen")
     port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
-    api_key: str | None = setting(None, TEXT, "Bearer token for every route but /health and the page")
-    cors_origins: tuple[str, ...] = setting((), LIST, "Origins that browsers may call from; unset, none")
+    api_key: str | None = setting(None, text_for("text that is not empty"), "Bearer token for all but /health and /")
+    cors_origins: tuple[str, ...] = setting((), ORIGINS, "Origins that browsers may call from; unset, none")
     stream_interval_ms: float = setting(0, between(0, 1000, float), "Streamed tokens closer than this share a write")
     shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
     stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
@@ -79,11 +94,11 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
-            if value is None or isinstance(value, tuple):
+            if value is None:
                 continue
             values = each.metadata["values"]
             try:
-                text = ",".join(value) if isinstance(value, list) else str(value).strip()
+                text = ",".join(value) if isinstance(value, list | tuple) else str(value).strip()
                 object.__setattr__(self, each.name, values.parse(text))
             except (ValueError, KeyError):
                 names = f"{variable(each.name)} ({flag(each.name)})"
@@ -113,6 +128,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
     group = parser.add_argument_group("settings", "Each flag overrides its variable: --max-batch is LLAMITA_MAX_BATCH.")
     for each in fields(Settings):
         if names is None or each.name in names:
-            default = "" if each.default in (None, ()) else f" (default: {each.default})"
-            bare = {"nargs": "?", "const": "true"} if each.metadata["values"] is BOOLEAN else {}
-            group.add_argument(flag(each.name), metavar="VALUE", help=each.metadata["help"] + default, **bare)  # type: ignore[arg-type]
+            values = each.metadata["values"]
+            default = "" if each.default in (None, ()) else f"; default: {each.default}"
+            help = f"{each.metadata['help']} ({values.description}{default})"
+            bare = {"nargs": "?", "const": "true"} if values is BOOLEAN else {}
+            group.add_argument(flag(each.name), metavar="VALUE", help=help, **bare)  # type: ignore[arg-type]

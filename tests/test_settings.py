@@ -12,7 +12,7 @@ from llamita.kernels.device import usable_cores
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
 from llamita.kernels.selection import Rule
-from llamita.server.settings import Settings, add_flags, flag, variable
+from llamita.server.settings import ORIGINS, Settings, add_flags, flag, variable
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "settings.md").read_text()
@@ -58,6 +58,11 @@ def test_names_ignore_case_and_surrounding_spaces():
     assert settings.cors_origins == ("http://a", "http://b")
 
 
+def test_origins_are_read_as_browsers_send_them():
+    origins = read(cors_origins="http://localhost:3000/, HTTPS://A:443, http://b:80, https://c:80, *").cors_origins
+    assert origins == ("http://localhost:3000", "https://a", "http://b", "https://c:80", "*")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "valid"),
     [
@@ -70,7 +75,10 @@ def test_names_ignore_case_and_surrounding_spaces():
         ("shutdown_seconds", "inf", "a number from 0 up"),
         ("prefix_cache", "maybe", "true or false"),
         ("port", "tcp://127.0.0.1:8000", "a whole number from 0 to 65535"),  # from a Kubernetes service named llamita
-        ("api_key", " ", "a value that is not empty"),  # a secret that failed to load must not open the server
+        ("cors_origins", "localhost:3000", ORIGINS.description),
+        ("cors_origins", "http://a/chat", ORIGINS.description),
+        ("cors_origins", "https://*.a", ORIGINS.description),
+        ("api_key", " ", "text that is not empty"),  # a secret that failed to load must not open the server
     ],
 )
 def test_a_bad_value_names_the_setting_and_the_valid_values(name, value, valid):

@@ -1,5 +1,6 @@
 """Getting a model from the hub, and start-ups that fail with one message and no traceback."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -102,6 +103,20 @@ def test_a_bad_setting_gives_one_message(pristine, capsys, flag, words):
     assert main(["serve", f"--model={pristine}", "--port=0", "--device=cpu", flag]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("llamita: ") and words in message
+
+
+@pytest.mark.parametrize(("own", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
+def test_openmp_spins_briefly_unless_the_user_says_otherwise(own, spins):
+    variables = {name: value for name, value in environment(model="./none", port=0).items() if "OMP_" not in name}
+    variables |= {"OMP_DISPLAY_ENV": "verbose", **own}
+    result = subprocess.run([*LLAMITA, "serve"], env=variables, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr
+
+
+def test_it_tells_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert re.fullmatch(r"llamita \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_a_corrupt_checkpoint_gives_one_message(folder):

@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
     listener = bind(settings)  # before the slow part, so that a busy port is reported at once
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     from llamita.server.engine import Engine
 
     serve(Engine.load(settings), settings, listener)
