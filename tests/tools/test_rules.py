@@ -4,6 +4,7 @@ import pytest
 
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.registry import BACKENDS
 from llamita.kernels.selection import Rule, Selection
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
@@ -35,7 +36,7 @@ def test_a_limit_belongs_to_the_backend_before_it():
     ids=lambda text: text[:30],
 )
 def test_a_bad_rule_names_the_setting_the_cause_and_the_backends(text, cause):
-    with pytest.raises(LlamitaError, match=f"LLAMITA_ATTENTION .*{cause}.* naive, sdpa, native, cublaslt, triton"):
+    with pytest.raises(LlamitaError, match=f"LLAMITA_ATTENTION .*{cause}.* {', '.join(BACKENDS['attention'])}"):
         Rule.parse("attention", text)
 
 

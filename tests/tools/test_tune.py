@@ -70,15 +70,17 @@ def test_every_shape_and_candidate_is_measured_and_checked(llamita):
     keys = {f"linear {name} rows={count}" for name in ("qkv", "output", "gate_up", "down") for count in rows}
     keys |= {f"linear head rows={count}" for count in rows[:7]}
     assert set(document["measurements"]) == keys | {f"attention rows={count} context=256" for count in rows}
+    listed = llamita.json("backends")
     for key, measured in document["measurements"].items():
         backends = [each["backend"] for each in measured["candidates"]]
-        assert set(backends) == ({"native", "reference"} if "linear" in key else {"native", "naive", "sdpa"})
+        available = {each["name"] for each in listed["backends"][key.split()[0]] if each["available"]}
+        assert set(backends) == available - {"triton", "scaled_mm"}  # interpreted here, on another weight layout
         assert backends.count("native") > 1 or "attention" in key
         for each in measured["candidates"]:
             assert each["error"] < 0.02 and min(each["seconds"]) > 0
             assert each["same_bits"] or each["backend"] != "native"
     assert len(document["measurements"]["attention rows=4 context=256"]["candidates"][0]["seconds"]) == 2
-    assert llamita.json("backends")["tuning_table"] == document["table"]
+    assert listed["tuning_table"] == document["table"]
 
 
 def test_a_faster_config_is_saved_and_a_faster_backend_only_printed(llamita, rig):
