@@ -8,7 +8,7 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, say
+from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, say, tokenize
 
 
 def following(schema):
@@ -63,7 +63,8 @@ def test_other_options_cannot_break_a_schema(server, options):
 
 
 def test_json_object_gives_an_object(server):
-    closes = {"logit_bias": dict.fromkeys(server.http.post("/tokenize", json={"prompt": "}"}).json()["tokens"], 100)}
+    # Greedy, since a draw may open a key, which the bias then fills with braces to the end of the context.
+    closes = {"logit_bias": dict.fromkeys(tokenize(server, "}"), 100), "temperature": 0, "max_tokens": 8}
     assert json.loads(say(server, messages=HELLO, response_format={"type": "json_object"}, **closes)) == {}
 
 
