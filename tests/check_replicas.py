@@ -41,8 +41,8 @@ def http(model_folder, tmp_path_factory):
         yield client
 
 
-def replica_stats(http, count=2):
-    """Each call reaches one replica, so it takes several."""
+def replica_stats(http):
+    """Each call reaches one replica, so it takes several. Ray prefers an idle one, so ask only when both are."""
     seen = {}
 
     def ask():
@@ -50,7 +50,7 @@ def replica_stats(http, count=2):
             seen[reply.headers["x-replica-id"]] = reply.json()
         else:
             time.sleep(0.5)  # Ray is still deploying, and needs the CPU
-        return len(seen) == count
+        return len(seen) == 2
 
     wait_until(ask, 300)
     return seen
@@ -58,6 +58,11 @@ def replica_stats(http, count=2):
 
 def total(http, group, name):
     return sum(stats[group][name] for stats in replica_stats(http).values())
+
+
+def replica_processes():
+    ours = psutil.process_iter(["cmdline"])  # the namespace holds no others
+    return [each for each in ours if "ServeReplica" in " ".join(each.info["cmdline"] or [])]
 
 
 def test_each_replica_has_the_native_kernels_and_the_threads_of_its_cpus(http):
@@ -95,21 +100,19 @@ def test_a_hang_up_reaches_the_engine(http, stream):
     cancelled, generated = total(http, "requests", "cancelled"), total(http, "tokens", "generated")
     if stream:
         with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply:
-            lines = reply.iter_lines()
-            assert " cat" in next(lines)
-            assert total(http, "requests", "running") == 1  # so the proxy passes tokens on as they come
+            assert " cat" in next(reply.iter_lines())
     else:
         with pytest.raises(httpx.ReadTimeout):
             http.post("/v1/completions", json=ENDLESS, timeout=3)
     wait_until(lambda: total(http, "requests", "cancelled") == cancelled + 1)
     wait_until(lambda: total(http, "requests", "running") == total(http, "kv", "blocks_in_use") == 0, 10)
-    assert total(http, "tokens", "generated") - generated < ENDLESS["max_tokens"]
+    # A proxy that held tokens back would have let the engine run on before the first one came.
+    assert 0 < total(http, "tokens", "generated") - generated < ENDLESS["max_tokens"] / 4
 
 
 def test_service_goes_on_when_a_replica_is_killed_and_ray_replaces_it(http):
     before = replica_stats(http)
-    ours = psutil.Process().children(recursive=True)  # as process 1, this has adopted Ray's processes
-    victim, _ = [each for each in ours if each.status() != "zombie" and "ServeReplica" in " ".join(each.cmdline())]
+    victim, _ = replica_processes()
     victim.kill()
     victim.wait(60)
     replies = [http.post("/v1/completions", json=CATS) for _ in range(20)]
@@ -119,7 +122,9 @@ def test_service_goes_on_when_a_replica_is_killed_and_ray_replaces_it(http):
 
 
 def test_load_adds_a_replica(http):
+    before = replica_stats(http)
     with ExitStack() as streams:
         for _ in range(24):  # three times the config's target for one replica
             streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}))
-        assert len(replica_stats(http, 3)) == 3
+        wait_until(lambda: http.get("/health").headers["x-replica-id"] not in before, 300)
+        assert len(replica_processes()) == 3
