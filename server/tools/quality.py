@@ -23,6 +23,7 @@ from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import capacity_for
 from llamita.server.tools.options import at_least, list_of, one_of
+from llamita.server.tools.text_file import read_text
 
 YARDSTICK = "f32"
 STEP_ROWS = 256
@@ -79,19 +80,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32")
         print(table(results))
     return 0
-
-
-def read_text(path: Path, characters: int) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(characters)
-    except OSError as error:
-        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise LlamitaError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
-    if "\0" in text:
-        raise LlamitaError(f"{path} is not UTF-8 text; save it as UTF-8 (it holds NUL bytes)")
-    return text
 
 
 def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:

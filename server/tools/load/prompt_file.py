@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.text_file import read_text
 
 Messages = list[dict[str, Any]]
 Prompt = str | list[int] | Messages
@@ -22,15 +23,7 @@ BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order
 def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in TABLE_SUFFIXES:
         raise LlamitaError(f"{path} is a table: save its prompts as text, one a line, or as JSON Lines")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise LlamitaError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from error
-    if "\0" in text:
-        raise LlamitaError(f"{path} is not UTF-8 text: save it as UTF-8 (it holds NUL bytes)")
-
+    text = read_text(path)
     prompts: list[Prompt] = []
     if path.suffix.lower() in JSON_SUFFIXES or STARTS_AS_JSON.match(text):
         for where, record in _records(path, text):
