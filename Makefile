@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LINKS := build/links/llamita
+CSRC := kernels/cpu/csrc
 
 .PHONY: install serve test lint clean package-check ray-check gpu-check gpu-compile sanitize arm-check peers
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/csrc/*)
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard $(CSRC)/*/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -22,18 +23,19 @@ lint: install $(LINKS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package llamita
 
-# A wheel from the sdist, a git install and an install with no compiler each serve from a new environment.
+# A wheel from the sdist, and a git install with no compiler, each serve from a new environment.
 package-check: install
-	$(BIN)/pytest tests/check_package.py
+	$(BIN)/pytest tests/install/check_package.py
 
 # Two replicas on Ray Serve. Its namespaces have only loopback, and take Ray's processes with them when they end.
 ray-check: .venv/ray-installed
-	$(BIN)/python -c 'from llamita.model.folder import locate; from llamita.server.settings import Settings; locate(Settings.model)'
+	$(BIN)/python -c 'from llamita.model.sources.hub import locate; from llamita.server.settings import Settings; locate(Settings.model)'
 	unshare --map-root-user --net --pid --fork --mount-proc --kill-child \
-		sh -c 'ip link set lo up && exec $(BIN)/pytest tests/check_replicas.py'
+		sh -c 'ip link set lo up && exec $(BIN)/pytest tests/install/check_replicas.py'
 
+# By its name, the installed package is kept, and its C++ is not built again.
 .venv/ray-installed: .venv/installed
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,ray]'
+	$(BIN)/pip install --constraint constraints.txt 'llamita[ray]'
 	touch $@
 
 # The three source folders under their installed names, for mypy and for running without an install.
@@ -50,9 +52,8 @@ gpu-check: $(LINKS)
 
 # Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
 gpu-compile: install
-	$(BIN)/python tests/gpu/compile_kernels.py
+	$(BIN)/python tests/kernels/gpu/compile_kernels.py
 
-CSRC := kernels/cpu/csrc
 NATIVE_FLAGS := -std=c++20 -ffp-contract=off -pthread
 SANITIZED := build/sanitize/llamita
 
@@ -62,17 +63,17 @@ sanitize: install build/sanitized.so
 	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \
-		tests/test_backends.py tests/engine/test_same_answer.py
+		tests/kernels/test_backends.py tests/server/engine/test_same_answer.py
 
-build/sanitized.so: $(wildcard $(CSRC)/*)
+build/sanitized.so: $(wildcard $(CSRC)/*/*)
 	mkdir -p build
-	g++ $(NATIVE_FLAGS) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC $(CSRC)/*.cpp -o $@
+	g++ $(NATIVE_FLAGS) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC $(CSRC)/*/*.cpp -o $@
 
-# The portable kernels, built for aarch64 and tested under qemu. It needs g++-aarch64-linux-gnu and qemu-user.
+# The kernels, built for aarch64 and tested under qemu. It needs g++-aarch64-linux-gnu and qemu-user.
 arm-check: install
 	mkdir -p build/arm
-	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static tests/arm/run_op.cpp $(CSRC)/portable.cpp $(CSRC)/pool.cpp -o build/arm/run_op
-	$(BIN)/pytest -p arm.under_qemu -k native-portable tests/test_backends.py
+	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static tests/kernels/arm/run_op.cpp $(CSRC)/isa/*.cpp $(CSRC)/runtime/pool.cpp -o build/arm/run_op
+	$(BIN)/pytest -p arm.under_qemu -k native tests/kernels/test_backends.py
 
 # llama.cpp for benchmarks/speed, built for this machine and for AVX2 alone. Each takes about ten minutes.
 peers: build/peer/built build/peer-avx2/built

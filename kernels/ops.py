@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from llamita.kernels.batch import Batch, Field
 from llamita.kernels.cpu.library import Record
 from llamita.kernels.device import Device
-from llamita.kernels.paged import LayerCache
-from llamita.kernels.weights import Layout, Weight
+from llamita.kernels.memory.batch import Batch, Field
+from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.memory.weights import Layout, Weight
 
 
 class Norm(NamedTuple):

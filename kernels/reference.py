@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels.device import Device
+from llamita.kernels.memory.weights import GATE_RUN, TILE, Layout
 from llamita.kernels.ops import Embed, Gather, Launch, Linear, Op, RopeStore, Sample
-from llamita.kernels.weights import GATE_RUN, TILE, Layout
 
 
 class TorchBackend:

@@ -6,7 +6,7 @@ import torch
 
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.paged import BLOCK, layer_caches, padded_head_dim
+from llamita.kernels.memory.paged import BLOCK, layer_caches, padded_head_dim
 from llamita.model.config import Config
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
+from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.kv import KVPool

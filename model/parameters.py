@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.formats import vocabulary_format
+from llamita.kernels.memory.weights import Weight, WeightStore, interleave_gate_up
 from llamita.kernels.ops import Norm
-from llamita.kernels.weights import Weight, WeightStore, interleave_gate_up
-from llamita.model.checkpoint import Source
+from llamita.model.sources.checkpoint import Source
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llamita.kernels.batch import Batch, Chunk
+from llamita.kernels.dispatch.plan import Plan
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.batch import Batch, Chunk
+from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.weights import WeightStore
 from llamita.kernels.ops import Op, Sample
-from llamita.kernels.paged import BLOCK
-from llamita.kernels.plan import Plan
-from llamita.kernels.selection import Selection
-from llamita.kernels.weights import WeightStore
 from llamita.model import llama
-from llamita.model.checkpoint import Source
 from llamita.model.kv import KVPool
 from llamita.model.parameters import Parameters, load_parameters
 from llamita.model.rope import rotation_table
 from llamita.model.sampling import Draw, Logprobs, Scores
+from llamita.model.sources.checkpoint import Source
 
 MIN_CONTEXT_BUCKET = 256
 

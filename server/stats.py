@@ -11,7 +11,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.paged import BLOCK
+from llamita.kernels.memory.paged import BLOCK
 from llamita.server.engine.sequence import Output
 from llamita.server.engine.worker import Worker
 

@@ -11,7 +11,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="session")
 def model_folder():
-    from llamita.model.folder import locate
+    from llamita.model.sources.hub import locate
 
     return locate(MODEL)
 

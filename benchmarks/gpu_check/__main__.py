@@ -19,10 +19,10 @@ import triton
 from llamita.kernels.device import probe
 from llamita.kernels.registry import Registry
 
-SHARED = "tests/test_backends.py"
+SHARED = "tests/kernels/test_backends.py"
 # Each in a process of its own: they compile side by side, and a fault on the GPU spoils only its own process.
 TESTS = {
-    "model, graphs and large pools": ["tests/gpu/test_steps.py"],
+    "model, graphs and large pools": ["tests/kernels/gpu/test_steps.py"],
     **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name}"] for name in ("fp8", "int8", "fp6", "bf16")},
     "triton, other ops": [SHARED, "-k", "triton and not (fp8 or int8 or fp6 or bf16)"],
     "scaled_mm": [SHARED, "-k", "scaled_mm"],

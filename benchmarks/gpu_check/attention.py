@@ -11,14 +11,14 @@ from jobs import Cases, Job
 from timing import Timer
 from torch import Tensor
 
-from llamita.kernels.batch import Batch, Chunk
 from llamita.kernels.device import Device
+from llamita.kernels.memory.batch import Batch, Chunk
+from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Attention
-from llamita.kernels.paged import BLOCK
 from llamita.kernels.registry import Registry
-from llamita.model.checkpoint import SHAPES
 from llamita.model.config import Config
 from llamita.model.kv import KVPool
+from llamita.model.sources.checkpoint import SHAPES
 
 LENGTHS = (128, 512, 2048, 8192)
 DENSE = "dense SDPA"  # torch's call alone, on KV that needs no gathering from pages

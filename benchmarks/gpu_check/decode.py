@@ -9,14 +9,14 @@ from jobs import Cases, Entry, Job
 from linear import MODELS
 from timing import Timer
 
-from llamita.kernels.batch import Chunk
 from llamita.kernels.device import Device
-from llamita.kernels.paged import BLOCK
-from llamita.kernels.selection import Selection
-from llamita.model.checkpoint import SHAPES, RandomWeights
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sampling import Draw
+from llamita.model.sources.checkpoint import SHAPES, RandomWeights
 
 TOY = Config(64, 64, 64, 1, 2, 1, 32, 256, tied=True)
 

@@ -15,11 +15,11 @@ from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt, stream
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
-from llamita.kernels.selection import Selection
-from llamita.model.checkpoint import SHAPES, Checkpoint, RandomWeights
+from llamita.kernels.dispatch.selection import Selection
 from llamita.model.config import Config
-from llamita.model.folder import locate
 from llamita.model.runner import Capacity, Runner
+from llamita.model.sources.checkpoint import SHAPES, Checkpoint, RandomWeights
+from llamita.model.sources.hub import locate
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.report import report
 from llamita.server.settings import Settings

@@ -13,7 +13,7 @@ from rounds import Row, alternate, row
 from servers import Server, Timed, llamita, serving, stream
 from to_gguf import write_gguf
 
-from llamita.model.folder import locate
+from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
 

@@ -8,7 +8,7 @@ import torch
 from rounds import Row, alternate, row
 from servers import llamita, stream
 
-from llamita.model.folder import locate
+from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
 

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 import httpx
 from tokenizers import Tokenizer
 
-from llamita.model.folder import locate
+from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
 OUTPUT_TOKENS = 128

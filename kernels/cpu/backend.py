@@ -10,9 +10,9 @@ from torch import Tensor
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.library import EPILOGUES, FORMATS, KINDS, Args, Pool
 from llamita.kernels.device import Device
+from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
-from llamita.kernels.paged import LayerCache
-from llamita.kernels.weights import Layout, Weight
 
 ROW_BLOCK = 132  # rows that share one widening of a weight tile
 LOOKAHEAD = 8192  # bytes by which the prefetch of weights runs ahead

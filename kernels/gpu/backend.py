@@ -10,8 +10,8 @@ from llamita.kernels.gpu.cache import rope_store
 from llamita.kernels.gpu.launch import Launches, Scratch
 from llamita.kernels.gpu.rows import embed, gather
 from llamita.kernels.gpu.sample import sample
+from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
-from llamita.kernels.weights import Layout
 
 FORMATS = ("fp8", "int8", "fp6", "bf16")
 

@@ -11,13 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
-from llamita.kernels import weights
 from llamita.kernels.device import Device
 from llamita.kernels.gpu import tiles
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rows import normalize
 from llamita.kernels.gpu.split import arrives_last, load_part
 from llamita.kernels.gpu.widen import load_weights, weight_arguments
+from llamita.kernels.memory import weights
 from llamita.kernels.ops import Linear
 
 GATE_RUN = tl.constexpr(weights.GATE_RUN)

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels.batch import Field
 from llamita.kernels.device import Device
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.widen import load_weights, weight_arguments
+from llamita.kernels.memory.batch import Field
 from llamita.kernels.ops import Embed, Gather, Norm
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
-from llamita.kernels.weights import Weight
+from llamita.kernels.memory.weights import Weight
 
 GROUP = tl.constexpr(formats.FP6_GROUP)
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from llamita.model.sampling import Logprobs
-from llamita.model.tokenizer import Tokenizer
+from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine import Sequence
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.sequence import Output

@@ -11,7 +11,7 @@ from typing import TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from llamita.model.tokenizer import Tokenizer
+from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.api.choices import ChatChoice, Choice, Json, TextChoice
 from llamita.server.api.errors import StepFailed, describe, error_response
 from llamita.server.api.prompts import Request, prompts_of

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.paged import BLOCK
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner, StepResult
 from llamita.model.sampling import Draw
-from llamita.model.text import TextFormat
+from llamita.model.text.format import TextFormat
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.loading import load_model
 from llamita.server.engine.params import RequestError, SamplingParams
@@ -19,7 +19,7 @@ from llamita.server.engine.sequence import Sequence
 from llamita.server.settings import Settings
 
 if TYPE_CHECKING:
-    from llamita.model.grammar import Grammar
+    from llamita.model.text.grammar import Grammar
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 import logging
 
 from llamita.kernels.device import probe
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.selection import Selection
-from llamita.kernels.tuning import TuningTable
-from llamita.model.checkpoint import Checkpoint
-from llamita.model.folder import locate
 from llamita.model.runner import Capacity, Runner
-from llamita.model.text import TextFormat
+from llamita.model.sources.checkpoint import Checkpoint
+from llamita.model.sources.hub import locate
+from llamita.model.text.format import TextFormat
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.settings import Settings
 

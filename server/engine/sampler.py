@@ -9,7 +9,7 @@ from llamita.model.sampling import Draw, Edits, uniform
 from llamita.server.engine.params import SamplingParams
 
 if TYPE_CHECKING:
-    from llamita.model.grammar import Grammar
+    from llamita.model.text.grammar import Grammar
 
 DISCOURAGED = -1e9  # not infinite, so that a finished schema can still end before min_tokens
 

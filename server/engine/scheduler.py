@@ -3,8 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
-from llamita.kernels.batch import Chunk
-from llamita.kernels.paged import BLOCK
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.sequence import Sequence

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from llamita.kernels.paged import BLOCK
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Draw, Logprobs
-from llamita.model.tokenizer import Tokenizer
+from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.drafts import Drafter
@@ -15,7 +15,7 @@ from llamita.server.engine.params import SamplingParams
 from llamita.server.engine.sampler import Sampler
 
 if TYPE_CHECKING:
-    from llamita.model.grammar import Grammar
+    from llamita.model.text.grammar import Grammar
 
 
 class Output(NamedTuple):

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 
 from llamita.kernels.device import probe
+from llamita.kernels.dispatch.selection import UNITS, Selection
+from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.registry import BACKENDS
-from llamita.kernels.selection import UNITS, Selection
-from llamita.kernels.tuning import TuningTable
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import local_config

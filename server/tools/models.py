@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.paged import BLOCK, padded_head_dim
-from llamita.model.checkpoint import SHAPES, Checkpoint, RandomWeights, Source
+from llamita.kernels.memory.paged import BLOCK, padded_head_dim
 from llamita.model.config import Config
-from llamita.model.folder import locate, read_json
+from llamita.model.files import read_json
 from llamita.model.runner import Capacity
+from llamita.model.sources.checkpoint import SHAPES, Checkpoint, RandomWeights, Source
+from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 from llamita.server.tools.options import at_least, one_of
 

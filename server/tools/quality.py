@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llamita.kernels.batch import Chunk
 from llamita.kernels.device import probe
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.paged import BLOCK
-from llamita.kernels.selection import Selection
-from llamita.model.checkpoint import Checkpoint
-from llamita.model.folder import locate
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
-from llamita.model.tokenizer import Tokenizer, load_tokenizer
+from llamita.model.sources.checkpoint import Checkpoint
+from llamita.model.sources.hub import locate
+from llamita.model.text.tokenizer import Tokenizer, load_tokenizer
 from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import capacity_for

@@ -5,13 +5,13 @@ import os
 from itertools import product
 from pathlib import Path
 
-from llamita.kernels.ceilings import measure_ceilings
 from llamita.kernels.device import Device, probe
+from llamita.kernels.dispatch.selection import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.selection import Rule
 from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output, plots
 from llamita.server.tools.bench import plot, tables
+from llamita.server.tools.bench.ceilings import measure_ceilings
 from llamita.server.tools.bench.eager import eager_format
 from llamita.server.tools.bench.job import Point
 from llamita.server.tools.bench.profile import Profiler

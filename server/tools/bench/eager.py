@@ -9,10 +9,10 @@ from torch import Tensor
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.plan import Bound
+from llamita.kernels.dispatch.selection import Choice, Selection
+from llamita.kernels.memory.weights import GATE_RUN, Weight
 from llamita.kernels.ops import Linear, Op
-from llamita.kernels.plan import Bound
-from llamita.kernels.selection import Choice, Selection
-from llamita.kernels.weights import GATE_RUN, Weight
 from llamita.model.config import Config
 
 EAGER = ("unfused", "fused")

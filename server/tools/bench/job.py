@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llamita.kernels.batch import Chunk
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.batch import Chunk
 from llamita.model.config import Config
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sampling import Draw

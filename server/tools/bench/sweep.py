@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llamita.kernels.ceilings import Ceilings
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.dispatch.tuning import TuningTable
+from llamita.kernels.memory.weights import Layout
 from llamita.kernels.registry import Registry
-from llamita.kernels.selection import Selection
-from llamita.kernels.tuning import TuningTable
-from llamita.kernels.weights import Layout
-from llamita.model.checkpoint import Source
 from llamita.model.parameters import Parameters
 from llamita.model.runner import Runner
+from llamita.model.sources.checkpoint import Source
+from llamita.server.tools.bench.ceilings import Ceilings
 from llamita.server.tools.bench.eager import EAGER, Eager
 from llamita.server.tools.bench.job import Job, Point
 from llamita.server.tools.bench.memory import PeakMemory

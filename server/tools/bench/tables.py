@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llamita.kernels.ceilings import Ceilings
+from llamita.server.tools.bench.ceilings import Ceilings
 from llamita.server.tools.bench.sweep import Result
 from llamita.server.tools.output import markdown
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from llamita.kernels.batch import Chunk
-from llamita.kernels.paged import BLOCK
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import MIN_CONTEXT_BUCKET, Runner
 from llamita.server.tools.models import blocks_for
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llamita.kernels.dispatch.plan import Plan
+from llamita.kernels.dispatch.selection import Choice, Selection
 from llamita.kernels.ops import Attention, Linear
-from llamita.kernels.plan import Plan
-from llamita.kernels.selection import Choice, Selection
 
 # A row's error over its size. Rounding activations to bf16 leaves about 0.003, and rounding them to FP8 about 0.04.
 CLOSE, WRONG = 0.02, 0.1

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from llamita.kernels.device import probe
-from llamita.kernels.selection import UNITS, Selection
-from llamita.kernels.tuning import TuningTable
+from llamita.kernels.dispatch.selection import UNITS, Selection
+from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.model.runner import Runner
 from llamita.server.engine.loading import serving_capacity
 from llamita.server.settings import Settings, add_flags

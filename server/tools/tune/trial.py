@@ -11,11 +11,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from llamita.kernels.dispatch.plan import Plan
+from llamita.kernels.dispatch.selection import Choice, kind_of, tuning_key
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Attention, Linear, Op
-from llamita.kernels.plan import Plan
 from llamita.kernels.registry import BACKENDS
-from llamita.kernels.selection import Choice, kind_of, tuning_key
 from llamita.model.runner import Runner
 from llamita.server.tools.tune.cases import Case, Step
 from llamita.server.tools.tune.check import CLOSE, WRONG, Check, check

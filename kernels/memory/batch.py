@@ -1,0 +1,91 @@
+"""What changes from step to step. Plans are bound to these buffers, and a step only rewrites their contents."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llamita.kernels.device import Device
+from llamita.kernels.memory.paged import BLOCK
+
+
+class Chunk(NamedTuple):
+    """The tokens that one sequence adds in a step."""
+
+    tokens: Sequence[int]
+    start: int  # the position of the first; the KV of all before it is in `blocks`
+    blocks: Sequence[int]
+    logits: int  # how many of the last tokens need logits
+
+
+class Field(NamedTuple):
+    """One array as the host writes it and as kernels read it. On a CPU they are the same memory."""
+
+    host: NDArray[Any]
+    device: Tensor
+
+
+class Batch:
+    def __init__(self, device: Device, max_rows: int, max_logit_rows: int, max_sequences: int, max_context: int):
+        max_blocks = -(-max_context // BLOCK)
+        words = 64 + 3 * max_rows + 7 * max_logit_rows + (2 + max_blocks) * max_sequences
+        self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
+        self._device = self._host.to(device.kind)
+        self._taken = 0
+        self.rows, self.logit_rows, self.sequences = self._field(1), self._field(1), self._field(1)  # live counts
+        self.tokens, self.positions, self.slots = self._field(max_rows), self._field(max_rows), self._field(max_rows)
+        self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
+        # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
+        self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
+        self.sampled = self._field(max_logit_rows)  # written by Sample: a token, or -1 if the logits are not finite
+        self.query_start = self._field(max_sequences + 1)
+        self.context = self._field(max_sequences)  # each sequence's length after this step
+        self.block_table = self._field(max_sequences, max_blocks)
+
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        logit_index: list[int] = []
+        for sequence, (new_tokens, start, blocks, logits) in enumerate(chunks):
+            span = range(start, start + len(new_tokens))
+            tokens += new_tokens
+            positions += span
+            slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
+            logit_index += range(len(tokens) - logits, len(tokens))
+            self.query_start.host[sequence + 1] = len(tokens)
+            self.context.host[sequence] = span.stop
+            self.block_table.host[sequence, : len(blocks)] = blocks
+        rows = self.rows.host[0] = len(tokens)
+        self.logit_rows.host[0] = len(logit_index)
+        self.sequences.host[0] = len(chunks)
+        self.tokens.host[:rows] = tokens
+        self.positions.host[:rows] = positions
+        self.slots.host[:rows] = slots
+        self.logit_index.host[: len(logit_index)] = logit_index
+
+    def upload(self) -> None:
+        if self._device is not self._host:
+            # The block table comes last, and for a long context its idle rows are most of the buffer.
+            used = self._taken - self.block_table.host[self.sequences.host[0] :].size
+            self._device[:used].copy_(self._host[:used], non_blocking=True)
+
+    def download(self) -> None:
+        """Queues the copy of the sampled tokens. They are in `sampled.host` once the device is synchronized."""
+        if self._device is not self._host:
+            torch.from_numpy(self.sampled.host).copy_(self.sampled.device, non_blocking=True)
+
+    def spans(self) -> Iterator[tuple[slice, int, Tensor]]:
+        """Each live sequence's rows, context length and blocks, for backends that loop on the host."""
+        starts = self.query_start.host
+        for sequence, context in enumerate(self.context.host[: self.sequences.host[0]].tolist()):
+            blocks = self.block_table.device[sequence, : -(-context // BLOCK)]
+            yield slice(int(starts[sequence]), int(starts[sequence + 1])), context, blocks
+
+    def _field(self, *shape: int, dtype: torch.dtype = torch.int32) -> Field:
+        span = slice(self._taken, self._taken + torch.Size(shape).numel())
+        self._taken = span.stop + -span.stop % 4  # Triton specializes on 16-byte alignment
+        host, device = (memory[span].view(dtype).view(shape) for memory in (self._host, self._device))
+        return Field(host.numpy(), device)

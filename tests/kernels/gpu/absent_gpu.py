@@ -1,0 +1,31 @@
+"""Ops with a GPU's types and layouts, in the CPU's memory."""
+
+import torch
+
+from llamita.kernels.device import Device, probe
+from llamita.kernels.memory.batch import Batch
+from llamita.kernels.memory.weights import WeightStore
+from llamita.kernels.ops import Sample
+from llamita.model import llama
+from llamita.model.kv import KVPool
+from llamita.model.parameters import load_parameters
+from llamita.model.rope import rotation_table
+from llamita.model.sources.checkpoint import RandomWeights
+
+CONTEXT = 512
+
+
+class AbsentGpu(Device):
+    def __init__(self, arch):
+        super().__init__("cuda", arch, 1, 80 << 30, arch=arch, processors=132)
+
+    def reserve(self, nbytes):
+        return torch.zeros(nbytes, dtype=torch.uint8)
+
+
+def step_ops(device, config, format, rows):
+    parameters = load_parameters(RandomWeights(config), format, WeightStore(device, ["rows"]))
+    buffers = llama.Activations(config, device, torch.bfloat16, rows, rows)
+    batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, torch.bfloat16, 1)
+    ops = llama.forward(parameters, buffers, rotation_table(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
+    return [*ops, Sample(buffers.logits, batch)]

@@ -1,0 +1,125 @@
+"""`make gpu-check` gets few chances to run, so everything around its measurements is tried here."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import time
+from importlib import import_module
+from importlib.metadata import distribution, packages_distributions
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[3]
+SCRIPT = ROOT / "benchmarks/gpu_check"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT)
+    return import_module
+
+
+def with_dependencies(names):
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in found:
+            found.add(name)
+            needs = map(Requirement, distribution(name).requires or ())
+            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    return found
+
+
+@pytest.fixture(scope="module")
+def bare_box(tmp_path_factory):
+    """An environment that can import only torch, Triton, transformers, pytest and what they depend on."""
+    allowed = with_dependencies(["torch", "triton", "transformers", "pytest"]) | {"llamita"}
+    owners = packages_distributions()
+    hidden = [module for module, names in owners.items() if allowed.isdisjoint(map(canonicalize_name, names))]
+    assert "fastapi" in hidden
+    folder = tmp_path_factory.mktemp("bare")
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))")
+    path = os.pathsep.join([str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]).rstrip(os.pathsep)
+    return os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+
+
+def test_a_rehearsal_on_a_bare_box(bare_box, tmp_path):
+    report = tmp_path / "report.json"
+    command = [sys.executable, SCRIPT, "--rehearse", "--report", report]
+    done = subprocess.run(command, env=bare_box, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads(report.read_text())["results"]
+    assert {entry["section"] for entry in results} == {"linear", "attention", "bandwidth", "decode"}
+    assert all(entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth")
+
+
+def test_its_tests_load_on_a_bare_box(bare_box, script):
+    files = {arguments[0] for arguments in runpy.run_path(SCRIPT / "__main__.py")["TESTS"].values()}
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *files]
+    done = subprocess.run(command, cwd=ROOT, env=bare_box, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def measured():
+    return {"us": 1}
+
+
+def raises():
+    yield "before", measured
+    yield "measuring", lambda: 1 / 0
+    raise RuntimeError("does not compile")
+
+
+def dies():
+    yield "before", measured
+    yield "measuring", lambda: os._exit(1)
+
+
+def hangs():
+    yield "measuring", lambda: time.sleep(3600)
+
+
+def works():
+    yield "after", measured
+
+
+def test_one_failing_job_does_not_hide_the_others(script):
+    jobs = script("jobs")
+    work = [jobs.Job("linear", cases.__name__, cases) for cases in (raises, dies, hangs, works)]
+    (group,), entries = jobs.run({"broken": ["--noconftest", "--unknown"]}, work, seconds=600, turn_seconds=5)
+    assert "--unknown" in group["error"]
+    assert [
+        (each["contender"], each.get("case"), each.get("error", "").strip().split("\n")[-1]) for each in entries
+    ] == [
+        ("raises", None, "RuntimeError: does not compile"),
+        ("raises", "before", ""),
+        ("raises", "measuring", "ZeroDivisionError: division by zero"),
+        ("dies", "before", ""),
+        ("dies", None, "the process died"),
+        ("hangs", None, "out of time"),
+        ("works", "after", ""),
+    ]
+
+
+def test_the_table_judges_the_targets_and_shows_failures(script):
+    def linear(rows, times):
+        case = {"section": "linear", "case": f"llama-3.2-1b qkv rows={rows}", "rows": rows}
+        return [case | {"contender": name, "us": us} for name, us in times.items()]
+
+    decode = {"section": "decode", "case": "llama-3.2-1b", "contender": "llamita fp8"}
+    results = [
+        *linear(16, {"triton": 2, "bf16 cuBLAS": 8, "torch._scaled_mm": 3}),
+        *linear(4096, {"triton": 9, "bf16 cuBLAS": 3, "torch._scaled_mm": 3}),
+        *linear(1, {"triton": 2, "bf16 cuBLAS": 1}),  # not judged, since one library is missing
+        {"section": "bandwidth", "bytes_per_second": 400},
+        decode | {"tokens_per_second": 10, "bytes_per_token": 10},
+        {"section": "attention", "contender": "cublaslt", "error": "out of time"},
+    ]
+    report = {"rehearsal": True, "versions": {}, "tests": [], "results": results}
+    text = script("tables").render(report)
+    for expected in ("1B shapes: 1.50, met", "tokens/s: 10.00, missed", "10 (25%)", "FAILED: attention cublaslt"):
+        assert expected in text

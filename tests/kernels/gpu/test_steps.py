@@ -1,0 +1,166 @@
+"""Whole steps on the Triton backends: on the GPU if there is one, and otherwise in the interpreter."""
+
+import gc
+import warnings
+
+import pytest
+import torch
+
+from llamita.kernels.device import probe
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.gpu.backend import Triton
+from llamita.kernels.gpu.graph import Graph
+from llamita.kernels.memory.batch import Batch, Chunk
+from llamita.kernels.memory.paged import BLOCK, layer_caches
+from llamita.kernels.memory.weights import WeightStore
+from llamita.kernels.ops import Attention, Linear, RopeStore
+from llamita.model.config import Config
+from llamita.model.runner import Capacity, Runner
+from llamita.model.sampling import Draw
+from llamita.model.sources.checkpoint import RandomWeights
+from llamita.server.engine.engine import Engine
+from llamita.server.engine.params import SamplingParams
+
+DEVICE = probe(threads=1)
+CONFIG = Config(200, 96, 160, 2, 3, 1, 32, 1024)
+GREEDY = Draw()
+needs_gpu = pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
+
+
+def make_runner(attention="triton", linear="triton"):
+    return Runner(RandomWeights(CONFIG), Selection(DEVICE, "fp8", attention, linear), Capacity(kv_megabytes=1))
+
+
+def decode(runner, position, draw=GREEDY):
+    return runner.step([Chunk([position + 1], position, [0], 1)], [draw])
+
+
+def test_steps_of_every_kind_give_the_references_logits():
+    """On a GPU, a plan's first step is run launch by launch and its later ones are replays of a graph."""
+    steps = [
+        [Chunk(range(20), 0, [2], 0)],
+        [Chunk(range(50, 70), 20, [2, 0], 1), Chunk([3, 4, 5], 0, [1], 3)],
+        [Chunk([9], 40, [2, 0], 1), Chunk([8], 3, [1], 1), Chunk([7], 0, [3], 1), Chunk([6], 0, [4], 1)],
+        [Chunk([1], 4, [1], 1), Chunk([2, 3], 41, [2, 0], 2)],
+    ]
+    triton, reference = make_runner(), make_runner("sdpa", "reference")
+    for chunks in steps:
+        tolerance = 0.1 if DEVICE.kind == "cuda" else 0.01
+        torch.testing.assert_close(triton.logits(chunks), reference.logits(chunks), rtol=0, atol=tolerance)
+
+
+def generate(runner, prompts, params):
+    engine = Engine(runner)
+    return [sequence.tokens for sequence in engine.run(map(engine.create, prompts, params))]
+
+
+@pytest.mark.skipif(DEVICE.kind == "cuda", reason="bf16 activations can turn a near tie")
+def test_the_engine_generates_the_references_tokens():
+    prompts = [list(range(3, 40)), [5, 6, 7, 5, 6], [9]]
+    params = [SamplingParams(6, temperature=0), SamplingParams(4, temperature=0), SamplingParams(5, top_k=9, seed=1)]
+    assert generate(make_runner(), prompts, params) == generate(make_runner("naive", "reference"), prompts, params)
+
+
+def test_each_greedy_token_is_the_references_best_within_rounding():
+    prompts, count = [[5, 6, 7], [9]], 60 if DEVICE.kind == "cuda" else 2
+    reference = make_runner("sdpa", "reference")
+    for tokens in generate(make_runner(), prompts, [SamplingParams(count, temperature=0)] * 2):
+        logits = reference.logits([Chunk(tokens[:-1], 0, [0, 1], count)])
+        assert (logits.amax(1) - logits[range(count), tokens[-count:]]).max() < 0.1
+
+
+def test_a_step_asks_nothing_about_the_device(monkeypatch):
+    """Neither a replay, nor a step that binds a new plan to kernels that are already compiled."""
+    runner, fresh, queries = make_runner(), make_runner(), []
+    decode(runner, 0)
+    for name in ("get_device_properties", "get_device_capability", "get_device_name", "mem_get_info"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: queries.append(name))
+    assert decode(runner, 1).backends == decode(fresh, 0).backends == {"attention": ["triton"], "linear": ["triton"]}
+    assert queries == []
+
+
+def test_blocks_past_two_billion_values_into_the_pool():
+    """Their offsets overflow 32 bits. On a CPU only the touched pages become real."""
+    block_values = 2 * BLOCK * 32
+    last = 2**31 // block_values + 5
+    memory = DEVICE.reserve(2 * (last + 1) * block_values).view(torch.bfloat16)
+    (cache,) = layer_caches(memory, 1, 1, 32, pack=1)
+    batch = Batch(DEVICE, 1, 1, 1, BLOCK)
+    batch.fill([Chunk([0], 0, [last], 0)])
+    batch.upload()
+    dtype = torch.bfloat16 if DEVICE.kind == "cuda" else torch.float32
+    qkv, rotation = torch.randn(1, 3, 32).bfloat16().to(DEVICE.kind, dtype), torch.ones(1, 2, 16, device=DEVICE.kind)
+    out, backend = torch.empty_like(qkv[:, 0]), Triton(DEVICE)
+    backend.bind(RopeStore(qkv, rotation, cache, batch))()
+    backend.bind(Attention(qkv[:, :1], cache, out, batch, 256))()
+    assert torch.equal(cache.values[last, 0, 0, :, 0].to(dtype), qkv[0, 2])
+    assert torch.equal(out[0], qkv[0, 2])
+
+
+@needs_gpu
+@pytest.mark.parametrize("linear", ["triton", "scaled_mm"])
+def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
+    if reason := Selection(DEVICE, "fp8").registry.unavailable("linear", linear, "fp8"):
+        pytest.skip(reason)
+    runner, chunks = make_runner(linear=linear), [Chunk([1, 2, 3], 0, [0], 1)]
+    launched = runner.logits(chunks)
+    assert [type(call) for call in runner.prepare(chunks).forward.calls] == [Graph]
+    runner.buffers.logits.zero_()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(runner.logits(chunks), launched)
+    timings = runner.prepare(chunks).forward.profile()
+    assert torch.cuda.max_memory_allocated() == before
+    assert [timing.bound for timing in timings] == runner.prepare(chunks).forward.steps
+    assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
+
+
+@needs_gpu
+def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
+    x = torch.randn(16, 8192, device="cuda").bfloat16()  # a long sum, which cuBLAS splits through its workspace
+    out = torch.empty(16, 16, dtype=torch.bfloat16, device="cuda")
+
+    def multiply():
+        torch.mm(x, x.T, out=out)
+        return 0
+
+    first, second = (Graph([multiply], DEVICE.recorder) for _ in range(2))
+    first()
+    second()
+    expected = out.clone()
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    out.zero_()
+    second()
+    torch.testing.assert_close(out, expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("draw", [GREEDY, Draw((0.8, 20, 0.9, 0.01, 0.5)), Draw(top_logprobs=3)])
+def test_a_step_waits_for_the_gpu_once(draw):
+    runner = make_runner()
+    decode(runner, 0, draw)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            decode(runner, 1, draw)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@needs_gpu
+def test_a_split_sum_has_the_same_bits_whichever_program_is_last():
+    """The inputs alternate, so a part that was read before its store became visible is a wrong one."""
+    weight = WeightStore(DEVICE, ["rows"]).matrix(torch.randn(2048, 4096), "fp8")
+    batch = Batch(DEVICE, 16, 1, 1, BLOCK)
+    batch.fill([Chunk([0] * 16, 0, [0], 0)])
+    batch.upload()
+    backend, inputs = Triton(DEVICE), torch.randn(2, 16, 4096, device="cuda").bfloat16()
+    outs = torch.zeros(500, 2, 16, 2048, device="cuda")
+    for pair in outs:
+        for x, out in zip(inputs, pair, strict=True):
+            backend.bind(Linear("test", x, weight, out, batch.rows), "16x64x128/8")()
+    assert outs[0].any() and (outs == outs[0]).all()

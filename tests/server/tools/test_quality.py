@@ -1,0 +1,70 @@
+"""`llamita quality`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+from llamita.model.text.tokenizer import load_tokenizer
+from llamita.server.tools.quality import compare
+
+LICENSE = Path(__file__).parents[3] / "LICENSE"
+ONE_FORMAT = "quality", "--weights", "int8", "--length", 64, "--windows", 2, "--text"
+
+
+def test_the_lossiest_formats_stay_close_on_the_real_model(llamita, model_folder):
+    """The limit in docs/formats.md is for WikiText-2. On this text fp8 scores about 0.019."""
+    arguments = "--model", model_folder, "--text", LICENSE, "--windows", 1, "--length", 256, "--weights", "fp8,fp6"
+    formats = llamita.json("quality", *arguments)["formats"]
+    assert 0 < formats["fp8"]["mean_kl"] < 0.025 and 0 < formats["fp6"]["mean_kl"] < 0.025
+    layers, table = 106_168_320, 28_311_552
+    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * (6 + 16 / 64) / 8 + table, rel=0.01)
+
+
+def test_the_kernels_add_next_to_nothing_to_a_formats_own_error(llamita):
+    arguments = "quality", "--text", LICENSE, "--length", 128
+    native = llamita.json(*arguments)["formats"]
+    plain = llamita.json(*arguments, "--attention", "naive", "--linear", "reference")["formats"]
+    for name in ("bf16", "int8", "fp8", "fp6"):
+        assert (native[name]["backends"]["linear"], plain[name]["backends"]["linear"]) == (["native"], ["reference"])
+        assert 0 < native[name]["mean_kl"] == pytest.approx(plain[name]["mean_kl"], rel=0.05, abs=1e-4)
+
+
+def test_perplexity_is_that_of_transformers(llamita, tiny):
+    document = llamita.json(*ONE_FORMAT, LICENSE)
+    tokenizer = load_tokenizer(tiny)
+    tokens = tokenizer.encode(LICENSE.read_text(), add_special_tokens=False)
+    windows = torch.tensor([tokenizer.encode("") + tokens[start : start + 63] for start in (0, 63)])
+    with torch.no_grad():
+        loss = LlamaForCausalLM.from_pretrained(tiny)(windows, labels=windows).loss
+    assert document["tokens_scored"] == 126
+    assert document["formats"]["f32"]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+
+
+def test_the_figures_of_a_worked_example():
+    p, q = torch.tensor([[0.75, 0.25], [0.75, 0.25]]), torch.tensor([[0.75, 0.25], [0.25, 0.75]])
+    figures = compare([p.log()], iter([q.log()]), torch.tensor([1, 0]))
+    assert figures["mean_kl"] == pytest.approx(0.27465, abs=1e-5)  # half of 0.5 ln 3
+    assert (figures["top1_agreement"], figures["perplexity"]) == (0.5, pytest.approx(4))
+
+
+def test_a_file_saved_on_windows_scores_the_same(llamita, tmp_path):
+    (tmp_path / "windows.txt").write_text(LICENSE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert llamita.text(*ONE_FORMAT, tmp_path / "windows.txt") == llamita.text(*ONE_FORMAT, LICENSE)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "too short"),
+        ("café".encode("cp1252"), "save it as UTF-8"),
+        ("some text".encode("utf-16"), "save it as UTF-8"),
+        ("some text".encode("utf-16-le"), "save it as UTF-8"),
+    ],
+)
+def test_a_text_that_cannot_be_scored_is_refused(llamita, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert cause in llamita.refusal(*ONE_FORMAT, tmp_path / "text")
