@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels import paged
+from llamita.kernels.memory import paged
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.ops import RopeStore
 

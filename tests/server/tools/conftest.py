@@ -53,9 +53,8 @@ def llamita(tiny, tmp_path, monkeypatch, capsys):
     for name, value in {"MODEL": tiny, "TUNING_DIR": tmp_path / "tables", "DEVICE": "cpu", "THREADS": 1}.items():
         monkeypatch.setenv(f"LLAMITA_{name}", str(value))
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr(
-        "llamita.server.tools.bench.ceilings.READ_BYTES", {"cpu": 8 << 20}
-    )  # tests hold it to no figure
+    # Tests hold the bandwidth probe to no figure.
+    monkeypatch.setattr("llamita.server.tools.bench.ceilings.READ_BYTES", {"cpu": 8 << 20})
     threads = torch.get_num_threads()
     yield Cli(capsys)
     torch.set_num_threads(threads)
