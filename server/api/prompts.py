@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar import Grammar, GrammarCompiler
+from llamita.model.text.grammar import Grammar
+from llamita.model.text.grammar_compiler import GrammarCompiler
 from llamita.server.api.schemas import MAX_SEQUENCES, ChatRequest, CompletionRequest, Message
 from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
 

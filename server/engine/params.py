@@ -52,6 +52,7 @@ class SamplingParams:
     logprobs: int | None = None  # how many of the likeliest tokens to list; None gives no logprobs at all
     score_prompt: bool = False  # logprobs for the prompt too
     cache_salt: str = ""
+    skip_special_tokens: bool = True  # an end token is never part of the text
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in RANGES.items():

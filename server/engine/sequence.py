@@ -109,7 +109,8 @@ class Sequence:
         count = len(self.outputs) + 1
         ended, full = token in self._end_tokens, count == self.max_tokens
         tokenizer, offset = self._tokenizer, self._detokenizer.offset
-        piece = b"" if ended or not tokenizer or token in tokenizer.special else tokenizer.piece(token)
+        skipped = self.params.skip_special_tokens and tokenizer and token in tokenizer.special
+        piece = b"" if ended or skipped or not tokenizer else tokenizer.piece(token)
         text = self._detokenizer.add(piece, last=ended or full, may_stop=count >= self.params.min_tokens)
         self.outputs.append(Output(token, text, offset, logprobs, now))
         return "stop" if ended or self._detokenizer.stopped else "length" if full else None
