@@ -5,13 +5,11 @@ import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.gpu.graph import Recorder
 
 HUGE_PAGE = 2 << 20
 
@@ -26,10 +24,6 @@ class Device:
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
 
-    @cached_property
-    def recorder(self) -> Recorder:
-        return Recorder()
-
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
         try:
@@ -37,7 +31,7 @@ class Device:
                 return torch.zeros(nbytes, dtype=torch.uint8, device="cuda")
             pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (torch.OutOfMemoryError, OSError) as error:
-            advice = "lower LLAMITA_KV_CACHE_MB or LLAMITA_MAX_BATCH, or use a smaller model"
+            advice = "lower `kv_cache_mb` or `max_batch`, or use a smaller model"
             raise LlamitaError(f"out of {self.kind} memory while reserving {nbytes >> 20} MiB: {advice}") from error
         with suppress(AttributeError, OSError):  # only a hint, which some systems lack
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -61,7 +55,7 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return Device("cpu", _cpu_name(), threads, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, isa)
     if not torch.cuda.is_available():
-        raise LlamitaError(f"LLAMITA_DEVICE is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto")
+        raise LlamitaError(f"`device` is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto")
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from llamita.kernels.cpu.library import Record
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
@@ -88,14 +87,16 @@ class Sample:
 
 Op = Embed | Linear | RopeStore | Attention | Gather | Sample
 
-# A callable returns the most bytes of temporaries that it held at once.
-Launch = Callable[[], int] | Record
+Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
 
 
 class Backend(Protocol):
-    """An attention backend binds Attention. A linear backend binds every other op."""
+    """An attention backend binds Attention. A linear backend binds every other op.
 
-    layout: Layout | None  # the weight layout that it reads, if it needs a particular one
+    One that handles more than the bf16 KV lists what it does in an attribute `kv_formats`.
+    """
+
+    layout: Layout | None  # the weight layout that it reads, or None if `Weight.dense` is enough
     capturable: bool  # its launches read nothing on the host, so a CUDA graph can replay them
 
     def __init__(self, device: Device) -> None: ...

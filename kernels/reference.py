@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels.device import Device
-from llamita.kernels.memory.weights import GATE_RUN, TILE, Layout
+from llamita.kernels.memory.paged import DTYPES
+from llamita.kernels.memory.rotated import TILE
+from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.memory.weights import GATE_RUN, Layout
 from llamita.kernels.ops import Embed, Gather, Launch, Linear, Op, RopeStore, Sample
 
 
@@ -29,6 +32,8 @@ class TorchBackend:
 
 
 class Reference(TorchBackend):
+    kv_formats = tuple(DTYPES)
+
     def bind(self, op: Op, config: str | None = None) -> Launch:
         match op:
             case Embed():
@@ -56,9 +61,12 @@ def linear(op: Linear) -> int:
     x = op.x[:rows].float()
     if op.norm:
         x = F.rms_norm(x, x.shape[1:], op.norm.gain, op.norm.epsilon)
-    held = 0
+    held, read = 0, weight.dense
+    if weight.rotated and not weight.copies:  # rotating a few inputs is far cheaper than rotating every weight back
+        balance = weight.rotated.balance
+        x, read = rotate(F.pad(x, (0, len(balance) - x.shape[1])) * balance), weight.dense_rotated
     for outputs in weight.slices():
-        dense = weight.dense(outputs)
+        dense = read(outputs)
         y = F.linear(x, dense, None if weight.bias is None else weight.bias[outputs])
         gates = y.nbytes // 2 if op.epilogue == "swiglu" else 0
         held = max(held, y.nbytes + gates + (0 if weight.format == "f32" else dense.untyped_storage().nbytes()))

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.ops import Backend
 
@@ -43,8 +44,13 @@ class Registry:
             self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(self.device)
         return self._made[path]
 
-    def unavailable(self, kind: str, name: str, format: str) -> str | None:
+    def unavailable(self, kind: str, name: str, format: str, kv_format: str = "bf16") -> str | None:
         try:
-            return self.get(kind, name).unavailable(format)
+            backend = self.get(kind, name)
+            if reason := backend.unavailable(format):
+                return reason
         except ModuleNotFoundError as error:
             return f"the {error.name} package is not installed"
+        if kind == "linear" and backend.layout in ("rows", "tiles") and not formats.get(format).plain:
+            return f"it has no kernel for {format} weights"
+        return None if kv_format in getattr(backend, "kv_formats", ["bf16"]) else f"it has no kernel for {kv_format} KV"

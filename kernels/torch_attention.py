@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.ops import Attention, Launch, Op
 from llamita.kernels.reference import TorchBackend
 
 
 class GatheredAttention(TorchBackend):
+    kv_formats = tuple(DTYPES)
+
     def bind(self, op: Op, config: str | None = None) -> Launch:
         assert isinstance(op, Attention)
         return partial(self._run, op)

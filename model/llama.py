@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
-from llamita.kernels.memory.batch import Batch
+from llamita.kernels.memory.batch import Batch, Field
+from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.kv import KVPool
-from llamita.model.parameters import Parameters
+from llamita.model.packed import Layer, PackedModel
 
 
 class Activations:
@@ -30,7 +31,7 @@ class Activations:
 
 
 def forward(
-    model: Parameters,
+    model: PackedModel,
     buffers: Activations,
     rotation: Tensor,
     kv: KVPool,
@@ -41,23 +42,33 @@ def forward(
 ) -> list[Op]:
     """The ops of a step with up to this many token rows, rows that need logits, and tokens of context."""
     x, qkv, attended, gated = (each[:rows] for each in (buffers.residual, buffers.qkv, buffers.attended, buffers.gated))
-    query, flat_qkv = qkv[:, : -2 * kv.layers[0].kv_heads], qkv.flatten(1)
     live = batch.rows
 
     ops: list[Op] = [Embed(model.embedding, x, batch)]
-    for layer, cache in zip(model.layers, kv.layers, strict=True):
-        ops += [
-            Linear("qkv", x, layer.qkv, flat_qkv, live, layer.attention_norm),
-            RopeStore(qkv, rotation, cache, batch),
-            Attention(query, cache, attended, batch, context),
-        ]
-        if layer is model.layers[-1]:  # all KV is stored by now, so only the rows that need logits go on
+    for index, cache in enumerate(kv.layers):
+        layer = model.layer(index)
+        ops += attend(layer, x, qkv, attended, rotation, cache, batch, context)
+        if cache is kv.layers[-1]:  # all KV is stored by now, so only the rows that need logits go on
             last_x, last_attended = buffers.last_residual[:logit_rows], buffers.last_attended[:logit_rows]
             ops += [Gather(x, last_x, batch), Gather(attended, last_attended, batch)]
             x, attended, gated, live = last_x, last_attended, gated[:logit_rows], batch.logit_rows
-        ops += [
-            Linear("output", attended, layer.output, x, live, epilogue="add"),
-            Linear("gate_up", x, layer.gate_up, gated, live, layer.mlp_norm, epilogue="swiglu"),
-            Linear("down", gated, layer.down, x, live, epilogue="add"),
-        ]
-    return [*ops, Linear("head", x, model.head, buffers.logits[:logit_rows], live, model.final_norm)]
+        ops += feed_forward(layer, x, attended, gated, live)
+    return [*ops, Linear("head", x, model.weights["head"], buffers.logits[:logit_rows], live, model.norm("final_norm"))]
+
+
+def attend(
+    layer: Layer, x: Tensor, qkv: Tensor, out: Tensor, rotation: Tensor, cache: LayerCache, batch: Batch, context: int
+) -> list[Op]:
+    return [
+        Linear("qkv", x, layer.qkv, qkv.flatten(1), batch.rows, layer.attention_norm),
+        RopeStore(qkv, rotation, cache, batch),
+        Attention(qkv[:, : -2 * cache.kv_heads], cache, out, batch, context),
+    ]
+
+
+def feed_forward(layer: Layer, x: Tensor, attended: Tensor, gated: Tensor, live: Field) -> list[Op]:
+    return [
+        Linear("output", attended, layer.output, x, live, epilogue="add"),
+        Linear("gate_up", x, layer.gate_up, gated, live, layer.mlp_norm, epilogue="swiglu"),
+        Linear("down", gated, layer.down, x, live, epilogue="add"),
+    ]

@@ -1,42 +1,21 @@
 """Runs steps: fills the batch, finds the plan for its size, and replays it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llamita.kernels.dispatch.plan import Plan
+from llamita.kernels.dispatch.buckets import Buckets, Plans
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK
-from llamita.kernels.memory.weights import WeightStore
 from llamita.kernels.ops import Op, Sample
 from llamita.model import llama
+from llamita.model.capacity import Capacity as Capacity
 from llamita.model.kv import KVPool
-from llamita.model.parameters import Parameters, load_parameters
+from llamita.model.packed import PackedModel
 from llamita.model.rope import rotation_table
 from llamita.model.sampling import Draw, Logprobs, Scores
-from llamita.model.sources.checkpoint import Source
-
-MIN_CONTEXT_BUCKET = 256
-
-
-@dataclass(frozen=True)
-class Capacity:
-    rows: int = 512  # tokens in a step
-    logit_rows: int = 64
-    sequences: int = 64
-    context: int | None = None  # the model's own, if None
-    kv_megabytes: float = 1024
-
-
-class Plans(NamedTuple):
-    whole: Plan  # the forward pass and the draw
-    forward: Plan
-    sample: Plan
 
 
 class StepResult(NamedTuple):
@@ -47,30 +26,20 @@ class StepResult(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self, source: Source, selection: Selection, capacity: Capacity, parameters: Parameters | None = None
-    ) -> None:
-        """`parameters` are weights that are already loaded from `source`, in the selection's format and layouts."""
-        self.config = config = source.config
+    def __init__(self, parameters: PackedModel, selection: Selection, capacity: Capacity) -> None:
+        assert parameters.format == selection.format and parameters.layouts >= selection.needed_layouts
+        self.parameters = parameters
+        self.config = config = parameters.config
         self.selection = selection
         self.device = device = selection.device
         self.capacity = capacity
-        self.max_context = capacity.context or config.max_context
-        if self.max_context > config.max_context:
-            raise LlamitaError(
-                f"LLAMITA_MAX_CONTEXT is {self.max_context}: this model allows 1 to {config.max_context}"
-            )
-        # Loading is thousands of small ops, and on busy cores torch's threads wait a whole time slice for each.
-        torch.set_num_threads(1)
-        kv_dtype = torch.float32 if selection.format == "f32" else torch.bfloat16
-        self.kv = KVPool(config, device, kv_dtype, capacity.kv_megabytes)
-        store = WeightStore(device, selection.layouts)
-        self.parameters = parameters or load_parameters(source, selection.format, store)
+        self.max_context = capacity.context_for(config)
+        self.kv = KVPool(config, device, selection.kv_format, capacity.kv_megabytes)
         self.rotation = rotation_table(config, self.max_context).to(device.kind)
-        dtype = torch.float32 if device.kind == "cpu" else kv_dtype
+        dtype = torch.float32 if selection.format == "f32" or device.kind == "cpu" else torch.bfloat16
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
         self.batch = Batch(device, capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context)
-        self._plans: dict[tuple[int, int, int, str, str], Plans] = {}
+        self._buckets = Buckets(selection)
         torch.set_num_threads(device.threads)
 
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
@@ -105,38 +74,13 @@ class Runner:
 
     def prepare(self, chunks: Sequence[Chunk]) -> Plans:
         """Loads the chunks into the batch and returns the plans that fit them."""
-        rows, logit_rows, context = self._measure(chunks)
+        rows, logit_rows, context = self.capacity.measure(chunks, self.config, self.kv.blocks)
         self.batch.fill(chunks)
         self.batch.upload()
-        attention, linear = self.selection.pick(rows, context)
-        buckets = _bucket(rows), _bucket(logit_rows), _bucket(max(context, MIN_CONTEXT_BUCKET))
-        key = (*buckets, attention, linear)
-        if key not in self._plans:
-            steps = self.selection.bind(self.ops(*buckets), attention, linear)
-            self._plans[key] = Plans(*(Plan(part, self.device) for part in (steps, steps[:-1], steps[-1:])))
-        return self._plans[key]
+        return self._buckets.plans(rows, logit_rows, context, self.ops)
 
     def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
         ops = llama.forward(
             self.parameters, self.buffers, self.rotation, self.kv, self.batch, rows, logit_rows, context
         )
         return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch)]
-
-    def _measure(self, chunks: Sequence[Chunk]) -> tuple[int, int, int]:
-        """Token rows, logit rows and the longest context. Kernels trust the batch, so every index is checked here."""
-        rows = logit_rows = context = 0
-        for tokens, start, blocks, logits in chunks:
-            end = start + len(tokens)
-            if not (0 <= start < end <= min(self.max_context, len(blocks) * BLOCK) and 0 <= logits <= len(tokens)):
-                raise ValueError(f"positions {start} to {end} do not fit the context, the blocks or the logit count")
-            if min(tokens) < 0 or max(tokens) >= self.config.vocab or min(blocks) < 0 or max(blocks) >= self.kv.blocks:
-                raise ValueError("a token is outside the vocabulary, or a block outside the pool")
-            rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
-        capacity = self.capacity
-        if not 0 < len(chunks) <= capacity.sequences or rows > capacity.rows or logit_rows > capacity.logit_rows:
-            raise ValueError(f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {capacity}")
-        return rows, logit_rows, context
-
-
-def _bucket(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()

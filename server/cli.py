@@ -8,10 +8,13 @@ import sys
 from importlib import import_module, metadata
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.settings import name_variables
 
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
 COMMANDS = {
     "serve": ("api.serve", "Run the HTTP server"),
+    "pack": ("tools.pack", "Convert a model into a folder that serves anywhere"),
+    "cache": ("tools.cache", "List or remove the models that were converted"),
     "backends": ("tools.backends", "Show every backend, whether it runs here, and the choice for each length"),
     "load": ("tools.load", "Load-test any OpenAI-compatible server"),
     "bench": ("tools.bench", "Measure speed and peak memory in process"),
@@ -43,7 +46,8 @@ def main(argv: list[str] | None = None) -> int:
         args = parser.parse_args(argv)
         return int(args.run(args))
     except LlamitaError as error:
-        print("llamita:", *filter(None, str(error).splitlines()), file=sys.stderr)  # libraries' reasons span lines
+        lines = name_variables(str(error)).splitlines()  # libraries' reasons span several
+        print("llamita:", *filter(None, lines), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -5,16 +5,19 @@ import difflib
 import logging
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from llamita.kernels import formats
+from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-WEIGHT_FORMATS = ("fp8", "bf16", "int8", "fp6")
+WEIGHT_FORMATS = formats.NAMES
 
 
 class Values(NamedTuple):
@@ -55,8 +58,12 @@ def _origins(text: str) -> tuple[str, ...]:
 
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
-BACKEND = Values("auto, a backend or a rule", str)  # kernels/selection.py knows the names, and checks them
+BACKEND = Values("auto, a backend or a rule", str)  # kernels/dispatch/rules.py knows the names, and checks them
 ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
+
+
+class Unstated(str):
+    """A default that a model may override, told by its type from the same value given on purpose."""
 
 
 def setting(default: T, values: Values, help: str) -> T:
@@ -66,13 +73,13 @@ def setting(default: T, values: Values, help: str) -> T:
 @dataclass(frozen=True)
 class Settings:
     model: str = setting(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", text_for("a hub id or a folder"), "The Llama checkpoint"
+        "HuggingFaceTB/SmolLM2-135M-Instruct", text_for("a hub id or a folder"), "The checkpoint, or a packed model"
     )
     device: str = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
-    weights: str = setting("fp8", one_of(*WEIGHT_FORMATS), "Weight format in memory")
+    weights: str = setting(Unstated("fp8"), one_of(*WEIGHT_FORMATS), "Weight format; a packed folder brings its own")
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
-    isa: str = setting("auto", one_of("auto", "avx512", "avx2", "portable"), "Instruction set of the native backends")
+    isa: str = setting("auto", one_of("auto", *ISAS), "Instruction set of the native backends")
     threads: int | None = setting(None, between(1, 1024), "CPU threads; unset, the cores that the process may use")
     max_context: int | None = setting(None, between(1), "Prompt plus output, in tokens; unset, the model's")
     max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
@@ -90,11 +97,14 @@ class Settings:
     stream_interval_ms: float = setting(0, between(0, 1000, float), "Streamed tokens closer than this share a write")
     shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
     stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
+    cache_dir: str | None = setting(None, text_for("a folder, or off"), "For converted models; unset, ~/.cache/llamita")
+    share_weights: bool = setting(True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
+    kv_format: str = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
 
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
-            if value is None:
+            if value is None or isinstance(value, Unstated):
                 continue
             values = each.metadata["values"]
             try:
@@ -103,6 +113,10 @@ class Settings:
             except (ValueError, KeyError):
                 names = f"{variable(each.name)} ({flag(each.name)})"
                 raise LlamitaError(f"{names} is {value!r}: use {values.description}") from None
+
+    def weights_for(self, packed_in: str | None) -> str:
+        """The format to ask for: the one that was given, or else a packed model's own, or else the default."""
+        return packed_in if packed_in and isinstance(self.weights, Unstated) else str(self.weights)
 
     @classmethod
     def read(cls, environment: Mapping[str, str], flags: argparse.Namespace | None = None) -> "Settings":
@@ -113,6 +127,10 @@ class Settings:
                 log.warning("%s is not a setting and is ignored%s", name, f"; is it {close[0]}?" if close else "")
         given: dict[str, Any] = {name: environment[key] for key, name in known.items() if key in environment}
         given |= {name: value for name in known.values() if (value := getattr(flags, name, None)) is not None}
+        if (model := getattr(flags, "named_model", None)) is not None:
+            if getattr(flags, "model", None) not in (None, model):
+                raise LlamitaError(f"MODEL is {model!r} and --model is {given['model']!r}: give one of them")
+            given["model"] = model
         return cls(**given)
 
 
@@ -120,8 +138,27 @@ def variable(name: str) -> str:
     return f"LLAMITA_{name.upper()}"
 
 
+def name_variables(message: str) -> str:
+    """The layers below know a setting as `max_batch`, and users as LLAMITA_MAX_BATCH."""
+    return re.sub(f"`({'|'.join(each.name for each in fields(Settings))})`", lambda found: variable(found[1]), message)
+
+
+@contextmanager
+def errors_naming_variables() -> Iterator[None]:
+    try:
+        yield
+    except LlamitaError as error:
+        error.args = (name_variables(str(error)),)
+        raise
+
+
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """`llamita serve MODEL`, beside --model."""
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
 
 
 def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:

@@ -18,7 +18,7 @@ from llamita.kernels.ops import Attention
 from llamita.kernels.registry import Registry
 from llamita.model.config import Config
 from llamita.model.kv import KVPool
-from llamita.model.sources.checkpoint import SHAPES
+from llamita.model.sources.random_weights import SHAPES
 
 LENGTHS = (128, 512, 2048, 8192)
 DENSE = "dense SDPA"  # torch's call alone, on KV that needs no gathering from pages
@@ -35,7 +35,7 @@ def jobs(device: Device, rehearse: bool) -> list[Job]:
 
 def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ...]) -> Cases:
     dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
-    (cache,) = KVPool(config, device, torch.bfloat16, megabytes=32).layers
+    (cache,) = KVPool(config, device, "bf16", megabytes=32).layers
     cache.keys.normal_()
     cache.values.normal_()
     for phase, length in product(("prefill", "decode"), lengths):

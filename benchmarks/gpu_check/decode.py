@@ -14,9 +14,10 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sampling import Draw
-from llamita.model.sources.checkpoint import SHAPES, RandomWeights
+from llamita.model.sources.random_weights import SHAPES, RandomWeights
 
 TOY = Config(64, 64, 64, 1, 2, 1, 32, 256, tied=True)
 
@@ -35,7 +36,8 @@ def bandwidth(device: Device, nbytes: int) -> Cases:
 
 
 def ours(device: Device, name: str, config: Config, tokens: int) -> Cases:
-    runner = Runner(RandomWeights(config), Selection(device, "fp8", "triton", "triton"), Capacity(kv_megabytes=16))
+    selection = Selection(device, "fp8", "triton", "triton")
+    runner = Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=16))
     blocks = list(range(-(-2 * tokens // BLOCK)))
 
     def generate() -> list[float]:

@@ -10,10 +10,11 @@ from timing import Timer
 
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.weights import Packed, Weight, WeightStore
+from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.memory.weights import Packed, Weight
 from llamita.kernels.ops import Backend, Linear
 from llamita.kernels.registry import Registry
-from llamita.model.sources.checkpoint import SHAPES
+from llamita.model.sources.random_weights import SHAPES
 
 MODELS = ("smollm2-135m", "tinyllama-1.1b", "llama-3.2-1b")
 ROWS = (1, 4, 16, 64, 128, 512, 4096)

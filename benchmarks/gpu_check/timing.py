@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from llamita.kernels.device import Device
-from llamita.kernels.gpu.graph import Graph
+from llamita.kernels.gpu.graph import Graph, Recorder
 
 
 class Timer:
@@ -15,7 +15,7 @@ class Timer:
     def __init__(self, device: Device, calls: Sequence[Callable[[], object]], capturable: bool) -> None:
         self.device, self.count = device, len(calls)
         run_all = partial(_run_all, calls)
-        self.run = Graph([run_all], device.recorder) if capturable and device.kind == "cuda" else run_all
+        self.run = Graph([run_all], Recorder()) if capturable and device.kind == "cuda" else run_all
         self.run()
         device.synchronize()
 

@@ -17,9 +17,11 @@ from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.config import Config
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Capacity, Runner
-from llamita.model.sources.checkpoint import SHAPES, Checkpoint, RandomWeights
+from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.sources.hub import locate
+from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.report import report
 from llamita.server.settings import Settings
@@ -35,7 +37,8 @@ def one_stream(options: Namespace) -> Iterator[Row]:
             )
 
     config = SHAPES["tinyllama-1.1b"]
-    engine = Engine(Runner(RandomWeights(config), Selection(probe("cpu", options.threads), "fp8"), Capacity()))
+    selection = Selection(probe("cpu", options.threads), "fp8")
+    engine = Engine(Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity()))
     engine.scheduler.speculate = False
 
     def in_process(number: int) -> float:

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llamita.kernels import formats
 from llamita.kernels.cpu import library
-from llamita.kernels.cpu.library import EPILOGUES, FORMATS, KINDS, Args, Pool
+from llamita.kernels.cpu.library import EPILOGUES, KINDS, Args, Pool
 from llamita.kernels.device import Device
-from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.memory.paged import LayerCache, padded_head_dim
+from llamita.kernels.memory.rotated import level_bytes
+from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
 
@@ -23,8 +26,9 @@ LINEAR_CONFIGS = {
 
 
 class Native:
-    layout: Layout | None = "tiles"
+    layout: Layout | None = "rotated"
     capturable = False
+    kv_formats = ("bf16", "int8")
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -38,8 +42,9 @@ class Native:
         if self._library is None:
             return "its extension was not built; install a C++20 compiler (GCC or Clang) and reinstall llamita"
         if self.isa not in self.isas:
-            return f"LLAMITA_ISA is {self.isa}, but this CPU has only {', '.join(self.isas)}"
-        return None if format in FORMATS else f"it has no kernel for {format} weights"
+            return f"`isa` is {self.isa}, but this CPU has only {', '.join(self.isas)}"
+        readable = formats.get(format).levels or self._library.llamita_find_format(format.encode()) >= 0
+        return None if readable else f"it has no kernel for {format} weights"
 
     @cached_property
     def pool(self) -> Pool:
@@ -52,13 +57,21 @@ class Native:
         return [name for name in LINEAR_CONFIGS if name.startswith("block" if len(op.x) > 48 else "ahead")]
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
-        fields = describe(op, config)
+        fields = self.describe(op, config)
         addresses = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
         return self.pool.record(Args(**addresses), op)
 
+    def describe(self, op: Op, config: str | None) -> dict[str, Any]:
+        """The op's fields of Args, with tensors where the pointers go."""
+        fields = _fields(op, config)
+        if name := fields.get("format"):
+            fields["format"] = self.pool.library.llamita_find_format(name.encode())
+            if fields["format"] < 0 or (isinstance(op, Embed) and name != "bf16"):
+                raise TypeError(f"native has no {type(op).__name__} kernel for {name} weights in tiles")
+        return fields
 
-def describe(op: Op, config: str | None) -> dict[str, Any]:
-    """The op's fields of Args, with tensors where the pointers go."""
+
+def _fields(op: Op, config: str | None) -> dict[str, Any]:
     fields: dict[str, Any]
     match op:
         case Embed(table, out, batch):
@@ -90,18 +103,20 @@ def _rows(kind: str, x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
 
 
 def _weight(weight: Weight) -> dict[str, Any]:
-    data, group_scale = weight.copies["tiles"]
-    tensors = {"weight": data, "scale": weight.scale, "group_scale": group_scale, "bias": weight.bias}
-    return {"format": FORMATS.index(weight.format), "tiles": data.shape[0], **tensors}
+    fields: dict[str, Any]
+    if weight.rotated:
+        data, scale, balance = weight.rotated
+        levels = weight.levels
+        fields = {"bits": levels.bits, "levels": level_bytes(levels), "balance": balance, "mix": mixing(len(balance))}
+    else:
+        data, scale, fields = weight.copies["tiles"].data, weight.scale, {"format": weight.format}
+    shape = {"tiles": len(data), "tile_bytes": data[0].nbytes}
+    return {"weight": data, "scale": scale, "bias": weight.bias} | shape | fields
 
 
 def _cache(cache: LayerCache, heads: int) -> dict[str, Any]:
-    assert cache.pack == 2 and cache.keys.dtype == torch.bfloat16
-    block_stride, head_stride, *_ = cache.keys.stride()
-    shape = {"heads": heads, "kv_heads": cache.kv_heads, "head_dim": cache.head_dim}
-    return {
-        "keys": cache.keys,
-        "values": cache.values,
-        "block_stride": block_stride,
-        "head_stride": head_stride,
-    } | shape
+    keys = cache.keys
+    assert (keys.dtype, cache.pack) in ((torch.bfloat16, 2), (torch.int8, 1))
+    shape = {"heads": heads, "kv_heads": cache.kv_heads, "head_dim": cache.head_dim, "kv_bits": 8 * keys.itemsize}
+    strides = {"block_stride": keys.stride(0) * keys.itemsize, "head_stride": keys.stride(1) * keys.itemsize}
+    return {"keys": keys, "values": cache.values, "mix": mixing(padded_head_dim(cache.head_dim))} | shape | strides

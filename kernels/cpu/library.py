@@ -9,23 +9,22 @@ from importlib.util import find_spec
 
 import torch
 
+from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
 
-ISAS = ("avx512", "avx2", "portable")  # fastest first
-FORMATS = ("fp8", "int8", "fp6", "bf16")
 EPILOGUES = ("store", "add", "swiglu")
 KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample")
 
 
 class Args(ctypes.Structure):
-    """`Args` in csrc/args.h, which says what each field means."""
+    """`Args` in csrc/runtime/args.h, which says what each field means."""
 
     _fields_ = (
         *((name, c_int64) for name in ("kind", "max_rows", "inputs", "outputs", "x_stride")),
         *((name, c_void_p) for name in ("live", "x", "out", "index")),
-        *((name, c_int64) for name in ("format", "epilogue", "tiles", "row_block", "lookahead")),
-        *((name, c_void_p) for name in ("weight", "scale", "group_scale", "bias", "gain")),
-        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "block_stride", "head_stride")),
+        *((name, c_int64) for name in ("format", "bits", "epilogue", "tiles", "tile_bytes", "row_block", "lookahead")),
+        *((name, c_void_p) for name in ("weight", "levels", "scale", "bias", "gain", "balance", "mix")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "kv_bits", "block_stride", "head_stride")),
         *((name, c_int64) for name in ("table_stride", "max_context")),
         *((name, c_void_p) for name in ("keys", "values", "rotation", "slots", "query_start", "context")),
         *((name, c_void_p) for name in ("block_table", "sampling")),
@@ -38,7 +37,9 @@ def load() -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    library.llamita_supports.argtypes = (c_char_p,)
+    _check_layout(library, spec.origin)
+    library.llamita_supports.argtypes = library.llamita_find_format.argtypes = (c_char_p,)
+    library.llamita_find_format.restype = c_int64
     library.llamita_create.argtypes = (c_char_p, c_int64)
     library.llamita_create.restype = c_void_p
     library.llamita_destroy.argtypes = (c_void_p,)
@@ -49,6 +50,14 @@ def load() -> ctypes.CDLL | None:
     library.llamita_peak_flops.argtypes = (c_void_p,)
     library.llamita_read_bandwidth.restype = library.llamita_peak_flops.restype = c_double
     return library
+
+
+def _check_layout(library: ctypes.CDLL, file: str | None) -> None:
+    """A library that was built from other source would take one field for another."""
+    offsets = {name: getattr(Args, name).offset for name, *_ in Args._fields_} | {"": ctypes.sizeof(Args)}
+    offset_of = getattr(library, "llamita_offset_of", None)
+    if not offset_of or any(offset_of(name.encode()) != offset for name, offset in offsets.items()):
+        raise LlamitaError(f"{file} was built from other source than this llamita's: install llamita again")
 
 
 def supported_isas(library: ctypes.CDLL) -> list[str]:
@@ -62,7 +71,7 @@ class Pool:
         self.library = library
         self.handle = library.llamita_create(isa.encode(), threads)
         if not self.handle:
-            raise LlamitaError(f"LLAMITA_THREADS is {threads}, but the system refused to start that many threads")
+            raise LlamitaError(f"`threads` is {threads}, but the system refused to start that many threads")
         weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False  # a step may still be running
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
@@ -80,7 +89,7 @@ class Pool:
         return float(self.library.llamita_read_bandwidth(self.handle, memory.data_ptr(), memory.nbytes))
 
     def peak_flops(self) -> float:
-        """FLOPs a second of the kernels' dot-product instruction, on registers, in a burst of some milliseconds."""
+        """Operations a second of the integer dot product, on registers, in a burst of some milliseconds."""
         return float(self.library.llamita_peak_flops(self.handle))
 
 
@@ -92,6 +101,9 @@ class Record:
     args: Args
     scratch_bytes: int
     owner: object  # keeps alive the tensors that `args` points into
+
+    def __call__(self) -> int:
+        return Program([self])()
 
 
 class Program:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llamita.kernels.cpu.library import Program, Record
 from llamita.kernels.device import Device
-from llamita.kernels.gpu.graph import Graph
+from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.ops import Attention, Launch, Linear, Op
 
 
@@ -25,7 +25,8 @@ class Timing(NamedTuple):
 
 
 class Plan:
-    def __init__(self, steps: Sequence[Bound], device: Device) -> None:
+    def __init__(self, steps: Sequence[Bound], device: Device, recorder: Recorder | None = None) -> None:
+        """With a recorder, steps that can all be captured are replayed as one CUDA graph."""
         self.steps = steps
         self.device = device
         self.backends = {
@@ -38,8 +39,8 @@ class Plan:
                 self.calls.append(Program([launch for launch in launches if isinstance(launch, Record)]))
             else:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
-        if all(step.capturable for step in steps):
-            self.calls = [Graph(self.calls, device.recorder)]
+        if recorder and all(step.capturable for step in steps):
+            self.calls = [Graph(self.calls, recorder)]
         self._scratch_bytes = max((call.scratch_bytes for call in self.calls if isinstance(call, Program)), default=0)
 
     def run(self) -> int:

@@ -1,56 +1,21 @@
 """Which backend runs each op at each length: the user's rule, or else the tuned table, or else the device's default."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from llamita.kernels import formats
 from llamita.kernels.device import Device
-from llamita.kernels.dispatch.plan import Bound
+from llamita.kernels.dispatch.plan import Bound, Plan
+from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.gpu.graph import Recorder
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Attention, Linear, Op
 from llamita.kernels.registry import BACKENDS, PREFERRED, Registry
 
 log = logging.getLogger(__name__)
-
-UNITS = {"attention": "tokens of context", "linear": "rows"}  # of the length that a rule goes by
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`naive:128,native` is names ("naive", "native") with limits (128,)."""
-
-    names: tuple[str, ...]
-    limits: tuple[int, ...] = ()
-
-    @classmethod
-    def parse(cls, kind: str, text: str) -> "Rule":
-        parts = [[word.strip() for word in part.split(":")] for part in text.lower().split(",")]
-        names = tuple(part[0] for part in parts)
-        limits = tuple(int(part[1]) for part in parts if len(part) == 2 and re.fullmatch(r"\d{1,18}", part[1]))
-        if unknown := [name for name in names if name not in BACKENDS[kind]]:
-            problem = f"there is no backend {unknown[0]!r}"
-        elif len(parts[-1]) > 1:
-            problem = "the last backend takes all longer lengths, so it has no limit"
-        elif len(limits) != len(names) - 1:
-            problem = "each backend but the last needs a whole number as its limit"
-        elif any(low >= high for low, high in zip((0, *limits), limits, strict=False)):
-            problem = "the limits must be positive and rise"
-        else:
-            return cls(names, limits)
-        first, *_ = BACKENDS[kind]
-        raise LlamitaError(
-            f"LLAMITA_{kind.upper()} is {text!r}: {problem}. "
-            f"Use auto, one of {', '.join(BACKENDS[kind])}, or a rule such as {first}:128,native"
-        )
-
-    def pick(self, length: int) -> str:
-        for name, limit in zip(self.names, self.limits, strict=False):
-            if length <= limit:
-                return name
-        return self.names[-1]
 
 
 class Choice(NamedTuple):
@@ -70,9 +35,12 @@ def tuning_key(op: Linear | Attention) -> str:
 
 
 class Selection:
-    def __init__(self, device: Device, format: str, attention: str = "auto", linear: str = "auto") -> None:
+    def __init__(
+        self, device: Device, format: str, attention: str = "auto", linear: str = "auto", kv_format: str = "bf16"
+    ) -> None:
         self.device = device
         self.format = format
+        self.kv_format = "f32" if format == "f32" else kv_format
         self.registry = Registry(device)
         requested = {"attention": attention, "linear": linear}
         self.automatic = [kind for kind, text in requested.items() if text.strip().lower() == "auto"]
@@ -85,8 +53,15 @@ class Selection:
     @property
     def layouts(self) -> set[Layout]:
         """The weight layouts that the chosen backends read. Each costs a copy of the weights."""
-        layouts = {self.registry.get("linear", name).layout for name in self.rules["linear"].names}
-        return {layout for layout in layouts if layout} or {"rows"}
+        return self.needed_layouts or {"rows" if formats.get(self.format).plain else "rotated"}
+
+    @property
+    def needed_layouts(self) -> set[Layout]:
+        """Empty if any will do."""
+        return {layout for name in self.rules["linear"].names if (layout := self.registry.get("linear", name).layout)}
+
+    def unavailable(self, kind: str, name: str) -> str | None:
+        return self.registry.unavailable(kind, name, self.format, self.kv_format)
 
     def use_tuned(self, choices: Mapping[str, Choice]) -> None:
         """By `tuning_key`. A backend or rule that the user named is left as it is."""
@@ -100,7 +75,7 @@ class Selection:
             return None
         if self.device.kind == "cpu":
             return "a request's bits would then depend on its batch"
-        return self.registry.unavailable(kind, name, self.format)
+        return self.unavailable(kind, name)
 
     def pick(self, rows: int, context: int) -> tuple[str, str]:
         """The attention and linear backends for a step with this many token rows and this longest context."""
@@ -113,6 +88,13 @@ class Selection:
     def bind_one(self, op: Op, choice: Choice) -> Bound:
         backend = self.registry.get(kind_of(op), choice.backend)
         return Bound(op, choice.backend, backend.bind(op, choice.config), backend.capturable)
+
+    def plan(self, steps: Sequence[Bound]) -> Plan:
+        return Plan(steps, self.device, self._recorder)
+
+    @cached_property
+    def _recorder(self) -> Recorder | None:
+        return Recorder() if self.device.kind == "cuda" else None
 
     def describe(self) -> dict[str, object]:
         ranges = {
@@ -137,19 +119,18 @@ class Selection:
 
     def _default(self, kind: str) -> Rule:
         fast, plain = PREFERRED[self.device.kind][kind]
-        if reason := self.registry.unavailable(kind, fast, self.format):
+        if reason := self.unavailable(kind, fast):
             if self.device.kind == "cpu" and self.device.isa != "auto":  # which asks for native by name
-                raise LlamitaError(f"the native {self.device.isa} kernels cannot run: {reason}. Use LLAMITA_ISA=auto")
+                raise LlamitaError(f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto")
             log.warning("Using the slower %s %s backend, because %s cannot run: %s", plain, kind, fast, reason)
         return Rule((plain if reason else fast,))
 
     def _checked(self, kind: str, text: str) -> Rule:
         rule = Rule.parse(kind, text)
         for name in rule.names:
-            if reason := self.registry.unavailable(kind, name, self.format):
-                usable = [other for other in BACKENDS[kind] if not self.registry.unavailable(kind, other, self.format)]
+            if reason := self.unavailable(kind, name):
+                usable = [other for other in BACKENDS[kind] if not self.unavailable(kind, other)]
                 raise LlamitaError(
-                    f"LLAMITA_{kind.upper()} asks for {name}, which cannot run here: {reason}. "
-                    f"Use auto or one of {', '.join(usable)}"
+                    f"`{kind}` asks for {name}, which cannot run here: {reason}. Use auto or one of {', '.join(usable)}"
                 )
         return rule

@@ -110,4 +110,4 @@ class TuningTable:
         return digest.hexdigest()[:16]
 
     def _unwritable(self, error: OSError) -> LlamitaError:
-        return LlamitaError(f"cannot write {self.path}: {error.strerror}. LLAMITA_TUNING_DIR names another folder")
+        return LlamitaError(f"cannot write {self.path}: {error.strerror}. `tuning_dir` names another folder")

@@ -10,10 +10,9 @@ from llamita.kernels.gpu.cache import rope_store
 from llamita.kernels.gpu.launch import Launches, Scratch
 from llamita.kernels.gpu.rows import embed, gather
 from llamita.kernels.gpu.sample import sample
+from llamita.kernels.gpu.widen import READABLE
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
-
-FORMATS = ("fp8", "int8", "fp6", "bf16")
 
 
 class Triton:
@@ -32,7 +31,7 @@ class Triton:
             return "TRITON_INTERPRET is set, and the interpreter cannot multiply a GPU's bf16 activations"
         if self.device.arch.startswith("sm_") and int(self.device.arch[3:]) < 80:
             return f"it needs bf16 tensor cores, which start at sm_80, and this GPU is {self.device.arch}"
-        return None if format in FORMATS else f"it has no kernel for {format} weights"
+        return None if format in READABLE else f"it has no kernel for {format} weights"
 
     def configs(self, op: Op) -> Sequence[str]:
         match op:

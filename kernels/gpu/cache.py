@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels.memory import paged
 from llamita.kernels.gpu.launch import Kernel
+from llamita.kernels.memory import paged
 from llamita.kernels.ops import RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)

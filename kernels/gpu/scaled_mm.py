@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels import formats
+from llamita.kernels.formats import fp8
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.linear import finish
@@ -23,7 +23,7 @@ from llamita.kernels.gpu.rows import load_rows, whole_rows
 from llamita.kernels.gpu.widen import has_e4m3
 from llamita.kernels.ops import Linear, Op
 
-E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
+E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
 ROWS, OUTPUTS = tl.constexpr(16), tl.constexpr(256)
 
 

@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels import formats
 from llamita.kernels.device import Device
+from llamita.kernels.formats import base
 from llamita.kernels.memory.weights import Weight
 
-GROUP = tl.constexpr(formats.FP6_GROUP)
+READABLE = ("fp8", "int8", "fp6", "bf16")  # the formats that `load_weights` has code for
+GROUP = tl.constexpr(base.GROUP)
 
 
 def has_e4m3(device: Device) -> bool:
@@ -20,10 +21,11 @@ def has_e4m3(device: Device) -> bool:
 
 def weight_arguments(weight: Weight, device: Device) -> tuple[Tensor, Tensor | None, int]:
     """The first three arguments of `load_weights`. Their types tell it the format."""
+    assert weight.format in READABLE, weight.format
     codes, group_scale = weight.copies["rows"]
     if weight.format == "fp8" and not has_e4m3(device):
         codes = codes.view(torch.uint8)
-    return codes, group_scale, weight.inputs + -weight.inputs % formats.FP6_GROUP
+    return codes, group_scale, weight.inputs + -weight.inputs % base.GROUP
 
 
 @triton.jit

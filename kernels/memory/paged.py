@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from llamita.kernels.memory.rotation import rotate
+
 BLOCK = 32  # tokens in a KV block
+DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "f32": torch.float32}
 
 
 def padded_head_dim(head_dim: int) -> int:
     return head_dim + -head_dim % 32
+
+
+def head_bytes(format: str, head_dim: int) -> int:
+    """Of one token's key and value in one head."""
+    return 2 * (padded_head_dim(head_dim) * DTYPES[format].itemsize + 4 * (format == "int8"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +26,8 @@ class LayerCache:
     """One layer's view of the pool. Only the block and head dimensions are strided.
 
     `pack` neighbours along the summed dimension lie together: 2 on a CPU, whose bf16 dot product takes pairs, and 1
-    on a GPU. D is the padded head dimension; its padding stays zero. Slots past a context may hold anything.
+    on a GPU and in int8. D is the padded head dimension; its padding stays zero. Slots past a context may hold
+    anything.
     """
 
     keys: Tensor  # [blocks, kv_heads, D / pack, BLOCK, pack]
@@ -49,10 +59,41 @@ class LayerCache:
         return keys[:, :length, : self.head_dim], values[:, :length, : self.head_dim]
 
 
+@dataclass(frozen=True, eq=False)
+class Int8Cache(LayerCache):
+    """Each key and each value has a scale. Keys have a few large channels, so they are stored padded and rotated."""
+
+    scales: Tensor  # float32 [blocks, kv_heads, 2, BLOCK]: of the keys, then of the values
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        keys, values = (F.pad(each.float(), (0, -self.head_dim % 32)) for each in (keys, values))
+        both = torch.stack([rotate(keys), values], dim=2)
+        scales = both.abs().amax(dim=3).clamp(min=1e-30) / 127
+        self.scales[slots // BLOCK, :, :, slots % BLOCK] = scales
+        self._codes.write(slots, *(both / scales[..., None]).round().nan_to_num(0).unbind(2))
+
+    def read(self, blocks: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        keys, values = self._codes.read(blocks, length, torch.float32)
+        key_scales, value_scales = self.scales[blocks].permute(2, 1, 0, 3).flatten(2)[..., :length, None]
+        keys, values = rotate(keys.mul_(key_scales)), values.mul_(value_scales)
+        return keys[..., : self.head_dim].to(dtype), values[..., : self.head_dim].to(dtype)
+
+    @property
+    def _codes(self) -> LayerCache:
+        return LayerCache(self.keys, self.values, padded_head_dim(self.head_dim))
+
+
 def layer_caches(memory: Tensor, layers: int, kv_heads: int, head_dim: int, pack: int) -> list[LayerCache]:
-    """Views of flat `memory`. A block's layers lie together, so a pool in light use touches few pages."""
-    width = padded_head_dim(head_dim)
-    pool = memory.view(-1, layers, kv_heads, 2, BLOCK * width)
-    keys = pool[:, :, :, 0].unflatten(-1, (width // pack, BLOCK, pack))
-    values = pool[:, :, :, 1].unflatten(-1, (BLOCK // pack, width, pack))
-    return [LayerCache(keys[:, layer], values[:, layer], head_dim) for layer in range(layers)]
+    """Views of flat `memory`, by its dtype. A block's layers lie together, so a pool in light use touches few pages."""
+    width, scaled = padded_head_dim(head_dim), memory.dtype == torch.int8
+    size, pack = BLOCK * width, 1 if scaled else pack
+    caches: list[LayerCache] = []
+    for heads in memory.view(-1, layers, kv_heads, 2 * size + scaled * 2 * BLOCK * 4).unbind(1):
+        keys = heads[..., :size].unflatten(-1, (width // pack, BLOCK, pack))
+        values = heads[..., size : 2 * size].unflatten(-1, (BLOCK // pack, width, pack))
+        if scaled:
+            scales = heads[..., 2 * size :].view(torch.float32).unflatten(-1, (2, BLOCK))
+            caches.append(Int8Cache(keys, values, head_dim, scales))
+        else:
+            caches.append(LayerCache(keys, values, head_dim))
+    return caches

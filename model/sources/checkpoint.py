@@ -1,8 +1,7 @@
-"""Where weights come from: safetensors files, or a seeded generator for shapes that need no download."""
+"""A checkpoint in safetensors, as transformers saves it."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,28 +11,9 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.files import read_json
 from llamita.model.sources.hub import weight_files
+from llamita.model.sources.source import Matrix
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
-
-SHAPES = {
-    "smollm2-135m": Config(49152, 576, 1536, 30, 9, 3, 64, 8192, tied=True),
-    "smollm2-360m": Config(49152, 960, 2560, 32, 15, 5, 64, 8192, tied=True),
-    "tinyllama-1.1b": Config(32000, 2048, 5632, 22, 32, 4, 64, 2048),
-    "llama-3.2-1b": Config(128256, 2048, 8192, 16, 32, 8, 64, 131072, tied=True),
-}
-
-
-class Matrix(NamedTuple):
-    values: Tensor
-    fp8_scale: Tensor | None = None  # for each row, if `values` is E4M3 codes times it
-
-
-class Source(Protocol):
-    config: Config
-
-    def vector(self, name: str, length: int) -> Tensor: ...
-
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix: ...
 
 
 class Checkpoint:
@@ -99,20 +79,6 @@ class Checkpoint:
         if shape and tensor.shape != shape:
             raise LlamitaError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
-
-
-class RandomWeights:
-    def __init__(self, config: Config, seed: int = 0) -> None:
-        self.config = config
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def vector(self, name: str, length: int) -> Tensor:
-        noise = torch.randn(length, generator=self._generator) * 0.1
-        return noise if name.endswith("bias") else noise + 1
-
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        bound = (3 / inputs) ** 0.5  # keeps activations near unit size
-        return Matrix(torch.empty(outputs, inputs).uniform_(-bound, bound, generator=self._generator))
 
 
 def _finite(name: str, values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`llamita serve`: takes the port, loads the model, and runs the app on uvicorn."""
+"""`llamita serve`: takes the port, starts uvicorn, and loads the model meanwhile."""
 
 import argparse
 import asyncio
@@ -8,12 +8,16 @@ import math
 import os
 import signal
 import socket
+import threading
+from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.settings import Settings, add_flags
+from llamita.server.api.lobby import Lobby
+from llamita.server.settings import Settings, add_flags, add_model_argument
 
 if TYPE_CHECKING:
     from llamita.server.engine import Engine
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
     add_flags(parser)
 
 
@@ -31,9 +36,13 @@ def run(args: argparse.Namespace) -> int:
     if "OMP_WAIT_POLICY" not in os.environ:
         # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    from llamita.server.engine import Engine
 
-    serve(Engine.load(settings), settings, listener)
+    def load() -> "Engine":
+        from llamita.server.engine import Engine
+
+        return Engine.load(settings)
+
+    serve(load, settings, listener)
     return 0
 
 
@@ -47,41 +56,75 @@ def bind(settings: Settings) -> socket.socket:
             milliseconds = min(int(settings.stall_seconds * 1000), 2**31 - 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         listener.bind(address)
-        listener.listen(2048)  # clients that come early wait here for the model
+        listener.listen(2048)
     except (OSError, UnicodeError) as error:
         where = f"{settings.host} port {settings.port} (LLAMITA_HOST, LLAMITA_PORT)"
         raise LlamitaError(f"cannot listen on {where}: {error}") from error
     return listener
 
 
-def serve(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
-    from llamita.server.api.app import create_app
+def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener: socket.socket) -> None:
+    """The model loads on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
+    lobby = Lobby()
+    server = _Server(lobby, settings)
+    http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
+    http.start()
+    try:
+        engine = engine() if callable(engine) else engine
+        from llamita.server.api.app import create_app
 
-    app = create_app(engine, settings)
+        app = create_app(engine, settings)
+        server.stop_engine = app.state.worker.stop
+        gc.freeze()  # a full collection over torch's modules would stall every stream
+        signals = []
 
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # Requests that outlast the grace period get an error, a moment before uvicorn would cut them off.
-            loop = asyncio.get_running_loop()
-            loop.call_later(settings.shutdown_seconds, loop.run_in_executor, None, app.state.worker.stop)
-            await super().shutdown(sockets)
+        def stop(number: int, frame: FrameType | None) -> None:
+            signals.append(number)
+            server.handle_exit(number, frame)
 
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        http="h11",  # httptools has no bound on headers, and drops the body of a request that offers HTTP/2
-        ws="none",
-        timeout_keep_alive=75,  # longer than clients keep idle connections, so that they never reuse a closing one
-        timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
-    )
-    gc.freeze()  # a full collection over torch's modules would stall every stream
-    server = Server(config)
-    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again after a clean stop, which should exit 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        lobby.open(app)
+        _announce(engine, settings, listener)
+        http.join()
+        server.stop_engine()
+        if not signals:
+            raise RuntimeError("the HTTP server stopped by itself")
+        if signal.SIGINT in signals:
+            raise KeyboardInterrupt
+    finally:
+        lobby.open(None)
+        server.should_exit = True
+        http.join()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: Lobby, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            http="h11",  # httptools has no bound on headers, and drops the body of a request that offers HTTP/2
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so they never reuse a closing one
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
+        )
+        super().__init__(config)
+        self.stop_engine: Callable[[], None] = lambda: None
+        self._grace_seconds = settings.shutdown_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Requests that outlast the grace period get an error, a moment before uvicorn would cut them off.
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._grace_seconds, loop.run_in_executor, None, self.stop_engine)
+        await super().shutdown(sockets)
+
+
+def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     selection = engine.runner.selection
     backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
     where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("Serving %s in %s on %s at %s", settings.model, settings.weights, where, url)
-    server.run([listener])
+    log.info("Serving %s in %s on %s at %s", settings.model, selection.format, where, url)

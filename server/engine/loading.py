@@ -6,30 +6,38 @@ from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.errors import LlamitaError
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.folder import packed_format
+from llamita.model.convert.origin import Origin
+from llamita.model.kv import count_blocks
 from llamita.model.runner import Capacity, Runner
-from llamita.model.sources.checkpoint import Checkpoint
-from llamita.model.sources.hub import locate
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.params import RequestError, SamplingParams
-from llamita.server.settings import Settings
+from llamita.server.settings import Settings, errors_naming_variables
 
 log = logging.getLogger(__name__)
 
 
+@errors_naming_variables()
 def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
-    device = probe(settings.device, settings.threads, settings.isa)
-    selection = Selection(device, settings.weights, settings.attention, settings.linear)  # fails before a download
-    folder = locate(settings.model)
-    checkpoint = Checkpoint(folder)
-    text = TextFormat.load(folder)
+    selection = select(settings)  # fails before a download
+    origin, capacity = Origin(settings.model, cache_root(settings.cache_dir)), serving_capacity(settings)
     try:
-        SamplingParams(**text.sampling_defaults)
+        SamplingParams(**origin.text.sampling_defaults)
     except RequestError as error:
-        raise LlamitaError(f"{folder / 'generation_config.json'}: {error}") from error
-    table = TuningTable(settings.tuning_dir, selection, checkpoint.config)
+        raise LlamitaError(f"{origin.folder / 'generation_config.json'}: {error}") from error
+    capacity.context_for(origin.config)  # and these before a conversion
+    count_blocks(origin.config, selection.device, settings.kv_format, settings.kv_cache_mb)
+    table = TuningTable(settings.tuning_dir, selection, origin.config)
     if table.apply():
         log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
-    return Runner(checkpoint, selection, serving_capacity(settings)), text
+    return Runner(origin.load(selection, settings.share_weights), selection, capacity), origin.text
+
+
+def select(settings: Settings) -> Selection:
+    device = probe(settings.device, settings.threads, settings.isa)
+    weights = settings.weights_for(packed_format(settings.model))
+    return Selection(device, weights, settings.attention, settings.linear, settings.kv_format)
 
 
 def serving_capacity(settings: Settings) -> Capacity:

@@ -6,26 +6,28 @@ import os
 from rich.console import Console
 from rich.table import Table
 
-from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import UNITS, Selection
+from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.registry import BACKENDS
-from llamita.server.settings import Settings, add_flags
+from llamita.server.engine.loading import select
+from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
 from llamita.server.tools.models import local_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "weights", "attention", "linear", "isa", "threads", "tuning_dir"))
+    add_flags(
+        parser, ("model", "device", "weights", "kv_format", "attention", "linear", "isa", "threads", "tuning_dir")
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
-    device = probe(settings.device, settings.threads, settings.isa)
-    selection = Selection(device, settings.weights, settings.attention, settings.linear)
+    selection = select(settings)
+    device = selection.device
     reasons = {
-        kind: {name: selection.registry.unavailable(kind, name, settings.weights) for name in names}
+        kind: {name: name_variables(selection.unavailable(kind, name) or "") or None for name in names}
         for kind, names in BACKENDS.items()
     }
     config = local_config(settings.model)  # a model that was never downloaded is not downloaded for this
@@ -36,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             kind: [{"name": name, "available": reason is None, "reason": reason} for name, reason in each.items()]
             for kind, each in reasons.items()
         }
-        described = {"device": output.describe_device(device), "weights": settings.weights, "backends": backends}
+        described = {"device": output.describe_device(device), "weights": selection.format, "backends": backends}
         output.print_json(described | {"selection": selection.describe(), "tuning_table": tuned_by})
         return 0
 
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             ]
             lengths = f"{', '.join(chosen)} {UNITS[kind]}" if chosen else ""
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
-    print(f"{output.name_device(device)}, {settings.weights} weights")
+    print(f"{output.name_device(device)}, {selection.format} weights")
     Console(markup=False, highlight=False).print(table)
     if not tuned_by:
         print(f"No tuning table is in use for {settings.model}; `llamita tune` makes one.")

@@ -3,14 +3,21 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.paged import BLOCK, padded_head_dim
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.folder import packed_format
+from llamita.model.convert.origin import Origin
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.files import read_json
+from llamita.model.kv import block_bytes
+from llamita.model.packed import PackedModel
 from llamita.model.runner import Capacity
-from llamita.model.sources.checkpoint import SHAPES, Checkpoint, RandomWeights, Source
-from llamita.model.sources.hub import locate
+from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.settings import Settings
 from llamita.server.tools.options import at_least, one_of
 
@@ -21,17 +28,30 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=at_least(1), metavar="N", help="give --shape this many layers")
 
 
-def open_source(args: argparse.Namespace, settings: Settings) -> tuple[str, Source]:
-    """The weights that the arguments ask for, and what to call them."""
+class Shape(NamedTuple):
+    """Stands where an Origin would, with random weights."""
+
+    name: str
+    config: Config
+
+    def load(self, selection: Selection, share: bool = True, keep: bool = False) -> PackedModel:
+        return uncalibrated(RandomWeights(self.config), selection)
+
+
+def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
     if args.shape and args.model:
         raise LlamitaError("--shape and --model each name the weights: give one of them")
     if args.layers and not args.shape:
         raise LlamitaError("--layers needs --shape")
     if not args.shape:
-        return settings.model, Checkpoint(locate(settings.model))
+        return Origin(settings.model, cache_root(settings.cache_dir))
     config = SHAPES[args.shape]
     cut = f", {args.layers} layer{'s' * (args.layers > 1)}" if args.layers else ""
-    return f"{args.shape} (random weights{cut})", RandomWeights(replace(config, layers=args.layers or config.layers))
+    return Shape(f"{args.shape} (random weights{cut})", replace(config, layers=args.layers or config.layers))
+
+
+def default_format(args: argparse.Namespace, settings: Settings) -> str:
+    return settings.weights_for(None if args.shape else packed_format(settings.model))
 
 
 def local_config(model: str) -> Config | None:
@@ -52,14 +72,13 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
-def kv_bytes(config: Config, tokens: int, itemsize: int) -> int:
+def kv_bytes(config: Config, tokens: int, kv_format: str) -> int:
     """Of one sequence, in whole blocks."""
-    values = 2 * config.layers * config.kv_heads * padded_head_dim(config.head_dim)
-    return blocks_for(tokens) * BLOCK * values * itemsize
+    return blocks_for(tokens) * block_bytes(config, kv_format)
 
 
 def capacity_for(
-    config: Config, context: int, rows: int, logit_rows: int, sequences: int = 1, kv_itemsize: int = 4
+    config: Config, context: int, rows: int, logit_rows: int, sequences: int = 1, kv_format: str = "f32"
 ) -> Capacity:
     """Just enough for this many sequences of this length."""
-    return Capacity(rows, logit_rows, sequences, context, sequences * kv_bytes(config, context, kv_itemsize) / 2**20)
+    return Capacity(rows, logit_rows, sequences, context, sequences * kv_bytes(config, context, kv_format) / 2**20)

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llamita.kernels.device import probe
+from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
-from llamita.model.sources.checkpoint import Checkpoint
-from llamita.model.sources.hub import locate
-from llamita.model.text.tokenizer import Tokenizer, load_tokenizer
+from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import capacity_for
@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--windows", type=at_least(1), default=4, metavar="N", help="stretches of text to score (default: 4)")
     add("--length", type=at_least(2), default=512, metavar="N", help="tokens in a window (default: 512)")
     formats = list_of(one_of(WEIGHT_FORMATS))
-    add("--weights", **formats, dest="formats", default=WEIGHT_FORMATS, metavar="FORMAT", help="(default: all)")
+    add("--weights", **formats, dest="formats", metavar="FORMAT", help="(default: all that the backends read)")
     add("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "attention", "linear", "isa", "threads"))
+    add_flags(parser, ("model", "device", "attention", "linear", "isa", "threads", "kv_format", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,11 +46,15 @@ def run(args: argparse.Namespace) -> int:
     text = read_text(args.text, args.windows * args.length * CHARACTERS_PER_TOKEN)
     device = probe(settings.device, settings.threads, settings.isa)
     selections = {YARDSTICK: Selection(device, YARDSTICK, "sdpa", "reference")}
-    selections |= {format: Selection(device, format, settings.attention, settings.linear) for format in args.formats}
-    folder = locate(settings.model)
-    checkpoint = Checkpoint(folder)
-    config = checkpoint.config
-    windows = cut_windows(load_tokenizer(folder), text, args.windows, args.length)
+    backends = settings.attention, settings.linear, settings.kv_format
+    selections |= {
+        format: Selection(device, format, *backends) for format in args.formats or readable(device, settings)
+    }
+    origin = Origin(settings.model, cache_root(settings.cache_dir))
+    if origin.format:
+        raise LlamitaError(f"{settings.model} is packed, and float32 needs the checkpoint that it was made from")
+    config = origin.config
+    windows = cut_windows(origin.text.tokenizer, text, args.windows, args.length)
     if not windows:
         raise LlamitaError(f"{args.text} is too short to score: it needs at least two tokens")
     if len(windows[0]) > config.max_context:
@@ -63,12 +67,12 @@ def run(args: argparse.Namespace) -> int:
     expected: list[Tensor] = []
     results = {}
     for format in output.track(list(selections), "Scoring"):
-        runner = Runner(checkpoint, selections[format], capacity)
+        runner = Runner(origin.load(selections[format], keep=False), selections[format], capacity)
         if format == YARDSTICK:
             expected = list(logprobs(runner, windows))
         figures = compare(expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets)
-        backends = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
-        results[format] = {"weights_bytes": runner.parameters.nbytes, "backends": backends, **figures}
+        used = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
+        results[format] = {"weights_bytes": runner.parameters.nbytes, "backends": used, **figures}
         del runner
 
     if args.json:
@@ -80,6 +84,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32")
         print(table(results))
     return 0
+
+
+def readable(device: Device, settings: Settings) -> list[str]:
+    selection = Selection(device, "fp8", settings.attention, settings.linear, settings.kv_format)
+    backends = [(kind, name) for kind, rule in selection.rules.items() for name in rule.names]
+    return [each for each in WEIGHT_FORMATS if not any(selection.registry.unavailable(*one, each) for one in backends)]
 
 
 def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:

@@ -1,29 +1,32 @@
 """The suite that all backends share: each one in the registry, on each instruction set here, against the reference."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from llamita.kernels import formats
 from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.plan import Bound, Plan
-from llamita.kernels.formats import E4M3_MAX
+from llamita.kernels.formats.fp8 import E4M3_MAX
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, layer_caches, padded_head_dim
-from llamita.kernels.memory.weights import WeightStore, interleave_gate_up
+from llamita.kernels.memory.paged import BLOCK, DTYPES, head_bytes, layer_caches
+from llamita.kernels.memory.rotated import signs
+from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.memory.weights import interleave_gate_up
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, RopeStore, Sample
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
-
-FORMATS = ("fp8", "int8", "fp6", "bf16")
 
 
 class Subject:
     """A backend on a device, with what a test needs to build its operands."""
 
     def __init__(self, kind, name, device):
-        self.name, self.device = name, device
+        self.kind, self.name, self.device = kind, name, device
         self.backend = Registry(device).get(kind, name)
         self.dtype = torch.float32 if device.kind == "cpu" else torch.bfloat16
         self.store = WeightStore(device, {self.backend.layout or "rows"})
@@ -42,25 +45,50 @@ class Subject:
     def rows(self, count, sampling=None):
         return self.batch([Chunk([0] * count, 0, range(16), min(count, 64))], sampling)
 
-    def caches(self, kv_heads, head_dim, blocks, copies=1):
+    def caches(self, kv_heads, head_dim, blocks, format, copies=1):
         """Layer 1 of 2, so that strides matter. What no step wrote is NaN, as a failed request may leave it."""
-        size = blocks * 2 * kv_heads * 2 * BLOCK * padded_head_dim(head_dim)
+        if format != "bf16":
+            self.need("bf16", format)
+        size = blocks * 2 * kv_heads * BLOCK * head_bytes(format, head_dim)
         for _ in range(copies):
-            memory = torch.zeros(size, dtype=torch.bfloat16, device=self.device.kind)
+            memory = torch.zeros(size, dtype=torch.uint8, device=self.device.kind).view(DTYPES[format])
             cache = layer_caches(memory, 2, kv_heads, head_dim, 2 if self.device.kind == "cpu" else 1)[1]
             junk = torch.full((blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.device.kind)
             cache.write(torch.arange(blocks * BLOCK, device=self.device.kind), junk, junk)
             yield cache
 
     def run(self, op, config=None):
-        Plan([Bound(op, self.name, self.backend.bind(op, config), False)], self.device).run()
+        self.backend.bind(op, config)()
 
     def run_reference(self, op):
         Reference(self.device).bind(op)()
 
-    def need(self, format):
-        if reason := self.backend.unavailable(format):
+    def rounded_inputs(self, op):
+        """What the integer kernels make of an op's normed inputs, so that their sums can be held as tightly as floats.
+
+        It is read through a weight that is the identity once rotated, and must be within the error of 8 bits.
+        """
+        balance, rows = op.weight.rotated.balance, int(op.live.host[0])
+        width = len(balance)
+        identity = self.store.matrix(rotate(torch.eye(width)) * signs(width), "int8")
+        identity = replace(identity, rotated=identity.rotated._replace(balance=balance))
+        rounded = torch.empty(len(op.x), width)
+        self.run(Linear("test", op.x, identity, rounded, op.live, op.norm))
+        x = F.rms_norm(op.x, op.x.shape[1:], *op.norm) if op.norm else op.x
+        exact = rotate(F.pad(x[:rows], (0, width - x.shape[1])) * balance)
+        assert ((rounded[:rows] - exact).abs() <= exact.abs().amax(dim=1, keepdim=True) / 84 + 1e-12).all()
+        return rotate(rounded) / balance
+
+    def need(self, format, kv_format="bf16"):
+        if reason := Registry(self.device).unavailable(self.kind, self.name, format, kv_format):
             pytest.skip(reason)
+
+    def matrix(self, values, format, bias=None):
+        """The format "exact fp8" stands for a checkpoint that is already in FP8."""
+        self.need(format.removeprefix("exact "))
+        fp8_scale = values.abs().amax(dim=1) / E4M3_MAX if format == "exact fp8" else None
+        input_squares = torch.rand(values.shape[1]) + 0.1
+        return self.store.matrix(values, format.removeprefix("exact "), bias, fp8_scale, input_squares)
 
 
 @cache
@@ -102,7 +130,7 @@ def test_the_native_kernels_were_built():
     assert "native-portable" in subjects("linear") or torch.cuda.is_available()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*formats.NAMES, "exact fp8"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "norm", "bias", "epilogue"),
     [
@@ -112,13 +140,14 @@ def test_the_native_kernels_were_built():
         (16, 64, 7, False, False, "add"),
         (29, 200, 48, True, False, "swiglu"),
         (141, 8, 65, True, True, "store"),
+        (5, 1088, 33, False, False, "store"),
+        (13, 2048, 32, True, False, "add"),
     ],
 )
 def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
-    linear.need(format)
     join = interleave_gate_up if epilogue == "swiglu" else lambda halves: halves[0]
     values = join([torch.randn(outputs, inputs) / inputs**0.5 for _ in range(2)])
-    weight = linear.store.matrix(values, format, join([torch.randn(outputs) for _ in range(2)]) if bias else None)
+    weight = linear.matrix(values, format, join([torch.randn(outputs) for _ in range(2)]) if bias else None)
     x = linear.random(bucket(rows), inputs, dtype=torch.float32 if norm else None)
     x[rows:] = torch.nan
     norm = Norm(linear.store.vector(torch.rand(inputs) + 0.5), 1e-5) if norm else None
@@ -126,7 +155,9 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
     live = linear.rows(rows).rows
 
     expected = Linear("test", x, weight, before.clone(), live, norm, epilogue)
-    linear.run_reference(expected)
+    linear.run_reference(
+        replace(expected, x=linear.rounded_inputs(expected), norm=None) if weight.rotated else expected
+    )
     for config in (None, *linear.backend.configs(expected)):
         op = Linear("test", x, weight, before.clone(), live, norm, epilogue)
         linear.run(op, config)
@@ -134,10 +165,12 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
         assert_close(op.out[:rows], expected.out[:rows], 2**-4 if linear.name == "scaled_mm" else 2**-8)
 
 
-@pytest.mark.parametrize("format", FORMATS[:3])
+@pytest.mark.parametrize("format", ["fp8", "int8", "fp6"])
 @pytest.mark.parametrize("rows", [1, 64])
 def test_every_code_is_read_exactly(linear, format, rows):
     linear.need(format)
+    if linear.backend.layout == "rotated" and format != "fp8":
+        pytest.skip("it reads them rotated, as the next test checks")
     codes = torch.arange(256, dtype=torch.uint8)
     e2m3 = torch.tensor([step / 8 if step < 16 else step / 4 - 2 if step < 24 else step / 2 - 8 for step in range(32)])
     numbers, largest = {
@@ -149,33 +182,73 @@ def test_every_code_is_read_exactly(linear, format, rows):
     values[:, -1] = largest  # which makes every scale 1
     x = torch.eye(64, dtype=linear.dtype, device=linear.device.kind)[:rows]
     out = linear.random(rows, 256, dtype=torch.float32)
-    linear.run(Linear("test", x, linear.store.matrix(values, format), out, linear.rows(rows).rows))
-    if (linear.device.isa, format) == ("avx2", "fp8"):  # its int16 weights count in steps of 1/32
+    linear.run(
+        Linear("test", x, linear.store.matrix(values, format, None, torch.ones(256)), out, linear.rows(rows).rows)
+    )
+    if linear.device.isa in ("avx2", "avx-vnni", "avx512-vnni"):  # their int16 weights count in steps of 1/32
         values = (values * 32 + 0.5).floor() / 32
     # scaled_mm's scale for the activations is 1/448, which float32 rounds.
     torch.testing.assert_close(out.cpu(), values.T[:rows], rtol=1e-6 if linear.name == "scaled_mm" else 0, atol=0)
 
 
-@pytest.mark.parametrize("format", ["int8", "bf16"])
+def hard_rows(width):
+    """Rows that press on every limit of sums in 16 bits: few or clustered large values, of one sign or of both."""
+    spikes = torch.arange(width) % 64
+    patterns = [torch.ones(width), (spikes < 8) | (spikes // 8 == 2), spikes % 16 == 0, spikes == 5, spikes < 0]
+    patterns += [(spikes < 8).float() - (spikes // 8 == 2).float(), torch.randn(width) ** 3, torch.randn(width)]
+    rows = torch.stack([each.float() for each in patterns])
+    return torch.cat([rows, -rows])
+
+
+@pytest.mark.parametrize("format", [name for name in formats.NAMES if formats.get(name).levels])
+@pytest.mark.parametrize("rows", [1, 4, 16])
+def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, format, rows):
+    if linear.backend.layout != "rotated":
+        pytest.skip("it has no integer sums")
+    hard, flips = hard_rows(320), signs(320)
+    weight = linear.store.matrix(rotate(torch.cat([hard, torch.randn(240, 320)])) * flips, format)
+    dense = weight.dense_rotated(slice(0, 256))
+    assert {*(dense / weight.scale[:, None]).nan_to_num(0).round().unique().tolist()} == {*weight.levels.values, 0}
+    for x in (rotate(hard) * flips).split(rows):
+        op = Linear("test", x, weight, torch.empty(rows, 256), linear.rows(rows).rows)
+        linear.run(op)
+        rounded = rotate(linear.rounded_inputs(op) * flips)
+        # A sum that saturated or wrapped would be off by thousands of steps, and a wrong level by tens.
+        steps = rounded.abs().amax(dim=1, keepdim=True) / 127 * weight.scale
+        assert ((op.out - rounded @ dense.T).abs() <= 2 * steps).all()
+
+
+@pytest.mark.parametrize("format", formats.NAMES)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_only(linear, format, bad):
+    x, out = linear.random(4, 1088), linear.random(4, 32)
+    x[2, 700] = bad
+    linear.run(Linear("test", x, linear.matrix(torch.randn(32, 1088), format), out, linear.rows(4).rows))
+    assert out.isfinite().sum(dim=1).tolist() == [32, 32, 0, 32]
+
+
+@pytest.mark.parametrize("format", sorted({formats.get(name).of("embedding") for name in formats.NAMES}))
 def test_embed_and_gather(linear, format):
-    table = linear.store.matrix(torch.randn(75, 70), format)
+    table = linear.matrix(torch.randn(75, 170), format)
     batch = linear.batch([Chunk([74, 0, 31, 32, 5], 0, [0], 2), Chunk(list(range(40, 54)), 3, [1], 1)])
-    out, expected, last = (linear.random(rows, 70, dtype=torch.float32) for rows in (32, 32, 4))
+    out, expected, last = (linear.random(rows, 170, dtype=torch.float32) for rows in (32, 32, 4))
     linear.run(Embed(table, out, batch))
     linear.run_reference(Embed(table, expected, batch))
-    assert torch.equal(out[:19], expected[:19])
+    torch.testing.assert_close(out[:19], expected[:19], rtol=0, atol=1e-5 if table.rotated else 0)
     linear.run(Gather(out, last, batch))
     assert torch.equal(last[:3], out[[3, 4, 18]])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (5, 1, 80)])
-def test_rope_store(linear, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("kv_format", ["bf16", "int8"])
+def test_rope_store(linear, kv_format, heads, kv_heads, head_dim):
     chunks = [Chunk([0] * 37, 30, [5, 1, 3], 0), Chunk([0], 6, [0], 0), Chunk([0] * 2, 0, [4], 0)]
     batch = linear.batch(chunks)
     angles = linear.random(80, head_dim // 2, dtype=torch.float32)
     rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
     qkv = linear.random(64, heads + 2 * kv_heads, head_dim)
-    op, expected = (RopeStore(qkv.clone(), rotation, cache, batch) for cache in linear.caches(kv_heads, head_dim, 6, 2))
+    caches = list(linear.caches(kv_heads, head_dim, 6, kv_format, 2))
+    op, expected = (RopeStore(qkv.clone(), rotation, cache, batch) for cache in caches)
     linear.run(op)
     linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
@@ -195,12 +268,13 @@ def test_rope_store(linear, heads, kv_heads, head_dim):
         (4, 1, 128, [(70, 290)]),
     ],
 )
-def test_attention(attention, heads, kv_heads, head_dim, sequences):
+@pytest.mark.parametrize("kv_format", ["bf16", "int8"])
+def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
     free = torch.randperm(40).tolist()
     tables = [[free.pop() for _ in range(-(-context // BLOCK))] for _, context in sequences]
     chunks = [Chunk([0] * new, total - new, table, 0) for (new, total), table in zip(sequences, tables, strict=True)]
     batch, rows = attention.batch(chunks), sum(new for new, _ in sequences)
-    (cache,) = attention.caches(kv_heads, head_dim, 40)
+    (cache,) = attention.caches(kv_heads, head_dim, 40, kv_format)
     query = (attention.random(bucket(rows), heads + 2, head_dim) * 2).bfloat16().to(attention.dtype)[:, :heads]
 
     expected = []
@@ -208,6 +282,8 @@ def test_attention(attention, heads, kv_heads, head_dim, sequences):
         keys, values = (attention.random(context, kv_heads, head_dim, dtype=torch.bfloat16) for _ in range(2))
         positions = torch.arange(context, device=keys.device)
         cache.write(blocks[positions // BLOCK] * BLOCK + positions % BLOCK, keys, values)
+        if kv_format == "int8":  # how near that is to what was written is in test_formats.py
+            keys, values = (each.transpose(0, 1) for each in cache.read(blocks, context, torch.float32))
         keys, values = (each.double().repeat_interleave(heads // kv_heads, dim=1) for each in (keys, values))
         scores = torch.einsum("qhd,khd->hqk", query[span].double(), keys) / head_dim**0.5
         scores.masked_fill_(positions > positions[context - len(query[span]) :, None], -torch.inf)

@@ -14,8 +14,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
-from llamita.kernels.memory.weights import WeightStore
-from llamita.model.parameters import load_parameters
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.text.format import TextFormat
@@ -42,7 +41,8 @@ FORMS = {
 def our_logits(folder, tokens=TOKENS, format="f32", attention="sdpa", linear="reference"):
     """Of every position: a prefill, then three decode steps over its KV."""
     capacity = Capacity(rows=128, logit_rows=128, context=128, kv_megabytes=16)
-    runner = Runner(Checkpoint(folder), Selection(probe("cpu", 1), format, attention, linear), capacity)
+    selection = Selection(probe("cpu", 1), format, attention, linear)
+    runner = Runner(uncalibrated(Checkpoint(folder), selection), selection, capacity)
     ends, blocks = range(len(tokens) - 3, len(tokens) + 1), list(range(128 // BLOCK))
     spans = zip((0, *ends), ends, strict=False)
     return torch.cat([runner.logits([Chunk(tokens[start:end], start, blocks, end - start)]) for start, end in spans])
@@ -170,7 +170,8 @@ def test_fp8_checkpoints_agree_with_their_float32_weights(folder, form):
 def test_fp8_codes_with_row_scales_are_not_rounded_again(folder, form):
     attention = save_in_fp8(folder, form).model.layers[0].self_attn
     expected = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
-    qkv = load_parameters(Checkpoint(folder), "fp8", WeightStore(probe("cpu"), ["tiles"])).layers[0].qkv
+    qkv = Engine.load(Settings(str(folder), "cpu", kv_cache_mb=1)).runner.parameters.layer(0).qkv
+    assert list(qkv.copies) == ["tiles"] and not qkv.rotated
     assert torch.equal(torch.cat([qkv.dense(rows) for rows in qkv.slices()])[: len(expected)], expected)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llamita.kernels.device import usable_cores
-from llamita.kernels.dispatch.selection import Rule
+from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
 from llamita.server.settings import ORIGINS, Settings, add_flags, flag, variable

@@ -82,7 +82,7 @@ def test_a_model_that_the_hub_lacks_gives_one_message(hub):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--weights=fp4", "LLAMITA_WEIGHTS (--weights) is 'fp4': use one of fp8, bf16, int8, fp6"),
+        ("--weights=fp4", "LLAMITA_WEIGHTS (--weights) is 'fp4': use one of fp8, bf16, int8, fp6, int5, int4"),
         ("--attention=flash", "LLAMITA_ATTENTION is 'flash': there is no backend 'flash'. Use auto, one of naive"),
         ("--linear=native:8", "LLAMITA_LINEAR is 'native:8': the last backend takes all longer lengths"),
         ("--attention=cublaslt", "LLAMITA_ATTENTION asks for cublaslt, which cannot run here: it needs a GPU"),

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from llamita.kernels.device import Device, probe
-from llamita.kernels.dispatch.selection import Rule
+from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output, plots
@@ -16,7 +16,7 @@ from llamita.server.tools.bench.eager import eager_format
 from llamita.server.tools.bench.job import Point
 from llamita.server.tools.bench.profile import Profiler
 from llamita.server.tools.bench.sweep import Setup, Sweep, add_shares
-from llamita.server.tools.models import add_source_arguments, open_source
+from llamita.server.tools.models import add_source_arguments, default_format, open_model
 from llamita.server.tools.options import at_least, list_of, one_of
 
 DEFAULTS = {"lengths": [128, 512, 2048], "output_tokens": 32, "chunk": 512, "rounds": 3}
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, metavar="DIR", help="time each op, and write ops.md and trace.json here")
     add("--plot", type=Path, metavar="FILE", help="draw the results as PNG, SVG or PDF")
     add("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "isa", "threads", "tuning_dir"))
+    add_flags(parser, ("model", "device", "isa", "threads", "kv_format", "tuning_dir", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,13 +54,14 @@ def run(args: argparse.Namespace) -> int:
     device = probe(settings.device, settings.threads, settings.isa)
     setups = _setups(args, settings, device)
     for setup in setups:
-        setup.selection(device)  # a backend that cannot run fails here, before a download
+        setup.selection(device, settings.kv_format)  # a backend that cannot run fails here, before a download
     if args.plot:
         plots.check(args.plot)
     profiler = Profiler(args.profile) if args.profile else None
-    model, source = open_source(args, settings)
+    origin = open_model(args, settings)
+    model = origin.name
 
-    sweep = Sweep(source, device, settings.tuning_dir, profiler)
+    sweep = Sweep(origin, device, settings, profiler)
     for setup in output.track(setups, "Loading"):
         sweep.load(setup)
     points = [
@@ -97,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _setups(args: argparse.Namespace, settings: Settings, device: Device) -> list[Setup]:
-    formats = args.formats or (list(dict.fromkeys(["bf16", settings.weights])) if args.fusion else [settings.weights])
+    default = default_format(args, settings)
+    formats = args.formats or (list(dict.fromkeys(["bf16", default])) if args.fusion else [default])
     attentions = args.attentions or (["naive", "sdpa", "auto"] if args.memory else [settings.attention])
     for linear in (linears := args.linears or [settings.linear]):
         if linear.lower() != "auto":

@@ -25,9 +25,9 @@ class Point(NamedTuple):
     def __str__(self) -> str:
         return f"{self.batch} x {self.length} tokens"
 
-    def capacity(self, config: Config, format: str) -> Capacity:
+    def capacity(self, config: Config, kv_format: str) -> Capacity:
         rows, context = max(self.chunk, self.batch), self.length + self.output_tokens
-        return capacity_for(config, context, rows, self.batch, self.batch, 4 if format == "f32" else 2)
+        return capacity_for(config, context, rows, self.batch, self.batch, kv_format)
 
 
 class Job:

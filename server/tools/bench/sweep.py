@@ -12,14 +12,16 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.registry import Registry
-from llamita.model.parameters import Parameters
+from llamita.model.convert.origin import Origin
+from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
-from llamita.model.sources.checkpoint import Source
+from llamita.server.settings import Settings
 from llamita.server.tools.bench.ceilings import Ceilings
 from llamita.server.tools.bench.eager import EAGER, Eager
 from llamita.server.tools.bench.job import Job, Point
 from llamita.server.tools.bench.memory import PeakMemory
 from llamita.server.tools.bench.profile import Profiler
+from llamita.server.tools.models import Shape
 
 Result = dict[str, Any]
 HOLD_ALL_SCORES = ("naive", "cublaslt")
@@ -33,22 +35,28 @@ class Setup(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(self)
 
-    def selection(self, device: Device) -> Selection:
-        return Selection(device, self.weights, self.attention, "reference" if self.linear in EAGER else self.linear)
+    def selection(self, device: Device, kv_format: str) -> Selection:
+        linear = "reference" if self.linear in EAGER else self.linear
+        return Selection(device, self.weights, self.attention, linear, kv_format)
 
 
 class Sweep:
-    def __init__(self, source: Source, device: Device, tuning_dir: str | None, profiler: Profiler | None) -> None:
-        source.config = replace(source.config, max_context=2**31)  # speed does not depend on what it was trained for
-        self.source, self.device, self.tuning_dir, self.profiler = source, device, tuning_dir, profiler
-        self._weights: dict[tuple[str, frozenset[Layout]], Parameters] = {}
+    def __init__(self, model: Origin | Shape, device: Device, settings: Settings, profiler: Profiler | None) -> None:
+        self.config = replace(model.config, max_context=2**31)  # speed does not depend on what it was trained for
+        self.model, self.device, self.settings, self.profiler = model, device, settings, profiler
+        self._weights: dict[tuple[str, frozenset[Layout]], PackedModel] = {}
         self._selections: dict[Setup, Selection] = {}
 
     def load(self, setup: Setup) -> None:
         """Runs a token too, so that what libraries set up on first use is not counted against the first point."""
-        config = self.source.config
-        selection = Eager(self.device, *setup, config) if setup.linear in EAGER else setup.selection(self.device)
-        TuningTable(self.tuning_dir, selection, config).apply()
+        device, settings = self.device, self.settings
+        eager = setup.linear in EAGER
+        selection = Eager(device, *setup, self.config) if eager else setup.selection(device, settings.kv_format)
+        TuningTable(settings.tuning_dir, selection, self.config).apply()
+        if (key := (setup.weights, frozenset(selection.layouts))) not in self._weights:
+            self._weights[key] = replace(
+                self.model.load(selection, settings.share_weights, keep=False), config=self.config
+            )
         self._selections[setup] = selection
         self._job(setup, Point(16, 1, 1, 16)).run_whole()
 
@@ -97,16 +105,13 @@ class Sweep:
         """On new KV, buffers and scratch, so that no page is left over from another point."""
         selection = copy.copy(self._selections[setup])
         selection.registry = Registry(self.device)
-        key = setup.weights, frozenset(selection.layouts)
-        capacity = point.capacity(self.source.config, setup.weights)
-        runner = Runner(self.source, selection, capacity, self._weights.get(key))
-        self._weights[key] = runner.parameters
-        return Job(runner, point)
+        weights = self._weights[setup.weights, frozenset(selection.layouts)]
+        return Job(Runner(weights, selection, point.capacity(self.config, selection.kv_format)), point)
 
     def _least_bytes(self, setup: Setup, point: Point) -> float:
         """A CPU that runs out of memory kills the process, and every result with it, so the big parts are foreseen."""
-        config, rule = self.source.config, self._selections[setup].rules["attention"]
-        capacity = point.capacity(config, setup.weights)
+        config, selection = self.config, self._selections[setup]
+        capacity, rule = point.capacity(config, selection.kv_format), selection.rules["attention"]
         itemsize = 4 if self.device.kind == "cpu" else 2
         scores = 2 * config.heads * point.chunk * point.length if rule.pick(point.length) in HOLD_ALL_SCORES else 0
         buffers = capacity.rows * (3 * config.hidden + config.intermediate) + point.batch * config.vocab

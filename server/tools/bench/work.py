@@ -25,11 +25,11 @@ def work_of(op: Op) -> Work:
     """For the step that is in the batch now."""
     match op:
         case Embed(table, out, batch):
-            return Work(int(batch.rows.host[0]) * (table.nbytes // len(table.copies) // table.outputs + out[0].nbytes))
+            return Work(int(batch.rows.host[0]) * (table.copy_bytes // table.outputs + out[0].nbytes))
         case Linear(_, x, weight, out, live, _, epilogue):
             rows = int(live.host[0])
             row_bytes = x[0].nbytes + out[0].nbytes * (2 if epilogue == "add" else 1)
-            weight_bytes = weight.nbytes // len(weight.copies) if rows else 0
+            weight_bytes = weight.copy_bytes if rows else 0
             return Work(weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs)
         case RopeStore(qkv, _, cache, batch):
             stored = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()

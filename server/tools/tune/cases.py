@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.runner import MIN_CONTEXT_BUCKET, Runner
+from llamita.model.runner import Runner
 from llamita.server.tools.models import blocks_for
 
 Step = list[Chunk]

@@ -33,7 +33,7 @@ def check(selection: Selection, op: Linear | Attention, candidates: Sequence[Cho
 
     def output(op: Linear | Attention, choice: Choice) -> Tensor:
         op.out.copy_(before)
-        Plan([selection.bind_one(op, choice)._replace(capturable=False)], selection.device).run()
+        Plan([selection.bind_one(op, choice)], selection.device).run()
         return op.out[:rows].to(torch.float32, copy=True)
 
     expected = output(exact, reference)

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import UNITS, Selection
+from llamita.kernels.dispatch.rules import UNITS
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.model.runner import Runner
 from llamita.server.engine.loading import serving_capacity
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
-from llamita.server.tools.models import add_source_arguments, kv_bytes, open_source
+from llamita.server.tools.models import add_source_arguments, default_format, kv_bytes, open_model
 from llamita.server.tools.options import at_least
 from llamita.server.tools.tune.cases import cases, fill_kv
 from llamita.server.tools.tune.rules import Ratios, backend_ratios, faster_rule
@@ -26,20 +27,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)")
     parser.add_argument("--json", action="store_true", help="print one JSON document, with every measurement")
-    add_flags(parser, ("model", "device", "weights", "isa", "threads", "max_context", "max_batch", "tuning_dir"))
+    add_flags(
+        parser, ("model", "device", "weights", "isa", "threads", "max_context", "max_batch", "tuning_dir", "cache_dir")
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
     device = probe(settings.device, settings.threads, settings.isa)
-    selection = Selection(device, settings.weights)
-    model, source = open_source(args, settings)
-    table = TuningTable(settings.tuning_dir, selection, source.config)
+    selection = Selection(device, default_format(args, settings))
+    origin = open_model(args, settings)
+    model = origin.name
+    table = TuningTable(settings.tuning_dir, selection, origin.config)
     table.check_writable()
-    context = settings.max_context or min(source.config.max_context, LONGEST_CONTEXT)
-    usable = settings.max_batch * kv_bytes(source.config, context, 2) / 2**20
+    context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
+    usable = settings.max_batch * kv_bytes(origin.config, context, selection.kv_format) / 2**20
     capacity = replace(serving_capacity(settings), context=context, kv_megabytes=min(settings.kv_cache_mb, usable))
-    runner = Runner(source, selection, capacity)
+    runner = Runner(origin.load(selection, settings.share_weights), selection, capacity)
     fill_kv(runner)
 
     findings: dict[str, Finding] = {}
@@ -55,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             {
                 "model": model,
                 "device": output.describe_device(device),
-                "weights": settings.weights,
+                "weights": selection.format,
                 "table": str(table.path),
                 "choices": {key: choice._asdict() for key, choice in choices.items()},
                 "time_over_auto": ratios,
@@ -64,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             }
         )
         return 0
-    print(f"{model} on {output.name_device(device)}, {settings.weights} weights")
+    print(f"{model} on {output.name_device(device)}, {selection.format} weights")
     for kind, each in ratios.items():
         print(f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}", end="")
     if choices:

@@ -84,7 +84,7 @@ class Trial:
         selection, kind = self.selection, self.case.kind
         found = [Choice(selection.rules[kind].names[0])]
         for name in BACKENDS[kind]:
-            if selection.registry.unavailable(kind, name, selection.format) is None:
+            if selection.unavailable(kind, name) is None:
                 backend = selection.registry.get(kind, name)
                 if backend.layout in (None, *selection.layouts):
                     found += [Choice(name, config) for config in (None, *backend.configs(op))]
@@ -101,7 +101,7 @@ class Trial:
         def choice(op: Op) -> Choice:
             return choices.get(_key(op)) or Choice(self.selection.rules[kind_of(op)].names[0])
 
-        return Plan([self.selection.bind_one(op, choice(op)) for op in ops], self.runner.device)
+        return self.selection.plan([self.selection.bind_one(op, choice(op)) for op in ops])
 
     def _time(self, step: Step) -> None:
         ops, scale = self._load(step), 1.0

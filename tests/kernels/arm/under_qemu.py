@@ -5,13 +5,20 @@ import subprocess
 import pytest
 import torch
 
-from llamita.kernels.cpu.backend import Native, describe
+from llamita.kernels.cpu import library
+from llamita.kernels.cpu.backend import Native
 from llamita.kernels.cpu.library import Args
+
+
+def pytest_configure():
+    """Each test runs for `portable`, and for `neon`, whose ops the host's own library only describes."""
+    library.supported_isas = lambda _: ["neon", "portable"]
+    Native.pool = property(lambda self: library.Pool(library.load(), "portable", 1))
 
 
 @pytest.fixture(autouse=True)
 def native_is_arm(monkeypatch, tmp_path):
-    def run(fields):
+    def run(backend, fields):
         tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
         content, offsets, spans = bytearray(1024), {}, {}
         for name, tensor in tensors.items():
@@ -29,11 +36,11 @@ def native_is_arm(monkeypatch, tmp_path):
         file = tmp_path / "op"
         file.write_bytes(content)
         pointers = [str(getattr(Args, name).offset) for name in tensors]
-        subprocess.run(["qemu-aarch64", "build/arm/run_op", file, *pointers], check=True)
+        subprocess.run(["qemu-aarch64", "build/arm/run_op", backend.isa, file, *pointers], check=True)
         before, after = (torch.frombuffer(each, dtype=torch.uint8) for each in (content, bytearray(file.read_bytes())))
         for name, memory in spans.items():  # tensors overlap, so only what changed goes back
             old, new = (each[offsets[name] :][: len(memory)] for each in (before, after))
             memory.copy_(new.where(new != old, memory))
         return 0
 
-    monkeypatch.setattr(Native, "bind", lambda _, op, config=None: lambda: run(describe(op, config)))
+    monkeypatch.setattr(Native, "bind", lambda self, op, config=None: lambda: run(self, self.describe(op, config)))

@@ -4,13 +4,13 @@ import torch
 
 from llamita.kernels.device import Device, probe
 from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.weights import WeightStore
 from llamita.kernels.ops import Sample
 from llamita.model import llama
+from llamita.model.convert.fuse import Fused
+from llamita.model.convert.quantize import quantize
 from llamita.model.kv import KVPool
-from llamita.model.parameters import load_parameters
 from llamita.model.rope import rotation_table
-from llamita.model.sources.checkpoint import RandomWeights
+from llamita.model.sources.random_weights import RandomWeights
 
 CONTEXT = 512
 
@@ -24,8 +24,8 @@ class AbsentGpu(Device):
 
 
 def step_ops(device, config, format, rows):
-    parameters = load_parameters(RandomWeights(config), format, WeightStore(device, ["rows"]))
+    parameters = quantize(Fused(RandomWeights(config)), format, ["rows"], device)
     buffers = llama.Activations(config, device, torch.bfloat16, rows, rows)
-    batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, torch.bfloat16, 1)
+    batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, "bf16", 1)
     ops = llama.forward(parameters, buffers, rotation_table(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
     return [*ops, Sample(buffers.logits, batch)]

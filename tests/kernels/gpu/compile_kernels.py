@@ -13,9 +13,10 @@ import triton
 from absent_gpu import AbsentGpu, step_ops
 from triton.backends.compiler import GPUTarget
 
-from llamita.kernels.gpu.backend import FORMATS, Triton
+from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
+from llamita.kernels.gpu.widen import READABLE
 from llamita.kernels.ops import Attention, Linear
 from llamita.model.config import Config
 
@@ -40,7 +41,7 @@ def cases(device):
     def tiles(op):  # a count of splits is only a grid size, so one and two stand for all
         return [config for config in Triton(device).configs(op) if config.endswith(("/1", "/2"))]
 
-    for format, rows in product(FORMATS, (16, 128, 512)):
+    for format, rows in product(READABLE, (16, 128, 512)):
         ops = named_ops(device, format, rows)
         yield Triton, format, ops["Embed"], None
         for name in ("gate_up", "down", "head") if format == "fp8" else ("gate_up",):  # the three epilogues

@@ -9,15 +9,16 @@ import torch
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.gpu.graph import Graph
+from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, layer_caches
-from llamita.kernels.memory.weights import WeightStore
+from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.ops import Attention, Linear, RopeStore
 from llamita.model.config import Config
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sampling import Draw
-from llamita.model.sources.checkpoint import RandomWeights
+from llamita.model.sources.random_weights import RandomWeights
 from llamita.server.engine.engine import Engine
 from llamita.server.engine.params import SamplingParams
 
@@ -28,7 +29,8 @@ needs_gpu = pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
 
 
 def make_runner(attention="triton", linear="triton"):
-    return Runner(RandomWeights(CONFIG), Selection(DEVICE, "fp8", attention, linear), Capacity(kv_megabytes=1))
+    selection = Selection(DEVICE, "fp8", attention, linear)
+    return Runner(uncalibrated(RandomWeights(CONFIG), selection), selection, Capacity(kv_megabytes=1))
 
 
 def decode(runner, position, draw=GREEDY):
@@ -124,7 +126,8 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
         torch.mm(x, x.T, out=out)
         return 0
 
-    first, second = (Graph([multiply], DEVICE.recorder) for _ in range(2))
+    recorder = Recorder()
+    first, second = (Graph([multiply], recorder) for _ in range(2))
     first()
     second()
     expected = out.clone()

@@ -3,10 +3,12 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from small_model import SMALL, small_runner
 
+from llamita.kernels import formats
 from llamita.kernels.cpu import library
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
@@ -51,11 +53,12 @@ def random_requests(chance):
         yield shared + [chance.randrange(SMALL.vocab) for _ in range(chance.randint(1, 12))], params
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "fp6", "bf16"])
+@pytest.mark.parametrize(("format", "kv_format"), [*((name, "bf16") for name in formats.NAMES), ("int4", "int8")])
 @pytest.mark.parametrize("isa", ISAS)
-def test_any_load_gives_the_plain_answer(isa, format):
+def test_any_load_gives_the_plain_answer(isa, format, kv_format):
     chance = random.Random(f"{isa} {format}")
-    plain = Engine(small_runner(format, isa, threads=1, rows=1024), prefix_cache=False, speculate=False)
+    make_runner = partial(small_runner, format, isa, kv_format=kv_format)
+    plain = Engine(make_runner(threads=1, rows=1024), prefix_cache=False, speculate=False)
     seen = Counter()
     for rounds in range(40):
         if rounds >= 2 and all(seen[event] for event in ("cached", "preempted", "accepted", "rejected")):
@@ -63,8 +66,8 @@ def test_any_load_gives_the_plain_answer(isa, format):
         requests = list(random_requests(chance))
         expected = alone(plain, requests)
         rows = chance.choice([9, 33, 150, 512])
-        runner = small_runner(
-            format, isa, chance.randint(1, 4), blocks=chance.choice([21, 22, 256]), rows=rows, logit_rows=9, sequences=8
+        runner = make_runner(
+            chance.randint(1, 4), blocks=chance.choice([21, 22, 256]), rows=rows, logit_rows=9, sequences=8
         )
         engine = Engine(runner)
         for _ in ("cold", "warm"):

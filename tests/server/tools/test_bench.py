@@ -12,6 +12,7 @@ from servers import environment
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
+from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Capacity, Runner
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.server.tools.bench.ceilings import measure_ceilings
@@ -98,8 +99,9 @@ def test_fusion_compares_both_baselines_with_the_plan(llamita, tmp_path):
 @pytest.mark.parametrize(("name", "products"), [("unfused", 2 * 7 + 1), ("fused", 2 * 4 + 1)])
 def test_the_baselines_compute_the_same_model(tiny, monkeypatch, name, products):
     source, device, chunks = Checkpoint(tiny), probe("cpu", torch.get_num_threads()), [Chunk(range(20), 0, [0], 20)]
-    expected = Runner(source, Selection(device, "f32", "naive", "reference"), Capacity()).logits(chunks)
-    runner = Runner(source, Eager(device, "f32", "sdpa", name, source.config), Capacity())
+    plain = Selection(device, "f32", "naive", "reference")
+    expected = Runner(model := uncalibrated(source, plain), plain, Capacity()).logits(chunks)
+    runner = Runner(model, Eager(device, "f32", "sdpa", name, source.config), Capacity())
     calls, linear = [], torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *operands: (calls.append(1), linear(*operands))[1])
     torch.testing.assert_close(runner.logits(chunks), expected, atol=1e-4, rtol=1e-4)

@@ -3,7 +3,8 @@
 import pytest
 
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import Rule, Selection
+from llamita.kernels.dispatch.rules import Rule
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
 from llamita.server.engine import Engine, SamplingParams

@@ -4,11 +4,8 @@
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-
-// The operand of two dot products: 2 * kLanes outputs of a weight tile, at one step along the inputs.
-struct Strip {
-    Floats low, high;
-};
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T = Floats>
 INLINE T load(const void* from) {
@@ -36,6 +33,21 @@ INLINE void store_part(float* to, Floats value, int64_t count) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats abs(Floats value) { return Floats(Words(value) & 0x7fffffff); }
+
+// The nearest integers, for values below 2^22.
+INLINE Ints to_ints(Floats value) { return Ints(Words(value + 0x1.8p23f) - 0x4b400000); }
+
+// Each lane changes places with the one whose number differs in the bit kDistance.
+template <int kDistance, class Vector, int... kLane>
+INLINE Vector exchange(Vector value, std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(value, value, (kLane ^ kDistance)...);
+}
+
+template <int kDistance, class Vector>
+INLINE Vector exchange(Vector value) {
+    return exchange<kDistance>(value, std::make_integer_sequence<int, kLanes>());
+}
 
 INLINE Ints lane_numbers() {
     constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -55,11 +67,6 @@ INLINE float reduce(Floats value) {
 
 INLINE float sum_of(Floats value) { return reduce<false>(value); }
 INLINE float max_of(Floats value) { return reduce<true>(value); }
-
-INLINE Floats load_bf16(const uint16_t* from) {
-    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-    return Floats(__builtin_convertvector(load<Halves>(from), Words) << 16);
-}
 
 // Rounds to the nearest bf16, ties to even, and leaves it in the low half.
 INLINE Words to_bf16(Floats value) {

@@ -9,50 +9,13 @@
 
 namespace attention {
 
-constexpr int kTaskRows = 96;   // query heads times tokens
-constexpr int kSplitRows = 16;  // a step with no more tokens than this has too few tasks unless spans are split off
-
-struct Shape {
-    int64_t group, width, result, task_tokens, task_rows, max_spans;
-    bool split;
-    float scale;  // from a score to a power of two
-
-    explicit Shape(const Args& op)
-        : group(op.heads / op.kv_heads), width(round_up(op.head_dim, kTile)), result(width + 16),
-          task_tokens(std::clamp<int64_t>(kTaskRows / group, 1, op.max_rows)), task_rows(task_tokens * group),
-          max_spans(ceil_div(op.max_context, kSpan)), split(op.max_rows <= kSplitRows),
-          scale(kLog2E / std::sqrt(float(op.head_dim))) {}
-};
-
-struct Task {
-    int64_t sequence, kv_head, first_token, tokens, first_position, span, spans;
-};
-
-// Finds the task with this number. If there is none, returns how many there are.
-inline int64_t find_task(const Args& op, const Shape& shape, int64_t number, Task& task) {
-    int64_t passed = 0;
-    for (int64_t sequence = 0; sequence < *op.live; ++sequence) {
-        const int64_t start = op.query_start[sequence], tokens = op.query_start[sequence + 1] - start;
-        const int64_t pieces = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
-        const int64_t spans = shape.split ? ceil_div(op.context[sequence], kSpan) : 1;
-        if (const int64_t local = number - passed; local < op.kv_heads * pieces * spans) {
-            const int64_t offset = local / spans % pieces * shape.task_tokens;
-            task = {sequence, local / spans / pieces, start + offset, std::min(shape.task_tokens, tokens - offset),
-                    op.context[sequence] - tokens + offset, local % spans, spans};
-            break;
-        }
-        passed += op.kv_heads * pieces * spans;
-    }
-    return passed;
-}
-
 // Shared scratch, when spans are split off: a count of finished spans for each task's rows, then every span's results.
 inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * op.kv_heads, 64); }
 
 inline Scratch scratch(const Args& op) {
     const Shape shape(op);
-    const int64_t pass = kMaxRows * (kSpan + kSpan / Dot::kDepth + shape.result);
-    const int64_t each = pass + Passes<Dot>::floats(shape.task_rows, shape.width) + shape.task_rows * shape.result;
+    const int64_t pass = kMaxRows * (2 * kSpan + shape.result), rows = shape.task_rows;
+    const int64_t each = pass + 2 * shape.width + rows * shape.result + Passes<FloatDot>::operands(rows, shape.width);
     const int64_t results = op.max_rows * op.heads * shape.max_spans * shape.result;
     return {4 * each, shape.split ? counter_bytes(op) + 4 * results : 0};
 }
@@ -64,28 +27,9 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
     return find_task(op, shape, INT64_MAX, none);
 }
 
-// Lists up to `most` blocks of a task's keys or values from the position `start`, and returns how many there are.
-inline int64_t list_blocks(const Args& op, const uint16_t* pool, const Task& task, int64_t start, int64_t most,
-                           const uint8_t** list) {
-    const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kTile;
-    const int64_t count = std::clamp<int64_t>(ceil_div(task.first_position + task.tokens - start, kTile), 0, most);
-    for (int64_t i = 0; i < count; ++i)
-        list[i] = reinterpret_cast<const uint8_t*>(pool + table[i] * op.block_stride + task.kv_head * op.head_stride);
-    return count;
-}
-
-inline Blocks locate(const Args& op, const Task& task, int64_t start, const Task& next, int64_t next_start) {
-    Blocks blocks;
-    blocks.bytes = 2 * kTile * round_up(op.head_dim, kTile);
-    blocks.count = list_blocks(op, op.keys, task, start, kSpan / kTile, blocks.list);
-    const uint8_t** end = blocks.list + blocks.count;
-    end += list_blocks(op, op.values, task, start, kSpan / kTile, end);
-    end += list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
-    std::fill(end, std::end(blocks.list), end[-1]);
-    return blocks;
-}
-
-inline void run(const Args& op, int64_t number, Worker& worker) {
+template <class Kv>
+void run(const Args& op, int64_t number, Worker& worker) {
+    using Dot = typename Kv::Dot;
     const Shape shape(op);
     Task task{}, next{};  // threads mostly take tasks in order
     find_task(op, shape, number, task), find_task(op, shape, number + 1, next);
@@ -98,9 +42,10 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
     Pass pass;
     pass.width = width, pass.result_stride = shape.result, pass.group_stride = passes.group_stride();
     pass.scores = reinterpret_cast<float*>(worker.scratch);
-    pass.weights = pass.scores + kMaxRows * kSpan;
-    pass.results = pass.weights + kMaxRows * kSpan / Dot::kDepth;
-    float *totals = pass.results + kMaxRows * shape.result, *queries = totals + shape.task_rows * shape.result;
+    pass.weights = reinterpret_cast<Operand*>(pass.scores + kMaxRows * kSpan);
+    pass.results = pass.scores + 2 * kMaxRows * kSpan;
+    float *room = pass.results + kMaxRows * shape.result, *totals = room + 2 * width;
+    Operand* queries = reinterpret_cast<Operand*>(totals + shape.task_rows * shape.result);
     const auto shared_result = [&](int row, int64_t span) {
         const int64_t query = (task.first_token + token(row)) * op.heads + head(row);
         float* results = reinterpret_cast<float*>(worker.shared + counter_bytes(op));
@@ -109,10 +54,12 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
 
     for (int64_t row = 0; row < rows; ++row) {
         const float* query = op.x + (task.first_token + token(row)) * op.x_stride + head(row) * op.head_dim;
-        float* to = queries + passes.row_offset(row);
+        if constexpr (Kv::kScaled) query = rotate_head(op, query, room);
+        const int64_t size = Kv::kScaled ? width : op.head_dim;
+        Operand* to = queries + passes.row_offset(row);
         for (int64_t i = 0; i < width; i += kStripWidth)
-            Dot::stage(to + passes.input_offset(i), load_part(query + i, op.head_dim - i),
-                       load_part(query + i + kLanes, op.head_dim - i - kLanes));
+            Dot::stage(to + passes.input_offset(i), load_part(query + i, size - i),
+                       load_part(query + i + kLanes, size - i - kLanes));
     }
 
     const bool alone = task.spans == 1;
@@ -121,7 +68,7 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
         const bool last = start + kSpan >= stop;
         pass.blocks = locate(op, task, start, last ? next : task, last ? next.span * kSpan : start + kSpan);
         if (std::exchange(fetched, true)) pass.blocks.next = Blocks::kLead;
-        while (pass.blocks.next < Blocks::kLead) pass.blocks.fetch_chunk();
+        while (pass.blocks.next < Blocks::kLead) pass.blocks.template fetch_chunk<Kv>();
         const auto visible = [&](int row) {
             return std::clamp<int64_t>(task.first_position + token(row) + 1 - start, 0, kSpan);
         };
@@ -130,9 +77,9 @@ inline void run(const Args& op, int64_t number, Worker& worker) {
             if (!(pass.length = visible(first + height - 1))) continue;
             pass.cold = first == 0;
             pass.queries = queries + passes.row_offset(first);
-            with_rows<Score>(height, pass);
-            for (int64_t row = 0; row < height; ++row) soften(pass, row, visible(first + row), shape.scale);
-            with_rows<Mix>(height, pass);
+            with_rows<Score<Kv>>(height, pass);
+            for (int64_t row = 0; row < height; ++row) softmax<Kv>(pass, row, visible(first + row), shape.scale);
+            with_rows<Mix<Kv>>(height, pass);
             for (int64_t row = first; row < first + height; ++row) {
                 if (!visible(row)) continue;
                 float* total = alone ? totals + row * shape.result : shared_result(row, task.span);

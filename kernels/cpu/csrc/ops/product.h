@@ -1,8 +1,10 @@
-// The matrix product inside both linear and attention.
+// The matrix product inside attention, and inside linear on plain weights.
 //
 // Outputs lie across lanes and each activation is broadcast, so every sum runs along the inputs in one order, whatever
 // the number of rows beside it. That is what gives a request the same bits alone, batched or chunked.
 #pragma once
+
+#include "passes.h"
 
 constexpr int kStripWidth = 2 * kLanes;
 template <class Dot>
@@ -21,7 +23,7 @@ struct Passes {
     int64_t group_stride() const { return height * kRowStride; }
     int64_t row_offset(int64_t row) const { return row / height * groups * group_stride() + row % height * kRowStride; }
     int64_t input_offset(int64_t input) const { return input / kGroup * group_stride() + input % kGroup / Dot::kDepth; }
-    static int64_t floats(int64_t rows, int64_t inputs) {
+    static int64_t operands(int64_t rows, int64_t inputs) {
         return (rows < kMaxRows ? rows : round_up(rows, kMaxRows)) * round_up(inputs, kGroup) / Dot::kDepth;
     }
 };
@@ -34,14 +36,14 @@ struct Sums {
     static constexpr int kStrips = strips(kRows);
     static constexpr int kWidth = kStrips * kStripWidth;
 
-    Floats lanes[kRows][2 * kStrips];
+    typename Dot::Vector lanes[kRows][2 * kStrips];
 
     INLINE void clear() {
         UNROLL for (int row = 0; row < kRows; ++row)
-            UNROLL for (int i = 0; i < 2 * kStrips; ++i) lanes[row][i] = Floats{};
+            UNROLL for (int i = 0; i < 2 * kStrips; ++i) lanes[row][i] = typename Dot::Vector{};
     }
 
-    INLINE void add(int strip, Strip weights, const float* x) {
+    INLINE void add(int strip, StripOf<typename Dot::Vector> weights, const Operand* x) {
         UNROLL for (int row = 0; row < kRows; ++row) {
             lanes[row][2 * strip] = Dot::dot(lanes[row][2 * strip], weights.low, x + row * kGroupSteps<Dot>);
             lanes[row][2 * strip + 1] = Dot::dot(lanes[row][2 * strip + 1], weights.high, x + row * kGroupSteps<Dot>);
@@ -53,30 +55,3 @@ struct Sums {
             UNROLL for (int i = 0; i < 2 * kStrips; ++i) store(to + row * stride + i * kLanes, lanes[row][i]);
     }
 };
-
-// bf16 pairs whose rows, one for every two inputs, are `pitch` bytes apart.
-INLINE Strip widen_bf16(const uint8_t* pairs, int64_t pitch, int step, int column) {
-    return widen_pairs(pairs + step * RealDot::kDepth / 2 * pitch + 4 * column, step % 2);
-}
-
-// One step of a chunk of a weight tile, in units of code_unit(format).
-template <Format format>
-INLINE Strip widen(const uint8_t* chunk, int step, int column) {
-    if constexpr (format == kBf16) {
-        return widen_bf16(chunk, 4 * kTile, step, column);
-    } else {
-        const int line = step * CodeDot::kDepth / 2;  // of 64 bytes: a pair of inputs for each output
-        const uint8_t* at = chunk + 2 * column;
-        if (format != kFp6 || line < 3) return widen_codes<format>(load<Codes>(at + 64 * line), step % 2);
-        // The fourth line is in the top bits of the other three.
-        const Codes low = load<Codes>(at) >> 6, middle = load<Codes>(at + 64) >> 4, high = load<Codes>(at + 128) >> 2;
-        return widen_codes<format>((low & 0x0303) | (middle & 0x0c0c) | (high & 0x3030), step % 2);
-    }
-}
-
-// Calls Kernel::run<rows>(args...).
-template <class Kernel, int kRows = 1, class... Arguments>
-INLINE void with_rows(int64_t rows, Arguments&&... args) {
-    if (rows == kRows) Kernel::template run<kRows>(args...);
-    else if constexpr (kRows < kMaxRows) with_rows<Kernel, kRows + 1>(rows, args...);
-}

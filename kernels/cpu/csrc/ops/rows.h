@@ -5,23 +5,22 @@ namespace rows {
 
 constexpr int kTaskRows = 8;
 
-// The table is in int8 or bf16 tiles, so a token's values are a column of its tile.
-inline void embed(const Args& op, int64_t row) {
+// The table is in bf16 tiles, so a token's values are a column of its tile.
+inline void embed(const Args& op, int64_t row, Worker&) {
     const int64_t token = op.index[row], column = token % kTile;
-    const uint8_t* tile = op.weight + token / kTile * tile_bytes(op);
+    const uint8_t* tile = op.weight + token / kTile * op.tile_bytes;
     float* out = op.out + row * op.outputs;
     for (int64_t i = 0; i < op.outputs; ++i) {
         const int64_t at = (i / 2 * kTile + column) * 2 + i % 2;
-        if (op.format == kInt8) out[i] = int8_t(tile[at]) * op.scale[token];
-        else out[i] = std::bit_cast<float>(uint32_t(load<uint16_t>(tile + 2 * at)) << 16);
+        out[i] = std::bit_cast<float>(uint32_t(load<uint16_t>(tile + 2 * at)) << 16);
     }
 }
 
-inline void gather(const Args& op, int64_t row) {
+inline void gather(const Args& op, int64_t row, Worker&) {
     std::memcpy(op.out + row * op.outputs, op.x + op.index[row] * op.x_stride, 4 * op.outputs);
 }
 
-inline void rotate(float* head, const float* cosines, int64_t half) {
+inline void turn(float* head, const float* cosines, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const Floats low = load_part(head + i, half - i), high = load_part(head + half + i, half - i);
         const Floats cosine = load_part(cosines + i, half - i), sine = load_part(cosines + half + i, half - i);
@@ -30,35 +29,66 @@ inline void rotate(float* head, const float* cosines, int64_t half) {
     }
 }
 
-inline void rope_store(const Args& op, int64_t row) {
-    const int64_t size = op.head_dim, width = round_up(size, kTile), slot = op.slots[row], offset = slot % kTile;
+inline void store_bf16(const Args& op, const float* key, const float* value, int64_t base, int64_t token) {
+    const int64_t size = op.head_dim;
+    uint16_t* keys = reinterpret_cast<uint16_t*>(op.keys + base) + 2 * token;
+    uint16_t* values = reinterpret_cast<uint16_t*>(op.values + base) + token / 2 * 2 * padded_head_dim(op) + token % 2;
+    for (int64_t i = 0; i < size; i += kLanes) {
+        uint32_t key_bits[kLanes], value_bits[kLanes];
+        store(key_bits, to_bf16(load_part(key + i, size - i)));
+        store(value_bits, to_bf16(load_part(value + i, size - i)));
+        UNROLL for (int lane = 0; lane < kLanes; lane += 2)
+            store(keys + (i + lane) * kBlock, key_bits[lane] | key_bits[lane + 1] << 16);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) values[2 * (i + lane)] = value_bits[lane];
+    }
+}
+
+// Writes the codes `stride` apart and returns their scale, which is NaN if any value is not finite.
+inline float round_to_int8(const float* x, int64_t size, uint8_t* codes, int64_t stride) {
+    Floats peak = splat(1e-30f), spoilt = {};
+    for (int64_t i = 0; i < size; i += kLanes) {
+        const Floats value = load_part(x + i, size - i);
+        peak = max(abs(value), peak), spoilt += value * 0;
+    }
+    const float scale = max_of(peak) / 127;
+    for (int64_t i = 0; i < size; i += kLanes) {
+        const Ints rounded = to_ints(load_part(x + i, size - i) / scale);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) codes[(i + lane) * stride] = rounded[lane];
+    }
+    return scale + sum_of(spoilt);
+}
+
+inline void store_int8(const Args& op, const float* key, const float* value, int64_t base, int64_t token, float* room) {
+    const int64_t width = padded_head_dim(op);
+    float* scales = reinterpret_cast<float*>(op.values + base + kBlock * width) + token;
+    scales[0] = round_to_int8(rotate_head(op, key, room), width, op.keys + base + token, kBlock);
+    scales[kBlock] = round_to_int8(value, op.head_dim, op.values + base + token * width, 1);
+}
+
+inline Scratch rope_scratch(const Args& op) { return {op.kv_bits == 8 ? 4 * 2 * padded_head_dim(op) : 0}; }
+
+inline void rope_store(const Args& op, int64_t row, Worker& worker) {
+    const int64_t size = op.head_dim, block = op.slots[row] / kBlock * op.block_stride, token = op.slots[row] % kBlock;
     float* qkv = op.x + row * op.x_stride;
     for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
         for (int64_t i = 0; i < size; i += 2)
-            prefetch(op.keys + slot / kTile * op.block_stride + head * op.head_stride + i * kTile + 2 * offset);
+            prefetch(op.keys + block + head * op.head_stride + (i * kBlock + 2 * token) * op.kv_bits / 8);
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head)
-        rotate(qkv + head * size, op.rotation + op.index[row] * size, size / 2);
+        turn(qkv + head * size, op.rotation + op.index[row] * size, size / 2);
     for (int64_t head = 0; head < op.kv_heads; ++head) {
-        const int64_t base = slot / kTile * op.block_stride + head * op.head_stride;
+        const int64_t base = block + head * op.head_stride;
         const float *key = qkv + (op.heads + head) * size, *value = key + op.kv_heads * size;
-        uint16_t *keys = op.keys + base + 2 * offset, *values = op.values + base + offset / 2 * 2 * width;
-        for (int64_t i = 0; i < size; i += kLanes) {
-            uint32_t key_bits[kLanes], value_bits[kLanes];
-            store(key_bits, to_bf16(load_part(key + i, size - i)));
-            store(value_bits, to_bf16(load_part(value + i, size - i)));
-            UNROLL for (int lane = 0; lane < kLanes; lane += 2)
-                store(keys + (i + lane) * kTile, key_bits[lane] | key_bits[lane + 1] << 16);
-            UNROLL for (int lane = 0; lane < kLanes; ++lane) values[2 * (i + lane) + offset % 2] = value_bits[lane];
-        }
+        if (op.kv_bits == 8) store_int8(op, key, value, base, token, reinterpret_cast<float*>(worker.scratch));
+        else store_bf16(op, key, value, base, token);
     }
 }
 
 inline int64_t tasks(const Args& op) { return ceil_div(*op.live, kTaskRows); }
 
-template <void (*kOne)(const Args&, int64_t)>
-void run(const Args& op, int64_t task) {
+template <void (*kOne)(const Args&, int64_t, Worker&)>
+void run(const Args& op, int64_t task, Worker& worker) {
     const int64_t end = std::min<int64_t>(*op.live, (task + 1) * kTaskRows);
-    for (int64_t row = task * kTaskRows; row < end; ++row) kOne(op, row);
+    for (int64_t row = task * kTaskRows; row < end; ++row) kOne(op, row, worker);
 }
 
 }  // namespace rows

@@ -3,60 +3,45 @@
 // A query's result over some spans is `width` weighted sums, then the largest score, then the sum of the weights.
 #pragma once
 
+#include "attention_tasks.h"
+
 namespace attention {
-
-using Dot = RealDot;
-
-constexpr int kSpan = 256;
-
-// The blocks of one span in the order that they are read: keys, values, and then the first keys of the next span.
-// They lie apart, where the hardware cannot guess them, so a cursor fetches them some blocks before they are needed.
-struct Blocks {
-    static constexpr int kLead = 4, kChunkBytes = 16 * kTile;
-    const uint8_t* list[2 * kSpan / kTile + kLead];
-    int64_t count, bytes, next = 0, offset = 0;
-
-    const uint8_t* keys(int64_t block) const { return list[block]; }
-    const uint8_t* values(int64_t block) const { return list[count + block]; }
-
-    INLINE void fetch_chunk() {
-        UNROLL for (int line = 0; line < kChunkBytes; line += 64) prefetch(list[next] + offset + line);
-        if ((offset += kChunkBytes) == bytes) offset = 0, ++next;
-    }
-};
 
 // One pass of query rows against one span.
 struct Pass {
     Blocks blocks;
     int64_t length, width;  // tokens, and the padded head size
     bool cold;              // the first pass fetches ahead
-    const float* queries;
+    const Operand* queries;
     int64_t group_stride;
-    float *scores, *weights, *results;
+    float *scores, *results;
+    Operand* weights;
     int64_t result_stride;
 };
 
-template <int kRows>
-INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* pairs, int64_t pitch, const float* x) {
+template <class Kv, class Dot, int kRows>
+INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x) {
     UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
         UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
-            sums.add(strip, widen_bf16(pairs, pitch, step, strip * kStripWidth), x + step);
+            sums.add(strip, Kv::widen(chunk, columns, step, strip * kStripWidth), x + step);
 }
 
+template <class Kv, class Dot = typename Kv::Dot>
 struct Score {
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
-        for (int64_t block = 0; block * kTile < pass.length; ++block)
-            for (int column = 0; column < kTile; column += Sums<Dot, kRows>::kWidth) {
+        for (int64_t block = 0; block * kBlock < pass.length; ++block)
+            for (int column = 0; column < kBlock; column += Sums<Dot, kRows>::kWidth) {
                 Sums<Dot, kRows> sums;
                 sums.clear();
                 PRAGMA(GCC unroll 1)
                 for (uint64_t i = 0; i < uint64_t(pass.width); i += 8) {
-                    if (pass.cold && !column) pass.blocks.fetch_chunk();
-                    const float* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
-                    add_chunk(sums, pass.blocks.keys(block) + i * 2 * kTile + 4 * column, 4 * kTile, x);
+                    if (pass.cold && !column) pass.blocks.template fetch_chunk<Kv>();
+                    const Operand* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
+                    const uint8_t* chunk = pass.blocks.keys(block) + i * kBlock * Kv::kItemBytes;
+                    add_chunk<Kv>(sums, chunk + column * Kv::kColumnBytes, kBlock, x);
                 }
-                sums.write(pass.scores + block * kTile + column, kSpan);
+                sums.write(pass.scores + block * kBlock + column, kSpan);
             }
     }
 };
@@ -72,22 +57,23 @@ INLINE void copy_tail(const uint8_t* pairs, int64_t pitch, int64_t tokens, int c
     }
 }
 
+template <class Kv, class Dot = typename Kv::Dot>
 struct Mix {
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
-        const int64_t pitch = 4 * pass.width;
         for (int64_t column = 0; column < pass.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;
             sums.clear();
             PRAGMA(GCC unroll 1)
             for (uint64_t i = 0; i < uint64_t(pass.length); i += 8) {
-                if (pass.cold && column % kTile == 0) pass.blocks.fetch_chunk();
-                const float* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
-                const uint8_t* pairs = pass.blocks.values(i / kTile) + i % kTile / 2 * pitch + 4 * column;
-                const int64_t tokens = pass.length - i;
+                if (pass.cold && column % kTile == 0) pass.blocks.template fetch_chunk<Kv>();
+                const Operand* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
+                const uint8_t* chunk = pass.blocks.values(i / kBlock) + i % kBlock * pass.width * Kv::kItemBytes;
+                chunk += column * Kv::kColumnBytes;
+                const int64_t tokens = Kv::kScaled ? 8 : pass.length - i;  // an integer is never NaN
                 alignas(64) uint8_t tail[4 * kTailPitch];
-                if (tokens < 8) [[unlikely]] copy_tail(pairs, pitch, tokens, Sums<Dot, kRows>::kWidth, tail);
-                add_chunk(sums, tokens < 8 ? tail : pairs, tokens < 8 ? kTailPitch : pitch, x);
+                if (tokens < 8) [[unlikely]] copy_tail(chunk, 4 * pass.width, tokens, Sums<Dot, kRows>::kWidth, tail);
+                add_chunk<Kv>(sums, tokens < 8 ? tail : chunk, tokens < 8 ? kTile : pass.width, x);
             }
             sums.write(pass.results + column, pass.result_stride);
         }
@@ -95,10 +81,13 @@ struct Mix {
 };
 
 // Turns a row's first `visible` scores into weights, and the rest, up to the pass's length, into zeros.
-inline void soften(const Pass& pass, int64_t row, int64_t visible, float scale) {
-    float *scores = pass.scores + row * kSpan, *weights = pass.weights + row * kGroupSteps<Dot>;
-    float* result = pass.results + row * pass.result_stride;
-    const uint64_t length = round_up(pass.length, kTile);
+template <class Kv, class Dot = typename Kv::Dot>
+void softmax(const Pass& pass, int64_t row, int64_t visible, float scale) {
+    float *scores = pass.scores + row * kSpan, *result = pass.results + row * pass.result_stride;
+    Operand* weights = pass.weights + row * kGroupSteps<Dot>;
+    const uint64_t length = round_up(pass.length, kBlock);
+    for (uint64_t i = 0; Kv::kScaled && i < length; i += kLanes)
+        store(scores + i, load(scores + i) * load(pass.blocks.key_scales(i)));
     for (uint64_t i = visible / kLanes * kLanes; i < length; i += kLanes)
         store(scores + i, lane_numbers() + int(i) < int(visible) ? load(scores + i) : splat(-INFINITY));
     Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)}, total = {};
@@ -106,9 +95,13 @@ inline void soften(const Pass& pass, int64_t row, int64_t visible, float scale) 
         peaks[0] = max(load(scores + i), peaks[0]), peaks[1] = max(load(scores + i + kLanes), peaks[1]);
     const float peak = visible ? max_of(max(peaks[0], peaks[1])) * scale : 0;
     for (uint64_t i = 0; i < length; i += kStripWidth) {
-        const Floats low = exp2(fma(load(scores + i), splat(scale), splat(-peak)));
-        const Floats high = exp2(fma(load(scores + i + kLanes), splat(scale), splat(-peak)));
+        Floats low = exp2(fma(load(scores + i), splat(scale), splat(-peak)));
+        Floats high = exp2(fma(load(scores + i + kLanes), splat(scale), splat(-peak)));
         total += low + high;
+        if constexpr (Kv::kScaled) {  // the scale of a token that is not visible may be anything
+            low = low > 0 ? low * load(pass.blocks.value_scales(i)) : low;
+            high = high > 0 ? high * load(pass.blocks.value_scales(i + kLanes)) : high;
+        }
         Dot::stage(weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth, low, high);
     }
     result[pass.width] = peak;

@@ -1,25 +1,18 @@
-// From a row of activations to the operands of a linear op.
+// From a row of activations to the operands of a linear op on plain weights.
 #pragma once
+
+template <class Dot>
+constexpr bool kIntegers = std::is_same_v<typename Dot::Vector, Ints>;
 
 // Integer operands share a scale for each stretch of this many inputs, and their sums become floats at its end.
 constexpr int kStretch = 4 * kGroup;
-
-inline float inverse_rms(const Args& op, const float* x) {
-    Floats squares[2] = {};
-    for (int64_t i = 0; i < op.inputs; i += kStripWidth)
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const Floats value = load_part(x + i + half * kLanes, op.inputs - i - half * kLanes);
-            squares[half] = fma(value, value, squares[half]);
-        }
-    return 1 / std::sqrt(sum_of(squares[0] + squares[1]) / op.inputs + op.epsilon);
-}
 
 // The least power of two in units of which each value fits an int16 and, against weights below 2^14, their sum fits an
 // int32. That leaves a typical value the precision of a bf16. NaN and infinity give infinity, which spoils the sums.
 inline float integer_unit(const Floats* values, int count) {
     Floats peak = {}, total = {};
     for (int i = 0; i < count; ++i) {
-        const Floats size = Floats(Words(values[i]) & 0x7fffffff);
+        const Floats size = abs(values[i]);
         peak = max(peak, size), total += size;
     }
     const float least = std::max(sum_of(total) / (0x20000 - kStretch), std::max(max_of(peak) / 0x7fff, 0x1p-100f));
@@ -28,7 +21,7 @@ inline float integer_unit(const Floats* values, int count) {
 
 // Normalizes a row, if the op has a norm, and writes its operands and the unit of each stretch.
 template <class Dot>
-void stage_row(const Args& op, const float* x, const Passes<Dot>& passes, float* to, float* units) {
+void stage_row(const Args& op, const float* x, const Passes<Dot>& passes, Operand* to, float* units) {
     const float norm = op.gain ? inverse_rms(op, x) : 1;
     const float* gain = op.gain;
     for (int64_t start = 0; start < op.inputs; start += kStretch) {
@@ -39,9 +32,9 @@ void stage_row(const Args& op, const float* x, const Passes<Dot>& passes, float*
             values[i] = load_part(x + start + i * kLanes, left - i * kLanes);
             if (gain) values[i] *= norm * load_part(gain + start + i * kLanes, left - i * kLanes);
         }
-        const float inverse = Dot::kIntegers ? 1 / (units[start / kStretch] = integer_unit(values, count)) : 1;
+        const float inverse = kIntegers<Dot> ? 1 / (units[start / kStretch] = integer_unit(values, count)) : 1;
         for (int first = 0; first < count; first += kGroup / kLanes) {
-            float* group = to + (start + first * kLanes) / kGroup * passes.group_stride();
+            Operand* group = to + (start + first * kLanes) / kGroup * passes.group_stride();
             UNROLL for (int i = 0; i < kGroup / kLanes; i += 2)
                 Dot::stage(group + i * kLanes / Dot::kDepth, values[first + i] * inverse,
                            values[first + i + 1] * inverse);

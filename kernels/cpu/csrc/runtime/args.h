@@ -11,15 +11,19 @@
 #include <cstring>
 #include <type_traits>
 #include <utility>
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 enum Kind : int64_t { kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample };
-enum Format : int64_t { kFp8, kInt8, kFp6, kBf16 };
 enum Epilogue : int64_t { kStore, kAdd, kSwiglu };
 
-constexpr int kTile = 32;   // outputs in a weight tile, and tokens in a KV block
-constexpr int kGroup = 64;  // inputs are padded to this, and share an fp6 scale
+constexpr int kTile = 32;   // outputs in a weight tile
+constexpr int kGroup = 64;  // a weight's inputs are padded to this
+constexpr int kBlock = 32;  // tokens in a KV block
 
-// Mirrored by `Args` in library.py. The ops are described in ops.py, the layouts in weights.py and paged.py.
+// Mirrored by `Args` in library.py, which checks every offset when it loads the library.
+// The ops are described in ops.py, and the layouts in memory/.
 struct Args {
     Kind kind;
     int64_t max_rows, inputs, outputs, x_stride;
@@ -27,16 +31,14 @@ struct Args {
     float *x, *out;
     int32_t* index;  // for each row: its token, position, source row or sampled token
 
-    Format format;
+    int64_t format, bits;  // of a plain weight, its place in formats.h; of a rotated one, its width, and else 0
     Epilogue epilogue;
-    int64_t tiles, row_block, lookahead;
-    const uint8_t* weight;
-    const float* scale;
-    const uint16_t* group_scale;
-    const float *bias, *gain;
+    int64_t tiles, tile_bytes, row_block, lookahead;
+    const uint8_t *weight, *levels;
+    const float *scale, *bias, *gain, *balance, *mix;
 
-    int64_t heads, kv_heads, head_dim, block_stride, head_stride, table_stride, max_context;
-    uint16_t *keys, *values;
+    int64_t heads, kv_heads, head_dim, kv_bits, block_stride, head_stride, table_stride, max_context;
+    uint8_t *keys, *values;
     const float* rotation;
     const int32_t *slots, *query_start, *context, *block_table;
 
@@ -58,18 +60,24 @@ struct Kernels {
     Scratch (*scratch)(const Args&);
     int64_t (*begin)(const Args&, uint8_t* shared);  // returns the number of tasks, which may run in any order
     void (*run)(const Args&, int64_t task, Worker&);
-    void (*read)(const uint8_t* memory, int64_t bytes);
-    double (*burn)();  // returns the FLOPs that it did
 };
 
-extern const Kernels kAvx512, kAvx2, kPortable;
+struct FloatKernels : Kernels {
+    int64_t (*find_format)(const char* name);  // -1 if there is none
+    void (*read)(const uint8_t* memory, int64_t bytes);
+};
+
+// For the ops on rotated weights.
+struct IntegerKernels : Kernels {
+    double (*multiply_in_registers)();  // returns the operations that it did
+};
+
+extern const FloatKernels kFloatAvx512, kFloatAvx2, kFloatPortable;
+extern const IntegerKernels kIntegerAvx512, kIntegerAvxVnni, kIntegerAvx2, kIntegerNeon, kIntegerPortable;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// The bytes of 8 inputs of a weight tile, and of a whole tile.
-constexpr int chunk_bytes(Format format) { return kTile * (format == kBf16 ? 16 : format == kFp6 ? 6 : 8); }
-inline int64_t tile_bytes(const Args& op) { return round_up(op.inputs, kGroup) / 8 * chunk_bytes(op.format); }
+constexpr int64_t padded_head_dim(const Args& op) { return round_up(op.head_dim, 32); }
 
 #define INLINE inline __attribute__((always_inline))
 // Into L2, which can have many more lines on their way than L1.

@@ -1,7 +1,9 @@
 // The C interface that library.py calls.
 #include <chrono>
+#include <cstddef>
 #include <string_view>
 
+#include "instruction_sets.h"
 #include "pool.h"
 
 namespace {
@@ -14,30 +16,18 @@ struct alignas(64) Thread {
 };
 
 struct Runtime {
-    const Kernels& kernels;
+    InstructionSet isa;
     Pool pool;
     std::vector<Thread> threads;
 };
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-const Kernels* find_kernels(std::string_view isa) {
-#ifdef __x86_64__
-#define HAS __builtin_cpu_supports
-    const bool avx2 = HAS("avx2") && HAS("fma");
-    if (isa == "avx2" && avx2) return &kAvx2;
-    if (isa == "avx512" && avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") &&
-        HAS("avx512bf16"))
-        return &kAvx512;
-#endif
-    return isa == "portable" ? &kPortable : nullptr;
-}
-
 // A list of ops, one a stage. Scratch is the op's shared part, then each thread's own.
 class Ops : public Job {
 public:
     Ops(Runtime& runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds)
-        : kernels_(runtime.kernels), ops_(ops), count_(count), scratch_(scratch), seconds_(seconds),
+        : isa_(runtime.isa), ops_(ops), count_(count), scratch_(scratch), seconds_(seconds),
           threads_(runtime.threads) {
         for (Thread& thread : threads_) thread.stage = -1;
     }
@@ -48,29 +38,29 @@ public:
             if (stage) seconds_[stage - 1] = time - std::exchange(started_, time);
             else started_ = time;
         }
-        return stage < count_ ? kernels_.begin(ops_[stage], scratch_) : -1;
+        return stage < count_ ? isa_.kernels(ops_[stage]).begin(ops_[stage], scratch_) : -1;
     }
 
     void run(int64_t stage, int64_t task, int thread) override {
         Thread& self = threads_[thread];
         if (std::exchange(self.stage, stage) != stage) {
-            const Scratch size = kernels_.scratch(ops_[stage]);
+            const Scratch size = isa_.kernels(ops_[stage]).scratch(ops_[stage]);
             self.worker = {scratch_ + round_up(size.shared, 64) + thread * round_up(size.each, 64), scratch_};
         }
-        kernels_.run(ops_[stage], task, self.worker);
+        isa_.kernels(ops_[stage]).run(ops_[stage], task, self.worker);
     }
 
     // The start of this thread's share of the next weights.
     Bytes upcoming(int64_t stage, int thread) override {
         const Args* op = std::find_if(ops_ + stage + 1, ops_ + count_, [](auto& op) { return op.kind == kLinear; });
         if (op == ops_ + count_) return {};
-        const int64_t threads = threads_.size(), bytes = tile_bytes(*op);
+        const int64_t threads = threads_.size(), bytes = op->tile_bytes;
         const uint8_t* first = op->weight + op->tiles * thread / threads * bytes;
         return {first, first + std::min(kUpcomingBytes, op->tiles / threads * bytes)};
     }
 
 private:
-    const Kernels& kernels_;
+    const InstructionSet& isa_;
     const Args* ops_;
     int64_t count_;
     uint8_t* scratch_;
@@ -98,10 +88,25 @@ double time_tasks(Pool& pool, int64_t tasks, Body body) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-int llamita_supports(const char* isa) { return find_kernels(isa) != nullptr; }
+int llamita_supports(const char* isa) { return find_instruction_set(isa).floats != nullptr; }
+
+int64_t llamita_find_format(const char* name) { return kFloatPortable.find_format(name); }
+
+// Where a field of Args lies, or with no name, the size of them all. -1 if there is no such field.
+int64_t llamita_offset_of(const char* name) {
+#define FIELD(field) if (name == std::string_view(#field)) return offsetof(Args, field)
+    FIELD(kind); FIELD(max_rows); FIELD(inputs); FIELD(outputs); FIELD(x_stride);
+    FIELD(live); FIELD(x); FIELD(out); FIELD(index);
+    FIELD(format); FIELD(bits); FIELD(epilogue); FIELD(tiles); FIELD(tile_bytes); FIELD(row_block); FIELD(lookahead);
+    FIELD(weight); FIELD(levels); FIELD(scale); FIELD(bias); FIELD(gain); FIELD(balance); FIELD(mix);
+    FIELD(heads); FIELD(kv_heads); FIELD(head_dim); FIELD(kv_bits); FIELD(block_stride); FIELD(head_stride);
+    FIELD(table_stride); FIELD(max_context); FIELD(keys); FIELD(values); FIELD(rotation);
+    FIELD(slots); FIELD(query_start); FIELD(context); FIELD(block_table); FIELD(sampling); FIELD(epsilon);
+    return *name ? -1 : int64_t(sizeof(Args));
+}
 
 Runtime* llamita_create(const char* isa, int64_t threads) try {
-    return new Runtime{*find_kernels(isa), Pool(threads), std::vector<Thread>(threads)};
+    return new Runtime{find_instruction_set(isa), Pool(threads), std::vector<Thread>(threads)};
 } catch (const std::exception&) {
     return nullptr;
 }
@@ -109,7 +114,7 @@ Runtime* llamita_create(const char* isa, int64_t threads) try {
 void llamita_destroy(Runtime* runtime) { delete runtime; }
 
 int64_t llamita_scratch_bytes(Runtime* runtime, const Args* op) {
-    const Scratch size = runtime->kernels.scratch(*op);
+    const Scratch size = runtime->isa.kernels(*op).scratch(*op);
     return round_up(size.shared, 64) + runtime->pool.threads() * round_up(size.each, 64);
 }
 
@@ -121,14 +126,14 @@ void llamita_run(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scra
 
 double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes) {
     constexpr int64_t kPiece = 1 << 20;
-    const auto read = [&](int64_t task) { runtime->kernels.read(memory + task * kPiece, kPiece); };
+    const auto read = [&](int64_t task) { runtime->isa.floats->read(memory + task * kPiece, kPiece); };
     return bytes / kPiece * kPiece / time_tasks(runtime->pool, bytes / kPiece, read);
 }
 
 double llamita_peak_flops(Runtime* runtime) {
     const int64_t tasks = 256 * runtime->pool.threads();
-    const double flops = runtime->kernels.burn();
-    return tasks * flops / time_tasks(runtime->pool, tasks, [&](int64_t) { runtime->kernels.burn(); });
+    const auto multiply = runtime->isa.integers->multiply_in_registers;
+    return tasks * multiply() / time_tasks(runtime->pool, tasks, [&](int64_t) { multiply(); });
 }
 }
 #pragma GCC visibility pop

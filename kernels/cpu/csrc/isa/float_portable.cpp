@@ -1,0 +1,38 @@
+// The float layer for any CPU.
+#include "../runtime/args.h"
+
+namespace {
+
+#include "vector128.h"
+
+#include "strip.h"
+
+#include "float_pairs.h"
+
+INLINE Floats widen_int8(const uint8_t* from) {
+    const Bytes bytes = Bytes(Words{load<uint32_t>(from)});
+    const Halves twice = Halves(__builtin_shufflevector(bytes, bytes, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
+    return __builtin_convertvector(Ints(__builtin_shufflevector(twice, twice, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24, Floats);
+}
+
+using E4m3Dot = FloatDot;
+constexpr float kE4m3Unit = 1;
+
+// Subnormal floats are slow, so those codes go by way of integers.
+INLINE Floats widen_lanes(Ints codes) {
+    const Ints size = codes & 127;
+    const Floats value = size < 8 ? __builtin_convertvector(size, Floats) * 0x1p-9f : Floats((size + (120 << 3)) << 20);
+    return Floats(Words(value) | (Words(codes) << 24 & 0x80000000));
+}
+
+INLINE Strip widen_e4m3(const uint8_t* pairs, bool second) {
+    const Halves codes = load<Halves>(pairs), on_top = second ? codes : codes << 8;
+    return {widen_lanes(Ints(__builtin_shufflevector(on_top, on_top, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24),
+            widen_lanes(Ints(__builtin_shufflevector(on_top, on_top, 4, 4, 5, 5, 6, 6, 7, 7)) >> 24)};
+}
+
+#include "../ops/float_kernels.h"
+
+}  // namespace
+
+const FloatKernels kFloatPortable = kKernels;

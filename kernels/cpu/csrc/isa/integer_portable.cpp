@@ -1,0 +1,28 @@
+// The integer layer for any CPU.
+#include "../runtime/args.h"
+
+namespace {
+
+#include "vector128.h"
+
+// Products and their sums wrap around in 16 bits, and the sum of a whole run is within them again.
+struct ByteDot {
+    using Shorts = int16_t __attribute__((vector_size(16)));
+    static constexpr bool kShortSums = true;
+    static constexpr uint8_t kSubtracted = 0;
+
+    static INLINE Words dot(Words sum, Bytes weights, Words operand) {
+        const Halves even = Halves(Shorts(Halves(operand) << 8) >> 8), odd = Halves(Shorts(operand) >> 8);
+        sum = Words(Halves(sum) + (Halves(weights) & 255) * even + (Halves(weights) >> 8) * odd);
+        asm("" : VECTOR_REGISTER(sum));  // else compilers regroup the additions and run out of registers
+        return sum;
+    }
+
+    static INLINE Words add_halves(Words sum) { return Words((Ints(sum << 16) >> 16) + (Ints(sum) >> 16)); }
+};
+
+#include "../ops/integer_kernels.h"
+
+}  // namespace
+
+const IntegerKernels kIntegerPortable = kKernels;

@@ -1,0 +1,28 @@
+// Vectors of 256 bits, with AVX2.
+#pragma once
+
+constexpr int kLanes = 8, kMaxRows = 6;
+#include "vector.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+template <int kBits>
+struct Table {
+    __m256i parts[1 << (kBits - 4)];
+
+    INLINE void fill(const uint8_t* levels) {
+        UNROLL for (int i = 0; i < 1 << (kBits - 4); ++i)
+            parts[i] = _mm256_broadcastsi128_si256(load<__m128i>(levels + 16 * i));
+    }
+
+    INLINE Bytes look_up(Bytes low, Bytes fifth, Bytes sixth) const {
+        __m256i found[4];
+        UNROLL for (int i = 0; i < 1 << (kBits - 4); ++i) found[i] = _mm256_shuffle_epi8(parts[i], __m256i(low));
+        if constexpr (kBits > 4) found[0] = _mm256_blendv_epi8(found[0], found[1], __m256i(fifth));
+        if constexpr (kBits > 5) {
+            found[2] = _mm256_blendv_epi8(found[2], found[3], __m256i(fifth));
+            found[0] = _mm256_blendv_epi8(found[0], found[2], __m256i(sixth));
+        }
+        return Bytes(found[0]);
+    }
+};

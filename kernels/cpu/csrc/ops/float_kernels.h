@@ -1,0 +1,69 @@
+// Every op but those on rotated weights, written once. Each float layer includes this after vector.h, strip.h and:
+//
+//   kMaxRows           rows whose sums fit in registers
+//   fma                a * b + c
+//   Bf16Dot, E4m3Dot   the dot products for those formats. Each has, as FloatDot does:
+//     Vector           the type of its weights and sums
+//     kDepth           inputs in one operand
+//     dot              sum + weights . broadcast(*x)
+//     stage            two vectors of activations to operands
+//     totals           sums to floats, in the order of their outputs
+//   widen_pairs        pairs of bf16 to weights; at a depth of 1, the first or the second of each pair
+//   widen_e4m3         pairs of codes likewise, in units of kE4m3Unit
+//   widen_int8         bytes to floats
+#pragma once
+
+#include "../formats/formats.h"
+#include "../formats/kv.h"
+#include "product.h"
+#include "rotate.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+#include "sample.h"
+
+Scratch scratch(const Args& op) {
+    switch (op.kind) {
+        case kLinear: return linear::scratch(op);
+        case kAttention: return attention::scratch(op);
+        case kRopeStore: return rows::rope_scratch(op);
+        case kSample: return sample::scratch(op);
+        default: return {};
+    }
+}
+
+int64_t begin(const Args& op, uint8_t* shared) {
+    switch (op.kind) {
+        case kLinear: return LinearTask::count(op);
+        case kAttention: return attention::begin(op, shared);
+        case kSample: return *op.live;
+        default: return rows::tasks(op);
+    }
+}
+
+void run(const Args& op, int64_t task, Worker& worker) {
+    switch (op.kind) {
+        case kEmbed: return rows::run<rows::embed>(op, task, worker);
+        case kGather: return rows::run<rows::gather>(op, task, worker);
+        case kRopeStore: return rows::run<rows::rope_store>(op, task, worker);
+        case kAttention: return (op.kv_bits == 8 ? attention::run<Int8Kv> : attention::run<Bf16Kv>)(op, task, worker);
+        case kSample: return sample::run(op, task, worker);
+        case kLinear:
+            for_formats([&]<class Format>(Format, int number) {
+                if (number == op.format) linear::run<Format>(op, task, worker);
+            });
+    }
+}
+
+// The ceiling that benchmarks hold decode to.
+void read(const uint8_t* memory, int64_t bytes) {
+    Words seen = {};
+    for (int64_t line = 0; line < bytes; line += 64) {
+        prefetch(memory + line + 4096);
+        UNROLL for (int i = 0; i < 64; i += sizeof seen) seen |= load<Words>(memory + line + i);
+    }
+    [[maybe_unused]] volatile float sink = sum_of(Floats(seen));
+}
+
+constexpr FloatKernels kKernels = {{scratch, begin, run}, find_format, read};

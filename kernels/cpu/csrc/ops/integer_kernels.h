@@ -1,0 +1,69 @@
+// The ops on rotated weights, written once. Each integer layer includes this after vector.h and:
+//
+//   kMaxRows        rows whose sums fit in registers
+//   fma             a * b + c
+//   Table<bits>     fill takes a format's levels. look_up takes the low four bits of codes, and bytes with their fifth
+//                   and their sixth bits on top
+//   ByteDot         the dot product of four unsigned weights and four signed operands in each lane. It has
+//     kSubtracted   what must first be taken from the weights, if it wants them signed
+//     kShortSums    if a lane's sum is two halves of 16 bits, which add_halves must join after each run
+#pragma once
+
+#include "../formats/levels.h"
+#include "linear_ends.h"
+#include "passes.h"
+#include "rotate.h"
+
+#include "integer_linear.h"
+
+namespace integer {
+
+// A token's values are a column of its tile, and the rotation undoes itself.
+struct Embed {
+    template <int kBits>
+    static void run(const Args& op, int64_t row, float* room) {
+        const Levels<kBits> levels(op);
+        const int64_t token = op.index[row], width = round_up(op.inputs, kGroup);
+        const uint8_t* tile = op.weight + token / kTile * op.tile_bytes;
+        for (int64_t step = 0; step < width / 4; ++step) {
+            const uint8_t* run = tile + step / kRunSteps * levels.kRunBytes;
+            uint8_t bytes[4 * kLanes];
+            store(bytes, levels.read(run, step % kRunSteps, token % kTile / kLanes * kLanes));
+            for (int input = 0; input < 4; ++input)
+                room[step / 16 * kGroup + step % 16 + input * 16] = bytes[token % kLanes * 4 + input] - kZero;
+        }
+        const float *values = rotate(room, width, op.mix), scale = op.scale[token] * rotation_scale(width);
+        for (int64_t i = 0; i < op.outputs; i += kLanes)
+            store_part(op.out + row * op.outputs + i, load(values + i) * load(op.balance + i) * scale, op.outputs - i);
+    }
+};
+
+Scratch scratch(const Args& op) {
+    return {op.kind == kLinear ? ScratchOffsets(op).end : 4 * 2 * round_up(op.inputs, kGroup)};
+}
+
+int64_t begin(const Args& op, uint8_t*) { return op.kind == kLinear ? LinearTask::count(op) : *op.live; }
+
+void run(const Args& op, int64_t task, Worker& worker) {
+    if (op.kind == kLinear) linear(op, task, worker);
+    else with_bits<Embed>(op.bits, op, task, reinterpret_cast<float*>(worker.scratch));
+}
+
+// The ceiling that benchmarks hold prefill to: the dot product with nothing to load.
+double multiply_in_registers() {
+    constexpr int kRounds = 4096, kSums = 2 * kMaxRows;
+    volatile uint32_t seed = 1;
+    Words operand = Words{} + uint32_t(seed), sums[kSums] = {}, total = {};
+    for (int round = 0; round < kRounds; ++round)
+        PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) {
+            asm volatile("" : VECTOR_REGISTER(operand));  // else one product would serve every sum
+            sums[i] = ByteDot::dot(sums[i], Bytes(operand), operand);
+        }
+    PRAGMA(GCC unroll 24) for (int i = 0; i < kSums; ++i) total += sums[i];
+    seed = total[0];
+    return 2.0 * kRounds * kSums * kLanes * 4;
+}
+
+}  // namespace integer
+
+constexpr IntegerKernels kKernels = {{integer::scratch, integer::begin, integer::run}, integer::multiply_in_registers};

@@ -1,0 +1,144 @@
+// Linear on rotated weights. Integer sums are exact, so no tiling can change a bit of the result.
+//
+// A few rows unpack narrow weights in registers as they stream by. More rows unpack each slab once, into a panel.
+#pragma once
+
+#include "integer_staging.h"
+
+namespace integer {
+
+constexpr int kMostStreamedRows = 6;
+
+// Some rows against one slab of a tile.
+struct Pass {
+    const uint8_t* weights;
+    int64_t runs;
+    const Operands* x;
+    int32_t (*totals)[kTile];
+    const uint8_t* ahead;
+    int64_t ahead_step;  // bytes to fetch for each run
+};
+
+template <int kBits, class Dot = ByteDot>
+struct Multiply {
+    template <int kRows>
+    static __attribute__((noinline)) void run(const Args& op, Pass& pass) {
+        constexpr int kVectors = std::min(kTile / kLanes, 2 * kRows <= kMaxRows ? 4 : 2), kWidth = kVectors * kLanes;
+        const Levels<kBits> levels(op);
+        const Operands* x = pass.x;
+        const uint8_t* ahead = pass.ahead;
+        const int64_t runs = pass.runs, ahead_step = ceil_div(pass.ahead_step * kWidth, kTile);
+        for (int column = 0; column < kTile; column += kWidth) {
+            const uint8_t* weights = pass.weights + 4 * column;
+            int32_t* totals = pass.totals[0] + column;
+            Words sums[kRows][kVectors];
+#define EACH_SUM UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int i = 0; i < kVectors; ++i)
+#define TOTAL (totals + row * kTile + i * kLanes)
+            if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
+            PRAGMA(GCC unroll 1)
+            for (int64_t run = 0; run < runs; ++run, weights += levels.kRunBytes, ahead += ahead_step) {
+                for (int64_t line = 0; line < ahead_step; line += 64) prefetch(ahead + line);
+                if constexpr (Dot::kShortSums) EACH_SUM sums[row][i] = Words{} + x[row].starts[run];
+                UNROLL for (int step = 0; step < kRunSteps; ++step)
+                    UNROLL for (int pair = 0; pair < kVectors; pair += 2) {
+                        const Bytes low = levels.read(weights, step, pair * kLanes) - Dot::kSubtracted;
+                        const Bytes high = levels.read(weights, step, (pair + 1) * kLanes) - Dot::kSubtracted;
+                        UNROLL for (int row = 0; row < kRows; ++row) {
+                            const Words operand = Words{} + x[row].steps[run * kRunSteps + step];
+                            sums[row][pair] = Dot::dot(sums[row][pair], low, operand);
+                            sums[row][pair + 1] = Dot::dot(sums[row][pair + 1], high, operand);
+                        }
+                    }
+                if constexpr (Dot::kShortSums)
+                    EACH_SUM store(TOTAL, load<Words>(TOTAL) + Dot::add_halves(sums[row][i]));
+            }
+            if constexpr (!Dot::kShortSums) EACH_SUM store(TOTAL, sums[row][i]);
+#undef EACH_SUM
+#undef TOTAL
+        }
+        pass.ahead = ahead;
+    }
+};
+
+struct Stream {
+    template <int kBits>
+    static INLINE void run(const Args& op, Pass& pass, int64_t rows) {
+        with_rows<Multiply<kBits>, kBits == 8 ? kMaxRows : kMostStreamedRows>(rows, op, pass);
+    }
+};
+
+struct Unpack {
+    template <int kBits>
+    static void run(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel) {
+        const Levels<kBits> levels(op);
+        for (int64_t run = 0; run < runs; ++run, weights += levels.kRunBytes, panel += kRunSteps * kLineBytes)
+            UNROLL for (int column = 0; column < kTile; column += kLanes)
+                UNROLL for (int step = 0; step < kRunSteps; ++step)
+                    store(panel + step * kLineBytes + 4 * column, levels.read(weights, step, column));
+    }
+};
+
+// A thread's scratch, in bytes: a panel, room to rotate a row, and a block's totals, operands and rows.
+struct ScratchOffsets {
+    int64_t room = kSlabSteps * kLineBytes, totals, operands, rows, end;
+
+    explicit ScratchOffsets(const Args& op) {
+        const int64_t most_rows = std::min(op.max_rows, op.row_block), width = round_up(op.inputs, kGroup);
+        totals = room + 2 * width * sizeof(float);
+        operands = totals + most_rows * kTile * sizeof(int32_t);
+        rows = operands + most_rows * ceil_div(width, 4 * kSlabSteps) * sizeof(Operands);
+        end = rows + most_rows * sizeof(Row);
+    }
+};
+
+inline void linear(const Args& op, int64_t task, Worker& worker) {
+    const auto [block, tile, first_row, rows] = LinearTask(op, task);
+    const ScratchOffsets offsets(op);
+    const auto totals = reinterpret_cast<int32_t(*)[kTile]>(worker.scratch + offsets.totals);
+    Operands* operands = reinterpret_cast<Operands*>(worker.scratch + offsets.operands);
+    Row* staged = reinterpret_cast<Row*>(worker.scratch + offsets.rows);
+    const uint8_t* weights = op.weight + tile * op.tile_bytes;
+    for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
+
+    if (std::exchange(worker.staged, block) != block) {
+        const float* x = op.x + first_row * op.x_stride;
+        prefetch_row(x, op.inputs), prefetch_row(op.balance, op.inputs);
+        if (op.gain) prefetch_row(op.gain, op.inputs);
+        for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(weights + line);
+        for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
+            if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
+            staged[row] = stage_row(op, x, reinterpret_cast<float*>(worker.scratch + offsets.room), operands + row, rows);
+        }
+    }
+    for (int64_t row = 0; row < rows; ++row)
+        UNROLL for (int column = 0; column < kTile; column += kLanes)
+            store(totals[row] + column, Ints{} + staged[row].start);
+
+    const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = op.bits * kLineBytes;
+    const int64_t passes = ceil_div(rows, kMaxRows), height = ceil_div(rows, passes);
+    const bool unpack = op.bits < 8 && rows > kMostStreamedRows;
+    Pass pass;
+    pass.ahead_step = ceil_div(run_bytes, passes);
+    for (int64_t run = 0; run < runs; run += kSlabRuns, operands += rows) {
+        pass.runs = std::min<int64_t>(kSlabRuns, runs - run);
+        pass.weights = weights + run * run_bytes, pass.ahead = pass.weights + op.lookahead;
+        if (unpack) {
+            with_bits<Unpack>(op.bits, op, pass.weights, pass.runs, worker.scratch);
+            pass.weights = worker.scratch;
+        }
+        const bool last = run + kSlabRuns >= runs;
+        for (int64_t row = 0; row < rows; row += height) {
+            const int64_t count = std::min(height, rows - row);
+            if (last) claim_outputs(op, tile, first_row + row, count);
+            pass.x = operands + row, pass.totals = totals + row;
+            with_bits<Stream>(unpack ? 8 : op.bits, op, pass, count);
+            if (!last) continue;
+            finish(op, tile, first_row + row, count, [&](int64_t within, int column) {
+                return __builtin_convertvector(load<Ints>(totals[row + within] + column), Floats) *
+                       staged[row + within].unit;
+            });
+        }
+    }
+}
+
+}  // namespace integer

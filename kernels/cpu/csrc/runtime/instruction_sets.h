@@ -1,0 +1,38 @@
+// The kernels behind each name of an instruction set, if this CPU runs them.
+#pragma once
+
+#include <string_view>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "args.h"
+
+struct InstructionSet {
+    const FloatKernels* floats = nullptr;
+    const IntegerKernels* integers = nullptr;
+
+    const Kernels& kernels(const Args& op) const { return op.bits ? static_cast<const Kernels&>(*integers) : *floats; }
+};
+
+inline InstructionSet find_instruction_set(std::string_view name) {
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);  // not every compiler has a name for AVX-VNNI
+    const bool avx2 = HAS("avx2") && HAS("fma"), avx_vnni = avx2 && features & 1 << 4;
+    const bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    if (name == "avx512" && avx512 && HAS("avx512vbmi") && HAS("avx512bf16")) return {&kFloatAvx512, &kIntegerAvx512};
+    if (name == "avx512-vnni" && avx512) return {&kFloatAvx2, &kIntegerAvx512};
+    if (name == "avx-vnni" && avx_vnni) return {&kFloatAvx2, &kIntegerAvxVnni};
+    if (name == "avx2" && avx2) return {&kFloatAvx2, &kIntegerAvx2};
+#elif defined(__ARM_FEATURE_DOTPROD) && defined(__aarch64__)
+    if (name == "neon") return {&kFloatPortable, &kIntegerNeon};
+#elif defined(__aarch64__) && defined(__linux__)
+    if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return {&kFloatPortable, &kIntegerNeon};
+#endif
+    if (name == "portable") return {&kFloatPortable, &kIntegerPortable};
+    return {};
+}

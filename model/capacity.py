@@ -1,0 +1,38 @@
+"""How large a step may be, and the check of one against it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
+from llamita.model.config import Config
+
+
+@dataclass(frozen=True)
+class Capacity:
+    rows: int = 512  # tokens in a step
+    logit_rows: int = 64
+    sequences: int = 64
+    context: int | None = None  # the model's own, if None
+    kv_megabytes: float = 1024
+
+    def context_for(self, config: Config) -> int:
+        if self.context and self.context > config.max_context:
+            raise LlamitaError(f"`max_context` is {self.context}: this model allows 1 to {config.max_context}")
+        return self.context or config.max_context
+
+    def measure(self, chunks: Sequence[Chunk], config: Config, pool_blocks: int) -> tuple[int, int, int]:
+        """Token rows, logit rows and the longest context. Kernels trust the batch, so every index is checked here."""
+        rows = logit_rows = context = 0
+        max_context = self.context_for(config)
+        for tokens, start, blocks, logits in chunks:
+            end = start + len(tokens)
+            if not (0 <= start < end <= min(max_context, len(blocks) * BLOCK) and 0 <= logits <= len(tokens)):
+                raise ValueError(f"positions {start} to {end} do not fit the context, the blocks or the logit count")
+            if min(tokens) < 0 or max(tokens) >= config.vocab or min(blocks) < 0 or max(blocks) >= pool_blocks:
+                raise ValueError("a token is outside the vocabulary, or a block outside the pool")
+            rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
+        if not 0 < len(chunks) <= self.sequences or rows > self.rows or logit_rows > self.logit_rows:
+            raise ValueError(f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {self}")
+        return rows, logit_rows, context

@@ -1,0 +1,120 @@
+"""Where converted models are kept: a shelf for each source, holding a packed folder for each form of it.
+
+Importing this does not load torch.
+"""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from filelock import FileLock, Timeout
+from xxhash import xxh3_64_hexdigest
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.convert.folder import MANIFEST, WEIGHTS, check_folder, write_folder
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SOURCE = "source.txt"
+
+
+class Entry(NamedTuple):
+    source: str
+    form: str
+    nbytes: int
+    folder: Path
+
+
+def cache_root(setting: str | None) -> Path | None:
+    """None if nothing is to be stored."""
+    if setting and setting.lower() == "off":
+        return None
+    folder = setting or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llamita")
+    return Path(os.path.expanduser(folder), "converted")
+
+
+def list_entries(root: Path) -> Iterator[Entry]:
+    for shelf in _shelves(root):
+        source = os.fsdecode((shelf / SOURCE).read_bytes())
+        for folder in sorted(shelf.glob("*/")):
+            form = folder.name.partition("-")[2] + ("" if (folder / MANIFEST).exists() else " (unfinished)")
+            yield Entry(source, form, sum(file.stat().st_size for file in folder.iterdir()), folder)
+
+
+def clear(root: Path) -> None:
+    """A server that has mapped an entry keeps its pages."""
+    for shelf in _shelves(root):
+        shutil.rmtree(shelf)
+
+
+class Shelf:
+    """`stamp` changes with anything that would convert the source differently."""
+
+    def __init__(self, root: Path | None, source: str, stamp: str) -> None:
+        self._source, self._stamp = os.fsencode(source), xxh3_64_hexdigest(os.fsencode(stamp))
+        label = re.sub(r"[^\w.]+", "-", Path(source).name, flags=re.ASCII)[:60]
+        self._folder = root and root / f"{label}-{xxh3_64_hexdigest(self._source)}"
+        self._writable = False
+        self._damaged: set[str] = set()
+
+    def read(self, form: str, load: Callable[[Path], T]) -> T | None:
+        if not self._folder or not os.path.exists(self._entry(form) / MANIFEST):
+            return None
+        try:
+            check_folder(self._entry(form))
+            return load(self._entry(form) / WEIGHTS)
+        except Exception as error:  # whatever is wrong with an entry, the source can replace it
+            if form not in self._damaged:
+                log.warning("Converting again, because the cache's copy is of no use (%s)", error)
+            self._damaged.add(form)
+            return None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """One process at a time converts a source. The system frees the lock of one that is killed."""
+        with ExitStack() as stack:
+            if folder := self._folder:
+                with self._or_do_without():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    lock = FileLock(folder / "lock")
+                    try:
+                        stack.enter_context(lock.acquire(blocking=False))
+                    except Timeout:
+                        log.info("Waiting for another process that is converting this model")
+                        stack.enter_context(lock.acquire())
+                    (folder / SOURCE).write_bytes(self._source)
+                    self._writable = True
+            yield
+
+    def write(self, form: str, save: Callable[[Path], object]) -> bool:
+        """Within `writing`. It first removes the entries that are outdated, or that a killed process left."""
+        if self._folder and self._writable:
+            with self._or_do_without():
+                for old in self._folder.glob("*/"):
+                    if old == self._entry(form) or not (old.name.startswith(self._stamp) and (old / MANIFEST).exists()):
+                        shutil.rmtree(old)
+                write_folder(self._entry(form), {}, lambda folder: save(folder / WEIGHTS))
+        return self._writable
+
+    def _entry(self, form: str) -> Path:
+        assert self._folder
+        return self._folder / f"{self._stamp}-{form}"
+
+    @contextmanager
+    def _or_do_without(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, LlamitaError) as error:
+            self._writable = False
+            reason = getattr(error, "strerror", None) or error
+            log.warning("Cannot write to the cache in %s (%s), so the next start converts again", self._folder, reason)
+
+
+def _shelves(root: Path) -> list[Path]:
+    return sorted(file.parent for file in root.glob(f"*-{'[0-9a-f]' * 16}/{SOURCE}"))

@@ -1,0 +1,54 @@
+"""From float tensors to a packed model."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from llamita.kernels import formats
+from llamita.kernels.device import Device
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.memory.weights import Layout, Weight
+from llamita.model.convert.fuse import FloatModel, Fused
+from llamita.model.packed import PackedModel, matrix_names, vector_names
+from llamita.model.progress import Progress
+from llamita.model.sources.source import Source
+
+VERSION = 1  # rises with every change to the bytes that a conversion gives, so that caches convert again
+
+
+def quantize(
+    model: FloatModel,
+    format: str,
+    layouts: Collection[Layout],
+    device: Device,
+    input_squares: Mapping[str, Tensor] | None = None,
+) -> PackedModel:
+    """`input_squares` are the calibration, by matrix."""
+    store, squares = WeightStore(device, layouts), input_squares or {}
+
+    def weight(name: str) -> Weight:
+        values, bias, fp8_scale = model.matrix(name)
+        return store.matrix(values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale, squares.get(name))
+
+    with one_torch_thread():
+        vectors = {name: store.vector(model.vector(name)) for name in vector_names(model.config)}
+        weights = {name: weight(name) for name in Progress(matrix_names(model.config), f"Converting to {format}")}
+    return PackedModel(model.config, format, frozenset(layouts), weights, vectors)
+
+
+def uncalibrated(source: Source, selection: Selection) -> PackedModel:
+    return quantize(Fused(source), selection.format, selection.layouts, selection.device)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Its sums then have one order. And on busy cores, its threads would wait a time slice for each small op."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
