@@ -60,6 +60,7 @@ _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0":
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
 BACKEND = Values("auto, a backend or a rule", str)  # kernels/dispatch/rules.py knows the names, and checks them
 ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
+NAMES = Values("names, with commas between several", lambda text: tuple(filter(None, map(str.strip, text.split(",")))))
 
 
 class Unstated(str):
@@ -100,6 +101,8 @@ class Settings:
     cache_dir: str | None = setting(None, text_for("a folder, or off"), "For converted models; unset, ~/.cache/llamita")
     share_weights: bool = setting(True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
     kv_format: str = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
+    model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
+    reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")
 
     def __post_init__(self) -> None:
         for each in fields(self):
