@@ -54,6 +54,17 @@ class RopeStore:
 
 
 @dataclass(eq=False)
+class NormedRopeStore:
+    """RopeStore, after an RMS norm of each query head and each key head.
+
+    It is a type of its own, so that a backend that does not know it refuses it, and cannot leave the norms out.
+    """
+
+    rope: RopeStore
+    norm: Norm  # its gain is [2 * head_dim]: for queries, then for keys
+
+
+@dataclass(eq=False)
 class Attention:
     """Causal attention of each sequence's rows, which are its last, over its blocks."""
 
@@ -85,7 +96,7 @@ class Sample:
     batch: Batch
 
 
-Op = Embed | Linear | RopeStore | Attention | Gather | Sample
+Op = Embed | Linear | RopeStore | NormedRopeStore | Attention | Gather | Sample
 
 Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
 

@@ -12,7 +12,7 @@ from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.memory.rotated import TILE
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.weights import GATE_RUN, Layout
-from llamita.kernels.ops import Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import Embed, Gather, Launch, Linear, Norm, NormedRopeStore, Op, RopeStore, Sample
 
 
 class TorchBackend:
@@ -42,6 +42,8 @@ class Reference(TorchBackend):
                 return partial(linear, op)
             case RopeStore():
                 return partial(rope_store, op)
+            case NormedRopeStore():
+                return partial(rope_store, op.rope, op.norm)
             case Gather():
                 return partial(gather, op)
             case Sample():
@@ -84,11 +86,15 @@ def finish_linear(op: Linear, y: Tensor, first_output: int = 0) -> None:
     (out.add_ if op.epilogue == "add" else out.copy_)(y[:, : out.shape[1]])
 
 
-def rope_store(op: RopeStore) -> int:
+def rope_store(op: RopeStore, norm: Norm | None = None) -> int:
     rows, kv_heads = int(op.batch.rows.host[0]), op.cache.kv_heads
     qkv = op.qkv[:rows]
     cos, sin = op.rotation[op.batch.positions.device[:rows], None].unbind(2)
-    low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
+    heads = qkv[:, :-kv_heads].float()
+    if norm:
+        parts = zip(heads.tensor_split([-kv_heads], dim=1), norm.gain.chunk(2), strict=True)
+        heads = torch.cat([F.rms_norm(part, gain.shape, gain, norm.epsilon) for part, gain in parts], dim=1)
+    low, high = heads.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
     op.cache.write(op.batch.slots.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])

@@ -15,7 +15,7 @@ from llamita.kernels.memory.paged import LayerCache, padded_head_dim
 from llamita.kernels.memory.rotated import level_bytes
 from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
-from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 ROW_BLOCK = 132  # rows that share one widening of a weight tile
 LOOKAHEAD = 8192  # bytes by which the prefetch of weights runs ahead
@@ -84,6 +84,8 @@ def _fields(op: Op, config: str | None) -> dict[str, Any]:
             fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
+        case NormedRopeStore(rope, norm):
+            return _fields(rope, config) | norm._asdict()
         case Attention(query, cache, out, batch, max_context):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}

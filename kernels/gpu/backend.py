@@ -12,7 +12,7 @@ from llamita.kernels.gpu.rows import embed, gather
 from llamita.kernels.gpu.sample import sample
 from llamita.kernels.gpu.widen import READABLE
 from llamita.kernels.memory.weights import Layout
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 
 class Triton:
@@ -54,6 +54,8 @@ class Triton:
                 return linear.linear(op, config, self.device, self.scratch)
             case RopeStore():
                 return [rope_store(op)]
+            case NormedRopeStore():
+                return [rope_store(op.rope, op.norm)]
             case Attention():
                 return [attention.attention(op, config, self.device, self.scratch)]
             case Gather():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.memory import paged
-from llamita.kernels.ops import RopeStore
+from llamita.kernels.ops import Norm, RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)
 ROWS = tl.constexpr(16)
@@ -29,12 +29,13 @@ def value_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
     return (token // PACK * ((HEAD_DIM + 31) // 32 * 32) + dim) * PACK + token % PACK
 
 
-def rope_store(op: RopeStore) -> Kernel:
+def rope_store(op: RopeStore, norm: Norm | None = None) -> Kernel:
     rows, all_heads, head_dim = op.qkv.shape
     return Kernel(
         rope_store_kernel,
         (triton.cdiv(rows, ROWS.value), all_heads),
         *(op.qkv, op.rotation, op.batch.positions.device, op.batch.slots.device, op.batch.rows.device),
+        *(norm or (None, 0.0)),
         *cache_arguments(op.cache),
         HEADS=all_heads - 2 * op.cache.kv_heads,
         KV_HEADS=op.cache.kv_heads,
@@ -44,7 +45,7 @@ def rope_store(op: RopeStore) -> Kernel:
 
 @triton.jit
 def rope_store_kernel(
-    qkv, rotation, positions, slots, live_rows,
+    qkv, rotation, positions, slots, live_rows, gain, epsilon,
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
@@ -56,6 +57,11 @@ def rope_store_kernel(
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
     low, high = tl.load(source + low_dim, inside).to(tl.float32), tl.load(source + high_dim, inside).to(tl.float32)
     if head < HEADS + KV_HEADS:
+        if gain is not None:
+            squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1)[:, None]
+            norm, gains = tl.rsqrt(squares / HEAD_DIM + epsilon), gain + (head >= HEADS) * HEAD_DIM
+            low *= norm * tl.load(gains + low_dim, low_dim < HEAD_DIM // 2)
+            high *= norm * tl.load(gains + high_dim, low_dim < HEAD_DIM // 2)
         angles = rotation + tl.load(positions + row, alive, 0) * HEAD_DIM
         cos, sin = tl.load(angles + low_dim, inside), tl.load(angles + high_dim, inside)
         low, high = low * cos - high * sin, high * cos + low * sin

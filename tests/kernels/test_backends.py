@@ -17,7 +17,7 @@ from llamita.kernels.memory.rotated import signs
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import interleave_gate_up
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, RopeStore, Sample
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, NormedRopeStore, RopeStore, Sample
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
 
@@ -241,7 +241,8 @@ def test_embed_and_gather(linear, format):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (5, 1, 80)])
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
-def test_rope_store(linear, kv_format, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim):
     chunks = [Chunk([0] * 37, 30, [5, 1, 3], 0), Chunk([0], 6, [0], 0), Chunk([0] * 2, 0, [4], 0)]
     batch = linear.batch(chunks)
     angles = linear.random(80, head_dim // 2, dtype=torch.float32)
@@ -249,8 +250,9 @@ def test_rope_store(linear, kv_format, heads, kv_heads, head_dim):
     qkv = linear.random(64, heads + 2 * kv_heads, head_dim)
     caches = list(linear.caches(kv_heads, head_dim, 6, kv_format, 2))
     op, expected = (RopeStore(qkv.clone(), rotation, cache, batch) for cache in caches)
-    linear.run(op)
-    linear.run_reference(expected)
+    norm = Norm(linear.store.vector(torch.rand(2 * head_dim) + 0.5), 0.1)
+    linear.run(NormedRopeStore(op, norm) if normed else op)
+    linear.run_reference(NormedRopeStore(expected, norm) if normed else expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
     for chunk, (_, context, blocks) in zip(chunks, batch.spans(), strict=True):
         for pair in zip(*(each.cache.read(blocks, context, torch.float32) for each in (op, expected)), strict=True):

@@ -17,7 +17,7 @@ from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.gpu.widen import READABLE
-from llamita.kernels.ops import Attention, Linear
+from llamita.kernels.ops import Attention, Linear, Norm, NormedRopeStore
 from llamita.model.config import Config
 
 # sm_80 itself has 163 KB of shared memory and sm_90 227 KB. Both are held to what sm_86 and sm_89 have.
@@ -48,6 +48,7 @@ def cases(device):
             yield from ((Triton, format, ops[name], config) for config in tiles(ops[name]))
         if format == "fp8":
             yield from ((Triton, format, op, None) for op in ops.values())
+            yield Triton, format, NormedRopeStore(ops["RopeStore"], Norm(torch.ones(128), 1e-6)), None
             yield from ((ScaledMm, format, ops[name], None) for name in ("qkv", "gate_up", "down"))
     for head_dim, rows in product((64, 128, 256), (16, 512)):
         op = named_ops(device, "bf16", rows, replace(MODEL, vocab=32, head_dim=head_dim))["Attention"]

@@ -85,7 +85,7 @@ inline Row stage_row(const Args& op, const float* x, float* room, Operands* to, 
     }
     uint32_t sum = 0;
     UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-    const float norm = gain ? inverse_rms(op, x) : 1;
+    const float norm = gain ? inverse_rms(x, op.inputs, op.epsilon) : 1;
     return {unit * norm * rotation_scale(width), int32_t(-sum * (kZero - ByteDot::kSubtracted))};
 }
 

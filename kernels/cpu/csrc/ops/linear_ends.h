@@ -13,14 +13,14 @@ struct LinearTask {
     }
 };
 
-inline float inverse_rms(const Args& op, const float* x) {
+inline float inverse_rms(const float* x, int64_t size, float epsilon) {
     Floats squares[2] = {};
-    for (int64_t i = 0; i < op.inputs; i += 2 * kLanes)
+    for (int64_t i = 0; i < size; i += 2 * kLanes)
         UNROLL for (int half = 0; half < 2; ++half) {
-            const Floats value = load_part(x + i + half * kLanes, op.inputs - i - half * kLanes);
+            const Floats value = load_part(x + i + half * kLanes, size - i - half * kLanes);
             squares[half] = fma(value, value, squares[half]);
         }
-    return 1 / std::sqrt(sum_of(squares[0] + squares[1]) / op.inputs + op.epsilon);
+    return 1 / std::sqrt(sum_of(squares[0] + squares[1]) / size + epsilon);
 }
 
 INLINE Floats silu(Floats x) { return x / (1 + exp2(-max(splat(-126), x * kLog2E))); }

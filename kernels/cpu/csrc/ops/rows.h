@@ -20,6 +20,12 @@ inline void gather(const Args& op, int64_t row, Worker&) {
     std::memcpy(op.out + row * op.outputs, op.x + op.index[row] * op.x_stride, 4 * op.outputs);
 }
 
+inline void normalize(float* head, const float* gain, int64_t size, float epsilon) {
+    const float norm = inverse_rms(head, size, epsilon);
+    for (int64_t i = 0; i < size; i += kLanes)
+        store_part(head + i, load_part(head + i, size - i) * norm * load_part(gain + i, size - i), size - i);
+}
+
 inline void turn(float* head, const float* cosines, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const Floats low = load_part(head + i, half - i), high = load_part(head + half + i, half - i);
@@ -73,8 +79,10 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
     for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
         for (int64_t i = 0; i < size; i += 2)
             prefetch(op.keys + block + head * op.head_stride + (i * kBlock + 2 * token) * op.kv_bits / 8);
-    for (int64_t head = 0; head < op.heads + op.kv_heads; ++head)
+    for (int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
+        if (op.gain) normalize(qkv + head * size, op.gain + (head < op.heads ? 0 : size), size, op.epsilon);
         turn(qkv + head * size, op.rotation + op.index[row] * size, size / 2);
+    }
     for (int64_t head = 0; head < op.kv_heads; ++head) {
         const int64_t base = block + head * op.head_stride;
         const float *key = qkv + (op.heads + head) * size, *value = key + op.kv_heads * size;

@@ -22,7 +22,7 @@ inline float integer_unit(const Floats* values, int count) {
 // Normalizes a row, if the op has a norm, and writes its operands and the unit of each stretch.
 template <class Dot>
 void stage_row(const Args& op, const float* x, const Passes<Dot>& passes, Operand* to, float* units) {
-    const float norm = op.gain ? inverse_rms(op, x) : 1;
+    const float norm = op.gain ? inverse_rms(x, op.inputs, op.epsilon) : 1;
     const float* gain = op.gain;
     for (int64_t start = 0; start < op.inputs; start += kStretch) {
         const int count = std::min<int64_t>(kStretch, passes.groups * kGroup - start) / kLanes;
