@@ -32,6 +32,7 @@ class Config:
     rope_type: str = "default"
     rope_scaling: dict[str, float] = field(default_factory=dict)
     fp8_block: tuple[int, int] = (128, 128)  # the outputs and inputs under one scale, in an FP8 checkpoint with blocks
+    architecture: str = "LlamaForCausalLM"
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "Config":

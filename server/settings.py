@@ -57,6 +57,7 @@ _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0":
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
 BACKEND = Values("auto, a backend or a rule", str)  # kernels/selection.py knows the names, and checks them
 ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
+NAMES = Values("names, with commas between several", lambda text: tuple(filter(None, map(str.strip, text.split(",")))))
 
 
 def setting(default: T, values: Values, help: str) -> T:
@@ -90,6 +91,8 @@ class Settings:
     stream_interval_ms: float = setting(0, between(0, 1000, float), "Streamed tokens closer than this share a write")
     shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
     stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
+    model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
+    reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")
 
     def __post_init__(self) -> None:
         for each in fields(self):
