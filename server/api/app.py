@@ -15,12 +15,15 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from llamita.server.api.completion import Completion
+from llamita.server.api.endpoints.chat import ChatWire
+from llamita.server.api.endpoints.completions import CompletionsWire
 from llamita.server.api.errors import EXPECTED, describe, error_response
+from llamita.server.api.exchange import Exchange
 from llamita.server.api.guards import Gate
 from llamita.server.api.intake import Intake
-from llamita.server.api.prompts import SequenceMaker, count_sequences
+from llamita.server.api.prompts import JobMaker, count_sequences
 from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from llamita.server.api.wire import ChoicesWire
 from llamita.server.engine import Engine, RequestError
 from llamita.server.engine.worker import EngineDown, Worker
 from llamita.server.settings import Settings
@@ -35,7 +38,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     worker = Worker(engine, settings.max_queue, settings.stall_seconds)
     stats = Stats(worker, settings.model)
     intake = Intake(settings.model, settings.stall_seconds)
-    maker = SequenceMaker(engine, text)
+    maker = JobMaker(engine, text)
     card = {"id": settings.model, "object": "model", "created": int(time.time()), "owned_by": "llamita"}
     card |= {"root": settings.model, "max_model_len": engine.runner.max_context}
 
@@ -67,25 +70,25 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, refuse)
 
-    async def complete(http: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
+    async def complete(http: Request, kind: type[ChatRequest | CompletionRequest], wire: type[ChoicesWire]) -> Response:
         arrived = time.perf_counter()
 
         def prepare(request: ChatRequest | CompletionRequest) -> Response:
             worker.check_room(count_sequences(request))
-            sequences = maker.make(request)
-            for sequence in sequences:
+            job = maker.make(request)
+            for sequence in job.sequences:
                 sequence.costs.arrived = arrived
-            return Completion(request, sequences, tokenizer, worker, stats, settings)
+            return Exchange(job, wire(request, job, settings.model, tokenizer), request.stream, worker, stats, settings)
 
         return await intake.handle(http, kind, prepare)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
     async def completions(http: Request) -> Response:
-        return await complete(http, CompletionRequest)
+        return await complete(http, CompletionRequest, CompletionsWire)
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat_completions(http: Request) -> Response:
-        return await complete(http, ChatRequest)
+        return await complete(http, ChatRequest, ChatWire)
 
     @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")

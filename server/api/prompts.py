@@ -1,4 +1,4 @@
-"""From a request body to the engine's sequences. This tokenizes and compiles schemas, so it runs off the event loop."""
+"""From a request body to a job for the engine. This tokenizes and compiles schemas, so it runs off the event loop."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -10,6 +10,7 @@ from llamita.model.text.grammar import Grammar
 from llamita.model.text.grammar_compiler import GrammarCompiler
 from llamita.server.api.schemas import MAX_SEQUENCES, ChatRequest, CompletionRequest, Message
 from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
+from llamita.server.engine.job import Choice, Job
 
 Request = ChatRequest | CompletionRequest
 
@@ -33,14 +34,22 @@ def count_sequences(request: Request) -> int:
     return count
 
 
-class SequenceMaker:
+class JobMaker:
     def __init__(self, engine: Engine, text: TextFormat) -> None:
         self._engine = engine
         self._text = text
         self._grammars = GrammarCompiler(text, engine.runner.config.vocab)
         self._special = {text.tokenizer.piece(token).decode(): token for token in text.tokenizer.special}
 
-    def make(self, request: Request) -> list[Sequence]:
+    def make(self, request: Request) -> Job:
+        tokenizer, sequences = self._text.tokenizer, self._sequences(request)
+        echoes = [""] * len(sequences)
+        if isinstance(request, CompletionRequest) and request.echo:
+            echoes = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts_of(request)]
+        choices = [Choice(index, each, tokenizer, echoes[index // request.n]) for index, each in enumerate(sequences)]
+        return Job(choices, request.n, self._engine.runner)
+
+    def _sequences(self, request: Request) -> list[Sequence]:
         """In the order of the reply's choices: n for each prompt."""
         params, grammar = self._params(request), self._grammar(request)
         seed = params.seed

@@ -1,0 +1,36 @@
+"""What a request yields, in no protocol's terms: deltas for each of its choices, and then one summary."""
+
+from typing import Any, NamedTuple
+
+from llamita.model.sampling import Logprobs
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    offset: int  # where in the choice's text it starts
+    logprobs: Logprobs | None  # None for a prompt's first token
+
+
+class Delta(NamedTuple):
+    """A stretch of one choice: a token, its finish, or all of it at once."""
+
+    choice: int
+    first: bool
+    tokens: int  # how many were generated in it
+    text: str
+    scores: list[ScoredToken] | None  # None unless logprobs were asked for
+    finish_reason: str | None
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Summary(NamedTuple):
+    usage: Usage
+    figures: dict[str, Any]  # timings, memory and backends
+
+
+Event = Delta | Summary

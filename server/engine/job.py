@@ -1,0 +1,97 @@
+"""One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
+
+from llamita.model.runner import Runner
+from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.events import Delta, Event, ScoredToken, Summary, Usage
+from llamita.server.engine.report import report
+from llamita.server.engine.sequence import Sequence
+
+FINISHED = ("stop", "length")  # as opposed to cancelled or failed
+
+
+class Choice:
+    """A sequence, and how far it has been read. `echo` goes before its text."""
+
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, echo: str = "") -> None:
+        self.index = index
+        self.sequence = sequence
+        self.opened = False
+        self.closed = False
+        self._tokenizer = tokenizer
+        self._echo = echo
+        self._read = 0  # outputs
+
+    def next(self) -> Delta | None:
+        """The next token, then the finish, or None if neither has come."""
+        reason = self.sequence.finish_reason  # read first: outputs are complete once it is set
+        if self._read < len(self.sequence.outputs):
+            return self._take(1, None)
+        return self._take(0, reason) if reason in FINISHED and not self.closed else None
+
+    def whole(self) -> Delta:
+        return self._take(len(self.sequence.outputs), self.sequence.finish_reason)
+
+    def _take(self, count: int, finish_reason: str | None) -> Delta:
+        first, params = not self.opened, self.sequence.params
+        outputs = self.sequence.outputs[self._read : self._read + count]
+        self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
+        text = (self._echo if first else "") + "".join(output.text for output in outputs)
+        scores = None
+        if params.logprobs is not None:
+            scores = self._scored_prompt() if first and params.score_prompt else []
+            scores += [ScoredToken(each.token, len(self._echo) + each.offset, each.logprobs) for each in outputs]
+        return Delta(self.index, first, count, text, scores, finish_reason)
+
+    def _scored_prompt(self) -> list[ScoredToken]:
+        decoder, offsets, spelled = Detokenizer(), [], ""
+        for token in self.sequence.prompt:
+            offsets.append(decoder.offset)
+            spelled += decoder.add(self._tokenizer.piece(token))
+        added = max(spelled.find(self._echo), 0)  # a BOS or a leading space that is not in the echoed text
+        offsets = [min(max(offset - added, 0), len(self._echo)) for offset in offsets]
+        entries = zip(self.sequence.prompt, offsets, (None, *self.sequence.prompt_logprobs), strict=True)
+        return [ScoredToken(*entry) for entry in entries]
+
+
+class Job:
+    """The choices come `n` for each prompt."""
+
+    def __init__(self, choices: list[Choice], n: int, runner: Runner) -> None:
+        self.choices = choices
+        self.sequences = [choice.sequence for choice in choices]
+        self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
+        self._runner = runner
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish_reason in FINISHED for sequence in self.sequences)
+
+    @property
+    def scored(self) -> bool:
+        return self.sequences[0].params.logprobs is not None
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        return self.sequences[0].params.score_prompt and not all(choice.opened for choice in self.choices)
+
+    def events(self, limit: int) -> list[Event]:
+        """Up to `limit` deltas that have not been read. The summary comes with the last."""
+        events: list[Event] = []
+        for choice in self.choices:
+            while len(events) < limit and (delta := choice.next()):
+                events.append(delta)
+        return [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
+
+    def usage(self, completion_tokens: int) -> Usage:
+        prompt_tokens = sum(len(sequence.prompt) for sequence in self._prompts)
+        return Usage(prompt_tokens, sum(each.costs.cached_tokens for each in self._prompts), completion_tokens)
+
+    def summary(self) -> Summary:
+        """As of now, so a request that is cancelled has one too."""
+        generated = sum(len(sequence.outputs) for sequence in self.sequences)
+        return Summary(self.usage(generated), report(self.sequences, self._runner))
+
+    def cancel(self) -> None:
+        for sequence in self.sequences:
+            sequence.cancelled = True
