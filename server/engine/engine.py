@@ -1,21 +1,21 @@
 """Continuous batching: each step runs what the scheduler chose and hands the tokens back to their sequences."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.paged import BLOCK
-from llamita.model.runner import Runner, StepResult
+from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.checks import check_in_vocabulary, output_limit, prompt_tokens
 from llamita.server.engine.loading import load_model
 from llamita.server.engine.params import RequestError, SamplingParams
-from llamita.server.engine.scheduler import Scheduler, Work
+from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.work import Work
 from llamita.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -60,38 +60,20 @@ class Engine:
         return sequences
 
     def create(self, prompt: str | list[int], params: SamplingParams, grammar: "Grammar | None" = None) -> Sequence:
-        """Checks a request against the model and the pool, so that whatever is added can finish."""
-        text, runner = self.text, self.runner
-        if isinstance(prompt, str):
-            if not text:
-                raise RequestError("this engine has no tokenizer, so a prompt must be token ids", "prompt")
-            prompt = text.tokenizer.encode(prompt)
-        if not prompt:
-            raise RequestError("the prompt has no tokens", "prompt")
-        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        pool_tokens = runner.kv.blocks * BLOCK
-        room = min(runner.max_context, pool_tokens)
-        if len(prompt) + wanted > room:
-            cause = ", which is all that the KV pool holds (LLAMITA_KV_CACHE_MB)" if room < runner.max_context else ""
-            message = (
-                f"This model's maximum context length is {room} tokens{cause}. The request needs "
-                f"{len(prompt) + wanted}: {len(prompt)} in the prompt and {wanted} in the completion."
-            )
-            raise RequestError(message, "prompt", "context_length_exceeded")
+        """Raises RequestError for a request that could never finish."""
+        text = self.text
+        prompt = prompt_tokens(prompt, text)
+        max_tokens = output_limit(len(prompt), params, self.runner)
         self.check_tokens(prompt, "prompt")
         self.check_tokens(params.logit_bias, "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         ends = set(params.stop_token_ids)
         if text and (grammar or not params.ignore_eos):  # a finished schema allows nothing else
-            ends |= {token for token in text.end_tokens if 0 <= token < runner.config.vocab}
-        max_tokens = room - len(prompt) if params.max_tokens is None else params.max_tokens
+            ends |= {token for token in text.end_tokens if 0 <= token < self.runner.config.vocab}
         return Sequence(prompt, params, max_tokens, ends, text.tokenizer if text else None, grammar and grammar.copy())
 
     def check_tokens(self, tokens: Iterable[int], name: str) -> None:
-        vocab = self.runner.config.vocab
-        for token in tokens:
-            if not (isinstance(token, int) and 0 <= token < vocab):
-                raise RequestError(f"{name} has the token {token!r}; ids go from 0 to {vocab - 1}", name)
+        check_in_vocabulary(tokens, name, self.runner.config.vocab)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
@@ -105,68 +87,37 @@ class Engine:
         batch: list[Work] = []
         draws: list[Draw] = []
         for work in self.scheduler.schedule():
-            sequence, chunk, _ = work
-            changed.append(sequence)
-            if sequence.costs.started is None:
-                sequence.costs.started, sequence.costs.cached_tokens = time.perf_counter(), chunk.start
-            end = chunk.start + len(chunk.tokens)
+            changed.append(work.sequence)
             try:
-                draws += [sequence.draw(position) for position in range(end - chunk.logits, end)]
+                draws += work.draws()
                 batch.append(work)
             except LlamitaError as error:  # its schema outgrew the matcher's limits
-                self._finish(sequence, "error", RequestError(str(error), "response_format"))
-        if not batch:
-            return changed
+                self._finish(work.sequence, "error", RequestError(str(error), "response_format"))
+        if batch:
+            self._run_batch(batch, draws)
+        return changed
 
+    def _run_batch(self, batch: list[Work], draws: list[Draw]) -> None:
         try:
             result = self.runner.step([work.chunk for work in batch], draws)
         except Exception as error:
             log.exception("A step failed, and with it %d sequences", len(batch))
             for work in batch:
                 self._finish(work.sequence, "error", error)
-            return changed
+            return
         self.steps.update((kind, name) for kind, names in result.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
         first_row = 0
         for work in batch:
-            self._account(work.sequence, result)
-            self._take(work, result, first_row)
+            try:
+                computed, reason = work.take(result, first_row)
+            except FloatingPointError as error:
+                self._finish(work.sequence, "error", error)
+            else:
+                self.scheduler.advance(work.sequence, computed)
+                if reason:
+                    self._finish(work.sequence, reason)
             first_row += work.chunk.logits
-        return changed
-
-    def _account(self, sequence: Sequence, result: StepResult) -> None:
-        costs = sequence.costs
-        costs.peak_blocks = max(costs.peak_blocks, len(sequence.blocks))
-        costs.activation_bytes = max(costs.activation_bytes, result.activation_bytes)
-        used = ("decode" if sequence.decoding else "prefill", result.backends)
-        if used not in costs.backends:
-            costs.backends.append(used)
-
-    def _take(self, work: Work, result: StepResult, first_row: int) -> None:
-        """Gives a sequence its rows of the result. A draft stands only if it is the token that was drawn before it."""
-        sequence, chunk, drafts = work
-        end, now = chunk.start + len(chunk.tokens), time.perf_counter()
-        computed, reason = end - len(drafts), None
-        for row, position in enumerate(range(end - chunk.logits, end), first_row):
-            token = result.tokens[row]
-            if token < 0:
-                return self._finish(sequence, "error", FloatingPointError("the model's logits are NaN or infinite"))
-            if position + 1 < len(sequence.prompt):
-                sequence.prompt_logprobs.append(result.logprobs[row])
-                continue
-            sequence.costs.prefilled = sequence.costs.prefilled or now
-            reason = sequence.append(token, result.logprobs.get(row), now) if sequence.max_tokens else "length"
-            computed = position + 1
-            if reason or computed == end or token != chunk.tokens[computed - chunk.start]:
-                break
-        if drafts:
-            accepted = computed - chunk.start - 1
-            sequence.drafter.learn(accepted)
-            sequence.costs.drafted += len(drafts)
-            sequence.costs.accepted += accepted
-        self.scheduler.advance(sequence, computed)
-        if reason:
-            self._finish(sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
         self.scheduler.remove(sequence, trust_kv=error is None)

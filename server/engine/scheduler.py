@@ -1,22 +1,16 @@
 """Chooses each step's tokens: running streams first, then prompts in order of arrival, in chunks."""
 
 from collections import deque
-from typing import NamedTuple
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.work import Work
 
 PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that also decodes, so that streams keep their pace
 SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
-
-
-class Work(NamedTuple):
-    sequence: Sequence
-    chunk: Chunk
-    drafts: list[int]  # the chunk's last tokens, if they are guesses
 
 
 class Scheduler:
@@ -86,6 +80,7 @@ class Scheduler:
         if blocks is None:
             return None
         sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK
+        sequence.costs.start(cached_tokens=sequence.computed)
         self.running.append(self.waiting.popleft())
         return sequence
 

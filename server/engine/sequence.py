@@ -1,14 +1,13 @@
 """One prompt and its continuation: what has been generated, what it holds in the KV pool, and what it cost."""
 
-import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Draw, Logprobs
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
+from llamita.server.engine.costs import Costs
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.drafts import Drafter
 from llamita.server.engine.params import SamplingParams
@@ -24,22 +23,6 @@ class Output(NamedTuple):
     offset: int  # where in the whole text the token starts
     logprobs: Logprobs | None
     time: float
-
-
-@dataclass
-class Costs:
-    """Times are from time.perf_counter."""
-
-    arrived: float = field(default_factory=time.perf_counter)
-    started: float | None = None
-    prefilled: float | None = None
-    cached_tokens: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    preemptions: int = 0
-    peak_blocks: int = 0
-    activation_bytes: int = 0
-    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)  # a phase and what ran in it
 
 
 class Sequence:

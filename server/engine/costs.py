@@ -1,0 +1,33 @@
+"""What a sequence has cost so far. `report` turns it into the figures of a reply."""
+
+import time
+from dataclasses import dataclass, field
+
+from llamita.model.runner import StepResult
+
+
+@dataclass
+class Costs:
+    """Times are from time.perf_counter."""
+
+    arrived: float = field(default_factory=time.perf_counter)
+    started: float | None = None
+    prefilled: float | None = None
+    cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    preemptions: int = 0
+    peak_blocks: int = 0
+    activation_bytes: int = 0
+    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)  # a phase and what ran in it
+
+    def start(self, cached_tokens: int) -> None:
+        """Only the first start counts, not one after a preemption."""
+        if self.started is None:
+            self.started, self.cached_tokens = time.perf_counter(), cached_tokens
+
+    def add_step(self, phase: str, blocks: int, result: StepResult) -> None:
+        self.peak_blocks = max(self.peak_blocks, blocks)
+        self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
+        if (phase, result.backends) not in self.backends:
+            self.backends.append((phase, result.backends))
