@@ -6,6 +6,7 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.score_cache import ScoreCache, score_key
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.work import Work
 
@@ -16,6 +17,7 @@ SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft c
 class Scheduler:
     def __init__(self, pool: BlockPool, capacity: Capacity, prefix_cache: bool = True, speculate: bool = True) -> None:
         self.pool = pool
+        self.scores = ScoreCache(pool.total)
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self.speculate = speculate
@@ -49,6 +51,7 @@ class Scheduler:
         if self.prefix_cache:
             for index in range(sequence.computed // BLOCK, computed // BLOCK):
                 self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+                self.scores.publish(sequence, index)
         sequence.computed = computed
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
@@ -73,8 +76,9 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.capacity.sequences:
             return None
         sequence = self.waiting[0]
+        self.scores.recall(sequence)  # first: only the KV of positions that have their scores can be reused
         shared = self.pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
-        if self.prefix_cache and self._is_being_computed(sequence, len(shared)):
+        if self.prefix_cache and (self._is_being_computed(sequence, len(shared)) or self._is_being_scored(sequence)):
             return None  # for one step, after which it shares that block too
         blocks = self.pool.claim(shared, -(-len(sequence.tokens) // BLOCK) - len(shared), spare=len(self.running))
         if blocks is None:
@@ -89,6 +93,15 @@ class Scheduler:
         end = (index + 1) * BLOCK
         return end <= sequence.first_logit and any(
             other.computed < end <= len(other.tokens) and other.block_hash(index) == sequence.block_hash(index)
+            for other in self.running
+        )
+
+    def _is_being_scored(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to score the block that this one would score next."""
+        index = len(sequence.prompt_logprobs) // BLOCK
+        key = score_key(sequence, index)
+        return key is not None and any(
+            len(other.prompt_logprobs) < (index + 1) * BLOCK and score_key(other, index) == key
             for other in self.running
         )
 
