@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ONE_THREAD_VALUES = 32000  # past torch's grain size it wakes its own threads, which then spin on the kernels' cores
-
 
 @dataclass(frozen=True)
 class Edits:
@@ -32,9 +30,11 @@ class Edits:
             amounts = torch.tensor(list(self.added.values()), dtype=torch.float32)
             logits[upload(torch.tensor(list(self.added)))] += upload(amounts)
         if self.allowed is not None:
-            forbidden = upload(torch.from_numpy(np.frombuffer(self.allowed, np.uint8) == 0))
-            for part, mask in zip(logits.split(ONE_THREAD_VALUES), forbidden.split(ONE_THREAD_VALUES), strict=True):
-                part.masked_fill_(mask, -torch.inf)
+            forbidden = np.frombuffer(self.allowed, np.uint8) == 0
+            if logits.is_cpu:  # torch is slower, and wakes its own threads, which then spin on the kernels' cores
+                np.copyto(logits.numpy(), -np.inf, where=forbidden)
+            else:
+                logits.masked_fill_(upload(torch.from_numpy(forbidden)), -torch.inf)
 
 
 class Draw(NamedTuple):

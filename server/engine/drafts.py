@@ -15,8 +15,7 @@ class Drafter:
 
     def propose(self, tokens: Sequence[int], limit: int, others: int = 0) -> list[int]:
         """With `others` streams in the step a spare row costs more, so a match must be longer to earn it."""
-        self._history += "".join(map(chr, tokens[len(self._history) :]))
-        history = self._history
+        history = self._history = self._history[: len(tokens)] + "".join(map(chr, tokens[len(self._history) :]))
         length, end = 0, len(history) - 1  # of the longest match, and of the latest among those
         while length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0:
             length, end = length + 1, start + length + 1

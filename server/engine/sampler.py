@@ -2,7 +2,9 @@
 
 import random
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from copy import copy
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from llamita.model.sampling import Draw, Edits, uniform
@@ -15,6 +17,8 @@ DISCOURAGED = -1e9  # not infinite, so that a finished schema can still end befo
 
 
 class Sampler:
+    """For one position. It never changes, so looking past a draft leaves nothing to undo."""
+
     def __init__(
         self, params: SamplingParams, prompt: Sequence[int], end_tokens: Collection[int], grammar: "Grammar | None"
     ) -> None:
@@ -22,29 +26,40 @@ class Sampler:
         self._end_tokens = end_tokens
         self._grammar = grammar
         self._seed = random.getrandbits(64) if params.seed is None else params.seed
-        self._seen = set(prompt) if params.repetition_penalty != 1 else set()
+        self._index = 0  # of the output token
+        self._seen = frozenset(prompt if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()
-        self._penalizes = bool(params.presence_penalty or params.frequency_penalty)
-        # Draws for drafted tokens are made before the tokens ahead of them are known.
-        self.can_draw_ahead = not (grammar or self._seen or self._penalizes)
 
-    def draw(self, index: int) -> Draw:
-        """The draw for output token `index`."""
+    def draw(self) -> Draw:
         params = self._params
         added = dict(params.logit_bias)
         for token, count in self._counts.items():
             added[token] = added.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
-        if index < params.min_tokens:
+        if self._index < params.min_tokens:
             added |= dict.fromkeys(self._end_tokens, DISCOURAGED)
         allowed = self._grammar.allowed() if self._grammar else None
         edits = Edits(self._seen, params.repetition_penalty, added, allowed) if added or self._seen or allowed else None
-        settings = params.temperature, max(params.top_k, 0), params.top_p, params.min_p, uniform(self._seed, index)
+        chance = uniform(self._seed, self._index)
+        settings = params.temperature, max(params.top_k, 0), params.top_p, params.min_p, chance
         return Draw(settings, edits, params.logprobs)
 
-    def accept(self, token: int) -> None:
-        if self._seen:
-            self._seen.add(token)
-        if self._penalizes:
-            self._counts[token] += 1
+    def after(self, token: int) -> "Sampler":
+        following = copy(self)
+        following._index += 1
+        if self._seen and token not in self._seen:
+            following._seen = self._seen | {token}
+        if self._params.presence_penalty or self._params.frequency_penalty:
+            following._counts = self._counts.copy()
+            following._counts[token] += 1
         if self._grammar:
-            self._grammar.advance(token)
+            following._grammar = self._grammar.after(token)
+        return following
+
+    def forced(self, limit: int) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self.viable(islice(self._grammar.forced(), limit)) if self._grammar else []
+
+    def viable(self, drafts: Iterable[int]) -> list[int]:
+        """The drafts up to the first that the grammar forbids, or that nothing would follow."""
+        drafts = takewhile(lambda token: token not in self._end_tokens, drafts)
+        return list(self._grammar.viable(drafts) if self._grammar else drafts)

@@ -43,8 +43,11 @@ class Scheduler:
             prefills.append(Work(prompt, chunk, []))
             rows, logit_rows = rows - len(chunk.tokens), logit_rows - chunk.logits
 
-        spare = min(SPECULATION_ROWS - len(streams), rows, logit_rows) if self.speculate and not prefills else 0
-        return [self._decode(sequence, spare // len(streams), len(streams) - 1) for sequence in streams] + prefills
+        if not streams:
+            return prefills
+        spare = max(min(rows, logit_rows), 0) // len(streams) if self.speculate else 0
+        cheap = 0 if prefills else SPECULATION_ROWS // len(streams) - 1
+        return [self._decode(sequence, spare, cheap, len(streams) - 1) for sequence in streams] + prefills
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
@@ -62,14 +65,18 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def _decode(self, sequence: Sequence, spare_rows: int, others: int) -> Work:
+    def _decode(self, sequence: Sequence, spare_rows: int, cheap_rows: int, others: int) -> Work:
+        """A forced token is worth any spare row, since it always stands. A guess is worth only a cheap one."""
         limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
-        may_draft = limit > 0 and sequence.sampler.can_draw_ahead
-        drafts = sequence.drafter.propose(sequence.tokens, limit, others) if may_draft else []
+        drafts = forced = sequence.sampler.forced(limit)
+        if (guesses := min(limit, cheap_rows) - len(forced)) > 0:
+            drafts = sequence.sampler.viable(
+                forced + sequence.drafter.propose(sequence.tokens + forced, guesses, others)
+            )
         if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
-            drafts = []
+            drafts = forced = []
         tokens = [sequence.tokens[-1], *drafts]
-        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts)
+        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts, len(forced))
 
     def _admit(self) -> Sequence | None:
         """Starts the next waiting sequence if its whole prompt fits, with a block to spare for each running one."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.sampling import Draw, Logprobs
+from llamita.model.sampling import Logprobs
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
 from llamita.server.engine.costs import Costs
@@ -79,16 +79,10 @@ class Sequence:
             self._hashes.append(chain_hash(self._hashes[-1], self.tokens[known * BLOCK : (known + 1) * BLOCK]))
         return self._hashes[index + 1]
 
-    def draw(self, position: int) -> Draw:
-        """What to do with the logits at a position."""
-        if position + 1 < len(self.prompt):
-            return Draw(top_logprobs=self.params.logprobs or 0, known=self.prompt[position + 1])
-        return self.sampler.draw(position + 1 - len(self.prompt))
-
     def append(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
         """Adds a generated token. Returns the finish reason, if it is the last."""
         self.tokens.append(token)
-        self.sampler.accept(token)
+        self.sampler = self.sampler.after(token)
         count = len(self.outputs) + 1
         ended, full = token in self._end_tokens, count == self.max_tokens
         tokenizer, offset = self._tokenizer, self._detokenizer.offset

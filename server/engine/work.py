@@ -1,18 +1,21 @@
 """One sequence's share of a step: the draws that it asks for, and what it keeps of the result."""
 
 import time
+from itertools import accumulate
 from typing import NamedTuple
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.model.runner import StepResult
 from llamita.model.sampling import Draw
+from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence
 
 
 class Work(NamedTuple):
     sequence: Sequence
     chunk: Chunk
-    drafts: list[int]  # the chunk's last tokens, if they are guesses
+    drafts: list[int]  # the chunk's last tokens, if they have not been drawn yet
+    forced: int = 0  # how many of the first drafts the grammar forces; the rest are guesses
 
     @property
     def logit_positions(self) -> range:
@@ -20,7 +23,13 @@ class Work(NamedTuple):
         return range(end - self.chunk.logits, end)
 
     def draws(self) -> list[Draw]:
-        return [self.sequence.draw(position) for position in self.logit_positions]
+        """One for each row of logits: a prompt token to score, or the draw that the drafts before it would lead to."""
+        prompt, positions = self.sequence.prompt, self.logit_positions
+        top = self.sequence.params.logprobs or 0
+        draws = [Draw(top_logprobs=top, known=token) for token in prompt[positions.start + 1 : positions.stop + 1]]
+        if len(draws) < len(positions):
+            draws += map(Sampler.draw, accumulate(self.drafts, Sampler.after, initial=self.sequence.sampler))
+        return draws
 
     def take(self, result: StepResult, first_row: int) -> tuple[int, str | None]:
         """Gives the sequence its rows. Returns how many tokens have their final KV, and the finish reason, if any."""
@@ -43,7 +52,8 @@ class Work(NamedTuple):
                 break
         if drafts:
             accepted = computed - chunk.start - 1
-            sequence.drafter.learn(accepted)
             sequence.costs.drafted += len(drafts)
             sequence.costs.accepted += accepted
+            if len(drafts) > self.forced:
+                sequence.drafter.learn(accepted - self.forced)
         return computed, reason

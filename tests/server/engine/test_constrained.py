@@ -1,0 +1,107 @@
+"""Drafts under a grammar or a penalty save steps, and change no token or logprob."""
+
+from dataclasses import replace
+
+import llguidance
+import pytest
+from small_model import SMALL, small_runner
+
+from llamita.model.text.grammar import Grammar
+from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.server.engine import Engine, RequestError, SamplingParams
+
+PROMPT = "Ada Lovelace of Upper Norwood Park is 36. As JSON, Ada Lovelace of Upper Norwood Park:\n"
+FIELDS = {"full_name": {"type": "string", "maxLength": 20}, "age_in_years": {"type": "integer", "maximum": 99}}
+PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=2)
+SEEDED = replace(GREEDY, temperature=0.9, top_p=0.95, seed=3, repetition_penalty=1.1, frequency_penalty=0.2)
+LARK = {
+    "text before a call": r'start: /[A-Za-z ]{0,24}/ "<call>{\"name\": \"look_up\", \"age\": " /[0-9]{1,2}/ "}"',
+    "no rollback": 'start: head ", and so the answer is " /[0-9]/\nhead[max_tokens=3]: /[A-Z][a-z]{0,20}/',
+}
+
+
+@pytest.fixture(scope="module")
+def compiler(real_engine):
+    return GrammarCompiler(real_engine.text, real_engine.runner.config.vocab)
+
+
+@pytest.fixture(scope="module")
+def lark(model_folder, real_engine):
+    source = (model_folder / "tokenizer.json").read_text()
+    tokenizer = llguidance.LLTokenizer(source, eos_token=real_engine.text.end_tokens[0])
+    return lambda grammar: Grammar(llguidance.LLMatcher(tokenizer, grammar, log_level=0))
+
+
+def answer(sequence):
+    return [(output.token, output.text, output.logprobs) for output in sequence.outputs], sequence.finish_reason
+
+
+def with_and_without_drafts(real_engine, params, grammar):
+    """The sequence that had drafts, and its steps."""
+    plain, drafting = (Engine(real_engine.runner, real_engine.text, speculate=flag) for flag in (False, True))
+    expected, sequence = (engine.run([engine.create(PROMPT, params, grammar)])[0] for engine in (plain, drafting))
+    assert answer(sequence) == answer(expected)
+    assert expected.costs.drafted == 0
+    return sequence, drafting.steps["linear", "native"]
+
+
+@pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("kind", ["schema", *LARK])
+def test_forced_text_takes_fewer_steps_for_the_same_answer(real_engine, compiler, lark, kind, params):
+    grammar = lark(LARK[kind]) if kind in LARK else compiler.compile(PERSON)
+    sequence, steps = with_and_without_drafts(real_engine, params, grammar)
+    assert steps == len(sequence.outputs) - sequence.costs.accepted <= len(sequence.outputs) - 4
+
+
+def test_text_that_is_all_forced_takes_one_step_after_the_prompt(real_engine, compiler):
+    text = "The quick brown fox jumps over the lazy dog, and then it goes home to bed"
+    sequence, steps = with_and_without_drafts(real_engine, GREEDY, compiler.compile({"const": text}))
+    assert (sequence.text, sequence.finish_reason, steps) == (f'"{text}"', "stop", 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "text"), [({"max_tokens": 4}, "one two three four"), ({"stop": "ee"}, "one two thr")]
+)
+def test_a_reply_can_end_inside_forced_text(real_engine, lark, ending, text):
+    grammar = lark('start: "one two three four five six"')
+    assert with_and_without_drafts(real_engine, replace(GREEDY, **ending), grammar)[0].text == text
+
+
+def test_guesses_run_under_a_grammar_that_forces_nothing(real_engine, lark):
+    grammar = lark("start: /[A-Za-z ]+/")
+    only_the_name = dict.fromkeys(real_engine.text.tokenizer.encode("Ada Lovelace of Upper Norwood Park"), 8)
+    costs = with_and_without_drafts(real_engine, replace(GREEDY, logit_bias=only_the_name), grammar)[0].costs
+    assert 0 < costs.accepted < costs.drafted
+
+
+def test_a_dead_end_after_forced_text_fails_at_the_same_token(real_engine, compiler):
+    grammar = compiler.compile({"const": "one two three four\U00040000"})  # no token has that character's first byte
+    texts = []
+    for speculate in (False, True):
+        engine = Engine(real_engine.runner, real_engine.text, speculate=speculate)
+        with pytest.raises(RequestError, match="no token can follow"):
+            engine.run([sequence := engine.create(PROMPT, GREEDY, grammar)])
+        texts.append(sequence.text)
+    assert texts[0] == texts[1]
+    assert texts[0].startswith('"one two three')
+
+
+def test_forced_text_keeps_its_answer_in_a_crowd(real_engine, compiler):
+    engine, grammar = Engine(real_engine.runner, real_engine.text), compiler.compile(PERSON)
+    requests = [(PROMPT, replace(SEEDED, seed=seed, max_tokens=12), grammar) for seed in range(9)]
+    crowd = engine.run(engine.create(*request) for request in requests)
+    assert all(sequence.costs.accepted >= 3 for sequence in crowd)
+    engine.scheduler.speculate = False
+    assert list(map(answer, crowd)) == list(map(answer, engine.run(engine.create(*each) for each in requests)))
+
+
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_guesses_run_under_a_penalty(penalty):
+    few = dict.fromkeys(range(4), 30)
+    params = SamplingParams(200, temperature=0.3, seed=1, logprobs=1, logit_bias=few, **{penalty: 1.01})
+    plain, drafting = (
+        Engine(small_runner(), speculate=flag).generate([SMALL.vocab - 1], params) for flag in (False, True)
+    )
+    assert answer(drafting) == answer(plain)
+    assert 0 < drafting.costs.accepted < drafting.costs.drafted
