@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import llguidance
-import numpy as np
 
 from llamita.kernels.errors import LlamitaError
+
+ALLOWED = 200  # llguidance's mark in a mask
 
 
 class Grammar:
@@ -48,8 +49,8 @@ class Grammar:
         """The next tokens, for as long as only one is allowed. Once the text is complete, that is the end token."""
         grammar = self
         with suppress(LlamitaError):  # raised again when the sequence gets there
-            while np.count_nonzero(allowed := np.frombuffer(grammar.allowed(), np.uint8)) == 1:
-                yield (token := int(allowed.argmax()))
+            while (token := grammar.allowed().find(ALLOWED)) == grammar.allowed().rfind(ALLOWED) >= 0:
+                yield token
                 grammar = grammar.after(token)
 
     def viable(self, tokens: Iterable[int]) -> Iterator[int]:

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from copy import copy
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
@@ -44,7 +43,8 @@ class Sampler:
         return Draw(settings, edits, params.logprobs)
 
     def after(self, token: int) -> "Sampler":
-        following = copy(self)
+        following = object.__new__(Sampler)  # copy.copy would be a tenth of a step's time in Python
+        vars(following).update(vars(self))
         following._index += 1
         if self._seen and token not in self._seen:
             following._seen = self._seen | {token}

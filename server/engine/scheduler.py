@@ -69,10 +69,9 @@ class Scheduler:
         """A forced token is worth any spare row, since it always stands. A guess is worth only a cheap one."""
         limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
         drafts = forced = sequence.sampler.forced(limit)
-        if (guesses := min(limit, cheap_rows) - len(forced)) > 0:
-            drafts = sequence.sampler.viable(
-                forced + sequence.drafter.propose(sequence.tokens + forced, guesses, others)
-            )
+        if (room := min(limit, cheap_rows) - len(forced)) > 0:
+            guesses = sequence.drafter.propose(sequence.tokens + forced, room, others)
+            drafts = sequence.sampler.viable(forced + guesses)
         if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
             drafts = forced = []
         tokens = [sequence.tokens[-1], *drafts]
