@@ -18,7 +18,7 @@ from llamita.server.engine.worker import Worker
 log = logging.getLogger(__name__)
 
 HISTORY = 256
-SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 TOKEN_COUNTS = {
     "prompt": "prompt_n",
     "cached": "cache_n",
@@ -41,12 +41,13 @@ class Stats:
         self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()  # oldest first; it holds no text
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
-        self._queue, self._first_token, self._between_tokens = (
+        self._queue, self._first_token, self._between_tokens, self._latency = (
             prometheus.Histogram(f"llamita_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
             for name, meaning in (
                 ("queue", "From a request's arrival to its first step"),
                 ("time_to_first_token", "From a request's arrival to its first token"),
                 ("inter_token", "Between one sequence's tokens"),
+                ("request_latency", "From a completed request's arrival to its end"),
             )
         )
 
@@ -60,6 +61,8 @@ class Stats:
         if timings["ttft_ms"] is not None:
             self._queue.observe(timings["queue_ms"] / 1000)
             self._first_token.observe(timings["ttft_ms"] / 1000)
+        if outcome == "completed":
+            self._latency.observe(timings["total_ms"] / 1000)
         known = (f"{name}={round(value, 1)}" for name, value in timings.items() if value is not None)
         log.info("%s %s %s", id, outcome, " ".join(known))
 

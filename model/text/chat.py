@@ -15,37 +15,67 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llamita.kernels.errors import LlamitaError
 from llamita.model.files import read_json
 
+END_OF_MESSAGE = "\ue000end "  # shows where a message ends, and whether the template trims spaces there
+
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    """`tool_source`, if there is one, serves in place of `source` when there are tools."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.filters["tojson"] = _to_json
         helpers: dict[str, Callable[[str], str]] = {
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
-        self._template = environment.from_string(source, {**named_tokens, **helpers})
+        shared = {**named_tokens, **helpers}
+        self._template = environment.from_string(source, shared)
+        self._tool_template = environment.from_string(tool_source, shared) if tool_source else self._template
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The text has all its special tokens, so encode it without adding any."""
+        template = self._template if tools is None else self._tool_template
+        defaults = {"add_generation_prompt": True, "documents": None}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return template.render({**defaults, **(variables or {}), "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program, and can fail in any way
             raise LlamitaError(f"the model's chat template refused these messages: {error}") from error
 
+    def render_unfinished(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Up to the end of the last message's content, for the model to go on from there."""
+        *earlier, last = messages
+        marked = [*earlier, {**last, "content": last["content"] + END_OF_MESSAGE}]
+        text = self.render(marked, tools, {**(variables or {}), "add_generation_prompt": False})
+        before, found, after = text.rpartition(END_OF_MESSAGE.rstrip())
+        if not found:
+            raise LlamitaError("the model's chat template leaves out the last message, so it cannot be continued")
+        return before if after.startswith(" ") else before.rstrip()
+
 
 def load_chat_template(folder: Path, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
-    file = folder / "chat_template.jinja"
-    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    stated = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
     try:
-        if file.exists():
-            source = file.read_text(encoding="utf-8-sig")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        return ChatTemplate(source, named_tokens) if source else None
+        if isinstance(stated, list):
+            stated = {entry["name"]: entry["template"] for entry in stated}
+        found = {name: folder / file for name, file in files.items() if (folder / file).exists()}
+        sources: dict[str, Any] = {name: file.read_text(encoding="utf-8-sig") for name, file in found.items()}
+        sources = sources or (stated if isinstance(stated, dict) else {"default": stated})
+        source = sources.get("default")
+        return ChatTemplate(source, named_tokens, sources.get("tool_use")) if source else None
     except (jinja2.TemplateError, OSError, ValueError, KeyError, TypeError) as error:
         raise LlamitaError(f"cannot read the chat template in {folder}: {error}") from error
 
@@ -62,3 +92,14 @@ class _GenerationTag(Extension):
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """With transformers' order of arguments. Jinja's own filter would escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -1,4 +1,4 @@
-"""A script that compiles the grammar on stdin, to see whether that ends.
+"""A script that compiles the grammar on stdin, to see whether that ends, and prints its error if it has one.
 
 llguidance recurses along `$ref` chains until the stack overflows, and some large schemas take it minutes. Neither can
 be caught or stopped inside a process, so each new schema is tried in this one first.
@@ -15,7 +15,9 @@ STACK_BYTES = 2 << 20  # a quarter of what the server's threads have
 
 
 def compile_grammar() -> None:
-    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), sys.stdin.read(), log_level=0).compute_logit_bias()
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), sys.stdin.read(), log_level=0)
+    sys.stdout.buffer.write(matcher.get_error().encode())
+    matcher.compute_logit_bias()
 
 
 if __name__ == "__main__":

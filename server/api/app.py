@@ -1,11 +1,11 @@
 """The routes."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
@@ -14,22 +14,27 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from llamita.server.api.endpoints.chat import ChatWire
 from llamita.server.api.endpoints.completions import CompletionsWire
+from llamita.server.api.endpoints.responses import ResponsesWire
+from llamita.server.api.endpoints.responses_request import ResponsesRequest
 from llamita.server.api.errors import EXPECTED, describe, error_response
 from llamita.server.api.exchange import Exchange
 from llamita.server.api.guards import Gate
-from llamita.server.api.intake import Intake
+from llamita.server.api.intake import ANY_NAME, Intake
 from llamita.server.api.prompts import JobMaker, count_sequences
-from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from llamita.server.api.wire import ChoicesWire
+from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, Sampling, TokenizeRequest
+from llamita.server.api.wire import Wire
 from llamita.server.engine import Engine, RequestError
 from llamita.server.engine.worker import EngineDown, Worker
 from llamita.server.settings import Settings
 from llamita.server.stats import Stats
 
-BODIES = (CompletionRequest, ChatRequest, TokenizeRequest, DetokenizeRequest)
+BODIES = (CompletionRequest, ChatRequest, ResponsesRequest, TokenizeRequest, DetokenizeRequest)
+
+Parsed = TypeVar("Parsed", bound=Sampling)
 
 
 def create_app(engine: Engine, settings: Settings) -> FastAPI:
@@ -37,9 +42,10 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     text, tokenizer = engine.text, engine.text.tokenizer
     worker = Worker(engine, settings.max_queue, settings.stall_seconds)
     stats = Stats(worker, settings.model)
-    intake = Intake(settings.model, settings.stall_seconds)
-    maker = JobMaker(engine, text)
-    card = {"id": settings.model, "object": "model", "created": int(time.time()), "owned_by": "llamita"}
+    names = list(dict.fromkeys((settings.model, *settings.model_names)))
+    intake = Intake(names, settings.stall_seconds)
+    maker = JobMaker(engine, text, settings.reasoning)
+    card = {"object": "model", "created": int(time.time()), "owned_by": "llamita"}
     card |= {"root": settings.model, "max_model_len": engine.runner.max_context}
 
     @asynccontextmanager
@@ -70,41 +76,47 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, refuse)
 
-    async def complete(http: Request, kind: type[ChatRequest | CompletionRequest], wire: type[ChoicesWire]) -> Response:
+    async def generate(
+        http: Request, kind: type[Parsed], protocol: Callable[[Parsed, JobMaker, str], Wire]
+    ) -> Response:
         arrived = time.perf_counter()
 
-        def prepare(request: ChatRequest | CompletionRequest) -> Response:
+        def prepare(request: Parsed) -> Response:
             worker.check_room(count_sequences(request))
-            job = maker.make(request)
-            for sequence in job.sequences:
+            wire = protocol(request, maker, settings.model)
+            for sequence in wire.job.sequences:
                 sequence.costs.arrived = arrived
-            return Exchange(job, wire(request, job, settings.model, tokenizer), request.stream, worker, stats, settings)
+            return Exchange(wire, request.stream, worker, stats, settings)
 
         return await intake.handle(http, kind, prepare)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
     async def completions(http: Request) -> Response:
-        return await complete(http, CompletionRequest, CompletionsWire)
+        return await generate(http, CompletionRequest, CompletionsWire)
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat_completions(http: Request) -> Response:
-        return await complete(http, ChatRequest, ChatWire)
+        return await generate(http, ChatRequest, ChatWire)
+
+    @app.post("/v1/responses", openapi_extra=_takes(ResponsesRequest))
+    async def responses(http: Request) -> Response:
+        return await generate(http, ResponsesRequest, ResponsesWire)
 
     @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in names if name != ANY_NAME]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         intake.check_model(name)
-        return JSONResponse(card)
+        return JSONResponse({"id": name or settings.model} | card)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(http: Request) -> Response:
         def encode(request: TokenizeRequest) -> Response:
             if request.messages:
-                tokens = maker.encode_chat(request.messages)
+                tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False)
             elif request.prompt is not None:
                 tokens = tokenizer.encode(request.prompt, request.add_special_tokens)
             else:
@@ -156,6 +168,11 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     async def page() -> Response:
         return HTMLResponse(files("llamita.server.api").joinpath("page.html").read_bytes())
 
+    async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
+        routes = ", ".join(f"{method.upper()} {path}" for path, its in app.openapi()["paths"].items() for method in its)
+        raise HTTPException(404, f"there is no route {scope['path']!r:.200}; this server has {routes}")
+
+    app.router.default = no_route
     _, bodies = models_json_schema(
         [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
     )

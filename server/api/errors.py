@@ -3,7 +3,6 @@
 from typing import Any
 
 from fastapi.responses import JSONResponse
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -16,7 +15,7 @@ class StepFailed(Exception):
     pass
 
 
-EXPECTED = (LlamitaError, ValidationError, HTTPException, QueueFull, EngineDown, StepFailed, ClientDisconnect)
+EXPECTED = (LlamitaError, HTTPException, QueueFull, EngineDown, StepFailed, ClientDisconnect)
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "queue_full", 503: "engine_unavailable"}
 
 
@@ -28,10 +27,6 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, param, code = 404 if error.code == "model_not_found" else 400, error.param, error.code
         case LlamitaError() | ClientDisconnect():
             status = 400
-        case ValidationError():
-            first = max(error.errors(include_input=False), key=lambda each: _reach(each["loc"]))
-            path = [str(part)[:64] for part in first["loc"] if "[" not in str(part) and part != "str"]
-            status, message, param = 400, f"{'.'.join(path) or 'body'}: {first['msg']}", path[0] if path else None
         case HTTPException():
             status, message = error.status_code, error.detail
         case QueueFull():
@@ -42,11 +37,6 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {
         "error": {"message": message[:2000], "type": kind, "param": param, "code": code or CODES.get(status)}
     }
-
-
-def _reach(location: tuple[int | str, ...]) -> tuple[int, list[int]]:
-    """Of a union's errors, the deepest and then the latest is from the form that the client meant."""
-    return len(location), [part for part in location if isinstance(part, int)]
 
 
 def error_response(error: Exception) -> JSONResponse:

@@ -13,7 +13,6 @@ from llamita.server.api.errors import StepFailed, describe, error_response
 from llamita.server.api.wire import Wire
 from llamita.server.engine import RequestError, Sequence
 from llamita.server.engine.events import Event, Summary
-from llamita.server.engine.job import Job
 from llamita.server.engine.worker import EngineDown, Worker
 from llamita.server.settings import Settings
 from llamita.server.stats import Stats
@@ -26,9 +25,9 @@ STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cach
 
 
 class Exchange(Response):
-    def __init__(self, job: Job, wire: Wire, stream: bool, worker: Worker, stats: Stats, settings: Settings) -> None:
+    def __init__(self, wire: Wire, stream: bool, worker: Worker, stats: Stats, settings: Settings) -> None:
         super().__init__()
-        self._job = job
+        self._job = wire.job
         self._wire = wire
         self._streamed = stream
         self._worker = worker
@@ -48,7 +47,7 @@ class Exchange(Response):
         def on_change(sequence: Sequence) -> None:
             self._stats.record_gaps(sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
-            self._failure = self._failure or sequence.error
+            self._failure = self._failure or self._job.error_of(sequence)
             if (sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed():
                 loop.call_soon_threadsafe(self._changed.set)
 

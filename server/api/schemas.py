@@ -1,115 +1,29 @@
-"""Request bodies. Null means absent and unknown keys are ignored; ranges are checked by SamplingParams."""
+"""Request bodies. Ranges are checked by SamplingParams, but for the fields that it knows by another name."""
 
-import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from llamita.server.engine.params import MAX_BIAS_ENTRIES, MAX_TOP_LOGPROBS, RequestError
+from llamita.server.api.body import Body, ModelRequest, Texts, Tokens
+from llamita.server.api.constraints import Constraint, ResponseFormat, StructuredOutputs
+from llamita.server.api.conversation import Conversation, Messages
+from llamita.server.engine.params import MAX_BIAS_ENTRIES, MAX_TOP_LOGPROBS, RANGES, RequestError
 
 MAX_SEQUENCES = 256  # n times prompts
-MAX_SCHEMA_BYTES = 128 << 10
-MAX_MESSAGES = 4096
 MAX_DETOKENIZED = 1 << 18
+NO_LIMIT = -1  # as llama.cpp writes it
 
-# Features that would change the output and are not built, with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "suffix": ("",),
-    "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "chat_template_kwargs": ({},),
-    "n_predict": (-1,),
-    "top_n_sigma": (-1, 0),
-    **dict.fromkeys(("typical_p", "tfs_z", "repeat_penalty", "length_penalty"), (1,)),
-    **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "n_probs", "return_tokens_as_token_ids"), (0,)),
-    **dict.fromkeys(("bad_words", "documents", "logits_processors", "lora"), ([],)),
-    **dict.fromkeys(("grammar", "regex", "ebnf"), ("",)),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "prompt_embeds", "prompt_logprobs"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("json_schema", "allowed_token_ids", "truncate_prompt_tokens"), ()),
-}
-
-# A bad list is reported by its first bad item, not by a million of them.
-Tokens = Annotated[list[int], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
+Limit = Annotated[int, Field(ge=NO_LIMIT, lt=2**63)]
+_, _MIN_PENALTY, _MAX_PENALTY = RANGES["repetition_penalty"]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+class Sampling(ModelRequest):
+    """What every route that generates takes."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, raw: Any) -> Any:
-        """Drops nulls, and reads 5.0 as 5, as JSON Schema does."""
-        if not isinstance(raw, dict):
-            return raw
-        return {
-            key: int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
-            for key, value in raw.items()
-            if value is not None
-        }
-
-
-class ModelRequest(Body):
-    model: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, raw: Any) -> Any:
-        if isinstance(raw, dict):
-            for name, harmless in (UNSUPPORTED | {"best_of": (1, raw.get("n"))}).items():
-                if raw.get(name) is not None and raw[name] not in harmless:
-                    raise RequestError(f"{name} is not supported", name, "unsupported_parameter")
-        return raw
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
-class JsonSchema(Body):
-    body: dict[str, Any] | None = Field(default=None, alias="schema")
-
-    @field_validator("body")
-    @classmethod
-    def _limit_size(cls, body: dict[str, Any]) -> dict[str, Any]:
-        if (size := len(json.dumps(body))) > MAX_SCHEMA_BYTES:
-            raise RequestError(f"the schema is {size} bytes, and the limit is {MAX_SCHEMA_BYTES}", "response_format")
-        return body
-
-
-class ResponseFormat(JsonSchema):
-    """The schema may also stand beside `type`, where llama.cpp's clients put it."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def schema_to_enforce(self) -> dict[str, Any] | None:
-        if self.type == "text":
-            return None
-        schema = (self.json_schema or self).body
-        if schema is None and self.type == "json_schema":
-            raise RequestError("response_format of type json_schema needs json_schema.schema", "response_format")
-        return {"type": "object"} if schema is None else schema
-
-
-class Generation(ModelRequest):
-    n: int = Field(1, ge=1, le=MAX_SEQUENCES)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=0, lt=2**63)
+    structured_outputs: StructuredOutputs | None = None
+    max_tokens: Limit | None = None
+    n_predict: Limit | None = None
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -119,10 +33,12 @@ class Generation(ModelRequest):
     stop: str | Texts | None = None
     stop_token_ids: Tokens | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] = {}
+    skip_special_tokens: bool | None = None
+    logit_bias: dict[str, float] = Field({})
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = Field(None, ge=_MIN_PENALTY, le=_MAX_PENALTY)
     cache_salt: str | None = None
 
     @field_validator("logit_bias", mode="before")
@@ -137,6 +53,31 @@ class Generation(ModelRequest):
         return {key: bias for key, bias in raw.items() if bias is not None}
 
 
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(Sampling):
+    n: int = Field(1, ge=1, le=MAX_SEQUENCES)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    max_completion_tokens: int | None = Field(None, ge=0, lt=2**63)
+
+    @property
+    def constrained(self) -> bool:
+        return self.structured_outputs is not None or self.response_format.type != "text"
+
+    @property
+    def constraint_field(self) -> str:
+        return "structured_outputs" if self.structured_outputs else "response_format"
+
+    def constraint(self) -> Constraint | None:
+        if self.structured_outputs and self.response_format.type != "text":
+            raise RequestError("structured_outputs cannot be sent with a JSON format", "structured_outputs")
+        return (self.structured_outputs or self.response_format).constraint()
+
+
 class CompletionRequest(Generation):
     prompt: str | Tokens | Texts | Annotated[list[Tokens], Field(fail_fast=True)]
     echo: bool = False
@@ -144,53 +85,19 @@ class CompletionRequest(Generation):
     add_special_tokens: bool = True
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_media(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and raw.get("type") != "text":
-            message = f"messages: a content part has the type {raw.get('type')!r:.64}, and only text is supported"
-            raise RequestError(message, "messages", "unsupported_parameter")
-        return raw
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_tools(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
-        if raw.get("tool_calls") or raw.get("function_call") or raw.get("role") in ("tool", "function"):
-            raise RequestError("tool calls are not supported", "messages", "unsupported_parameter")
-        silent = raw.get("role") == "assistant" and raw.get("content") is None  # OpenAI allows it
-        return raw | {"content": ""} if silent else raw
-
-    def for_template(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-
-
-class ChatRequest(Generation):
-    messages: Messages
+class ChatRequest(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: Literal[False] = False
 
+    @property
+    def constrained(self) -> bool:
+        return super().constrained or bool(self.callable_functions)
 
-class TokenizeRequest(ModelRequest):
+
+class TokenizeRequest(Conversation):
     prompt: str | None = None
-    messages: Messages | None = None
+    messages: Messages | None = None  # type: ignore[assignment]
     add_special_tokens: bool = True
 
 

@@ -4,14 +4,16 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.api.schemas import Generation
+from llamita.server.api.prompts import JobMaker
+from llamita.server.api.schemas import ChatRequest, CompletionRequest
 from llamita.server.engine.events import Delta, Event, Summary, Usage
 from llamita.server.engine.job import Job
 
 Json = dict[str, Any]
+Request = TypeVar("Request", ChatRequest, CompletionRequest)
 
 dump = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, since some clients split lines at U+2028
 
@@ -20,6 +22,7 @@ class Wire(ABC):
     """One reply in one protocol."""
 
     id: str
+    job: Job
 
     @abstractmethod
     def whole(self, summary: Summary) -> str:
@@ -34,20 +37,20 @@ class Wire(ABC):
         """The end of a stream that has begun and cannot go on."""
 
 
-class ChoicesWire(Wire):
+class ChoicesWire(Wire, Generic[Request]):
     """A whole reply and each chunk of a stream have one shape, with a list of choices."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, request: Generation, job: Job, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, maker: JobMaker, model: str) -> None:
         self.id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
         kind = self.CHUNK_OBJECT if request.stream else self.WHOLE_OBJECT
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
-        self._request = request
-        self._job = job
-        self._tokenizer = tokenizer
+        self._request: Request = request
+        self.job = maker.make(request)
+        self._tokenizer = maker.tokenizer
         self._streamed_tokens = 0
 
     @abstractmethod
@@ -55,15 +58,16 @@ class ChoicesWire(Wire):
         """A choice, but for its index and finish reason."""
 
     def whole(self, summary: Summary) -> str:
-        reply = self._head | {"choices": self._job.choices, "usage": _usage(summary.usage)} | summary.figures
+        reply = self._head | {"choices": self.job.choices, "usage": _usage(summary.usage)} | summary.figures
         # The encoder asks for each choice in turn, so only one's logprobs are objects at a time.
         return json.dumps(reply, separators=(",", ":"), default=lambda choice: self._choice(choice.whole()))
 
     def stream(self, events: list[Event]) -> str:
-        chunks, end = [], ""
+        chunks: list[Json] = []
+        end = ""
         for event in events:
             if isinstance(event, Delta):
-                chunks.append(self._chunk(event))
+                chunks += map(self._chunk, self._split(event))
                 continue
             if self._request.stream_options.include_usage:
                 chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
@@ -74,12 +78,16 @@ class ChoicesWire(Wire):
     def fail(self, error: Json) -> str:
         return f"data: {dump(error)}\n\ndata: [DONE]\n\n"
 
+    def _split(self, delta: Delta) -> list[Delta]:
+        """A delta for each chunk that it takes."""
+        return [delta]
+
     def _chunk(self, delta: Delta) -> Json:
         chunk, options = self._head | {"choices": [self._choice(delta)]}, self._request.stream_options
         self._streamed_tokens += delta.tokens
         if not options.include_usage:
             return chunk
-        usage = _usage(self._job.usage(self._streamed_tokens)) if options.continuous_usage_stats else None
+        usage = _usage(self.job.usage(self._streamed_tokens)) if options.continuous_usage_stats else None
         return chunk | {"usage": usage}
 
     def _choice(self, delta: Delta) -> Json:

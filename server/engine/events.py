@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from llamita.model.sampling import Logprobs
+from llamita.model.text.reply_parser import CallPiece
 
 
 class ScoredToken(NamedTuple):
@@ -18,8 +19,11 @@ class Delta(NamedTuple):
     first: bool
     tokens: int  # how many were generated in it
     text: str
+    reasoning: str
+    thinking: bool  # whether it is within the block of reasoning, or one of its ends
+    calls: list[CallPiece]
     scores: list[ScoredToken] | None  # None unless logprobs were asked for
-    finish_reason: str | None
+    finish_reason: str | None  # stop, length or tool_calls
 
 
 class Usage(NamedTuple):

@@ -1,9 +1,12 @@
 """One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
 
 from llamita.model.runner import Runner
+from llamita.model.text.reply_form import ReplyForm
+from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.events import Delta, Event, ScoredToken, Summary, Usage
+from llamita.server.engine.params import RequestError
 from llamita.server.engine.report import report
 from llamita.server.engine.sequence import Sequence
 
@@ -13,12 +16,13 @@ FINISHED = ("stop", "length")  # as opposed to cancelled or failed
 class Choice:
     """A sequence, and how far it has been read. `echo` goes before its text."""
 
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, echo: str = "") -> None:
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, form: ReplyForm, echo: str) -> None:
         self.index = index
         self.sequence = sequence
         self.opened = False
         self.closed = False
         self._tokenizer = tokenizer
+        self._parser = ReplyParser(form)
         self._echo = echo
         self._read = 0  # outputs
 
@@ -37,11 +41,14 @@ class Choice:
         outputs = self.sequence.outputs[self._read : self._read + count]
         self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
         text = (self._echo if first else "") + "".join(output.text for output in outputs)
+        was_thinking, parts = self._parser.thinking, self._parser.add(text, last=self.closed)
+        thinking = was_thinking or self._parser.thinking
+        reason = self._parser.finish if finish_reason == "stop" else finish_reason
         scores = None
         if params.logprobs is not None:
             scores = self._scored_prompt() if first and params.score_prompt else []
             scores += [ScoredToken(each.token, len(self._echo) + each.offset, each.logprobs) for each in outputs]
-        return Delta(self.index, first, count, text, scores, finish_reason)
+        return Delta(self.index, first, count, parts.text, parts.reasoning, thinking, parts.calls, scores, reason)
 
     def _scored_prompt(self) -> list[ScoredToken]:
         decoder, offsets, spelled = Detokenizer(), [], ""
@@ -55,17 +62,23 @@ class Choice:
 
 
 class Job:
-    """The choices come `n` for each prompt."""
+    """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
 
-    def __init__(self, choices: list[Choice], n: int, runner: Runner) -> None:
+    def __init__(self, choices: list[Choice], n: int, runner: Runner, lead_in: int, constraint_field: str) -> None:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]
         self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
         self._runner = runner
+        self._lead_in = lead_in
+        self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
 
     @property
     def finished(self) -> bool:
         return all(sequence.finish_reason in FINISHED for sequence in self.sequences)
+
+    def error_of(self, sequence: Sequence) -> Exception | None:
+        error = sequence.error
+        return RequestError(str(error), self.constraint_field) if isinstance(error, RequestError) else error
 
     @property
     def scored(self) -> bool:
@@ -84,8 +97,9 @@ class Job:
         return [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
 
     def usage(self, completion_tokens: int) -> Usage:
-        prompt_tokens = sum(len(sequence.prompt) for sequence in self._prompts)
-        return Usage(prompt_tokens, sum(each.costs.cached_tokens for each in self._prompts), completion_tokens)
+        prompt_tokens = sum(len(sequence.prompt) - self._lead_in for sequence in self._prompts)
+        cached_tokens = sum(sequence.costs.cached_tokens for sequence in self._prompts)
+        return Usage(prompt_tokens, min(cached_tokens, prompt_tokens), completion_tokens)
 
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""

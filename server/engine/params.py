@@ -1,6 +1,6 @@
 """What a request may ask of the engine. Every number is checked here, before it can reach a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llamita.kernels.errors import LlamitaError
@@ -53,6 +53,7 @@ class SamplingParams:
     score_prompt: bool = False  # logprobs for the prompt too
     cache_salt: str = ""
     skip_special_tokens: bool = True  # an end token is never part of the text
+    kept_tokens: Collection[int] = ()  # special tokens that stay in the text, such as the marker of a tool call
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in RANGES.items():

@@ -87,6 +87,7 @@ class Sequence:
         ended, full = token in self._end_tokens, count == self.max_tokens
         tokenizer, offset = self._tokenizer, self._detokenizer.offset
         skipped = self.params.skip_special_tokens and tokenizer and token in tokenizer.special
+        skipped = skipped and token not in self.params.kept_tokens
         piece = b"" if ended or skipped or not tokenizer else tokenizer.piece(token)
         text = self._detokenizer.add(piece, last=ended or full, may_stop=count >= self.params.min_tokens)
         self.outputs.append(Output(token, text, offset, logprobs, now))

@@ -1,31 +1,51 @@
 """`POST /v1/chat/completions` on the wire."""
 
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.text.reply_parser import CallPiece
+from llamita.server.api.schemas import ChatRequest
 from llamita.server.api.wire import ChoicesWire, Json, token_name
-from llamita.server.engine.events import Delta, ScoredToken
+from llamita.server.engine.events import Delta
 
 
-class ChatWire(ChoicesWire):
+class ChatWire(ChoicesWire[ChatRequest]):
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    def _split(self, delta: Delta) -> list[Delta]:
+        """The openai SDK counts twice the logprobs in the chunk that opens a further choice."""
+        if delta.first and delta.scores and self._request.n > 1:
+            return [Delta(delta.choice, True, 0, "", "", False, [], None, None), delta._replace(first=False)]
+        return [delta]
+
     def _content(self, delta: Delta) -> Json:
-        message = {"role": "assistant"} if delta.first else {}
-        if delta.tokens or delta.first:
-            message["content"] = delta.text
-        logprobs = None
-        if delta.scores is not None:
-            logprobs = {"content": logprob_entries(self._tokenizer, delta.scores), "refusal": None}
-        return {"delta" if self._request.stream else "message": message, "logprobs": logprobs}
+        stream = self._request.stream
+        message: Json = {"role": "assistant"} if delta.first else {}
+        if not stream:
+            message["content"] = delta.text or (None if delta.calls else "")
+        elif delta.text or ((delta.tokens or delta.first) and not (delta.thinking or self._request.tools)):
+            message["content"] = delta.text  # an empty one would tell some clients that a text has begun
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [({"index": each.index} if stream else {}) | _call(each) for each in delta.calls]
+        return {"delta" if stream else "message": message, "logprobs": self._logprobs(delta)}
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if delta.scores is None:
+            return None
+        entries = [
+            self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
+            for token, _, logprobs in delta.scores
+            if logprobs
+        ]
+        return {"content": entries, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        piece = self._tokenizer.piece(token)
+        return {"token": token_name(self._tokenizer, token), "logprob": logprob, "bytes": list(piece)}
 
 
-def logprob_entries(tokenizer: Tokenizer, scores: list[ScoredToken]) -> list[Json]:
-    def entry(token: int, logprob: float) -> Json:
-        return {"token": token_name(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.piece(token))}
-
-    return [
-        entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
-        for token, _, logprobs in scores
-        if logprobs
-    ]
+def _call(piece: CallPiece) -> Json:
+    if piece.id is None:
+        return {"function": {"arguments": piece.arguments}}
+    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}

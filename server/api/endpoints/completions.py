@@ -1,11 +1,12 @@
 """`POST /v1/completions` on the wire."""
 
 from llamita.model.sampling import Logprobs
+from llamita.server.api.schemas import CompletionRequest
 from llamita.server.api.wire import ChoicesWire, Json, token_name
 from llamita.server.engine.events import Delta
 
 
-class CompletionsWire(ChoicesWire):
+class CompletionsWire(ChoicesWire[CompletionRequest]):
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 

@@ -115,3 +115,40 @@ def raw_request(server, body, declared_length=None):
         connection.connect((url.host, url.port))
         connection.sendall(f"{head}Authorization: {server.http.headers.get('authorization')}\r\n\r\n{content}".encode())
         yield connection
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def function(name, parameters=None, **more):
+    return {
+        "type": "function",
+        "function": {"name": name, **({"parameters": parameters} if parameters else {}), **more},
+    }
+
+
+def chat_both_ways(server, **body):
+    """Each choice's reasoning, content, calls and finish reason, having checked that its chunks join to the same."""
+    replies, ids = [], []
+    for choice in complete(server, **body)["choices"]:
+        message = choice["message"]
+        calls = [(each["function"]["name"], each["function"]["arguments"]) for each in message.get("tool_calls", [])]
+        texts = {"reasoning": message.get("reasoning_content", ""), "content": message["content"] or ""}
+        replies.append(texts | {"calls": calls, "finish_reason": choice["finish_reason"]})
+    joined = [{"reasoning": "", "content": "", "calls": []} for _ in replies]
+    for choice in (choice for event in stream(server, **body) for choice in event["choices"]):
+        whole, delta = joined[choice["index"]], choice["delta"]
+        whole["reasoning"] += delta.get("reasoning_content", "")
+        whole["content"] += delta.get("content", "")
+        whole["finish_reason"] = choice["finish_reason"]
+        for call in delta.get("tool_calls", []):
+            opens = call["index"] == len(whole["calls"])
+            assert ("id" in call, "type" in call, "name" in call["function"]) == (opens,) * 3
+            if opens:
+                ids.append(call["id"])
+                whole["calls"].append((call["function"]["name"], ""))
+            name, arguments = whole["calls"][call["index"]]
+            whole["calls"][call["index"]] = name, arguments + call["function"]["arguments"]
+    assert joined == replies and len(set(ids)) == len(ids)
+    return replies

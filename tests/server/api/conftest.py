@@ -1,10 +1,13 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoints import edit_json, random_llama, save_sentencepiece
+from servers import serving
 
 from api.calls import wait_until_idle
 from api.faults import serving_with_faults
+from api.templates import TEMPLATES
 
 WRITES_BOS = "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
 
@@ -34,6 +37,17 @@ def tiny(_tiny):
     """A server with tight limits, guards and injectable faults. No test may leave it holding a block."""
     yield _tiny
     wait_until_idle(_tiny)
+
+
+@pytest.fixture(scope="session")
+def thinker(tiny_model, tmp_path_factory):
+    """The tiny model with reasoning on, Granite's calls, markers that are special tokens, and two end tokens."""
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("thinker") / "model")
+    markers = {398: {"content": "<|tool_call|>", "special": True}, 399: {"content": "</think>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATES["granite"], added_tokens_decoder=markers)
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 1])
+    with serving(model=folder, threads=1, reasoning="true", model_names="small, gpt-4o") as server:
+        yield server
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ def test_metrics_count_what_happened(tiny):
         ("llamita_tokens_total", "generated"): 10,
         ("llamita_queue_seconds_count",): 2,
         ("llamita_time_to_first_token_seconds_count",): 2,
+        ("llamita_request_latency_seconds_count",): 2,
         ("llamita_inter_token_seconds_count",): 8,
     }
     assert {key: after[key] - before.get(key, 0) for key in grown} == grown

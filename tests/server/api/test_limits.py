@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
-from servers import LLAMITA, environment
+from servers import LLAMITA, environment, serving
 
 from api.calls import CHAT, HELLO, TEXT, complete, error_of, post, raw_request, say
 
@@ -22,7 +22,9 @@ BAD_FIELDS = {
     "min_p": [-0.1, 2],
     "seed": [2**64, -(2**63) - 1, "a"],
     "n": [0, -1, 257, 10**30],
-    "max_tokens": [-1, 2**63, 1.5, "5"],
+    "n_predict": [-2, "5"],
+    "repeat_penalty": [0, 101],
+    "max_tokens": [-2, 2**63, 1.5, "5"],
     "max_completion_tokens": [-1, 2**63],
     "min_tokens": [-1, 3],
     "presence_penalty": [2.1, -2.1],
@@ -32,7 +34,7 @@ BAD_FIELDS = {
     "cache_salt": [5, "a" * 1025],
     "stream_options": [True, {"include_usage": "yes"}],
     "response_format": ["json", {}, {"type": "xml"}],
-    "tools": [[{"type": "function", "function": {"name": "look"}}]],
+    "tools": [[{"type": "function"}]],
     "tool_choice": ["required"],
     "best_of": [2],
     "suffix": ["end"],
@@ -42,6 +44,7 @@ BAD_FIELDS = {
 BAD_TEXT = {
     "prompt": ["", [], [[]], [""], ["a", ""], [49152], [-1], [[5], [2**64]], [5, "a"], [True], {}, 5, None],
     "logprobs": [21, -1],
+    "tools": [[{"type": "function", "function": {"name": "look"}}]],
     "n": [0],
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -86,7 +89,7 @@ def test_the_list_of_models_may_end_in_a_slash(server):
     assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
 
 
-@pytest.mark.parametrize("path", [TEXT, CHAT, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("path", [TEXT, CHAT, "/v1/responses", "/tokenize", "/detokenize"])
 def test_a_body_that_is_not_a_request_gets_a_400(server, path):
     nested = b'{"prompt": "A", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"
     broken = b"", b"{", b"null", b"[]", b"{}", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', "{}".encode("utf-16")
@@ -103,6 +106,22 @@ def test_wrong_paths_and_methods_get_error_objects(server):
     for path in ("/v1/embeddings", "/v1/models/other", "/stats/requests/absent", "/v1/models/%ff%00"):
         error_of(server.http.get(path), 404)
     error_of(server.http.get(CHAT), 405)
+    message = error_of(server.http.post("/api/chat"), 404)["message"]
+    assert all(words in message for words in ("/api/chat", f"POST {CHAT}", "GET /v1/models"))
+
+
+def test_a_model_answers_to_its_other_names(thinker):
+    loaded, *others = (card["id"] for card in thinker.http.get("/v1/models").json()["data"])
+    assert others == ["small", "gpt-4o"]
+    assert complete(thinker, model="gpt-4o", prompt="A", max_tokens=1)["model"] == loaded
+    assert thinker.http.get("/v1/models/small").json()["root"] == loaded
+    assert "LLAMITA_MODEL_NAMES" in error_of(post(thinker, model="large", prompt="A"), 404)["message"]
+
+
+def test_a_star_accepts_any_name_and_is_not_listed(tiny_model):
+    with serving(model=tiny_model, threads=1, model_names="*") as server:
+        assert complete(server, model="anything", prompt="A", max_tokens=1)["model"] == str(tiny_model)
+        assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == [str(tiny_model)]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -26,6 +26,8 @@ INPUTS = pytest.mark.parametrize("given", [{"prompt": "A"}, {"messages": HELLO}]
         ({"stop_token_ids": [2644]}, "", "stop", 1),
         ({"max_completion_tokens": 2}, " cat cat", "length", 2),
         ({"max_tokens": None, "max_completion_tokens": 3}, " cat cat cat", "length", 3),
+        ({"max_tokens": None, "n_predict": 2}, " cat cat", "length", 2),
+        ({"n_predict": -1}, " cat cat cat", "length", 3),
         ({"max_tokens": 0}, "", "length", 0),
         ({"logit_bias": {END: 100}}, "", "stop", 1),
         ({"logit_bias": {END: 100, 2644: 60}, "min_tokens": 2}, " cat cat", "stop", 3),
@@ -166,6 +168,14 @@ def test_penalties_follow_their_formulas(server, penalty):
         assert tokens[index] == max(scores, key=scores.get)
 
 
+def test_llama_cpps_names_mean_the_same(tiny):
+    options = {"prompt": "The", "temperature": 0, "ignore_eos": True}
+    plain = say(tiny, **options)
+    assert say(tiny, repeat_penalty=9, **options) == say(tiny, repetition_penalty=9, **options) != plain
+    for name in ("max_tokens", "n_predict"):
+        assert complete(tiny, prompt=[5] * 4070, ignore_eos=True, **{name: -1})["usage"]["total_tokens"] == 4096
+
+
 def test_sampling_defaults_come_from_the_checkpoint(tiny):
     options = {"prompt": "The", "max_tokens": 30, "seed": 1, "ignore_eos": True}
     assert say(tiny, **options) == say(tiny, top_k=2, **options) != say(tiny, top_k=0, **options)
@@ -188,9 +198,12 @@ def test_forms_of_a_message_that_mean_the_same(server):
     def tokens(*messages):
         return server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
 
-    parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
-    assert tokens(*parts) == tokens(*HELLO)
-    assert say(server, messages=parts, seed=1, max_tokens=4) == say(server, messages=HELLO, seed=1, max_tokens=4)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Room 12"}, {"type": "text", "text": "30"}]}]
+    joined = [{"role": "user", "content": "Room 12\n30"}]
+    assert tokens(*parts) == tokens(*joined)
+    assert say(server, messages=parts, seed=1, max_tokens=4) == say(server, messages=joined, seed=1, max_tokens=4)
+    for refused in ({"content": [{"type": "refusal", "refusal": "No"}]}, {"content": None, "refusal": "No"}):
+        assert tokens({"role": "assistant"} | refused) == tokens({"role": "assistant", "content": "No"})
     assert tokens({"role": "developer", "content": "Hi"}) == tokens({"role": "system", "content": "Hi"})
     replayed = {"role": "assistant", "content": "Hi", "refusal": None, "tool_calls": [], "annotations": []}
     assert tokens(*HELLO, replayed) == tokens(*HELLO, {"role": "assistant", "content": "Hi"})

@@ -8,15 +8,11 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, say, tokenize
+from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, record, say, tokenize
 
 
 def following(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
-
-
-def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 class Cat(BaseModel, extra="forbid"):
@@ -42,6 +38,12 @@ SCHEMAS = {
     "int64": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
     "bounds that no double holds": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 7},
     "a property named const": record(const={"type": "integer", "minimum": 0, "maximum": 2**63 - 1}),
+    "keywords that forbid nothing": {
+        "type": "object",
+        "propertyNames": {"type": "string"},
+        "properties": {"file": {"type": "string", "format": "path", "maxLength": 2}},
+        "additionalProperties": False,
+    },
     "tagged union": Owner.model_json_schema(),
 }
 

@@ -50,6 +50,13 @@ def test_the_stream_helper_builds_the_whole_reply(client, model):
     ] * 2
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_the_stream_helper_counts_each_logprob_once(client, model, n):
+    options = {"model": model, "messages": HELLO, "n": n, "max_tokens": 8, "stop": "t c", "logprobs": True, **CAT}
+    with client.chat.completions.stream(**options) as events:
+        assert [len(each.logprobs.content) for each in events.get_final_completion().choices] == [2] * n
+
+
 class Mood(Enum):
     glad = "glad"
     sad = "sad"
@@ -77,9 +84,7 @@ def test_refusals_become_the_right_exceptions(client, model):
         client.chat.completions.create(model="gpt-4o", messages=HELLO)
     assert unknown.value.code == "model_not_found"
     assert model in unknown.value.message
-    with pytest.raises(openai.BadRequestError) as tools:
-        client.chat.completions.create(
-            model=model, messages=HELLO, tools=[{"type": "function", "function": {"name": "look"}}]
-        )
-    assert (tools.value.param, tools.value.code) == ("tools", "unsupported_parameter")
-    assert tools.value.request_id
+    with pytest.raises(openai.BadRequestError) as audio:
+        client.chat.completions.create(model=model, messages=HELLO, modalities=["audio"])
+    assert (audio.value.param, audio.value.code) == ("modalities", "unsupported_parameter")
+    assert audio.value.request_id

@@ -1,0 +1,93 @@
+"""`structured_outputs`, and classifying with a tiny model."""
+
+import json
+import re
+
+import pytest
+
+from api.calls import HELLO, both_ways, complete, error_of, post, say, tokenize
+from api.reviews import NEGATIVE, POSITIVE
+
+LABELS = ["positive", "negative"]
+GBNF = 'root ::= digit "+" digit\ndigit ::= [0-9]'
+LARK = 'start: DIGIT "+" DIGIT\nDIGIT: /[0-9]/'
+
+
+@pytest.mark.parametrize("given", [{"prompt": "A"}, {"messages": HELLO}], ids=["text", "chat"])
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"choice": ["a", "a b", 'é "🦙"\n']}, 'a|a b|é "🦙"\n'),
+        ({"regex": r"\d{2}/[a-c]"}, "[0-9]{2}/[a-c]"),
+        ({"grammar": GBNF}, r"[0-9]\+[0-9]"),
+        ({"grammar": LARK}, r"[0-9]\+[0-9]"),
+        ({"json": {"type": "boolean"}}, "true|false"),
+        ({"json": '{"type": "null"}', "regex": None, "disable_fallback": False}, "null"),
+    ],
+    ids=["choice", "regex", "gbnf", "lark", "json", "json as text"],
+)
+def test_even_random_weights_follow_each_kind(tiny, given, constraint, pattern):
+    options = {"n": 4, "seed": 0, "top_k": 0, "temperature": 5, "max_tokens": 30}
+    choices, _ = both_ways(tiny, structured_outputs=constraint, **given, **options)
+    assert all(re.fullmatch(pattern, each["text"]) and each["finish_reason"] == "stop" for each in choices)
+
+
+BAD = [
+    {},
+    {"choice": []},
+    {"choice": [1]},
+    {"choice": ["a"], "regex": "a"},
+    {"choice": list(map(str, range(30000)))},
+    {"regex": "("},
+    {"regex": "(?=a)"},
+    {"grammar": "root ::= absent"},
+    {"grammar": "start: absent"},
+    {"grammar": "root ::= " + "(" * 5000},
+    {"grammar": "start: <[300]>"},
+    {"json": "{"},
+    {"json": {"type": "nonsense"}},
+    {"structural_tag": "{}"},
+    "a+",
+]
+
+
+def test_a_bad_constraint_gets_a_400_that_names_the_field(tiny):
+    bodies = [{"structured_outputs": value} for value in BAD]
+    bodies.append({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}})
+    for body in bodies:
+        error = error_of(post(tiny, messages=HELLO, max_tokens=1, **body))
+        assert error["param"] == "structured_outputs" and "structured_outputs" in error["message"], error
+
+
+@pytest.mark.parametrize(
+    ("constraint", "read"),
+    [
+        ({"structured_outputs": {"choice": LABELS}}, str),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": LABELS}}}}, json.loads),
+    ],
+    ids=["choice", "enum"],
+)
+def test_the_default_model_classifies_plain_reviews(server, background, constraint, read):
+    def is_right(review, label):
+        messages = [{"role": "user", "content": f"Is this review positive or negative? {review}"}]
+        return read(say(server, messages=messages, temperature=0, **constraint)) == label
+
+    assert is_right("I loved it.", "positive")
+    cases = [(review, label) for reviews, label in zip((POSITIVE, NEGATIVE), LABELS, strict=True) for review in reviews]
+    right = sum(future.result() for future in [background(is_right, *case) for case in cases])
+    assert len(cases) == 100 and right >= 90
+
+
+def test_the_lead_in_is_computed_but_is_not_the_users_prompt(server):
+    plain = complete(server, messages=HELLO, max_tokens=1)["usage"]["prompt_tokens"]
+    reply = complete(server, messages=HELLO, structured_outputs={"choice": LABELS})
+    assert reply["usage"]["prompt_tokens"] == plain
+    assert reply["timings"]["prompt_n"] + reply["timings"]["cache_n"] == plain + len(
+        tokenize(server, 'The answer is "')
+    )
+
+
+def test_any_end_token_ends_a_complete_value(thinker):
+    options = {"structured_outputs": {"json": {"type": "integer", "minimum": 1}}, "max_tokens": 9}
+    (choice,), usage = both_ways(thinker, prompt="A", logit_bias={1: 100, 2: -100}, seed=0, **options)
+    assert (choice["finish_reason"], usage["completion_tokens"]) == ("stop", 2)
