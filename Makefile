@@ -18,7 +18,7 @@ serve: install
 test: install
 	$(BIN)/pytest
 
-lint: install $(LINKS)
+lint: install $(LINKS)/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package llamita
@@ -38,16 +38,16 @@ ray-check: .venv/ray-installed
 	$(BIN)/pip install --constraint constraints.txt 'llamita[ray]'
 	touch $@
 
-# The three source folders under their installed names, for mypy and for running without an install.
-$(LINKS):
-	mkdir -p $@
-	ln -s ../../../kernels ../../../model ../../../server $@/
+# The source folders under their installed names, for mypy and for running without an install.
+$(LINKS)/__init__.py:
+	mkdir -p $(@D)
+	ln -sf $(addprefix ../../../,kernels model server server/package/py.typed server/package/__init__.py) $(@D)/
 
 clean:
 	rm -rf .venv build dist *.egg-info kernels/cpu/*.so
 
 # On a GPU: its tests, then timings. It installs nothing, so a box with torch, Triton, transformers and pytest will do.
-gpu-check: $(LINKS)
+gpu-check: $(LINKS)/__init__.py
 	PYTHONPATH=$(abspath $(dir $(LINKS))) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(GPU_CHECK)
 
 # Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
@@ -59,7 +59,7 @@ SANITIZED := build/sanitize/llamita
 
 # The native kernels' tests under ASan and UBSan, on a copy of the source with a library built by GCC.
 sanitize: install build/sanitized.so
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server $(SANITIZED)
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server server/package/__init__.py $(SANITIZED)
 	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \

@@ -16,4 +16,5 @@ native = Extension(
 )
 
 folders = {dirname(file) for top in ("kernels", "model", "server") for file in glob(f"{top}/**/*.py", recursive=True)}
-setup(ext_modules=[native], packages=sorted(f"llamita.{folder.replace('/', '.')}" for folder in folders))
+packages = sorted(f"llamita.{folder.replace('/', '.')}" for folder in folders - {"server/package"})
+setup(ext_modules=[native], packages=["llamita", *packages])

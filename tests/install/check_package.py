@@ -12,6 +12,7 @@ from servers import serving
 
 ROOT = Path(__file__).parents[2]
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+ASK_IN_PYTHON = f"from llamita import LLM; print(LLM(device='cpu').chat(**{QUESTION}, max_tokens=10).text)"
 
 
 def run(*command, **options):
@@ -67,7 +68,8 @@ def test_the_wheel_has_every_module_and_only_the_name_llamita(source, built):
     names = set(zipfile.ZipFile(built[1]).namelist())
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"llamita"}
     files = [file for folder in ("kernels", "model", "server") for file in (source / folder).rglob("*")]
-    assert {f"llamita/{file.relative_to(source)}" for file in files if file.suffix in (".py", ".html", ".txt")} <= names
+    wanted = [str(file.relative_to(source)) for file in files if file.suffix in (".py", ".html", ".txt", ".typed")]
+    assert {f"llamita/{name.removeprefix('server/package/')}" for name in wanted} <= names
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
@@ -86,6 +88,7 @@ def test_an_install_serves_on_the_native_kernels(install, venv, source, built):
         assert server.http.get("/").content == (source / "server/api/page.html").read_bytes()
     for command in ("backends", "load", "bench", "tune", "quality"):  # none may need a package of an extra to start
         assert f"usage: llamita {command}" in run(venv / "llamita", command, "--help")
+    assert "Paris" in run(venv / "python", "-c", ASK_IN_PYTHON)
 
 
 def test_a_git_install_without_a_compiler_serves_and_says_why_it_is_slow(install, venv, source):

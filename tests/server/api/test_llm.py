@@ -1,0 +1,124 @@
+"""`from llamita import LLM` gives what the server gives."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pydantic import BaseModel
+
+from api.calls import HELLO, complete, function, record
+from llamita import LLM
+from llamita.kernels.errors import LlamitaError
+from llamita.server.api.schemas import ChatRequest, CompletionRequest
+from llamita.server.engine import RequestError
+from llamita.server.llm import ChatOptions, TextOptions
+
+SAMPLED = {"seed": 3, "max_tokens": 6, "stop": ("zebra",), "logit_bias": {2644: 4}}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return LLM(kv_cache_mb=64)
+
+
+def test_generate_gives_the_texts_and_logprobs_of_http(llm, server):
+    prompts, options = ["One, two,", "Roses are"], SAMPLED | {"n": 2, "logprobs": 2}
+    replies = llm.generate(prompts, **options)
+    for reply, choice in zip(replies, complete(server, prompt=prompts, **options)["choices"], strict=True):
+        assert (reply.text, reply.finish_reason) == (choice["text"], choice["finish_reason"])
+        assert [token.logprob for token in reply.logprobs] == choice["logprobs"]["token_logprobs"]
+    assert llm.generate(prompts[0], **SAMPLED).text == replies[0].text
+    assert llm.generate([]) == []
+
+
+def test_chat_gives_the_reply_of_http_for_each_form_of_input(llm, server):
+    expected = complete(server, messages=HELLO, **SAMPLED)
+    replies = [llm.chat(HELLO, **SAMPLED), llm.chat("Hello", **SAMPLED), *llm.chat([HELLO, HELLO], **SAMPLED)]
+    assert [reply.message for reply in replies] == [expected["choices"][0]["message"]] * 4
+    assert replies[0].usage.prompt_tokens == expected["usage"]["prompt_tokens"]
+    assert replies[0].timings.keys() == expected["timings"].keys()
+
+
+def test_a_pydantic_class_is_a_schema(llm):
+    class Person(BaseModel):
+        name: str
+        age: int
+
+    for given in ({"schema": Person}, {"response_format": Person}):
+        assert llm.chat("As JSON: Alice is 31.", temperature=0, **given).parsed == Person(name="Alice", age=31)
+    with pytest.raises(LlamitaError, match="max_tokens"):
+        _ = llm.chat("As JSON: Alice is 31.", schema=Person, max_tokens=2).parsed
+
+
+def test_a_call_goes_back_into_the_conversation(llm):
+    messages = [{"role": "user", "content": "What's the weather in Paris?"}]
+    options = {"tools": [function("get_weather", record(city={"type": "string"}))], "temperature": 0, "max_tokens": 60}
+    reply = llm.chat(messages, tool_choice="required", **options)
+    (call,) = reply.tool_calls
+    assert (call.name, call.arguments) == ("get_weather", '{"city": "Paris"}')
+    messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 C"}]
+    assert "21" in llm.chat(messages, **options).text
+
+
+def test_chunks_join_to_the_replies(llm):
+    for method, prompts in ((llm.generate, ["One, two,", "Roses are"]), (llm.chat, [HELLO, HELLO * 2])):
+        texts = [""] * 4
+        for chunk in llm.stream(prompts, n=2, **SAMPLED):
+            texts[chunk.index] += chunk.text
+        assert texts == [reply.text for reply in method(prompts, n=2, **SAMPLED)]
+
+
+def test_leaving_a_stream_stops_its_work(llm):
+    for _ in llm.stream("A", max_tokens=2000, ignore_eos=True):
+        break
+    llm.generate("A", max_tokens=1)
+    assert not llm.engine.busy and llm.engine.scheduler.pool.in_use == 0
+
+
+def test_threads_may_share_it(llm):
+    with ThreadPoolExecutor(3) as pool:
+        texts = list(pool.map(lambda seed: llm.generate("A", seed=seed, max_tokens=6).text, range(3)))
+    assert texts == [reply.text for reply in llm.generate("A", seed=0, n=3, max_tokens=6)]
+
+
+def test_scores_are_those_of_http(llm, server):
+    context = "The capital of France is"
+    paris, rome = llm.score([" Paris", " Rome"], context=context)
+    echoed = complete(server, prompt=f"{context} Paris", echo=True, logprobs=0, max_tokens=0)["choices"][0]["logprobs"]
+    assert paris.logprob == echoed["token_logprobs"][-1] > rome.logprob
+    assert [token.logprob for token in llm.score(f"{context} Paris").tokens] == echoed["token_logprobs"]
+    assert llm.score("is", context=f"{context} Par") == paris
+
+
+def test_a_long_list_runs_in_batches_and_shows_progress(tiny_model, capsys):
+    llm = LLM(tiny_model, max_batch=4, threads=1)
+    prompts = [[token] for token in range(5, 45)]
+    replies = llm.generate(prompts, max_tokens=1, echo=True, logprobs=0)
+    assert [[reply.logprobs[0].id] for reply in replies] == prompts
+    assert max(llm.engine.steps.values()) == 10
+    assert "40/40" in capsys.readouterr().err
+    llm.generate(prompts[:2])
+    assert capsys.readouterr().err == ""
+
+
+def test_mistakes_are_named_before_anything_runs(llm):
+    with pytest.raises(TypeError, match="temprature"):
+        llm.generate("A", temprature=0)
+    with pytest.raises(TypeError, match="wieghts"):
+        LLM(wieghts="int8")
+    with pytest.raises(RequestError, match="top_p"):
+        llm.stream("A", top_p=2)
+    with pytest.raises(RequestError, match="no tokens"):
+        llm.generate(["A", ""])
+    assert not llm.engine.busy
+
+
+def test_every_field_of_http_is_a_typed_option():
+    others = {"model", "stream", "stream_options", "n", "prompt", "messages"}
+    assert set(TextOptions.__annotations__) == CompletionRequest.model_fields.keys() - others
+    assert set(ChatOptions.__annotations__) == ChatRequest.model_fields.keys() - others - {"echo"}
+
+
+def test_importing_the_package_loads_no_torch():
+    subprocess.run([sys.executable, "-c", "import llamita, sys; assert 'torch' not in sys.modules"], check=True)
