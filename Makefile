@@ -3,7 +3,7 @@ BIN := .venv/bin
 LINKS := build/links/llamita
 CSRC := kernels/cpu/csrc
 
-.PHONY: install serve test lint clean package-check ray-check gpu-check gpu-compile sanitize arm-check peers
+.PHONY: install serve test lint clean package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check peers
 
 install: .venv/installed
 
@@ -26,6 +26,15 @@ lint: install $(LINKS)/__init__.py
 # A wheel from the sdist, and a git install with no compiler, each serve from a new environment.
 package-check: install
 	$(BIN)/pytest tests/install/check_package.py
+
+# The manual's examples for the openai SDK and the agent frameworks, against the default model.
+clients-check: install build/clients/installed
+	$(BIN)/pytest tests/clients/check_frameworks.py
+
+build/clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --requirement $<
+	touch $@
 
 # Two replicas on Ray Serve. Its namespaces have only loopback, and take Ray's processes with them when they end.
 ray-check: .venv/ray-installed

@@ -1,0 +1,27 @@
+"""The examples of docs/clients.md, whose assertions are the checks. `make clients-check` runs this."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / "build/clients/bin/python"  # the frameworks pin many packages, so they have an environment of their own
+SECTIONS = ("The openai SDK", "instructor", "pydantic-ai", "The OpenAI Agents SDK", "LangChain")
+SHARED, *EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "example", [pytest.param(code, id=name) for code, name in zip(EXAMPLES, SECTIONS, strict=True)]
+)
+def test_an_example_of_the_manual(server, example, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(SHARED.replace("http://127.0.0.1:8000", server.url) + example)
+    before = server.http.get("/stats").json()["requests"]
+    # With no other variables, no framework finds a key, a proxy or an order to trace.
+    result = subprocess.run([PYTHON, script], env={"PATH": os.defpath}, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    after = server.http.get("/stats").json()["requests"]
+    assert after["completed"] > before["completed"] and after["refused"] == before["refused"]
