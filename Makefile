@@ -3,7 +3,7 @@ BIN := .venv/bin
 LINKS := build/links/llamita
 CSRC := kernels/cpu/csrc
 
-.PHONY: install serve test lint clean package-check ray-check gpu-check gpu-compile sanitize arm-check peers
+.PHONY: install serve test lint clean package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check peers
 
 install: .venv/installed
 
@@ -18,7 +18,7 @@ serve: install
 test: install
 	$(BIN)/pytest
 
-lint: install $(LINKS)
+lint: install $(LINKS)/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package llamita
@@ -26,6 +26,15 @@ lint: install $(LINKS)
 # A wheel from the sdist, and a git install with no compiler, each serve from a new environment.
 package-check: install
 	$(BIN)/pytest tests/install/check_package.py
+
+# The manual's examples for the openai SDK and the agent frameworks, against the default model.
+clients-check: install build/clients/installed
+	$(BIN)/pytest tests/clients/check_frameworks.py
+
+build/clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --requirement $<
+	touch $@
 
 # Two replicas on Ray Serve. Its namespaces have only loopback, and take Ray's processes with them when they end.
 ray-check: .venv/ray-installed
@@ -38,16 +47,16 @@ ray-check: .venv/ray-installed
 	$(BIN)/pip install --constraint constraints.txt 'llamita[ray]'
 	touch $@
 
-# The three source folders under their installed names, for mypy and for running without an install.
-$(LINKS):
-	mkdir -p $@
-	ln -s ../../../kernels ../../../model ../../../server $@/
+# The source folders under their installed names, for mypy and for running without an install.
+$(LINKS)/__init__.py:
+	mkdir -p $(@D)
+	ln -sf $(addprefix ../../../,kernels model server server/package/py.typed server/package/__init__.py) $(@D)/
 
 clean:
 	rm -rf .venv build dist *.egg-info kernels/cpu/*.so
 
 # On a GPU: its tests, then timings. It installs nothing, so a box with torch, Triton, transformers and pytest will do.
-gpu-check: $(LINKS)
+gpu-check: $(LINKS)/__init__.py
 	PYTHONPATH=$(abspath $(dir $(LINKS))) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(GPU_CHECK)
 
 # Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
@@ -59,7 +68,7 @@ SANITIZED := build/sanitize/llamita
 
 # The native kernels' tests under ASan and UBSan, on a copy of the source with a library built by GCC.
 sanitize: install build/sanitized.so
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server $(SANITIZED)
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server server/package/__init__.py $(SANITIZED)
 	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \

@@ -1,27 +1,23 @@
 """Chooses each step's tokens: running streams first, then prompts in order of arrival, in chunks."""
 
 from collections import deque
-from typing import NamedTuple
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.score_cache import ScoreCache, score_key
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.work import Work
 
 PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that also decodes, so that streams keep their pace
 SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
 
 
-class Work(NamedTuple):
-    sequence: Sequence
-    chunk: Chunk
-    drafts: list[int]  # the chunk's last tokens, if they are guesses
-
-
 class Scheduler:
     def __init__(self, pool: BlockPool, capacity: Capacity, prefix_cache: bool = True, speculate: bool = True) -> None:
         self.pool = pool
+        self.scores = ScoreCache(pool.total)
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self.speculate = speculate
@@ -47,14 +43,18 @@ class Scheduler:
             prefills.append(Work(prompt, chunk, []))
             rows, logit_rows = rows - len(chunk.tokens), logit_rows - chunk.logits
 
-        spare = min(SPECULATION_ROWS - len(streams), rows, logit_rows) if self.speculate and not prefills else 0
-        return [self._decode(sequence, spare // len(streams), len(streams) - 1) for sequence in streams] + prefills
+        if not streams:
+            return prefills
+        spare = max(min(rows, logit_rows), 0) // len(streams) if self.speculate else 0
+        cheap = 0 if prefills else SPECULATION_ROWS // len(streams) - 1
+        return [self._decode(sequence, spare, cheap, len(streams) - 1) for sequence in streams] + prefills
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
         if self.prefix_cache:
             for index in range(sequence.computed // BLOCK, computed // BLOCK):
                 self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+                self.scores.publish(sequence, index)
         sequence.computed = computed
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
@@ -65,27 +65,32 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def _decode(self, sequence: Sequence, spare_rows: int, others: int) -> Work:
+    def _decode(self, sequence: Sequence, spare_rows: int, cheap_rows: int, others: int) -> Work:
+        """A forced token is worth any spare row, since it always stands. A guess is worth only a cheap one."""
         limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
-        may_draft = limit > 0 and sequence.sampler.can_draw_ahead
-        drafts = sequence.drafter.propose(sequence.tokens, limit, others) if may_draft else []
+        drafts = forced = sequence.sampler.forced(limit)
+        if (room := min(limit, cheap_rows) - len(forced)) > 0:
+            guesses = sequence.drafter.propose(sequence.tokens + forced, room, others)
+            drafts = sequence.sampler.viable(forced + guesses)
         if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
-            drafts = []
+            drafts = forced = []
         tokens = [sequence.tokens[-1], *drafts]
-        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts)
+        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts, len(forced))
 
     def _admit(self) -> Sequence | None:
         """Starts the next waiting sequence if its whole prompt fits, with a block to spare for each running one."""
         if not self.waiting or len(self.running) >= self.capacity.sequences:
             return None
         sequence = self.waiting[0]
+        self.scores.recall(sequence)  # first: only the KV of positions that have their scores can be reused
         shared = self.pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
-        if self.prefix_cache and self._is_being_computed(sequence, len(shared)):
+        if self.prefix_cache and (self._is_being_computed(sequence, len(shared)) or self._is_being_scored(sequence)):
             return None  # for one step, after which it shares that block too
         blocks = self.pool.claim(shared, -(-len(sequence.tokens) // BLOCK) - len(shared), spare=len(self.running))
         if blocks is None:
             return None
         sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK
+        sequence.costs.start(cached_tokens=sequence.computed)
         self.running.append(self.waiting.popleft())
         return sequence
 
@@ -94,6 +99,15 @@ class Scheduler:
         end = (index + 1) * BLOCK
         return end <= sequence.first_logit and any(
             other.computed < end <= len(other.tokens) and other.block_hash(index) == sequence.block_hash(index)
+            for other in self.running
+        )
+
+    def _is_being_scored(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to score the block that this one would score next."""
+        index = len(sequence.prompt_logprobs) // BLOCK
+        key = score_key(sequence, index)
+        return key is not None and any(
+            len(other.prompt_logprobs) < (index + 1) * BLOCK and score_key(other, index) == key
             for other in self.running
         )
 

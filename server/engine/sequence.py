@@ -1,14 +1,13 @@
 """One prompt and its continuation: what has been generated, what it holds in the KV pool, and what it cost."""
 
-import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.sampling import Draw, Logprobs
+from llamita.model.sampling import Logprobs
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
+from llamita.server.engine.costs import Costs
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.drafts import Drafter
 from llamita.server.engine.params import SamplingParams
@@ -24,22 +23,6 @@ class Output(NamedTuple):
     offset: int  # where in the whole text the token starts
     logprobs: Logprobs | None
     time: float
-
-
-@dataclass
-class Costs:
-    """Times are from time.perf_counter."""
-
-    arrived: float = field(default_factory=time.perf_counter)
-    started: float | None = None
-    prefilled: float | None = None
-    cached_tokens: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    preemptions: int = 0
-    peak_blocks: int = 0
-    activation_bytes: int = 0
-    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)  # a phase and what ran in it
 
 
 class Sequence:
@@ -96,20 +79,15 @@ class Sequence:
             self._hashes.append(chain_hash(self._hashes[-1], self.tokens[known * BLOCK : (known + 1) * BLOCK]))
         return self._hashes[index + 1]
 
-    def draw(self, position: int) -> Draw:
-        """What to do with the logits at a position."""
-        if position + 1 < len(self.prompt):
-            return Draw(top_logprobs=self.params.logprobs or 0, known=self.prompt[position + 1])
-        return self.sampler.draw(position + 1 - len(self.prompt))
-
     def append(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
         """Adds a generated token. Returns the finish reason, if it is the last."""
         self.tokens.append(token)
-        self.sampler.accept(token)
+        self.sampler = self.sampler.after(token)
         count = len(self.outputs) + 1
         ended, full = token in self._end_tokens, count == self.max_tokens
         tokenizer, offset = self._tokenizer, self._detokenizer.offset
         skipped = self.params.skip_special_tokens and tokenizer and token in tokenizer.special
+        skipped = skipped and token not in self.params.kept_tokens
         piece = b"" if ended or skipped or not tokenizer else tokenizer.piece(token)
         text = self._detokenizer.add(piece, last=ended or full, may_stop=count >= self.params.min_tokens)
         self.outputs.append(Output(token, text, offset, logprobs, now))

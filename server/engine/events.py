@@ -1,0 +1,40 @@
+"""What a request yields, in no protocol's terms: deltas for each of its choices, and then one summary."""
+
+from typing import Any, NamedTuple
+
+from llamita.model.sampling import Logprobs
+from llamita.model.text.reply_parser import CallPiece
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    offset: int  # where in the choice's text it starts
+    logprobs: Logprobs | None  # None for a prompt's first token
+
+
+class Delta(NamedTuple):
+    """A stretch of one choice: a token, its finish, or all of it at once."""
+
+    choice: int
+    first: bool
+    tokens: int  # how many were generated in it
+    text: str
+    reasoning: str
+    thinking: bool  # whether it is within the block of reasoning, or one of its ends
+    calls: list[CallPiece]
+    scores: list[ScoredToken] | None  # None unless logprobs were asked for
+    finish_reason: str | None  # stop, length or tool_calls
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Summary(NamedTuple):
+    usage: Usage
+    figures: dict[str, Any]  # timings, memory and backends
+
+
+Event = Delta | Summary
