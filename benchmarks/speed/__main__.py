@@ -7,19 +7,20 @@ import against_ceilings
 import against_itself
 import against_llama_cpp
 import against_transformers
+import curve
 
 from llamita.kernels.device import probe
 from llamita.server.tools.output import describe_device, markdown, name_device, print_json
 
 COMPARISONS = {
+    "curve": curve.curve,
     "llama.cpp": against_llama_cpp.short_prompt,
     "llama.cpp-long": against_llama_cpp.long_prompt,
     "llama.cpp-avx2": against_llama_cpp.held_to_avx2,
     "transformers": against_transformers.prefill,
-    "bandwidth": against_ceilings.one_stream,
     "compute": against_ceilings.sixteen_streams,
     "http": against_itself.http,
-    "fp6": against_itself.fp6,
+    "int8-kv": against_itself.int8_kv,
     "two-servers": against_itself.two_servers,
     "speculation": against_itself.speculation,
 }
@@ -30,6 +31,11 @@ parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--threads", type=int, default=probe("cpu").threads)
 parser.add_argument("--peer", type=Path, default="build/peer", help="a venv with llama-cpp-python[server]")
 parser.add_argument("--peer-avx2", type=Path, default="build/peer-avx2", help="the same, built for AVX2 only")
+parser.add_argument("--text", type=Path, help="for curve: the text that quality is measured on")
+parser.add_argument(
+    "--sizes", nargs="+", choices=curve.DECODE_STEPS, default=list(curve.DECODE_STEPS), help="for curve"
+)
+parser.add_argument("--plot", type=Path, help="for curve: where to draw it")
 parser.add_argument("--json", action="store_true")
 options = parser.parse_args()
 

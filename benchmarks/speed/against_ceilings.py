@@ -1,6 +1,6 @@
 """Decode against what the machine can read and multiply, measured in the same rounds.
 
-On a shared machine both move within a second, so each is given as sustained, and as its best burst of milliseconds.
+On a shared machine both move within a second, so each is averaged over one.
 """
 
 import json
@@ -11,41 +11,16 @@ from functools import partial
 from statistics import harmonic_mean
 
 from rounds import Row, alternate, row
-from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt, stream
+from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
-from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.kv import block_bytes
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.sources.hub import locate
-from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.engine import Engine, SamplingParams
-from llamita.server.engine.report import report
 from llamita.server.settings import Settings
-
-
-def one_stream(options: Namespace) -> Iterator[Row]:
-    for name in ("SmolLM2-135M", "SmolLM2-360M"):
-        model = f"HuggingFaceTB/{name}-Instruct"
-        with llamita(options.threads, model=model) as server:
-            config = Checkpoint(locate(model)).config
-            yield from _bandwidth(
-                options, name, config, lambda number: stream(server, 512, number, ignore_eos=True).decode
-            )
-
-    config = SHAPES["tinyllama-1.1b"]
-    selection = Selection(probe("cpu", options.threads), "fp8")
-    engine = Engine(Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity()))
-    engine.scheduler.speculate = False
-
-    def in_process(number: int) -> float:
-        sequence = engine.generate(list(range(512)), SamplingParams(seed=number, **SAMPLING))
-        return report([sequence], engine.runner)["timings"]["predicted_per_second"]
-
-    yield from _bandwidth(options, "TinyLlama-1.1B's shape, in process", config, in_process)
 
 
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
@@ -67,29 +42,26 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
         return sum(start < arrived <= stop for each in times for arrived in each) / (stop - start)
 
     with llamita(options.threads) as server:
-        burn = Native(device).pool.peak_flops
-        yield from _against(options, "Decode of 16 streams after 128", decode, "compute", burn, token_flops)
+        multiply = Native(device).pool.peak_flops
+        ours, ceilings = alternate(options.rounds, decode, lambda _: harmonic_mean(bursts(multiply)) / token_flops)
+    yield row("Decode of 16 streams after 128", "compute, sustained", ours, ceilings)
 
 
-def _bandwidth(options: Namespace, name: str, config: Config, decode: Callable[[int], float]) -> Iterator[Row]:
+def read_burst(options: Namespace) -> Callable[[], float]:
     device = probe("cpu", options.threads)
-    read = partial(Native(device).pool.read_bandwidth, device.reserve(512 << 20).fill_(1))
-    token_bytes = _weights(config) + 4 * config.layers * config.kv_heads * config.head_dim * (512 + OUTPUT_TOKENS / 2)
-    return _against(options, f"Decode after 512, {name}", decode, "read bandwidth", read, token_bytes)
+    return partial(Native(device).pool.read_bandwidth, device.reserve(512 << 20).fill_(1))
 
 
-def _against(
-    options: Namespace, work: str, decode: Callable[[int], float], name: str, burst: Callable[[], float], cost: float
-) -> Iterator[Row]:
-    def bursts(_: int) -> list[float]:
-        rates, end = [], time.perf_counter() + 1
-        while time.perf_counter() < end:
-            rates.append(burst() / cost)
-        return rates
+def token_bytes(config: Config, weight_bytes: int, prompt_tokens: int, steps: int) -> float:
+    """What a decode step reads, on average, of a model with a tied head."""
+    return weight_bytes + block_bytes(config, "bf16") / BLOCK * (prompt_tokens + steps / 2)
 
-    ours, ceilings = alternate(options.rounds, decode, bursts)
-    yield row(work, f"{name}, sustained", ours, map(harmonic_mean, ceilings))
-    yield row(work, f"{name}, best burst", ours, map(max, ceilings))
+
+def bursts(burst: Callable[[], float]) -> list[float]:
+    rates, end = [], time.perf_counter() + 1
+    while time.perf_counter() < end:
+        rates.append(burst())
+    return rates
 
 
 def _weights(config: Config) -> int:

@@ -1,4 +1,4 @@
-"""What HTTP, a second server, fp6 and speculation each cost or gain."""
+"""What HTTP, a second server, the int8 KV and speculation each cost or gain."""
 
 import time
 from argparse import Namespace
@@ -13,6 +13,7 @@ from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.report import report
 from llamita.server.settings import Settings
 
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LETTER = (
     "Dear Ms Okafor, thank you for you're letter of 3 March. The replacement pump left our warehouse in Leeds on "
     "Monday and should reach the site by Friday. Our engineer will call ahead to arrange a time for the fitting, which "
@@ -50,10 +51,16 @@ def http(options: Namespace) -> Iterator[Row]:
     yield row("Decode after 512", "itself in process", *rates)
 
 
-def fp6(options: Namespace) -> Iterator[Row]:
-    with llamita(options.threads, weights="fp6") as six, llamita(options.threads) as eight:
-        rates = alternate(options.rounds, partial(_decode, six), partial(_decode, eight))
-    yield row("Decode after 512 in fp6", "itself in fp8", *rates)
+def int8_kv(options: Namespace) -> Iterator[Row]:
+    """Every round has the same prompt, which only the first has to compute."""
+    big = partial(llamita, options.threads, model=LARGEST, weights="int4", prefix_cache=True)
+
+    def decode(server: Server, _: int) -> float:
+        return stream(server, 4096, 0, 32, ignore_eos=True).decode
+
+    with big(kv_format="int8") as eight, big() as sixteen:
+        rates = alternate(options.rounds, partial(decode, eight), partial(decode, sixteen))
+    yield row("Decode after 4,096, 1.7B in int4, int8 KV", "itself with bf16 KV", *rates)
 
 
 def two_servers(options: Namespace) -> Iterator[Row]:

@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
     def cells(self) -> list[str]:
         ratios = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
-        figures = (f"{median(side):,.0f} {self.unit}" for side in (self.ours, self.theirs))
+        figures = (f"{median(side):,.{int(median(side) < 100)}f} {self.unit}" for side in (self.ours, self.theirs))
         return [self.work, self.against, *figures, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
 
 

@@ -75,16 +75,17 @@ def prompt(tokens: int, number: int) -> str:
     return text
 
 
-def stream(server: Server, prompt_tokens: int, number: int, **extra: object) -> Timed:
+def stream(server: Server, prompt_tokens: int, number: int, max_tokens: int = OUTPUT_TOKENS, **extra: object) -> Timed:
     """Prefill runs to the first chunk, and decode from there to the last. Only a full-length reply counts."""
     while True:
         body = {"prompt": prompt(prompt_tokens, number), "stream": True, "seed": number, **SAMPLING, **extra}
+        body["max_tokens"] = max_tokens
         start = time.perf_counter()
         with server.http.stream("POST", "/v1/completions", json=body) as response:
             response.raise_for_status()
             lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
         times, last_chunk = [arrived for arrived, _ in lines], json.loads(lines[-1][1].removeprefix("data: "))
         if last_chunk["choices"][0]["finish_reason"] == "length":
-            decode = (OUTPUT_TOKENS - 1) / (times[-1] - times[0])
+            decode = (max_tokens - 1) / (times[-1] - times[0])
             return Timed(prompt_tokens / (times[0] - start), decode)
         number += 13

@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint as GGUF in Q8_0, so that llama.cpp runs the same weights."""
+"""Writes a SmolLM2 checkpoint as GGUF, so that llama.cpp runs the same weights."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import gguf
 from safetensors.torch import load_file
 
 
-def write_gguf(folder: Path, out: Path) -> None:
+def write_gguf(folder: Path, out: Path, kind: str = "Q8_0") -> None:
     config = json.loads((folder / "config.json").read_text())
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
@@ -40,7 +40,7 @@ def write_gguf(folder: Path, out: Path) -> None:
         writer.add_chat_template(template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    stored = gguf.GGMLQuantizationType.Q8_0
+    stored = gguf.GGMLQuantizationType[kind]
     for name, tensor in load_file(folder / "model.safetensors").items():
         weight = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:  # GGUF rotates adjacent pairs, the hub rotates halves

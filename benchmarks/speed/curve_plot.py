@@ -1,0 +1,35 @@
+"""The picture of speed against quality."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Point(NamedTuple):
+    format: str
+    ours: bool
+    mean_kl: float
+    prefill: float
+    decode: float
+
+
+def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.1 * len(points) + 0.4), layout="constrained")
+    figure.suptitle(f"Faster is higher, and closer to float32 is further left ({machine})", fontsize=11)
+    for (model, formats), pair in zip(points.items(), figure.subplots(len(points), 2, squeeze=False), strict=True):
+        for phase, axes in zip(("decode", "prefill"), pair, strict=True):
+            for ours, label, colour in ((True, "llamita, over HTTP", "#1565c0"), (False, "llama.cpp", "#757575")):
+                line = sorted(
+                    (each.mean_kl, getattr(each, phase), each.format) for each in formats if each.ours == ours
+                )
+                axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=label)
+                for x, y, name in line:
+                    offset = (0, -14 if name == "fp8" or not ours else 7)
+                    axes.annotate(name, (x, y), offset, textcoords="offset points", ha="center", color=colour)
+            axes.set(title=f"{model}, {phase}", xscale="log", xlabel="mean KL from float32", ylabel="tokens/s")
+            axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))
+            axes.margins(x=0.1)
+            axes.grid(alpha=0.25)
+    figure.axes[0].legend(loc="upper left")
+    figure.savefig(file, dpi=100)
