@@ -2,6 +2,6 @@
 
 from llamita.kernels.formats.base import Format, Levels, mirrored
 
-LEVELS = Levels(5, mirrored(2, 6, 10, 14, 18, 22, 26, 30, 35, 40, 46, 52, 59, 67, 78, 95), spread=29)
+LEVELS = Levels(5, mirrored(2, 5, 8, 11, 14, 17, 20, 24, 28, 32, 36, 41, 47, 54, 63, 76), spread=23)
 
 FORMAT = Format("int5", levels=LEVELS, others={"embedding": "fp6", "head": "fp6"})

@@ -18,7 +18,8 @@ from llamita.kernels.memory.rotation import rotate
 
 TILE = 32  # outputs are padded to this
 ZERO = 120  # the byte that stands for level 0
-LONGEST_HALF_RUN = 190  # so that AVX2 can sum one in 16 bits: see ops/integer_staging.h
+# AVX2 adds this many steps in 16 bits, by the bits of a code, so their length is limited: see ops/integer_staging.h.
+SUM_STEPS, LONGEST = {8: 4, 6: 8, 5: 16, 4: 16}, 190
 FINE = 8  # steps for each level in the table that finds the nearest
 MOST_BALANCE = 16.0  # the most that an input is scaled up or down
 
@@ -47,11 +48,11 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
     if levels.spread:
         step = rows.square().mean(dim=1).sqrt() / levels.spread
     else:
-        step = torch.maximum(rows.abs().amax(dim=1) / levels.values[-1], _longest(rows) / (LONGEST_HALF_RUN - 1))
+        step = torch.maximum(rows.abs().amax(dim=1) / levels.values[-1], _longest(rows, levels) / (LONGEST - 1))
     step = step.clamp_(min=1e-30)
     codes = _nearest(rows, step, levels)
     rounded = _levels_of(codes, levels)
-    while (over := _longest(rounded) > LONGEST_HALF_RUN).any():
+    while (over := _longest(rounded, levels) > LONGEST).any():
         step[over] *= 1.02
         codes[over] = _nearest(rows[over], step[over], levels)
         rounded[over] = _levels_of(codes[over], levels)
@@ -78,9 +79,10 @@ def _by_step(rows: Tensor) -> Tensor:
     return rows.view(len(rows), -1, 4, GROUP // 4).transpose(2, 3).flatten(1)
 
 
-def _longest(rows: Tensor) -> Tensor:
-    """Of each row's half runs: the first two inputs, or the last two, of eight steps."""
-    squares = rows.square().view(-1, 32) @ (torch.arange(32)[:, None] // 2 % 2 == torch.arange(2)).float()
+def _longest(rows: Tensor, levels: Levels) -> Tensor:
+    """Of what each row puts in one sum: the first two inputs, or the last two, of some steps."""
+    size = 4 * SUM_STEPS[levels.bits]
+    squares = rows.square().view(-1, size) @ (torch.arange(size)[:, None] // 2 % 2 == torch.arange(2)).float()
     return squares.view(len(rows), -1).amax(dim=1).sqrt()
 
 

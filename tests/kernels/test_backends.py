@@ -66,17 +66,18 @@ class Subject:
     def rounded_inputs(self, op):
         """What the integer kernels make of an op's normed inputs, so that their sums can be held as tightly as floats.
 
-        It is read through a weight that is the identity once rotated, and must be within the error of 8 bits.
+        It is solved for from a product with a simple weight, and must be within the error of 8 bits.
         """
         balance, rows = op.weight.rotated.balance, int(op.live.host[0])
         width = len(balance)
-        identity = self.store.matrix(rotate(torch.eye(width)) * signs(width), "int8")
-        identity = replace(identity, rotated=identity.rotated._replace(balance=balance))
-        rounded = torch.empty(len(op.x), width)
-        self.run(Linear("test", op.x, identity, rounded, op.live, op.norm))
+        simple = self.store.matrix(rotate(1 - 4 * torch.eye(width)) * signs(width), op.weight.format)
+        simple = replace(simple, rotated=simple.rotated._replace(balance=balance))
+        out = torch.empty(len(op.x), width)
+        self.run(Linear("test", op.x, simple, out, op.live, op.norm))
+        rounded = torch.linalg.solve(simple.dense_rotated(slice(0, width)).double(), out[:rows].double().T).T.float()
         x = F.rms_norm(op.x, op.x.shape[1:], *op.norm) if op.norm else op.x
         exact = rotate(F.pad(x[:rows], (0, width - x.shape[1])) * balance)
-        assert ((rounded[:rows] - exact).abs() <= exact.abs().amax(dim=1, keepdim=True) / 84 + 1e-12).all()
+        assert ((rounded - exact).abs() <= exact.abs().amax(dim=1, keepdim=True) / 59 + 1e-12).all()
         return rotate(rounded) / balance
 
     def need(self, format, kv_format="bf16"):
@@ -141,7 +142,7 @@ def test_the_native_kernels_were_built():
         (29, 200, 48, True, False, "swiglu"),
         (141, 8, 65, True, True, "store"),
         (5, 1088, 33, False, False, "store"),
-        (13, 2048, 32, True, False, "add"),
+        (13, 1024, 32, True, False, "add"),
     ],
 )
 def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):

@@ -15,7 +15,9 @@ struct Levels {
         if constexpr (kBits < 8) table.fill(op.levels);
     }
 
-    INLINE Bytes read(const uint8_t* run, int step, int column) const {
+    INLINE Bytes read(const uint8_t* runs, int steps, int column) const {
+        const uint8_t* run = runs + steps / kRunSteps * kRunBytes;
+        const int step = steps % kRunSteps;
         const auto line = [&](int number) { return load<Halves>(run + number * kLineBytes + 4 * column); };
         if constexpr (kBits == 8) return Bytes(line(step));
         const Bytes low = Bytes(line(step / 2) >> step % 2 * 4) & 15;
@@ -23,12 +25,3 @@ struct Levels {
                              kBits > 5 ? Bytes(line(5) << (7 - step)) : Bytes{});
     }
 };
-
-// Calls Kernel::run<bits>(args...).
-template <class Kernel, class... Arguments>
-INLINE void with_bits(int64_t bits, Arguments&&... args) {
-    if (bits == 4) Kernel::template run<4>(args...);
-    else if (bits == 5) Kernel::template run<5>(args...);
-    else if (bits == 6) Kernel::template run<6>(args...);
-    else Kernel::template run<8>(args...);
-}

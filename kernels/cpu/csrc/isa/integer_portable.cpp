@@ -5,7 +5,7 @@ namespace {
 
 #include "vector128.h"
 
-// Products and their sums wrap around in 16 bits, and the sum of a whole run is within them again.
+// Products and their sums wrap around in 16 bits, and a finished sum is within them again.
 struct ByteDot {
     using Shorts = int16_t __attribute__((vector_size(16)));
     static constexpr bool kShortSums = true;

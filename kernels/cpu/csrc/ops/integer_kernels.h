@@ -6,7 +6,7 @@
 //                   and their sixth bits on top
 //   ByteDot         the dot product of four unsigned weights and four signed operands in each lane. It has
 //     kSubtracted   what must first be taken from the weights, if it wants them signed
-//     kShortSums    if a lane's sum is two halves of 16 bits, which add_halves must join after each run
+//     kShortSums    if a lane's sum is two halves of 16 bits, which add_halves must join every few steps
 #pragma once
 
 #include "../formats/levels.h"
@@ -19,24 +19,20 @@
 namespace integer {
 
 // A token's values are a column of its tile, and the rotation undoes itself.
-struct Embed {
-    template <int kBits>
-    static void run(const Args& op, int64_t row, float* room) {
-        const Levels<kBits> levels(op);
-        const int64_t token = op.index[row], width = round_up(op.inputs, kGroup);
-        const uint8_t* tile = op.weight + token / kTile * op.tile_bytes;
-        for (int64_t step = 0; step < width / 4; ++step) {
-            const uint8_t* run = tile + step / kRunSteps * levels.kRunBytes;
-            uint8_t bytes[4 * kLanes];
-            store(bytes, levels.read(run, step % kRunSteps, token % kTile / kLanes * kLanes));
-            for (int input = 0; input < 4; ++input)
-                room[step / 16 * kGroup + step % 16 + input * 16] = bytes[token % kLanes * 4 + input] - kZero;
-        }
-        const float *values = rotate(room, width, op.mix), scale = op.scale[token] * rotation_scale(width);
-        for (int64_t i = 0; i < op.outputs; i += kLanes)
-            store_part(op.out + row * op.outputs + i, load(values + i) * load(op.balance + i) * scale, op.outputs - i);
+template <int kBits>
+void embed(const Args& op, int64_t row, float* room) {
+    const Levels<kBits> levels(op);
+    const int64_t token = op.index[row], width = round_up(op.inputs, kGroup);
+    for (int step = 0; step < width / 4; ++step) {
+        uint8_t bytes[4 * kLanes];
+        store(bytes, levels.read(op.weight + token / kTile * op.tile_bytes, step, token % kTile / kLanes * kLanes));
+        for (int input = 0; input < 4; ++input)
+            room[step / 16 * kGroup + step % 16 + input * 16] = bytes[token % kLanes * 4 + input] - kZero;
     }
-};
+    const float *values = rotate(room, width, op.mix), scale = op.scale[token] * rotation_scale(width);
+    for (int64_t i = 0; i < op.outputs; i += kLanes)
+        store_part(op.out + row * op.outputs + i, load(values + i) * load(op.balance + i) * scale, op.outputs - i);
+}
 
 Scratch scratch(const Args& op) {
     return {op.kind == kLinear ? ScratchOffsets(op).end : 4 * 2 * round_up(op.inputs, kGroup)};
@@ -44,9 +40,14 @@ Scratch scratch(const Args& op) {
 
 int64_t begin(const Args& op, uint8_t*) { return op.kind == kLinear ? LinearTask::count(op) : *op.live; }
 
+template <int kBits>
+void run_in(const Args& op, int64_t task, Worker& worker) {
+    if (op.kind == kLinear) linear<kBits>(op, task, worker);
+    else embed<kBits>(op, task, reinterpret_cast<float*>(worker.scratch));
+}
+
 void run(const Args& op, int64_t task, Worker& worker) {
-    if (op.kind == kLinear) linear(op, task, worker);
-    else with_bits<Embed>(op.bits, op, task, reinterpret_cast<float*>(worker.scratch));
+    (op.bits == 4 ? run_in<4> : op.bits == 5 ? run_in<5> : op.bits == 6 ? run_in<6> : run_in<8>)(op, task, worker);
 }
 
 // The ceiling that benchmarks hold prefill to: the dot product with nothing to load.

@@ -19,15 +19,17 @@ struct Pass {
     int64_t ahead_step;  // bytes to fetch for each run
 };
 
-template <int kBits, class Dot = ByteDot>
+template <int kBits, int kSumSteps, class Dot = ByteDot>
 struct Multiply {
+    static constexpr int kLoopRuns = ceil_div(kSumSteps, kRunSteps), kLoopSteps = kLoopRuns * kRunSteps;
+
     template <int kRows>
     static __attribute__((noinline)) void run(const Args& op, Pass& pass) {
         constexpr int kVectors = std::min(kTile / kLanes, 2 * kRows <= kMaxRows ? 4 : 2), kWidth = kVectors * kLanes;
         const Levels<kBits> levels(op);
         const Operands* x = pass.x;
         const uint8_t* ahead = pass.ahead;
-        const int64_t runs = pass.runs, ahead_step = ceil_div(pass.ahead_step * kWidth, kTile);
+        const uint64_t steps = pass.runs * kRunSteps, ahead_step = kLoopRuns * pass.ahead_step / (kTile / kWidth);
         for (int column = 0; column < kTile; column += kWidth) {
             const uint8_t* weights = pass.weights + 4 * column;
             int32_t* totals = pass.totals[0] + column;
@@ -36,21 +38,25 @@ struct Multiply {
 #define TOTAL (totals + row * kTile + i * kLanes)
             if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
             PRAGMA(GCC unroll 1)
-            for (int64_t run = 0; run < runs; ++run, weights += levels.kRunBytes, ahead += ahead_step) {
-                for (int64_t line = 0; line < ahead_step; line += 64) prefetch(ahead + line);
-                if constexpr (Dot::kShortSums) EACH_SUM sums[row][i] = Words{} + x[row].starts[run];
-                UNROLL for (int step = 0; step < kRunSteps; ++step)
+            for (uint64_t first = 0; first < steps; first += kLoopSteps) {
+                for (uint64_t line = 0; line < ahead_step; line += 64) prefetch(ahead + line);
+                UNROLL for (int step = 0; step < kLoopSteps; ++step) {
+                    if (Dot::kShortSums && step % kSumSteps == 0)
+                        EACH_SUM sums[row][i] = Words{} + x[row].starts[first / kSumSteps + step / kSumSteps];
                     UNROLL for (int pair = 0; pair < kVectors; pair += 2) {
                         const Bytes low = levels.read(weights, step, pair * kLanes) - Dot::kSubtracted;
                         const Bytes high = levels.read(weights, step, (pair + 1) * kLanes) - Dot::kSubtracted;
                         UNROLL for (int row = 0; row < kRows; ++row) {
-                            const Words operand = Words{} + x[row].steps[run * kRunSteps + step];
+                            const Words operand = Words{} + x[row].steps[first + step];
                             sums[row][pair] = Dot::dot(sums[row][pair], low, operand);
                             sums[row][pair + 1] = Dot::dot(sums[row][pair + 1], high, operand);
                         }
                     }
-                if constexpr (Dot::kShortSums)
-                    EACH_SUM store(TOTAL, load<Words>(TOTAL) + Dot::add_halves(sums[row][i]));
+                    if constexpr (Dot::kShortSums)
+                        if ((step + 1) % kSumSteps == 0)
+                            EACH_SUM store(TOTAL, load<Words>(TOTAL) + Dot::add_halves(sums[row][i]));
+                }
+                weights += kLoopRuns * levels.kRunBytes, ahead += ahead_step;
             }
             if constexpr (!Dot::kShortSums) EACH_SUM store(TOTAL, sums[row][i]);
 #undef EACH_SUM
@@ -60,23 +66,14 @@ struct Multiply {
     }
 };
 
-struct Stream {
-    template <int kBits>
-    static INLINE void run(const Args& op, Pass& pass, int64_t rows) {
-        with_rows<Multiply<kBits>, kBits == 8 ? kMaxRows : kMostStreamedRows>(rows, op, pass);
-    }
-};
-
-struct Unpack {
-    template <int kBits>
-    static void run(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel) {
-        const Levels<kBits> levels(op);
-        for (int64_t run = 0; run < runs; ++run, weights += levels.kRunBytes, panel += kRunSteps * kLineBytes)
-            UNROLL for (int column = 0; column < kTile; column += kLanes)
-                UNROLL for (int step = 0; step < kRunSteps; ++step)
-                    store(panel + step * kLineBytes + 4 * column, levels.read(weights, step, column));
-    }
-};
+template <int kBits>
+void unpack(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel) {
+    const Levels<kBits> levels(op);
+    for (int64_t run = 0; run < runs; ++run, weights += levels.kRunBytes, panel += kRunSteps * kLineBytes)
+        UNROLL for (int column = 0; column < kTile; column += kLanes)
+            UNROLL for (int step = 0; step < kRunSteps; ++step)
+                store(panel + step * kLineBytes + 4 * column, levels.read(weights, step, column));
+}
 
 // A thread's scratch, in bytes: a panel, room to rotate a row, and a block's totals, operands and rows.
 struct ScratchOffsets {
@@ -91,11 +88,14 @@ struct ScratchOffsets {
     }
 };
 
-inline void linear(const Args& op, int64_t task, Worker& worker) {
+template <int kBits>
+void linear(const Args& op, int64_t task, Worker& worker) {
+    constexpr int kSumSteps = sum_steps(kBits);
     const auto [block, tile, first_row, rows] = LinearTask(op, task);
     const ScratchOffsets offsets(op);
     const auto totals = reinterpret_cast<int32_t(*)[kTile]>(worker.scratch + offsets.totals);
     Operands* operands = reinterpret_cast<Operands*>(worker.scratch + offsets.operands);
+    float* room = reinterpret_cast<float*>(worker.scratch + offsets.room);
     Row* staged = reinterpret_cast<Row*>(worker.scratch + offsets.rows);
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
@@ -107,23 +107,23 @@ inline void linear(const Args& op, int64_t task, Worker& worker) {
         for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(weights + line);
         for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
             if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
-            staged[row] = stage_row(op, x, reinterpret_cast<float*>(worker.scratch + offsets.room), operands + row, rows);
+            staged[row] = stage_row<kSumSteps>(op, x, room, operands + row, rows);
         }
     }
     for (int64_t row = 0; row < rows; ++row)
         UNROLL for (int column = 0; column < kTile; column += kLanes)
             store(totals[row] + column, Ints{} + staged[row].start);
 
-    const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = op.bits * kLineBytes;
+    const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = kBits * kLineBytes;
     const int64_t passes = ceil_div(rows, kMaxRows), height = ceil_div(rows, passes);
-    const bool unpack = op.bits < 8 && rows > kMostStreamedRows;
+    const bool streamed = kBits < 8 && rows <= kMostStreamedRows;
     Pass pass;
-    pass.ahead_step = ceil_div(run_bytes, passes);
+    pass.ahead_step = round_up(ceil_div(run_bytes, passes), 4);
     for (int64_t run = 0; run < runs; run += kSlabRuns, operands += rows) {
         pass.runs = std::min<int64_t>(kSlabRuns, runs - run);
         pass.weights = weights + run * run_bytes, pass.ahead = pass.weights + op.lookahead;
-        if (unpack) {
-            with_bits<Unpack>(op.bits, op, pass.weights, pass.runs, worker.scratch);
+        if (kBits < 8 && !streamed) {
+            unpack<kBits>(op, pass.weights, pass.runs, worker.scratch);
             pass.weights = worker.scratch;
         }
         const bool last = run + kSlabRuns >= runs;
@@ -131,7 +131,8 @@ inline void linear(const Args& op, int64_t task, Worker& worker) {
             const int64_t count = std::min(height, rows - row);
             if (last) claim_outputs(op, tile, first_row + row, count);
             pass.x = operands + row, pass.totals = totals + row;
-            with_bits<Stream>(unpack ? 8 : op.bits, op, pass, count);
+            if (streamed) with_rows<Multiply<kBits, kSumSteps>, kMostStreamedRows>(count, op, pass);
+            else with_rows<Multiply<8, kSumSteps>>(count, op, pass);
             if (!last) continue;
             finish(op, tile, first_row + row, count, [&](int64_t within, int column) {
                 return __builtin_convertvector(load<Ints>(totals[row + within] + column), Floats) *

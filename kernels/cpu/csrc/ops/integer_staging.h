@@ -6,28 +6,30 @@ namespace integer {
 // The weights of a slab stay in L1 while every row of a block passes over them.
 constexpr int kSlabRuns = 8, kSlabSteps = kSlabRuns * kRunSteps;
 
+// How many steps are added in 16 bits before they are widened, where sums are that short. Narrow codes have small
+// levels, and can bear coarser operands.
+constexpr int sum_steps(int bits) { return !ByteDot::kShortSums ? kRunSteps : bits == 8 ? 4 : bits == 6 ? 8 : 16; }
+
+// No short sum may overflow. A pair of operands stays within 32767 / (2 * kZero). The operands of one sum have a length
+// of at most 172, against at most 190 for its weights. These leave room for rounding.
+constexpr float kLargest = 127, kLargestPair = 135, kLongest = 169;
+
 // One row's share of a slab. A step is four inputs, which lie kGroup / 4 apart.
 struct Operands {
     uint32_t steps[kSlabSteps];
-    uint32_t starts[kSlabRuns];  // for sums in 16 bits: minus what kZero adds to each half of a run
+    uint32_t starts[kSlabSteps / 4];  // of short sums: minus what kZero adds to each half
 };
 
 struct Row {
     float unit;
-    int32_t start;  // for sums in 32 bits: minus what the weights' offset adds
+    int32_t start;  // of long sums: minus what kZero adds
 };
 
-// Where sums are kept in 16 bits, nothing may saturate. A pair of operands stays within 32767 / (2 * kZero), and half a
-// run has a length of at most 172, against at most 190 for weights. These leave room for rounding.
-constexpr float kLargest = 127, kLargestPair = 135, kLongestHalfRun = 170;
-
-constexpr int kStepsAtOnce = std::max(kLanes, kRunSteps);
-
-// Gives each lane the sum over its run.
-template <class Vector>
-INLINE Vector sum_runs(Vector value) {
-    value += exchange<1>(value), value += exchange<2>(value);
-    if constexpr (kLanes > 4) value += exchange<4>(value);
+// Gives each lane the total of the kCount that it is among, or of all.
+template <int kCount, int kDistance = 1, class Vector>
+INLINE Vector add_lanes(Vector value) {
+    if constexpr (kDistance < std::min(kCount, kLanes))
+        return add_lanes<kCount, 2 * kDistance>(value + exchange<kDistance>(value));
     return value;
 }
 
@@ -37,7 +39,8 @@ INLINE Floats load_steps(const float* x, uint64_t step, int input) {
 }
 
 // The least unit in which the row keeps to the limits. NaN if any value is not finite.
-inline float least_unit(const float* x, int64_t steps) {
+template <int kSumSteps, int kStepsAtOnce = std::max(kLanes, kSumSteps)>
+INLINE float least_unit(const float* x, int64_t steps) {
     Floats largest = {}, pair = {}, longest = {}, total = {};
     for (int64_t first = 0; first < steps; first += kStepsAtOnce)
         UNROLL for (int half = 0; half < 4; half += 2) {
@@ -47,15 +50,16 @@ inline float least_unit(const float* x, int64_t steps) {
                 largest = max(max(abs(a), abs(b)), largest), pair = max(abs(a + b), pair);
                 squares += fma(a, a, b * b);
             }
-            longest = max(sum_runs(squares), longest), total += squares;
+            longest = max(add_lanes<kSumSteps>(squares), longest), total += squares;
         }
-    const float unit = std::max(std::max(max_of(largest) / kLargest, max_of(pair) / kLargestPair),
-                                std::max(std::sqrt(max_of(longest)) / kLongestHalfRun, 1e-18f));
+    float unit = std::max(max_of(largest) / kLargest, 1e-18f);
+    if (ByteDot::kShortSums) unit = std::max({unit, max_of(pair) / kLargestPair, std::sqrt(max_of(longest)) / kLongest});
     return unit + sum_of(total) * 0;
 }
 
 // `room` holds two padded rows. The row's slabs lie `slab_stride` apart.
-inline Row stage_row(const Args& op, const float* x, float* room, Operands* to, int64_t slab_stride) {
+template <int kSumSteps, int kStepsAtOnce = std::max(kLanes, kSumSteps)>
+Row stage_row(const Args& op, const float* x, float* room, Operands* to, int64_t slab_stride) {
     const int64_t inputs = op.inputs, width = round_up(inputs, kGroup);
     const float *gain = op.gain, *balance = op.balance;
     for (int64_t i = 0; i < width; i += kLanes) {
@@ -63,7 +67,7 @@ inline Row stage_row(const Args& op, const float* x, float* room, Operands* to, 
         store(room + i, gain ? value * load_part(gain + i, inputs - i) : value);
     }
     const float* rotated = rotate(room, width, op.mix);
-    const float unit = least_unit(rotated, width / 4), inverse = 1 / unit;
+    const float unit = least_unit<kSumSteps>(rotated, width / 4), inverse = 1 / unit;
 
     Words total = {};
     for (uint64_t first = 0; first < uint64_t(width) / 4; first += kStepsAtOnce) {
@@ -78,9 +82,11 @@ inline Row stage_row(const Args& op, const float* x, float* room, Operands* to, 
             else total += q[0] + q[1] + q[2] + q[3];
         }
         if constexpr (ByteDot::kShortSums) {
-            halves = sum_runs(halves);
+            halves = add_lanes<kSumSteps>(halves);
             halves += (halves & 0x8000) << 1;  // gives back what a negative low half borrowed
-            slab.starts[first % kSlabSteps / kRunSteps] = Words(Halves(halves) * uint16_t(-kZero))[0];
+            const Words starts = Words(Halves(halves) * uint16_t(-kZero));
+            UNROLL for (int i = 0; i < kStepsAtOnce; i += kSumSteps)
+                slab.starts[(first % kSlabSteps + i) / kSumSteps] = starts[i];
         }
     }
     uint32_t sum = 0;
