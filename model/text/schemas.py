@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
@@ -12,6 +13,7 @@ Schema = dict[str, Any]
 
 NULL = {"type": "null"}
 EXACT = 2**53
+MAX_COPIED_BYTES = 16 << 10
 INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 LITERALS = ("const", "enum", "default", "examples")
@@ -20,6 +22,7 @@ FORBID_NOTHING: dict[str, tuple[Any, ...]] = {
     "propertyNames": (True, {}, {"type": "string"}),
     "uniqueItems": (False,),
 }
+KNOWN_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 # pydantic's own formats, as a part of each that llguidance knows.
 NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
     f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} for version in range(1, 9)
@@ -28,7 +31,8 @@ NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format"
 
 def enforceable(schema: Schema) -> Any:
     """The same values, or some of them, in keywords that llguidance reads correctly."""
-    return _rewrite(_rewrite(schema, _with_safe_numbers), _with_known_keywords)
+    known = _rewrite(_rewrite(schema, _with_safe_numbers), _with_known_keywords)
+    return _rewrite(known, partial(_with_keys_as_properties, known.get("$defs")))
 
 
 def closed(schema: Schema) -> Any:
@@ -90,9 +94,26 @@ def _with_known_keywords(schema: Schema) -> Any:
             return {"enum": []}
         case {"format": str(name)} if name in NARROWED_FORMATS and "pattern" not in schema:
             return schema | NARROWED_FORMATS[name]
+        case {"format": str(name), "pattern": _} if name not in KNOWN_FORMATS:  # zod's name for the pattern
+            return _without(schema, "format")
         case {"anyOf": list(options)} if any(each and not _is_irregular(each) and each != NULL for each in options):
             # A Decimal is a number, or a string whose pattern looks ahead.
             return schema | {"anyOf": [False if _is_irregular(each) else each for each in options]}
+    return schema
+
+
+def _with_keys_as_properties(definitions: Any, schema: Schema) -> Schema:
+    """A map whose keys are an enum's."""
+    keys = schema.get("propertyNames")
+    match keys, definitions:
+        case {"$ref": str(target)}, dict():
+            keys = definitions.get(target.removeprefix("#/$defs/"))
+    match keys:
+        case {"enum": list(names)} if schema.keys().isdisjoint(("properties", "patternProperties")):
+            values = schema.get("additionalProperties", True)
+            listed = {name: values for name in names if isinstance(name, str)}
+            if len(listed) * len(json.dumps(values)) <= MAX_COPIED_BYTES:
+                return _without(schema, "propertyNames") | {"properties": listed, "additionalProperties": False}
     return schema
 
 

@@ -1,5 +1,6 @@
 """The body of `POST /v1/responses`, and the chat that it amounts to."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, model_validator
@@ -174,4 +175,4 @@ def in_own_terms(error: RequestError) -> RequestError:
     if error.param not in FIELDS_OF_CHAT:
         return error
     field = FIELDS_OF_CHAT[error.param]
-    return RequestError(str(error).replace(error.param, field, 1), field, error.code)
+    return RequestError(re.sub(f"^{error.param}", field, str(error)), field, error.code)

@@ -3,6 +3,7 @@
 import json
 from datetime import datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any, Literal
@@ -175,6 +176,8 @@ def test_what_pydantic_and_zod_write_is_accepted(thinker):
         {"type": "string", "format": "uuid4"},
         {"type": "string", "format": "path", "maxLength": 2},
         {"anyOf": [{"not": {}}, {"type": "boolean"}]},
+        {"type": "string", "format": "e164", "pattern": r"^\+[1-9]\d{6}$"},
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"}},
     ],
     ids=str,
 )
@@ -185,6 +188,13 @@ def test_random_weights_follow_a_schema_that_was_rewritten(tiny, schema):
         jsonschema_rs.validate(schema, value)
         if schema.get("format") == "uuid4":
             create_model("It", v=UUID4)(v=value)
+
+
+def test_a_map_keeps_to_the_keys_of_an_enum(tiny):
+    model = create_model("It", v=(dict[Enum("Key", {"a": "a", "b": "b"}), bool], Field(min_length=1)))
+    tools = [function("f", model.model_json_schema(), strict=True)]
+    for reply in chat_both_ways(tiny, messages=HELLO, tools=tools, tool_choice=named("f"), n=4, **WILD):
+        assert model.model_validate_json(reply["calls"][0][1]).v
 
 
 @pytest.mark.parametrize(
