@@ -13,7 +13,8 @@ Schema = dict[str, Any]
 
 NULL = {"type": "null"}
 EXACT = 2**53
-MAX_COPIED_BYTES = 16 << 10
+# Spelling out a map copies its values' schema for each key, which must not let a small schema grow huge.
+MAX_KEYS, MAX_MAP_BYTES, MAX_BYTES = 256, 8 << 10, 256 << 10
 INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 LITERALS = ("const", "enum", "default", "examples")
@@ -32,7 +33,8 @@ NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format"
 def enforceable(schema: Schema) -> Any:
     """The same values, or some of them, in keywords that llguidance reads correctly."""
     known = _rewrite(_rewrite(schema, _with_safe_numbers), _with_known_keywords)
-    return _rewrite(known, partial(_with_keys_as_properties, known.get("$defs")))
+    spelled_out = _rewrite(known, partial(_with_keys_as_properties, known.get("$defs")))
+    return spelled_out if len(json.dumps(spelled_out)) <= MAX_BYTES else known
 
 
 def closed(schema: Schema) -> Any:
@@ -109,10 +111,13 @@ def _with_keys_as_properties(definitions: Any, schema: Schema) -> Schema:
         case {"$ref": str(target)}, dict():
             keys = definitions.get(target.removeprefix("#/$defs/"))
     match keys:
-        case {"enum": list(names)} if schema.keys().isdisjoint(("properties", "patternProperties")):
+        case {"enum": list(names)} if len(names) <= MAX_KEYS and not schema.keys() & {
+            "properties",
+            "patternProperties",
+        }:
             values = schema.get("additionalProperties", True)
             listed = {name: values for name in names if isinstance(name, str)}
-            if len(listed) * len(json.dumps(values)) <= MAX_COPIED_BYTES:
+            if sum(map(len, listed)) + len(listed) * len(json.dumps(values)) <= MAX_MAP_BYTES:
                 return _without(schema, "propertyNames") | {"properties": listed, "additionalProperties": False}
     return schema
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
@@ -17,6 +18,8 @@ You have access to the following tools:
 To use tools, reply with nothing but a list of calls, in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
 If no tool is needed, or you have its result, answer in plain words."""
+# After a bare result, SmolLM2 makes the same call again. After one in tags, it copies the tags.
+RESULT, AFTER_RESULTS = "Here is the result: {}", "What does that tell me?"
 
 _FUNCTION = {"name": "probed_call", "arguments": {"key": "value"}}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
@@ -38,14 +41,15 @@ class ToolPrompt:
         # By whether there are tools, since that may choose another template.
         histories = {bool(tools): self._try([_QUESTION, _CALL, _RESULT], tools) for tools in (None, _TOOLS)}
         self._writes_calls = {key: self._own_syntax and "probed_call" in text for key, text in histories.items()}
-        self._writes_results = {key: self._own_syntax and "probed_result" in text for key, text in histories.items()}
+        self._writes_results = {key: "probed_result" in text for key, text in histories.items()}
 
     def fit(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json] | None]:
         """The messages and the tools to give to the template."""
         if not self._writes_calls[bool(tools)]:
             messages = [self._with_calls_as_content(message) for message in messages]
-        if not self._writes_results[bool(tools)]:
-            messages = _with_results_from_the_user(messages)
+        writes_results = self._writes_results[bool(tools)]
+        if not (self._own_syntax and writes_results):
+            messages = _with_worded_results(messages, "tool" if writes_results else "user")
         if tools and not self._own_syntax:
             return self._with_instructions(messages, tools), None
         return messages, tools or None
@@ -83,16 +87,15 @@ class ToolPrompt:
         return [first | {"content": _join("\n\n", instructions, first["content"])}, *rest]
 
 
-def _with_results_from_the_user(messages: list[Json]) -> list[Json]:
+def _with_worded_results(messages: list[Json], role: str) -> list[Json]:
     """Adjacent results share a turn, since some templates insist that turns alternate."""
     turns: list[Json] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] != "tool":
-            turns.append(message)
-            continue
-        earlier = turns.pop()["content"] if before and before["role"] == "tool" else ""
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        turns.append({"role": "user", "content": _join("\n", earlier, result)})
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = [RESULT.format(message["content"]) for message in group]
+            turns.append({"role": role, "content": _join("\n", *results, AFTER_RESULTS)})
+        else:
+            turns += group
     return turns
 
 

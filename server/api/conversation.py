@@ -38,7 +38,7 @@ def text_of(content: Content) -> str:
 
 class CalledFunction(Body):
     name: str
-    arguments: str | Json = ""
+    arguments: str | Json = Field({})
 
     @field_validator("arguments")
     @classmethod

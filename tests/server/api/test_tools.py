@@ -45,7 +45,7 @@ def test_the_default_model_calls_a_tool_and_reads_its_result(server):
     assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Paris"}'}
     messages += [choice["message"], {"role": "tool", "tool_call_id": call["id"], "content": "Sunny, 21 C"}]
     (answer,) = chat_both_ways(server, messages=messages, **options)
-    assert "21" in answer["content"] and not answer["calls"]
+    assert "21" in answer["content"] and "<" not in answer["content"] and not answer["calls"]
 
 
 def test_required_gives_calls_that_count_up_from_zero(tiny):
@@ -141,6 +141,11 @@ def test_a_template_without_tools_gets_them_and_past_calls_as_text(server):
     assert "Be brief." in system and f"<tools>{json.dumps([WEATHER])}</tools>" in system
     assert call.endswith('<tool_call>[{"name": "get_weather", "arguments": {"city": "Zürich"}}]</tool_call>')
     assert "Sunny" in answer
+
+
+def test_forms_of_a_past_call_that_mean_the_same(server):
+    prompts = {prompt_of(server, messages=[*HELLO, called(arguments)]) for arguments in ("{}", "", {}, None)}
+    assert len(prompts) == 1 and '"arguments": {}}' in prompts.pop()
 
 
 class Tree(BaseModel):
