@@ -1,0 +1,26 @@
+"""The manual's examples give the right answers."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[3] / "docs"
+CURL = re.compile(r"curl http://127.0.0.1:8000(\S+) [^{]*-d '(.*?)'\n```", re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "answers"),
+    [("api.md", ["Paris", '"positive"', "Paris"]), ("tool-calls.md", ['{"city": "Paris"}'])],
+)
+def test_requests(server, page, answers):
+    for (route, body), answer in zip(CURL.findall((DOCS / page).read_text()), answers, strict=True):
+        reply = server.http.post(route, content=body).json()
+        assert json.dumps(answer)[1:-1] in json.dumps(reply.get("choices") or reply["output"])
+
+
+def test_python(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
+    exec(example, {"__name__": __name__})  # it has its own assertions
+    assert capsys.readouterr().out
