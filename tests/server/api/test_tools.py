@@ -3,6 +3,7 @@
 import json
 from datetime import datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any, Literal
@@ -44,7 +45,7 @@ def test_the_default_model_calls_a_tool_and_reads_its_result(server):
     assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Paris"}'}
     messages += [choice["message"], {"role": "tool", "tool_call_id": call["id"], "content": "Sunny, 21 C"}]
     (answer,) = chat_both_ways(server, messages=messages, **options)
-    assert "21" in answer["content"] and not answer["calls"]
+    assert "21" in answer["content"] and "<" not in answer["content"] and not answer["calls"]
 
 
 def test_required_gives_calls_that_count_up_from_zero(tiny):
@@ -142,6 +143,11 @@ def test_a_template_without_tools_gets_them_and_past_calls_as_text(server):
     assert "Sunny" in answer
 
 
+def test_forms_of_a_past_call_that_mean_the_same(server):
+    prompts = {prompt_of(server, messages=[*HELLO, called(arguments)]) for arguments in ("{}", "", {}, None)}
+    assert len(prompts) == 1 and '"arguments": {}}' in prompts.pop()
+
+
 class Tree(BaseModel):
     children: list["Tree"] = Field(max_length=1)
 
@@ -175,6 +181,8 @@ def test_what_pydantic_and_zod_write_is_accepted(thinker):
         {"type": "string", "format": "uuid4"},
         {"type": "string", "format": "path", "maxLength": 2},
         {"anyOf": [{"not": {}}, {"type": "boolean"}]},
+        {"type": "string", "format": "e164", "pattern": r"^\+[1-9]\d{6}$"},
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"}},
     ],
     ids=str,
 )
@@ -185,6 +193,13 @@ def test_random_weights_follow_a_schema_that_was_rewritten(tiny, schema):
         jsonschema_rs.validate(schema, value)
         if schema.get("format") == "uuid4":
             create_model("It", v=UUID4)(v=value)
+
+
+def test_a_map_keeps_to_the_keys_of_an_enum(tiny):
+    model = create_model("It", v=(dict[Enum("Key", {"a": "a", "b": "b"}), bool], Field(min_length=1)))
+    tools = [function("f", model.model_json_schema(), strict=True)]
+    for reply in chat_both_ways(tiny, messages=HELLO, tools=tools, tool_choice=named("f"), n=4, **WILD):
+        assert model.model_validate_json(reply["calls"][0][1]).v
 
 
 @pytest.mark.parametrize(
