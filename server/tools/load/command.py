@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 async def _sweep(
     target: Target, runs: list[Run], file: list[Prompt], args: argparse.Namespace, measurements: list[Measurement]
 ) -> None:
-    async with target.client:
+    async with target.session:
         await target.identify()
         for each in runs:
             bodies = await make_bodies(target, each, each.requests + args.warmup, file, args)

@@ -5,18 +5,10 @@ import json
 import time
 from dataclasses import dataclass, field
 
-import httpx
-
-from llamita.server.tools.load.target import Json, Target, error_message, one_line
+from llamita.server.tools.load.client import Failure, one_line, request
+from llamita.server.tools.load.target import Json, Target, read_answer
 
 OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
-ERROR_KINDS: dict[type, str] = {httpx.ConnectError: "connect", httpx.ReadError: "disconnect"}
-
-
-class Failure(Exception):
-    def __init__(self, kind: str, message: str) -> None:
-        self.kind = kind
-        self.message = message
 
 
 @dataclass
@@ -40,27 +32,26 @@ async def send(target: Target, body: Json, planned: float | None = None) -> Repl
         reply.failure = failure
     except TimeoutError:
         reply.failure = Failure("timeout", f"not finished after {target.timeout:g} s (--timeout)")
-    except httpx.HTTPError as error:
-        reply.failure = Failure(ERROR_KINDS.get(type(error), "bad_response"), str(error))
     reply.ended = time.perf_counter()
     return reply
 
 
 async def _exchange(target: Target, body: Json, reply: Reply) -> None:
+    def on_resend() -> None:
+        reply.resent = True
+
     url = target.chat_url if "messages" in body else target.completions_url
-    async with target.client.stream("POST", url, content=json.dumps(body)) as response:
-        reply.resent = response.extensions.get("resent", False)
-        if not response.is_success:
-            await response.aread()
-            raise Failure(f"http_{response.status_code}", error_message(response))
+    async with request(target.session, url, json.dumps(body), on_resend) as response:
+        if response.status >= 300:
+            raise Failure(f"http_{response.status}", (await read_answer(response)).message)
         reader = EventReader(reply, every_chunk_is_a_token=target.is_llamita)
-        async for data in response.aiter_raw():
+        async for data in response.content.iter_any():
             reader.feed(data, time.perf_counter())
         reader.close(response.headers.get("content-type", "no content type"))
 
 
 class EventReader:
-    """Splits bytes, not text: httpx's line reader would also break a line at a U+2028 in the model's output."""
+    """Splits bytes, not text: a reader of lines of text would also break a line at a U+2028 in the model's output."""
 
     def __init__(self, reply: Reply, every_chunk_is_a_token: bool) -> None:
         self._reply = reply

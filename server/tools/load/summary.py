@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, quantiles
 
 from llamita.server.tools.load.options import Run
 from llamita.server.tools.load.stream import Reply
@@ -84,15 +84,12 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
 
 def spread(values: Iterable[float]) -> dict[str, float | None]:
     """Percentiles interpolate between neighbours, as NumPy's do."""
-    ordered = sorted(values)
-    if not ordered:
-        return dict.fromkeys((*(f"p{percent}" for percent in PERCENTILES), "mean", "max"))
-    figures = {}
-    for percent in PERCENTILES:
-        rank = percent / 100 * (len(ordered) - 1)
-        low, high = ordered[math.floor(rank)], ordered[math.ceil(rank)]
-        figures[f"p{percent}"] = low + (high - low) * (rank % 1)
-    return {name: round(value, 3) for name, value in (figures | {"mean": fmean(ordered), "max": ordered[-1]}).items()}
+    samples, names = list(values), (*(f"p{percent}" for percent in PERCENTILES), "mean", "max")
+    if not samples:
+        return dict.fromkeys(names)
+    cuts = quantiles(samples * 2 if len(samples) == 1 else samples, n=100, method="inclusive")  # it needs two
+    figures = (*(cuts[percent - 1] for percent in PERCENTILES), fmean(samples), max(samples))
+    return {name: round(value, 3) for name, value in zip(names, figures, strict=True)}
 
 
 def _server_figures(done: list[Reply]) -> Json | None:

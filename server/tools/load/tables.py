@@ -1,7 +1,8 @@
 """The report as Markdown, to be pasted as it is."""
 
+from llamita.server.tools.load.client import one_line
 from llamita.server.tools.load.summary import MEMORY, PERCENTILES, PHASES
-from llamita.server.tools.load.target import Json, one_line
+from llamita.server.tools.load.target import Json
 from llamita.server.tools.output import markdown
 
 Row = list[str]
@@ -42,7 +43,7 @@ def print_tables(report: Json) -> None:
     if report["server"] and (accepted := report["server"]["accepted_tokens"]):
         notes.append(f"{accepted:,} of {report['output_tokens']:,} output tokens came from speculative drafts.")
     if resent := report["client"]["resent"]:
-        notes.append(f"{resent:,} of the requests met a kept connection that was closing, and went again on a new one.")
+        notes.append(f"{resent:,} of the requests met a kept connection that was closing, and went again on another.")
     notes.append(f"This client used at most {max(run['client']['cpu_share'] for run in runs):.1%} of a core.")
     for note in notes:
         print(f"- {note}")

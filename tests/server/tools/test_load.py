@@ -9,6 +9,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count, pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +62,21 @@ def test_report_agrees_with_the_server(load, server):
     assert report["server"]["backends"] == records[0]["backends"]
 
 
+def fields(value, path=""):
+    """Each place in a document that holds a value, with the value's type."""
+    if not isinstance(value, dict | list):
+        return {(path, type(value))}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {field for key, item in items for field in fields(item, f"{path}/{key}")}
+
+
+def test_a_report_still_has_every_field_of_version_1(load, server):
+    stored = json.loads(Path(__file__).with_name("load_report_v1.json").read_text())
+    _, report = load(server.url, "--requests 2 --prompt-tokens 8 --output-tokens 4")
+    assert report["format_version"] == stored["format_version"]
+    assert fields(stored) <= fields(report)
+
+
 @pytest.mark.parametrize("route", ["", "--chat"])
 def test_synthetic_prompts_have_their_length_and_miss_the_cache(load, server, route):
     for _ in range(2):  # with the same seed
@@ -88,7 +104,7 @@ def test_sweep_prints_markdown_saves_and_plots_without_torch(server, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True)
 
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "httpx" in imported and "torch" not in imported
+    assert "aiohttp" in imported and "torch" not in imported
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if line[:1] == "|"]
     assert rows[0][:6] == ["run", "done", "failed", "prompt", "cached", "output"]
     assert rows[5][:6] == ["2 streams, 8 in, 2 out", "2", "0", "8", "0", "2"]
@@ -149,6 +165,7 @@ def other():
     [
         (lambda http: http.answer(429, b'{"error": {"message": "queue full"}}'), "http_429", "queue full"),
         (lambda http: http.answer(502, b"Bad\r\n\x1b[2Jgateway"), "http_502", "Bad [2Jgateway"),
+        (lambda http: http.wfile.write(b"HTTP/1.0 307 Moved\r\nLocation: /\r\n\r\n"), "http_307", "Moved"),
         (lambda http: http.answer(200, TOKEN), "disconnect", "neither a finish reason"),
         (lambda http: None, "disconnect", "without a reply"),
         (lambda http: http.wfile.write(CHUNKED_HEAD + chunk(TOKEN + END)), "disconnect", "in the middle"),
@@ -265,6 +282,22 @@ def test_url_forms_and_the_key(load, other, path, route):
     assert "sesame" not in json.dumps(report)
     [body] = other.bodies
     assert (body["model"], body["top_k"], "seed" in body, "cache_salt" in body) == ("other", 3, False, False)
+
+
+def test_a_login_in_the_url_is_sent_and_not_reported(load, other):
+    _, report = load(other.url.replace("//", "//ada:sesame@"), "--requests 1 --api-key unused")
+    assert (other.calls[-1][1], report["url"]) == ("Basic YWRhOnNlc2FtZQ==", f"{other.url}/v1")
+
+
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:99999", "127.0.0.1:port", "http://[::1"])
+def test_a_bad_url_is_named(load, url):
+    status, said = load(url)
+    assert status == 2 and said.startswith("llamita: --url ")
+
+
+def test_https_to_a_plain_server_is_named(load, other):
+    status, said = load(other.url.replace("http", "https"))
+    assert status == 2 and "SSL" in said
 
 
 def test_llamita_behind_a_proxy_that_passes_only_v1(load, other, caplog):
