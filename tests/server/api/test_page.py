@@ -3,10 +3,11 @@
 import json
 import re
 import shutil
+import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from servers import serving
+from servers import LLAMITA, serving
 
 CAT = {"logit_bias": {"2644": 100}}  # forces " cat"
 NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -33,16 +34,35 @@ def page(browser):
         assert not errors
 
 
-def run(page, prompt="Hello", max_tokens=4, **fields):
-    """`fields` are added to the page's request, to make the real model's reply predictable."""
+def add_fields(page, **fields):
+    """To the page's next request, to make the real model's reply predictable."""
     page.route(
         "**/completions",
         lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)),
         times=1,
     )
+
+
+def run(page, prompt="Hello", max_tokens=4, **fields):
+    """Returns the body that the page sent."""
+    add_fields(page, **fields)
     page.get_by_label("Prompt").fill(prompt)
     page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.get_by_role("button", name="Run").click()
+    with page.expect_request("**/completions") as sent:
+        button(page, "Run").click()
+    return sent.value.post_data_json
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def finish(page):
+    expect(button(page, "Run")).to_be_enabled()
+
+
+def roles_and_texts(body):
+    return [(message["role"], message["content"]) for message in body["messages"]]
 
 
 def number(locator):
@@ -55,8 +75,10 @@ def test_a_reply_comes_with_the_servers_figures(page, server):
     page.goto(server.url)
     expect(page.locator("#model")).to_have_text(server.http.get("/stats").json()["model"])
     run(page, **CAT)
-    expect(page.locator("#progress")).to_have_text("4 tokens · reached the token limit")
-    assert page.locator("#output").text_content() == " cat cat cat cat"
+    figures = r"4 tokens · first in [\d.]+ m?s · [\d.,]+ tokens/s · reached the token limit"
+    expect(page.locator(".figures")).to_have_text(re.compile(figures))
+    finish(page)
+    assert page.locator(".reply").text_content() == " cat cat cat cat"
 
     id = page.locator("#request-id").inner_text()
     record = server.http.get(f"/stats/requests/{id}").json()
@@ -76,23 +98,137 @@ def test_output_is_text_and_never_html(page, server):
     page.goto(server.url)
     page.get_by_label("Mode").select_option("Completion")
     run(page, markup, max_tokens=1, echo=True, **CAT)
-    expect(page.locator("#progress")).to_contain_text("token limit")
-    assert page.locator("#output").text_content() == f"{markup} cat"
-    assert (page.locator("#output p *").count(), page.title()) == (0, "llamita")
+    expect(page.locator(".figures")).to_contain_text("token limit")
+    assert page.locator(".turn > p").all_text_contents() == [markup, f"{markup} cat"]
+    assert (page.locator(".turn p *").count(), page.title()) == (0, "llamita")
 
 
 def test_it_streams_shows_live_kv_and_stops(page, server):
     page.goto(server.url)
     run(page, max_tokens=8000, ignore_eos=True)
-    expect(page.locator("#output")).not_to_be_empty()
+    expect(page.locator(".reply")).not_to_be_empty()
     expect(page.locator("#running")).to_have_text("1")
     assert number(page.locator("#kv-now")) > 0
 
-    page.get_by_role("button", name="Stop").click()
+    button(page, "Stop").click()
     expect(page.locator("#recent tr[aria-current=true]")).to_contain_text("cancelled")
     expect(page.locator("#kv-now")).to_have_text("0.0 MiB")
     assert number(page.locator("#kv_bytes")) > 0  # from the history, since the stream never got to its figures
+    expect(page.locator(".figures")).to_have_text(re.compile("first in .* stopped"))
     expect(page.locator("#error")).to_be_empty()
+
+
+def test_a_follow_up_has_the_turns_before_it_until_a_new_chat(page, server):
+    page.goto(server.url)
+    run(page, "One", 2, **CAT)
+    finish(page)
+    follow_up = run(page, "Two", 3, **CAT)
+    finish(page)
+    assert roles_and_texts(follow_up) == [("user", "One"), ("assistant", " cat cat"), ("user", "Two")]
+    expect(page.locator(".turn > p")).to_have_text(["One", "cat cat", "Two", "cat cat cat"])
+    expect(page.locator(".figures")).to_contain_text(["2 tokens · first in", "3 tokens · first in"])
+    expect(page.get_by_label("Prompt")).to_be_empty()
+
+    run(page, "Three", 8000, ignore_eos=True)
+    expect(page.locator(".reply").nth(2)).not_to_be_empty()
+    button(page, "New chat").click()
+    expect(page.locator("#recent tr").first).to_contain_text("cancelled")
+    assert roles_and_texts(run(page, "Four", 1, **CAT)) == [("user", "Four")]
+    expect(page.locator(".turn > p")).to_have_text(["Four", "cat"])
+
+
+def test_reasoning_is_set_apart_and_not_sent_back(page, server):
+    deltas = ({"role": "assistant", "reasoning_content": "Let me"}, {"reasoning_content": " see."}, {"content": "Yes."})
+    events = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
+    reply = {"body": f"{events}data: [DONE]\n\n", "headers": {"x-request-id": "scripted"}}
+    page.goto(server.url)
+    page.route("**/completions", lambda route: route.fulfill(**reply), times=1)  # the default model never reasons
+    page.get_by_label("Prompt").fill("One")
+    button(page, "Run").click()
+    expect(page.locator(".reply")).to_have_text("Yes.")
+    assert page.locator("details .reasoning").inner_text() == "Let me see."
+    assert run(page, "Two")["messages"][1] == {"role": "assistant", "content": "Yes."}
+    finish(page)
+    expect(page.locator("details").last).to_be_hidden()
+
+
+def test_a_double_click_acts_once(page, server):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request))
+    page.goto(server.url)
+    page.get_by_label("Mode").select_option("Completion")  # which keeps its prompt, so that Run could run again
+    page.get_by_label("Max tokens").fill("8000")
+    add_fields(page, ignore_eos=True)
+    button(page, "Run").dblclick(delay=60)
+    expect(page.locator(".figures")).to_have_text(re.compile(r"^\d\d+ tokens$"))
+    button(page, "Stop").dblclick(delay=60)
+    expect(page.locator("#recent tr[aria-current=true]")).to_contain_text("cancelled")
+    assert len(posts) == 1
+
+    page.get_by_label("Max tokens").fill("1")
+    button(page, "Run").click()
+    expect(page.locator(".figures").nth(1)).to_contain_text("first in")
+    finish(page)
+    page.mouse.down(click_count=2)  # the second half, after the reply has ended
+    page.mouse.up(click_count=2)
+    assert page.locator(".turn").count() == 2
+
+
+def test_the_chart_has_the_peak_of_a_request_between_two_polls(page, server):
+    page.clock.install()
+    page.goto(server.url)
+    expect(page.locator("#health")).to_have_text("live")
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 2)
+    body = {"prompt": [5] * 100, "max_tokens": 1}
+    held = server.http.post("/v1/completions", json=body).json()["memory"]["kv_bytes"]
+    page.clock.resume()
+    expect(page.locator("#kv-peak")).to_have_text(f"peak {held / 2**20:.1f} MiB")
+    heights = page.locator("#kv-line").evaluate("line => [...line.points].map(point => point.y)")
+    assert max(heights) - min(heights) == pytest.approx(0.9)
+
+
+def test_each_line_runs_in_its_own_direction(page, server):
+    text = "שלום עולם!\nHello, world! This line is the longer one."
+    page.goto(server.url)
+    page.get_by_label("Mode").select_option("Completion")
+    run(page, text, max_tokens=1, echo=True, **CAT)
+    finish(page)
+    assert page.get_by_label("Prompt").evaluate("box => getComputedStyle(box).direction") == "rtl"
+    left_edges = """(p, offsets) => offsets.map(offset => {
+        const range = new Range();
+        range.setStart(p.firstChild, offset), range.setEnd(p.firstChild, offset + 1);
+        return range.getBoundingClientRect().left })"""
+    offsets = [0, text.index("!"), text.index("H"), text.index(".")]
+    for part in (".prompt", ".reply"):
+        shin, exclamation, h, period = page.locator(part).evaluate(left_edges, offsets)
+        assert h < exclamation < shin and h < period
+
+
+@pytest.mark.parametrize("mode", ["Chat", "Completion"])
+def test_each_mode_has_an_example_that_gets_a_reply(page, server, mode):
+    page.goto(server.url)
+    page.get_by_label("Mode").select_option(mode)
+    add_fields(page, temperature=0, max_tokens=6)
+    button(page, "Run").click()
+    expect(page.locator(".figures")).to_contain_text("6 tokens · first in")
+    assert len(page.locator(".reply").inner_text().split()) >= 3
+
+
+def test_a_clicked_row_is_tied_to_its_own_text_or_to_none(page, server):
+    page.goto(server.url)
+    for max_tokens in (2, 3):
+        run(page, max_tokens=max_tokens, **CAT)
+        finish(page)
+    id = server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}).json()["id"]
+    page.locator(f"#recent tr[data-id='{id}']").click()
+    expect(page.locator("#subject")).to_have_text("Time and memory of a request outside this chat")
+    expect(page.locator(".turn[aria-current=true]")).to_have_count(0)
+
+    page.locator("#recent tr").nth(2).click()
+    expect(page.locator("#subject")).to_have_text("Time and memory of turn 1")
+    expect(page.locator(".turn[aria-current=true] .reply")).to_have_text("cat cat")
+    page.locator(".figures").last.click()
+    expect(page.locator("#phases tr", has_text="decode").locator("td").nth(2)).to_have_text(re.compile("^3"))
 
 
 def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
@@ -103,20 +239,29 @@ def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
     row.get_by_role("button").press("Enter")
     assert row.locator("td").all_text_contents()[1:3] == ["7", "3"]
     expect(page.locator("#request-id")).to_have_text(id)
+    run(page, **CAT)
+    finish(page)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert min(page.get_by_role("button").evaluate_all("all => all.map(each => each.offsetHeight)")) >= 44
+    assert page.locator("#transcript").bounding_box()["height"] >= 350
 
 
-def test_a_refusal_is_shown_and_the_prompt_kept(page, server):
+def test_a_refusal_is_shown_and_keeps_the_prompt_and_the_last_reply(page, server):
     page.goto(server.url)
+    run(page, "One", 2, **CAT)
+    finish(page)
+    id = page.locator("#request-id").inner_text()
     run(page, "word " * 9000)
     expect(page.locator("#error")).to_contain_text("maximum context length is")
     assert page.get_by_label("Prompt").input_value() == "word " * 9000
-    run(page, **CAT)
-    expect(page.locator("#output")).to_have_text("cat cat cat cat")
+    expect(page.locator(".turn > p")).to_have_text(["One", "cat cat"])
+    expect(page.locator("#request-id")).to_have_text(id)
+    assert roles_and_texts(run(page, "Two", **CAT)) == [("user", "One"), ("assistant", " cat cat"), ("user", "Two")]
+    expect(page.locator(".reply").last).to_have_text("cat cat cat cat")
     expect(page.locator("#error")).to_be_empty()
 
 
-def test_an_api_key_and_then_a_server_that_dies(page, model_folder):
+def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(page, model_folder, tiny_model):
     with serving(api_key="sésame") as server:
         page.goto(server.url)
         key = page.get_by_label("API key")
@@ -130,8 +275,24 @@ def test_an_api_key_and_then_a_server_that_dies(page, model_folder):
         page.reload()
         expect(page.locator("#health")).to_have_text("live")
         run(page, max_tokens=8000, ignore_eos=True)
-        expect(page.locator("#progress")).to_have_text(re.compile(r"\d+ tokens"))
+        expect(page.locator(".figures")).to_have_text(re.compile(r"\d+ tokens"))
+        expect(page.locator("#running")).to_have_text("1")
+        server.process.send_signal(signal.SIGSTOP)
+        expect(page.locator("#health")).to_have_text("the server is not answering")
+        expect(page.locator("#running")).to_be_empty()
+        server.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#health")).to_have_text("live")
+
+        server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1})
+        expect(page.locator("#recent tr")).to_have_count(1)
         server.process.kill()
         expect(page.locator("#error")).to_have_text("Failed: the server is out of reach")
         expect(page.locator("#health")).to_have_text("the server is out of reach")
-        expect(page.locator("#output")).not_to_be_empty()
+
+    with serving((*LLAMITA, "serve", "--port", server.url.rpartition(":")[2]), model=tiny_model):
+        expect(page.locator("#health")).to_have_text("live")
+        expect(page.locator("#model")).to_have_text(str(tiny_model))
+        expect(page.locator("#recent tr")).to_have_count(0)
+        expect(page.locator("#error")).to_be_empty()
+        expect(page.locator(".reply")).not_to_be_empty()
+        expect(page.locator(".figures")).to_contain_text("failed")
