@@ -93,6 +93,7 @@ class Stats:
             "kv": {
                 "blocks_total": pool.total,
                 "blocks_in_use": pool.in_use,
+                "blocks_recent_peak": pool.recent_peak,
                 "blocks_cached": pool.cached,
                 "block_tokens": BLOCK,
                 "block_bytes": runner.kv.block_bytes,

@@ -1,9 +1,12 @@
 """Who holds which block of the KV pool, and which full blocks can serve a later prompt."""
 
+import time
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
+
+PEAK_SECONDS = 1
 
 
 def root_hash(salt: str) -> bytes:
@@ -23,6 +26,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._peaks: deque[tuple[float, int]] = deque()  # the time and the use at each recent release
 
     @property
     def available(self) -> int:
@@ -31,6 +35,12 @@ class BlockPool:
     @property
     def in_use(self) -> int:
         return self.total - self.available
+
+    @property
+    def recent_peak(self) -> int:
+        """The most in use in the last second, so that polling misses no short request. Safe on any thread."""
+        since = time.monotonic() - PEAK_SECONDS
+        return max([self.in_use, *(used for moment, used in self._peaks.copy() if moment > since)])
 
     @property
     def cached(self) -> int:
@@ -65,6 +75,9 @@ class BlockPool:
             del self._block_of[self._hash_of.pop(block)]
 
     def release(self, blocks: Sequence[int]) -> None:
+        self._peaks.append((now := time.monotonic(), self.in_use))
+        while self._peaks[0][0] < now - PEAK_SECONDS:
+            self._peaks.popleft()
         for block in reversed(blocks):  # a prefix is worth more than its continuation, so it is evicted later
             self._holders[block] -= 1
             if self._holders[block]:

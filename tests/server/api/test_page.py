@@ -174,14 +174,11 @@ def test_a_double_click_acts_once(page, server):
     assert page.locator(".turn").count() == 2
 
 
-def test_the_chart_has_the_peak_of_a_request_between_two_polls(page, server):
-    page.clock.install()
+def test_the_chart_has_the_peak_of_requests_that_last_one_step(page, server):
     page.goto(server.url)
     expect(page.locator("#health")).to_have_text("live")
-    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 2)
-    body = {"prompt": [5] * 100, "max_tokens": 1}
+    body = {"prompt": [[token] for token in range(40)], "max_tokens": 1}
     held = server.http.post("/v1/completions", json=body).json()["memory"]["kv_bytes"]
-    page.clock.resume()
     expect(page.locator("#kv-peak")).to_have_text(f"peak {held / 2**20:.1f} MiB")
     heights = page.locator("#kv-line").evaluate("line => [...line.points].map(point => point.y)")
     assert max(heights) - min(heights) == pytest.approx(0.9)
