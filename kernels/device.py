@@ -3,6 +3,7 @@
 import mmap
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from llamita.kernels.errors import LlamitaError
 
 HUGE_PAGE = 2 << 20
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class Device:
 
         return psutil.Process().memory_info().rss
 
+    def memory_budget(self) -> tuple[int, int]:
+        """The most bytes that this process may hold, and those that it holds and the system cannot take back."""
+        if self.kind == "cuda":
+            return self.memory_bytes, self.process_bytes()
+        import psutil
+
+        held = psutil.Process().memory_info()
+        return usable_memory(self.memory_bytes), held.rss - getattr(held, "shared", 0)
+
 
 def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> Device:
     threads = threads or usable_cores()
@@ -61,23 +72,32 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     """The cores that affinity and every enclosing cgroup's quota allow. More threads than that only get throttled."""
     if not membership.exists():
         return os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0))
+    quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
+    return min([len(os.sched_getaffinity(0)), *(max(1, quota // period) for quota, period in quotas)])
+
+
+def usable_memory(installed: int, cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+    limits = _limits(cgroups, membership, "memory", ("max", "limit_in_bytes")) if membership.exists() else ()
+    return min([installed, *(limit for (limit,) in limits)])
+
+
+def _limits(cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]) -> Iterator[list[int]]:
+    """The numbers in these files, of cgroup v2 and then v1, for each enclosing cgroup that sets a limit."""
     for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):  # v2 names none
+        if controllers and controller not in controllers.split(","):  # v2 names none
             continue
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = cgroups / ("cpu" if controllers else "") / ancestor
-            files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]  # v2, then v1
+            folder = cgroups / (controller if controllers else "") / ancestor
+            files = [folder / f"{controller}.{name}" for name in names]
             words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
             if words and words[0].isdigit():
-                cores = min(cores, max(1, int(words[0]) // int(words[1])))
-    return cores
+                yield [int(word) for word in words]
 
 
 def _cpu_name() -> str:

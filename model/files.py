@@ -1,7 +1,10 @@
-"""Reading a model's JSON files."""
+"""Reading a model's JSON files, and the values in them."""
 
 import json
+import math
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,3 +23,34 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LlamitaError(f"{path} must hold a JSON object")
     return content
+
+
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    try:
+        yield
+    except LlamitaError as error:
+        raise LlamitaError(f"{file}: {error}") from error
+    except (RecursionError, ArithmeticError) as error:
+        raise LlamitaError(f"{file}: a value is nested too deeply, or is far out of range") from error
+
+
+def flag(raw: Mapping[str, Any], name: str) -> bool:
+    value = raw.get(name)
+    if value not in (True, False, None):
+        raise LlamitaError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def positive(raw: Mapping[str, Any], name: str, default: float | None = None) -> float:
+    value = raw.get(name, default)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise LlamitaError(f"{name} must be a positive number, not {value!r}")
+    return value
+
+
+def count(raw: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    value = positive(raw, name, default)
+    if value % 1:
+        raise LlamitaError(f"{name} must be a whole number, not {value!r}")
+    return int(value)

@@ -6,7 +6,7 @@ from torch import Tensor
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.kv import KVPool
 from llamita.model.packed import Layer, PackedModel
@@ -33,7 +33,7 @@ class Activations:
 def forward(
     model: PackedModel,
     buffers: Activations,
-    rotation: Tensor,
+    rotations: list[Tensor],
     kv: KVPool,
     batch: Batch,
     rows: int,
@@ -47,7 +47,7 @@ def forward(
     ops: list[Op] = [Embed(model.embedding, x, batch)]
     for index, cache in enumerate(kv.layers):
         layer = model.layer(index)
-        ops += attend(layer, x, qkv, attended, rotation, cache, batch, context)
+        ops += attend(layer, x, qkv, attended, rotations[index], cache, batch, context)
         if cache is kv.layers[-1]:  # all KV is stored by now, so only the rows that need logits go on
             last_x, last_attended = buffers.last_residual[:logit_rows], buffers.last_attended[:logit_rows]
             ops += [Gather(x, last_x, batch), Gather(attended, last_attended, batch)]
@@ -59,9 +59,10 @@ def forward(
 def attend(
     layer: Layer, x: Tensor, qkv: Tensor, out: Tensor, rotation: Tensor, cache: LayerCache, batch: Batch, context: int
 ) -> list[Op]:
+    rope = RopeStore(qkv, rotation, cache, batch)
     return [
         Linear("qkv", x, layer.qkv, qkv.flatten(1), batch.rows, layer.attention_norm),
-        RopeStore(qkv, rotation, cache, batch),
+        NormedRopeStore(rope, layer.head_norm) if layer.head_norm else rope,
         Attention(qkv[:, : -2 * cache.kv_heads], cache, out, batch, context),
     ]
 

@@ -1,4 +1,4 @@
-"""The table of rotary position angles."""
+"""The tables of rotary position angles."""
 
 import math
 
@@ -8,17 +8,42 @@ from torch import Tensor
 from llamita.model.config import Config
 
 
-def rotation_table(config: Config, positions: int) -> Tensor:
-    """[positions, 2, head_dim / 2]: cosines, then sines. In float32 throughout, as the models were trained."""
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
+def rotation_tables(config: Config, positions: int, device: str = "cpu") -> list[Tensor]:
+    """For each layer, [positions, 2, head_dim / 2]: cosines, then sines. In float32, as the models were trained.
+
+    Both queries and keys pass through a table, so it also carries the root of any factor on their scores.
+    """
+
+    def table(frequencies: Tensor, gain: float) -> Tensor:
+        angles = torch.outer(torch.arange(positions).float(), frequencies)
+        return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(gain * math.sqrt(config.score_scale)).to(device)
+
+    rotating = table(_frequencies(config), config.rope_scaling.get("attention_factor", 1))
+    still = table(torch.zeros(config.head_dim // 2), 1) if config.unrotated_layers else rotating
+    return [still if index in config.unrotated_layers else rotating for index in range(config.layers)]
+
+
+def _frequencies(config: Config) -> Tensor:
+    frequencies: Tensor = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
+    if config.rope_divisors:
+        frequencies = frequencies / torch.tensor(config.rope_divisors)
+    if config.rope_type == "default":
+        return frequencies
     scaling = config.rope_scaling
+    stretched = frequencies / scaling["factor"]
     if config.rope_type == "linear":
-        frequencies = frequencies / scaling["factor"]
-    elif config.rope_type == "llama3":
-        # Waves that turn often within the trained context stay, slow ones are stretched, and those between blend.
-        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        return stretched
+    # Waves that turn often within the trained context stay, slow ones are stretched, and those between blend.
+    first_wave_turns = scaling["original_max_position_embeddings"] / (2 * math.pi)
+    if config.rope_type == "llama3":
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, kept)
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+        kept = (frequencies * first_wave_turns - low) / max(high - low, 1e-9)
+    else:  # YaRN blends by a wave's index, and not by its turns
+        waves = len(frequencies)
+        per_wave = max(math.log(config.rope_theta), 1e-9) / waves
+        fast, slow = (math.log(first_wave_turns / scaling[name]) / per_wave for name in ("beta_fast", "beta_slow"))
+        if scaling["truncate"]:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, config.head_dim - 1)
+        kept = 1 - (torch.arange(waves) - fast) / (slow - fast or 1e-3)
+    return torch.lerp(stretched, frequencies, kept.clamp(0, 1))

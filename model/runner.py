@@ -14,7 +14,7 @@ from llamita.model import llama
 from llamita.model.capacity import Capacity as Capacity
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
-from llamita.model.rope import rotation_table
+from llamita.model.rope import rotation_tables
 from llamita.model.sampling import Draw, Logprobs, Scores
 
 
@@ -35,7 +35,7 @@ class Runner:
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
         self.kv = KVPool(config, device, selection.kv_format, capacity.kv_megabytes)
-        self.rotation = rotation_table(config, self.max_context).to(device.kind)
+        self.rotations = rotation_tables(config, self.max_context, device.kind)
         dtype = torch.float32 if selection.format == "f32" or device.kind == "cpu" else torch.bfloat16
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
         self.batch = Batch(device, capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context)
@@ -81,6 +81,6 @@ class Runner:
 
     def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
         ops = llama.forward(
-            self.parameters, self.buffers, self.rotation, self.kv, self.batch, rows, logit_rows, context
+            self.parameters, self.buffers, self.rotations, self.kv, self.batch, rows, logit_rows, context
         )
         return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch)]

@@ -74,10 +74,12 @@ def setting(default: T, values: Values, help: str) -> T:
 @dataclass(frozen=True)
 class Settings:
     model: str = setting(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", text_for("a hub id or a folder"), "The checkpoint, or a packed model"
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        text_for("a hub id, repo:QUANT, a folder or a GGUF file"),
+        "The checkpoint, GGUF, adapter or packed model",
     )
     device: str = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
-    weights: str = setting(Unstated("fp8"), one_of(*WEIGHT_FORMATS), "Weight format; a packed folder brings its own")
+    weights: str = setting(Unstated("fp8"), one_of(*WEIGHT_FORMATS), "Weight format; a model may bring its own")
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
     isa: str = setting("auto", one_of("auto", *ISAS), "Instruction set of the native backends")
@@ -103,6 +105,7 @@ class Settings:
     kv_format: str = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
     model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
     reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")
+    adapter: str | None = setting(None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model")
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -117,9 +120,13 @@ class Settings:
                 names = f"{variable(each.name)} ({flag(each.name)})"
                 raise LlamitaError(f"{names} is {value!r}: use {values.description}") from None
 
-    def weights_for(self, packed_in: str | None) -> str:
-        """The format to ask for: the one that was given, or else a packed model's own, or else the default."""
-        return packed_in if packed_in and isinstance(self.weights, Unstated) else str(self.weights)
+    @property
+    def states_weights(self) -> bool:
+        return not isinstance(self.weights, Unstated)
+
+    def weights_for(self, own: str | None) -> str:
+        """The format to ask for: the one that was given, or else the model's own, or else the default."""
+        return own if own and not self.states_weights else str(self.weights)
 
     @classmethod
     def read(cls, environment: Mapping[str, str], flags: argparse.Namespace | None = None) -> "Settings":

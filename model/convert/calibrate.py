@@ -23,7 +23,7 @@ from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.kv import KVPool, block_bytes
 from llamita.model.packed import MATRICES, PackedModel, vector_names
 from llamita.model.progress import Progress
-from llamita.model.rope import rotation_table
+from llamita.model.rope import rotation_tables
 from llamita.model.text.tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("calibration.txt")
@@ -44,7 +44,7 @@ def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str,
     x, squares = buffers.residual, {}
 
     with one_torch_thread():
-        rotation = rotation_table(config, WINDOW)
+        rotations = rotation_tables(model.config, WINDOW)
         vectors = {name: model.vector(name) for name in vector_names(model.config)}
         x.copy_(model.matrix("head" if config.tied else "embedding").values[tokens])
         for index in Progress(range(model.config.layers), "Calibrating"):
@@ -53,7 +53,7 @@ def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str,
                 values, bias, _ = model.matrix(name)
                 weights[name] = store.matrix(values, "bf16", bias)
             layer = PackedModel(config, "bf16", frozenset(selection.layouts), weights, vectors).layer(index)
-            ops = llama.attend(layer, x, buffers.qkv, buffers.attended, rotation, cache, batch, WINDOW)
+            ops = llama.attend(layer, x, buffers.qkv, buffers.attended, rotations[index], cache, batch, WINDOW)
             ops += llama.feed_forward(layer, x, buffers.attended, buffers.gated, batch.rows)
             for op, _, launch, _ in selection.bind(ops, *backends):
                 if isinstance(op, Linear):

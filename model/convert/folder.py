@@ -1,4 +1,4 @@
-"""A packed folder: what `llamita pack` writes, and what the cache keeps. docs/models.md describes it.
+"""A packed folder: what `llamita pack` writes, and what the cache keeps. docs/packing.md describes it.
 
 Importing this does not load torch.
 """
@@ -19,6 +19,7 @@ from llamita.model.files import read_json
 VERSION = 1  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"
 WEIGHTS = "weights.safetensors"
+TEXT = "text.json"
 
 
 def is_packed(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from llamita.kernels.memory.weights import interleave_gate_up
 from llamita.model.config import Config
 from llamita.model.packed import PackedModel
-from llamita.model.sources.source import Source
+from llamita.model.sources.source import EMBEDDING, HEAD, Source
 
 NORM_MODULES = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
@@ -34,9 +34,15 @@ class Fused:
         self.config = source.config
 
     def vector(self, name: str) -> Tensor:
+        config, read = self.config, self.source.vector
         index, _, role = name.rpartition(".")
-        module = f"model.layers.{index}.{NORM_MODULES[role]}" if index else "model.norm"
-        return self.source.vector(f"{module}.weight", self.config.hidden)
+        if role == "head_norm":
+            attention = f"model.layers.{index}.self_attn"
+            return torch.cat([read(f"{attention}.{part}_norm.weight", config.head_dim) for part in "qk"])
+        if index:
+            return read(f"model.layers.{index}.{NORM_MODULES[role]}.weight", config.hidden)
+        in_head = config.embedding_scale if config.tied else 1  # a tied head is the scaled embedding
+        return read("model.norm.weight", config.hidden) * (config.logit_scale / in_head)
 
     def matrix(self, name: str) -> FusedMatrix:
         config = self.config
@@ -46,15 +52,18 @@ class Fused:
         attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
         match role:
             case "qkv":
-                return self._join(attention, hidden, config.attention_bias, q=queries, k=keys, v=keys)
+                has_bias = config.attention_bias or config.qkv_bias
+                return self._join(attention, hidden, has_bias, q=queries, k=keys, v=keys)
             case "output":
                 return self._join(attention, queries, config.attention_bias, o=hidden)
             case "gate_up":
                 return self._join(mlp, hidden, config.mlp_bias, interleave_gate_up, gate=intermediate, up=intermediate)
             case "down":
                 return self._join(mlp, intermediate, config.mlp_bias, down=hidden)
-        module = "lm_head" if role == "head" and not config.tied else "model.embed_tokens"
-        return FusedMatrix(self.source.matrix(module, config.vocab, hidden).values)
+        if role == "head" and not config.tied:
+            return FusedMatrix(self.source.matrix(HEAD, config.vocab, hidden).values)
+        table = self.source.matrix(EMBEDDING, config.vocab, hidden).values
+        return FusedMatrix(table if config.embedding_scale == 1 else table.float() * config.embedding_scale)
 
     def _join(
         self,

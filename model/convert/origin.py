@@ -1,10 +1,11 @@
 """The model that a user names, and the shortest way from it to the packed model that some backends need."""
 
+import json
 import logging
-import shutil
 from collections.abc import Collection
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -20,42 +21,57 @@ from llamita.model.convert import folder as packed_folder
 from llamita.model.convert import quantize as converter
 from llamita.model.convert.cache import Shelf
 from llamita.model.convert.calibrate import calibrate
-from llamita.model.convert.folder import MANIFEST, WEIGHTS, check_folder, is_packed, write_folder
+from llamita.model.convert.folder import MANIFEST, TEXT, WEIGHTS, check_folder, is_packed, write_folder
 from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
-from llamita.model.convert.tensor_file import load_model, read_about, save_model
+from llamita.model.convert.sizes import check_memory, format_for
+from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
+from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
-from llamita.model.sources.checkpoint import Checkpoint
-from llamita.model.sources.hub import TEXT_FILES, fingerprint, locate
+from llamita.model.sources.model_files import ModelFiles
+from llamita.model.sources.source import Quantization
 from llamita.model.text.format import TextFormat
+from llamita.model.text.resolve import ResolvedText, resolve_text
 
 log = logging.getLogger(__name__)
 
 
 class Origin:
-    """A checkpoint, or a packed folder, which brings its own format."""
+    """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
 
-    def __init__(self, model: str, cache: Path | None) -> None:
-        self.name, self.folder = model, locate(model)
-        self._fingerprint = fingerprint(self.folder)  # before anything is read
+    def __init__(self, model: str, cache: Path | None, adapter: str | None = None) -> None:
+        self.name, self._files = model, ModelFiles(model, adapter)
+        self.path = self._files.base
+        self._fingerprint = self._files.fingerprint()  # before anything is read
+        stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
+        self._shelf = Shelf(cache, self._files.label, stamp)
         self.format: str | None = None
-        self.config: Config
         self._squares: dict[str, Tensor] | None = None
-        if is_packed(self.folder):
-            stated = check_folder(self.folder).get("weights")
-            about = read_about(self.folder / WEIGHTS)
-            self.config, self.format, self._layouts = about["config"], about["format"], set(about["layouts"])
+        self._about_is_kept = True
+        if is_packed(self.path):
+            if self._files.adapter:
+                raise LlamitaError(f"{self.path} is packed, and an adapter needs the model that it was made from")
+            stated = check_folder(self.path).get("weights")
+            about = read_about(self.path / WEIGHTS)
+            self.format, self._layouts = about["format"], set(about["layouts"])
             if stated != self.format or stated not in formats.NAMES:
-                problem = f"{self.folder / MANIFEST} says that the weights are {stated}, and they are {self.format}"
+                problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
                 raise LlamitaError(f"{problem}; this llamita reads {', '.join(formats.NAMES)}")
+            about["text"] = read_json(self.path / TEXT) if (self.path / TEXT).exists() else resolve_text(self.path)
+        elif kept := self._shelf.read("about", read_about):  # so only a first start imports transformers or gguf
+            about = kept
         else:
-            self._checkpoint = Checkpoint(self.folder)
-            self.config = self._checkpoint.config
-        source = str(self.folder.resolve()) if Path(model).expanduser().exists() else model
-        self._shelf = Shelf(cache, source, f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}")
+            about, self._about_is_kept = self._files.describe(), False
+        self._about = about
+        self.config: Config = about["config"]
 
     @cached_property
     def text(self) -> TextFormat:
-        return TextFormat.load(self.folder)
+        return TextFormat.of(cast(ResolvedText, self._about["text"]))
+
+    def own_format(self, plain_only: bool = False) -> str | None:
+        """A packed folder's, or the one that suits a quantized file. A GPU needs `plain_only`."""
+        quantization = self._about.get("quantization")
+        return format_for(self.config, Quantization(*quantization), plain_only) if quantization else self.format
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""
@@ -63,12 +79,14 @@ class Origin:
         mapped = share and device.kind == "cpu"
         read = partial(load_model, store=None if mapped else WeightStore(device))
         self.check_format(format)
+        check_memory(self.config, format, len(layouts), device)
         if self.format and self._layouts >= selection.needed_layouts:
-            return read(self.folder / WEIGHTS)
+            return read(self.path / WEIGHTS)
         form = "-".join([format, *sorted(layouts)])
-        if model := self._shelf.read(form, read):
+        if self._about_is_kept and (model := self._shelf.read(form, read)):
             return model
         with self._shelf.writing():
+            self._keep_about()
             if model := self._shelf.read(form, read):  # from the process that this one waited for
                 return model
             model = self._convert(format, layouts, device)
@@ -77,17 +95,16 @@ class Origin:
 
     def pack(self, out: Path, format: str, layout: Layout, cpu: Device) -> PackedModel:
         self.check_format(format)
+        check_memory(self.config, format, 1, cpu)
         with self._shelf.writing():
             cached = self._shelf.read(f"{format}-{layout}", partial(load_model, store=None))
             if self.format and layout in self._layouts:
-                cached = load_model(self.folder / WEIGHTS, None)
+                cached = load_model(self.path / WEIGHTS, None)
             model = cached or self._convert(format, {layout}, cpu)
 
         def fill(folder: Path) -> None:
             save_model(model, folder / WEIGHTS)
-            for name in TEXT_FILES:
-                if (self.folder / name).exists():
-                    shutil.copyfile(self.folder / name, folder / name)
+            (folder / TEXT).write_text(json.dumps(self._about["text"]))
 
         write_folder(out, {"weights": format, "layout": layout}, fill)
         return model
@@ -102,9 +119,9 @@ class Origin:
         if self.format:
             change = f"{' and '.join(self._layouts)} to {' and '.join(layouts)}"
             log.warning("Repacking %s from %s, which may round its weights a second time", self.name, change)
-            floats = Unpacked(load_model(self.folder / WEIGHTS, None))
+            floats = Unpacked(load_model(self.path / WEIGHTS, None))
         else:
-            floats = Fused(self._checkpoint)
+            floats = Fused(self._files.source)
         balanced = "rotated" in layouts and formats.get(format).levels
         squares = self._calibration(floats, device) if balanced else None
         model = converter.quantize(floats, format, layouts, device, squares)
@@ -119,6 +136,12 @@ class Origin:
             self._shelf.write("calibration", lambda file: file.write_bytes(save(squares)))
         return self._squares
 
+    def _keep_about(self) -> None:
+        if not self._about_is_kept and not self._shelf.read("about", read_about):
+            self._check_unchanged()
+            self._shelf.write("about", partial(save_about, self._about))
+        self._about_is_kept = True
+
     def _check_unchanged(self) -> None:
-        if fingerprint(self.folder) != self._fingerprint:
-            raise LlamitaError(f"the files in {self.folder} changed while they were being converted: start again")
+        if self._files.fingerprint() != self._fingerprint:
+            raise LlamitaError(f"the files of {self._files.label} changed while they were being converted: start again")

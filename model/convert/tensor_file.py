@@ -41,11 +41,16 @@ def save_model(model: PackedModel, file: Path) -> None:
     _write(file, kept, {"llamita": json.dumps(about | {"weights": weights})})
 
 
+def save_about(about: Mapping[str, Any], file: Path) -> None:
+    """A file with no tensors."""
+    _write(file, {}, {"llamita": json.dumps({**about, "config": asdict(about["config"])})})
+
+
 def read_about(file: Path) -> dict[str, Any]:
     with safe_open(file, "pt") as opened:
         about: dict[str, Any] = json.loads(opened.metadata()["llamita"])
-    config = about["config"]
-    return about | {"config": Config(**{name: tuple(v) if type(v) is list else v for name, v in config.items()})}  # type: ignore[arg-type]
+    config: dict[str, Any] = {name: tuple(v) if type(v) is list else v for name, v in about["config"].items()}
+    return about | {"config": Config(**config)}
 
 
 def load_model(file: Path, store: WeightStore | None) -> PackedModel:

@@ -8,80 +8,85 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.config import Config
-from llamita.model.files import read_json
+from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
-from llamita.model.sources.source import Matrix
+from llamita.model.sources.source import EMBEDDING, HEAD, Matrix, finite, tensor_shapes
 
-TABLES = ("model.embed_tokens.weight", "lm_head.weight")
+TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.config = Config.from_json(read_json(folder / "config.json"))
+class TensorFiles:
+    def __init__(self, files: list[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
-        for file in weight_files(folder):
+        for file in files:
             if not file.exists():
                 raise LlamitaError(f"{file} is missing. Only safetensors weights are read, never pickled ones")
             try:
                 with safe_open(file, "pt") as tensors:
-                    self._files |= dict.fromkeys(tensors.keys(), file)
+                    names = tensors.keys()
+                    self.shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+                    self._files |= dict.fromkeys(names, file)
             except (OSError, SafetensorError) as error:
                 raise LlamitaError(f"cannot read {file}, which may be corrupt or cut short: {error}") from error
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as tensors:  # mapped anew, so that read pages do not stay resident
+            tensor: Tensor = tensors.get_tensor(name)
+        return tensor
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.config = read_config(folder)
+        self._files = TensorFiles(weight_files(folder))
         self._check_nothing_is_left_out()
-        tables = [name for name in TABLES if name in self._files]
+        tables = [name for name in TABLES if name in self._files.shapes]
         if self.config.tied and len(tables) == 2 and not torch.equal(*(self._read(name).float() for name in tables)):
             self.config = replace(self.config, tied=False)  # as in transformers: a head of its own beats the config
 
     def vector(self, name: str, length: int) -> Tensor:
-        return _finite(name, self._read(name, (length,)).float())
+        return finite(name, self._read(name, (length,)).float())
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         name = f"{module}.weight"
-        if name == TABLES[0] and self.config.tied and name not in self._files:
+        if name == TABLES[0] and self.config.tied and name not in self._files.shapes:
             name = TABLES[1]  # safetensors keeps one name of a tied pair, and it may be either
         values = self._read(name, (outputs, inputs))
         if values.dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-            return Matrix(_finite(name, values))
+            return Matrix(finite(name, values))
         if values.dtype != torch.float8_e4m3fn:
             raise LlamitaError(f"{name} is {values.dtype}; supported are 16-bit and 32-bit floats and FP8 E4M3")
         # `weight_scale_inv` is a multiplier too, despite its name.
-        scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._files else f"{name}_scale"
+        scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._files.shapes else f"{name}_scale"
         scale = self._read(scale_name)
         if not scale.is_floating_point():
             raise LlamitaError(f"{scale_name} is {scale.dtype}, and only scales that are floats are supported")
         scale = scale.float()
         if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
             row_scale = scale.flatten().expand(outputs)
-            return Matrix(_finite(name, values.float() * row_scale[:, None]), row_scale)
+            return Matrix(finite(name, values.float() * row_scale[:, None]), row_scale)
         height, width = self.config.fp8_block
         if scale.shape != (-(-outputs // height), -(-inputs // width)):
             raise LlamitaError(f"{scale_name} has shape {list(scale.shape)}: not one for a tensor, row or block")
         scale = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
-        return Matrix(_finite(name, values.float() * scale[:outputs, :inputs]))
+        return Matrix(finite(name, values.float() * scale[:outputs, :inputs]))
 
     def _check_nothing_is_left_out(self) -> None:
-        """A model that lost a layer or its biases to a wrong config.json would still run, and talk nonsense."""
-        config = self.config
-        for name, field, expected in (
-            (f"model.layers.{config.layers}.input_layernorm.weight", "num_hidden_layers", False),
-            ("model.layers.0.self_attn.q_proj.bias", "attention_bias", config.attention_bias),
-            ("model.layers.0.mlp.up_proj.bias", "mlp_bias", config.mlp_bias),
-        ):
-            if name in self._files and not expected:
+        """A model that lost a layer, biases or norms to a wrong config.json would still run, and talk nonsense."""
+        layers = self.config.layers
+        if f"model.layers.{layers}.input_layernorm.weight" in self._files.shapes:
+            raise LlamitaError(f"the checkpoint has layer {layers}, which num_hidden_layers in config.json leaves out")
+        expected = tensor_shapes(replace(self.config, layers=1))
+        for name in self._files.shapes:
+            in_first_layer = name.startswith(("model.layers.0.", HEAD)) and name.endswith((".weight", ".bias"))
+            if in_first_layer and name not in expected:
+                field = f"{'mlp' if '.mlp.' in name else 'attention'}_bias" if "_proj.bias" in name else "model_type"
                 raise LlamitaError(f"the checkpoint has {name}, which {field} in config.json leaves out")
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self._files:
+        if name not in self._files.shapes:
             raise LlamitaError(f"the checkpoint has no tensor {name}")
-        with safe_open(self._files[name], "pt") as tensors:  # mapped anew, so that read pages do not stay resident
-            tensor: Tensor = tensors.get_tensor(name)
-        if shape and tensor.shape != shape:
-            raise LlamitaError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        return tensor
-
-
-def _finite(name: str, values: Tensor) -> Tensor:
-    if not (values.amax().isfinite() and values.amin().isfinite()):
-        raise LlamitaError(f"the checkpoint is corrupt: {name} holds NaN or infinity")
-    return values
+        if shape and (found := self._files.shapes[name]) != shape:
+            raise LlamitaError(f"{name} has shape {list(found)}, but config.json implies {list(shape)}")
+        return self._files.read(name)

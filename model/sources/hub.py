@@ -1,48 +1,70 @@
 """Finding a model's files, on disk or on the hub."""
 
+import glob
 import logging
 import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.config import Config
 from llamita.model.files import read_json
+from llamita.model.sources.config_json import read_config
+from llamita.model.text.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
 
 log = logging.getLogger(__name__)
 
-TEXT_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-]
-SMALL_FILES = [*TEXT_FILES, "model.safetensors.index.json"]
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, INDEX, *SETTINGS_FILES, *TEMPLATE_FILES)
+GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+USUAL_QUANT = "Q4_K_M"  # as in llama.cpp
 
 
-def locate(model: str) -> Path:
-    """The folder of a path or a hub id. A model that is whole in the cache is used without the network."""
-    path = os.path.expanduser(model)
-    if os.path.isdir(path):
-        return Path(path)
-    if os.path.exists(path) or model.startswith((".", "/", "~")):
-        raise LlamitaError(f"`model` is {model!r}, which is not a folder: use a checkpoint's folder or a hub id")
+def locate(name: str, role: str = "`model`", revision: str | None = None) -> Path:
+    """The folder or GGUF file of a path or a hub id. What is whole in the hub's cache is used without the network."""
+    if found := find(name, role, revision):
+        return found
     try:
-        return _cached(model) or _download(model)
+        return _download(name, revision)
     except LlamitaError:
         raise
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        raise LlamitaError(f"`model` is {model!r}: no such folder, and the download failed: {error}") from error
+        raise LlamitaError(f"{role} is {name!r}: no such folder, and the download failed: {error}") from error
+
+
+def find(name: str, role: str = "`model`", revision: str | None = None) -> Path | None:
+    """None for a hub id that would need a download."""
+    path, is_gguf = os.path.expanduser(name), name.lower().endswith(".gguf")
+    if os.path.isdir(path) or (os.path.isfile(path) and (is_gguf or _starts_as_gguf(path))):
+        return Path(path)
+    if os.path.exists(path) or name.startswith((".", "/", "~")) or (is_gguf and ":" not in name):
+        raise LlamitaError(f"{role} is {name!r}, which is not a folder or a GGUF file: use one of those, or a hub id")
+    try:
+        return _cached(name, revision)
+    except ValueError as error:
+        raise LlamitaError(f"{role} is {name!r}: no such folder, and it is no hub id: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    shards = read_json(index).get("weight_map")
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise LlamitaError(f"{index} has no weight_map")
+        raise LlamitaError(f"{folder / INDEX} has no weight_map")
     return [folder / name for name in sorted({str(name) for name in shards.values()})]
 
 
-def fingerprint(folder: Path) -> str:
+def gguf_parts(file: Path) -> list[Path]:
+    """All the files of a GGUF that is split, from any one."""
+    if not (found := GGUF_PART.search(file.name)):
+        return [file]
+    numbers = range(1, max(1, int(found[2])) + 1)
+    return [file.with_name(GGUF_PART.sub(f"-{number:05}-of-{found[2]}", file.name)) for number in numbers]
+
+
+def fingerprint(path: Path) -> str:
     """It changes with any file that a conversion reads, and costs no reading."""
 
     def mark(file: Path) -> object:
@@ -51,30 +73,91 @@ def fingerprint(folder: Path) -> str:
             return blob.name, stat.st_size
         return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
-    files = {*(folder / name for name in SMALL_FILES), *weight_files(folder), *folder.glob("*.safetensors")}
+    if path.is_dir():
+        names = (*SMALL_FILES, *VOCABULARIES, "merges.txt")
+        files = {*(path / name for name in names), *weight_files(path), *path.glob("*.safetensors")}
+    else:
+        files = set(gguf_parts(path))
     return repr([(file.name, mark(file)) for file in sorted(files) if os.path.exists(file)])
 
 
-def _cached(model: str) -> Path | None:
-    from huggingface_hub import snapshot_download
+def _starts_as_gguf(path: str) -> bool:
+    """Ollama keeps its models under names with no suffix."""
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    repository, _, quant = name.partition(":")
     try:
-        folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES, local_files_only=True))
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
     except FileNotFoundError:
         return None
-    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
-    is_whole = has_tokenizer and all(file.exists() for file in (folder / "config.json", *weight_files(folder)))
-    return folder if is_whole else None
+    try:
+        listed = [file.path for file in get_cached_repo_tree(repository, revision=folder.name)]
+    except CachedRepoTreeNotFoundError:  # another program fetched it, so only the essentials are known to be needed
+        listed = [str(file.relative_to(folder)) for file in folder.rglob("*")]
+        if not quant and ADAPTER_CONFIG not in listed:
+            listed += ["config.json"] if set(VOCABULARIES) & set(listed) else ["config.json", VOCABULARIES[0]]
+    with suppress(LlamitaError):  # the hub may have gained that quantization since
+        if chosen := _gguf_file(repository, quant, listed):
+            return folder / chosen if all(part.exists() for part in gguf_parts(folder / chosen)) else None
+        if all((folder / each).exists() for each in _small_files(listed)):
+            return folder if all((folder / each).exists() for each in _large_files(folder, listed)) else None
+    return None
 
 
-def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
 
     from llamita.model.progress import Progress
 
-    log.info("Downloading %s", model)
+    repository, _, quant = name.partition(":")
+
+    def fetch(names: Collection[object], revision: str | None) -> Path:
+        patterns = [glob.escape(str(each)) for each in names]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=Progress))
+
+    log.info("Downloading %s", name)
+    listed = list_repo_files(repository, revision=revision)
+    if chosen := _gguf_file(repository, quant, listed):
+        return fetch(gguf_parts(Path(chosen)), revision) / chosen
     # The config comes first, so that a model that cannot be served is refused before its weights are fetched.
-    folder = Path(snapshot_download(model, allow_patterns=SMALL_FILES, tqdm_class=Progress))
-    Config.from_json(read_json(folder / "config.json"))
-    weights = [str(file.relative_to(folder)) for file in weight_files(folder)]
-    return Path(snapshot_download(model, revision=folder.name, allow_patterns=weights, tqdm_class=Progress))
+    folder = fetch(_small_files(listed), revision)
+    if ADAPTER_CONFIG not in listed:
+        read_config(folder)
+    large = [each for each in _large_files(folder, listed) if each in listed]
+    return fetch(large, folder.name) if large else folder
+
+
+def _small_files(listed: Collection[str]) -> list[str]:
+    vocabulary = [name for name in VOCABULARIES if name in listed][:1]
+    wanted = (*SMALL_FILES, *vocabulary, *(["merges.txt"] if vocabulary == ["vocab.json"] else []))
+    return [name for name in wanted if name in listed and (name != INDEX or SINGLE not in listed)]
+
+
+def _large_files(folder: Path, listed: Collection[str]) -> list[str]:
+    """A single file beats an index, which is often left over from an earlier upload."""
+    if INDEX in listed and SINGLE not in listed:
+        return [str(file.relative_to(folder)) for file in weight_files(folder)]
+    return [ADAPTER_WEIGHTS if ADAPTER_CONFIG in listed and SINGLE not in listed else SINGLE]
+
+
+def _gguf_file(repository: str, quant: str, listed: Collection[str]) -> str | None:
+    """The one that is asked for. With none asked for, None unless the repository has only GGUF weights."""
+    firsts = (name for name in sorted(listed) if gguf_parts(Path(name))[0] == Path(name))
+    files = [name for name in firsts if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name)]
+    if not quant and (not files or {SINGLE, INDEX, ADAPTER_CONFIG} & set(listed)):
+        return None
+    if not quant and len(files) == 1:
+        return files[0]
+    wanted = quant or USUAL_QUANT
+    pattern = rf"(^|[-._/]){re.escape(wanted)}(\.gguf)?$"
+    if matches := [name for name in files if re.search(pattern, GGUF_PART.sub("", name), re.IGNORECASE)]:
+        return min(matches, key=len)  # Q4_K_M means model-Q4_K_M, and not model-UD-Q4_K_M
+    held = f"it has {', '.join(files)}. Name one as {repository}:QUANT" if files else "it has no GGUF files"
+    raise LlamitaError(f"{repository} has no GGUF file in {wanted}: {held}")

@@ -13,6 +13,8 @@ SHAPES = {
     "smollm2-360m": Config(49152, 960, 2560, 32, 15, 5, 64, 8192, tied=True),
     "tinyllama-1.1b": Config(32000, 2048, 5632, 22, 32, 4, 64, 2048),
     "llama-3.2-1b": Config(128256, 2048, 8192, 16, 32, 8, 64, 131072, tied=True),
+    "qwen2.5-0.5b": Config(151936, 896, 4864, 24, 14, 2, 64, 32768, tied=True, qkv_bias=True),
+    "qwen3-0.6b": Config(151936, 1024, 3072, 28, 16, 8, 128, 40960, tied=True, head_norms=True),
 }
 
 

@@ -1,15 +1,15 @@
-"""The part of a checkpoint that is about text: its tokenizer, chat template, end tokens and sampling defaults."""
+"""The part of a model that is about text: its tokenizer, chat template, end tokens and sampling defaults."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamita.kernels.errors import LlamitaError
-from llamita.model.files import read_json
-from llamita.model.text.chat import ChatTemplate, load_chat_template
-from llamita.model.text.tokenizer import Tokenizer, load_tokenizer
+import jinja2
 
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+from llamita.kernels.errors import LlamitaError
+from llamita.model.text.chat import ChatTemplate
+from llamita.model.text.resolve import ResolvedText, resolve_text
+from llamita.model.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -21,27 +21,23 @@ class TextFormat:
 
     @classmethod
     def load(cls, folder: Path) -> "TextFormat":
-        tokenizer = load_tokenizer(folder)
-        generation = read_json(folder / "generation_config.json", optional=True)
-        ends = tokenizer.encode(tokenizer.named.get("eos_token", ""), add_special_tokens=False)
-        ends = ends if len(ends) == 1 else []
-        ends += _stated_ends(folder / "generation_config.json") + _stated_ends(folder / "config.json")
-        defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
-        if generation.get("do_sample") not in (True, False, None):
-            raise LlamitaError(f"{folder / 'generation_config.json'}: do_sample must be true or false")
-        if generation.get("do_sample") not in (True, None):
-            defaults["temperature"] = 0
-        return cls(tokenizer, load_chat_template(folder, tokenizer.named), tuple(dict.fromkeys(ends)), defaults)
+        return cls.of(resolve_text(folder))
+
+    @classmethod
+    def of(cls, text: ResolvedText) -> "TextFormat":
+        named, templates = text["named_tokens"], text["templates"]
+        try:
+            tokenizer = Tokenizer(text["tokenizer"], named)
+        except Exception as error:  # `tokenizers` raises the base class
+            raise LlamitaError(f"cannot make the model's tokenizer: {error}") from error
+        try:
+            source = templates.get("default")
+            template = ChatTemplate(source, named, templates.get("tool_use")) if source else None
+        except (jinja2.TemplateError, TypeError, RecursionError) as error:
+            raise LlamitaError(f"cannot read the model's chat template: {error}") from error
+        return cls(tokenizer, template, tuple(dict.fromkeys(text["end_tokens"])), text["sampling_defaults"])
 
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
         if self.chat_template is None:
             raise LlamitaError("this model has no chat template; use /v1/completions")
         return self.tokenizer.encode(self.chat_template.render(messages), add_special_tokens=False)
-
-
-def _stated_ends(file: Path) -> list[int]:
-    stated = read_json(file, optional=True).get("eos_token_id")
-    ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
-    if not all(type(token) is int for token in ends):
-        raise LlamitaError(f"{file}: eos_token_id must be a token id or a list of them, not {stated!r}")
-    return ends

@@ -20,12 +20,17 @@ log = logging.getLogger(__name__)
 
 @errors_naming_variables()
 def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
-    selection = select(settings)  # fails before a download
-    origin, capacity = Origin(settings.model, cache_root(settings.cache_dir)), serving_capacity(settings)
+    selection = select(settings, settings.weights_for(packed_format(settings.model)))  # fails before a download
+    origin, capacity = open_origin(settings), serving_capacity(settings)
+    if (format := chosen_format(settings, origin, selection.device.kind == "cuda")) != selection.format:
+        selection = select(settings, format)
     try:
         SamplingParams(**origin.text.sampling_defaults)
     except RequestError as error:
-        raise LlamitaError(f"{origin.folder / 'generation_config.json'}: {error}") from error
+        stated_in = origin.path / "generation_config.json" if origin.path.is_dir() else origin.path
+        raise LlamitaError(f"{stated_in}: {error}") from error
+    if origin.config.windowed:
+        log.info("The context is capped at the model's sliding window, %d tokens", origin.config.max_context)
     capacity.context_for(origin.config)  # and these before a conversion
     count_blocks(origin.config, selection.device, settings.kv_format, settings.kv_cache_mb)
     table = TuningTable(settings.tuning_dir, selection, origin.config)
@@ -34,10 +39,17 @@ def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
     return Runner(origin.load(selection, settings.share_weights), selection, capacity), origin.text
 
 
-def select(settings: Settings) -> Selection:
+def open_origin(settings: Settings) -> Origin:
+    return Origin(settings.model, cache_root(settings.cache_dir), settings.adapter)
+
+
+def chosen_format(settings: Settings, origin: Origin, for_gpu: bool) -> str:
+    return settings.weights_for(None if settings.states_weights else origin.own_format(for_gpu))
+
+
+def select(settings: Settings, format: str) -> Selection:
     device = probe(settings.device, settings.threads, settings.isa)
-    weights = settings.weights_for(packed_format(settings.model))
-    return Selection(device, weights, settings.attention, settings.linear, settings.kv_format)
+    return Selection(device, format, settings.attention, settings.linear, settings.kv_format)
 
 
 def serving_capacity(settings: Settings) -> Capacity:

@@ -6,32 +6,33 @@ import os
 from rich.console import Console
 from rich.table import Table
 
+from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.registry import BACKENDS
-from llamita.server.engine.loading import select
+from llamita.model.sources.model_files import is_downloaded
+from llamita.server.engine.loading import open_origin, select
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
-from llamita.server.tools.models import local_config
+from llamita.server.tools.models import default_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
-    add_flags(
-        parser, ("model", "device", "weights", "kv_format", "attention", "linear", "isa", "threads", "tuning_dir")
-    )
+    kernels = ("weights", "kv_format", "attention", "linear", "isa", "threads")
+    add_flags(parser, ("model", "adapter", "device", *kernels, "tuning_dir", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
-    selection = select(settings)
+    origin = open_origin(settings) if is_downloaded(settings.model, settings.adapter) else None
+    selection = select(settings, default_format(origin, settings, probe(settings.device)))
     device = selection.device
     reasons = {
         kind: {name: name_variables(selection.unavailable(kind, name) or "") or None for name in names}
         for kind, names in BACKENDS.items()
     }
-    config = local_config(settings.model)  # a model that was never downloaded is not downloaded for this
-    tuning = TuningTable(settings.tuning_dir, selection, config) if config else None
+    tuning = TuningTable(settings.tuning_dir, selection, origin.config) if origin else None
     tuned_by = str(tuning.path) if tuning and tuning.apply() else None
     if args.json:
         backends = {

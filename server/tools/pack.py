@@ -10,9 +10,8 @@ from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.weights import Layout
-from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
-from llamita.model.convert.origin import Origin
+from llamita.server.engine.loading import chosen_format, open_origin
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
 
@@ -21,22 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     layouts = "rotated is what CPUs read, and rows what GPUs read; each repacks the other (default: this machine's)"
     parser.add_argument("--layout", choices=("rotated", "rows"), help=layouts)
-    add_flags(parser, ("model", "weights", "device", "threads", "cache_dir"))
+    add_flags(parser, ("model", "adapter", "weights", "device", "threads", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
     settings, out = Settings.read(os.environ, args), args.out
+    for_gpu = args.layout == "rows" if args.layout else probe(settings.device).kind == "cuda"
     format = settings.weights_for(packed_format(settings.model))
-    has_rows = formats.get(format).plain
-    layout: Layout = args.layout or ("rows" if has_rows and probe(settings.device).kind == "cuda" else "rotated")
-    if layout == "rows" and not has_rows:
+    if args.layout == "rows" and not formats.get(format).plain:
         raise LlamitaError(f"{format} weights have only the rotated layout")
     try:
         if out.exists() and any(out.iterdir()):
             raise LlamitaError(f"{out} is not empty: --out needs a new or empty folder")
         TemporaryFile(dir=next(folder for folder in (out, *out.absolute().parents) if folder.exists())).close()
-        origin = Origin(settings.model, cache_root(settings.cache_dir))
+        origin = open_origin(settings)
         origin.text  # noqa: B018, so that a model that could not be served is refused here
+        format = chosen_format(settings, origin, for_gpu)
+        layout: Layout = "rows" if for_gpu and formats.get(format).plain else "rotated"
         model = origin.pack(out, format, layout, probe("cpu", settings.threads))
     except OSError as error:
         raise LlamitaError(f"cannot write to {out}: {error.strerror}") from error

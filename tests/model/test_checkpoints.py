@@ -5,24 +5,17 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import SHAPE, edit_json, random_llama, save_sentencepiece
+from checkpoints import edit_json, random_llama, save_sentencepiece
+from logits import LLAMA3, assert_agree, our_logits, refusal, their_logits
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config, LlamaForCausalLM
 
-from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK
-from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.text.format import TextFormat
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
-TOKENS = torch.randint(SHAPE["vocab_size"], (100,), generator=torch.Generator().manual_seed(0)).tolist()
-LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 FORMS = {
     "TinyLlama's: GQA and an untied head": {"num_attention_heads": 8, "num_key_value_heads": 1, "hidden_size": 64},
     "Llama 3.2's: a tied head and llama3 RoPE": {
@@ -36,27 +29,6 @@ FORMS = {
     "MLP bias": {"mlp_bias": True},
     "a large epsilon": {"rms_norm_eps": 0.1},
 }
-
-
-def our_logits(folder, tokens=TOKENS, format="f32", attention="sdpa", linear="reference"):
-    """Of every position: a prefill, then three decode steps over its KV."""
-    capacity = Capacity(rows=128, logit_rows=128, context=128, kv_megabytes=16)
-    selection = Selection(probe("cpu", 1), format, attention, linear)
-    runner = Runner(uncalibrated(Checkpoint(folder), selection), selection, capacity)
-    ends, blocks = range(len(tokens) - 3, len(tokens) + 1), list(range(128 // BLOCK))
-    spans = zip((0, *ends), ends, strict=False)
-    return torch.cat([runner.logits([Chunk(tokens[start:end], start, blocks, end - start)]) for start, end in spans])
-
-
-def their_logits(model, tokens=TOKENS):
-    if not isinstance(model, LlamaForCausalLM):
-        model = LlamaForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0]
-
-
-def assert_agree(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5 * theirs.abs().max().item())
 
 
 def edit_tensors(folder, changes):
@@ -120,9 +92,11 @@ def test_a_tied_head_however_it_is_stored(folder, stored):
     assert Checkpoint(folder).config.tied == (stored != "both, different")
 
 
-def compressed(**weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", **weights}}}
-    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+def compressed(mixed=False, **weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", **weights}}
+    groups = {"FP8_BLOCK": group | {"format": "float-quantized"}} if mixed else {"group_0": group}
+    format = "mixed-precision" if mixed else "float-quantized"
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
 
 
 ALL = 1000  # more than any side of a matrix here
@@ -130,6 +104,8 @@ FP8_FORMS = {  # the config, the scale's name, the block that a scale covers, an
     "compressed-tensors": (compressed(strategy="channel"), "weight_scale", (1, ALL), 2),
     "compressed-tensors per tensor": (compressed(strategy="tensor"), "weight_scale", (ALL, ALL), 1),
     "compressed-tensors in blocks": (compressed(block_structure=[16, 64]), "weight_scale", (16, 64), 2),
+    "compressed-tensors, a named group": (compressed(True, block_structure="16x64"), "weight_scale", (16, 64), 2),
+    "compressed-tensors in runs": (compressed(strategy="group", group_size=8), "weight_scale", (1, 8), 2),
     "fbgemm_fp8": ({"quant_method": "fbgemm_fp8"}, "weight_scale", (1, ALL), 2),
     "fp8 per tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_scale", (ALL, ALL), 0),
     "fp8 in blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv", (128, 128), 2),
@@ -190,20 +166,19 @@ def test_a_sentencepiece_checkpoint_generates_with_its_leading_space(folder):
     assert (len(word), reply.text) == (1, " the the")
 
 
-def refusal(folder):
-    with pytest.raises(LlamitaError) as error:
-        Engine.load(Settings(model=str(folder), kv_cache_mb=1))
-    return str(error.value)
-
-
 @pytest.mark.parametrize(
     ("file", "changes", "words"),
     [
-        ("config", {"architectures": ["Qwen2ForCausalLM"]}, "the model is Qwen2ForCausalLM, and only LlamaForCausalLM"),
+        ("config", {"architectures": ["Qwen3MoeForCausalLM"]}, "is Qwen3MoeForCausalLM; supported are LlamaForCausal"),
+        ("config", {"model_type": "gemma"}, "the model is gemma"),
+        ("config", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("config", {"is_causal": False}, "is_causal is False"),
+        ("config", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "the same for all layers"),
+        ("config", {"model_type": "mistral", "layer_types": ["mamba"] * 2}, "layer_types must list"),
         ("config", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("config", {"architectures": None, "model_type": "gpt2"}, "the model is gpt2"),
         ("config", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ("config", {"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'; supported are default, linear, llama3"),
+        ("config", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'; supported are default, linear"),
         ("config", {"rope_scaling": {"type": "linear"}}, "factor must be a positive number"),
         ("config", {"rope_parameters": "llama3"}, "RoPE parameters must be an object"),
         ("config", {"hidden_size": None}, "hidden_size must be a positive number"),
@@ -220,6 +195,9 @@ def refusal(folder):
         ("config", {"quantization_config": compressed() | {"format": "pack-quantized"}}, "format pack-quantized"),
         ("config", {"quantization_config": compressed() | {"transform_config": {"a": 1}}}, "transform_config"),
         ("config", {"quantization_config": compressed(block_structure=[0, 1])}, "block size"),
+        ("config", {"quantization_config": compressed(symmetric=False)}, "weights have symmetric False"),
+        ("config", {"quantization_config": compressed(type="int")}, "weights have type int"),
+        ("config", {"quantization_config": compressed(actorder="group")}, "weights have actorder group"),
         ("config", {"quantization_config": "fp8"}, "quantization_config must be an object"),
         ("generation_config", {"eos_token_id": "</s>"}, "generation_config.json: eos_token_id"),
         ("generation_config", {"top_p": 7}, "generation_config.json: top_p"),
@@ -248,6 +226,8 @@ UP, CODES = "model.layers.0.mlp.up_proj", torch.ones(136, 72).to(torch.float8_e4
         ({"model.norm.weight": torch.full((72,), torch.inf)}, "model.norm.weight holds NaN or infinity"),
         ({f"{UP}.weight": torch.ones(136, 72).fill_diagonal_(torch.nan)}, f"{UP}.weight holds NaN"),
         ({f"{UP}.bias": torch.ones(136)}, "mlp_bias in config.json leaves out"),
+        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(72)}, "attention_bias in config.json leaves out"),
+        ({"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, "model_type in config.json leaves out"),
         ({f"{UP}.weight": CODES.to(torch.int8)}, "is torch.int8"),
         ({f"{UP}.weight": CODES.to(torch.float8_e5m2)}, "is torch.float8_e5m2"),
         ({f"{UP}.weight": CODES}, f"no tensor {UP}.weight_scale"),
@@ -273,6 +253,16 @@ def test_a_damaged_file_is_named(folder, name, damage):
 def test_a_missing_file_is_named(folder, name):
     (folder / name).unlink()
     assert name in refusal(folder)
+
+
+@pytest.mark.parametrize("field", ["hidden_size", "rope_scaling", "architectures"])
+def test_a_deeply_nested_config_gives_a_message(folder, field):
+    edit_json(folder / "config.json", **{field: "nest"})
+    text = (folder / "config.json").read_text()
+    for depth in (*range(800, 1000), 100_000):  # some can be parsed, and then not printed
+        (folder / "config.json").write_text(text.replace('"nest"', "[" * depth + "]" * depth))
+        with pytest.raises(LlamitaError, match=r"config\.json"):
+            Checkpoint(folder)
 
 
 def test_a_missing_shard_is_named(folder):

@@ -6,13 +6,13 @@ from datetime import datetime
 
 import pytest
 import sentencepiece
+import tokenizers
 from checkpoints import edit_json, save_sentencepiece
 from transformers import AutoTokenizer
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.chat import ChatTemplate
 from llamita.model.text.format import TextFormat
-from llamita.model.text.tokenizer import load_tokenizer
 
 PLAIN_TEXTS = [
     "The capital is",
@@ -50,6 +50,10 @@ USES_HELPERS = (
 )
 PREPEND = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 FORMS = ("model", "model, legacy", "model, no space", "json", "old json", "old json, legacy")
+
+
+def load_tokenizer(folder):
+    return TextFormat.load(folder).tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -187,9 +191,41 @@ def test_end_tokens_and_sampling_defaults_come_from_the_checkpoint(folder):
     edit_json(folder / "config.json", eos_token_id=7)
     edit_json(folder / "generation_config.json", eos_token_id=[5, 2], temperature=0.6, top_p=0.9, top_k=None)
     text = TextFormat.load(folder)
-    assert (text.end_tokens, text.sampling_defaults) == ((2, 5, 7), {"temperature": 0.6, "top_p": 0.9})
+    assert (text.end_tokens, text.sampling_defaults) == ((2, 5), {"temperature": 0.6, "top_p": 0.9})
     edit_json(folder / "generation_config.json", do_sample=False)
     assert TextFormat.load(folder).sampling_defaults["temperature"] == 0
+    (folder / "generation_config.json").unlink()
+    assert TextFormat.load(folder).end_tokens == (2, 7)
+
+
+@pytest.mark.parametrize("form", ["model", "json"])
+def test_tokens_that_only_the_settings_add_or_name_are_those_of_transformers(folders, tmp_path, form):
+    folder = shutil.copytree(folders[form], tmp_path / "copy")
+    added = {399: {"content": "<|turn|>", "special": True, "normalized": False}}
+    names = {"eos_token": "<|turn|>", "extra_special_tokens": {"tool_token": "<tool>"}}
+    template = "{{ eos_token }}{{ tool_token }}{{ pad_token }}"
+    edit_json(folder / "special_tokens_map.json", eos_token="</s>", pad_token="<unk>")
+    for more in ({}, {"added_tokens_decoder": {398: {"content": "<tool>"}} | added}):
+        edit_json(folder / "tokenizer_config.json", chat_template=template, **names, **more)
+        ours, theirs = TextFormat.load(folder), AutoTokenizer.from_pretrained(folder)
+        assert ours.tokenizer.encode("a<|turn|>b <tool>") == theirs.encode("a<|turn|>b <tool>")
+        assert ours.chat_template.render(MESSAGES) == theirs.apply_chat_template(MESSAGES, tokenize=False)
+        assert ours.end_tokens == (theirs.eos_token_id,)
+    assert ours.encode_chat(MESSAGES)[:2] == [399, 398]
+
+
+def test_a_bare_tokenizer_model_splits_around_special_tokens_as_in_transformers(tmp_path):
+    save_sentencepiece(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="llama")
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in TEXTS:
+        assert ours.encode(text, False) == theirs.encode(text, add_special_tokens=False), text
+
+
+def test_a_byte_level_file_keeps_its_own_splitting(model_folder):
+    text = "Steps:\n\n1. Add  2"
+    as_trained = tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json")).encode(text).ids
+    assert load_tokenizer(model_folder).encode(text) == as_trained
 
 
 def test_files_saved_on_windows_read_the_same(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llamita.kernels.device import usable_cores
+from llamita.kernels.device import usable_cores, usable_memory
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
@@ -66,7 +66,7 @@ def test_origins_are_read_as_browsers_send_them():
 @pytest.mark.parametrize(
     ("name", "value", "valid"),
     [
-        ("weights", "f32", "one of fp8, bf16, int8, fp6"),
+        ("weights", "f32", "one of fp8, bf16, int8, fp6, int5, int4"),
         ("threads", "0", "a whole number from 1 to 1024"),
         ("max_batch", "2.5", "a whole number from 1 to 1024"),
         ("max_queue", "-1", "a whole number from 0 up"),
@@ -109,7 +109,24 @@ V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
 )
 def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    assert usable_cores(*write_cgroups(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": "max"}, 9000),
+        ("0::/pod/app", {"pod/memory.max": "500", "pod/app/memory.max": "700"}, 500),
+        ("5:memory:/docker/a\n4:cpu:/docker/a", {"memory/memory.limit_in_bytes": "300"}, 300),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 9000),
+    ],
+)
+def test_memory_follows_the_cgroup_limit(tmp_path, membership, files, limit):
+    assert usable_memory(9000, *write_cgroups(tmp_path, membership, files)) == limit
+
+
+def write_cgroups(root, membership, files):
     for name, content in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
-    assert usable_cores(tmp_path, tmp_path / "membership") == cores
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content + "\n")
+    return root, root / "membership"

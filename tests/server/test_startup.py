@@ -4,16 +4,19 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from checkpoints import edit_json, random_llama, save_sentencepiece
 from hub import serving_hub
+from peft import LoraConfig, get_peft_model
 from servers import LLAMITA, environment
 
 from llamita.server.cli import main
 
-LOCATE = (sys.executable, "-c", "from llamita.model.sources.hub import locate; print(locate('tiny/llama'))")
+LOCATE_NAME = (sys.executable, "-c", "import sys, llamita.model.sources.hub as hub; print(hub.locate(sys.argv[1]))")
+LOCATE = (*LOCATE_NAME, "tiny/llama")
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +59,43 @@ def test_a_download_takes_only_what_is_read_and_resumes_and_then_needs_no_networ
     hub.requests.clear()
     assert hub.run(*LOCATE).stdout == downloaded.stdout
     assert hub.requests == []
+
+
+def test_a_download_that_lacks_a_small_file_is_not_whole(hub, folder):
+    edit_json(folder / "tokenizer_config.json", chat_template="hello")
+    fetched_file = Path(hub.run(*LOCATE).stdout.strip(), "tokenizer_config.json")
+    fetched_file.unlink()
+    assert hub.run(*LOCATE).returncode == 0 and fetched_file.exists()
+
+
+def test_a_single_file_beats_a_stale_index(hub, folder):
+    min(folder.glob("*.safetensors")).rename(folder / "model.safetensors")
+    assert hub.run(*LOCATE).returncode == 0
+    assert {name for name in fetched(hub) if name.startswith("model")} == {"model.safetensors"}
+
+
+def test_a_quantization_is_chosen_as_in_llama_cpp(hub, folder):
+    for file in folder.glob("model*"):
+        file.unlink()
+    parts = {f"tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)}
+    for name in (*parts, "tiny.Q4_K_M.gguf", "tiny.UD-Q4_K_M.gguf", "tiny.IQ4_K_M.gguf", "mmproj-Q8_0.gguf"):
+        (folder / name).write_text(name)
+    assert hub.run(*LOCATE).stdout.endswith("/tiny.Q4_K_M.gguf\n")
+    found = hub.run(*LOCATE_NAME, "tiny/llama:Q8_0").stdout
+    assert found.endswith(f"/{min(parts)}\n") and fetched(hub) == {*parts, "tiny.Q4_K_M.gguf"}
+    hub.requests.clear()
+    assert hub.run(*LOCATE_NAME, "tiny/llama:Q8_0").stdout == found and hub.requests == []
+    assert "has no GGUF file in Q4_K: it has tiny-q8_0" in hub.run(*LOCATE_NAME, "tiny/llama:Q4_K").stderr
+
+
+def test_an_adapter_on_the_hub_finds_its_base(hub, folder, tmp_path):
+    hub.repositories["tiny/adapter"] = adapter = tmp_path / "adapter"
+    get_peft_model(random_llama(), LoraConfig("CAUSAL_LM")).save_pretrained(adapter)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="tiny/llama")
+    result = hub.run(*LLAMITA, "pack", "tiny/adapter", "--weights=bf16", f"--out={tmp_path / 'packed'}")
+    assert result.returncode == 0, result.stderr
+    of_base = {file.name for file in folder.iterdir()}
+    assert fetched(hub) == {"adapter_config.json", "adapter_model.safetensors", *of_base}
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, folder):

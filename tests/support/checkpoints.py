@@ -6,7 +6,7 @@ from pathlib import Path
 
 import sentencepiece
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SHAPE = {
     "vocab_size": 400,
@@ -19,10 +19,12 @@ SHAPE = {
 }
 
 
-def random_llama(**config):
+def random_llama(family="llama", **config):
     """transformers starts norms at one, biases at zero and the rest near zero, which would hide most mistakes."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**SHAPE | config)).eval().requires_grad_(False)
+    ends = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | ends | config))
+    model.eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.normal_(1 if "norm" in name else 0, 0.15)
     return model

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes, backends = list_of(at_least(1)), list_of(lambda text: text.strip().lower())
     add("--lengths", **sizes, metavar="N", help="prompt tokens (default: 128,512,2048)")
     add("--batch", **sizes, default=[1], metavar="N", help="sequences that decode together (default: 1)")
-    add("--weights", **list_of(one_of(WEIGHT_FORMATS)), dest="formats", metavar="FORMAT", help="(default: fp8)")
+    add("--weights", **list_of(one_of(WEIGHT_FORMATS)), dest="formats", metavar="FORMAT", help="(default: as served)")
     add("--attention", **backends, dest="attentions", metavar="BACKEND", help="backends or rules (default: auto)")
     add("--linear", **backends, dest="linears", metavar="BACKEND", help="backends or rules (default: auto)")
     add("--output-tokens", type=at_least(1), metavar="N", help="decode steps after the prompt (default: 32)")
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, metavar="DIR", help="time each op, and write ops.md and trace.json here")
     add("--plot", type=Path, metavar="FILE", help="draw the results as PNG, SVG or PDF")
     add("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "isa", "threads", "kv_format", "tuning_dir", "cache_dir"))
+    add_flags(parser, ("model", "adapter", "device", "isa", "threads", "kv_format", "tuning_dir", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,14 +52,14 @@ def run(args: argparse.Namespace) -> int:
     for name, default in (MEMORY_DEFAULTS if args.memory else DEFAULTS).items():
         setattr(args, name, default if getattr(args, name) is None else getattr(args, name))
     device = probe(settings.device, settings.threads, settings.isa)
-    setups = _setups(args, settings, device)
-    for setup in setups:
+    for setup in _setups(args, settings, device, default_format(None, settings, device)):
         setup.selection(device, settings.kv_format)  # a backend that cannot run fails here, before a download
     if args.plot:
         plots.check(args.plot)
     profiler = Profiler(args.profile) if args.profile else None
     origin = open_model(args, settings)
     model = origin.name
+    setups = _setups(args, settings, device, default_format(None if args.formats else origin, settings, device))
 
     sweep = Sweep(origin, device, settings, profiler)
     for setup in output.track(setups, "Loading"):
@@ -97,8 +97,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _setups(args: argparse.Namespace, settings: Settings, device: Device) -> list[Setup]:
-    default = default_format(args, settings)
+def _setups(args: argparse.Namespace, settings: Settings, device: Device, default: str) -> list[Setup]:
     formats = args.formats or (list(dict.fromkeys(["bf16", default])) if args.fusion else [default])
     attentions = args.attentions or (["naive", "sdpa", "auto"] if args.memory else [settings.attention])
     for linear in (linears := args.linears or [settings.linear]):

@@ -27,16 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)")
     parser.add_argument("--json", action="store_true", help="print one JSON document, with every measurement")
-    add_flags(
-        parser, ("model", "device", "weights", "isa", "threads", "max_context", "max_batch", "tuning_dir", "cache_dir")
-    )
+    limits = ("max_context", "max_batch")
+    add_flags(parser, ("model", "adapter", "device", "weights", "isa", "threads", *limits, "tuning_dir", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
     device = probe(settings.device, settings.threads, settings.isa)
-    selection = Selection(device, default_format(args, settings))
     origin = open_model(args, settings)
+    selection = Selection(device, default_format(origin, settings, device))
     model = origin.name
     table = TuningTable(settings.tuning_dir, selection, origin.config)
     table.check_writable()

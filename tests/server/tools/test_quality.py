@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from llamita.model.text.tokenizer import load_tokenizer
+from llamita.model.text.format import TextFormat
 from llamita.server.tools.quality import compare
 
 LICENSE = Path(__file__).parents[3] / "LICENSE"
@@ -33,7 +33,7 @@ def test_the_kernels_add_next_to_nothing_to_a_formats_own_error(llamita):
 
 def test_perplexity_is_that_of_transformers(llamita, tiny):
     document = llamita.json(*ONE_FORMAT, LICENSE)
-    tokenizer = load_tokenizer(tiny)
+    tokenizer = TextFormat.load(tiny).tokenizer
     tokens = tokenizer.encode(LICENSE.read_text(), add_special_tokens=False)
     windows = torch.tensor([tokenizer.encode("") + tokens[start : start + 63] for start in (0, 63)])
     with torch.no_grad():

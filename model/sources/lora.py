@@ -1,0 +1,147 @@
+"""A PEFT adapter, merged into its base as each tensor is read."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.files import count, flag, naming, positive, read_json
+from llamita.model.sources.checkpoint import TABLES, TensorFiles
+from llamita.model.sources.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_files
+from llamita.model.sources.source import EMBEDDING, HEAD, Matrix, Source, finite, tensor_shapes
+
+# Any other option that is set is refused, since it may change what the tensors mean.
+COVERED = {
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "modules_to_save", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode", "runtime_config"),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
+}
+CHOICES = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", None),
+    "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others change the base too
+}
+FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+
+
+def is_adapter(folder: Path) -> bool:
+    """A folder that has whole weights too holds a model, which the adapter may already be part of."""
+    return (folder / ADAPTER_CONFIG).exists() and not weight_files(folder)[0].exists()
+
+
+def base_of(adapter: Path) -> tuple[str | None, str | None]:
+    """The name and the revision that it states."""
+    options = read_json(adapter / ADAPTER_CONFIG)
+    name, revision = (options.get(key) for key in ("base_model_name_or_path", "revision"))
+    return str(name) if name else None, str(revision) if revision else None
+
+
+class Adapted:
+    def __init__(self, base: Source, folder: Path) -> None:
+        self._base = base
+        self._options = options = read_json(folder / ADAPTER_CONFIG)
+        with naming(folder / ADAPTER_CONFIG):
+            _check_options(options)
+        self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
+        self._factors: dict[str, dict[str, str]] = {}  # the stored names of A and B, by module
+        self._replaced: dict[str, str] = {}  # the stored names of the tensors that stand in for the base's
+        for stored in self._files.shapes:
+            name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if found := FACTOR.fullmatch(name):
+                self._factors.setdefault(found[1], {})[found[2] or found[3]] = stored
+            else:
+                self._replaced[name] = stored
+        tables = {module: self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD)}
+        if base.config.tied:  # `modules_to_save` trains a copy. Any other stored table is the one that both share
+            copies = [str(name) for name in options.get("modules_to_save") or ()]
+            shared = [name for module, name in tables.items() if name and not module.endswith(tuple(copies))]
+            self._replaced = {f"{module}.weight": name for module in tables for name in shared} | self._replaced
+        vocab = next((self._files.shapes[name][0] for name in tables.values() if name), base.config.vocab)
+        self.config = replace(base.config, vocab=vocab, tied=base.config.tied and self._tables_stay_equal())
+        with naming(folder):
+            self._scales = {module: self._scale(module) for module in self._factors}
+            self._check_fit()
+
+    def vector(self, name: str, length: int) -> Tensor:
+        return self._read(self._replaced[name]) if name in self._replaced else self._base.vector(name, length)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        if stored := self._replaced.get(f"{module}.weight"):
+            matrix = Matrix(self._read(stored))
+        else:
+            in_base = EMBEDDING if module == HEAD and self._base.config.tied else module
+            matrix = self._base.matrix(in_base, outputs, inputs)
+        if module not in self._factors:
+            return matrix
+        down, up = (self._read(self._factors[module][letter]) for letter in "AB")
+        factors = (down.T, up.T) if module == EMBEDDING else (up, down)
+        return Matrix(torch.addmm(matrix.values.float(), *factors, alpha=self._scales[module]))
+
+    def _read(self, stored: str) -> Tensor:
+        return finite(stored, self._files.read(stored).float())
+
+    def _tables_stay_equal(self) -> bool:
+        embedding, head = (self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD))
+        same = embedding == head or bool(embedding and head and torch.equal(self._read(embedding), self._read(head)))
+        return same and not {EMBEDDING, HEAD} & set(self._factors)
+
+    def _option(self, module: str, name: str, patterns: str) -> dict[str, Any]:
+        """The first pattern that matches the end of the module's name overrides the option."""
+        try:
+            overrides = (self._options.get(patterns) or {}).items()
+            matches = [value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module)]
+        except (re.error, AttributeError) as error:
+            raise LlamitaError(f"{patterns} must map regular expressions to numbers: {error}") from error
+        return {name: matches[0] if matches else self._options.get(name, 8)}
+
+    def _rank(self, module: str) -> int:
+        return count(self._option(module, "r", "rank_pattern"), "r")
+
+    def _scale(self, module: str) -> float:
+        alpha, rank = positive(self._option(module, "lora_alpha", "alpha_pattern"), "lora_alpha"), self._rank(module)
+        return alpha / (math.sqrt(rank) if flag(self._options, "use_rslora") else rank)
+
+    def _check_fit(self) -> None:
+        shapes, options = tensor_shapes(self.config), self._options
+        expected = {stored: shapes.get(name) for name, stored in self._replaced.items()}
+        for module, factors in self._factors.items():
+            if len(factors) < 2:
+                raise LlamitaError(f"the adapter has only one of the two factors for {module}")
+            rank, shape = self._rank(module), shapes.get(f"{module}.weight", ())
+            if (found := self._files.shapes[factors["A"]][0]) != rank:
+                raise LlamitaError(f"{factors['A']} has rank {found}, but {ADAPTER_CONFIG} says {rank}")
+            outputs, inputs = (shape[::-1] if module == EMBEDDING else shape) if len(shape) == 2 else (0, 0)
+            expected |= {factors["A"]: (rank, inputs) if inputs else None, factors["B"]: (outputs, rank)}
+        if not expected:
+            raise LlamitaError("the adapter has no tensors")
+        misfit = f"the adapter, made for {options.get('base_model_name_or_path')}, does not fit this model"
+        for stored, wanted in expected.items():
+            if self._files.shapes[stored] != wanted:
+                needed = f"needs {list(wanted)}" if wanted else "has no place for it"
+                raise LlamitaError(f"{misfit}: {stored} has shape {list(self._files.shapes[stored])}, and it {needed}")
+        if self.config.vocab != self._base.config.vocab and not all(name in self._replaced for name in TABLES):
+            raise LlamitaError(f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.config.vocab}")
+        targets, some_layers = options.get("target_modules"), options.get("layers_to_transform") not in (None, [])
+        if isinstance(targets, list) and not some_layers and not options.get("exclude_modules"):
+            endings = tuple(f".{target}.weight" for target in targets)
+            adapted = {*self._replaced, *(f"{module}.weight" for module in self._factors)}
+            if left := [name for name in shapes if name.endswith(endings) and name not in adapted]:
+                raise LlamitaError(f"{misfit}: it has nothing for {left[0]}, which its target_modules name")
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    covered = "supported is plain LoRA, with rank_pattern, alpha_pattern, use_rslora and modules_to_save"
+    for name, values in CHOICES.items():
+        if options.get(name) not in values:
+            raise LlamitaError(f"{name} is {options.get(name)!r}; {covered}")
+    for name, value in options.items():
+        if value and name not in COVERED and name not in CHOICES:
+            raise LlamitaError(f"{name} is set; {covered}")
+    if not isinstance(options.get("modules_to_save") or [], list):
+        raise LlamitaError("modules_to_save must be a list of names")

@@ -1,0 +1,80 @@
+"""The files that a user's names for a model and an adapter stand for, and the source that they make."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.sources.checkpoint import Checkpoint
+from llamita.model.sources.hub import ADAPTER_CONFIG, find, fingerprint, locate
+from llamita.model.sources.lora import Adapted, base_of, is_adapter
+from llamita.model.sources.source import Source
+from llamita.model.text.resolve import resolve_text
+
+if TYPE_CHECKING:
+    from llamita.model.sources.gguf_model import GgufModel
+
+log = logging.getLogger(__name__)
+
+
+class ModelFiles:
+    def __init__(self, model: str, adapter: str | None) -> None:
+        self.base = locate(model)
+        self.adapter = locate(adapter, "`adapter`") if adapter else None
+        self.label = " + ".join(_absolute(name) for name in (model, adapter) if name)
+        if is_adapter(self.base):
+            if adapter:
+                raise LlamitaError(f"`model` is the adapter {model}, and `adapter` is set too: only one is merged")
+            name, revision = base_of(self.base)
+            if not name:
+                raise LlamitaError(f"the adapter {model} names no base: give it as `adapter`, and its base as `model`")
+            self.adapter, self.base = self.base, locate(name, f"the base of the adapter {model}", revision)
+        elif self.adapter:
+            if not (self.adapter / ADAPTER_CONFIG).exists():
+                raise LlamitaError(f"`adapter` is {adapter!r}, which is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
+            name, _ = base_of(self.adapter)
+            if name and Path(name).name.lower() not in model.lower():
+                log.warning("The adapter was trained on %s: make sure that %s has the same weights", name, model)
+        elif (self.base / ADAPTER_CONFIG).exists():
+            log.warning("The adapter beside the weights in %s is not merged, since it is not named as one", model)
+
+    def fingerprint(self) -> str:
+        return " ".join(fingerprint(path) for path in (self.base, self.adapter) if path)
+
+    @cached_property
+    def source(self) -> Source:
+        return Adapted(self._plain, self.adapter) if self.adapter else self._plain
+
+    def describe(self) -> dict[str, Any]:
+        """All that a start needs beside the weights."""
+        config, plain = self.source.config, self._plain
+        if isinstance(plain, Checkpoint):
+            text, quantization = resolve_text(self.base), None
+        else:
+            text, quantization = plain.text(), plain.quantization
+        text = resolve_text(self.adapter, text) if self.adapter else text
+        return {"config": config, "text": text, "quantization": quantization}
+
+    @cached_property
+    def _plain(self) -> "Checkpoint | GgufModel":
+        if self.base.is_dir():
+            if not (self.base / "config.json").exists() and (found := sorted(self.base.glob("*.gguf"))):
+                raise LlamitaError(f"{self.base} has no config.json. To serve a GGUF file, name it: {found[0]}")
+            return Checkpoint(self.base)
+        from llamita.model.sources.gguf_model import GgufModel
+
+        return GgufModel(self.base)
+
+
+def is_downloaded(model: str, adapter: str | None) -> bool:
+    path = find(model)
+    if path and is_adapter(path):
+        name, revision = base_of(path)
+        path = find(name, f"the base of the adapter {model}", revision) if name else path
+    return bool(path and (not adapter or find(adapter, "`adapter`")))
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
