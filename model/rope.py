@@ -9,18 +9,20 @@ from llamita.model.config import Config
 
 
 def rotation_tables(config: Config, positions: int, device: str = "cpu") -> list[Tensor]:
-    """For each layer, [positions, 2, head_dim / 2]: cosines, then sines. In float32, as the models were trained.
+    """One for each layer. Layers that are alike share theirs."""
+    rotates = [index not in config.unrotated_layers for index in range(config.layers)]
+    tables = {each: rotation_table(config, positions, each).to(device) for each in set(rotates)}
+    return [tables[each] for each in rotates]
 
-    Both queries and keys pass through a table, so it also carries the root of any factor on their scores.
+
+def rotation_table(config: Config, positions: int, rotates: bool = True) -> Tensor:
+    """[positions, 2, head_dim / 2]: cosines, then sines. In float32 throughout, as the models were trained.
+
+    Both queries and keys pass through it, so it also carries the root of any factor on their scores.
     """
-
-    def table(frequencies: Tensor, gain: float) -> Tensor:
-        angles = torch.outer(torch.arange(positions).float(), frequencies)
-        return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(gain * math.sqrt(config.score_scale)).to(device)
-
-    rotating = table(_frequencies(config), config.rope_scaling.get("attention_factor", 1))
-    still = table(torch.zeros(config.head_dim // 2), 1) if config.unrotated_layers else rotating
-    return [still if index in config.unrotated_layers else rotating for index in range(config.layers)]
+    angles = torch.outer(torch.arange(positions).float(), _frequencies(config) * rotates)
+    gain = config.rope_scaling.get("attention_factor", 1) if rotates else 1
+    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(gain * math.sqrt(config.score_scale))
 
 
 def _frequencies(config: Config) -> Tensor:

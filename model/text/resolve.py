@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from logging import ERROR
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
@@ -88,7 +89,7 @@ def _load_with_transformers(vocabulary: Path, documents: dict[str, dict[str, Any
                 shutil.copyfile(file, Path(copy, file.name))
         for name, document in documents.items():
             Path(copy, name).write_text(json.dumps(document))
-        logging.set_verbosity(logging.ERROR)
+        logging.set_verbosity(ERROR)
         try:
             return AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
         finally:

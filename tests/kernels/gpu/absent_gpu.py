@@ -9,7 +9,7 @@ from llamita.model import llama
 from llamita.model.convert.fuse import Fused
 from llamita.model.convert.quantize import quantize
 from llamita.model.kv import KVPool
-from llamita.model.rope import rotation_table
+from llamita.model.rope import rotation_tables
 from llamita.model.sources.random_weights import RandomWeights
 
 CONTEXT = 512
@@ -27,5 +27,5 @@ def step_ops(device, config, format, rows):
     parameters = quantize(Fused(RandomWeights(config)), format, ["rows"], device)
     buffers = llama.Activations(config, device, torch.bfloat16, rows, rows)
     batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, "bf16", 1)
-    ops = llama.forward(parameters, buffers, rotation_table(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
+    ops = llama.forward(parameters, buffers, rotation_tables(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
     return [*ops, Sample(buffers.logits, batch)]
