@@ -44,7 +44,7 @@ ROPE_FIELDS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-OF_NO_EFFECT = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
+OF_NO_EFFECT = ("vocab_size", "tensor_data_layout", "use_parallel_residual", "rope.scaling.finetuned")
 DIVISORS = "rope_freqs.weight"
 
 

@@ -61,7 +61,8 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     used = {*ids.values(), *(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED)}
     vocab = {tokens[token]: token for token in sorted(used)}
     special = {tokens[token] for token, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
-    special |= set(named.values())
+    # BOS and padding may be ordinary text, such as a comma, in a model that uses neither.
+    special |= {piece for name, piece in named.items() if name == "eos_token" or "token_type" not in stated}
     whole = special | {tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
 
     if stated["model"] == "llama":

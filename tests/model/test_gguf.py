@@ -80,7 +80,7 @@ def test_a_file_in_parts_or_with_no_suffix(tmp_path):
 
 
 def test_a_sentencepiece_vocabulary(tmp_path, vocabulary, pieces):
-    more = {"general.sampling.temp": 0.6, "tokenizer.ggml.eot_token_id": 7}
+    more = {"general.sampling.temp": 0.6, "tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.padding_token_id": 300}
     text = TextFormat.of(GgufModel(write_gguf(tmp_path / "model.gguf", random_llama(), vocabulary | more)).text())
     ours, theirs = text.tokenizer, sentencepiece.SentencePieceProcessor(model_file=str(pieces))
     for sample in (*PLAIN_TEXTS, " leading", ""):
