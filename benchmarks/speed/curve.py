@@ -73,7 +73,7 @@ def _peer_files(options: Namespace, origin: Origin, size: str) -> dict[str, Path
     """Kept beside the peer."""
     files = {format: options.peer / f"{size}-{format}.gguf" for format in PEERS}
     if not all(file.exists() for file in files.values()):
-        write_gguf(origin.folder, whole := options.peer / "f16.gguf", "F16")
+        write_gguf(origin.path, whole := options.peer / "f16.gguf", "F16")
         for format, file in files.items():
             subprocess.run(_peer(options, "quantize", whole, format, f"{file}.part"), check=True, capture_output=True)
             os.rename(f"{file}.part", file)
@@ -87,7 +87,7 @@ def _score(options: Namespace, origin: Origin, files: dict[str, Path]) -> tuple[
     windows = quality.cut_windows(origin.text.tokenizer, read_text(options.text, 1 << 17), WINDOWS, PROMPT)
     targets = torch.tensor([token for window in windows for token in window[1:]])
     capacity = capacity_for(origin.config, PROMPT, quality.STEP_ROWS, quality.STEP_ROWS)
-    stamp = f"{origin.folder.name[:8]}-{hash(tuple(targets.tolist())):x}"
+    stamp = f"{origin.path.name[:8]}-{hash(tuple(targets.tolist())):x}"
     nbytes = {format: file.stat().st_size for format, file in files.items()}
 
     def ours(name: str, selection: Selection) -> torch.Tensor:

@@ -30,7 +30,7 @@ from llamita.model.packed import PackedModel
 from llamita.model.sources.model_files import ModelFiles
 from llamita.model.sources.source import Quantization
 from llamita.model.text.format import TextFormat
-from llamita.model.text.resolve import ResolvedText, resolve_text
+from llamita.model.text.resolve import ResolvedText
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Origin:
             if stated != self.format or stated not in formats.NAMES:
                 problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
                 raise LlamitaError(f"{problem}; this llamita reads {', '.join(formats.NAMES)}")
-            about["text"] = read_json(self.path / TEXT) if (self.path / TEXT).exists() else resolve_text(self.path)
+            about["text"] = read_json(self.path / TEXT)
         elif kept := self._shelf.read("about", read_about):  # so only a first start imports transformers or gguf
             about = kept
         else:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,7 +12,6 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import read_json
 
 END_OF_MESSAGE = "\ue000end "  # shows where a message ends, and whether the template trims spaces there
 
@@ -63,21 +61,6 @@ class ChatTemplate:
         if not found:
             raise LlamitaError("the model's chat template leaves out the last message, so it cannot be continued")
         return before if after.startswith(" ") else before.rstrip()
-
-
-def load_chat_template(folder: Path, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
-    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-    stated = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    try:
-        if isinstance(stated, list):
-            stated = {entry["name"]: entry["template"] for entry in stated}
-        found = {name: folder / file for name, file in files.items() if (folder / file).exists()}
-        sources: dict[str, Any] = {name: file.read_text(encoding="utf-8-sig") for name, file in found.items()}
-        sources = sources or (stated if isinstance(stated, dict) else {"default": stated})
-        source = sources.get("default")
-        return ChatTemplate(source, named_tokens, sources.get("tool_use")) if source else None
-    except (jinja2.TemplateError, OSError, ValueError, KeyError, TypeError) as error:
-        raise LlamitaError(f"cannot read the chat template in {folder}: {error}") from error
 
 
 class _GenerationTag(Extension):

@@ -15,10 +15,9 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
 from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.loading import open_origin
 from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import capacity_for
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = list_of(one_of(WEIGHT_FORMATS))
     add("--weights", **formats, dest="formats", metavar="FORMAT", help="(default: all that the backends read)")
     add("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "device", "attention", "linear", "isa", "threads", "kv_format", "cache_dir"))
+    add_flags(parser, ("model", "adapter", "device", "attention", "linear", "isa", "threads", "kv_format", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     selections |= {
         format: Selection(device, format, *backends) for format in args.formats or readable(device, settings)
     }
-    origin = Origin(settings.model, cache_root(settings.cache_dir))
+    origin = open_origin(settings)
     if origin.format:
         raise LlamitaError(f"{settings.model} is packed, and float32 needs the checkpoint that it was made from")
     config = origin.config

@@ -1,5 +1,7 @@
 """Length rules, and `llamita backends`."""
 
+import platform
+
 import pytest
 
 from llamita.kernels.device import probe
@@ -38,14 +40,14 @@ def test_a_limit_belongs_to_the_backend_before_it():
 )
 def test_a_bad_rule_names_the_setting_the_cause_and_the_backends(text, cause):
     with pytest.raises(LlamitaError, match=f"LLAMITA_ATTENTION .*{cause}.* {', '.join(BACKENDS['attention'])}"):
-        Rule.parse("attention", text)
+        Engine.load(Settings(attention=text))
 
 
 def test_what_was_asked_for_by_name_is_never_replaced():
     with pytest.raises(LlamitaError, match="asks for cublaslt, which cannot run here: it needs a GPU"):
         Selection(probe("cpu"), "fp8", "native:4096,cublaslt")
     with pytest.raises(LlamitaError, match="this CPU has only"):
-        Selection(probe("cpu", isa="neon"), "fp8")
+        Selection(probe("cpu", isa="avx2" if platform.machine() == "aarch64" else "neon"), "fp8")
 
 
 def test_auto_says_why_it_is_slow_without_the_extension(monkeypatch, caplog):

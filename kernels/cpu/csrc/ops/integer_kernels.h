@@ -35,10 +35,14 @@ void embed(const Args& op, int64_t row, float* room) {
 }
 
 Scratch scratch(const Args& op) {
-    return {op.kind == kLinear ? ScratchOffsets(op).end : 4 * 2 * round_up(op.inputs, kGroup)};
+    return op.kind == kLinear ? Sizes(op).scratch() : Scratch{4 * 2 * round_up(op.inputs, kGroup)};
 }
 
-int64_t begin(const Args& op, uint8_t*) { return op.kind == kLinear ? LinearTask::count(op) : *op.live; }
+int64_t begin(const Args& op, uint8_t* shared) {
+    if (op.kind != kLinear) return *op.live;
+    if (const Sizes sizes(op); sizes.shared) std::memset(shared, 0, sizes.progress);
+    return LinearTask::count(op);
+}
 
 template <int kBits>
 void run_in(const Args& op, int64_t task, Worker& worker) {

@@ -3,7 +3,7 @@
 // A few rows unpack narrow weights in registers as they stream by. More rows unpack each slab once, into a panel.
 #pragma once
 
-#include "integer_staging.h"
+#include "integer_block.h"
 
 namespace integer {
 
@@ -75,40 +75,23 @@ void unpack(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel
                 store(panel + step * kLineBytes + 4 * column, levels.read(weights, step, column));
 }
 
-// A thread's scratch, in bytes: a panel, room to rotate a row, and a block's totals, operands and rows.
-struct ScratchOffsets {
-    int64_t room = kSlabSteps * kLineBytes, totals, operands, rows, end;
-
-    explicit ScratchOffsets(const Args& op) {
-        const int64_t most_rows = std::min(op.max_rows, op.row_block), width = round_up(op.inputs, kGroup);
-        totals = room + 2 * width * sizeof(float);
-        operands = totals + most_rows * kTile * sizeof(int32_t);
-        rows = operands + most_rows * ceil_div(width, 4 * kSlabSteps) * sizeof(Operands);
-        end = rows + most_rows * sizeof(Row);
-    }
-};
-
 template <int kBits>
 void linear(const Args& op, int64_t task, Worker& worker) {
     constexpr int kSumSteps = sum_steps(kBits);
-    const auto [block, tile, first_row, rows] = LinearTask(op, task);
-    const ScratchOffsets offsets(op);
-    const auto totals = reinterpret_cast<int32_t(*)[kTile]>(worker.scratch + offsets.totals);
-    Operands* operands = reinterpret_cast<Operands*>(worker.scratch + offsets.operands);
-    float* room = reinterpret_cast<float*>(worker.scratch + offsets.room);
-    Row* staged = reinterpret_cast<Row*>(worker.scratch + offsets.rows);
+    const LinearTask where(op, task);
+    const auto [block, tile, first_row, rows] = where;
+    const Memory memory(op, where, worker);
+    const auto totals = memory.totals;
+    const Operands* operands = memory.operands;
+    const Row* staged = memory.rows;
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
     if (std::exchange(worker.staged, block) != block) {
-        const float* x = op.x + first_row * op.x_stride;
-        prefetch_row(x, op.inputs), prefetch_row(op.balance, op.inputs);
+        prefetch_row(op.x + first_row * op.x_stride, op.inputs), prefetch_row(op.balance, op.inputs);
         if (op.gain) prefetch_row(op.gain, op.inputs);
         for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(weights + line);
-        for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
-            if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
-            staged[row] = stage_row<kSumSteps>(op, x, room, operands + row, rows);
-        }
+        stage_block<kSumSteps>(op, where, memory);
     }
     for (int64_t row = 0; row < rows; ++row)
         UNROLL for (int column = 0; column < kTile; column += kLanes)
@@ -123,8 +106,8 @@ void linear(const Args& op, int64_t task, Worker& worker) {
         pass.runs = std::min<int64_t>(kSlabRuns, runs - run);
         pass.weights = weights + run * run_bytes, pass.ahead = pass.weights + op.lookahead;
         if (kBits < 8 && !streamed) {
-            unpack<kBits>(op, pass.weights, pass.runs, worker.scratch);
-            pass.weights = worker.scratch;
+            unpack<kBits>(op, pass.weights, pass.runs, memory.panel);
+            pass.weights = memory.panel;
         }
         const bool last = run + kSlabRuns >= runs;
         for (int64_t row = 0; row < rows; row += height) {

@@ -3,6 +3,8 @@
 
 // Every standard header comes in here, before a file turns on an instruction set: inline library code that was
 // compiled for AVX-512 could otherwise be the copy that the linker keeps.
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <bit>
