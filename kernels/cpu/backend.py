@@ -21,7 +21,7 @@ ROW_BLOCK = 264  # rows that share one unpacking of a weight tile
 LOOKAHEAD = 8192  # bytes by which the prefetch of weights runs ahead
 LINEAR_CONFIGS = {
     **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (2048, 4096, 16384)},
-    **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 132)},
+    **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 132, 264)},
 }
 
 

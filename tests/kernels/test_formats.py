@@ -1,10 +1,14 @@
 """What each weight format keeps, and how many bytes it takes."""
 
+import ctypes
+
 import pytest
 import torch
 
 from llamita.kernels import formats
+from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
+from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats.fp8 import recover
 from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
 from llamita.kernels.memory.rotation import rotate
@@ -113,3 +117,10 @@ def test_the_int8_kv_takes_about_half_the_bytes_and_is_near_even_with_a_large_ch
     cache.write(torch.arange(50), keys, values)
     read_keys, read_values = (each.transpose(0, 1) for each in cache.read(torch.arange(2), 50, torch.float32))
     assert (read_keys - keys).std() < 0.02 and (read_values - values).std() < 0.007
+
+
+def test_a_library_that_was_built_for_another_layout_is_refused(monkeypatch):
+    swapped = type("Args", (ctypes.Structure,), {"_fields_": library.Args._fields_[1::-1] + library.Args._fields_[2:]})
+    monkeypatch.setattr(library, "Args", swapped)
+    with pytest.raises(LlamitaError, match="was built from other source"):
+        library.load()

@@ -1,0 +1,76 @@
+"""A server whose model is still loading."""
+
+import logging
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import httpx
+import pytest
+from checkpoints import random_llama, save_sentencepiece
+from filelock import FileLock
+from servers import LLAMITA, environment, wait_until
+
+from llamita.model import progress
+from llamita.server.engine import Engine
+from llamita.server.settings import Settings
+
+
+def heed_interrupts():
+    """A shell starts background jobs with them ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+@pytest.fixture
+def held_up(tmp_path):
+    """A real server, which waits for a conversion that the test pretends to be doing."""
+    random_llama().save_pretrained(tmp_path / "model")
+    save_sentencepiece(tmp_path / "model")
+    settings = {"model": str(tmp_path / "model"), "cache_dir": str(tmp_path), "device": "cpu"}
+    Engine.load(Settings(**settings, weights="bf16"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    log, variables = tmp_path / "log", environment(**settings, port=port)
+    with (
+        FileLock(next(tmp_path.glob("converted/*/")) / "lock") as lock,
+        log.open("w") as file,
+        subprocess.Popen([*LLAMITA, "serve"], env=variables, stderr=file, preexec_fn=heed_interrupts) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
+    ):
+        try:
+            wait_until(lambda: "Waiting for another process" in log.read_text(), 120)
+            yield http, lock, process
+        finally:
+            process.kill()
+
+
+def test_health_says_so_and_other_requests_wait(held_up):
+    http, lock, _ = held_up
+    with ThreadPoolExecutor() as clients:
+        early = clients.submit(http.post, "/v1/completions", json={"prompt": "The", "max_tokens": 1})
+        health = http.get("/health")
+        assert (health.status_code, health.json()["error"]["message"]) == (503, "the model is loading")
+        assert not wait([early], timeout=0.2).done
+        lock.release()
+        assert early.result().status_code == http.get("/health").status_code == 200
+
+
+def test_an_interrupt_turns_away_those_who_wait(held_up):
+    http, _, process = held_up
+    with socket.create_connection((http.base_url.host, http.base_url.port), 60) as early:
+        early.sendall(b"GET /v1/models HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        http.get("/health")  # by its answer, the earlier request has arrived
+        process.send_signal(signal.SIGINT)
+        assert early.recv(100).startswith(b"HTTP/1.1 503") and process.wait(60) == 130
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(terminal, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "llamita"), progress.Progress(total=4, desc="Converting") as bar:
+        bar.n = 1
+        bar.refresh()
+    assert ("25%|" in capsys.readouterr().err, caplog.messages) == (terminal, [] if terminal else ["Converting: 25%"])
