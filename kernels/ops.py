@@ -1,4 +1,4 @@
-"""The six ops that a model is written in, and what a backend must do with them.
+"""The ops that a model is written in, and what a backend must do with them.
 
 Activations are [rows, width] and contiguous, unless an op says otherwise. They have as many rows as the plan's bucket;
 only the first `live` rows hold a step's tokens, and the rest may hold or be given anything.

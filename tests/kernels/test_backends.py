@@ -216,7 +216,8 @@ def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, forma
         rounded = rotate(linear.rounded_inputs(op) * flips)
         # A sum that saturated or wrapped would be off by thousands of steps, and a wrong level by tens.
         steps = rounded.abs().amax(dim=1, keepdim=True) / 127 * weight.scale
-        assert ((op.out - rounded @ dense.T).abs() <= 2 * steps).all()
+        float_error = 2e-6 * rounded.abs() @ dense.abs().T  # this test's own, which on the largest sums is ten steps
+        assert ((op.out - rounded @ dense.T).abs() <= steps + float_error).all()
 
 
 @pytest.mark.parametrize("format", formats.NAMES)

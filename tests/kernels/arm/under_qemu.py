@@ -8,6 +8,7 @@ import torch
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.cpu.library import Args
+from llamita.kernels.memory.paged import BLOCK
 
 
 def pytest_configure():
@@ -28,6 +29,7 @@ def native_is_arm(monkeypatch, tmp_path):
                 + (sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1)
                 * tensor.itemsize
             )
+            end += 2 * BLOCK * 4 * (name == "values")  # the int8 KV's scales follow them
             memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:end]
             offsets[name], spans[name] = len(content), memory
             content += memory.numpy().tobytes() + bytes(-len(memory) % 64)

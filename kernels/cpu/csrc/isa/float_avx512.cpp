@@ -69,7 +69,8 @@ INLINE __m512i look_up(const uint8_t* table, __m512i codes) {
 
 INLINE Strip widen_e4m3(const uint8_t* pairs, bool) {
     const __m512i codes = load<__m512i>(pairs);
-    const __m512i low = look_up(kTable.low, codes), high = look_up(kTable.high, codes) | (codes & _mm512_set1_epi8(-128));
+    const __m512i low = look_up(kTable.low, codes);
+    const __m512i high = look_up(kTable.high, codes) | (codes & _mm512_set1_epi8(-128));
     return {Floats(_mm512_unpacklo_epi8(low, high)), Floats(_mm512_unpackhi_epi8(low, high))};
 }
 

@@ -16,7 +16,9 @@ struct ByteDot {
     // In assembly, since from intrinsics compilers regroup the additions and run out of registers.
     static INLINE Words dot(Words sum, Bytes weights, Words operand) {
         Words product;
-        asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(weights), "x"(operand));
+        asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                     : "+x"(sum), "=x"(product)
+                     : "x"(weights), "x"(operand));
         return sum;
     }
 

@@ -53,7 +53,8 @@ INLINE float least_unit(const float* x, int64_t steps) {
             longest = max(add_lanes<kSumSteps>(squares), longest), total += squares;
         }
     float unit = std::max(max_of(largest) / kLargest, 1e-18f);
-    if (ByteDot::kShortSums) unit = std::max({unit, max_of(pair) / kLargestPair, std::sqrt(max_of(longest)) / kLongest});
+    if (ByteDot::kShortSums)
+        unit = std::max({unit, max_of(pair) / kLargestPair, std::sqrt(max_of(longest)) / kLongest});
     return unit + sum_of(total) * 0;
 }
 

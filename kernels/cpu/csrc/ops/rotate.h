@@ -40,9 +40,11 @@ INLINE void mix_blocks(const float* x, int64_t block, int64_t blocks, const floa
     for (int64_t column = 0; column < block; column += kCount * kLanes)
         for (int64_t to = 0; to < blocks; ++to) {
             Floats sums[kCount] = {};
-            for (int64_t from = 0; from < blocks; ++from)
+            for (int64_t from = 0; from < blocks; ++from) {
+                const Floats share = splat(mix[to * blocks + from]);
                 UNROLL for (int i = 0; i < kCount; ++i)
-                    sums[i] = fma(splat(mix[to * blocks + from]), load(x + from * block + column + i * kLanes), sums[i]);
+                    sums[i] = fma(share, load(x + from * block + column + i * kLanes), sums[i]);
+            }
             UNROLL for (int i = 0; i < kCount; ++i) store(out + to * block + column + i * kLanes, sums[i]);
         }
 }
