@@ -1,6 +1,7 @@
 """Progress of the slow steps of a start: a bar on a terminal, and a line now and then in a log."""
 
 import logging
+import shutil
 import sys
 import time
 from typing import Any
@@ -18,7 +19,8 @@ class Progress(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
         self._logged = time.monotonic()
         options.pop("name", None)  # the hub client's own
-        options.update(disable=False, leave=False, delay=1, miniters=1)
+        columns, lines = shutil.get_terminal_size()  # tqdm itself would believe a terminal that says 0 by 0
+        options.update(disable=False, leave=False, delay=1, miniters=1, ncols=columns - 1, nrows=lines)
         super().__init__(*args, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:

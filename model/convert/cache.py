@@ -69,9 +69,9 @@ class Shelf:
         try:
             check_folder(self._entry(form))
             return load(self._entry(form) / WEIGHTS)
-        except Exception as error:  # whatever is wrong with an entry, the source can replace it
+        except Exception:  # whatever is wrong with an entry, the source can replace it
             if form not in self._damaged:
-                log.warning("Converting again, because the cache's copy is of no use (%s)", error)
+                log.warning("Converting again, because the cache's entry %s is damaged", self._entry(form))
             self._damaged.add(form)
             return None
 
