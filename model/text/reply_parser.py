@@ -40,6 +40,8 @@ class ReplyParser:
         self._calls = 0
         self._depth = 0  # of braces in the arguments
         self._in_string = False
+        self._added = 0  # characters
+        self.text_start: int | None = None  # where in them the content starts, once there is any. It is one stretch
 
     @property
     def thinking(self) -> bool:
@@ -55,6 +57,7 @@ class ReplyParser:
 
     def add(self, text: str, last: bool = False) -> Parts:
         self._held, self._last, self._parts = self._held + text, last, Parts()
+        self._added += len(text)
         while True:
             state = self._state
             state()
@@ -94,14 +97,20 @@ class ReplyParser:
             self._state = self._text if form.content else self._text_before_calls
 
     def _text(self) -> None:
-        self._parts.text += self._held
+        self._add_text(self._held, self._added - len(self._held))
         self._held = ""
 
     def _text_before_calls(self) -> None:
+        start = self._added - len(self._held)
         text, ended = self._take_until(self._form.syntax.marker)
-        self._parts.text += text
+        self._add_text(text, start)
         if ended:
             self._state = self._before_call
+
+    def _add_text(self, text: str, start: int) -> None:
+        self._parts.text += text
+        if text and self.text_start is None:
+            self.text_start = start
 
     def _before_call(self) -> None:
         if CALL_START in self._held:

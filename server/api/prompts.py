@@ -71,7 +71,7 @@ class JobMaker:
         prompt, form, lead_in = self.chats.plan(request, _constraint(request))
         added = self.tokenizer.encode(lead_in, add_special_tokens=False)
         sequences = self._sequences(request, [self._encode(prompt, add_special_tokens=False) + added], form)
-        choices = [Choice(index, sequence, self.tokenizer, form, "") for index, sequence in enumerate(sequences)]
+        choices = [Choice(index, sequence, self.tokenizer, form, None) for index, sequence in enumerate(sequences)]
         field = "tools" if form.tools else request.constraint_field
         return Job(choices, request.n, self._engine.runner, len(added), field)
 

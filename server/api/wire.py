@@ -94,9 +94,9 @@ class ChoicesWire(Wire, Generic[Request]):
         return {"index": delta.choice, **self._content(delta), "finish_reason": delta.finish_reason}
 
 
-def token_name(tokenizer: Tokenizer, token: int) -> str:
+def token_name(tokenizer: Tokenizer, token: int, piece: bytes | None = None) -> str:
     """A token that is only part of a character is spelled out, as OpenAI does, so that names stay distinct."""
-    piece = tokenizer.piece(token)
+    piece = tokenizer.piece(token) if piece is None else piece
     try:
         return piece.decode()
     except UnicodeDecodeError:

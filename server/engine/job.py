@@ -6,6 +6,7 @@ from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.events import Delta, Event, ScoredToken, Summary, Usage
+from llamita.server.engine.held_scores import HeldScores
 from llamita.server.engine.params import RequestError
 from llamita.server.engine.report import report
 from llamita.server.engine.sequence import Sequence
@@ -14,16 +15,17 @@ FINISHED = ("stop", "length")  # as opposed to cancelled or failed
 
 
 class Choice:
-    """A sequence, and how far it has been read. `echo` goes before its text."""
+    """A sequence, and how far it has been read. `echo` goes before a completion's text; a chat has none."""
 
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, form: ReplyForm, echo: str) -> None:
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, form: ReplyForm, echo: str | None) -> None:
         self.index = index
         self.sequence = sequence
         self.opened = False
         self.closed = False
         self._tokenizer = tokenizer
         self._parser = ReplyParser(form)
-        self._echo = echo
+        self._echo = echo or ""
+        self._scores = None if sequence.params.logprobs is None else HeldScores(len(self._echo), spell=echo is None)
         self._read = 0  # outputs
 
     def next(self) -> Delta | None:
@@ -40,15 +42,19 @@ class Choice:
         first, params = not self.opened, self.sequence.params
         outputs = self.sequence.outputs[self._read : self._read + count]
         self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
-        text = (self._echo if first else "") + "".join(output.text for output in outputs)
+        if held := self._scores:
+            for output in outputs:
+                held.add(output, output.token in self.sequence.end_tokens)
+        text = held.take_text(self.closed) if held else "".join(output.text for output in outputs)
         was_thinking, parts = self._parser.thinking, self._parser.add(text, last=self.closed)
         thinking = was_thinking or self._parser.thinking
         reason = self._parser.finish if finish_reason == "stop" else finish_reason
         scores = None
-        if params.logprobs is not None:
+        if held:
             scores = self._scored_prompt() if first and params.score_prompt else []
-            scores += [ScoredToken(each.token, len(self._echo) + each.offset, each.logprobs) for each in outputs]
-        return Delta(self.index, first, count, parts.text, parts.reasoning, thinking, parts.calls, scores, reason)
+            scores += held.take_scores(self._parser.text_start, len(parts.text), self.closed)
+        text = (self._echo if first else "") + parts.text
+        return Delta(self.index, first, count, text, parts.reasoning, thinking, parts.calls, scores, reason)
 
     def _scored_prompt(self) -> list[ScoredToken]:
         decoder, offsets, spelled = Detokenizer(), [], ""
@@ -67,6 +73,8 @@ class Job:
     def __init__(self, choices: list[Choice], n: int, runner: Runner, lead_in: int, constraint_field: str) -> None:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]
+        for sequence in self.sequences:
+            sequence.request = self.sequences[0].request
         self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
         self._runner = runner
         self._lead_in = lead_in

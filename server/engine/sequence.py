@@ -23,6 +23,7 @@ class Output(NamedTuple):
     offset: int  # where in the whole text the token starts
     logprobs: Logprobs | None
     time: float
+    piece: bytes = b""  # what it added to the text, before a stop string cut any
 
 
 class Sequence:
@@ -48,11 +49,13 @@ class Sequence:
         self.cancelled = False  # any thread may set it; the engine acts on it before its next step
         self.costs = Costs()
 
+        self.request = object()  # the same for sequences that count as one when the batch is shared out
+        self.mask_turn = 0.0  # its place in the line for a step's time for grammars
         self.blocks: list[int] = []
         self.computed = 0  # tokens whose KV is in the blocks
         self.drafter = Drafter()
         self.sampler = Sampler(params, prompt, end_tokens, grammar)
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(params.stop)
         self._hashes = [root_hash(params.cache_salt)]
@@ -84,11 +87,13 @@ class Sequence:
         self.tokens.append(token)
         self.sampler = self.sampler.after(token)
         count = len(self.outputs) + 1
-        ended, full = token in self._end_tokens, count == self.max_tokens
+        ended, full = token in self.end_tokens, count == self.max_tokens
         tokenizer, offset = self._tokenizer, self._detokenizer.offset
         skipped = self.params.skip_special_tokens and tokenizer and token in tokenizer.special
         skipped = skipped and token not in self.params.kept_tokens
-        piece = b"" if ended or skipped or not tokenizer else tokenizer.piece(token)
-        text = self._detokenizer.add(piece, last=ended or full, may_stop=count >= self.params.min_tokens)
-        self.outputs.append(Output(token, text, offset, logprobs, now))
+        piece, special = tokenizer.piece(token) if tokenizer else b"", ""
+        if ended or skipped:
+            piece, special = b"", piece.decode(errors="replace")
+        text = self._detokenizer.add(piece, ended or full, count >= self.params.min_tokens, special)
+        self.outputs.append(Output(token, text, offset, logprobs, now, piece))
         return "stop" if ended or self._detokenizer.stopped else "length" if full else None

@@ -93,9 +93,12 @@ def chunk_of(delta: Delta, index: int, tokenizer: Tokenizer) -> Chunk:
 
 
 def _tokens(delta: Delta, tokenizer: Tokenizer) -> list[Token] | None:
-    def token(id: int, logprob: float | None, top: list[tuple[int, float]]) -> Token:
-        return Token(id, token_name(tokenizer, id), logprob, [token(*each, []) for each in top])
+    def token(id: int, piece: bytes | None, logprob: float | None, top: list[tuple[int, float]]) -> Token:
+        return Token(id, token_name(tokenizer, id, piece), logprob, [token(each, None, its, []) for each, its in top])
 
     if delta.scores is None:
         return None
-    return [token(id, *logprobs) if logprobs else token(id, None, []) for id, _, logprobs in delta.scores]
+    return [
+        token(id, piece, *logprobs) if logprobs else token(id, piece, None, [])
+        for id, _, logprobs, piece in delta.scores
+    ]

@@ -13,7 +13,7 @@ class ChatWire(ChoicesWire[ChatRequest]):
 
     def _split(self, delta: Delta) -> list[Delta]:
         """The openai SDK counts twice the logprobs in the chunk that opens a further choice."""
-        if delta.first and delta.scores and self._request.n > 1:
+        if delta.first and delta.scores is not None and self._request.n > 1:
             return [Delta(delta.choice, True, 0, "", "", False, [], None, None), delta._replace(first=False)]
         return [delta]
 
@@ -34,15 +34,15 @@ class ChatWire(ChoicesWire[ChatRequest]):
         if delta.scores is None:
             return None
         entries = [
-            self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
-            for token, _, logprobs in delta.scores
+            self._entry(token, logprobs.chosen, piece) | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
+            for token, _, logprobs, piece in delta.scores
             if logprobs
         ]
         return {"content": entries, "refusal": None}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        piece = self._tokenizer.piece(token)
-        return {"token": token_name(self._tokenizer, token), "logprob": logprob, "bytes": list(piece)}
+    def _entry(self, token: int, logprob: float, piece: bytes | None = None) -> Json:
+        piece = self._tokenizer.piece(token) if piece is None else piece
+        return {"token": token_name(self._tokenizer, token, piece), "logprob": logprob, "bytes": list(piece)}
 
 
 def _call(piece: CallPiece) -> Json:
