@@ -1,65 +1,139 @@
-"""A constraint on decoding: which tokens may come next."""
+"""A constraint on decoding: which tokens may come next.
 
+To have forced text written in its usual tokens, llguidance first spells all of it out, and a small schema can force
+gigabytes. So masks come from a matcher that does not force, which also scouts how far forced text goes. Only then is
+the forcing one asked.
+"""
+
+import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-import llguidance
+from llguidance import LLMatcher
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.text.mask_thread import Budget, MaskThread
 
 ALLOWED = 200  # llguidance's mark in a mask
+MAX_FORCED_BYTES = 32 << 10  # in a row
+MAX_MASK_SECONDS, MAX_SCOUTING_SECONDS = 0.25, 4  # of CPU
+POLL_SECONDS = 0.001
+
+
+class _Place(NamedTuple):
+    """Its matchers never change, so positions and threads can share them."""
+
+    free: LLMatcher
+    forcing: LLMatcher
+    unread: tuple[int, ...] = ()  # tokens that the matchers have yet to consume
+    scouted: bytes = b""  # the text from here to where there is a choice, if it is known
+    mask: bytes | str | None = None  # or why there is none
 
 
 class Grammar:
     """Where one sequence stands in a schema."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-        self._allowed: bytes | None = None
+    def __init__(self, free: LLMatcher, forcing: LLMatcher, piece: Callable[[int], bytes], thread: MaskThread) -> None:
+        self._piece = piece
+        self._thread = thread
+        self._place = _Place(free, forcing)
         self._next: tuple[int, Grammar] | None = None
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
-
-    def allowed(self) -> bytes:
-        """A byte for each token; zero forbids it."""
-        if self._allowed is None:
-            allowed = self._matcher.compute_logit_bias()
-            if self._matcher.is_error():
-                reason = re.split("<state>|<backtrace>", self._matcher.get_error())[0]  # without its debug dumps
-                reason = " ".join(reason.split())
-                reason = reason.replace("NoExtensionBias", "it reaches a point that no token can follow")
-                raise LlamitaError(f"the schema cannot be enforced: {reason}")
-            self._allowed = allowed
-        return self._allowed
-
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)  # a failure shows in the next `allowed`
-        self._allowed = self._next = None
+    def copy(self, thread: MaskThread | None = None) -> "Grammar":
+        twin = Grammar(self._place.free, self._place.forcing, self._piece, thread or self._thread)
+        twin._place = self._place
+        return twin
 
     def after(self, token: int) -> "Grammar":
         """Where it would stand after a token. The answer is kept, so a draft that stands has its mask made once."""
         if self._next is None or self._next[0] != token:
-            self._next = token, self.copy()  # not a rollback, which some grammars refuse
-            self._next[1].advance(token)
+            (free, forcing, unread, scouted, _), piece = self._place, self._piece(token)
+            scouted = scouted[len(piece) :] if scouted.startswith(piece) else b""
+            self._next = token, self.copy()
+            self._next[1]._place = _Place(free, forcing, (*unread, token), scouted)
         return self._next[1]
 
-    def forced(self) -> Iterator[int]:
+    def prepare(self, budget: Budget) -> bool:
+        """Whether the mask is made, or has failed. If not, ask again later."""
+        if self._place.mask is None and budget.seconds > 0:
+            self._thread.run(self._settle, budget)
+        return self._place.mask is not None
+
+    def allowed(self) -> bytes:
+        """A byte for each token; zero forbids it."""
+        while not self.prepare(Budget(math.inf)):
+            time.sleep(POLL_SECONDS)
+        if not isinstance(mask := self._place.mask, bytes):
+            raise LlamitaError(f"the schema cannot be enforced: {mask}")
+        return mask
+
+    def forced(self, budget: Budget) -> Iterator[int]:
         """The next tokens, for as long as only one is allowed. Once the text is complete, that is the end token."""
         grammar = self
-        with suppress(LlamitaError):  # raised again when the sequence gets there
-            while (token := grammar.allowed().find(ALLOWED)) == grammar.allowed().rfind(ALLOWED) >= 0:
-                yield token
-                grammar = grammar.after(token)
+        while (mask := grammar._mask_within(budget)) and (token := mask.find(ALLOWED)) == mask.rfind(ALLOWED) >= 0:
+            yield token
+            grammar = grammar.after(token)
 
-    def viable(self, tokens: Iterable[int]) -> Iterator[int]:
+    def viable(self, tokens: Iterable[int], budget: Budget) -> Iterator[int]:
         """The tokens up to the first that is forbidden, or after which there is no mask."""
         grammar = self
-        with suppress(LlamitaError):
-            for token in tokens:
-                if not grammar.allowed()[token]:
-                    return
-                grammar = grammar.after(token)
-                grammar.allowed()
-                yield token
+        for token in tokens:
+            mask = grammar._mask_within(budget)
+            if not (mask and mask[token] and (grammar := grammar.after(token))._mask_within(budget)):
+                return
+            yield token
+
+    def _mask_within(self, budget: Budget) -> bytes | None:
+        """A failure is raised only when the sequence gets there."""
+        return mask if self.prepare(budget) and isinstance(mask := self._place.mask, bytes) else None
+
+    def _settle(self) -> None:
+        try:
+            self._place = self._place if self._place.mask else self._with_mask(self._place)
+        except Exception as error:
+            self._place = self._place._replace(mask=str(error) or repr(error))
+
+    def _with_mask(self, place: _Place) -> _Place:
+        free, forcing = place.free.deep_copy(), place.forcing.deep_copy()  # some grammars refuse a rollback
+        for matcher in (free, forcing):
+            matcher.consume_tokens(list(place.unread))  # a failure shows in its mask
+        if not (scouted := place.scouted):
+            mask = _mask_of(free)
+            scouted = self._scout(free, mask)
+        return _Place(free, forcing, (), scouted, _mask_of(forcing) if scouted else mask)
+
+    def _scout(self, matcher: LLMatcher, mask: bytes) -> bytes:
+        text, deadline = b"", time.thread_time() + MAX_SCOUTING_SECONDS
+        while (token := self._only_way(matcher, mask)) is not None:
+            matcher = matcher if text else matcher.deep_copy()
+            text += self._piece(token)
+            if len(text) > MAX_FORCED_BYTES or time.thread_time() > deadline:
+                raise LlamitaError(f"it forces too long a text, of {len(text)} bytes or more")
+            matcher.consume_token(token)
+            try:
+                mask = _mask_of(matcher)
+            except LlamitaError:  # nobody knows how much follows, so none of it is forced
+                return b""
+        return text
+
+    def _only_way(self, matcher: LLMatcher, mask: bytes) -> int | None:
+        """The longest allowed token, if all the others are beginnings of it and the text cannot end here."""
+        longest, text, token = None, b"", -1
+        while (token := mask.find(ALLOWED, token + 1)) >= 0:
+            if not text.startswith(piece := self._piece(token)):
+                if not piece.startswith(text):
+                    return None
+                longest, text = token, piece
+        return None if matcher.is_accepting() else longest
+
+
+def _mask_of(matcher: LLMatcher) -> bytes:
+    start, mask = time.thread_time(), matcher.compute_logit_bias()
+    if matcher.is_error():
+        reason = " ".join(re.split("<state>|<backtrace>", matcher.get_error())[0].split())  # without its debug dumps
+        raise LlamitaError(reason.replace("NoExtensionBias", "it reaches a point that no token can follow"))
+    if time.thread_time() - start > MAX_MASK_SECONDS:
+        raise LlamitaError(f"finding the tokens that may come next takes over {MAX_MASK_SECONDS} s")
+    return mask

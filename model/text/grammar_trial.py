@@ -11,6 +11,7 @@ import threading
 import llguidance
 
 CPU_SECONDS = 2
+MEMORY_BYTES = 512 << 20
 STACK_BYTES = 2 << 20  # a quarter of what the server's threads have
 
 
@@ -23,5 +24,6 @@ def compile_grammar() -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=compile_grammar).start()

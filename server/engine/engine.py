@@ -1,6 +1,7 @@
 """Continuous batching: each step runs what the scheduler chose and hands the tokens back to their sequences."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from llamita.model.text.grammar import Grammar
 
 log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 0.001  # while every sequence waits for a slow mask
 
 
 class Engine:
@@ -95,6 +98,8 @@ class Engine:
                 self._finish(work.sequence, "error", RequestError(str(error), "response_format"))
         if batch:
             self._run_batch(batch, draws)
+        elif self.busy and not changed:
+            time.sleep(IDLE_SECONDS)
         return changed
 
     def _run_batch(self, batch: list[Work], draws: list[Draw]) -> None:

@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from llamita.model.sampling import Draw, Edits, uniform
+from llamita.model.text.mask_thread import Budget
 from llamita.server.engine.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -55,11 +56,15 @@ class Sampler:
             following._grammar = self._grammar.after(token)
         return following
 
-    def forced(self, limit: int) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
-        return self.viable(islice(self._grammar.forced(), limit)) if self._grammar else []
+    def prepare(self, budget: Budget) -> bool:
+        """Whether `draw` has no work left on the grammar."""
+        return self._grammar is None or self._grammar.prepare(budget)
 
-    def viable(self, drafts: Iterable[int]) -> list[int]:
+    def forced(self, limit: int, budget: Budget) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self.viable(islice(self._grammar.forced(budget), limit), budget) if self._grammar else []
+
+    def viable(self, drafts: Iterable[int], budget: Budget) -> list[int]:
         """The drafts up to the first that the grammar forbids, or that nothing would follow."""
         drafts = takewhile(lambda token: token not in self._end_tokens, drafts)
-        return list(self._grammar.viable(drafts) if self._grammar else drafts)
+        return list(self._grammar.viable(drafts, budget) if self._grammar else drafts)

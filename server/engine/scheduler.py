@@ -1,10 +1,15 @@
-"""Chooses each step's tokens: running streams first, then prompts in order of arrival, in chunks."""
+"""Chooses each step's tokens: running streams first, then prompts in order of arrival, in chunks.
 
-from collections import deque
+When places or blocks are short, requests share them evenly, however many sequences each has.
+"""
+
+import time
+from collections import Counter, deque
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
+from llamita.model.text.mask_thread import Budget
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.score_cache import ScoreCache, score_key
 from llamita.server.engine.sequence import Sequence
@@ -12,6 +17,8 @@ from llamita.server.engine.work import Work
 
 PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that also decodes, so that streams keep their pace
 SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
+MASK_SECONDS = 0.05  # of CPU, for a step's grammars. A sequence whose mask is not made in them sits the step out
+MASK_PENALTY = 200  # a mask puts off its sequence's next turn by this many times its cost
 
 
 class Scheduler:
@@ -28,8 +35,12 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         for sequence in list(self.running):
             while sequence.blocks and not self._grow(sequence, len(sequence.tokens)):
-                self._preempt(self.running[-1])
-        streams = [sequence for sequence in self.running if sequence.decoding]
+                self._preempt(self._most_favoured())
+        if self.waiting and self._is_owed(self._next_in_line()):
+            self._admit(make_room=True)
+        masks = Budget(MASK_SECONDS)
+        ready = {each for each in sorted(self.running, key=lambda each: each.mask_turn) if _has_mask(each, masks)}
+        streams = [sequence for sequence in self.running if sequence.decoding and sequence in ready]
         rows, logit_rows = self.capacity.rows - len(streams), self.capacity.logit_rows - len(streams)
         if streams:
             rows = min(rows, PREFILL_BESIDE_STREAMS)
@@ -37,6 +48,8 @@ class Scheduler:
         prefills: list[Work] = []
         prompts = deque(sequence for sequence in self.running if not sequence.decoding)
         while rows > 0 and logit_rows > 0 and (prompt := prompts.popleft() if prompts else self._admit()):
+            if not _has_mask(prompt, masks):
+                continue
             start, first_logit = prompt.computed, prompt.first_logit
             end = min(len(prompt.tokens), start + rows, first_logit + logit_rows)
             chunk = Chunk(prompt.tokens[start:end], start, prompt.blocks, max(0, end - first_logit))
@@ -47,7 +60,7 @@ class Scheduler:
             return prefills
         spare = max(min(rows, logit_rows), 0) // len(streams) if self.speculate else 0
         cheap = 0 if prefills else SPECULATION_ROWS // len(streams) - 1
-        return [self._decode(sequence, spare, cheap, len(streams) - 1) for sequence in streams] + prefills
+        return [self._decode(sequence, spare, cheap, len(streams) - 1, masks) for sequence in streams] + prefills
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
@@ -65,34 +78,59 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def _decode(self, sequence: Sequence, spare_rows: int, cheap_rows: int, others: int) -> Work:
+    def _decode(self, sequence: Sequence, spare_rows: int, cheap_rows: int, others: int, masks: Budget) -> Work:
         """A forced token is worth any spare row, since it always stands. A guess is worth only a cheap one."""
         limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
-        drafts = forced = sequence.sampler.forced(limit)
+        drafts = forced = sequence.sampler.forced(limit, masks)
         if (room := min(limit, cheap_rows) - len(forced)) > 0:
             guesses = sequence.drafter.propose(sequence.tokens + forced, room, others)
-            drafts = sequence.sampler.viable(forced + guesses)
+            drafts = sequence.sampler.viable(forced + guesses, masks)
         if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
             drafts = forced = []
         tokens = [sequence.tokens[-1], *drafts]
         return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts, len(forced))
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, make_room: bool = False) -> Sequence | None:
         """Starts the next waiting sequence if its whole prompt fits, with a block to spare for each running one."""
-        if not self.waiting or len(self.running) >= self.capacity.sequences:
+        if not self.waiting or (self._is_full() and not make_room):
             return None
-        sequence = self.waiting[0]
+        sequence = self._next_in_line()
         self.scores.recall(sequence)  # first: only the KV of positions that have their scores can be reused
         shared = self.pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
         if self.prefix_cache and (self._is_being_computed(sequence, len(shared)) or self._is_being_scored(sequence)):
             return None  # for one step, after which it shares that block too
-        blocks = self.pool.claim(shared, -(-len(sequence.tokens) // BLOCK) - len(shared), spare=len(self.running))
-        if blocks is None:
-            return None
+        fresh = -(-len(sequence.tokens) // BLOCK) - len(shared)
+        while self._is_full() or (blocks := self.pool.claim(shared, fresh, spare=len(self.running))) is None:
+            if not (make_room and self._is_owed(sequence)):
+                return None
+            self._preempt(self._most_favoured())
         sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK
         sequence.costs.start(cached_tokens=sequence.computed)
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return sequence
+
+    def _is_full(self) -> bool:
+        return len(self.running) >= self.capacity.sequences
+
+    def _shares(self) -> Counter[object]:
+        return Counter(sequence.request for sequence in self.running)
+
+    def _next_in_line(self) -> Sequence:
+        """The first of the request that has the fewest running."""
+        shares = self._shares()
+        left_out = next((each for each in self.waiting if each.request not in shares), None)
+        return left_out or min(self.waiting, key=lambda each: shares[each.request])
+
+    def _most_favoured(self) -> Sequence:
+        """The youngest of the request that has the most running. So the oldest of all always goes on."""
+        shares = self._shares()
+        return max(reversed(self.running), key=lambda each: shares[each.request])
+
+    def _is_owed(self, sequence: Sequence) -> bool:
+        """Whether another request could give up a place to it and still have as many."""
+        shares = self._shares()
+        return max(shares.values(), default=0) > shares[sequence.request] + 1
 
     def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether a running sequence is about to fill a block that this one could reuse."""
@@ -123,3 +161,10 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         sequence.costs.preemptions += 1
         self.preemptions += 1
+
+
+def _has_mask(sequence: Sequence, budget: Budget) -> bool:
+    before, ready = budget.seconds, sequence.sampler.prepare(budget)
+    if cost := before - budget.seconds:
+        sequence.mask_turn = time.monotonic() + MASK_PENALTY * cost
+    return ready

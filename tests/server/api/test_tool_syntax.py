@@ -57,10 +57,9 @@ def accepts(model_folder):
     compile = cache(lambda source: compiler.compile_rules(json.loads(source)))
 
     def check(form, reply):
-        grammar = compile(json.dumps(form.grammars())).copy()
-        for token in text.tokenizer.encode(reply):
-            grammar.advance(token)
-        return not grammar._matcher.is_error() and bool(grammar.allowed()[text.end_tokens[0]])
+        tokens = [*text.tokenizer.encode(reply), text.end_tokens[0]]
+        matcher = compile(json.dumps(form.grammars()))._place.free.deep_copy()  # forced text may be split any way here
+        return matcher.consume_tokens(tokens[:-1]) and bool(matcher.compute_logit_bias()[tokens[-1]])
 
     return check
 

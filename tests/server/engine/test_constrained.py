@@ -1,13 +1,15 @@
 """Drafts under a grammar or a penalty save steps, and change no token or logprob."""
 
+import hashlib
+import threading
 from dataclasses import replace
 
-import llguidance
 import pytest
 from small_model import SMALL, small_runner
 
-from llamita.model.text.grammar import Grammar
 from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.mask_thread import Budget
+from llamita.model.text.rules import lark_rules
 from llamita.server.engine import Engine, RequestError, SamplingParams
 
 PROMPT = "Ada Lovelace of Upper Norwood Park is 36. As JSON, Ada Lovelace of Upper Norwood Park:\n"
@@ -27,10 +29,8 @@ def compiler(real_engine):
 
 
 @pytest.fixture(scope="module")
-def lark(model_folder, real_engine):
-    source = (model_folder / "tokenizer.json").read_text()
-    tokenizer = llguidance.LLTokenizer(source, eos_token=real_engine.text.end_tokens[0])
-    return lambda grammar: Grammar(llguidance.LLMatcher(tokenizer, grammar, log_level=0))
+def lark(compiler):
+    return lambda grammar: compiler.compile_rules([lark_rules(grammar)])
 
 
 def answer(sequence):
@@ -85,6 +85,27 @@ def test_a_dead_end_after_forced_text_fails_at_the_same_token(real_engine, compi
         texts.append(sequence.text)
     assert texts[0] == texts[1]
     assert texts[0].startswith('"one two three')
+
+
+def test_a_mask_that_never_comes_holds_up_only_its_own_sequence(real_engine, lark):
+    engine, grammar, release = Engine(real_engine.runner, real_engine.text), lark("start: /[a-z ]+/"), threading.Event()
+    expected = engine.run([engine.create(PROMPT, GREEDY, grammar)])[0]
+
+    def busy():
+        while not release.is_set():
+            hashlib.sha256(bytes(1 << 20))  # without the GIL, like llguidance
+
+    grammar._thread.run(busy, Budget(1))
+    try:
+        engine.add(stuck := engine.create(PROMPT, GREEDY, grammar))
+        engine.add(other := engine.create(PROMPT, replace(GREEDY, max_tokens=3)))
+        while not other.finish_reason:
+            engine.step()
+        assert len(stuck.outputs) == 1  # the first mask comes with the grammar
+    finally:
+        release.set()
+    engine.run([])
+    assert answer(stuck) == answer(expected)
 
 
 def test_forced_text_keeps_its_answer_in_a_crowd(real_engine, compiler):

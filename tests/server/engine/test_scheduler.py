@@ -2,16 +2,28 @@
 
 from collections import Counter
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from small_model import small_runner
 
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
+from llamita.server.engine import Engine
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.params import SamplingParams
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=25)
+
+
+def together(sequences):
+    """As one request's."""
+    sequences = list(sequences)
+    for sequence in sequences:
+        sequence.request = sequences[0].request
+    return sequences
 
 
 class Traffic(RuleBasedStateMachine):
@@ -29,10 +41,13 @@ class Traffic(RuleBasedStateMachine):
         runs=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 30, 32])), min_size=1, max_size=2),
         max_tokens=st.sampled_from([1, 3, 35, 64]),
         salt=st.sampled_from(["", "private"]),
+        n=st.sampled_from([1, 1, 2, 5]),
     )
-    def submit(self, runs, max_tokens, salt):
+    def submit(self, runs, max_tokens, salt, n):
         prompt = [token for token, count in runs for _ in range(count)]
-        self.scheduler.waiting.append(Sequence(prompt, SamplingParams(cache_salt=salt), max_tokens))
+        self.scheduler.waiting += together(
+            Sequence(prompt, SamplingParams(cache_salt=salt), max_tokens) for _ in range(n)
+        )
 
     @precondition(live)
     @rule(tokens=st.lists(st.integers(0, 1), min_size=1, max_size=3), steps=st.sampled_from([1, 10]))
@@ -85,4 +100,54 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+TestTraffic.settings = settings(SEEDED, max_examples=60, stateful_step_count=30)
+
+
+@SEEDED
+@given(
+    sizes=st.lists(st.integers(1, 12), min_size=1, max_size=3),
+    blocks=st.sampled_from([12, 20, 256]),
+    arrival=st.integers(0, 60),
+    prefix_cache=st.booleans(),
+)
+def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(sizes, blocks, arrival, prefix_cache):
+    def create(engine, seed, max_tokens):
+        return engine.create([seed % 7, 8, 9], SamplingParams(max_tokens, seed=seed, logprobs=0))
+
+    def answers(sequences):
+        return [[(output.token, output.logprobs) for output in each.outputs] for each in sequences]
+
+    engine = Engine(small_runner(threads=1, blocks=blocks, sequences=8), prefix_cache=prefix_cache)
+    seeds = iter(range(100))
+    large = [each for size in sizes for each in together(create(engine, next(seeds), 70) for _ in range(size))]
+    engine.scheduler.waiting += large
+    for _ in range(arrival):
+        engine.step()
+    engine.add(small := create(engine, 99, 1))
+    for _ in range(4):
+        engine.step()
+    assert small.finish_reason == "length"
+    engine.run([])
+    assert engine.scheduler.pool.in_use == 0
+    roomy = Engine(small_runner(threads=1))
+    expected = roomy.run([*(create(roomy, seed, 70) for seed in range(len(large))), create(roomy, 99, 1)])
+    assert answers([*large, small]) == answers(expected)
+
+
+@SEEDED
+@given(sizes=st.lists(st.integers(1, 20), min_size=2, max_size=5), gap=st.integers(0, 3))
+def test_requests_come_to_hold_even_shares_of_the_batch(sizes, gap):
+    engine, requests = Engine(small_runner(threads=1, sequences=12)), []
+    for size in sizes:
+        requests.append(together(engine.create([1], SamplingParams(900, seed=seed)) for seed in range(size)))
+        engine.scheduler.waiting += requests[-1]
+        for _ in range(gap):
+            engine.step()
+    for _ in range(12):
+        engine.step()
+    shares = [sum(each in engine.scheduler.running for each in request) for request in requests]
+    assert sum(shares) == min(sum(sizes), 12)
+    assert all(share == size or share >= max(shares) - 1 for share, size in zip(shares, sizes, strict=True))
+    preemptions = engine.scheduler.preemptions
+    engine.step()
+    assert engine.scheduler.preemptions == preemptions
