@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -29,7 +29,8 @@ TOKEN_COUNTS = {
 
 
 class Stats:
-    def __init__(self, worker: Worker, model: str) -> None:
+    def __init__(self, worker: Worker, model: str, preparing: Callable[[], int]) -> None:
+        self._preparing = preparing
         self._worker = worker
         self._model = model
         device = worker.engine.runner.device
@@ -86,6 +87,7 @@ class Stats:
             "requests": {
                 "running": self._worker.running,
                 "waiting": self._worker.waiting,
+                "preparing": self._preparing(),
                 **self._outcomes,
                 "refused": self._refusals.total(),
             },
@@ -116,10 +118,19 @@ class Stats:
         sequences = {state: now["requests"][state] for state in ("running", "waiting")}
         blocks = {state: now["kv"][f"blocks_{state}"] for state in ("total", "in_use", "cached")}
         memory = {kind.removesuffix("_bytes"): size for kind, size in now["memory"].items()}
+        # In `blocks` and `_tokens` some labels are parts of others. These add up.
+        unheld_cached = self._worker.engine.scheduler.pool.idle
+        places = {"in_use": blocks["in_use"], "reusable": min(unheld_cached, blocks["total"] - blocks["in_use"])}
+        places["empty"] = blocks["total"] - sum(places.values())
+        served = {kind: self._tokens[kind] for kind in ("prompt", "cached", "generated")}
+        drafts = {"accepted": self._tokens["accepted"], "rejected": self._tokens["drafted"] - self._tokens["accepted"]}
         for family_type, name, meaning, label, values in (
             (CounterMetricFamily, "requests", "Finished requests", "outcome", self._outcomes),
             (CounterMetricFamily, "refusals", "Requests that were not accepted", "status", self._refusals),
             (CounterMetricFamily, "tokens", "Tokens of finished requests", "kind", self._tokens),
+            (CounterMetricFamily, "served_tokens", "Tokens of finished requests, each once", "kind", served),
+            (CounterMetricFamily, "draft_tokens", "Speculated tokens of finished requests", "outcome", drafts),
+            (GaugeMetricFamily, "kv_pool_blocks", "KV blocks, each once", "state", places),
             (GaugeMetricFamily, "sequences", "Unfinished sequences", "state", sequences),
             (GaugeMetricFamily, "kv_blocks", "KV blocks", "state", blocks),
             (GaugeMetricFamily, "memory_bytes", "Memory", "kind", memory),

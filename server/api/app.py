@@ -16,6 +16,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from llamita.server.api.caller import Caller
 from llamita.server.api.endpoints.chat import ChatWire
 from llamita.server.api.endpoints.completions import CompletionsWire
 from llamita.server.api.endpoints.responses import ResponsesWire
@@ -26,8 +27,9 @@ from llamita.server.api.guards import Gate
 from llamita.server.api.intake import ANY_NAME, Intake
 from llamita.server.api.prompts import JobMaker, count_sequences
 from llamita.server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, Sampling, TokenizeRequest
-from llamita.server.api.wire import Wire
+from llamita.server.api.wire import Wire, dump
 from llamita.server.engine import Engine, RequestError
+from llamita.server.engine.checks import served_context
 from llamita.server.engine.worker import EngineDown, Worker
 from llamita.server.settings import Settings
 from llamita.server.stats import Stats
@@ -41,12 +43,13 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     assert engine.text, "serving needs a tokenizer"
     text, tokenizer = engine.text, engine.text.tokenizer
     worker = Worker(engine, settings.max_queue, settings.stall_seconds)
-    stats = Stats(worker, settings.model)
     names = list(dict.fromkeys((settings.model, *settings.model_names)))
-    intake = Intake(names, settings.stall_seconds)
+    intake = Intake(names, worker, settings.stall_seconds)
+    stats = Stats(worker, settings.model, lambda: intake.preparing)
     maker = JobMaker(engine, text, settings.reasoning)
+    context = served_context(engine.runner)
     card = {"object": "model", "created": int(time.time()), "owned_by": "llamita"}
-    card |= {"root": settings.model, "max_model_len": engine.runner.max_context}
+    card |= {"root": settings.model, "max_model_len": context}
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -81,9 +84,9 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     ) -> Response:
         arrived = time.perf_counter()
 
-        def prepare(request: Parsed) -> Response:
+        def prepare(request: Parsed, caller: Caller) -> Response:
             worker.check_room(count_sequences(request))
-            wire = protocol(request, maker, settings.model)
+            wire = protocol(request, maker.for_caller(caller), settings.model)
             for sequence in wire.job.sequences:
                 sequence.costs.arrived = arrived
             return Exchange(wire, request.stream, worker, stats, settings)
@@ -114,20 +117,23 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(http: Request) -> Response:
-        def encode(request: TokenizeRequest) -> Response:
+        def encode(request: TokenizeRequest, caller: Caller) -> Response:
             if request.messages:
                 tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False)
             elif request.prompt is not None:
                 tokens = tokenizer.encode(request.prompt, request.add_special_tokens)
             else:
                 raise RequestError("send prompt or messages", "prompt")
-            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": engine.runner.max_context})
+            # In parts, since no other thread runs while the encoder does.
+            listed = ",".join(dump(tokens[at : at + 65536])[1:-1] for at in range(0, len(tokens), 65536))
+            body = f'{{"tokens":[{listed}],"count":{len(tokens)},"max_model_len":{context}}}'
+            return Response(body, media_type="application/json")
 
         return await intake.handle(http, TokenizeRequest, encode)
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
     async def detokenize(http: Request) -> Response:
-        def decode(request: DetokenizeRequest) -> Response:
+        def decode(request: DetokenizeRequest, caller: Caller) -> Response:
             engine.check_tokens(request.tokens, "tokens")
             return JSONResponse({"prompt": tokenizer.decode(request.tokens)})
 

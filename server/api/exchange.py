@@ -10,6 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from llamita.server.api.errors import StepFailed, describe, error_response
+from llamita.server.api.intake import HEALTH_CHECK_SECONDS, hang_up
 from llamita.server.api.wire import Wire
 from llamita.server.engine import RequestError, Sequence
 from llamita.server.engine.events import Event, Summary
@@ -20,7 +21,6 @@ from llamita.server.stats import Stats
 T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
-HEALTH_CHECK_SECONDS = 0.5
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -51,13 +51,9 @@ class Exchange(Response):
             if (sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed():
                 loop.call_soon_threadsafe(self._changed.set)
 
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         self._worker.submit(self._job.sequences, on_change)
         reply = asyncio.create_task(self._reply(scope, receive, send))
-        watch = asyncio.create_task(hang_up())
+        watch = asyncio.create_task(hang_up(receive))
         try:
             while not (reply.done() or watch.done() or self._reader_stalled()):
                 await asyncio.wait((reply, watch), timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,7 @@
 """From a request body to a job for the engine. This tokenizes and compiles grammars, so it runs off the event loop."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import fields, replace
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from llamita.model.text.format import TextFormat
 from llamita.model.text.grammar import Grammar
 from llamita.model.text.grammar_compiler import GrammarCompiler, TooComplex
 from llamita.model.text.reply_form import ReplyForm
+from llamita.server.api.caller import Caller
 from llamita.server.api.chats import Chats
 from llamita.server.api.constraints import Constraint
 from llamita.server.api.schemas import MAX_SEQUENCES, NO_LIMIT, ChatRequest, CompletionRequest, Generation, Sampling
@@ -46,6 +48,12 @@ class JobMaker:
         self._defaults = text.sampling_defaults
         self._grammars = GrammarCompiler(text, engine.runner.config.vocab)
         self._special = {tokenizer.piece(token).decode(): token for token in tokenizer.special}
+        self._caller = Caller()
+
+    def for_caller(self, caller: Caller) -> "JobMaker":
+        maker = copy(self)
+        maker._caller = caller
+        return maker
 
     def make(self, request: Request) -> Job:
         if isinstance(request, CompletionRequest):
@@ -84,6 +92,7 @@ class JobMaker:
         logprobs = 0
         for prompt in prompts:
             for index in range(request.n):
+                self._caller.check()
                 seeded = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
                 sequence = self._engine.create(prompt, seeded, grammar)
                 if params.logprobs is not None:
@@ -125,7 +134,7 @@ class JobMaker:
 
     def _grammar(self, form: ReplyForm, markers: frozenset[int], content_field: str) -> Grammar:
         try:
-            return self._grammars.compile_rules(form.grammars(), markers)
+            return self._grammars.compile_rules(form.grammars(), markers, self._caller.waiting)
         except LlamitaError as error:
             if not form.tools:
                 raise RequestError(f"{content_field}: {error}", content_field) from error
@@ -140,7 +149,7 @@ class JobMaker:
             *((rules, f"tools: {name}", "tools") for name, rules in form.tools.items()),
         ):
             try:
-                self._grammars.compile_rules([rules])
+                self._grammars.compile_rules([rules], waiting=self._caller.waiting)
             except LlamitaError as error:
                 raise RequestError(f"{label}: {error}", field) from error
 

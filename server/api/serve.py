@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.api.connection import Connection
 from llamita.server.api.lobby import Lobby
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
@@ -105,7 +106,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
-            http="h11",  # httptools has no bound on headers, and drops the body of a request that offers HTTP/2
+            http=Connection,
             ws="none",
             timeout_keep_alive=75,  # longer than clients keep idle connections, so they never reuse a closing one
             timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
@@ -122,6 +123,11 @@ class _Server(uvicorn.Server):
 
 
 def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
+    from llamita.server.engine.checks import served_context
+
+    if (served := served_context(engine.runner)) < engine.runner.max_context:
+        advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
+        log.warning("The context is %d tokens and not %d, %s", served, engine.runner.max_context, advice)
     host, port = listener.getsockname()[:2]
     selection = engine.runner.selection
     backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())

@@ -33,6 +33,10 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
     def in_use(self) -> int:
         return self.total - self.available
 

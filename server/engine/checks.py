@@ -18,10 +18,15 @@ def prompt_tokens(prompt: str | list[int], text: TextFormat | None) -> list[int]
     return prompt
 
 
+def served_context(runner: Runner) -> int:
+    """The most tokens in a sequence."""
+    return min(runner.max_context, runner.kv.blocks * BLOCK)
+
+
 def output_limit(prompt_length: int, params: SamplingParams, runner: Runner) -> int:
     """The most tokens that may follow the prompt."""
     wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-    room = min(runner.max_context, runner.kv.blocks * BLOCK)
+    room = served_context(runner)
     if prompt_length + wanted > room:
         cause = ", which is all that the KV pool holds (LLAMITA_KV_CACHE_MB)" if room < runner.max_context else ""
         message = (

@@ -1,12 +1,14 @@
 """Hang-ups, overload, failed steps, a hung or dead engine, and shutdown."""
 
+import http.client
+import json
 import signal
 from contextlib import ExitStack
 from itertools import islice
 
 import psutil
 import pytest
-from servers import wait_until
+from servers import serving, wait_until
 
 from api.calls import (
     TEXT,
@@ -68,6 +70,26 @@ def test_a_hang_up_in_the_queue_costs_no_step(tiny, background, stream):
     ahead.result()
     wait_until_idle(tiny)
     assert steps(tiny) == before + 1
+
+
+@pytest.mark.parametrize(
+    "extra", [b"\r\n", b"GET /health HTTP/1.1\r\n", b"a" * 500_000], ids=["line", "request", "flood"]
+)
+def test_a_hang_up_is_seen_after_more_bytes(tiny, extra):
+    cancelled = requests(tiny, "cancelled")
+    with fault(tiny, "hold") as struck:
+        with raw_request(tiny, LONG) as connection:
+            wait_until(struck)
+            connection.sendall(extra)
+        wait_until(lambda: requests(tiny, "cancelled") == cancelled + 1)
+
+
+def test_a_request_may_follow_an_empty_line_before_the_last_is_answered(tiny):
+    with fault(tiny, "hold") as struck, raw_request(tiny, SHORT) as connection:
+        wait_until(struck)
+        connection.sendall(b"\r\nGET /health HTTP/1.1\r\nHost: llamita\r\nConnection: close\r\n\r\n")
+        with fault(tiny, "hold", 10**6):
+            assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
 
 
 def test_tokens_that_wait_to_share_a_write_do_not_wait_for_the_next_step(tiny):
@@ -182,6 +204,16 @@ def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
             assert error_of(response, 503)["code"] == "engine_unavailable"
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(60)
+
+
+def test_sigterm_during_an_upload_gives_the_error_object(tiny_model):
+    with serving(model=tiny_model, threads=1, shutdown_seconds=0) as server, raw_request(server, SHORT, 1000) as upload:
+        stats(server)  # by now it has read what was sent before
+        server.process.send_signal(signal.SIGTERM)
+        response = http.client.HTTPResponse(upload)
+        response.begin()
+        assert (response.status, json.load(response)["error"]["code"]) == (503, "engine_unavailable")
+        assert server.process.wait(60) == 0
 
 
 def test_sigterm_lets_requests_finish_but_only_for_so_long(tiny_model, tmp_path, background):

@@ -1,5 +1,7 @@
 """The figures in replies, /stats, /metrics and the log."""
 
+from collections import Counter
+
 import psutil
 import pytest
 
@@ -45,6 +47,9 @@ def test_metrics_count_what_happened(tiny):
         ("llamita_tokens_total", "prompt"): 48,
         ("llamita_tokens_total", "cached"): 32,
         ("llamita_tokens_total", "generated"): 10,
+        ("llamita_served_tokens_total", "prompt"): 48,
+        ("llamita_served_tokens_total", "cached"): 32,
+        ("llamita_served_tokens_total", "generated"): 10,
         ("llamita_queue_seconds_count",): 2,
         ("llamita_time_to_first_token_seconds_count",): 2,
         ("llamita_request_latency_seconds_count",): 2,
@@ -52,6 +57,12 @@ def test_metrics_count_what_happened(tiny):
     }
     assert {key: after[key] - before.get(key, 0) for key in grown} == grown
     assert (after["llamita_kv_blocks", "total"], after["llamita_kv_blocks", "in_use"]) == (128, 0)
+    totals = Counter()
+    for (name, *_), value in after.items():
+        totals[name] += value
+    assert totals["llamita_kv_pool_blocks"] == 128
+    assert after["llamita_kv_pool_blocks", "reusable"] == after["llamita_kv_blocks", "cached"] > 0
+    assert totals["llamita_draft_tokens_total"] == after["llamita_tokens_total", "drafted"]
     assert after["llamita_memory_bytes", "kv_pool"] == 2 << 20
     assert any(key[0] == "llamita_steps_total" and count > before.get(key, 0) for key, count in after.items())
 

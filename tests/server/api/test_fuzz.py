@@ -19,8 +19,8 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
     statuses = set()
     for result in schema.get_all_operations():
         operation = result.ok()
-        if operation.method.upper() != "POST":
-            continue
+        if not (mode.is_positive or operation.body):
+            continue  # it takes nothing that could be invalid
 
         @settings(SEEDED, max_examples=25)
         @given(operation.as_strategy(generation_mode=mode))

@@ -141,6 +141,12 @@ def test_an_overflow_is_refused_with_both_sizes(server, body, sizes, stream):
     assert all(words in error["message"] for words in ("maximum context length is 8192", *sizes)), error
 
 
+def test_the_context_that_is_advertised_is_the_one_that_the_pool_holds(tiny):
+    assert tiny.http.get("/v1/models").json()["data"][0]["max_model_len"] == 4096
+    assert tiny.http.post("/tokenize", json={"prompt": "A"}).json()["max_model_len"] == 4096
+    assert any("4096" in line and "LLAMITA_KV_CACHE_MB" in line for line in tiny.log.read_text().splitlines())
+
+
 def test_what_could_never_run_is_refused_and_not_left_waiting(tiny):
     assert "LLAMITA_KV_CACHE_MB" in error_of(post(tiny, prompt=[5] * 4090, max_tokens=7))["message"]
     assert "LLAMITA_MAX_QUEUE" in error_of(post(tiny, prompt="A", n=5))["message"]
