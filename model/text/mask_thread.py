@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 PATIENCE_SECONDS = 0.03  # of CPU
-LOWEST_PRIORITY = 19
+NICENESS = 10  # any lower a priority, and it could be kept off the CPU for long while it holds the GIL
 
 
 @dataclass
@@ -26,7 +26,7 @@ class MaskThread:
         self._lock = threading.Lock()
 
     def run(self, work: Callable[[], None], budget: Budget) -> None:
-        """Starts the work, unless earlier work is still running. If it is slow, it goes on with spare CPU time only."""
+        """Starts the work, unless earlier work is still running. If it is slow, it goes on at a low priority."""
         with self._lock:
             if self._latest and not self._latest.done():
                 return
@@ -42,7 +42,7 @@ class MaskThread:
                 spent = time.clock_gettime(self._clock) - start
             budget.seconds -= spent
             if not future.done():
-                os.setpriority(os.PRIO_PROCESS, self._id, LOWEST_PRIORITY)
+                os.setpriority(os.PRIO_PROCESS, self._id, NICENESS)
                 self._executor = None  # a thread cannot get its priority back
 
 

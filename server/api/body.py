@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from llamita.server.engine.params import RequestError
 
 MAX_SCHEMA_BYTES = 128 << 10
-MAX_CONTAINERS = 1 << 17  # no other thread runs while they are parsed
+MAX_PARTS = 1 << 17  # arrays, objects and keys in a body. No other thread runs while they are parsed
 
 # Features that would change the output, with the values that ask for nothing. A body without the field refuses them.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -64,8 +64,8 @@ class ModelRequest(Body):
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
         """pydantic's JSON parser refuses bad UTF-8, lone surrogates and nesting past 200 levels."""
-        if len(body) > MAX_CONTAINERS and (count := _count_containers(body)) > MAX_CONTAINERS:
-            raise RequestError(f"the body has {count} arrays and objects, and the limit is {MAX_CONTAINERS}")
+        if len(body) > MAX_PARTS and (count := _count_parts(body)) > MAX_PARTS:
+            raise RequestError(f"the body has {count} arrays, objects and keys, and the limit is {MAX_PARTS}")
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
@@ -97,11 +97,11 @@ def check_schema_size(value: Any, field: str) -> None:
         raise RequestError(f"{field} has {size} bytes to enforce, and the limit is {MAX_SCHEMA_BYTES}", field)
 
 
-def _count_containers(body: bytes | bytearray) -> int:
-    """The brackets and braces that open outside strings."""
+def _count_parts(body: bytes | bytearray) -> int:
+    """Opening brackets and braces, and colons, outside strings."""
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quoted = np.logical_xor.accumulate(text == ord('"'))
-    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{"))) & ~quoted))
+    return int(np.count_nonzero(((text == ord("[")) | (text == ord("{")) | (text == ord(":"))) & ~quoted))
 
 
 def _reach(error: ErrorDetails) -> tuple[int, list[int], bool]:

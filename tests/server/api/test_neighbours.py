@@ -8,7 +8,7 @@ import pytest
 from servers import wait_until
 
 from api.calls import CAT, HELLO, TEXT, complete, error_of, function, post, raw_request, record, stats, wait_until_idle
-from llamita.server.api.body import MAX_CONTAINERS
+from llamita.server.api.body import MAX_PARTS
 
 ENDLESS = record(first={"type": "boolean"}, rest={"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000})
 BRIEF = {"prompt": "A", "max_tokens": 2}
@@ -80,7 +80,8 @@ def test_many_choices_leave_room_for_another_request(tiny):
         assert requests(tiny, "running") + requests(tiny, "waiting") == 3
 
 
-def test_arrays_and_objects_are_counted_before_they_are_built(tiny):
-    assert str(MAX_CONTAINERS) in error_of(post(tiny, **BRIEF, unknown=[[]] * MAX_CONTAINERS))["message"]
-    error_of(post(tiny, **BRIEF, quoted='"\\', unknown=[{}] * MAX_CONTAINERS))
-    complete(tiny, **BRIEF, quoted='\\"[{' * MAX_CONTAINERS, unknown=[[]] * (MAX_CONTAINERS - 2))
+def test_arrays_objects_and_keys_are_counted_before_they_are_built(tiny):
+    assert str(MAX_PARTS) in error_of(post(tiny, **BRIEF, unknown=[[]] * MAX_PARTS))["message"]
+    error_of(post(tiny, **BRIEF, quoted='"\\', unknown=[{}] * MAX_PARTS))
+    error_of(post(tiny, **BRIEF, unknown=dict.fromkeys(range(MAX_PARTS))))
+    complete(tiny, **BRIEF, quoted='\\"[{:' * MAX_PARTS, unknown=[[]] * (MAX_PARTS - 6))

@@ -51,10 +51,12 @@ def test_the_stream_helper_builds_the_whole_reply(client, model):
 
 
 @pytest.mark.parametrize("n", [1, 2])
-def test_the_stream_helper_counts_each_logprob_once(client, model, n):
-    options = {"model": model, "messages": HELLO, "n": n, "max_tokens": 8, "stop": "t c", "logprobs": True, **CAT}
+@pytest.mark.parametrize("stop", ["dog", "t dog"], ids=["sent at once", "held back"])
+def test_the_stream_helper_counts_each_logprob_once(client, model, n, stop):
+    options = {"model": model, "messages": HELLO, "n": n, "stop": stop, "logprobs": True}
+    options |= {"logit_bias": {"2644": 60, "2": 100}, "extra_body": {"min_tokens": 2}}  # " cat cat" and the end
     with client.chat.completions.stream(**options) as events:
-        assert [len(each.logprobs.content) for each in events.get_final_completion().choices] == [2] * n
+        assert [len(each.logprobs.content) for each in events.get_final_completion().choices] == [3] * n
 
 
 class Mood(Enum):
