@@ -3,6 +3,9 @@
 import re
 from collections.abc import Sequence
 
+# Tokenizing takes up to 350 bytes a character, so a long text goes in windows, which overlap by about two margins.
+WINDOW, MARGIN = 1 << 16, 1 << 10  # characters
+
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -21,8 +24,33 @@ class Tokenizer:
         self.special = frozenset(token for token, added in self._added.items() if added.special)  # no part of a reply
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > WINDOW and (tokens := self._encode_in_windows(text)) is not None:
+            frame = self._inner.encode("a", add_special_tokens=add_special_tokens)
+            inside = [index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None]
+            return [*frame.ids[: inside[0]], *tokens, *frame.ids[inside[-1] + 1 :]]
         # Only the batch call releases the GIL.
         return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _encode_in_windows(self, text: str) -> list[int] | None:
+        """Each starts at a word of the last. None if there is no such word, or if the two disagree on what follows."""
+        tokens: list[int] = []
+        overlap: list[int] = []
+        start = 0
+        while True:
+            (window,) = self._inner.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
+            ids: list[int] = window.ids
+            if ids[: len(overlap)] != overlap:
+                return None
+            if start + WINDOW >= len(text):
+                return tokens + ids
+            # A character that a normalizer merges into another is in no word.
+            near = (range(WINDOW - margins * MARGIN, WINDOW) for margins in (2, 1))
+            first, last = (next(filter(None, map(window.char_to_word, each)), 0) for each in near)
+            cut, end = window.word_to_tokens(first), window.word_to_tokens(last)
+            if not (0 < first < last - 1 and cut and end and (characters := window.word_to_chars(first))):
+                return None
+            tokens += ids[: cut[0]]
+            start, overlap = start + characters[0], ids[cut[0] : end[0]]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, special tokens included."""
