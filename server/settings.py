@@ -56,15 +56,27 @@ def _origins(text: str) -> tuple[str, ...]:
     return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins)
 
 
+def _hosts(text: str) -> tuple[str, ...]:
+    hosts = tuple(part.strip().lower() for part in text.split(",") if part.strip())
+    if not all(re.fullmatch(r"\*|[a-z0-9_.-]+", host) for host in hosts):
+        raise ValueError(text)
+    return hosts
+
+
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
 BACKEND = Values("auto, a backend or a rule", str)  # kernels/dispatch/rules.py knows the names, and checks them
 ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
+HOSTS = Values("names without scheme or port, with commas between several, or *", _hosts)
 NAMES = Values("names, with commas between several", lambda text: tuple(filter(None, map(str.strip, text.split(",")))))
 
 
 class Unstated(str):
     """A default that a model may override, told by its type from the same value given on purpose."""
+
+
+class UnstatedSize(int):
+    """A default that shrinks where memory is short."""
 
 
 def setting(default: T, values: Values, help: str) -> T:
@@ -87,7 +99,7 @@ class Settings:
     max_context: int | None = setting(None, between(1), "Prompt plus output, in tokens; unset, the model's")
     max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
     max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
-    kv_cache_mb: float = setting(1024, between(0, kind=float), "Size of the KV pool, in MiB")
+    kv_cache_mb: float = setting(UnstatedSize(1024), between(0, kind=float), "Size of the KV pool, in MiB")
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
     speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from the sequence's own n-grams")
     tuning_dir: str | None = setting(
@@ -106,11 +118,15 @@ class Settings:
     model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
     reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")
     adapter: str | None = setting(None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model")
+    allowed_hosts: tuple[str, ...] = setting((), HOSTS, "More host names that browsers may reach the server by")
+    keepalive_seconds: float | None = setting(
+        None, between(0.1, kind=float), "A stream that is silent for this long gets a comment; unset, never"
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
-            if value is None or isinstance(value, Unstated):
+            if value is None or isinstance(value, Unstated | UnstatedSize):
                 continue
             values = each.metadata["values"]
             try:
@@ -136,6 +152,8 @@ class Settings:
                 close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 log.warning("%s is not a setting and is ignored%s", name, f"; is it {close[0]}?" if close else "")
         given: dict[str, Any] = {name: environment[key] for key, name in known.items() if key in environment}
+        # Compose passes an unset variable as empty. But a key that failed to load must not open the server.
+        given = {name: text for name, text in given.items() if str(text).strip() or name == "api_key"}
         given |= {name: value for name in known.values() if (value := getattr(flags, name, None)) is not None}
         if (model := getattr(flags, "named_model", None)) is not None:
             if getattr(flags, "model", None) not in (None, model):

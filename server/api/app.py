@@ -60,7 +60,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     app = FastAPI(title="llamita", version=version("llamita"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.router.redirect_slashes = False  # a redirect would be built from the client's own Host header
     app.state.worker = worker
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(Gate, settings=settings)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,

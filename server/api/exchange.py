@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from llamita.server.stats import Stats
 T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
+KEEPALIVE = ": keep-alive\n\n"
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -34,11 +36,13 @@ class Exchange(Response):
         self._stats = stats
         self._stall_seconds = settings.stall_seconds
         self._write_interval = settings.stream_interval_ms / 1000
+        self._keepalive_seconds = settings.keepalive_seconds if stream else None
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
         self._recorded = False
         self._wants_tokens = stream  # whether a new token should wake the event loop
         self._writing_since: float | None = None
+        self._written = time.monotonic()  # or when the wait for the first write began
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -74,7 +78,7 @@ class Exchange(Response):
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._streamed:
-                await self._wait()  # so that a failure before the first token still gets its own status
+                await self._wait()  # so that an early failure gets its own status
                 return await self._stream(send)
             while not self._job.finished:
                 await self._wait()
@@ -91,7 +95,7 @@ class Exchange(Response):
         async def write(text: str, end: bool = False) -> None:
             self._writing_since = time.monotonic()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
-            self._writing_since = None
+            self._writing_since, self._written = None, time.monotonic()
 
         def read(limit: int) -> tuple[list[Event], str]:
             events = self._job.events(limit)
@@ -117,12 +121,19 @@ class Exchange(Response):
                         self._wants_tokens = False
                         loop.call_later(self._write_interval, self._changed.set)
                     last_write = loop.time()
+                elif self._until_keepalive() == 0:
+                    await write(KEEPALIVE)
                 await (asyncio.sleep(0) if len(events) >= limit else self._wait())
             except (StepFailed, EngineDown, RequestError) as error:
                 return await write(self._wire.fail(describe(error)[1]), end=True)
 
+    def _until_keepalive(self) -> float | None:
+        return self._keepalive_seconds and max(self._written + self._keepalive_seconds - time.monotonic(), 0)
+
     async def _wait(self) -> None:
-        await self._changed.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._until_keepalive()):
+                await self._changed.wait()
         self._changed.clear()
         if error := self._failure:
             self._record("error")

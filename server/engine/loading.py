@@ -1,8 +1,9 @@
 """From settings to a model that is ready to run."""
 
 import logging
+from dataclasses import replace
 
-from llamita.kernels.device import probe
+from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.errors import LlamitaError
@@ -13,9 +14,11 @@ from llamita.model.kv import count_blocks
 from llamita.model.runner import Capacity, Runner
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.params import RequestError, SamplingParams
-from llamita.server.settings import Settings, errors_naming_variables
+from llamita.server.settings import Settings, UnstatedSize, errors_naming_variables
 
 log = logging.getLogger(__name__)
+
+SPARE_MEGABYTES = 512  # for steps, requests and grammars
 
 
 @errors_naming_variables()
@@ -32,11 +35,25 @@ def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
     if origin.config.windowed:
         log.info("The context is capped at the model's sliding window, %d tokens", origin.config.max_context)
     capacity.context_for(origin.config)  # and these before a conversion
-    count_blocks(origin.config, selection.device, settings.kv_format, settings.kv_cache_mb)
+    if not isinstance(settings.kv_cache_mb, UnstatedSize):
+        count_blocks(origin.config, selection.device, settings.kv_format, settings.kv_cache_mb)
     table = TuningTable(settings.tuning_dir, selection, origin.config)
     if table.apply():
         log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
-    return Runner(origin.load(selection, settings.share_weights), selection, capacity), origin.text
+    model, text = origin.load(selection, settings.share_weights), origin.text
+    if isinstance(settings.kv_cache_mb, UnstatedSize):
+        capacity = replace(capacity, kv_megabytes=_fit_pool(settings.kv_cache_mb, selection.device, model.nbytes))
+    return Runner(model, selection, capacity), text
+
+
+def _fit_pool(megabytes: int, device: Device, weights_bytes: int) -> int:
+    """A CPU's pool fills over time, so one that is too large would get the server killed long after its start."""
+    limit, held = device.memory_budget()
+    free = (limit - held - (weights_bytes if device.kind == "cpu" else 0)) >> 20  # `held` leaves mapped weights out
+    if (fitted := max(free - SPARE_MEGABYTES, free // 2, 0)) < megabytes:
+        advice = "LLAMITA_KV_CACHE_MB sets its size"
+        log.warning("The KV pool has %d MiB, to fit a memory limit of %d MiB; %s", fitted, limit >> 20, advice)
+    return min(megabytes, fitted)
 
 
 def open_origin(settings: Settings) -> Origin:

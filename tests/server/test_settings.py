@@ -12,7 +12,7 @@ from llamita.kernels.device import usable_cores, usable_memory
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
-from llamita.server.settings import ORIGINS, Settings, add_flags, flag, variable
+from llamita.server.settings import HOSTS, ORIGINS, Settings, add_flags, flag, variable
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "settings.md").read_text()
@@ -58,6 +58,11 @@ def test_names_ignore_case_and_surrounding_spaces():
     assert settings.cors_origins == ("http://a", "http://b")
 
 
+def test_an_empty_variable_is_unset():
+    assert read(**{each.name: "" for each in fields(Settings) if each.name != "api_key"}) == Settings()
+    assert read(weights=" ").weights_for("int4") == "int4"
+
+
 def test_origins_are_read_as_browsers_send_them():
     origins = read(cors_origins="http://localhost:3000/, HTTPS://A:443, http://b:80, https://c:80, *").cors_origins
     assert origins == ("http://localhost:3000", "https://a", "http://b", "https://c:80", "*")
@@ -78,6 +83,8 @@ def test_origins_are_read_as_browsers_send_them():
         ("cors_origins", "localhost:3000", ORIGINS.description),
         ("cors_origins", "http://a/chat", ORIGINS.description),
         ("cors_origins", "https://*.a", ORIGINS.description),
+        ("allowed_hosts", "https://a.example", HOSTS.description),
+        ("api_key", "", "text that is not empty"),
         ("api_key", " ", "text that is not empty"),  # a secret that failed to load must not open the server
     ],
 )

@@ -196,6 +196,23 @@ def test_a_hung_engine_gives_503_until_it_recovers(impatient):
     assert say(impatient, **SHORT) == expected
 
 
+def test_a_silent_stream_gets_comments_and_then_its_events_or_its_error(tiny_model, tmp_path):
+    def after_two_comments(path, body, then):
+        with fault(server, "hold"), server.http.stream("POST", path, json=body | {"stream": True}) as response:
+            lines = filter(None, response.iter_lines())
+            assert response.status_code == 200
+            assert list(islice((line for line in lines if line.startswith(":")), 2)) == [": keep-alive"] * 2
+            with fault(server, then, 40):
+                return [line for line in lines if not line.startswith(":")]
+
+    with serving_with_faults(tmp_path, model=tiny_model, threads=1, keepalive_seconds=0.1) as server:
+        *chunks, done = after_two_comments(TEXT, SHORT, "raise")  # which ends before that fault
+        assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in chunks) == say(server, **SHORT)
+        assert done == "data: [DONE]"
+        assert "an injected fault" in after_two_comments(TEXT, LONG, "raise")[-2]
+        assert "response.failed" in after_two_comments("/v1/responses", {"input": "A", "ignore_eos": True}, "raise")[-1]
+
+
 def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
     with serving_with_faults(tmp_path, model=tiny_model, threads=1) as server:
         with fault(server, "die", 200):

@@ -209,6 +209,28 @@ def test_cors_is_only_for_the_origins_that_are_set(server, tiny):
     assert allowed(server, "http://localhost:3000") is None
 
 
+def status_for(server, host, origin):
+    headers = {"host": host} | ({"origin": origin} if origin else {})
+    response = server.http.post("/tokenize", json={"prompt": "A"}, headers=headers)
+    assert response.is_success or "LLAMITA_ALLOWED_HOSTS" in error_of(response, 403)["message"]
+    return response.status_code
+
+
+def test_a_page_cannot_reach_a_keyless_server_by_a_foreign_name(server, tiny):
+    for host in ("page.example:8000", "localhost.example", "127.0.0.1.example"):
+        assert status_for(server, host, f"http://{host}") == status_for(server, host, "null") == 403
+        assert status_for(server, host, None) == status_for(tiny, host, f"http://{host}") == 200
+    for host in ("localhost:8000", "LOCALHOST", "app.localhost", "127.0.0.1:1", "[::1]:8000", "[::1]"):
+        assert status_for(server, host, f"http://{host}") == 200
+
+
+def test_allowed_hosts_and_cors_origins_let_a_page_in(tiny_model):
+    with serving(model=tiny_model, threads=1, allowed_hosts="Mine.example", cors_origins="http://ui.example") as server:
+        assert status_for(server, "mine.example:443", "https://mine.example") == 200
+        assert status_for(server, "other.example", "http://ui.example") == 200
+        assert status_for(server, "other.example", "http://other.example") == 403
+
+
 def test_it_listens_on_loopback_and_a_busy_port_gives_one_message(server):
     assert httpx.URL(server.url).host == "127.0.0.1"
     with socket.create_server(("127.0.0.1", 0)) as taken:
