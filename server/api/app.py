@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -71,6 +72,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
         )
 
     async def refuse(http: Request, error: Exception) -> Response:
+        traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle that could last for minutes
         if http.method == "POST":
             status, body = describe(error)
             stats.record_refusal(http.scope["llamita.id"], status, body["error"]["param"])

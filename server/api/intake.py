@@ -1,6 +1,8 @@
 """Reads a request's body, within bounds, and keeps the work on it off the event loop."""
 
 import asyncio
+import ctypes
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +22,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
 SMALL_BYTES, MEDIUM_BYTES = 64 << 10, 512 << 10
 HEALTH_CHECK_SECONDS = 0.5
+NICENESS = 5  # of the threads that do heavy work, and of their trials, so that steps go first
 ANY_NAME = "*"
 
 Parsed = TypeVar("Parsed", bound=ModelRequest)
@@ -32,12 +35,19 @@ async def hang_up(receive: Receive) -> None:
         pass
 
 
+def _return_memory() -> None:
+    """glibc would keep each thread's peak for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Lane:
     """Threads for one kind of work, so that no other kind waits behind it."""
 
-    def __init__(self, kind: str, threads: int, places: int) -> None:
+    def __init__(self, kind: str, threads: int, places: int, heavy: bool = True) -> None:
         self._kind = kind
-        self._threads = ThreadPoolExecutor(threads, "llamita-intake")
+        self._heavy = heavy
+        self._threads = ThreadPoolExecutor(threads, "llamita-intake", os.nice, (NICENESS * heavy,))
         self._places = places
         self.taken = 0
 
@@ -51,6 +61,8 @@ class Lane:
             return await asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
         finally:
             held.clear()
+            if self._heavy and self.taken == 1:
+                self._threads.submit(_return_memory)
             self.taken -= 1
 
 
@@ -60,8 +72,8 @@ class Intake:
         self._worker = worker
         self._stall_seconds = stall_seconds
         self._uploading = 0  # bytes
-        self._plain = Lane("requests", 4, 2048)
-        self._grammars = Lane("requests with grammars", 2, 2048)
+        self._plain = Lane("requests", 4, 2048, heavy=False)
+        self._grammars = Lane("requests with grammars", 2, 2048, heavy=False)
         self._new_grammars = Lane("requests with new grammars", 4, 256)
         self._medium = Lane(f"bodies over {SMALL_BYTES} bytes", 1, 256)
         self._large = Lane(f"bodies over {MEDIUM_BYTES} bytes", 1, 16)  # one thread, since parsing takes much memory

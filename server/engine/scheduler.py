@@ -15,7 +15,7 @@ from llamita.server.engine.score_cache import ScoreCache, score_key
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.work import Work
 
-PREFILL_BESIDE_STREAMS = 128  # prompt tokens in a step that also decodes, so that streams keep their pace
+PREFILL_BESIDE_STREAMS = 64  # prompt tokens beside one stream, so that it keeps its pace. Each other stream adds one
 SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
 MASK_SECONDS = 0.05  # of CPU, for a step's grammars. A sequence whose mask is not made in them sits the step out
 MASK_PENALTY = 200  # a mask puts off its sequence's next turn by this many times its cost
@@ -43,7 +43,7 @@ class Scheduler:
         streams = [sequence for sequence in self.running if sequence.decoding and sequence in ready]
         rows, logit_rows = self.capacity.rows - len(streams), self.capacity.logit_rows - len(streams)
         if streams:
-            rows = min(rows, PREFILL_BESIDE_STREAMS)
+            rows = min(rows, PREFILL_BESIDE_STREAMS + len(streams) - 1)
 
         prefills: list[Work] = []
         prompts = deque(sequence for sequence in self.running if not sequence.decoding)
