@@ -26,6 +26,17 @@ def model_folder():
     return locate(MODEL)
 
 
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    """A tiny checkpoint with random weights."""
+    from checkpoints import random_llama, save_sentencepiece
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    random_llama().save_pretrained(folder)
+    save_sentencepiece(folder)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def server(model_folder):
     """The default model with default settings, shared by every test that needs nothing special."""

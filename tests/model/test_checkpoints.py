@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_json, random_llama, save_sentencepiece
+from checkpoints import edit_json, random_llama
 from logits import LLAMA3, assert_agree, our_logits, refusal, their_logits
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config, LlamaForCausalLM
@@ -36,14 +36,6 @@ def edit_tensors(folder, changes):
     tensors = load_file(folder / "model.safetensors") | changes
     kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
-
-
-@pytest.fixture(scope="module")
-def pristine(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    random_llama().save_pretrained(folder)
-    save_sentencepiece(folder)
-    return folder
 
 
 @pytest.fixture

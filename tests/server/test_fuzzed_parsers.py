@@ -11,7 +11,6 @@ import signal
 from collections import Counter
 
 import pytest
-from checkpoints import random_llama, save_sentencepiece
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
@@ -93,14 +92,6 @@ def fuzz(cases, attempt):
     return outcomes
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    random_llama().save_pretrained(folder)
-    save_sentencepiece(folder)
-    return folder
-
-
 def some_rules(dice):
     schema = SCHEMA | {"properties": mutated(dice, SCHEMA["properties"])}
     schema = changed if isinstance(changed := mutated(dice, schema), dict) else schema
@@ -119,8 +110,8 @@ def test_schemas_and_grammars():
     assert len(fuzz(2000, some_rules)) == 2
 
 
-def test_schemas_and_grammars_as_far_as_their_masks(checkpoint):
-    compiler = GrammarCompiler(TextFormat.load(checkpoint), 400)
+def test_schemas_and_grammars_as_far_as_their_masks(pristine):
+    compiler = GrammarCompiler(TextFormat.load(pristine), 400)
 
     def walk(dice):
         grammar = compiler.compile_rules([some_rules(dice)])
@@ -159,9 +150,9 @@ def test_prompt_files(tmp_path):
     assert len(fuzz(2000, read)) == 2
 
 
-def test_packed_folders(checkpoint, tmp_path):
+def test_packed_folders(pristine, tmp_path):
     good, folder = tmp_path / "good", tmp_path / "damaged"
-    Origin(str(checkpoint), None).pack(good, "fp8", "rotated", probe("cpu", 1))
+    Origin(str(pristine), None).pack(good, "fp8", "rotated", probe("cpu", 1))
 
     def serve(dice):
         shutil.copytree(good, folder, dirs_exist_ok=True)

@@ -1,7 +1,6 @@
 """The default KV pool fits the memory that the process may use."""
 
 import pytest
-from checkpoints import random_llama, save_sentencepiece
 
 from llamita.kernels.device import Device
 from llamita.server.engine import Engine
@@ -12,10 +11,8 @@ from llamita.server.settings import Settings
     ("limit", "given", "megabytes"),
     [(8000, {}, 1024), (1600, {}, 787), (700, {}, 199), (700, {"kv_cache_mb": 1024}, 1024)],
 )
-def test_only_the_default_pool_shrinks(tmp_path, monkeypatch, caplog, limit, given, megabytes):
-    random_llama().save_pretrained(tmp_path)
-    save_sentencepiece(tmp_path)
+def test_only_the_default_pool_shrinks(pristine, monkeypatch, caplog, limit, given, megabytes):
     monkeypatch.setattr(Device, "memory_budget", lambda device: (limit << 20, 300 << 20))
-    pool = Engine.load(Settings(str(tmp_path), "cpu", **given)).runner.kv
+    pool = Engine.load(Settings(str(pristine), "cpu", **given)).runner.kv
     assert pool.blocks * pool.block_bytes == megabytes << 20
     assert ("LLAMITA_KV_CACHE_MB" in caplog.text) == (megabytes < 1024)
