@@ -1,13 +1,14 @@
 """Sends a running server thousands of mixed requests, a tenth of which hang up, and checks that it is none the worse.
 
-Each request is seeded, so its right answer is the one that it got alone, before the load, from a cold cache.
+Each request is seeded, so its right answer is the one that it got alone, before the load, from a cold cache. One more
+client sends hostile requests all the while. Before that, each of those runs beside one stream, to see what it costs it.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
-import statistics
 import sys
 import time
 import uuid
@@ -16,6 +17,8 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
+import psutil
+from hostile import HOSTILE, pauses, send
 
 Json = dict[str, Any]
 
@@ -23,9 +26,11 @@ DISTINCT_REQUESTS = 120
 MEMORY_SAMPLES = 50
 WARM_UP = 0.2  # of the run
 ALLOWED_GROWTH = 0.02  # of resident memory after warm-up
+ALLOWED_PAUSE = 0.3  # seconds of the server's CPU that a hostile request may add between two chunks
 PREAMBLE = "You answer in few words, and you are polite to everybody who asks, whatever it is that they want to know. "
 TOPICS = ("the sea", "a llama 🦙", "naïve cats", "日本語", "the number 42", "one, two, one, two, one")
 SCHEMA = {"type": "object", "properties": {"good": {"type": "boolean"}}, "required": ["good"]}
+TOOLS = [{"type": "function", "function": {"name": "judge", "parameters": SCHEMA}}]
 
 
 def make_request(dice: random.Random) -> Json:
@@ -50,33 +55,39 @@ def make_request(dice: random.Random) -> Json:
             {"response_format": {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}},
         ]
     )
-    return form | option | {"seed": dice.getrandbits(32), "max_tokens": dice.randint(1, 8)}
+    body = form | option | {"seed": dice.getrandbits(32), "max_tokens": dice.randint(1, 8)}
+    if "messages" in body and dice.random() < 0.3:
+        body |= {"tools": TOOLS, "tool_choice": dice.choice(("auto", "required")), "max_tokens": dice.randint(1, 32)}
+    return body
 
 
 async def ask(http: httpx.AsyncClient, body: Json) -> dict[int, list[Any]]:
-    """Each choice's text, logprobs and finish reason."""
+    """Each choice's text with its calls, logprobs and finish reason."""
     response = await http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
     lines = response.raise_for_status().text.splitlines()
     answer: dict[int, list[Any]] = {}
     for line in (line.removeprefix("data: ") for line in lines if line not in ("", "data: [DONE]")):
         for choice in json.loads(line)["choices"]:
             text, scores, _ = answer.get(choice["index"], ("", [], None))
-            text += (choice.get("message") or choice.get("delta") or {}).get("content", choice.get("text", ""))
+            message = choice.get("message") or choice.get("delta") or {}
+            text += message.get("content") or choice.get("text", "")
+            text += "".join(part for call in message.get("tool_calls", []) for part in call["function"].values())
             logprobs = choice["logprobs"] or {}
             scores += logprobs.get("content") or logprobs.get("token_logprobs") or []
             answer[choice["index"]] = [text, scores, choice["finish_reason"]]
     return answer
 
 
-async def soak(http: httpx.AsyncClient, count: int, clients: int) -> Json:
+async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil.Process) -> Json:
     async def stats() -> Any:
         return (await http.get("/stats")).raise_for_status().json()
 
     dice = random.Random(0)
     bodies = [make_request(dice) for _ in range(DISTINCT_REQUESTS)]
     answers = [await ask(http, body | {"cache_salt": uuid.uuid4().hex}) for body in bodies]
+    added = await asyncio.to_thread(pauses, str(http.base_url), server)
     before, started = await stats(), time.monotonic()
-    outcomes = Counter(right=0, wrong=0, failed=0, hung_up=0)
+    outcomes = Counter(right=0, wrong=0, failed=0, hung_up=0, hostile=0)
     resident: list[int] = []
     numbers = iter(range(count))
 
@@ -99,27 +110,35 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int) -> Json:
                 resident.append((await stats())["memory"]["process_bytes"])
                 print(f"{number}/{count} {dict(outcomes)} {resident[-1] / 1e6:.1f} MB", file=sys.stderr)
 
-    await asyncio.gather(*(client() for _ in range(clients)))
+    async def hostile_client() -> None:
+        for request in itertools.takewhile(lambda _: not crowd.done(), itertools.cycle(HOSTILE.values())):
+            failed = any(status >= 500 for status in await asyncio.to_thread(send, str(http.base_url), request))
+            outcomes["failed" if failed else "hostile"] += 1
+
+    crowd = asyncio.gather(*(client() for _ in range(clients)))
+    await asyncio.gather(crowd, hostile_client())
     seconds = time.monotonic() - started
     await asyncio.sleep(2)  # for the last hang-ups to be noticed
     after = await stats()
     warm = resident[int(len(resident) * WARM_UP) :]
-    span = max(len(warm) // 8, 1)
+    half = max(len(warm) // 2, 1)  # each one's least, since a hostile request takes memory for a while
     return {
         "requests": count,
         **outcomes,
         "seconds": round(seconds),
         "cancelled_by_server": after["requests"]["cancelled"] - before["requests"]["cancelled"],
         "preemptions": after["kv"]["preemptions"] - before["kv"]["preemptions"],
+        "added_cpu_seconds": added,
         "lost_blocks": after["kv"]["blocks_in_use"],
-        "resident_mb_after_warm_up": round(statistics.median(warm[:span]) / 1e6, 1),
-        "resident_mb_at_end": round(statistics.median(warm[-span:]) / 1e6, 1),
+        "resident_mb_after_warm_up": round(min(warm[:half]) / 1e6, 1),
+        "resident_mb_at_end": round(min(warm[-half:]) / 1e6, 1),
     }
 
 
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="a llamita server that nobody else is using")
+    parser.add_argument("--pid", type=int, required=True, help="its process, whose CPU time is read")
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=16)
     args = parser.parse_args()
@@ -127,12 +146,13 @@ async def main() -> int:
         parser.error("--requests and --clients must be 1 or more")
     try:
         async with httpx.AsyncClient(base_url=args.url, timeout=300, trust_env=False) as http:
-            result = await soak(http, args.requests, args.clients)
-    except httpx.HTTPError as error:
+            result = await soak(http, args.requests, args.clients, psutil.Process(args.pid))
+    except (httpx.HTTPError, psutil.Error) as error:
         print(f"soak: cannot use {args.url}: {error}", file=sys.stderr)
         return 2
     grew = result["resident_mb_at_end"] > result["resident_mb_after_warm_up"] * (1 + ALLOWED_GROWTH)
-    result["passed"] = not (result["wrong"] or result["failed"] or result["lost_blocks"] or grew)
+    stalled = max(result["added_cpu_seconds"].values()) > ALLOWED_PAUSE
+    result["passed"] = not (result["wrong"] or result["failed"] or result["lost_blocks"] or grew or stalled)
     print(json.dumps(result, indent=2))
     return 0 if result["passed"] else 1
 
