@@ -1,12 +1,14 @@
 """Hang-ups, overload, failed steps, a hung or dead engine, and shutdown."""
 
+import http.client
+import json
 import signal
 from contextlib import ExitStack
 from itertools import islice
 
 import psutil
 import pytest
-from servers import wait_until
+from servers import serving, wait_until
 
 from api.calls import (
     TEXT,
@@ -68,6 +70,26 @@ def test_a_hang_up_in_the_queue_costs_no_step(tiny, background, stream):
     ahead.result()
     wait_until_idle(tiny)
     assert steps(tiny) == before + 1
+
+
+@pytest.mark.parametrize(
+    "extra", [b"\r\n", b"GET /health HTTP/1.1\r\n", b"a" * 500_000], ids=["line", "request", "flood"]
+)
+def test_a_hang_up_is_seen_after_more_bytes(tiny, extra):
+    cancelled = requests(tiny, "cancelled")
+    with fault(tiny, "hold") as struck:
+        with raw_request(tiny, LONG) as connection:
+            wait_until(struck)
+            connection.sendall(extra)
+        wait_until(lambda: requests(tiny, "cancelled") == cancelled + 1)
+
+
+def test_a_request_may_follow_an_empty_line_before_the_last_is_answered(tiny):
+    with fault(tiny, "hold") as struck, raw_request(tiny, SHORT) as connection:
+        wait_until(struck)
+        connection.sendall(b"\r\nGET /health HTTP/1.1\r\nHost: llamita\r\nConnection: close\r\n\r\n")
+        with fault(tiny, "hold", 10**6):
+            assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
 
 
 def test_tokens_that_wait_to_share_a_write_do_not_wait_for_the_next_step(tiny):
@@ -174,6 +196,23 @@ def test_a_hung_engine_gives_503_until_it_recovers(impatient):
     assert say(impatient, **SHORT) == expected
 
 
+def test_a_silent_stream_gets_comments_and_then_its_events_or_its_error(tiny_model, tmp_path):
+    def after_two_comments(path, body, then):
+        with fault(server, "hold"), server.http.stream("POST", path, json=body | {"stream": True}) as response:
+            lines = filter(None, response.iter_lines())
+            assert response.status_code == 200
+            assert list(islice((line for line in lines if line.startswith(":")), 2)) == [": keep-alive"] * 2
+            with fault(server, then, 40):
+                return [line for line in lines if not line.startswith(":")]
+
+    with serving_with_faults(tmp_path, model=tiny_model, threads=1, keepalive_seconds=0.1) as server:
+        *chunks, done = after_two_comments(TEXT, SHORT, "raise")  # which ends before that fault
+        assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in chunks) == say(server, **SHORT)
+        assert done == "data: [DONE]"
+        assert "an injected fault" in after_two_comments(TEXT, LONG, "raise")[-2]
+        assert "response.failed" in after_two_comments("/v1/responses", {"input": "A", "ignore_eos": True}, "raise")[-1]
+
+
 def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
     with serving_with_faults(tmp_path, model=tiny_model, threads=1) as server:
         with fault(server, "die", 200):
@@ -182,6 +221,16 @@ def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
             assert error_of(response, 503)["code"] == "engine_unavailable"
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(60)
+
+
+def test_sigterm_during_an_upload_gives_the_error_object(tiny_model):
+    with serving(model=tiny_model, threads=1, shutdown_seconds=0) as server, raw_request(server, SHORT, 1000) as upload:
+        stats(server)  # by now it has read what was sent before
+        server.process.send_signal(signal.SIGTERM)
+        response = http.client.HTTPResponse(upload)
+        response.begin()
+        assert (response.status, json.load(response)["error"]["code"]) == (503, "engine_unavailable")
+        assert server.process.wait(60) == 0
 
 
 def test_sigterm_lets_requests_finish_but_only_for_so_long(tiny_model, tmp_path, background):
