@@ -36,6 +36,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "truncate_prompt_tokens"), ()),
 }
+INSTEAD = {name: "; use structured_outputs" for name in UNSUPPORTED if name.startswith("guided_")}
 
 # A bad list is reported by its first bad item, not by a million of them.
 Tokens = Annotated[list[int], Field(fail_fast=True)]
@@ -84,7 +85,7 @@ class ModelRequest(Body):
         if isinstance(raw, dict):
             for name, harmless in (UNSUPPORTED | {"best_of": (1, raw.get("n"))}).items():
                 if raw.get(name) is not None and name not in cls.model_fields and raw[name] not in harmless:
-                    raise unsupported(f"{name} is not supported", name)
+                    raise unsupported(f"{name} is not supported{INSTEAD.get(name, '')}", name)
         return raw
 
 

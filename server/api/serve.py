@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -69,8 +70,10 @@ def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener:
     lobby = Lobby()
     server = _Server(lobby, settings)
     http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     http.start()
     try:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # while loading, nothing needs finishing
         engine = engine() if callable(engine) else engine
         from llamita.server.api.app import create_app
 
@@ -83,7 +86,7 @@ def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener:
             signals.append(number)
             server.handle_exit(number, frame)
 
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in usual:
             signal.signal(number, stop)
         lobby.open(app)
         _announce(engine, settings, listener)
@@ -97,6 +100,8 @@ def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener:
         lobby.open(None)
         server.should_exit = True
         http.join()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 class _Server(uvicorn.Server):

@@ -20,6 +20,7 @@ from llamita.server.engine import Engine
 from llamita.server.engine import Sequence as EngineSequence
 from llamita.server.engine.events import Delta
 from llamita.server.engine.job import Job
+from llamita.server.engine.params import RequestError
 from llamita.server.llm.options import ChatOptions, Json, StreamOptions, TextOptions
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.settings import Settings
@@ -173,6 +174,8 @@ def _is_one(given: Any) -> bool:
 
 
 def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        raise RequestError("messages must be a list, even of one message", "messages")
     return [given] if _is_one(given) else list(given)
 
 

@@ -57,13 +57,14 @@ def test_health_says_so_and_other_requests_wait(held_up):
         assert early.result().status_code == http.get("/health").status_code == 200
 
 
-def test_an_interrupt_turns_away_those_who_wait(held_up):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_turns_away_those_who_wait(held_up, number, status):
     http, _, process = held_up
     with socket.create_connection((http.base_url.host, http.base_url.port), 60) as early:
         early.sendall(b"GET /v1/models HTTP/1.1\r\nhost: localhost\r\n\r\n")
         http.get("/health")  # by its answer, the earlier request has arrived
-        process.send_signal(signal.SIGINT)
-        assert early.recv(100).startswith(b"HTTP/1.1 503") and process.wait(60) == 130
+        process.send_signal(number)
+        assert early.recv(100).startswith(b"HTTP/1.1 503") and process.wait(60) == status
 
 
 @pytest.mark.parametrize("terminal", [True, False])

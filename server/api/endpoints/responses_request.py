@@ -121,10 +121,13 @@ class ResponsesRequest(Sampling, TemplateOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_state(cls, raw: Any) -> Any:
+    def _refuse_state_and_chat_fields(cls, raw: Any) -> Any:
         for name in STATEFUL:
             if isinstance(raw, dict) and raw.get(name):
                 raise unsupported(f"{name} is not supported: {NO_STORE}", name)
+        for name, own_name in (("response_format", "text.format"), ("max_completion_tokens", "max_output_tokens")):
+            if isinstance(raw, dict) and raw.get(name) is not None:
+                raise unsupported(f"{name} is a chat's field, which this route calls {own_name}", name)
         return raw
 
     @property

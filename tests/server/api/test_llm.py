@@ -122,3 +122,8 @@ def test_every_field_of_http_is_a_typed_option():
 
 def test_importing_the_package_loads_no_torch():
     subprocess.run([sys.executable, "-c", "import llamita, sys; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_message_outside_a_list_is_refused_by_name(llm):
+    with pytest.raises(RequestError, match="messages must be a list"):
+        llm.chat({"role": "user", "content": "Hello"})

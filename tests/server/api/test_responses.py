@@ -158,3 +158,12 @@ def test_a_stream_that_has_begun_ends_as_failed(tiny):
         *_, error, last = events_of(tiny, input="Hello", ignore_eos=True, max_output_tokens=3000)
     assert (error["type"], last["type"], last["response"]["status"]) == ("error", "response.failed", "failed")
     assert "an injected fault" in last["response"]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "own_name"),
+    [("response_format", {"type": "json_object"}, "text.format"), ("max_completion_tokens", 2, "max_output_tokens")],
+)
+def test_a_chats_field_is_refused_with_its_name_here(server, field, value, own_name):
+    reply = server.http.post("/v1/responses", json={"input": "Hello", field: value})
+    assert reply.status_code == 400 and own_name in reply.json()["error"]["message"]
