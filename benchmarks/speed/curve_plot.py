@@ -25,7 +25,7 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
                 )
                 axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=label)
                 for x, y, name in line:
-                    offset = (0, -14 if name == "fp8" or not ours else 7)
+                    offset = (0, -14 if name in ("fp8", "Q8_0", "Q4_K_M") else 7)
                     axes.annotate(name, (x, y), offset, textcoords="offset points", ha="center", color=colour)
             axes.set(title=f"{model}, {phase}", xscale="log", xlabel="mean KL from float32", ylabel="tokens/s")
             axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))

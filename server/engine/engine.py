@@ -12,7 +12,6 @@ from llamita.model.sampling import Draw
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.checks import check_in_vocabulary, output_limit, prompt_tokens
-from llamita.server.engine.loading import load_model
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
@@ -41,6 +40,8 @@ class Engine:
 
     @classmethod
     def load(cls, settings: Settings | None = None) -> "Engine":
+        from llamita.server.engine.loading import load_model  # a bare GPU box lacks the packages of the cache
+
         settings = settings or Settings()
         return cls(*load_model(settings), settings.prefix_cache, settings.speculate == "auto")
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from servers import LLAMITA, serving
+from servers import LLAMITA, serving, wait_until
 
 CAT = {"logit_bias": {"2644": 100}}  # forces " cat"
 NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -175,6 +175,7 @@ def test_a_double_click_acts_once(page, server):
 
 
 def test_the_chart_has_the_peak_of_requests_that_last_one_step(page, server):
+    wait_until(lambda: not server.http.get("/stats").json()["kv"]["blocks_recent_peak"])  # of an earlier test
     page.goto(server.url)
     expect(page.locator("#health")).to_have_text("live")
     body = {"prompt": [[token] for token in range(40)], "max_tokens": 1}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from llamita.kernels.formats import NAMES
 from llamita.model.text.format import TextFormat
 from llamita.server.tools.quality import compare
 
@@ -19,16 +20,19 @@ def test_the_lossiest_formats_stay_close_on_the_real_model(llamita, model_folder
     formats = llamita.json("quality", *arguments)["formats"]
     assert 0 < formats["fp8"]["mean_kl"] < 0.025 and 0 < formats["fp6"]["mean_kl"] < 0.025
     layers, table = 106_168_320, 28_311_552
-    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * (6 + 16 / 64) / 8 + table, rel=0.01)
+    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * 6 / 8 + table, rel=0.01)
 
 
-def test_the_kernels_add_next_to_nothing_to_a_formats_own_error(llamita):
+def test_the_kernels_add_only_the_rounding_of_activations_to_a_formats_own_error(llamita):
     arguments = "quality", "--text", LICENSE, "--length", 128
     native = llamita.json(*arguments)["formats"]
-    plain = llamita.json(*arguments, "--attention", "naive", "--linear", "reference")["formats"]
-    for name in ("bf16", "int8", "fp8", "fp6"):
-        assert (native[name]["backends"]["linear"], plain[name]["backends"]["linear"]) == (["native"], ["reference"])
-        assert 0 < native[name]["mean_kl"] == pytest.approx(plain[name]["mean_kl"], rel=0.05, abs=1e-4)
+    # With native in the rule, though never reached, the reference reads the very same weights.
+    plain = llamita.json(*arguments, "--attention", "naive", "--linear", "reference:512,native")["formats"]
+    for name in NAMES:
+        # Activations are int8, in steps up to 1.6 times as coarse as those of int8 weights.
+        rounding = 1e-4 if name == "bf16" else 1.6**2 * plain["int8"]["mean_kl"]
+        assert 0 < native[name]["mean_kl"] != plain[name]["mean_kl"]
+        assert native[name]["mean_kl"] == pytest.approx(plain[name]["mean_kl"], rel=0.05, abs=rounding)
 
 
 def test_perplexity_is_that_of_transformers(llamita, tiny):
