@@ -113,7 +113,7 @@ class Settings:
     shutdown_seconds: float = setting(20, between(0, kind=float), "How long running requests get after SIGTERM")
     stall_seconds: float = setting(120, between(0.1, kind=float), "When a step counts as hung, or a reader as gone")
     cache_dir: str | None = setting(None, text_for("a folder, or off"), "For converted models; unset, ~/.cache/llamita")
-    share_weights: bool = setting(False, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
+    share_weights: bool = setting(True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
     kv_format: str = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
     model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
     reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")

@@ -60,7 +60,13 @@ def serving(command: Sequence[object], environment: Mapping[str, str]) -> Iterat
 
 
 def llamita(threads: int, **settings: object) -> AbstractContextManager[Server]:
-    settings = {"device": "cpu", "threads": threads, "speculate": "off", "prefix_cache": False} | settings
+    settings = {
+        "device": "cpu",
+        "threads": threads,
+        "speculate": "off",
+        "prefix_cache": False,
+        "share_weights": False,
+    } | settings
     environment = {f"LLAMITA_{name.upper()}": str(value) for name, value in settings.items()}
     return serving([sys.executable, "-m", "llamita.server.cli", "serve"], environment)
 

@@ -92,12 +92,12 @@ def weights_file(cache, format="fp8"):
 def test_a_later_start_converts_nothing_and_gives_the_same_bits(start, work, given):
     first = start(**given)
     work.clear()
-    assert start(**given) == start(share_weights=True, **given) == first and not work
+    assert start(**given) == start(share_weights=False, **given) == first and not work
     assert start(cache_dir="off", threads=3 if "linear" not in given else 1, **given) == first and "quantize" in work
 
 
 def test_shared_weights_are_the_pages_of_the_file(settings, cache):
-    data = Engine.load(Settings(**settings, share_weights=True)).runner.parameters.weights["head"].rotated.data
+    data = Engine.load(Settings(**settings)).runner.parameters.weights["head"].rotated.data
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(weights_file(cache)) in line]
     assert any(int(low, 16) <= data.data_ptr() < int(high, 16) for low, high in spans) and data.data_ptr() % 64 == 0
