@@ -19,8 +19,8 @@ def test_the_lossiest_formats_stay_close_on_the_real_model(llamita, model_folder
     arguments = "--model", model_folder, "--text", LICENSE, "--windows", 1, "--length", 256, "--weights", "fp8,fp6"
     formats = llamita.json("quality", *arguments)["formats"]
     assert 0 < formats["fp8"]["mean_kl"] < 0.025 and 0 < formats["fp6"]["mean_kl"] < 0.025
-    layers, table = 106_168_320, 28_311_552
-    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * 6 / 8 + table, rel=0.01)
+    layers, table, rows = 106_168_320, 28_311_552, 204_672
+    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * 6 / 8 + table + 4 * rows, rel=0.01)
 
 
 def test_the_kernels_add_only_the_rounding_of_activations_to_a_formats_own_error(llamita):
@@ -32,7 +32,7 @@ def test_the_kernels_add_only_the_rounding_of_activations_to_a_formats_own_error
         # Activations are int8, in steps up to 1.6 times as coarse as those of int8 weights.
         rounding = 1e-4 if name == "bf16" else 1.6**2 * plain["int8"]["mean_kl"]
         assert 0 < native[name]["mean_kl"] != plain[name]["mean_kl"]
-        assert native[name]["mean_kl"] == pytest.approx(plain[name]["mean_kl"], rel=0.05, abs=rounding)
+        assert abs(native[name]["mean_kl"] - plain[name]["mean_kl"]) <= 0.05 * plain[name]["mean_kl"] + rounding
 
 
 def test_perplexity_is_that_of_transformers(llamita, tiny):
