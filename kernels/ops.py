@@ -90,10 +90,14 @@ class Sample:
 
     Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
     turn, ties are kept, and the uniform draw picks among the kept tokens in vocabulary order.
+
+    If `keyed`, a backend should instead take the kept token with the most weight for its `reference.noise`. The odds
+    are the same, but two models then mostly agree, so a draft stands. One that ignores this is still right.
     """
 
     logits: Tensor
     batch: Batch
+    keyed: bool = False
 
 
 Op = Embed | Linear | RopeStore | NormedRopeStore | Attention | Gather | Sample

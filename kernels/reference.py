@@ -120,8 +120,26 @@ def sample(op: Sample) -> int:
                 ranked = ranked * (ranked >= ranked[int(top_k) - 1])
             mass = ranked.cumsum(0)
             last = (mass < top_p * mass[-1]).sum() if top_p < 1 else ranked.count_nonzero() - 1
-            kept = (weights * (weights >= ranked.take(last).clamp(min=min_p))).cumsum(0)
-            token = (kept <= uniform * kept[-1]).sum()
+            kept = weights * (weights >= ranked.take(last).clamp(min=min_p))
+            if op.keyed:
+                best, winner = (kept / noise(uniform, len(kept), kept.device)).max(dim=0)
+                token = torch.where(best > 0, winner, token)
+            else:
+                mass = kept.cumsum(0)
+                token = (mass <= uniform * mass[-1]).sum()
             held = 5 * weights.nbytes
         op.batch.sampled.device[row] = torch.where(peak.isfinite(), token, -1)
     return held
+
+
+def noise(uniform: float, vocab: int, device: torch.device) -> Tensor:
+    """An exponential variate for each token, from a hash of the draw and the token's id."""
+
+    def mix(bits: Tensor) -> Tensor:
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32)):
+            bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
+        return bits ^ bits >> 16
+
+    key = mix(torch.full((), int(uniform * 2**24), device=device))
+    bits = mix(key + torch.arange(vocab, device=device) * 0x9E3779B1 & 0xFFFFFFFF)
+    return ((bits >> 1 | 1).float() * -(2**-31)).log1p().neg()

@@ -83,4 +83,4 @@ class Runner:
         ops = llama.forward(
             self.parameters, self.buffers, self.rotations, self.kv, self.batch, rows, logit_rows, context
         )
-        return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch)]
+        return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch, keyed=True)]

@@ -93,8 +93,8 @@ def _fields(op: Op, config: str | None) -> dict[str, Any]:
             return _rows("attention", query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
         case Gather(x, out, batch):
             return _rows("gather", x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
-        case Sample(logits, batch):
-            fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
+        case Sample(logits, batch, keyed):
+            fields = {"sampling": batch.sampling.device, "index": batch.sampled.device, "keyed": keyed}
             return _rows("sample", logits, batch.logit_rows.device, logits) | fields
 
 

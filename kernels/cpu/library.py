@@ -28,6 +28,7 @@ class Args(ctypes.Structure):
         *((name, c_int64) for name in ("table_stride", "max_context")),
         *((name, c_void_p) for name in ("keys", "values", "rotation", "slots", "query_start", "context")),
         *((name, c_void_p) for name in ("block_table", "sampling")),
+        ("keyed", c_int64),
         ("epsilon", c_float),
     )
 

@@ -304,21 +304,25 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
         assert_close(out[:rows], torch.cat(expected), 2**-6 if rounds_scores else 2**-7)
 
 
-def sampled(subject, run, logits, settings):
+def sampled(subject, run, logits, settings, keyed=False):
     batch = subject.rows(len(settings), settings)
-    run(Sample(logits.to(subject.device.kind), batch))
+    run(Sample(logits.to(subject.device.kind), batch, keyed))
     return batch.sampled.device[: len(settings)].tolist()
 
 
+@pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("vocab", [5, 1000, 8195])
-def test_sample(linear, vocab):
+def test_sample(linear, vocab, keyed):
+    if keyed and linear.name not in ("reference", "native"):
+        pytest.skip("a backend may ignore `keyed`")
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 3, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.2), (1.3, 40, 0.6, 0.01)]
     filters += [(1, 1, 1, 0), (1e-6, 0, 1, 0)]
     settings = [(*each, uniform) for each in filters for uniform in torch.rand(2).tolist()]
     logits = torch.randn(len(settings), vocab) * 3
     logits[:, 1] = -torch.inf
     kept = logits.clone()
-    assert sampled(linear, linear.run, logits, settings) == sampled(linear, linear.run_reference, logits, settings)
+    ours, expected = (sampled(linear, run, logits, settings, keyed) for run in (linear.run, linear.run_reference))
+    assert ours == expected
     assert torch.equal(logits, kept)
 
 
@@ -333,3 +337,5 @@ def test_sample_at_the_edges(linear):
     settings += [(1, 0, 1, 0, 0.5), (1, 50, 0.5, 1, top), (1, 0, 0, 0, top)]
     for run in (linear.run, linear.run_reference):
         assert sampled(linear, run, logits, settings) == [7, 7, 290, -1, -1, -1, 5, 5]
+        first, second, third, *rest = sampled(linear, run, logits, settings, keyed=True)
+        assert first == 7 and {second, third} <= {7, 20, 290} and rest == [-1, -1, -1, 5, 5]

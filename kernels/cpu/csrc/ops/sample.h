@@ -57,7 +57,62 @@ inline int32_t pick(const float* weights, int64_t length, float floor, float uni
     return int32_t(token);
 }
 
-inline int32_t draw(const float* logits, int64_t vocab, const float* settings, float* weights) {
+// A row's weights, as powers of two.
+struct Row {
+    const float* logits;
+    int64_t vocab;
+    float peak, sharpness;
+
+    INLINE Floats powers(int64_t i) const {
+        return (load_part(logits + i, vocab - i, splat(-INFINITY)) - peak) * sharpness;
+    }
+};
+
+INLINE Words mix(Words bits) {
+    bits = (bits ^ bits >> 16) * 0x7feb352d;
+    bits = (bits ^ bits >> 15) * 0x846ca68b;
+    return bits ^ bits >> 16;
+}
+
+INLINE Floats chances(Words bits) { return __builtin_convertvector(Ints(bits >> 1 | 1), Floats) * 0x1p-31f; }
+
+// At most 0.09 below the logarithm, and never above.
+INLINE Floats rough_log2(Floats value) {
+    return fma(__builtin_convertvector(Ints(value), Floats), splat(0x1p-23f), splat(-127.001f));
+}
+
+// The token with the most weight for its noise, which is -log(1 - chance) and so at least `chance`. That bound rules
+// out nearly every token with no logarithm and no power taken.
+inline int32_t race(const Row& row, float floor, float uniform, int32_t winner) {
+    constexpr int kHeat = 64;
+    const Words keys = mix(Words{} + uint32_t(uniform * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1;
+    const auto hashes = [&](uint32_t i) { return mix(keys + i * 0x9e3779b1); };
+    const float least_power = rough_log2(splat(floor))[0];
+    float best = 0;
+    for (int64_t start = 0; start < row.vocab; start += kHeat) {
+        Floats highest = splat(-INFINITY);
+        UNROLL for (int i = 0; i < kHeat; i += kLanes) highest = max(highest, row.powers(start + i));
+        const float power = max_of(highest);
+        if (power < least_power) continue;
+        Words luckiest = ~Words{};
+        UNROLL for (int i = 0; i < kHeat; i += kLanes) {
+            const Words bits = hashes(start + i);
+            luckiest = bits < luckiest ? bits : luckiest;
+        }
+        if (max_of(power - rough_log2(chances(luckiest) * best)) < 0) continue;
+        for (int64_t i = start; i < start + kHeat; i += kLanes) {
+            const Floats weights = exp2(row.powers(i)), chance = chances(hashes(i));
+            for (int lane = 0; lane < kLanes; ++lane) {
+                if (weights[lane] < floor || weights[lane] <= best * chance[lane]) continue;
+                const float score = weights[lane] / -std::log1p(-chance[lane]);
+                if (score > best) best = score, winner = i + lane;
+            }
+        }
+    }
+    return winner;
+}
+
+inline int32_t draw(const float* logits, int64_t vocab, const float* settings, bool keyed, float* weights) {
     const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
     const Floats nothing = splat(-INFINITY);
     Floats peaks = nothing;
@@ -77,23 +132,25 @@ inline int32_t draw(const float* logits, int64_t vocab, const float* settings, f
     if (temperature <= 0 || top_k == 1) return first_largest;
 
     const int64_t length = round_up(vocab, kRun);
-    const float sharpness = std::min(kLog2E / temperature, 1e30f);
-    for (int64_t i = 0; i < length; i += kLanes)
-        store(weights + i, exp2((load_part(logits + i, vocab - i, nothing) - peak) * sharpness));
+    const Row row{logits, vocab, peak, std::min(kLog2E / temperature, 1e30f)};
+    const bool counted = 0 < top_k && top_k < vocab;
+    if (counted || top_p < 1 || !keyed)
+        for (int64_t i = 0; i < length; i += kLanes) store(weights + i, exp2(row.powers(i)));
     float floor = 0x1p-126f;
-    if (0 < top_k && top_k < vocab) floor = threshold<true>(weights, length, floor, top_k, weights + length);
+    if (counted) floor = threshold<true>(weights, length, floor, top_k, weights + length);
     if (top_p < 1) {
         const double mass = top_p * measure<false>(weights, length, floor);
         floor = threshold<false>(weights, length, floor, mass, weights + length);
     }
-    return pick(weights, length, std::max(floor, min_p), settings[4]);
+    floor = std::max(floor, min_p);
+    return keyed ? race(row, floor, settings[4], first_largest) : pick(weights, length, floor, settings[4]);
 }
 
 inline Scratch scratch(const Args& op) { return {2 * 4 * round_up(op.inputs, kRun)}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
     float* weights = reinterpret_cast<float*>(worker.scratch);
-    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, weights);
+    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, op.keyed, weights);
 }
 
 }  // namespace sample

@@ -45,6 +45,7 @@ struct Args {
     const int32_t *slots, *query_start, *context, *block_table;
 
     const float* sampling;
+    int64_t keyed;
     float epsilon;
 };
 

@@ -101,7 +101,8 @@ int64_t llamita_offset_of(const char* name) {
     FIELD(weight); FIELD(levels); FIELD(scale); FIELD(bias); FIELD(gain); FIELD(balance); FIELD(mix);
     FIELD(heads); FIELD(kv_heads); FIELD(head_dim); FIELD(kv_bits); FIELD(block_stride); FIELD(head_stride);
     FIELD(table_stride); FIELD(max_context); FIELD(keys); FIELD(values); FIELD(rotation);
-    FIELD(slots); FIELD(query_start); FIELD(context); FIELD(block_table); FIELD(sampling); FIELD(epsilon);
+    FIELD(slots); FIELD(query_start); FIELD(context); FIELD(block_table); FIELD(sampling);
+    FIELD(keyed); FIELD(epsilon);
     return *name ? -1 : int64_t(sizeof(Args));
 }
 
