@@ -3,7 +3,7 @@
 import mmap
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +43,10 @@ class Device:
     def synchronize(self) -> None:
         if self.kind == "cuda":
             torch.cuda.current_stream().synchronize()
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a wait for what has been queued so far, and not for anything after it."""
+        return torch.cuda.current_stream().record_event().synchronize if self.kind == "cuda" else lambda: None
 
     def process_bytes(self) -> int:
         if self.kind == "cuda":

@@ -1,11 +1,13 @@
 """Runs steps: fills the batch, finds the plan for its size, and replays it."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from llamita.kernels.cpu.library import Flight
 from llamita.kernels.dispatch.buckets import Buckets, Plans
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
@@ -23,6 +25,15 @@ class StepResult(NamedTuple):
     logprobs: dict[int, Logprobs]  # by draw, for those that asked
     backends: dict[str, list[str]]
     activation_bytes: int
+    seconds: float
+
+
+class Pass(NamedTuple):
+    chunks: Sequence[Chunk]
+    plans: Plans
+    temporary_bytes: int
+    flight: Flight | None
+    began: float
 
 
 class Runner:
@@ -40,32 +51,59 @@ class Runner:
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
         self.batch = Batch(device, capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context)
         self._buckets = Buckets(selection)
+        self.under_way: Pass | None = None
         torch.set_num_threads(device.threads)
 
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Runs the chunks and makes one draw for each row that needs logits, in order."""
-        batch, logits = self.batch, self.buffers.logits
+        self.start(chunks)
+        return self.finish(draws)
+
+    def start(self, chunks: Sequence[Chunk]) -> None:
+        """Begins the forward pass, which goes on beside Python."""
+        self._launch(chunks, self.prepare(chunks))
+
+    def finish(self, draws: Sequence[Draw], following: Sequence[Chunk] = ()) -> StepResult:
+        """Draws from the pass under way. Where the backends allow, the next is under way before the tokens are read.
+
+        `following` has a chunk of one token for each draw, and the drawn token takes its place.
+        """
+        assert self.under_way
+        (chunks, plans, temporaries, flight, began), batch, logits = self.under_way, self.batch, self.buffers.logits
+        next_plans = self._plans(following) if following else None
+        held = sum(len(chunk.tokens) for chunk in chunks) * self.buffers.row_bytes
+        held += len(draws) * self.buffers.logit_row_bytes
         if draws:
-            batch.sampling.host[: len(draws)] = [draw.settings for draw in draws]
-        plans = self.prepare(chunks)
-        scores = {}
-        if all(draw.edits is None and draw.top_logprobs is None for draw in draws):
-            temporaries = plans.whole.run()
-        else:
-            temporaries = plans.forward.run()
-            for row, draw in enumerate(draws):
-                if draw.top_logprobs is not None:
-                    scores[row] = Scores(logits[row], draw)
-                if draw.edits:
-                    draw.edits.apply(logits[row])
-            temporaries = max(temporaries, plans.sample.run() + len(scores) * logits[0].nbytes)
-            for row, score in scores.items():
-                score.download(batch.sampled.device[row])
+            batch.set_sampling([draw.settings for draw in draws])
+        if flight:
+            flight.end()
+        self.under_way = None
+
+        scores = {row: Scores(logits[row], draw) for row, draw in enumerate(draws) if draw.top_logprobs is not None}
+        for row, draw in enumerate(draws):
+            if draw.edits:
+                draw.edits.apply(logits[row])
+        temporaries = max(temporaries, plans.sample.run() + len(scores) * logits.shape[1] * logits.itemsize)
+        for row, score in scores.items():
+            score.download(batch.sampled.device[row])
         batch.download()
-        self.device.synchronize()
-        held = int(batch.rows.host[0]) * self.buffers.row_bytes + len(draws) * self.buffers.logit_row_bytes
+        wait_for_tokens = self.device.mark()
+        if next_plans and next_plans.forward.detached:
+            batch.fill(following)
+            batch.upload()
+            batch.feed_back(len(following))
+            self._launch(following, next_plans)
+
+        wait_for_tokens()
         logprobs = {row: score.read() for row, score in scores.items()}
-        return StepResult(batch.sampled.host[: len(draws)].tolist(), logprobs, plans.whole.backends, held + temporaries)
+        tokens = batch.sampled.host[: len(draws)].tolist()
+        return StepResult(tokens, logprobs, plans.forward.backends, held + temporaries, time.perf_counter() - began)
+
+    def abandon(self) -> None:
+        """Drops the pass under way, if any. What it was to write in the KV may or may not be there."""
+        if self.under_way and self.under_way.flight:
+            self.under_way.flight.end(abandon=True)
+        self.under_way = None
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Runs the chunks and returns a copy of the logits that they ask for."""
@@ -74,13 +112,21 @@ class Runner:
 
     def prepare(self, chunks: Sequence[Chunk]) -> Plans:
         """Loads the chunks into the batch and returns the plans that fit them."""
-        rows, logit_rows, context = self.capacity.measure(chunks, self.config, self.kv.blocks)
+        self.abandon()
+        plans = self._plans(chunks)
         self.batch.fill(chunks)
         self.batch.upload()
-        return self._buckets.plans(rows, logit_rows, context, self.ops)
+        return plans
 
     def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
         ops = llama.forward(
             self.parameters, self.buffers, self.rotations, self.kv, self.batch, rows, logit_rows, context
         )
         return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch, keyed=True)]
+
+    def _plans(self, chunks: Sequence[Chunk]) -> Plans:
+        return self._buckets.plans(*self.capacity.measure(chunks, self.config, self.kv.blocks), self.ops)
+
+    def _launch(self, chunks: Sequence[Chunk], plans: Plans) -> None:
+        began = time.perf_counter()
+        self.under_way = Pass(chunks, plans, *plans.forward.start(), began)

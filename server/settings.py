@@ -101,7 +101,7 @@ class Settings:
     max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
     kv_cache_mb: float = setting(UnstatedSize(1024), between(0, kind=float), "Size of the KV pool, in MiB")
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
-    speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from the sequence's own n-grams")
+    speculate: str = setting("auto", one_of("auto", "off"), "Draft tokens from a grammar, n-grams and any draft model")
     tuning_dir: str | None = setting(
         None, text_for("a folder"), "For the tables of llamita tune; unset, ~/.cache/llamita"
     )
@@ -121,6 +121,14 @@ class Settings:
     allowed_hosts: tuple[str, ...] = setting((), HOSTS, "More host names that browsers may reach the server by")
     keepalive_seconds: float | None = setting(
         None, between(0.1, kind=float), "A stream that is silent for this long gets a comment; unset, never"
+    )
+    draft_model: str | None = setting(
+        None,
+        text_for("a hub id, repo:QUANT, a folder or a GGUF file"),
+        "A smaller model with the same vocabulary, to guess tokens ahead",
+    )
+    draft_weights: str | None = setting(
+        None, one_of(*WEIGHT_FORMATS), "The draft model's weight format; unset, its own, or else int8"
     )
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.memory.paged import BLOCK
+from llamita.server.engine.report import model_bytes
 from llamita.server.engine.sequence import Output
 from llamita.server.engine.worker import Worker
 
@@ -102,9 +103,8 @@ class Stats:
                 "preemptions": engine.scheduler.preemptions,
             },
             "memory": {
-                "weights_bytes": runner.parameters.nbytes,
-                "kv_bytes": pool.in_use * runner.kv.block_bytes,
-                "kv_pool_bytes": pool.total * runner.kv.block_bytes,
+                **model_bytes(runner, engine.draft_runner, pool.in_use),
+                "kv_pool_bytes": model_bytes(runner, engine.draft_runner, pool.total)["kv_bytes"],
                 "activation_peak_bytes": engine.activation_peak_bytes,
                 "process_bytes": runner.device.process_bytes(),
             },

@@ -2,8 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_float, c_int64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int64, c_void_p
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -46,7 +46,8 @@ def load() -> ctypes.CDLL | None:
     library.llamita_destroy.argtypes = (c_void_p,)
     library.llamita_scratch_bytes.argtypes = (c_void_p, c_void_p)
     library.llamita_scratch_bytes.restype = c_int64
-    library.llamita_run.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
+    library.llamita_run.argtypes = library.llamita_start.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
+    library.llamita_finish.argtypes = (c_void_p, c_bool)
     library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64)
     library.llamita_peak_flops.argtypes = (c_void_p,)
     library.llamita_read_bandwidth.restype = library.llamita_peak_flops.restype = c_double
@@ -76,14 +77,20 @@ class Pool:
         weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False  # a step may still be running
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
+        self.programs = 0  # that have been started
 
     def record(self, args: Args, owner: object) -> "Record":
         scratch_bytes = self.library.llamita_scratch_bytes(self.handle, ctypes.byref(args))
         if scratch_bytes > len(self.scratch):
+            self.finish()
             del self.scratch  # first, so that the two are never held together
             self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
             self.scratch_address = self.scratch.data_ptr()
         return Record(self, args, scratch_bytes, owner)
+
+    def finish(self, abandon: bool = False) -> None:
+        """Works on the program that was started, if any, until it is done."""
+        self.library.llamita_finish(self.handle, abandon)
 
     def read_bandwidth(self, memory: torch.Tensor) -> float:
         """Bytes a second at which the threads read `memory` once."""
@@ -117,12 +124,35 @@ class Program:
         self.scratch_bytes = max(record.scratch_bytes for record in records)
 
     def __call__(self, seconds: object = None) -> int:
-        pool = self._pool
-        pool.library.llamita_run(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
+        self._hand_to(self._pool.library.llamita_run, seconds)
         return 0  # it has no temporaries but its scratch, which stays allocated
+
+    def start(self) -> "Flight":
+        """Leaves the work to the pool's other threads."""
+        self._hand_to(self._pool.library.llamita_start, None)
+        return Flight(self, self._pool)
 
     def profile(self) -> list[tuple[float, int]]:
         """Runs, and returns each record's seconds and scratch bytes."""
         seconds = (c_double * len(self._records))()
         self(seconds)
         return [(spent, record.scratch_bytes) for spent, record in zip(seconds, self._records, strict=True)]
+
+    def _hand_to(self, function: Callable[..., None], seconds: object) -> None:
+        pool = self._pool
+        pool.programs += 1
+        function(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
+
+
+class Flight:
+    """A program under way. Dropping this stops it, so that no thread is left reading tensors that are gone."""
+
+    def __init__(self, program: Program, pool: Pool) -> None:
+        self._program, self._pool, self._number = program, pool, pool.programs
+
+    def end(self, abandon: bool = False) -> None:
+        if self._pool.programs == self._number:  # a later one has waited for it
+            self._pool.finish(abandon)
+
+    def __del__(self) -> None:
+        self.end(abandon=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -34,12 +35,13 @@ class Batch:
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._taken = 0
+        self.sampled = self._field(max_logit_rows)  # written by Sample: a token, or -1 if the logits are not finite
+        self._first_input = self._taken
         self.rows, self.logit_rows, self.sequences = self._field(1), self._field(1), self._field(1)  # live counts
         self.tokens, self.positions, self.slots = self._field(max_rows), self._field(max_rows), self._field(max_rows)
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
         # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
         self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
-        self.sampled = self._field(max_logit_rows)  # written by Sample: a token, or -1 if the logits are not finite
         self.query_start = self._field(max_sequences + 1)
         self.context = self._field(max_sequences)  # each sequence's length after this step
         self.block_table = self._field(max_sequences, max_blocks)
@@ -70,10 +72,22 @@ class Batch:
         if self._device is not self._host:
             # The block table comes last, and for a long context its idle rows are most of the buffer.
             used = self._taken - self.block_table.host[self.sequences.host[0] :].size
-            self._device[:used].copy_(self._host[:used], non_blocking=True)
+            _upload(self._host[self._first_input : used], self._device[self._first_input : used])
+
+    def set_sampling(self, rows: Sequence[Sequence[float]]) -> None:
+        self.sampling.host[: len(rows)] = rows
+        if self._device is not self._host:
+            _upload(torch.from_numpy(self.sampling.host), self.sampling.device)
+
+    def feed_back(self, rows: int) -> None:
+        """After the upload, makes each row's token the one that it last drew, without the host having to know it."""
+        if self._device is self._host:
+            self.tokens.host[:rows] = np.maximum(self.sampled.host[:rows], 0)
+        else:
+            torch.clamp(self.sampled.device[:rows], min=0, out=self.tokens.device[:rows])
 
     def download(self) -> None:
-        """Queues the copy of the sampled tokens. They are in `sampled.host` once the device is synchronized."""
+        """Queues the copy of the sampled tokens. They are in `sampled.host` once the device has got that far."""
         if self._device is not self._host:
             torch.from_numpy(self.sampled.host).copy_(self.sampled.device, non_blocking=True)
 
@@ -89,3 +103,8 @@ class Batch:
         self._taken = span.stop + -span.stop % 4  # Triton specializes on 16-byte alignment
         host, device = (memory[span].view(dtype).view(shape) for memory in (self._host, self._device))
         return Field(host.numpy(), device)
+
+
+def _upload(host: Tensor, device: Tensor) -> None:
+    """Through a copy, since the host may write the next step's values before the GPU has come to these."""
+    device.copy_(torch.empty_like(host, pin_memory=True).copy_(host), non_blocking=True)

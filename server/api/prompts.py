@@ -73,7 +73,7 @@ class JobMaker:
             echo = prompts[index // request.n] if request.echo else ""
             echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
             choices.append(Choice(index, sequence, self.tokenizer, form, echo))
-        return Job(choices, request.n, self._engine.runner, 0, request.constraint_field)
+        return Job(choices, request.n, self._engine, 0, request.constraint_field)
 
     def _chat(self, request: ChatRequest) -> Job:
         prompt, form, lead_in = self.chats.plan(request, _constraint(request))
@@ -81,7 +81,7 @@ class JobMaker:
         sequences = self._sequences(request, [self._encode(prompt, add_special_tokens=False) + added], form)
         choices = [Choice(index, sequence, self.tokenizer, form, None) for index, sequence in enumerate(sequences)]
         field = "tools" if form.tools else request.constraint_field
-        return Job(choices, request.n, self._engine.runner, len(added), field)
+        return Job(choices, request.n, self._engine, len(added), field)
 
     def _sequences(self, request: Request, prompts: Iterable[list[int]], form: ReplyForm) -> Iterator[Sequence]:
         """In the order of the reply's choices: n for each prompt."""

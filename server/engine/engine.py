@@ -1,17 +1,22 @@
-"""Continuous batching: each step runs what the scheduler chose and hands the tokens back to their sequences."""
+"""Continuous batching: each step runs what the scheduler chose and hands the tokens back to their sequences.
+
+While streams decode, the next step's forward pass begins before that, so Python's work is done beside the kernels'.
+"""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.runner import Runner
+from llamita.model.runner import Runner, StepResult
 from llamita.model.sampling import Draw
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.checks import check_in_vocabulary, output_limit, prompt_tokens
+from llamita.server.engine.draft_model import DraftModel
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
@@ -30,20 +35,29 @@ class Engine:
     """Without a TextFormat it takes and gives only token ids. `create` is safe on any thread; the rest is for one."""
 
     def __init__(
-        self, runner: Runner, text: TextFormat | None = None, prefix_cache: bool = True, speculate: bool = True
+        self,
+        runner: Runner,
+        text: TextFormat | None = None,
+        prefix_cache: bool = True,
+        speculate: bool = True,
+        draft: Runner | None = None,
     ) -> None:
         self.runner = runner
         self.text = text
-        self.scheduler = Scheduler(BlockPool(runner.kv.blocks), runner.capacity, prefix_cache, speculate)
+        self.draft_runner = draft
+        self._draft = DraftModel(draft, runner) if draft else None
+        self.scheduler = Scheduler(BlockPool(runner.kv.blocks), runner.capacity, prefix_cache, speculate, self._draft)
         self.steps: Counter[tuple[str, str]] = Counter()  # by kind and backend
         self.activation_peak_bytes = 0
+        self._ahead: list[Work] = []  # the next step, which the runner may have begun
 
     @classmethod
     def load(cls, settings: Settings | None = None) -> "Engine":
-        from llamita.server.engine.loading import load_model  # a bare GPU box lacks the packages of the cache
+        from llamita.server.engine.loading import load_models  # a bare GPU box lacks the packages of the cache
 
         settings = settings or Settings()
-        return cls(*load_model(settings), settings.prefix_cache, settings.speculate == "auto")
+        runner, text, draft = load_models(settings)
+        return cls(runner, text, settings.prefix_cache, settings.speculate == "auto", draft)
 
     @property
     def busy(self) -> bool:
@@ -88,42 +102,60 @@ class Engine:
         for sequence in changed:
             self._finish(sequence, "cancelled")
 
-        batch: list[Work] = []
-        draws: list[Draw] = []
-        for work in self.scheduler.schedule():
-            changed.append(work.sequence)
-            try:
-                draws += work.draws()
-                batch.append(work)
-            except LlamitaError as error:  # its schema outgrew the matcher's limits
-                self._finish(work.sequence, "error", RequestError(str(error), "response_format"))
+        batch, self._ahead = self._ahead, []
+        wanted = self.scheduler.still_wanted(batch) if self.runner.under_way else set()
+        if not (begun := bool(wanted)):
+            self.runner.abandon()
+            batch = self.scheduler.schedule()
+            wanted = {work.sequence for work in batch}
+        changed += (work.sequence for work in batch if work.sequence in wanted)
         if batch:
-            self._run_batch(batch, draws)
+            self._run_batch(batch, wanted, begun)
         elif self.busy and not changed:
             time.sleep(IDLE_SECONDS)
+        if not self.busy:
+            self.runner.abandon()
         return changed
 
-    def _run_batch(self, batch: list[Work], draws: list[Draw]) -> None:
+    def _run_batch(self, batch: list[Work], wanted: set[Sequence], begun: bool) -> None:
+        """The rows of a sequence that is not wanted are computed, and then nobody looks at them."""
         try:
-            result = self.runner.step([work.chunk for work in batch], draws)
+            if not begun:
+                self.runner.start([work.chunk for work in batch])
+            draws = [draw for work in batch for draw in self._draws(work, wanted)]
+            ahead = self.scheduler.ahead(batch) if len(wanted) == len(batch) else []
+            result = self.runner.finish(draws, [work.chunk for work in ahead])
         except Exception as error:
-            log.exception("A step failed, and with it %d sequences", len(batch))
-            for work in batch:
-                self._finish(work.sequence, "error", error)
+            log.exception("A step failed, and with it %d sequences", len(wanted))
+            for sequence in wanted:
+                self._finish(sequence, "error", error)
             return
+        self._ahead = ahead
         self.steps.update((kind, name) for kind, names in result.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
-        first_row = 0
-        for work in batch:
-            try:
-                computed, reason = work.take(result, first_row)
-            except FloatingPointError as error:
-                self._finish(work.sequence, "error", error)
-            else:
-                self.scheduler.advance(work.sequence, computed)
-                if reason:
-                    self._finish(work.sequence, reason)
-            first_row += work.chunk.logits
+        if self._draft:
+            self._draft.lengths.target.add(sum(len(work.chunk.tokens) for work in batch), result.seconds)
+        for work, first_row in zip(batch, accumulate((work.chunk.logits for work in batch), initial=0), strict=False):
+            if work.sequence in wanted:
+                self._take(work, result, first_row)
+
+    def _draws(self, work: Work, wanted: set[Sequence]) -> list[Draw]:
+        try:
+            if work.sequence in wanted:
+                return work.draws()
+        except LlamitaError as error:  # its schema outgrew the matcher's limits
+            self._finish(work.sequence, "error", RequestError(str(error), "response_format"))
+            wanted.remove(work.sequence)
+        return [Draw()] * work.chunk.logits
+
+    def _take(self, work: Work, result: StepResult, first_row: int) -> None:
+        try:
+            computed, reason = work.take(result, first_row)
+        except FloatingPointError as error:
+            return self._finish(work.sequence, "error", error)
+        self.scheduler.advance(work.sequence, computed)
+        if reason:
+            self._finish(work.sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
         self.scheduler.remove(sequence, trust_kv=error is None)

@@ -1,10 +1,10 @@
 """One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
 
-from llamita.model.runner import Runner
 from llamita.model.text.reply_form import ReplyForm
 from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.engine import Engine
 from llamita.server.engine.events import Delta, Event, ScoredToken, Summary, Usage
 from llamita.server.engine.held_scores import HeldScores
 from llamita.server.engine.params import RequestError
@@ -70,13 +70,13 @@ class Choice:
 class Job:
     """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
 
-    def __init__(self, choices: list[Choice], n: int, runner: Runner, lead_in: int, constraint_field: str) -> None:
+    def __init__(self, choices: list[Choice], n: int, engine: Engine, lead_in: int, constraint_field: str) -> None:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]
         for sequence in self.sequences:
             sequence.request = self.sequences[0].request
         self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
-        self._runner = runner
+        self._engine = engine
         self._lead_in = lead_in
         self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
 
@@ -112,7 +112,7 @@ class Job:
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""
         generated = sum(len(sequence.outputs) for sequence in self.sequences)
-        return Summary(self.usage(generated), report(self.sequences, self._runner))
+        return Summary(self.usage(generated), report(self.sequences, self._engine.runner, self._engine.draft_runner))
 
     def cancel(self) -> None:
         for sequence in self.sequences:

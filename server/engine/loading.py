@@ -13,6 +13,7 @@ from llamita.model.convert.origin import Origin
 from llamita.model.kv import count_blocks
 from llamita.model.runner import Capacity, Runner
 from llamita.model.text.format import TextFormat
+from llamita.server.engine.draft_loading import load_draft
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.settings import Settings, UnstatedSize, errors_naming_variables
 
@@ -21,8 +22,14 @@ log = logging.getLogger(__name__)
 SPARE_MEGABYTES = 512  # for steps, requests and grammars
 
 
-@errors_naming_variables()
 def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
+    """Without any draft model."""
+    return load_models(replace(settings, draft_model=None))[:2]
+
+
+@errors_naming_variables()
+def load_models(settings: Settings) -> tuple[Runner, TextFormat, Runner | None]:
+    """The model, its text format, and the draft model if there is one."""
     selection = select(settings, settings.weights_for(packed_format(settings.model)))  # fails before a download
     origin, capacity = open_origin(settings), serving_capacity(settings)
     if (format := chosen_format(settings, origin, selection.device.kind == "cuda")) != selection.format:
@@ -37,20 +44,25 @@ def load_model(settings: Settings) -> tuple[Runner, TextFormat]:
     capacity.context_for(origin.config)  # and these before a conversion
     if not isinstance(settings.kv_cache_mb, UnstatedSize):
         count_blocks(origin.config, selection.device, settings.kv_format, settings.kv_cache_mb)
+    draft = load_draft(settings, origin, selection)
     table = TuningTable(settings.tuning_dir, selection, origin.config)
     if table.apply():
         log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
     model, text = origin.load(selection, settings.share_weights), origin.text
     if isinstance(settings.kv_cache_mb, UnstatedSize):
-        capacity = replace(capacity, kv_megabytes=_fit_pool(settings.kv_cache_mb, selection.device, model.nbytes))
-    return Runner(model, selection, capacity), text
+        weights_bytes, share = model.nbytes + (draft.model.nbytes if draft else 0), draft.kv_share if draft else 0
+        capacity = replace(
+            capacity, kv_megabytes=_fit_pool(settings.kv_cache_mb, selection.device, weights_bytes, share)
+        )
+    runner = Runner(model, selection, capacity)
+    return runner, text, draft.runner_beside(runner) if draft else None
 
 
-def _fit_pool(megabytes: int, device: Device, weights_bytes: int) -> int:
+def _fit_pool(megabytes: int, device: Device, weights_bytes: int, draft_share: float) -> int:
     """A CPU's pool fills over time, so one that is too large would get the server killed long after its start."""
     limit, held = device.memory_budget()
     free = (limit - held - (weights_bytes if device.kind == "cpu" else 0)) >> 20  # `held` leaves mapped weights out
-    if (fitted := max(free - SPARE_MEGABYTES, free // 2, 0)) < megabytes:
+    if (fitted := int(max(free - SPARE_MEGABYTES, free // 2, 0) / (1 + draft_share))) < megabytes:
         advice = "LLAMITA_KV_CACHE_MB sets its size"
         log.warning("The KV pool has %d MiB, to fit a memory limit of %d MiB; %s", fitted, limit >> 20, advice)
     return min(megabytes, fitted)

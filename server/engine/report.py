@@ -7,7 +7,7 @@ from llamita.model.runner import Runner
 from llamita.server.engine.sequence import Sequence
 
 
-def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
+def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = None) -> dict[str, Any]:
     """Over several sequences, counts add up and each time spans them all."""
     now = time.perf_counter()
     costs = [sequence.costs for sequence in sequences]
@@ -26,6 +26,10 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
     for phase, used in (entry for each in costs for entry in each.backends):
         for kind, names in used.items():
             backends[phase][kind] += [name for name in names if name not in backends[phase][kind]]
+    modelled = {
+        "draft_model_n": sum(each.modelled for each in costs),
+        "draft_model_n_accepted": sum(each.modelled_accepted for each in costs),
+    }
     return {
         "timings": {
             "queue_ms": _milliseconds(started - arrived),
@@ -40,15 +44,22 @@ def report(sequences: list[Sequence], runner: Runner) -> dict[str, Any]:
             "predicted_per_second": _rate(predicted_n - 1, predicted_seconds),
             "draft_n": sum(each.drafted for each in costs),
             "draft_n_accepted": sum(each.accepted for each in costs),
+            **(modelled if draft else {}),
         },
         "memory": {
-            "weights_bytes": runner.parameters.nbytes,
-            "kv_bytes": min(sum(each.peak_blocks for each in costs), runner.kv.blocks) * runner.kv.block_bytes,
+            **model_bytes(runner, draft, min(sum(each.peak_blocks for each in costs), runner.kv.blocks)),
             "activation_peak_bytes": max(each.activation_bytes for each in costs),
             "process_bytes": runner.device.process_bytes(),
         },
         "backends": backends,
     }
+
+
+def model_bytes(runner: Runner, draft: Runner | None, blocks: int) -> dict[str, int]:
+    """Of the weights, and of this many KV blocks. A draft model's count in both, and are also given alone."""
+    weights, kv = (draft.parameters.nbytes, blocks * draft.kv.block_bytes) if draft else (0, 0)
+    totals = {"weights_bytes": runner.parameters.nbytes + weights, "kv_bytes": blocks * runner.kv.block_bytes + kv}
+    return totals | ({"draft_weights_bytes": weights, "draft_kv_bytes": kv} if draft else {})
 
 
 def _computed_prompt_tokens(sequence: Sequence) -> int:

@@ -30,6 +30,10 @@ class Sampler:
         self._seen = frozenset(prompt if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()
 
+    @property
+    def constrained(self) -> bool:
+        return self._grammar is not None
+
     def draw(self) -> Draw:
         params = self._params
         added = dict(params.logit_bias)

@@ -11,23 +11,33 @@ from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
 from llamita.model.text.mask_thread import Budget
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.draft_model import DraftModel
 from llamita.server.engine.score_cache import ScoreCache, score_key
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.speculation import Speculation
 from llamita.server.engine.work import Work
 
 PREFILL_BESIDE_STREAMS = 64  # prompt tokens beside one stream, so that it keeps its pace. Each other stream adds one
-SPECULATION_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
+NOT_DRAWN_YET = 0
 MASK_SECONDS = 0.05  # of CPU, for a step's grammars. A sequence whose mask is not made in them sits the step out
 MASK_PENALTY = 200  # a mask puts off its sequence's next turn by this many times its cost
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, capacity: Capacity, prefix_cache: bool = True, speculate: bool = True) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        capacity: Capacity,
+        prefix_cache: bool = True,
+        speculate: bool = True,
+        draft: DraftModel | None = None,
+    ) -> None:
         self.pool = pool
         self.scores = ScoreCache(pool.total)
         self.capacity = capacity
         self.prefix_cache = prefix_cache
         self.speculate = speculate
+        self.speculation = Speculation(draft)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -59,8 +69,24 @@ class Scheduler:
         if not streams:
             return prefills
         spare = max(min(rows, logit_rows), 0) // len(streams) if self.speculate else 0
-        cheap = 0 if prefills else SPECULATION_ROWS // len(streams) - 1
-        return [self._decode(sequence, spare, cheap, len(streams) - 1, masks) for sequence in streams] + prefills
+        return self.speculation.works(streams, spare, not prefills, masks, self._grow) + prefills
+
+    def ahead(self, batch: list[Work]) -> list[Work]:
+        """The step after this one, if only its tokens are unknown: the same streams again, with no drafts."""
+        streams = [work.sequence for work in batch if work.sequence.decoding and not work.drafts]
+        if self.waiting or len(streams) < len(self.running) or not all(each.room for each in streams):
+            return []
+        if self.speculate and self.speculation.may_draft(streams):
+            return []
+        if not all(self._grow(each, len(each.tokens) + 1) for each in streams):
+            return []
+        return [Work(each, Chunk([NOT_DRAWN_YET], len(each.tokens), each.blocks, 1), []) for each in streams]
+
+    def still_wanted(self, ahead: list[Work]) -> set[Sequence]:
+        """Of a step that has begun, the sequences that have not ended since, and whose masks are made in time."""
+        masks = Budget(MASK_SECONDS)
+        live = sorted((work.sequence for work in ahead if work.sequence.blocks), key=lambda each: each.mask_turn)
+        return {sequence for sequence in live if _has_mask(sequence, masks)}
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV of this many tokens is final, and offers the blocks that they fill for reuse."""
@@ -68,7 +94,7 @@ class Scheduler:
             for index in range(sequence.computed // BLOCK, computed // BLOCK):
                 self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
                 self.scores.publish(sequence, index)
-        sequence.computed = computed
+        sequence.computed, sequence.draft_computed = computed, min(sequence.draft_computed, computed)
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
@@ -76,19 +102,7 @@ class Scheduler:
             for block in sequence.blocks:
                 self.pool.forget(block)
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
-
-    def _decode(self, sequence: Sequence, spare_rows: int, cheap_rows: int, others: int, masks: Budget) -> Work:
-        """A forced token is worth any spare row, since it always stands. A guess is worth only a cheap one."""
-        limit = min(spare_rows, sequence.max_tokens - len(sequence.outputs) - 1)
-        drafts = forced = sequence.sampler.forced(limit, masks)
-        if (room := min(limit, cheap_rows) - len(forced)) > 0:
-            guesses = sequence.drafter.propose(sequence.tokens + forced, room, others)
-            drafts = sequence.sampler.viable(forced + guesses, masks)
-        if drafts and not self._grow(sequence, len(sequence.tokens) + len(drafts)):
-            drafts = forced = []
-        tokens = [sequence.tokens[-1], *drafts]
-        return Work(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)), drafts, len(forced))
+        sequence.blocks, sequence.computed, sequence.draft_computed = [], 0, 0
 
     def _admit(self, make_room: bool = False) -> Sequence | None:
         """Starts the next waiting sequence if its whole prompt fits, with a block to spare for each running one."""

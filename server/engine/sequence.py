@@ -9,6 +9,7 @@ from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
 from llamita.server.engine.costs import Costs
 from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.draft_lengths import Acceptance
 from llamita.server.engine.drafts import Drafter
 from llamita.server.engine.params import SamplingParams
 from llamita.server.engine.sampler import Sampler
@@ -53,7 +54,9 @@ class Sequence:
         self.mask_turn = 0.0  # its place in the line for a step's time for grammars
         self.blocks: list[int] = []
         self.computed = 0  # tokens whose KV is in the blocks
+        self.draft_computed = 0  # the same for the draft model
         self.drafter = Drafter()
+        self.acceptance = Acceptance()
         self.sampler = Sampler(params, prompt, end_tokens, grammar)
         self.end_tokens = end_tokens
         self._tokenizer = tokenizer
@@ -71,6 +74,11 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return bool(self.outputs) and self.computed == len(self.tokens) - 1
+
+    @property
+    def room(self) -> int:
+        """How many tokens may follow the next."""
+        return self.max_tokens - len(self.outputs) - 1
 
     @property
     def first_logit(self) -> int:

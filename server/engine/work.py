@@ -16,6 +16,7 @@ class Work(NamedTuple):
     chunk: Chunk
     drafts: list[int]  # the chunk's last tokens, if they have not been drawn yet
     forced: int = 0  # how many of the first drafts the grammar forces; the rest are guesses
+    modelled: bool = False  # whether the guesses are the draft model's, and not from n-grams
 
     @property
     def logit_positions(self) -> range:
@@ -54,6 +55,11 @@ class Work(NamedTuple):
             accepted = computed - chunk.start - 1
             sequence.costs.drafted += len(drafts)
             sequence.costs.accepted += accepted
-            if len(drafts) > self.forced:
-                sequence.drafter.learn(accepted - self.forced)
+            hits, guesses = max(accepted - self.forced, 0), len(drafts) - self.forced
+            if self.modelled:
+                sequence.costs.modelled += guesses
+                sequence.costs.modelled_accepted += hits
+                sequence.acceptance.learn(hits, guesses, len(sequence.outputs))
+            elif guesses:
+                sequence.drafter.learn(hits)
         return computed, reason

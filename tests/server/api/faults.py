@@ -35,30 +35,35 @@ def fault(server, kind, position=1):
 def obey(folder):
     from llamita.model.runner import Runner
 
-    order, real_step = folder / "order", Runner.step
+    order, real_launch, real_finish = folder / "order", Runner._launch, Runner.finish
 
-    def step(runner, chunks, draws):
+    def strike(chunks, *kinds):
         try:
             kind, position = json.loads(order.read_text())
         except FileNotFoundError:
-            return real_step(runner, chunks, draws)
+            return None, None, None
         victim = next((chunk for chunk in chunks if chunk.start + len(chunk.tokens) >= position), None)
-        if victim:
-            struck = order.rename(folder / f"struck-{position}")
-            match kind:
-                case "hold":
-                    while struck.exists():
-                        time.sleep(0.002)
-                case "raise":
-                    raise RuntimeError("an injected fault")
-                case "die":
-                    raise SystemExit("an injected death")
-                case "nan":
-                    for layer in runner.kv.layers:
-                        layer.values[victim.blocks, :, :, : layer.head_dim] = float("nan")
-        return real_step(runner, chunks, draws)
+        return (kind, victim, order.rename(folder / f"struck-{position}")) if victim and kind in kinds else (None,) * 3
 
-    Runner.step = step
+    def launch(runner, chunks, plans):
+        if victim := strike(chunks, "nan")[1]:
+            for layer in runner.kv.layers:
+                layer.values[victim.blocks, :, :, : layer.head_dim] = float("nan")
+        real_launch(runner, chunks, plans)
+
+    def finish(runner, draws, following=()):
+        kind, _, struck = strike(runner.under_way.chunks, "hold", "raise", "die")
+        match kind:
+            case "hold":
+                while struck.exists():
+                    time.sleep(0.002)
+            case "raise":
+                raise RuntimeError("an injected fault")
+            case "die":
+                raise SystemExit("an injected death")
+        return real_finish(runner, draws, following)
+
+    Runner._launch, Runner.finish = launch, finish
 
 
 if __name__ == "__main__":

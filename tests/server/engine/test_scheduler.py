@@ -66,7 +66,7 @@ class Traffic(RuleBasedStateMachine):
         assert sum(len(work.chunk.tokens) for work in batch) <= self.capacity.rows
         assert sum(work.chunk.logits for work in batch) <= self.capacity.logit_rows
         assert all(any(work.sequence is each for work in batch) for each in self.scheduler.running if each.decoding)
-        for sequence, chunk, drafts, _ in batch:
+        for sequence, chunk, drafts, *_ in batch:
             tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
             for position in range(len(tokens)):
                 slot = chunk.blocks[position // BLOCK], position % BLOCK

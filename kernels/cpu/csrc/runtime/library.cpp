@@ -1,6 +1,7 @@
 // The C interface that library.py calls.
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "instruction_sets.h"
@@ -15,20 +16,16 @@ struct alignas(64) Thread {
     Worker worker;
 };
 
-struct Runtime {
-    InstructionSet isa;
-    Pool pool;
-    std::vector<Thread> threads;
-};
-
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // A list of ops, one a stage. Scratch is the op's shared part, then each thread's own.
 class Ops : public Job {
 public:
-    Ops(Runtime& runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds)
-        : isa_(runtime.isa), ops_(ops), count_(count), scratch_(scratch), seconds_(seconds),
-          threads_(runtime.threads) {
+    std::atomic<bool> abandoned{false};
+
+    Ops(const InstructionSet& isa, std::vector<Thread>& threads, const Args* ops, int64_t count, uint8_t* scratch,
+        double* seconds)
+        : isa_(isa), ops_(ops), count_(count), scratch_(scratch), seconds_(seconds), threads_(threads) {
         for (Thread& thread : threads_) thread.stage = -1;
     }
 
@@ -38,7 +35,8 @@ public:
             if (stage) seconds_[stage - 1] = time - std::exchange(started_, time);
             else started_ = time;
         }
-        return stage < count_ ? isa_.kernels(ops_[stage]).begin(ops_[stage], scratch_) : -1;
+        if (stage == count_ || abandoned.load(std::memory_order_relaxed)) return -1;
+        return isa_.kernels(ops_[stage]).begin(ops_[stage], scratch_);
     }
 
     void run(int64_t stage, int64_t task, int thread) override {
@@ -68,6 +66,13 @@ private:
     std::vector<Thread>& threads_;
 };
 
+struct Runtime {
+    InstructionSet isa;
+    std::vector<Thread> threads;
+    std::optional<Ops> ops;  // those that were started last
+    Pool pool;
+};
+
 // Returns the seconds that the pool takes over `tasks` calls of `body`.
 template <class Body>
 double time_tasks(Pool& pool, int64_t tasks, Body body) {
@@ -78,6 +83,7 @@ double time_tasks(Pool& pool, int64_t tasks, Body body) {
         int64_t begin(int64_t stage) override { return stage ? -1 : tasks; }
         void run(int64_t, int64_t task, int) override { body(task); }
     } loop(tasks, body);
+    pool.finish();
     const double start = now();
     pool.run(loop);
     return now() - start;
@@ -107,12 +113,21 @@ int64_t llamita_offset_of(const char* name) {
 }
 
 Runtime* llamita_create(const char* isa, int64_t threads) try {
-    return new Runtime{find_instruction_set(isa), Pool(threads), std::vector<Thread>(threads)};
+    return new Runtime{find_instruction_set(isa), std::vector<Thread>(threads), {}, Pool(threads)};
 } catch (const std::exception&) {
     return nullptr;
 }
 
-void llamita_destroy(Runtime* runtime) { delete runtime; }
+// Returns when the ops that were started have ended. If they are abandoned, that is after the one under way.
+void llamita_finish(Runtime* runtime, bool abandon) {
+    if (abandon && runtime->ops) runtime->ops->abandoned = true;
+    runtime->pool.finish();
+}
+
+void llamita_destroy(Runtime* runtime) {
+    llamita_finish(runtime, true);
+    delete runtime;
+}
 
 int64_t llamita_scratch_bytes(Runtime* runtime, const Args* op) {
     const Scratch size = runtime->isa.kernels(*op).scratch(*op);
@@ -120,9 +135,14 @@ int64_t llamita_scratch_bytes(Runtime* runtime, const Args* op) {
 }
 
 // `seconds`, unless null, receives each op's time.
+void llamita_start(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds) {
+    runtime->pool.finish();
+    runtime->pool.start(runtime->ops.emplace(runtime->isa, runtime->threads, ops, count, scratch, seconds));
+}
+
 void llamita_run(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds) {
-    Ops job(*runtime, ops, count, scratch, seconds);
-    runtime->pool.run(job);
+    llamita_start(runtime, ops, count, scratch, seconds);
+    runtime->pool.finish();
 }
 
 double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes) {

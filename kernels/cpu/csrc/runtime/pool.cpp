@@ -36,11 +36,16 @@ void Pool::stop() {
     for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(Job& job) {
+void Pool::start(Job& job) {
     job_ = &job;
-    running_ = true;
+    running_ = true, joined_ = workers_.empty();
     avoid_shared_core(0);
     advance(0, 0);
+}
+
+void Pool::finish() {
+    joined_ = true;
+    avoid_shared_core(0);
     for (Bytes upcoming;;) {
         const uint32_t seen = lanes_[0].generation.load(std::memory_order_acquire);
         if (!running_.load(std::memory_order_acquire)) return;
@@ -75,9 +80,10 @@ void Pool::advance(int thread, int64_t stage) {
     if (tasks < 0) running_.store(false, std::memory_order_release);
     else unfinished_.store(tasks, std::memory_order_relaxed);
     // The last lane always gets a task, so this stage cannot end before every lane has its range.
-    for (uint64_t index = 0, count = threads(); index < count; ++index) {
-        Lane& lane = lanes_[index];
-        if (tasks > 0) {
+    const int64_t absent = !joined_.load(std::memory_order_relaxed), count = threads() - absent;
+    for (int64_t index = -absent; index < count; ++index) {
+        Lane& lane = lanes_[index + absent];
+        if (tasks > 0 && index >= 0) {
             lane.stage = stage;
             lane.tasks.store(tasks * (index + 1) / count << 32 | tasks * index / count, std::memory_order_release);
         }

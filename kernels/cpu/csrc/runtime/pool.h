@@ -26,7 +26,9 @@ public:
     explicit Pool(int threads);
     ~Pool();
     int threads() const { return int(lanes_.size()); }
-    void run(Job& job);  // the caller is thread 0
+    void start(Job& job);  // the other threads begin on it, while the caller is free
+    void finish();         // the caller joins them as thread 0, until the job is done
+    void run(Job& job) { start(job), finish(); }
 
 private:
     // All that a waiting thread must learn is in one cache line, since each line that changes cores costs a round trip.
@@ -48,7 +50,7 @@ private:
     std::vector<Lane> lanes_;
     std::vector<std::thread> workers_;
     Job* job_ = nullptr;  // read, like a lane's stage, only by a thread that holds an unfinished task
-    std::atomic<bool> running_{false}, stopping_{false};
+    std::atomic<bool> running_{false}, joined_{false}, stopping_{false};
     alignas(64) std::atomic<int64_t> unfinished_{0};
     uint32_t generation_ = 0;  // belongs to whoever is starting a stage
 };

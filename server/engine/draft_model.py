@@ -1,0 +1,85 @@
+"""A smaller model that guesses a stream's next tokens, with the very draws that the stream will make.
+
+Its KV pool has as many blocks as the target's, so one table of blocks serves both. That KV is filled only when a guess
+is wanted. If it is ever wrong, so are the guesses, and the answer stays the same.
+"""
+
+from functools import reduce
+
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK
+from llamita.model.runner import Runner
+from llamita.model.sampling import Draw
+from llamita.model.text.mask_thread import Budget
+from llamita.server.engine.draft_lengths import DraftLengths
+from llamita.server.engine.sampler import Sampler
+from llamita.server.engine.sequence import Sequence
+
+CATCH_UP_ROWS = 256  # of unread context in one step, so that other streams keep their pace
+LIKELY_OUTPUT = 128  # tokens still to come, beside as many again as there are
+UNREAD_PER_OUTPUT = 16  # tokens of context that one token of output pays for reading
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, target: Runner) -> None:
+        assert runner.kv.blocks >= target.kv.blocks and runner.config.vocab == target.config.vocab
+        self.runner = runner
+        self.lengths = DraftLengths()
+        self._holds: dict[int, bytes | None] = {}  # for each block, the hash of the tokens whose KV fills it
+
+    def plan(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
+        """How many guesses are worth making for each, in a step that has these rows without them."""
+        hopes = {
+            each: (each.acceptance.rate(len(each.outputs)), limit)
+            for each, limit in limits.items()
+            if len(each.tokens) < self.runner.max_context
+            and self._unread(each) <= UNREAD_PER_OUTPUT * min(each.room, len(each.outputs) + LIKELY_OUTPUT)
+        }
+        return self.lengths.choose(hopes, rows)
+
+    def guess(
+        self, counts: dict[Sequence, int], leads: dict[Sequence, list[int]], masks: Budget
+    ) -> dict[Sequence, list[int]]:
+        """Up to that many tokens for each, to follow its lead. One with much context unread only catches up."""
+        guesses: dict[Sequence, list[int]] = {each: [] for each in counts}
+        samplers = {each: reduce(Sampler.after, leads[each], each.sampler) for each in counts}
+        while samplers:
+            chunks = self._chunks({each: each.tokens + leads[each] + guesses[each] for each in samplers})
+            drawing = [each for each, chunk in chunks.items() if chunk.logits]
+            tokens = self._step(chunks, [samplers[each].draw()._replace(top_logprobs=None) for each in drawing])
+            before, samplers = samplers, {}
+            for each, token in zip(drawing, tokens, strict=True):
+                if token >= 0 and before[each].viable([token], masks):
+                    guesses[each].append(token)
+                    if len(guesses[each]) < counts[each]:
+                        samplers[each] = before[each].after(token)
+        return guesses
+
+    def _unread(self, sequence: Sequence) -> int:
+        """Passes over the blocks that an earlier sequence left filled."""
+        while (index := sequence.draft_computed // BLOCK) < sequence.computed // BLOCK:
+            if self._holds.get(sequence.blocks[index]) != sequence.block_hash(index):
+                break
+            sequence.draft_computed = (index + 1) * BLOCK
+        return sequence.computed - sequence.draft_computed
+
+    def _chunks(self, texts: dict[Sequence, list[int]]) -> dict[Sequence, Chunk]:
+        chunks, rows = {}, min(CATCH_UP_ROWS + len(texts), self.runner.capacity.rows)
+        for sequence in sorted(texts, key=self._unread):
+            start, text = sequence.draft_computed, texts[sequence]
+            if tokens := text[start : min(start + rows, self.runner.max_context)]:
+                chunks[sequence] = Chunk(tokens, start, sequence.blocks, int(start + len(tokens) == len(text)))
+                rows -= len(tokens)
+        return chunks
+
+    def _step(self, chunks: dict[Sequence, Chunk], draws: list[Draw]) -> list[int]:
+        if not chunks:
+            return []
+        result = self.runner.step(list(chunks.values()), draws)
+        self.lengths.draft.add(sum(len(chunk.tokens) for chunk in chunks.values()), result.seconds)
+        for sequence, chunk in chunks.items():
+            end = sequence.draft_computed = chunk.start + len(chunk.tokens)
+            for index in range(chunk.start // BLOCK, -(-end // BLOCK)):
+                final = (index + 1) * BLOCK <= min(end, len(sequence.tokens))
+                self._holds[sequence.blocks[index]] = sequence.block_hash(index) if final else None
+        return result.tokens
