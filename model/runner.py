@@ -49,7 +49,8 @@ class Runner:
         self.rotations = rotation_tables(config, self.max_context, device.kind)
         dtype = torch.float32 if selection.format == "f32" or device.kind == "cpu" else torch.bfloat16
         self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
-        self.batch = Batch(device, capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context)
+        sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
+        self.batch, self._staged = Batch(device, *sizes), Batch(device, *sizes)
         self._buckets = Buckets(selection)
         self.under_way: Pass | None = None
         torch.set_num_threads(device.threads)
@@ -70,34 +71,35 @@ class Runner:
         """
         assert self.under_way
         (chunks, plans, temporaries, flight, began), batch, logits = self.under_way, self.batch, self.buffers.logits
-        next_plans = self._plans(following) if following else None
         held = sum(len(chunk.tokens) for chunk in chunks) * self.buffers.row_bytes
         held += len(draws) * self.buffers.logit_row_bytes
+        if next_plans := self._plans(following) if following else None:
+            self._staged.fill(following)
         if draws:
             batch.set_sampling([draw.settings for draw in draws])
-        if flight:
-            flight.end()
-        self.under_way = None
 
-        scores = {row: Scores(logits[row], draw) for row, draw in enumerate(draws) if draw.top_logprobs is not None}
+        scores = {}
         for row, draw in enumerate(draws):
+            if flight and (draw.edits or draw.top_logprobs is not None):  # otherwise the draw waits for it
+                flight.end()
+            if draw.top_logprobs is not None:
+                scores[row] = Scores(logits[row], draw)
             if draw.edits:
                 draw.edits.apply(logits[row])
-        temporaries = max(temporaries, plans.sample.run() + len(scores) * logits.shape[1] * logits.itemsize)
+        sample_bytes, self.under_way = plans.sample.run(), None
         for row, score in scores.items():
             score.download(batch.sampled.device[row])
         batch.download()
         wait_for_tokens = self.device.mark()
         if next_plans and next_plans.forward.detached:
-            batch.fill(following)
-            batch.upload()
-            batch.feed_back(len(following))
+            batch.follow(self._staged)
             self._launch(following, next_plans)
 
         wait_for_tokens()
         logprobs = {row: score.read() for row, score in scores.items()}
         tokens = batch.sampled.host[: len(draws)].tolist()
-        return StepResult(tokens, logprobs, plans.forward.backends, held + temporaries, time.perf_counter() - began)
+        held += max(temporaries, sample_bytes + len(scores) * 4 * self.config.vocab)
+        return StepResult(tokens, logprobs, plans.forward.backends, held, time.perf_counter() - began)
 
     def abandon(self) -> None:
         """Drops the pass under way, if any. What it was to write in the KV may or may not be there."""

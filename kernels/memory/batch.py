@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -34,9 +33,10 @@ class Batch:
         words = 64 + 3 * max_rows + 7 * max_logit_rows + (2 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
+        self._words = self._host.numpy().data
         self._taken = 0
         self.sampled = self._field(max_logit_rows)  # written by Sample: a token, or -1 if the logits are not finite
-        self._first_input = self._taken
+        self._inputs = slice(self._taken, None)
         self.rows, self.logit_rows, self.sequences = self._field(1), self._field(1), self._field(1)  # live counts
         self.tokens, self.positions, self.slots = self._field(max_rows), self._field(max_rows), self._field(max_rows)
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
@@ -67,23 +67,29 @@ class Batch:
         self.positions.host[:rows] = positions
         self.slots.host[:rows] = slots
         self.logit_index.host[: len(logit_index)] = logit_index
+        # The block table comes last, and for a long context its idle rows are most of the buffer.
+        self._inputs = slice(self._inputs.start, self._taken - self.block_table.host[len(chunks) :].size)
 
     def upload(self) -> None:
         if self._device is not self._host:
-            # The block table comes last, and for a long context its idle rows are most of the buffer.
-            used = self._taken - self.block_table.host[self.sequences.host[0] :].size
-            _upload(self._host[self._first_input : used], self._device[self._first_input : used])
+            _upload(self._host[self._inputs], self._device[self._inputs])
 
     def set_sampling(self, rows: Sequence[Sequence[float]]) -> None:
         self.sampling.host[: len(rows)] = rows
         if self._device is not self._host:
             _upload(torch.from_numpy(self.sampling.host), self.sampling.device)
 
-    def feed_back(self, rows: int) -> None:
-        """After the upload, makes each row's token the one that it last drew, without the host having to know it."""
-        if self._device is self._host:
-            self.tokens.host[:rows] = np.maximum(self.sampled.host[:rows], 0)
+    def follow(self, staged: "Batch") -> None:
+        """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
+        self._words[staged._inputs] = staged._words[staged._inputs]
+        self._inputs = staged._inputs
+        if self._device is self._host:  # the kernels are waiting, and numpy's code has left the caches
+            tokens, sampled = self.tokens.host.data, self.sampled.host.data
+            for row in range(self.rows.host.data[0]):
+                tokens[row] = max(sampled[row], 0)
         else:
+            self.upload()
+            rows = self.rows.host[0]
             torch.clamp(self.sampled.device[:rows], min=0, out=self.tokens.device[:rows])
 
     def download(self) -> None:

@@ -48,12 +48,14 @@ class Exchange(Response):
         loop = asyncio.get_running_loop()
         seen = dict.fromkeys(self._job.sequences, 0)  # outputs
 
-        def on_change(sequence: Sequence) -> None:
+        def on_change(sequence: Sequence) -> bool:
             self._stats.record_gaps(sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
             self._failure = self._failure or self._job.error_of(sequence)
-            if (sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed():
+            wakes = bool(sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed()
+            if wakes:
                 loop.call_soon_threadsafe(self._changed.set)
+            return wakes
 
         self._worker.submit(self._job.sequences, on_change)
         reply = asyncio.create_task(self._reply(scope, receive, send))

@@ -4,6 +4,7 @@ Its KV pool has as many blocks as the target's, so one table of blocks serves bo
 is wanted. If it is ever wrong, so are the guesses, and the answer stays the same.
 """
 
+import logging
 from functools import reduce
 
 from llamita.kernels.memory.batch import Chunk
@@ -14,6 +15,8 @@ from llamita.model.text.mask_thread import Budget
 from llamita.server.engine.draft_lengths import DraftLengths
 from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
 
 CATCH_UP_ROWS = 256  # of unread context in one step, so that other streams keep their pace
 LIKELY_OUTPUT = 128  # tokens still to come, beside as many again as there are
@@ -75,7 +78,11 @@ class DraftModel:
     def _step(self, chunks: dict[Sequence, Chunk], draws: list[Draw]) -> list[int]:
         if not chunks:
             return []
-        result = self.runner.step(list(chunks.values()), draws)
+        try:
+            result = self.runner.step(list(chunks.values()), draws)
+        except Exception:
+            log.exception("A step of the draft model failed, so its streams go on without those guesses")
+            return [-1] * len(draws)
         self.lengths.draft.add(sum(len(chunk.tokens) for chunk in chunks.values()), result.seconds)
         for sequence, chunk in chunks.items():
             end = sequence.draft_computed = chunk.start + len(chunk.tokens)

@@ -11,6 +11,10 @@ from llamita.server.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
+# The other threads go on with the next step meanwhile. A reader that found no core free would take one in the middle
+# of a task, and hold them all up.
+READER_SECONDS = 0.0003
+
 
 class QueueFull(Exception):
     pass
@@ -25,9 +29,10 @@ class Worker:
         self.engine = engine
         self._max_queue = max_queue
         self._stall_seconds = stall_seconds
+        self._makes_way = engine.runner.device.kind == "cpu" and engine.runner.device.threads > 1
         self._changed = threading.Condition()
         self._inbox: list[Sequence] = []
-        self._listeners: dict[Sequence, Callable[[Sequence], None]] = {}  # of every unfinished sequence
+        self._listeners: dict[Sequence, Callable[[Sequence], bool]] = {}  # of every unfinished sequence
         self._step_started: float | None = None
         self._down: str | None = None
         self._thread = threading.Thread(target=self._run, name="llamita-engine", daemon=True)
@@ -61,8 +66,11 @@ class Worker:
         if len(self._listeners) + count > batch + self._max_queue or (queued and queued + count > self._max_queue):
             raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
 
-    def submit(self, sequences: list[Sequence], listener: Callable[[Sequence], None]) -> None:
-        """The listener is called, on the engine's thread, whenever one of them may have changed."""
+    def submit(self, sequences: list[Sequence], listener: Callable[[Sequence], bool]) -> None:
+        """The listener is called, on the engine's thread, whenever one of them may have changed.
+
+        It returns whether it woke a reader.
+        """
         with self._changed:
             self.check_room(len(sequences))
             self._listeners |= dict.fromkeys(sequences, listener)
@@ -82,9 +90,12 @@ class Worker:
                 self._step_started = time.monotonic()
                 changed = self.engine.step()
                 self._step_started = None
+                woke_reader = False
                 for sequence in changed:
                     listener = self._listeners.pop(sequence) if sequence.finish_reason else self._listeners[sequence]
-                    listener(sequence)
+                    woke_reader |= listener(sequence)
+                if woke_reader and self._makes_way and self.engine.runner.under_way:
+                    time.sleep(READER_SECONDS)
         except BaseException as error:
             log.exception("The engine died")
             self._down = f"the engine died: {error!r}"

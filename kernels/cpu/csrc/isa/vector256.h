@@ -6,6 +6,12 @@ constexpr int kLanes = 8, kMaxRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// In assembly, since from the intrinsic GCC first spreads each mask's top bit over its byte.
+INLINE __m256i blend(__m256i unset, __m256i set, Bytes mask) {
+    asm("vpblendvb %2, %1, %0, %0" : "+x"(unset) : "x"(set), "x"(mask));
+    return unset;
+}
+
 template <int kBits>
 struct Table {
     __m256i parts[1 << (kBits - 4)];
@@ -18,11 +24,8 @@ struct Table {
     INLINE Bytes look_up(Bytes low, Bytes fifth, Bytes sixth) const {
         __m256i found[4];
         UNROLL for (int i = 0; i < 1 << (kBits - 4); ++i) found[i] = _mm256_shuffle_epi8(parts[i], __m256i(low));
-        if constexpr (kBits > 4) found[0] = _mm256_blendv_epi8(found[0], found[1], __m256i(fifth));
-        if constexpr (kBits > 5) {
-            found[2] = _mm256_blendv_epi8(found[2], found[3], __m256i(fifth));
-            found[0] = _mm256_blendv_epi8(found[0], found[2], __m256i(sixth));
-        }
+        if constexpr (kBits > 4) found[0] = blend(found[0], found[1], fifth);
+        if constexpr (kBits > 5) found[0] = blend(found[0], blend(found[2], found[3], fifth), sixth);
         return Bytes(found[0]);
     }
 };

@@ -77,7 +77,8 @@ inline Blocks locate(const Args& op, const Task& task, int64_t start, const Task
     blocks.count = list_blocks(op, op.keys, task, start, kSpan / kBlock, blocks.list);
     const uint8_t** end = blocks.list + blocks.count;
     end += list_blocks(op, op.values, task, start, kSpan / kBlock, end);
-    end += list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
+    const int64_t next_keys = list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
+    end += next_keys + list_blocks(op, op.values, next, next_start, Blocks::kLead - next_keys, end + next_keys);
     std::fill(end, std::end(blocks.list), end[-1]);
     for (int64_t token = 0; op.kv_bits == 8 && token < blocks.count * kBlock; token += 16)
         prefetch(blocks.key_scales(token)), prefetch(blocks.value_scales(token));

@@ -48,6 +48,7 @@ struct Sums {
             lanes[row][2 * strip] = Dot::dot(lanes[row][2 * strip], weights.low, x + row * kGroupSteps<Dot>);
             lanes[row][2 * strip + 1] = Dot::dot(lanes[row][2 * strip + 1], weights.high, x + row * kGroupSteps<Dot>);
         }
+        asm volatile("" ::: "memory");  // else compilers keep loaded values for the next step, and spill the sums
     }
 
     INLINE void write(float* to, int64_t stride) const {
