@@ -18,9 +18,9 @@ from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 ROW_BLOCK = 264  # rows that share one unpacking of a weight tile
-LOOKAHEAD = 8192  # bytes by which the prefetch of weights runs ahead
+LOOKAHEAD = 12288  # bytes by which the prefetch of weights runs ahead
 LINEAR_CONFIGS = {
-    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (2048, 4096, 16384)},
+    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (2048, 4096, 8192, 16384)},
     **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 132, 264)},
 }
 

@@ -47,9 +47,10 @@ class Floats(Codec):
 
 
 class Levels(NamedTuple):
-    """The integers, from -120 to 120 and rising, that a rotated weight is rounded to.
+    """The integers, from -120 to 120, that a rotated weight is rounded to.
 
     In 8 bits a weight is stored as its level. In 4, 5 or 6, it is stored as an index into exactly that many levels.
+    In 6, the index's top bit is the sign: the second half of the levels are the negatives of the first.
     """
 
     bits: int

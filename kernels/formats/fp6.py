@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from llamita.kernels.formats.base import GROUP, Codec, Format, Levels, Quantized, mirrored, scale_to
+from llamita.kernels.formats.base import GROUP, Codec, Format, Levels, Quantized, scale_to
 
 E2M3_MAX = 7.5
-EIGHTHS = mirrored(*range(16), *range(16, 32, 2), *range(32, 61, 4))
+SIZES = (*range(16), *range(16, 32, 2), *range(32, 61, 4))  # in eighths
+EIGHTHS = (*(-size for size in SIZES), *SIZES)
 
 
 class E2M3(Codec):

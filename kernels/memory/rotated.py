@@ -48,7 +48,7 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
     if levels.spread:
         step = rows.square().mean(dim=1).sqrt() / levels.spread
     else:
-        step = torch.maximum(rows.abs().amax(dim=1) / levels.values[-1], _longest(rows, levels) / (LONGEST - 1))
+        step = torch.maximum(rows.abs().amax(dim=1) / max(levels.values), _longest(rows, levels) / (LONGEST - 1))
     step = step.clamp_(min=1e-30)
     codes = _nearest(rows, step, levels)
     rounded = _levels_of(codes, levels)
@@ -65,6 +65,12 @@ def decode(data: Tensor, scale: Tensor, levels: Levels) -> Tensor:
     """Whole tiles of rows, still balanced and rotated."""
     rows = _levels_of(_unpack(data), levels).mul_(scale[:, None])
     return rows.view(len(rows), -1, GROUP // 4, 4).transpose(2, 3).flatten(1)
+
+
+def with_sign_bit(data: Tensor) -> Tensor:
+    """From 6-bit codes that count the levels from the lowest up, as in version 1 of the packed folder."""
+    codes = _unpack(data)
+    return _pack(torch.where(codes < 32, 31 - codes, codes), 6)
 
 
 @cache

@@ -16,7 +16,7 @@ from llamita.kernels import formats
 from llamita.kernels.errors import LlamitaError
 from llamita.model.files import read_json
 
-VERSION = 1  # rises when an older release could misread a folder. Every earlier version must still be read
+VERSION = 2  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"
 WEIGHTS = "weights.safetensors"
 TEXT = "text.json"
@@ -54,7 +54,7 @@ def check_folder(folder: Path) -> dict[str, Any]:
         case {"version": int(version)} if version > VERSION:
             problem = f"is packed in version {version}, and this llamita reads up to {VERSION}"
             raise LlamitaError(f"{folder} {problem}: upgrade llamita, or pack the model again with this one")
-        case {"version": 1, "files": dict(files)} if WEIGHTS in files:
+        case {"version": 1 | 2, "files": dict(files)} if WEIGHTS in files:
             pass
         case _:
             raise _damaged(folder / MANIFEST, "lacks its version or its list of files")

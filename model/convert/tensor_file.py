@@ -11,10 +11,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from llamita.kernels.memory.rotated import Rotated
+from llamita.kernels.memory.rotated import Rotated, with_sign_bit
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Packed, Weight
 from llamita.model.config import Config
+from llamita.model.convert.folder import VERSION
 from llamita.model.packed import PackedModel, vector_names
 
 PLAIN: tuple[Layout, ...] = ("rows", "tiles")
@@ -38,7 +39,7 @@ def save_model(model: PackedModel, file: Path) -> None:
     weights = {name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()}
     about = {"config": asdict(model.config), "format": model.format, "layouts": sorted(model.layouts)}
     kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    _write(file, kept, {"llamita": json.dumps(about | {"weights": weights})})
+    _write(file, kept, {"llamita": json.dumps(about | {"weights": weights, "version": VERSION})})
 
 
 def save_about(about: Mapping[str, Any], file: Path) -> None:
@@ -58,6 +59,9 @@ def load_model(file: Path, store: WeightStore | None) -> PackedModel:
     about = read_about(file)
     with safe_open(file, "pt") as opened:
         tensors: dict[str, Tensor] = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+    for name, data in tensors.items() if "version" not in about else ():
+        if name.endswith(".rotated.data") and data.shape[2] == 6:
+            tensors[name] = with_sign_bit(data)
     if store:
         tensors = {name: store.keep(tensor) for name, tensor in tensors.items()}
 

@@ -124,3 +124,8 @@ def test_a_library_that_was_built_for_another_layout_is_refused(monkeypatch):
     monkeypatch.setattr(library, "Args", swapped)
     with pytest.raises(LlamitaError, match="was built from other source"):
         library.load()
+
+
+def test_the_top_bit_of_a_six_bit_code_is_its_sign():
+    tables = [levels.values for name in formats.NAMES if (levels := formats.get(name).levels) and levels.bits == 6]
+    assert tables and all(values[32:] == tuple(-value for value in values[:32]) for values in tables)

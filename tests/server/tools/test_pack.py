@@ -14,7 +14,8 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 
-SAMPLES = Path(__file__).parent / "packed_v1"
+SAMPLES = Path(__file__).parent / "packed"
+ROTATED_SAMPLES = ("v1-int4-rotated", "v1-fp6-rotated", "v2-fp6-rotated")
 
 
 def load(model, **settings):
@@ -83,7 +84,7 @@ def test_a_damaged_file_is_named(packed, name, damage):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 2}, "is packed in version 2, and this llamita reads up to 1"),
+        ({"version": 3}, "is packed in version 3, and this llamita reads up to 2"),
         ({"files": {}}, "lacks its version or its list of files"),
         ({"weights": "int4"}, "says that the weights are int4, and they are int8"),
     ],
@@ -104,10 +105,19 @@ def test_pack_loses_nothing_and_says_what_is_wrong(llamita, packed, tiny):
 
 @pytest.mark.parametrize(
     ("name", "linear", "error"),  # the stored logits are the reference's, and native rounds activations to 8 bits
-    [("int4-rotated", "reference", 0.005), ("fp6-rows", "reference", 0.005), ("int4-rotated", "native", 0.1)],
+    [
+        ("v1-fp6-rows", "reference", 0.005),
+        *((name, *each) for name in ROTATED_SAMPLES for each in (("reference", 0.005), ("native", 0.1))),
+    ],
 )
-def test_version_1_gives_the_logits_that_it_gave_when_it_was_written(name, linear, error):
+def test_each_version_gives_the_logits_that_it_gave_when_it_was_written(name, linear, error):
     stored = json.loads((SAMPLES / "expected.json").read_text())
     expected = torch.tensor(stored[name])
     assert load(SAMPLES / name, linear=linear).text.tokenizer.encode("The licence") == stored["tokens"]
     assert (logits(SAMPLES / name, linear=linear)[-1, :32] - expected).norm() < error * expected.norm()
+
+
+def test_packing_version_1_again_gives_version_2_with_the_same_answers(llamita, tmp_path):
+    llamita.text("pack", SAMPLES / "v1-fp6-rotated", "--out", tmp_path / "again")
+    assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 2
+    assert torch.equal(logits(tmp_path / "again"), logits(SAMPLES / "v1-fp6-rotated"))

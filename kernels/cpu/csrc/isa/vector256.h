@@ -8,24 +8,27 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 
 // In assembly, since from the intrinsic GCC first spreads each mask's top bit over its byte.
 INLINE __m256i blend(__m256i unset, __m256i set, Bytes mask) {
-    asm("vpblendvb %2, %1, %0, %0" : "+x"(unset) : "x"(set), "x"(mask));
-    return unset;
+    __m256i result;
+    asm("vpblendvb %3, %2, %1, %0" : "=x"(result) : "x"(unset), "x"(set), "x"(mask));
+    return result;
 }
 
+// The second half of a table of 64 mirrors the first, which saves two look-ups.
 template <int kBits>
 struct Table {
-    __m256i parts[1 << (kBits - 4)];
+    __m256i parts[2];
+    Bytes mirror;
 
     INLINE void fill(const uint8_t* levels) {
-        UNROLL for (int i = 0; i < 1 << (kBits - 4); ++i)
+        UNROLL for (int i = 0; i < (kBits > 4 ? 2 : 1); ++i)
             parts[i] = _mm256_broadcastsi128_si256(load<__m128i>(levels + 16 * i));
+        if constexpr (kBits > 5) mirror = Bytes{} + uint8_t(levels[0] + levels[32]);
     }
 
     INLINE Bytes look_up(Bytes low, Bytes fifth, Bytes sixth) const {
-        __m256i found[4];
-        UNROLL for (int i = 0; i < 1 << (kBits - 4); ++i) found[i] = _mm256_shuffle_epi8(parts[i], __m256i(low));
-        if constexpr (kBits > 4) found[0] = blend(found[0], found[1], fifth);
-        if constexpr (kBits > 5) found[0] = blend(found[0], blend(found[2], found[3], fifth), sixth);
-        return Bytes(found[0]);
+        __m256i found = _mm256_shuffle_epi8(parts[0], __m256i(low));
+        if constexpr (kBits > 4) found = blend(found, _mm256_shuffle_epi8(parts[1], __m256i(low)), fifth);
+        if constexpr (kBits > 5) found = blend(found, __m256i(mirror - Bytes(found)), sixth);
+        return Bytes(found);
     }
 };

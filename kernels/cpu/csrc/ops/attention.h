@@ -68,7 +68,10 @@ void run(const Args& op, int64_t number, Worker& worker) {
         const bool last = start + kSpan >= stop;
         pass.blocks = locate(op, task, start, last ? next : task, last ? next.span * kSpan : start + kSpan);
         if (std::exchange(fetched, true)) pass.blocks.next = Blocks::kLead;
-        while (pass.blocks.next < Blocks::kLead) pass.blocks.template fetch_chunk<Kv>();
+        while (pass.blocks.next < Blocks::kLead) {
+            const uint8_t* chunk = pass.blocks.template next_to_fetch<Kv>();
+            UNROLL for (int line = 0; line < Blocks::kChunkBytes<Kv>; line += 64) prefetch(chunk + line);
+        }
         const auto visible = [&](int row) {
             return std::clamp<int64_t>(task.first_position + token(row) + 1 - start, 0, kSpan);
         };

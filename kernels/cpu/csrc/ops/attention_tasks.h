@@ -54,10 +54,13 @@ struct Blocks {
     const uint8_t* value_scales(uint64_t token) const { return key_scales(token) + 4 * kBlock; }
 
     template <class Kv>
-    INLINE void fetch_chunk() {
-        constexpr int kChunkBytes = 8 * kBlock * Kv::kItemBytes;
-        UNROLL for (int line = 0; line < kChunkBytes; line += 64) prefetch(list[next] + offset + line);
-        if ((offset += kChunkBytes) == bytes) offset = 0, ++next;
+    static constexpr int kChunkBytes = 8 * kBlock * Kv::kItemBytes;
+
+    template <class Kv>
+    INLINE const uint8_t* next_to_fetch() {
+        const uint8_t* chunk = list[next] + offset;
+        if ((offset += kChunkBytes<Kv>) == bytes) offset = 0, ++next;
+        return chunk;
     }
 };
 

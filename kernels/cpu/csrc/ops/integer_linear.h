@@ -39,8 +39,13 @@ struct Multiply {
             if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
             PRAGMA(GCC unroll 1)
             for (uint64_t first = 0; first < steps; first += kLoopSteps) {
-                for (uint64_t line = 0; line < ahead_step; line += 64) prefetch(ahead + line);
+                for (uint64_t line = 0; kBits == 8 && line < ahead_step; line += 64) prefetch(ahead + line);
                 UNROLL for (int step = 0; step < kLoopSteps; ++step) {
+                    // Unpacking takes long enough for memory to idle after a burst, so these go a line at a time.
+                    constexpr int kStepBytes = kBits < 8 ? kBits * kWidth / 2 : 0;
+                    UNROLL for (int line = 0; line < 2 * 64; line += 64)
+                        if (const int at = round_up(step * kStepBytes, 64) + line; at < (step + 1) * kStepBytes)
+                            prefetch(ahead + at);
                     if (Dot::kShortSums && step % kSumSteps == 0)
                         EACH_SUM sums[row][i] = Words{} + x[row].starts[first / kSumSteps + step / kSumSteps];
                     UNROLL for (int pair = 0; pair < kVectors; pair += 2) {

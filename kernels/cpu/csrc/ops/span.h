@@ -19,11 +19,17 @@ struct Pass {
     int64_t result_stride;
 };
 
+// Meanwhile it fetches the chunk at `ahead`, a line at a time.
 template <class Kv, class Dot, int kRows>
-INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x) {
-    UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
+INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x,
+                      const uint8_t* ahead) {
+    constexpr int kStepBytes = Blocks::kChunkBytes<Kv> / kSteps<Dot>;
+    UNROLL for (int step = 0; step < kSteps<Dot>; ++step) {
+        if (step * kStepBytes % 64 == 0)
+            UNROLL for (int line = 0; line < kStepBytes; line += 64) prefetch(ahead + step * kStepBytes + line);
         UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
             sums.add(strip, Kv::widen(chunk, columns, step, strip * kStripWidth), x + step);
+    }
 }
 
 template <class Kv, class Dot = typename Kv::Dot>
@@ -36,10 +42,10 @@ struct Score {
                 sums.clear();
                 PRAGMA(GCC unroll 1)
                 for (uint64_t i = 0; i < uint64_t(pass.width); i += 8) {
-                    if (pass.cold && !column) pass.blocks.template fetch_chunk<Kv>();
                     const Operand* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
                     const uint8_t* chunk = pass.blocks.keys(block) + i * kBlock * Kv::kItemBytes;
-                    add_chunk<Kv>(sums, chunk + column * Kv::kColumnBytes, kBlock, x);
+                    const uint8_t* ahead = pass.cold && !column ? pass.blocks.template next_to_fetch<Kv>() : chunk;
+                    add_chunk<Kv>(sums, chunk + column * Kv::kColumnBytes, kBlock, x, ahead);
                 }
                 sums.write(pass.scores + block * kBlock + column, kSpan);
             }
@@ -66,14 +72,15 @@ struct Mix {
             sums.clear();
             PRAGMA(GCC unroll 1)
             for (uint64_t i = 0; i < uint64_t(pass.length); i += 8) {
-                if (pass.cold && column % kTile == 0) pass.blocks.template fetch_chunk<Kv>();
                 const Operand* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
                 const uint8_t* chunk = pass.blocks.values(i / kBlock) + i % kBlock * pass.width * Kv::kItemBytes;
+                const bool fetches = pass.cold && column % kTile == 0;
+                const uint8_t* ahead = fetches ? pass.blocks.template next_to_fetch<Kv>() : chunk;
                 chunk += column * Kv::kColumnBytes;
                 const int64_t tokens = Kv::kScaled ? 8 : pass.length - i;  // an integer is never NaN
                 alignas(64) uint8_t tail[4 * kTailPitch];
                 if (tokens < 8) [[unlikely]] copy_tail(chunk, 4 * pass.width, tokens, Sums<Dot, kRows>::kWidth, tail);
-                add_chunk<Kv>(sums, tokens < 8 ? tail : chunk, tokens < 8 ? kTile : pass.width, x);
+                add_chunk<Kv>(sums, tokens < 8 ? tail : chunk, tokens < 8 ? kTile : pass.width, x, ahead);
             }
             sums.write(pass.results + column, pass.result_stride);
         }
