@@ -8,6 +8,7 @@ import against_itself
 import against_llama_cpp
 import against_transformers
 import curve
+import draft
 
 from llamita.kernels.device import probe
 from llamita.server.tools.output import describe_device, markdown, name_device, print_json
@@ -18,11 +19,13 @@ COMPARISONS = {
     "llama.cpp-long": against_llama_cpp.long_prompt,
     "llama.cpp-avx2": against_llama_cpp.held_to_avx2,
     "transformers": against_transformers.prefill,
+    "bandwidth": against_ceilings.one_stream,
     "compute": against_ceilings.sixteen_streams,
     "http": against_itself.http,
     "int8-kv": against_itself.int8_kv,
     "two-servers": against_itself.two_servers,
     "speculation": against_itself.speculation,
+    "draft": draft.draft,
 }
 
 parser = argparse.ArgumentParser(prog="python benchmarks/speed", description=__doc__)

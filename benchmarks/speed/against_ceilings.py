@@ -1,50 +1,60 @@
-"""Decode against what the machine can read and multiply, measured in the same rounds.
+"""Decode against what the machine can read and multiply, and 16 streams against llama.cpp's, in the same rounds.
 
-On a shared machine both move within a second, so each is averaged over one.
+On a shared machine the ceilings move within a second, so each is averaged over one.
 """
 
-import json
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import harmonic_mean
 
+from peer import peer_files, talking_to_peer
 from rounds import Row, alternate, row
-from servers import OUTPUT_TOKENS, SAMPLING, llamita, prompt
+from servers import OUTPUT_TOKENS, llamita, prompt, stream, together
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.origin import Origin
 from llamita.model.kv import block_bytes
-from llamita.model.sources.checkpoint import Checkpoint
-from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
 
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
-    config, device = Checkpoint(locate(Settings.model)).config, probe("cpu", options.threads)
+    origin = Origin(Settings.model, cache_root(None))
+    config, multiply = origin.config, Native(probe("cpu", options.threads)).pool.peak_flops
     token_flops = 2 * _weights(config) + 4 * config.layers * config.heads * config.head_dim * (128 + OUTPUT_TOKENS / 2)
 
-    def decode(number: int) -> float:
-        """From the last stream's first token to the first stream's last, when all sixteen are decoding."""
-        prompts = [prompt(128, 16 * number + each) for each in range(16)]
-        body = {"prompt": prompts, "stream": True, "ignore_eos": True, **SAMPLING}
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
-        times: list[list[float]] = [[] for _ in prompts]
-        for arrived, line in lines:
-            for choice in json.loads(line.removeprefix("data: "))["choices"]:
-                if not choice["finish_reason"]:
-                    times[choice["index"]].append(arrived)
-        start, stop = max(each[0] for each in times), min(each[-1] for each in times)
-        return sum(start < arrived <= stop for each in times for arrived in each) / (stop - start)
+    def prompts(number: int) -> list[str]:
+        return [prompt(128, 16 * number + each) for each in range(16)]
 
+    with (
+        llamita(options.threads, weights="int8") as server,
+        talking_to_peer(options, "batch", peer_files(options, origin, "135M")["Q8_0"]) as ask,
+    ):
+        theirs, ours, ceilings = alternate(
+            options.rounds,
+            lambda number: ask([origin.text.tokenizer.encode(each) for each in prompts(number)], OUTPUT_TOKENS),
+            lambda number: together(server, prompts(number)),
+            lambda _: harmonic_mean(bursts(multiply)) / token_flops,
+        )
+    yield row("Decode of 16 streams after 128, in int8", "llama_decode in Q8_0", ours, theirs)
+    yield row("Decode of 16 streams after 128, in int8", "compute, sustained", ours, ceilings)
+
+
+def one_stream(options: Namespace) -> Iterator[Row]:
+    config, read = Origin(Settings.model, cache_root(None)).config, read_burst(options)
     with llamita(options.threads) as server:
-        multiply = Native(device).pool.peak_flops
-        ours, ceilings = alternate(options.rounds, decode, lambda _: harmonic_mean(bursts(multiply)) / token_flops)
-    yield row("Decode of 16 streams after 128", "compute, sustained", ours, ceilings)
+        nbytes = token_bytes(config, server.http.get("/stats").json()["memory"]["weights_bytes"], 512, OUTPUT_TOKENS)
+        ours, ceilings = alternate(
+            options.rounds,
+            lambda number: stream(server, 512, number, ignore_eos=True).decode,
+            lambda _: harmonic_mean(bursts(read)) / nbytes,
+        )
+    yield row("Decode after 512", "read bandwidth, sustained", ours, ceilings)
 
 
 def read_burst(options: Namespace) -> Callable[[], float]:

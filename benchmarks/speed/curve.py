@@ -1,7 +1,6 @@
 """Speed against quality: each of our formats over HTTP, and llama.cpp's forward pass in each of its own."""
 
 import json
-import os
 import subprocess
 import sys
 from argparse import Namespace
@@ -15,9 +14,9 @@ import numpy as np
 import torch
 from against_ceilings import bursts, read_burst, token_bytes
 from curve_plot import Point, draw
+from peer import peer_command, peer_files, talking_to_peer
 from rounds import Row, alternate, row
 from servers import Timed, llamita, prompt, stream
-from to_gguf import write_gguf
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
@@ -30,19 +29,17 @@ from llamita.server.tools.output import markdown, name_device
 from llamita.server.tools.text_file import read_text
 
 PEER_OF = {"int8": "Q8_0", "fp8": "Q8_0", "fp6": "Q4_K_M", "int5": "Q4_K_M", "int4": "Q4_0"}
-PEERS = tuple(dict.fromkeys(PEER_OF.values()))
 DECODE_STEPS = {"135M": 128, "1.7B": 32}
-PEER = Path(__file__).with_name("llama_cpp_peer.py")
 PROMPT, WINDOWS = 512, 4
 
 
 def curve(options: Namespace) -> Iterator[Row]:
-    if not options.text or not options.peer.is_dir():
-        sys.exit(f"curve needs --text, and llama.cpp in {options.peer}, which `make peers` builds")
+    if not options.text:
+        sys.exit("curve needs --text")
     points: dict[str, list[Point]] = {}
     for size in options.sizes:
         origin = Origin(f"HuggingFaceTB/SmolLM2-{size}-Instruct", cache_root(None))
-        files = _peer_files(options, origin, size)
+        files = peer_files(options, origin, size)
         divergence, nbytes = _score(options, origin, files)
         rates, bandwidth = _time(options, origin, files, DECODE_STEPS[size])
         for phase, work in (("prefill", "Prefill of"), ("decode", "Decode after")):
@@ -63,22 +60,6 @@ def curve(options: Namespace) -> Iterator[Row]:
         print(markdown((size, "MB", "mean KL"), cells), file=sys.stderr)
     if options.plot:
         draw(options.plot, name_device(probe("cpu", options.threads)), points)
-
-
-def _peer(options: Namespace, *arguments: object) -> list[str]:
-    return [str(each) for each in (options.peer / "bin/python", PEER, *arguments)]
-
-
-def _peer_files(options: Namespace, origin: Origin, size: str) -> dict[str, Path]:
-    """Kept beside the peer."""
-    files = {format: options.peer / f"{size}-{format}.gguf" for format in PEERS}
-    if not all(file.exists() for file in files.values()):
-        write_gguf(origin.path, whole := options.peer / "f16.gguf", "F16")
-        for format, file in files.items():
-            subprocess.run(_peer(options, "quantize", whole, format, f"{file}.part"), check=True, capture_output=True)
-            os.rename(f"{file}.part", file)
-        whole.unlink()
-    return files
 
 
 def _score(options: Namespace, origin: Origin, files: dict[str, Path]) -> tuple[dict[str, float], dict[str, int]]:
@@ -106,7 +87,7 @@ def _score(options: Namespace, origin: Origin, files: dict[str, Path]) -> tuple[
     divergence["int8, int8 KV"] = mean_kl(ours("int8, int8 KV", Selection(device, "int8", kv_format="int8")))
     for format, file in files.items():
         if not (logits := options.peer / f"{stamp}-{format}.npy").exists():
-            command = _peer(options, "score", file, options.threads, logits)
+            command = peer_command(options, "score", file, options.threads, logits)
             subprocess.run(command, input=json.dumps(windows).encode(), check=True)
         divergence[format] = mean_kl(torch.from_numpy(np.load(logits)).log_softmax(dim=1))
     return divergence, nbytes
@@ -134,12 +115,10 @@ def _time(
 
 @contextmanager
 def _timed_peer(options: Namespace, origin: Origin, file: Path, steps: int) -> Iterator[Callable[[int], Timed]]:
-    command, pinned = _peer(options, "time", file, options.threads), os.environ | {"OMP_PROC_BIND": "true"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=pinned) as peer:
+    with talking_to_peer(options, "time", file) as ask:
 
         def request(number: int) -> Timed:
             tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))  # round 0 only warms up
-            print(json.dumps([tokens, steps]), file=peer.stdin, flush=True)
-            return Timed(*json.loads(peer.stdout.readline()))
+            return Timed(*ask(tokens, steps))
 
         yield request

@@ -95,3 +95,17 @@ def stream(server: Server, prompt_tokens: int, number: int, max_tokens: int = OU
             decode = (max_tokens - 1) / (times[-1] - times[0])
             return Timed(prompt_tokens / (times[0] - start), decode)
         number += 13
+
+
+def together(server: Server, prompts: Sequence[str], **extra: object) -> float:
+    """Tokens a second from the last stream's first token to the first stream's last, when all of them are decoding."""
+    body = {"prompt": prompts, "stream": True, "ignore_eos": True, **SAMPLING, **extra}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        lines = [(time.perf_counter(), line) for line in response.iter_lines() if line.startswith("data: {")]
+    times: list[list[float]] = [[] for _ in prompts]
+    for arrived, line in lines:
+        for choice in json.loads(line.removeprefix("data: "))["choices"]:
+            if not choice["finish_reason"]:
+                times[choice["index"]].append(arrived)
+    start, stop = max(each[0] for each in times), min(each[-1] for each in times)
+    return sum(start < arrived <= stop for each in times for arrived in each) / (stop - start)
