@@ -9,25 +9,25 @@ Key = TypeVar("Key")
 LONGEST_DRAFT = 8
 LEAST_GAIN = 1.05  # over no guesses at all, since both costs are noisy
 SAMPLES, STALE_STEPS = 5, 256  # for each number of rows: how many times are kept, and for how long
-HOPE, HOPE_WEIGHT = 0.6, 2  # the acceptance that a stream starts with, and how many guesses that counts for
-KEPT_BY_STEP, KEPT_BY_TOKEN = 0.93, 0.995  # of the evidence. It fades even without guesses, so they are tried again
+HOPE, HOPE_WEIGHT = 0.6, 2  # the acceptance before any evidence, and how many guesses that counts for
+KEPT_BY_GUESS, KEPT_BY_TICK = 0.93, 0.995  # of the evidence. It fades even without guesses, so they are tried again
 
 
 class Acceptance:
-    """The chance that one stream's guess stands, if those before it did."""
+    """The chance that a guess stands, if those before it did. `now` counts tokens or steps."""
 
     def __init__(self) -> None:
         self._hits = self._trials = 0.0
-        self._outputs = 0  # at the last guess
+        self._last_guess = 0
 
-    def rate(self, outputs: int) -> float:
-        kept = KEPT_BY_TOKEN ** (outputs - self._outputs)
-        return (self._hits * kept + HOPE * HOPE_WEIGHT) / (self._trials * kept + HOPE_WEIGHT)
+    def rate(self, now: int, hope: float = HOPE) -> float:
+        kept = KEPT_BY_TICK ** (now - self._last_guess)
+        return (self._hits * kept + hope * HOPE_WEIGHT) / (self._trials * kept + HOPE_WEIGHT)
 
-    def learn(self, accepted: int, guessed: int, outputs: int) -> None:
-        kept = KEPT_BY_STEP * KEPT_BY_TOKEN ** (outputs - self._outputs)
+    def learn(self, accepted: int, guessed: int, now: int) -> None:
+        kept = KEPT_BY_GUESS * KEPT_BY_TICK ** (now - self._last_guess)
         self._hits, self._trials = self._hits * kept + accepted, self._trials * kept + min(accepted + 1, guessed)
-        self._outputs = outputs
+        self._last_guess = now
 
 
 class StepTimes:
@@ -36,12 +36,12 @@ class StepTimes:
     def __init__(self) -> None:
         self._samples: dict[int, deque[float]] = {}
         self._last_step: dict[int, int] = {}
-        self._steps = 0
+        self.steps = 0
 
     def add(self, rows: int, seconds: float) -> None:
         self._samples.setdefault(rows, deque(maxlen=SAMPLES)).append(seconds)
-        self._last_step[rows] = self._steps = self._steps + 1
-        for stale in [each for each, step in self._last_step.items() if step < self._steps - STALE_STEPS]:
+        self._last_step[rows] = self.steps = self.steps + 1
+        for stale in [each for each, step in self._last_step.items() if step < self.steps - STALE_STEPS]:
             del self._samples[stale], self._last_step[stale]
 
     def __call__(self, rows: int) -> float:

@@ -12,9 +12,10 @@ from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.model.text.mask_thread import Budget
-from llamita.server.engine.draft_lengths import DraftLengths
+from llamita.server.engine.draft_lengths import Acceptance, DraftLengths
 from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,14 @@ class DraftModel:
         assert runner.kv.blocks >= target.kv.blocks and runner.config.vocab == target.config.vocab
         self.runner = runner
         self.lengths = DraftLengths()
+        self._acceptance = Acceptance()  # of all streams, which a new one starts from
         self._holds: dict[int, bytes | None] = {}  # for each block, the hash of the tokens whose KV fills it
 
     def plan(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
         """How many guesses are worth making for each, in a step that has these rows without them."""
+        usual = self._acceptance.rate(self.lengths.target.steps)
         hopes = {
-            each: (each.acceptance.rate(len(each.outputs)), limit)
+            each: (each.acceptance.rate(len(each.outputs), usual), limit)
             for each, limit in limits.items()
             if len(each.tokens) < self.runner.max_context
             and self._unread(each) <= UNREAD_PER_OUTPUT * min(each.room, len(each.outputs) + LIKELY_OUTPUT)
@@ -57,6 +60,15 @@ class DraftModel:
                     if len(guesses[each]) < counts[each]:
                         samplers[each] = before[each].after(token)
         return guesses
+
+    def learn(self, batch: list[Work], seconds: float) -> None:
+        """From a step of the target, once its tokens are taken."""
+        self.lengths.target.add(sum(len(work.chunk.tokens) for work in batch), seconds)
+        for work in batch:
+            if work.modelled and not work.sequence.finish_reason:
+                outcome = work.hits(work.sequence.computed), work.guesses
+                work.sequence.acceptance.learn(*outcome, len(work.sequence.outputs))
+                self._acceptance.learn(*outcome, self.lengths.target.steps)
 
     def _unread(self, sequence: Sequence) -> int:
         """Passes over the blocks that an earlier sequence left filled."""

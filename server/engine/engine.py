@@ -133,11 +133,11 @@ class Engine:
         self._ahead = ahead
         self.steps.update((kind, name) for kind, names in result.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
-        if self._draft:
-            self._draft.lengths.target.add(sum(len(work.chunk.tokens) for work in batch), result.seconds)
         for work, first_row in zip(batch, accumulate((work.chunk.logits for work in batch), initial=0), strict=False):
             if work.sequence in wanted:
                 self._take(work, result, first_row)
+        if self._draft:
+            self._draft.learn(batch, result.seconds)
 
     def _draws(self, work: Work, wanted: set[Sequence]) -> list[Draw]:
         try:

@@ -74,11 +74,11 @@ class Scheduler:
     def ahead(self, batch: list[Work]) -> list[Work]:
         """The step after this one, if only its tokens are unknown: the same streams again, with no drafts."""
         streams = [work.sequence for work in batch if work.sequence.decoding and not work.drafts]
-        if self.waiting or len(streams) < len(self.running) or not all(each.room for each in streams):
+        if self.waiting or len(streams) < len(self.running):
             return []
+        if not all(each.room and len(each.tokens) < len(each.blocks) * BLOCK for each in streams):
+            return []  # a new block could push another out of the cache, for a step that may be discarded
         if self.speculate and self.speculation.may_draft(streams):
-            return []
-        if not all(self._grow(each, len(each.tokens) + 1) for each in streams):
             return []
         return [Work(each, Chunk([NOT_DRAWN_YET], len(each.tokens), each.blocks, 1), []) for each in streams]
 

@@ -23,6 +23,14 @@ class Work(NamedTuple):
         end = self.chunk.start + len(self.chunk.tokens)
         return range(end - self.chunk.logits, end)
 
+    @property
+    def guesses(self) -> int:
+        return len(self.drafts) - self.forced
+
+    def hits(self, computed: int) -> int:
+        """How many of the guesses stood, if the step left this many tokens with their final KV."""
+        return max(computed - self.chunk.start - 1 - self.forced, 0)
+
     def draws(self) -> list[Draw]:
         """One for each row of logits: a prompt token to score, or the draw that the drafts before it would lead to."""
         prompt, positions = self.sequence.prompt, self.logit_positions
@@ -52,14 +60,11 @@ class Work(NamedTuple):
             if reason or computed == end or token != chunk.tokens[computed - chunk.start]:
                 break
         if drafts:
-            accepted = computed - chunk.start - 1
             sequence.costs.drafted += len(drafts)
-            sequence.costs.accepted += accepted
-            hits, guesses = max(accepted - self.forced, 0), len(drafts) - self.forced
+            sequence.costs.accepted += computed - chunk.start - 1
             if self.modelled:
-                sequence.costs.modelled += guesses
-                sequence.costs.modelled_accepted += hits
-                sequence.acceptance.learn(hits, guesses, len(sequence.outputs))
-            elif guesses:
-                sequence.drafter.learn(hits)
+                sequence.costs.modelled += self.guesses
+                sequence.costs.modelled_accepted += self.hits(computed)
+            elif self.guesses:
+                sequence.drafter.learn(self.hits(computed))
         return computed, reason

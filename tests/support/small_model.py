@@ -17,3 +17,14 @@ def small_runner(
     selection = Selection(probe("cpu", threads, isa), format, attention, linear, kv_format)
     capacity = Capacity(kv_megabytes=blocks * block_bytes(SMALL, kv_format) / 2**20, **capacity)
     return Runner(uncalibrated(RandomWeights(SMALL), selection), selection, capacity)
+
+
+def guessing_at_random(engine, chance):
+    """The lengths of the draft model's guesses follow the clock, which a test must not."""
+
+    def choose(hopes, rows):
+        counts = {stream: min(chance.choice([0, 1, 3, 8]), limit) for stream, (_, limit) in hopes.items()}
+        return {stream: count for stream, count in counts.items() if count > 0} if chance.random() < 0.7 else {}
+
+    engine._draft.lengths.choose = choose
+    return engine

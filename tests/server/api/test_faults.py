@@ -93,7 +93,7 @@ def test_a_request_may_follow_an_empty_line_before_the_last_is_answered(tiny):
 
 
 def test_tokens_that_wait_to_share_a_write_do_not_wait_for_the_next_step(tiny):
-    body = LONG | {"stream": True, "presence_penalty": 1}  # a penalty rules out drafts, so a step is one token
+    body = LONG | {"stream": True, "presence_penalty": 1}  # a penalty keeps n-grams from repeating
     with fault(tiny, "hold", 33), tiny.http.stream("POST", TEXT, json=body) as response:
         chunks = (line for line in response.iter_lines() if line)
         assert len(list(islice(chunks, 30))) == 30

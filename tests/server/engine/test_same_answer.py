@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from small_model import SMALL, small_runner
+from small_model import SMALL, guessing_at_random, small_runner
 
 from llamita.kernels import formats
 from llamita.kernels.cpu import library
@@ -14,6 +14,7 @@ from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
 ISAS = library.supported_isas(library.load())
+EVENTS = ("cached", "preempted", "accepted", "rejected", "modelled", "ahead", "discarded")
 
 
 def answer(sequence):
@@ -21,6 +22,7 @@ def answer(sequence):
 
 
 def alone(engine, requests):
+    engine.scheduler.ahead = lambda batch: []
     return [answer(engine.generate(*request)) for request in requests]
 
 
@@ -36,6 +38,17 @@ def in_a_crowd(engine, requests, chance):
     return sequences
 
 
+def count_overlap(engine, seen):
+    still_wanted = engine.scheduler.still_wanted
+
+    def counting(ahead):
+        wanted = still_wanted(ahead)
+        seen.update(ahead=len(wanted), discarded=len(ahead) - len(wanted))
+        return wanted
+
+    engine.scheduler.still_wanted = counting
+
+
 def random_requests(chance):
     stem = [chance.randrange(SMALL.vocab) for _ in range(560)]  # past two of attention's spans
     for _ in range(7):
@@ -47,6 +60,7 @@ def random_requests(chance):
             top_p=chance.choice([1, 0.9]),
             seed=chance.getrandbits(63),
             presence_penalty=chance.choice([0, 0, 0, 0.5]),
+            stop_token_ids=chance.choice([(), (chance.randrange(SMALL.vocab),)]),
             logprobs=chance.choice([None, 0, 3]),
             score_prompt=len(shared) < 100 and chance.random() < 0.4,
         )
@@ -61,21 +75,21 @@ def test_any_load_gives_the_plain_answer(isa, format, kv_format):
     plain = Engine(make_runner(threads=1, rows=1024), prefix_cache=False, speculate=False)
     seen = Counter()
     for rounds in range(40):
-        if rounds >= 2 and all(seen[event] for event in ("cached", "preempted", "accepted", "rejected")):
+        if rounds >= 2 and all(seen[event] for event in EVENTS):
             return
         requests = list(random_requests(chance))
         expected = alone(plain, requests)
         rows = chance.choice([9, 33, 150, 512])
-        runner = make_runner(
-            chance.randint(1, 4), blocks=chance.choice([21, 22, 256]), rows=rows, logit_rows=9, sequences=8
-        )
-        engine = Engine(runner)
+        sizes = {"blocks": chance.choice([21, 22, 256]), "rows": rows, "logit_rows": 9, "sequences": 8}
+        draft = small_runner("int4", isa, 1, **sizes) if rounds % 2 else None
+        engine = Engine(make_runner(chance.randint(1, 4), **sizes), draft=draft)
+        count_overlap(guessing_at_random(engine, chance) if draft else engine, seen)
         for _ in ("cold", "warm"):
             sequences = in_a_crowd(engine, requests, chance)
             assert list(map(answer, sequences)) == expected
             for costs in (sequence.costs for sequence in sequences):
                 seen.update(cached=costs.cached_tokens, preempted=costs.preemptions, accepted=costs.accepted)
-                seen.update(rejected=costs.drafted - costs.accepted)
+                seen.update(rejected=costs.drafted - costs.accepted, modelled=costs.modelled_accepted)
     pytest.fail(f"some kind of load never occurred: {seen}")
 
 

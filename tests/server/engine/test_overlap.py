@@ -1,0 +1,111 @@
+"""The next step begins before the last one's tokens are read, and leaves no trace if it is not wanted."""
+
+import gc
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from small_model import small_runner
+
+from llamita.kernels.memory.paged import BLOCK
+from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.server.engine import Engine, SamplingParams
+from llamita.server.engine.report import report
+
+SEEDED = SamplingParams(max_tokens=60, temperature=1, seed=5, logprobs=1, presence_penalty=0.5)
+
+
+def plain(**settings):
+    return Engine(small_runner(**settings), speculate=False)
+
+
+def in_turn(engine):
+    engine.scheduler.ahead = lambda batch: []
+    return engine
+
+
+def steps_begun_early(engine, *sequences):
+    count = 0
+    for sequence in sequences:
+        engine.add(sequence)
+    while engine.busy:
+        engine.step()
+        count += engine.runner.under_way is not None
+    return count
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_every_step_is_begun_early_but_the_first_and_those_that_open_a_block(threads):
+    engine = plain(threads=threads)
+    sequence = engine.create([1, 2, 3], SEEDED)
+    assert steps_begun_early(engine, sequence) == 60 - 3
+    expected = in_turn(plain()).generate([1, 2, 3], SEEDED)
+    assert [(each.token, each.logprobs) for each in sequence.outputs] == [
+        (each.token, each.logprobs) for each in expected.outputs
+    ]
+
+
+def test_a_backend_that_needs_python_is_not_run_early():
+    engine = plain(attention="sdpa")
+    assert steps_begun_early(engine, engine.create([1, 2, 3], replace(SEEDED, max_tokens=5))) == 0
+
+
+def test_a_step_past_a_stop_leaves_no_trace():
+    def traces(engine, stop):
+        engine.generate([7] * 2 * BLOCK, replace(SEEDED, max_tokens=1))  # fills the cache
+        sequence = engine.generate([1, 2, 3], replace(SEEDED, stop_token_ids=(stop,)))
+        figures, pool = report([sequence], engine.runner), engine.scheduler.pool
+        assert engine.runner.under_way is None and sequence.finish_reason == "stop"
+        counts = figures["timings"]["predicted_n"], figures["memory"]["kv_bytes"], engine.steps
+        return sequence.tokens, counts, pool.in_use, pool._block_of
+
+    for stop in set(plain().generate([1, 2, 3], SEEDED).output_tokens):
+        assert traces(plain(blocks=3), stop) == traces(in_turn(plain(blocks=3)), stop)
+
+
+def test_a_newcomer_waits_for_no_more_than_the_step_that_has_begun():
+    engine = plain()
+    engine.add(engine.create([1], SEEDED))
+    while not engine.runner.under_way:
+        engine.step()
+    engine.add(newcomer := engine.create([2], SEEDED))
+    engine.step()
+    engine.step()
+    assert len(newcomer.outputs) == 1
+
+
+def test_masks_are_made_beside_the_step_when_nothing_is_drafted(real_engine):
+    grammar = GrammarCompiler(real_engine.text, real_engine.runner.config.vocab).compile({"type": "string"})
+    early, late = (Engine(real_engine.runner, real_engine.text, speculate=False) for _ in range(2))
+    params = replace(SEEDED, max_tokens=12, min_tokens=12)
+    sequence = early.create("Say hello:", params, grammar)
+    assert steps_begun_early(early, sequence) > 0
+    assert sequence.tokens == in_turn(late).run([late.create("Say hello:", params, grammar)])[0].tokens
+
+
+def test_an_engine_may_be_dropped_in_mid_step():
+    for _ in range(20):
+        engine = plain(threads=3)
+        engine.add(engine.create([1] * 5, SEEDED))
+        engine.step()
+        engine.step()
+        assert engine.runner.under_way
+        del engine
+        gc.collect(0)
+
+
+def test_a_program_may_end_in_mid_step():
+    program = """
+from small_model import small_runner
+from llamita.server.engine import Engine, SamplingParams
+engine = Engine(small_runner(), speculate=False)
+engine.add(engine.create([1], SamplingParams(9)))
+engine.step(), engine.step()
+assert engine.runner.under_way
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2] / "support", capture_output=True
+    )
+    assert (ended.returncode, ended.stderr) == (0, b"")
