@@ -16,13 +16,24 @@ EXACT = 2**53
 # Spelling out a map copies its values' schema for each key, which must not let a small schema grow huge.
 MAX_KEYS, MAX_MAP_BYTES, MAX_BYTES = 256, 8 << 10, 256 << 10
 INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
-SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
+ANNOTATIONS = ("title", "description", "examples", "$comment")
 LITERALS = ("const", "enum", "default", "examples")
 FORBID_NOTHING: dict[str, tuple[Any, ...]] = {
     "format": ("path", "file-path", "directory-path", "binary", "password"),
-    "propertyNames": (True, {}, {"type": "string"}),
-    "uniqueItems": (False,),
+    **dict.fromkeys(("uniqueItems", "not"), (False,)),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties", "then", "else"), (True, {})),
+    **dict.fromkeys(DEPENDENCIES, ({},)),
+    "propertyNames": (True,),
 }
+# These forbid nothing without one of their partners.
+PARTNERS = {
+    "if": ("then", "else"),
+    **dict.fromkeys(("then", "else"), ("if",)),
+    **dict.fromkeys(("minContains", "maxContains"), ("contains",)),
+}
+ANY_STRING = {"type": "string", "minLength": 0}
 KNOWN_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 # pydantic's own formats, as a part of each that llguidance knows.
 NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
@@ -89,8 +100,16 @@ def _exact_integer(digits: str) -> int:
     return value
 
 
-def _with_known_keywords(schema: Schema) -> Any:
+def _without_idle_keywords(schema: Schema) -> Schema:
     schema = _without(schema, *(name for name, idle in FORBID_NOTHING.items() if schema.get(name) in idle))
+    keys = schema.get("propertyNames")
+    if isinstance(keys, dict) and _without(keys, *ANNOTATIONS).items() <= ANY_STRING.items():
+        del schema["propertyNames"]
+    return _without(schema, *(name for name, partners in PARTNERS.items() if schema.keys().isdisjoint(partners)))
+
+
+def _with_known_keywords(schema: Schema) -> Any:
+    schema = _without_idle_keywords(schema)
     match schema:
         case {"not": never} if never in ({}, True):
             return {"enum": []}

@@ -64,6 +64,23 @@ def test_other_options_cannot_break_a_schema(server, options):
     assert json.loads(reply) == "a<|im_end|>"
 
 
+@pytest.mark.parametrize(
+    ("idle", "forbidding"),
+    [
+        ({"not": False}, {"not": {"maxItems": 0}}),
+        ({"unevaluatedProperties": True, "unevaluatedItems": {}}, {"unevaluatedProperties": False}),
+        ({"dependencies": {}, "dependentRequired": {}, "dependentSchemas": {}}, {"dependentRequired": {"if": ["a"]}}),
+        ({"minContains": 2, "maxContains": 3}, {"contains": {"const": 1}, "minContains": 2}),
+        ({"if": {"const": 1}, "then": True}, {"if": {"const": 1}, "then": False}),
+        ({"then": False, "else": False}, {"if": {"const": 1}, "else": False}),
+        ({"propertyNames": {"minLength": 0, "title": "Key"}}, {"propertyNames": {"minLength": 1, "examples": ["a"]}}),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_it_forbids_something(tiny, idle, forbidding):
+    assert say(tiny, messages=HELLO, **following({"const": []} | idle)) == "[]"
+    assert "cannot be enforced" in error_of(post(tiny, messages=HELLO, **following(forbidding)))["message"]
+
+
 def test_json_object_gives_an_object(server):
     # Greedy, since a draw may open a key, which the bias then fills with braces to the end of the context.
     closes = {"logit_bias": dict.fromkeys(tokenize(server, "}"), 100), "temperature": 0, "max_tokens": 8}
