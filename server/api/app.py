@@ -180,7 +180,12 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
         routes = ", ".join(f"{method.upper()} {path}" for path, its in app.openapi()["paths"].items() for method in its)
         raise HTTPException(404, f"there is no route {scope['path']!r:.200}; this server has {routes}")
 
+    async def wrong_method(http: Request, error: Any) -> Response:
+        error.detail = f"{http.scope['path']!r:.200} takes {error.headers['Allow']}, not {http.method}"
+        return await refuse(http, error)
+
     app.router.default = no_route
+    app.add_exception_handler(405, wrong_method)
     _, bodies = models_json_schema(
         [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
     )

@@ -105,7 +105,7 @@ def test_bad_tokens_cannot_be_detokenized(server):
 def test_wrong_paths_and_methods_get_error_objects(server):
     for path in ("/v1/embeddings", "/v1/models/other", "/stats/requests/absent", "/v1/models/%ff%00"):
         error_of(server.http.get(path), 404)
-    error_of(server.http.get(CHAT), 405)
+    assert error_of(server.http.get(CHAT), 405)["message"] == f"'{CHAT}' takes POST, not GET"
     message = error_of(server.http.post("/api/chat"), 404)["message"]
     assert all(words in message for words in ("/api/chat", f"POST {CHAT}", "GET /v1/models"))
 
