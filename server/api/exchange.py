@@ -42,7 +42,7 @@ class Exchange(Response):
         self._recorded = False
         self._wants_tokens = stream  # whether a new token should wake the event loop
         self._writing_since: float | None = None
-        self._written = time.monotonic()  # or when the wait for the first write began
+        self._written = self._job.sequences[0].costs.arrived  # the client has heard nothing since
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -95,7 +95,7 @@ class Exchange(Response):
         async def write(text: str, end: bool = False) -> None:
             self._writing_since = time.monotonic()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
-            self._writing_since, self._written = None, time.monotonic()
+            self._writing_since, self._written = None, time.perf_counter()
 
         def read(limit: int) -> tuple[list[Event], str]:
             events = self._job.events(limit)
@@ -128,7 +128,7 @@ class Exchange(Response):
                 return await write(self._wire.fail(describe(error)[1]), end=True)
 
     def _until_keepalive(self) -> float | None:
-        return self._keepalive_seconds and max(self._written + self._keepalive_seconds - time.monotonic(), 0)
+        return self._keepalive_seconds and max(self._written + self._keepalive_seconds - time.perf_counter(), 0)
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):

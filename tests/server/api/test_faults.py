@@ -3,6 +3,7 @@
 import http.client
 import json
 import signal
+import time
 from contextlib import ExitStack
 from itertools import islice
 
@@ -211,6 +212,23 @@ def test_a_silent_stream_gets_comments_and_then_its_events_or_its_error(tiny_mod
         assert done == "data: [DONE]"
         assert "an injected fault" in after_two_comments(TEXT, LONG, "raise")[-2]
         assert "response.failed" in after_two_comments("/v1/responses", {"input": "A", "ignore_eos": True}, "raise")[-1]
+
+
+def test_silence_counts_from_a_requests_arrival(tiny_model, tmp_path):
+    body = SHORT | {"stream": True}
+    with (
+        serving_with_faults(tmp_path, model=tiny_model, threads=1, keepalive_seconds=1) as server,
+        raw_request(server, body, len(json.dumps(body)) + 1) as upload,
+    ):
+        stats(server)  # by now it has arrived
+        time.sleep(1)
+        with fault(server, "hold") as struck:
+            upload.sendall(b" ")
+            wait_until(struck)
+            stats(server)  # and by now the stream has had its turn
+        response = http.client.HTTPResponse(upload)
+        response.begin()
+        assert response.readline() == b": keep-alive\n"
 
 
 def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
