@@ -1,7 +1,6 @@
 """Reads a request's body, within bounds, and keeps the work on it off the event loop."""
 
 import asyncio
-import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from starlette.types import Receive
 
 from llamita.server.api.body import ModelRequest
 from llamita.server.api.caller import Caller, WouldWait
+from llamita.server.api.heap import return_memory
 from llamita.server.engine import RequestError
 from llamita.server.engine.worker import EngineDown, QueueFull, Worker
 
@@ -22,6 +22,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
 SMALL_BYTES, MEDIUM_BYTES = 64 << 10, 512 << 10
 HEALTH_CHECK_SECONDS = 0.5
+RETURN_MEMORY_SECONDS = 1  # after heavy work, by when its body, and work that was dropped, have been freed too
 NICENESS = 5  # of the threads that do heavy work, and of their trials, so that steps go first
 ANY_NAME = "*"
 
@@ -33,12 +34,6 @@ async def hang_up(receive: Receive) -> None:
     """Ends when the client has gone."""
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _return_memory() -> None:
-    """glibc would keep each thread's peak for good."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Lane:
@@ -62,7 +57,7 @@ class Lane:
         finally:
             held.clear()
             if self._heavy and self.taken == 1:
-                self._threads.submit(_return_memory)
+                asyncio.get_running_loop().call_later(RETURN_MEMORY_SECONDS, self._threads.submit, return_memory)
             self.taken -= 1
 
 

@@ -18,6 +18,7 @@ import uvicorn
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.api.connection import Connection
+from llamita.server.api.heap import share_one_heap
 from llamita.server.api.lobby import Lobby
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
     listener = bind(settings)  # before the slow part, so that a busy port is reported at once
+    share_one_heap()
     if "OMP_WAIT_POLICY" not in os.environ:
         # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
