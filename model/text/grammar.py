@@ -23,7 +23,7 @@ POLL_SECONDS = 0.001
 
 
 class _Place(NamedTuple):
-    """Its matchers never change, so positions and threads can share them."""
+    """Its matchers never move, so positions and threads can share them."""
 
     free: LLMatcher
     forcing: LLMatcher

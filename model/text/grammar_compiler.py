@@ -1,5 +1,10 @@
-"""Makes rules into a constraint on one model's decoding, through llguidance."""
+"""Makes rules into a constraint on one model's decoding, through llguidance.
 
+Only the verdict on a grammar is remembered, not its matchers. Copies of a matcher share its lexer, which keeps every
+state that any of them has reached, so a matcher that outlived its request could grow by many MB with each new one.
+"""
+
+import hashlib
 import json
 import os
 import subprocess
@@ -11,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
+from typing import Literal
 
 import llguidance
 
@@ -27,10 +33,11 @@ LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece put
 # Nothing refers to it, but its option holds for all the grammars beside it.
 NO_FORCING = lark_rules('%llguidance {"no_forcing": true}\nstart: ""') | {"name": "no forcing"}
 REMEMBERED = 128
-REMEMBERED_SECONDS = 4  # of compiling, which stands for the memory that the results take
+QUICK_SECONDS = 0.05  # of CPU, to compile
 POLL_SECONDS = 0.05
 
-Key = tuple[str, frozenset[int]]
+Key = tuple[bytes, frozenset[int]]
+Verdict = Literal["quick", "slow"] | LlamitaError
 
 
 class TooComplex(LlamitaError):
@@ -42,7 +49,7 @@ class GrammarCompiler:
         self._text = text
         self._vocab = vocab
         self._tokenizer = cache(self._make_tokenizer)
-        self._known: OrderedDict[Key, tuple[Grammar | LlamitaError, float]] = OrderedDict()  # least recent first
+        self._known: OrderedDict[Key, Verdict] = OrderedDict()  # least recent first
         self._lock = threading.Lock()
 
     def compile(self, schema: Schema) -> Grammar:
@@ -53,41 +60,42 @@ class GrammarCompiler:
     ) -> Grammar:
         """The first grammar may refer to the others. `markers` are special tokens that count as their text.
 
-        For a grammar that is not known, `waiting` is called before the work and during it, and may raise to stop it.
+        Unless it is known to be quick, `waiting` is called before the work and during it, and may raise to stop it.
         """
-        key = json.dumps({"grammars": [*grammars, NO_FORCING]}), markers
-        result, seconds = self._known.get(key) or self._compile(grammars, *key, waiting)
+        unforced = json.dumps({"grammars": [*grammars, NO_FORCING]})
+        key = hashlib.sha256(unforced.encode()).digest(), markers
+        verdict = self._known.get(key) or _trial(unforced, waiting)
+        if not isinstance(verdict, LlamitaError):
+            sources = unforced, json.dumps({"grammars": grammars})
+            verdict, grammar = self._compile(sources, markers, (lambda: None) if verdict == "quick" else waiting)
         with self._lock:
-            self._known[key] = result, seconds
+            self._known[key] = verdict
             self._known.move_to_end(key)
             if len(self._known) > REMEMBERED:
                 self._known.popitem(last=False)
-            while sum(cost for _, cost in self._known.values()) > REMEMBERED_SECONDS:
-                del self._known[max(self._known, key=lambda each: self._known[each][1])]
-        if isinstance(result, LlamitaError):
-            raise type(result)(str(result))
-        return result.copy(MaskThread())
+        if isinstance(verdict, LlamitaError):
+            raise type(verdict)(str(verdict))
+        assert grammar
+        return grammar
 
     def _compile(
-        self, grammars: list[Rules], unforced: str, markers: frozenset[int], waiting: Callable[[], None]
-    ) -> tuple[Grammar | LlamitaError, float]:
-        if (error := _trial(unforced, waiting)) is None:
-            return TooComplex("the schema or grammar is too deep or too complex to compile"), 0
-        if error:  # the trial did not get through all of it, so compiling it here would not be safe
-            return LlamitaError(f"the schema or grammar cannot be enforced: {' '.join(error.split())}"), 0
+        self, sources: tuple[str, str], markers: frozenset[int], waiting: Callable[[], None]
+    ) -> tuple[Verdict, Grammar | None]:
         tokenizer, start, matchers = self._tokenizer(markers), time.thread_time(), []
-        for source in (unforced, json.dumps({"grammars": grammars})):
+        for source in sources:
             waiting()
             matchers.append(llguidance.LLMatcher(tokenizer, source, log_level=0))
+        quick = time.thread_time() - start < QUICK_SECONDS
         grammar = Grammar(matchers[0], matchers[1], self._text.tokenizer.piece, MaskThread())
         while not grammar.prepare(Budget(POLL_SECONDS)):
+            quick = False
             waiting()
             time.sleep(POLL_SECONDS)
         try:
             grammar.allowed()
         except LlamitaError as error:
-            return LlamitaError(str(error)), 0  # with no traceback to keep the matchers alive
-        return grammar.copy(MaskThread()), time.thread_time() - start  # which lets the first thread end
+            return LlamitaError(str(error)), None  # with no traceback to keep the matchers alive
+        return "quick" if quick else "slow", grammar.copy(MaskThread())  # which lets the first thread end
 
     def _make_tokenizer(self, markers: frozenset[int]) -> llguidance.LLTokenizer:
         ends = [token for token in self._text.end_tokens if 0 <= token < self._vocab]
@@ -97,8 +105,8 @@ class GrammarCompiler:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends)
 
 
-def _trial(source: str, waiting: Callable[[], None]) -> str | None:
-    """The grammar's error, which is empty if it has none, or None if compiling it does not end well."""
+def _trial(source: str, waiting: Callable[[], None]) -> Verdict:
+    """Compiling it in this process is safe only if the trial got through all of it."""
     waiting()
     with open(os.memfd_create("grammar"), "r+b") as given:  # after a timeout, `communicate` stops writing to a pipe
         given.write(source.encode())
@@ -114,7 +122,11 @@ def _trial(source: str, waiting: Callable[[], None]) -> str | None:
             trial.kill()
     if trial.returncode > 0:
         raise RuntimeError(f"{grammar_trial.__file__} could not run")
-    return None if trial.returncode else error.decode()
+    if trial.returncode:
+        return TooComplex("the schema or grammar is too deep or too complex to compile")
+    if error:
+        return LlamitaError(f"the schema or grammar cannot be enforced: {' '.join(error.decode().split())}")
+    return "slow"  # until it has been timed
 
 
 class _Vocabulary:

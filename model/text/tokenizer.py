@@ -1,7 +1,7 @@
 """Text to tokens and back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # Tokenizing takes up to 350 bytes a character, so a long text goes in windows, which overlap by about two margins.
 WINDOW, MARGIN = 1 << 16, 1 << 10  # characters
@@ -23,20 +23,22 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(self._inner.decoder)
         self.special = frozenset(token for token, added in self._added.items() if added.special)  # no part of a reply
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > WINDOW and (tokens := self._encode_in_windows(text)) is not None:
+    def encode(self, text: str, add_special_tokens: bool = True, check: Callable[[], None] = lambda: None) -> list[int]:
+        """`check` is called along a long text, and may raise to stop the work."""
+        if len(text) > WINDOW and (tokens := self._encode_in_windows(text, check)) is not None:
             frame = self._inner.encode("a", add_special_tokens=add_special_tokens)
             inside = [index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None]
             return [*frame.ids[: inside[0]], *tokens, *frame.ids[inside[-1] + 1 :]]
         # Only the batch call releases the GIL.
         return list(self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _encode_in_windows(self, text: str) -> list[int] | None:
+    def _encode_in_windows(self, text: str, check: Callable[[], None]) -> list[int] | None:
         """Each starts at a word of the last. None if there is no such word, or if the two disagree on what follows."""
         tokens: list[int] = []
         overlap: list[int] = []
         start = 0
         while True:
+            check()
             (window,) = self._inner.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
             ids: list[int] = window.ids
             if ids[: len(overlap)] != overlap:

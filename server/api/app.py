@@ -121,9 +121,9 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     async def tokenize(http: Request) -> Response:
         def encode(request: TokenizeRequest, caller: Caller) -> Response:
             if request.messages:
-                tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False)
+                tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False, check=caller.check)
             elif request.prompt is not None:
-                tokens = tokenizer.encode(request.prompt, request.add_special_tokens)
+                tokens = tokenizer.encode(request.prompt, request.add_special_tokens, caller.check)
             else:
                 raise RequestError("send prompt or messages", "prompt")
             # In parts, since no other thread runs while the encoder does.

@@ -109,7 +109,7 @@ class JobMaker:
                 f"This model's maximum context length is {context} tokens. The prompt has {len(prompt)} characters."
             )
             raise RequestError(message, "prompt", "context_length_exceeded")
-        return self.tokenizer.encode(prompt, add_special_tokens)
+        return self.tokenizer.encode(prompt, add_special_tokens, self._caller.check)
 
     def _params(self, request: Request) -> SamplingParams:
         names = {each.name for each in fields(SamplingParams)}
@@ -143,6 +143,7 @@ class JobMaker:
             raise RequestError(f"tools: {error}", "tools") from error
 
     def _blame_a_part(self, form: ReplyForm, content_field: str) -> None:
+        self._caller.waiting()  # however quick each part is, there may be many
         parts = [(form.content, content_field, content_field)] if form.content else []
         for rules, label, field in (
             *parts,

@@ -46,4 +46,6 @@ def test_windows_give_the_tokens_of_the_whole_text(model_folder, monkeypatch, ki
         for special in (False, True):
             assert tokenizer.encode(text, special) == whole.encode(text, add_special_tokens=special).ids
     if kind in ("as it is", "digits in threes"):
-        assert all(map(tokenizer._encode_in_windows, ("1234567890" * 300, *texts[:5])))
+        assert all(tokenizer._encode_in_windows(text, lambda: None) for text in ("1234567890" * 300, *texts[:5]))
+        with pytest.raises(StopIteration):  # at the fourth window
+            tokenizer.encode(texts[0], check=iter(range(3)).__next__)

@@ -4,12 +4,15 @@ import hashlib
 import threading
 from dataclasses import replace
 
+import numpy as np
+import psutil
 import pytest
 from small_model import SMALL, small_runner
 
 from llamita.model.text.grammar_compiler import GrammarCompiler
 from llamita.model.text.mask_thread import Budget
-from llamita.model.text.rules import lark_rules
+from llamita.model.text.rules import lark_rules, regex_rules
+from llamita.server.api.heap import return_memory
 from llamita.server.engine import Engine, RequestError, SamplingParams
 
 PROMPT = "Ada Lovelace of Upper Norwood Park is 36. As JSON, Ada Lovelace of Upper Norwood Park:\n"
@@ -106,6 +109,30 @@ def test_a_mask_that_never_comes_holds_up_only_its_own_sequence(real_engine, lar
         release.set()
     engine.run([])
     assert answer(stuck) == answer(expected)
+
+
+@pytest.mark.parametrize("pattern", ["(.{0,50}a){0,50}", f'"{"a?" * 2000}SEED"'], ids=["the same", "new ones"])
+def test_a_grammar_leaves_no_memory_behind(compiler, pattern):
+    def resident_after(seeds):
+        for seed in seeds:  # each takes about 10 MB
+            grammar = compiler.compile_rules([regex_rules(pattern.replace("SEED", str(seed)))])
+            dice = np.random.default_rng(seed)
+            for _ in range(0 if "SEED" in pattern else 28):
+                grammar = grammar.after(int(dice.choice(np.flatnonzero(np.frombuffer(grammar.allowed(), np.uint8)))))
+        return_memory()
+        return psutil.Process().memory_info().rss
+
+    before = resident_after(range(2))
+    assert resident_after(range(2, 14)) - before < 50e6
+
+
+def test_a_known_grammar_that_is_slow_to_compile_still_counts_as_a_wait(compiler):
+    slow = regex_rules("|".join(f"{number}[a-z]{{{number % 9}}}" for number in range(12_000)))
+    for rules, waits in ((regex_rules("[ab]"), False), (slow, True)):
+        compiler.compile_rules([rules])
+        waited = threading.Event()
+        compiler.compile_rules([rules], waiting=waited.set)
+        assert waited.is_set() == waits
 
 
 def test_forced_text_keeps_its_answer_in_a_crowd(real_engine, compiler):
