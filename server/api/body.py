@@ -1,16 +1,18 @@
 """What all request bodies share. Null means absent and unknown keys are ignored."""
 
 import json
+import time
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails
 
 from llamita.server.engine.params import RequestError
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_PARTS = 1 << 17  # arrays, objects and keys in a body. No other thread runs while they are parsed
+LONG_BYTES, BREAK_SECONDS = 1 << 20, 0.05
 
 # Features that would change the output, with the values that ask for nothing. A body without the field refuses them.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -68,7 +70,7 @@ class ModelRequest(Body):
         if len(body) > MAX_PARTS and (count := _count_parts(body)) > MAX_PARTS:
             raise RequestError(f"the body has {count} arrays, objects and keys, and the limit is {MAX_PARTS}")
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate_json(body, context={"long": len(body) > LONG_BYTES})
         except ValidationError as error:
             first = max(error.errors(include_input=False), key=_reach)
         path = [str(part)[:64] for part in first["loc"] if "[" not in str(part) and part != "str"]
@@ -86,6 +88,14 @@ class ModelRequest(Body):
             for name, harmless in (UNSUPPORTED | {"best_of": (1, raw.get("n"))}).items():
                 if raw.get(name) is not None and name not in cls.model_fields and raw[name] not in harmless:
                     raise unsupported(f"{name} is not supported{INSTEAD.get(name, '')}", name)
+        return raw
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_break(cls, raw: Any, info: ValidationInfo) -> Any:
+        """Parsing a long body and checking it each hold the GIL for up to 0.1 s. Streams get a step between the two."""
+        if info.context and info.context["long"]:
+            time.sleep(BREAK_SECONDS)
         return raw
 
 
