@@ -6,13 +6,13 @@ client sends hostile requests all the while. Before that, each of those runs bes
 
 import argparse
 import asyncio
-import itertools
 import json
 import random
 import sys
 import time
 import uuid
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +23,8 @@ from hostile import HOSTILE, pauses, send
 Json = dict[str, Any]
 
 DISTINCT_REQUESTS = 120
-MEMORY_SAMPLES = 50
-WARM_UP = 0.2  # of the run
+STAGES = 5  # the first is the warm-up. Memory is read between them, since a hostile request in flight takes 100 MB
+REST_SECONDS = 3  # for the last hang-ups to be noticed
 ALLOWED_GROWTH = 0.02  # of resident memory after warm-up
 ALLOWED_PAUSE = 0.3  # seconds of the server's CPU that a hostile request may add between two chunks
 PREAMBLE = "You answer in few words, and you are polite to everybody who asks, whatever it is that they want to know. "
@@ -88,10 +88,9 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
     added = await asyncio.to_thread(pauses, str(http.base_url), server)
     before, started = await stats(), time.monotonic()
     outcomes = Counter(right=0, wrong=0, failed=0, hung_up=0, hostile=0)
-    resident: list[int] = []
-    numbers = iter(range(count))
+    resident: list[float] = []
 
-    async def client() -> None:
+    async def client(numbers: Iterator[int]) -> None:
         for number in numbers:
             which = dice.randrange(len(bodies))
             body = bodies[which] | {"stream": dice.random() < 0.5}
@@ -106,32 +105,32 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
             except (httpx.HTTPError, KeyError) as error:  # a stream's error event has no choices
                 outcomes["failed"] += 1
                 print(f"request {number} failed: {error!r}", file=sys.stderr)
-            if number % max(count // MEMORY_SAMPLES, 1) == 0:
-                resident.append((await stats())["memory"]["process_bytes"])
-                print(f"{number}/{count} {dict(outcomes)} {resident[-1] / 1e6:.1f} MB", file=sys.stderr)
 
-    async def hostile_client() -> None:
-        for request in itertools.takewhile(lambda _: not crowd.done(), itertools.cycle(HOSTILE.values())):
-            failed = any(status >= 500 for status in await asyncio.to_thread(send, str(http.base_url), request))
-            outcomes["failed" if failed else "hostile"] += 1
+    async def hostile_client(crowd: asyncio.Future[Any]) -> None:
+        while not crowd.done():
+            for request in HOSTILE.values():  # whole rounds, so that every stage ends alike
+                failed = any(status >= 500 for status in await asyncio.to_thread(send, str(http.base_url), request))
+                outcomes["failed" if failed else "hostile"] += 1
 
-    crowd = asyncio.gather(*(client() for _ in range(clients)))
-    await asyncio.gather(crowd, hostile_client())
-    seconds = time.monotonic() - started
-    await asyncio.sleep(2)  # for the last hang-ups to be noticed
-    after = await stats()
-    warm = resident[int(len(resident) * WARM_UP) :]
-    half = max(len(warm) // 2, 1)  # each one's least, since a hostile request takes memory for a while
+    for stage in range(STAGES):
+        numbers = iter(range(count * stage // STAGES, count * (stage + 1) // STAGES))
+        crowd = asyncio.gather(*(client(numbers) for _ in range(clients)))
+        await asyncio.gather(crowd, hostile_client(crowd))
+        await asyncio.sleep(REST_SECONDS)
+        after = await stats()
+        resident.append(round(after["memory"]["process_bytes"] / 1e6, 1))
+        print(f"stage {stage + 1}/{STAGES} {dict(outcomes)} {resident[-1]} MB", file=sys.stderr)
     return {
         "requests": count,
         **outcomes,
-        "seconds": round(seconds),
+        "seconds": round(time.monotonic() - started),
         "cancelled_by_server": after["requests"]["cancelled"] - before["requests"]["cancelled"],
         "preemptions": after["kv"]["preemptions"] - before["kv"]["preemptions"],
         "added_cpu_seconds": added,
         "lost_blocks": after["kv"]["blocks_in_use"],
-        "resident_mb_after_warm_up": round(min(warm[:half]) / 1e6, 1),
-        "resident_mb_at_end": round(min(warm[-half:]) / 1e6, 1),
+        "resident_mb_after_warm_up": resident[0],
+        "resident_mb_at_end": resident[-1],
+        "resident_mb_by_stage": resident,
     }
 
 
