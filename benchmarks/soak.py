@@ -89,6 +89,7 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
     before, started = await stats(), time.monotonic()
     outcomes = Counter(right=0, wrong=0, failed=0, hung_up=0, hostile=0)
     resident: list[float] = []
+    mapped = 0  # resident bytes of files, as of the warm-up
 
     async def client(numbers: Iterator[int]) -> None:
         for number in numbers:
@@ -118,7 +119,9 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
         await asyncio.gather(crowd, hostile_client(crowd))
         await asyncio.sleep(REST_SECONDS)
         after = await stats()
-        resident.append(round(after["memory"]["process_bytes"] / 1e6, 1))
+        memory = server.memory_info()  # the system can evict mapped files, which would hide growth
+        mapped = mapped or memory.shared
+        resident.append(round((memory.rss - memory.shared + mapped) / 1e6, 1))
         print(f"stage {stage + 1}/{STAGES} {dict(outcomes)} {resident[-1]} MB", file=sys.stderr)
     return {
         "requests": count,
@@ -137,7 +140,7 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="a llamita server that nobody else is using")
-    parser.add_argument("--pid", type=int, required=True, help="its process, whose CPU time is read")
+    parser.add_argument("--pid", type=int, required=True, help="its process, whose CPU time and memory are read")
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=16)
     args = parser.parse_args()
