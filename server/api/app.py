@@ -121,9 +121,9 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     async def tokenize(http: Request) -> Response:
         def encode(request: TokenizeRequest, caller: Caller) -> Response:
             if request.messages:
-                tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False)
+                tokens = tokenizer.encode(maker.chats.render(request), add_special_tokens=False, check=caller.check)
             elif request.prompt is not None:
-                tokens = tokenizer.encode(request.prompt, request.add_special_tokens)
+                tokens = tokenizer.encode(request.prompt, request.add_special_tokens, caller.check)
             else:
                 raise RequestError("send prompt or messages", "prompt")
             # In parts, since no other thread runs while the encoder does.
@@ -180,7 +180,12 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
         routes = ", ".join(f"{method.upper()} {path}" for path, its in app.openapi()["paths"].items() for method in its)
         raise HTTPException(404, f"there is no route {scope['path']!r:.200}; this server has {routes}")
 
+    async def wrong_method(http: Request, error: Any) -> Response:
+        error.detail = f"{http.scope['path']!r:.200} takes {error.headers['Allow']}, not {http.method}"
+        return await refuse(http, error)
+
     app.router.default = no_route
+    app.add_exception_handler(405, wrong_method)
     _, bodies = models_json_schema(
         [(body, "validation") for body in BODIES], ref_template="#/components/schemas/{model}"
     )
