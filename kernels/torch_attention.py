@@ -1,14 +1,19 @@
 """The `naive` and `sdpa` attention backends. Both copy each sequence's KV out of the pool and call torch on it."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.ops import Attention, Launch, Op
 from llamita.kernels.reference import TorchBackend
+
+# All but cuDNN, which builds a plan for each new length, and so at every decode step.
+UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class GatheredAttention(TorchBackend):
@@ -54,9 +59,10 @@ class Sdpa(GatheredAttention):
         rows, context = query.shape[1], keys.shape[1]
         # `is_causal` aligns the first query with the first key, which is right only if nothing is cached.
         mask = causal_mask(rows, keys) if 1 < rows < context else None
-        out = F.scaled_dot_product_attention(
-            query[None], keys[None], values[None], mask, is_causal=rows == context, enable_gqa=True
-        )
+        with sdpa_kernel(UNPLANNED) if self.device.kind == "cuda" else nullcontext():
+            out = F.scaled_dot_product_attention(
+                query[None], keys[None], values[None], mask, is_causal=rows == context, enable_gqa=True
+            )
         held = 4 * len(query) * rows + (0 if mask is None else mask.nbytes)  # it keeps each softmax's total
         if self.device.kind == "cpu":  # and there each thread has a tile of scores, of a size that torch fixes
             tile_rows = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
