@@ -25,6 +25,7 @@ class Device:
     isa: str = "auto"  # the instruction set that the native kernels are held to
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
+    dependent_launch: bool = False  # on sm_90 and later, a kernel starts before the one before it ends
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""

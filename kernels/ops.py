@@ -108,7 +108,9 @@ Launch = Callable[[], int]  # returns the most bytes of temporaries that it held
 class Backend(Protocol):
     """An attention backend binds Attention. A linear backend binds every other op.
 
-    One that handles more than the bf16 KV lists what it does in an attribute `kv_formats`.
+    One that handles more than the bf16 KV lists what it does in an attribute `kv_formats`. One that sets
+    `reads_rotated` gets that layout for the formats that have no other. One with a method
+    `bind_both(op, following, config)` is offered each two neighbours, and returns a launch that does both, or None.
     """
 
     layout: Layout | None  # the weight layout that it reads, or None if `Weight.dense` is enough

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
+from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Backend
 
 # Modules are imported on first use: Triton takes a second to import, and may not be installed.
@@ -18,6 +19,7 @@ BACKENDS = {
     "linear": {
         "reference": "reference:Reference",
         "native": "cpu.backend:Native",
+        "cublas": "gpu.cublas:Cublas",
         "scaled_mm": "gpu.scaled_mm:ScaledMm",
         "triton": "gpu.backend:Triton",
     },
@@ -26,7 +28,7 @@ BACKENDS = {
 # What `auto` takes on each kind of device: the first that can run.
 PREFERRED = {
     "cpu": {"attention": ("native", "sdpa"), "linear": ("native", "reference")},
-    "cuda": {"attention": ("triton", "sdpa"), "linear": ("triton", "reference")},
+    "cuda": {"attention": ("triton", "sdpa"), "linear": ("triton", "cublas", "reference")},
 }
 
 
@@ -44,6 +46,13 @@ class Registry:
             self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(self.device)
         return self._made[path]
 
+    def layout(self, name: str, format: str) -> Layout | None:
+        """The one in which a linear backend reads a model of this format."""
+        backend = self.get("linear", name)
+        return (
+            "rotated" if getattr(backend, "reads_rotated", False) and not formats.get(format).plain else backend.layout
+        )
+
     def unavailable(self, kind: str, name: str, format: str, kv_format: str = "bf16") -> str | None:
         try:
             backend = self.get(kind, name)
@@ -51,6 +60,6 @@ class Registry:
                 return reason
         except ModuleNotFoundError as error:
             return f"the {error.name} package is not installed"
-        if kind == "linear" and backend.layout in ("rows", "tiles") and not formats.get(format).plain:
+        if kind == "linear" and self.layout(name, format) in ("rows", "tiles") and not formats.get(format).plain:
             return f"it has no kernel for {format} weights"
         return None if kv_format in getattr(backend, "kv_formats", ["bf16"]) else f"it has no kernel for {kv_format} KV"

@@ -58,7 +58,7 @@ class Selection:
     @property
     def needed_layouts(self) -> set[Layout]:
         """Empty if any will do."""
-        return {layout for name in self.rules["linear"].names if (layout := self.registry.get("linear", name).layout)}
+        return {layout for name in self.rules["linear"].names if (layout := self.registry.layout(name, self.format))}
 
     def unavailable(self, kind: str, name: str) -> str | None:
         return self.registry.unavailable(kind, name, self.format, self.kv_format)
@@ -83,7 +83,13 @@ class Selection:
 
     def bind(self, ops: Sequence[Op], attention: str, linear: str) -> list[Bound]:
         ruled = {"attention": Choice(attention), "linear": Choice(linear)}
-        return [self.bind_one(op, self._tuned(op) or ruled[kind_of(op)]) for op in ops]
+        choices = [self._tuned(op) or ruled[kind_of(op)] for op in ops]
+        steps: list[Bound] = []
+        while (index := len(steps)) < len(ops):
+            op, choice = ops[index], choices[index]
+            shared = index + 1 < len(ops) and choices[index + 1].backend == choice.backend
+            steps += (shared and self._bind_both(op, ops[index + 1], choice)) or [self.bind_one(op, choice)]
+        return steps
 
     def bind_one(self, op: Op, choice: Choice) -> Bound:
         backend = self.registry.get(kind_of(op), choice.backend)
@@ -105,6 +111,14 @@ class Selection:
         }
         return {**ranges, "tuned": {key: choice._asdict() for key, choice in self.tuned.items()}}
 
+    def _bind_both(self, op: Op, following: Op, choice: Choice) -> list[Bound]:
+        """Empty unless the backend runs them as one. The second op keeps its step, with nothing left to do."""
+        backend = self.registry.get(kind_of(op), choice.backend)
+        if not hasattr(backend, "bind_both") or not (launch := backend.bind_both(op, following, choice.config)):
+            return []
+        first = Bound(op, choice.backend, launch, backend.capturable)
+        return [first, first._replace(op=following, launch=lambda: 0)]
+
     def _tuned(self, op: Op) -> Choice | None:
         """Only an op can tell which configs exist for it, so a table's configs are checked here."""
         if not self.tuned or not isinstance(op, Attention | Linear):
@@ -118,7 +132,8 @@ class Selection:
         return choice
 
     def _default(self, kind: str) -> Rule:
-        fast, plain = PREFERRED[self.device.kind][kind]
+        fast, *others = PREFERRED[self.device.kind][kind]
+        plain = next((name for name in others if not self.unavailable(kind, name)), others[-1])
         if reason := self.unavailable(kind, fast):
             if self.device.kind == "cpu" and self.device.isa != "auto":  # which asks for native by name
                 raise LlamitaError(f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto")

@@ -13,9 +13,19 @@ import triton.language as tl
 
 from llamita.kernels.device import Device
 from llamita.kernels.gpu import tiles
-from llamita.kernels.gpu.cache import BLOCK, cache_arguments, key_offset, value_offset
+from llamita.kernels.gpu.cache import (
+    BLOCK,
+    cache_arguments,
+    head_tile,
+    int8_arguments,
+    key_offset,
+    load_rotated,
+    value_offset,
+)
+from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.split import arrives_last, load_part
+from llamita.kernels.gpu.widen import widen
 from llamita.kernels.ops import Attention
 
 MIN_SPLIT_KEYS = 128
@@ -29,7 +39,7 @@ def candidates(op: Attention) -> list[tiles.Tile]:
 def attention(op: Attention, config: str | None, device: Device, scratch: Scratch) -> Kernel:
     rows, heads, head_dim = op.query.shape
     batch, kv_heads = op.batch, op.cache.kv_heads
-    group, dims = heads // kv_heads, max(32, triton.next_power_of_2(head_dim))
+    group, dims = heads // kv_heads, head_tile(head_dim)
     # The default is for the usual step of this size: one long prompt, or a token from each of several sequences.
     tile = tiles.choose(candidates(op), config, lambda tile: triton.cdiv(rows * heads, tile.shape[0]), device)
     pairs, keys = max(tile.shape[0], triton.next_power_of_2(group)), tile.shape[1]
@@ -49,7 +59,7 @@ def attention(op: Attention, config: str | None, device: Device, scratch: Scratc
         *(op.query, op.query.stride(0), op.out, math.log2(math.e) / math.sqrt(head_dim)),
         *(batch.sequences.device, batch.query_start.device, batch.context.device),
         *(batch.block_table.device, batch.block_table.device.stride(0), parts, part_weights, counters),
-        *cache_arguments(op.cache),
+        *(*int8_arguments(op.cache, scratch), *cache_arguments(op.cache)),
         GROUP=group,
         SEQUENCES=triton.next_power_of_2(len(batch.context.device)),
         PAIRS=pairs,
@@ -64,10 +74,12 @@ def attention_kernel(
     query, query_stride, out, scale,
     live_sequences, query_start, contexts,
     block_table, table_stride, parts, part_weights, counters,
-    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
+    scales, key_rotation, keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
     GROUP: tl.constexpr, SEQUENCES: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     TOKENS: tl.constexpr = PAIRS // GROUP
+    KEY_DIM: tl.constexpr = HEAD_DIM if scales is None else (HEAD_DIM + 31) // 32 * 32
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
 
@@ -89,7 +101,11 @@ def attention_kernel(
     row, head = first_row + pair // GROUP, kv_head * GROUP + pair % GROUP
     alive = row < end_row
     inside = alive[:, None] & (dim < HEAD_DIM)[None, :]
-    q = tl.load(query + (row * query_stride + head * HEAD_DIM)[:, None] + dim[None, :], inside, 0.0)
+    heads = query + row * query_stride + head * HEAD_DIM
+    if scales is None:
+        q = tl.load(heads[:, None] + dim[None, :], inside, 0.0)
+    else:
+        q = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, None).to(query.dtype.element_ty)
 
     peak, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
     mixed = tl.full((PAIRS, DIMS), 0.0, tl.float32)
@@ -102,15 +118,20 @@ def attention_kernel(
         # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, so keys are read
         # in whole vectors. A value would spoil the sum even at weight zero.
         k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], PACK)
-        k = tl.load(keys + k_offset, (dim < HEAD_DIM)[:, None], 0.0)
+        k = tl.load(keys + k_offset, (dim < KEY_DIM)[:, None], 0.0)
         v_offset = base[:, None] + value_offset(token[:, None], dim[None, :], HEAD_DIM, PACK)
         v = tl.load(values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0)
         causal = position[None, :] <= (row + row_to_position)[:, None]
-        scores = tl.where(causal, tl.dot(q, k.to(q.dtype)), -float("inf"))
+        scores = tl.dot(q, widen(k).to(q.dtype))
+        if scales is not None:
+            scores *= tl.load(scales + base // 4 + token)[None, :]
+        scores = tl.where(causal, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mixed = tl.dot(weights.to(q.dtype), v.to(q.dtype), mixed * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        if scales is not None:
+            weights *= tl.load(scales + base // 4 + BLOCK + token, position < visible, 0.0)[None, :]
+        mixed = tl.dot(weights.to(q.dtype), widen(v).to(q.dtype), mixed * decay[:, None])
 
     index = row * (tl.num_programs(1) * GROUP) + head
     if parts is not None:

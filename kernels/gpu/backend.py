@@ -5,18 +5,21 @@ from collections.abc import Callable, Sequence
 import triton
 
 from llamita.kernels.device import Device
-from llamita.kernels.gpu import attention, linear
-from llamita.kernels.gpu.cache import rope_store
-from llamita.kernels.gpu.launch import Launches, Scratch
+from llamita.kernels.gpu import attention, linear, tiles
+from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
+from llamita.kernels.gpu.launch import Kernel, Launches, Scratch, capability
+from llamita.kernels.gpu.race import race
 from llamita.kernels.gpu.rows import embed, gather
 from llamita.kernels.gpu.sample import sample
-from llamita.kernels.gpu.widen import READABLE
+from llamita.kernels.gpu.widen import is_readable
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 
 class Triton:
     layout: Layout | None = "rows"
+    reads_rotated = True
+    kv_formats = ("bf16", "int8")
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -29,9 +32,9 @@ class Triton:
             return "it needs a GPU (or TRITON_INTERPRET=1, which is only fast enough for tests)"
         if self.device.kind == "cuda" and interpreted:
             return "TRITON_INTERPRET is set, and the interpreter cannot multiply a GPU's bf16 activations"
-        if self.device.arch.startswith("sm_") and int(self.device.arch[3:]) < 80:
+        if 0 < capability(self.device) < 80:
             return f"it needs bf16 tensor cores, which start at sm_80, and this GPU is {self.device.arch}"
-        return None if format in READABLE else f"it has no kernel for {format} weights"
+        return None if is_readable(format) else f"it has no kernel for {format} weights"
 
     def configs(self, op: Op) -> Sequence[str]:
         match op:
@@ -43,22 +46,43 @@ class Triton:
 
     def bind(self, op: Op, config: str | None = None) -> Launches:
         self.scratch.taken = 0
-        calls = self.calls(op, config)
-        return Launches(calls, self.scratch.taken)
+        return self._launches(self.calls(op, config))
+
+    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
+        """In a short step, RoPE and the KV store become the epilogue of the product before them."""
+        rope, norm = (following.rope, following.norm) if isinstance(following, NormedRopeStore) else (following, None)
+        if not (isinstance(op, Linear) and isinstance(rope, RopeStore) and len(op.x) <= tiles.SPLIT_ROWS):
+            return None
+        head_dim = rope.cache.head_dim
+        whole = [
+            tile for tile in linear.candidates(op) if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
+        ]
+        if not whole or op.epilogue != "store" or op.out.data_ptr() != rope.qkv.data_ptr():
+            return None
+        self.scratch.taken = 0
+        tile = linear.choose(op, whole, config, self.scratch)
+        product = linear.linear(op, tile, self.scratch, rope_arguments(rope, norm), head_dim)
+        return self._launches([*product, *store_int8(rope, self.scratch)])
 
     def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
         match op:
             case Embed():
-                return [embed(op, self.device)]
+                return embed(op, self.scratch)
             case Linear():
-                return linear.linear(op, config, self.device, self.scratch)
+                return linear.linear(op, linear.choose(op, linear.candidates(op), config, self.scratch), self.scratch)
             case RopeStore():
-                return [rope_store(op)]
+                return rope_store(op, None, self.scratch)
             case NormedRopeStore():
-                return [rope_store(op.rope, op.norm)]
+                return rope_store(op.rope, op.norm, self.scratch)
             case Attention():
                 return [attention.attention(op, config, self.device, self.scratch)]
             case Gather():
                 return [gather(op)]
             case Sample():
-                return [sample(op)]
+                return race(op, self.scratch) if op.keyed else [sample(op)]
+
+    def _launches(self, calls: Sequence[Callable[[], object]]) -> Launches:
+        for call in calls:
+            if isinstance(call, Kernel) and self.device.dependent_launch:
+                call.constants["launch_pdl"] = True
+        return Launches(calls, self.scratch.taken)

@@ -1,21 +1,37 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The paged KV layout as kernels address it, and the kernel that rotates and stores into it."""
+"""The paged KV layout as kernels address it, and the kernels that rotate and store into it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels.gpu.launch import Kernel
+from llamita.kernels.gpu.chain import follow
+from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.memory import paged
+from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.ops import Norm, RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)
 ROWS = tl.constexpr(16)
 
 
-def cache_arguments(cache: paged.LayerCache) -> tuple[Tensor, Tensor, int, int, int, int]:
+def cache_arguments(cache: paged.LayerCache) -> tuple[object, ...]:
     """Keys, values, the strides of a block and of a head, HEAD_DIM and PACK."""
-    return cache.keys, cache.values, cache.keys.stride(0), cache.keys.stride(1), cache.head_dim, cache.pack
+    strides = cache.keys.stride()[:2]
+    return cache.keys, cache.values, *strides, tl.constexpr(cache.head_dim), tl.constexpr(cache.pack)
+
+
+def int8_arguments(cache: paged.LayerCache, scratch: Scratch) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """The scales, and the matrix that keys are rotated by."""
+    if not isinstance(cache, paged.Int8Cache):
+        return None, None
+    width = paged.padded_head_dim(cache.head_dim)
+    return cache.scales, scratch.constant(("head", width), lambda: rotate(torch.eye(width)))
+
+
+def head_tile(head_dim: int) -> int:
+    return max(32, int(triton.next_power_of_2(head_dim)))
 
 
 @triton.jit
@@ -29,57 +45,115 @@ def value_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
     return (token // PACK * ((HEAD_DIM + 31) // 32 * 32) + dim) * PACK + token % PACK
 
 
-def rope_store(op: RopeStore, norm: Norm | None = None) -> Kernel:
+@triton.jit
+def load_rotated(heads, alive, key_rotation, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PRECISION: tl.constexpr):
+    """The heads at these pointers, padded, and rotated as the keys of the int8 KV are."""
+    WIDTH: tl.constexpr = (HEAD_DIM + 31) // 32 * 32
+    dim, rotated = tl.arange(0, DIMS)[None, :], tl.full((heads.shape[0], DIMS), 0.0, tl.float32)
+    for first in tl.range(0, WIDTH, 32, num_stages=1):  # the whole matrix may not fit shared memory
+        each = first + tl.arange(0, 32)
+        values = tl.load(heads[:, None] + each[None, :], alive[:, None] & (each < HEAD_DIM)[None, :], 0.0)
+        matrix = tl.load(key_rotation + each[:, None] * WIDTH + dim, dim < WIDTH, 0.0)
+        rotated = tl.dot(values.to(tl.float32), matrix, rotated, input_precision=PRECISION)
+    return rotated
+
+
+def rope_arguments(op: RopeStore, norm: Norm | None) -> tuple[object, ...]:
+    """What `rope_and_store` takes as `rope`."""
+    heads = tl.constexpr(op.qkv.shape[1] - 2 * op.cache.kv_heads), tl.constexpr(op.cache.kv_heads)
+    tables = op.rotation, op.batch.positions.device, op.batch.slots.device
+    return *tables, *(norm or (None, 0.0)), *heads, *cache_arguments(op.cache)
+
+
+def rope_store(op: RopeStore, norm: Norm | None, scratch: Scratch) -> list[Kernel]:
     rows, all_heads, head_dim = op.qkv.shape
-    return Kernel(
-        rope_store_kernel,
+    grid, arguments = (
         (triton.cdiv(rows, ROWS.value), all_heads),
-        *(op.qkv, op.rotation, op.batch.positions.device, op.batch.slots.device, op.batch.rows.device),
-        *(norm or (None, 0.0)),
-        *cache_arguments(op.cache),
-        HEADS=all_heads - 2 * op.cache.kv_heads,
-        KV_HEADS=op.cache.kv_heads,
-        HALF=triton.next_power_of_2(head_dim // 2),
+        (op.qkv, op.batch.rows.device, rope_arguments(op, norm)),
     )
+    rope = Kernel(rope_store_kernel, grid, *arguments, HEAD_DIM=head_dim, HALF=triton.next_power_of_2(head_dim // 2))
+    return [rope, *store_int8(op, scratch)]
+
+
+def store_int8(op: RopeStore, scratch: Scratch) -> list[Kernel]:
+    """What an int8 KV needs after `rope_and_store`, which leaves its keys and values in `qkv`."""
+    if not isinstance(op.cache, paged.Int8Cache):
+        return []
+    (rows, all_heads, head_dim), batch = op.qkv.shape, op.batch
+    grid = triton.cdiv(rows, ROWS.value), op.cache.kv_heads, 2
+    arguments = op.qkv, all_heads, batch.slots.device, batch.rows.device, *int8_arguments(op.cache, scratch)
+    return [Kernel(store_int8_kernel, grid, *arguments, *cache_arguments(op.cache), DIMS=head_tile(head_dim))]
 
 
 @triton.jit
-def rope_store_kernel(
-    qkv, rotation, positions, slots, live_rows, gain, epsilon,
-    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-):  # fmt: skip
-    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
-    low_dim = tl.arange(0, HALF)[None, :]
-    high_dim = low_dim + HEAD_DIM // 2
-    alive = row < tl.load(live_rows)
-    inside = alive & (low_dim < HEAD_DIM // 2)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    low, high = tl.load(source + low_dim, inside).to(tl.float32), tl.load(source + high_dim, inside).to(tl.float32)
-    if head < HEADS + KV_HEADS:
-        if gain is not None:
-            squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1)[:, None]
-            norm, gains = tl.rsqrt(squares / HEAD_DIM + epsilon), gain + (head >= HEADS) * HEAD_DIM
-            low *= norm * tl.load(gains + low_dim, low_dim < HEAD_DIM // 2)
-            high *= norm * tl.load(gains + high_dim, low_dim < HEAD_DIM // 2)
-        angles = rotation + tl.load(positions + row, alive, 0) * HEAD_DIM
-        cos, sin = tl.load(angles + low_dim, inside), tl.load(angles + high_dim, inside)
-        low, high = low * cos - high * sin, high * cos + low * sin
-    if head < HEADS:
-        tl.store(source + low_dim, low, inside)
-        tl.store(source + high_dim, high, inside)
-        return
+def rope_store_kernel(qkv, live_rows, rope, HEAD_DIM: tl.constexpr, HALF: tl.constexpr):
+    follow()
+    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.full((ROWS, 1), tl.program_id(1), tl.int32)
+    dim, alive = tl.arange(0, HALF)[None, :], row < tl.load(live_rows)
+    source, inside = qkv + (row * tl.num_programs(1) + head) * HEAD_DIM + dim, alive & (dim < HEAD_DIM // 2)
+    low, high = tl.load(source, inside, 0.0), tl.load(source + HEAD_DIM // 2, inside, 0.0)
+    rope_and_store(low.to(tl.float32), high.to(tl.float32), row, head, alive, qkv, *rope)
 
-    if qkv.dtype.element_ty == tl.float32:  # only in the interpreter, whose casts to bf16 truncate
-        low, high = _round_to_bf16(low), _round_to_bf16(high)
+
+@triton.jit
+def rope_and_store(
+    low, high, row, head, alive, qkv,
+    rotation, positions, slots, gain, epsilon, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
+):  # fmt: skip
+    """Each line of `low` and `high` is the two halves of one head of one row."""
+    low_dim = tl.arange(0, low.shape[1])[None, :]
+    high_dim = low_dim + HEAD_DIM // 2
+    inside = alive & (head < HEADS + 2 * KV_HEADS) & (low_dim < HEAD_DIM // 2)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    if gain is not None:
+        norm = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD_DIM + epsilon)
+        gains = gain + tl.where(is_query, 0, HEAD_DIM)
+        low = tl.where(is_value, low, low * norm * tl.load(gains + low_dim, low_dim < HEAD_DIM // 2))
+        high = tl.where(is_value, high, high * norm * tl.load(gains + high_dim, low_dim < HEAD_DIM // 2))
+    angles = rotation + tl.load(positions + row, alive, 0) * HEAD_DIM
+    cos, sin = tl.load(angles + low_dim, inside & ~is_value, 1.0), tl.load(angles + high_dim, inside & ~is_value, 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    target = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    stays = inside
+    if keys.dtype.element_ty != tl.int8:
+        stays &= is_query
+    tl.store(target + low_dim, low, stays)
+    tl.store(target + high_dim, high, stays)
+    if keys.dtype.element_ty != tl.int8:
+        if qkv.dtype.element_ty == tl.float32:  # only in the interpreter, whose casts to bf16 truncate
+            low, high = _round_to_bf16(low), _round_to_bf16(high)
+        slot = tl.load(slots + row, alive, 0)
+        base = (slot // BLOCK).to(tl.int64) * block_stride + (head - HEADS) % KV_HEADS * head_stride
+        tl.store(keys + base + key_offset(slot % BLOCK, low_dim, PACK), low, inside & ~is_query & ~is_value)
+        tl.store(keys + base + key_offset(slot % BLOCK, high_dim, PACK), high, inside & ~is_query & ~is_value)
+        tl.store(values + base + value_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK), low, inside & is_value)
+        tl.store(values + base + value_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK), high, inside & is_value)
+
+
+@triton.jit
+def store_int8_kernel(
+    qkv, all_heads, slots, live_rows, scales, key_rotation,
+    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    follow()
+    row, kv_head, is_value = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
+    alive, dim = row < tl.load(live_rows), tl.arange(0, DIMS)[None, :]
+    heads = qkv + (row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head) * HEAD_DIM
     slot = tl.load(slots + row, alive, 0)
-    base = (slot // BLOCK).to(tl.int64) * block_stride + (head - HEADS) % KV_HEADS * head_stride
-    if head < HEADS + KV_HEADS:
-        tl.store(keys + base + key_offset(slot % BLOCK, low_dim, PACK), low, inside)
-        tl.store(keys + base + key_offset(slot % BLOCK, high_dim, PACK), high, inside)
+    base, token = (slot // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride, slot % BLOCK
+    if is_value == 1:
+        exact = tl.load(heads[:, None] + dim, alive[:, None] & (dim < HEAD_DIM), 0.0).to(tl.float32)
+        target = values + base[:, None] + value_offset(token[:, None], dim, HEAD_DIM, PACK)
     else:
-        tl.store(values + base + value_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK), low, inside)
-        tl.store(values + base + value_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK), high, inside)
+        exact = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, "ieee")
+        target = keys + base[:, None] + key_offset(token[:, None], dim, PACK)
+    peak = tl.max(tl.where(exact == exact, tl.abs(exact), float("inf")), 1)  # so that NaN is not lost
+    scale = tl.maximum(peak, 1e-30) / 127
+    codes = (exact / scale[:, None] + 12582912.0).to(tl.int32, bitcast=True)  # rounded, in the mantissa of 1.5 * 2^23
+    tl.store(target, codes.to(tl.int8), alive[:, None] & (dim < (HEAD_DIM + 31) // 32 * 32))
+    tl.store(scales + base // 4 + is_value * BLOCK + token, scale, alive)
 
 
 @triton.jit

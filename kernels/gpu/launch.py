@@ -1,12 +1,17 @@
 """A bound op on a GPU: kernels with their arguments, and the scratch memory that they work in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
+
+
+def capability(device: Device) -> int:
+    """90 for sm_90, and 0 for whatever is not NVIDIA's."""
+    return int(device.arch[3:]) if device.arch.startswith("sm_") else 0
 
 
 class Kernel:
@@ -39,6 +44,7 @@ class Scratch:
         self.taken = 0  # by the op that is being bound
         self._memory = torch.empty(0, dtype=torch.uint8)
         self._counters = torch.empty(0, dtype=torch.int32)
+        self._constants: dict[Hashable, Tensor] = {}
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         start = self.taken + -self.taken % 256
@@ -52,3 +58,10 @@ class Scratch:
         if count > len(self._counters):
             self._counters = self.device.reserve(4 * max(count, 2 * len(self._counters))).view(torch.int32)
         return self._counters
+
+    def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """A small table on the device, which all ops share."""
+        if key not in self._constants:
+            table = make()
+            self._constants[key] = self.device.reserve(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
+        return self._constants[key]

@@ -5,83 +5,103 @@ It computes the transpose, weights @ x.T. Tensor cores take their left operand f
 weights already are, and a step's few rows then pad only the narrow side of the instruction.
 """
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 
-from llamita.kernels.device import Device
 from llamita.kernels.gpu import tiles
+from llamita.kernels.gpu.cache import rope_and_store
+from llamita.kernels.gpu.chain import follow, prefetch
 from llamita.kernels.gpu.launch import Kernel, Scratch
+from llamita.kernels.gpu.rotate import rotate_inputs
 from llamita.kernels.gpu.rows import normalize
 from llamita.kernels.gpu.split import arrives_last, load_part
-from llamita.kernels.gpu.widen import load_weights, weight_arguments
+from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
 from llamita.kernels.memory import weights
 from llamita.kernels.ops import Linear
 
 GATE_RUN = tl.constexpr(weights.GATE_RUN)
 MIN_SPLIT_INPUTS = 256
+MOST_REORDERED_ROWS = 32  # in a taller tile, reordering the activations moves more bytes than the weights have
+# The ptxas of earlier releases reuses registers that an unfinished wgmma is still reading: Triton's issue 9433.
+UNSAFE_WGMMA = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 def candidates(op: Linear) -> list[tiles.Tile]:
     return tiles.candidates(tiles.LINEAR, len(op.x), min(8, op.weight.inputs // MIN_SPLIT_INPUTS))
 
 
-def linear(op: Linear, config: str | None, device: Device, scratch: Scratch) -> list[Callable[[], object]]:
-    x, weight, norm = op.x, op.weight, op.norm
-    rows, outputs = len(x), len(weight.scale)
+def choose(op: Linear, among: list[tiles.Tile], config: str | None, scratch: Scratch) -> tiles.Tile:
+    return tiles.choose(among, config, lambda tile: _grid(op, tile).numel(), scratch.device)
 
-    def grid(tile: tiles.Tile) -> tuple[int, int]:
-        return triton.cdiv(rows, tile.shape[0]), triton.cdiv(outputs, tile.shape[1])
 
-    tile = tiles.choose(candidates(op), config, lambda tile: torch.Size(grid(tile)).numel(), device)
+def linear(
+    op: Linear, tile: tiles.Tile, scratch: Scratch, rope: tuple[object, ...] | None = None, head_dim: int = 0
+) -> list[Kernel]:
+    """With `rope`, the epilogue is `rope_and_store`, and the tile must hold whole heads."""
+    x, weight, norm, device, grid = op.x, op.weight, op.norm, scratch.device, _grid(op, tile)
     tile_rows, tile_outputs, depth = tile.shape
     if weight.format == "bf16":  # the same bytes in a stage
         depth //= 2
-    interpreted = device.kind == "cpu"  # the interpreter cannot multiply in bf16
+    interpreted, hopper = device.kind == "cpu", device.arch == "sm_90"
+    dtype = torch.float32 if interpreted else torch.bfloat16  # the interpreter cannot multiply in bf16
 
-    calls: list[Callable[[], object]] = []
-    if norm and rows > tiles.DECODE_ROWS:  # too much work to repeat in every tile of outputs
-        normed = scratch.take(torch.float32 if interpreted else torch.bfloat16, *x.shape)
-        calls.append(normalize(x, norm, op.live, normed))
-        x, norm = normed, None
+    kernels = []
+    if rotated := rotated_copy(weight):
+        x, norm = scratch.take(dtype, len(x), len(rotated.balance)), None
+        kernels.append(rotate_inputs(op.x, op.norm, rotated.balance, op.live, x, scratch))
+    elif op.norm and len(x) > tiles.DECODE_ROWS:  # too much work to repeat in every tile of outputs
+        x, norm = scratch.take(dtype, *x.shape), None
+        kernels.append(normalize(op.x, op.norm, op.live, x))
     parts = counters = None
     if tile.splits > 1:
-        count = torch.Size(grid(tile)).numel()
-        parts = scratch.take(torch.float32, count, tile.splits, tile_outputs + 1, tile_rows)
-        counters = scratch.counters(count)
+        parts = scratch.take(torch.float32, grid.numel(), tile.splits, tile_rows * (tile_outputs + 1))
+        counters = scratch.counters(grid.numel())
     product = Kernel(
         linear_kernel,
-        (*grid(tile), tile.splits),
-        *(x, weight.inputs, op.live.device, *(norm or (None, 0.0))),
-        *(*weight_arguments(weight, device), weight.scale, weight.bias, outputs),
-        *(op.out, op.out.shape[1], parts, counters),
+        (*grid, tile.splits),
+        *(x, x.shape[1], op.live.device, *(norm or (None, 0.0))),
+        *(*weight_arguments(weight, scratch), weight.bias, len(weight.scale)),
+        *(op.out, op.out.shape[1], parts, counters, rope),
+        HEAD_DIM=head_dim,
         EPILOGUE=op.epilogue,
         DOT=tl.float32 if interpreted else tl.bfloat16,
         ROWS=tile_rows,
         OUTPUTS=tile_outputs,
         DEPTH=depth,
+        REORDER=hopper and tile_rows <= MOST_REORDERED_ROWS and weight.format in ("fp8", "int8"),
+        WAIT=hopper and UNSAFE_WGMMA and weight.format != "bf16",
+        PREFETCH=device.dependent_launch and not rotated and weight.format != "fp6",
         **tile.options(device),
     )
-    return [*calls, product]
+    return [*kernels, product]
+
+
+def _grid(op: Linear, tile: tiles.Tile) -> torch.Size:
+    return torch.Size([triton.cdiv(len(op.x), tile.shape[0]), triton.cdiv(len(op.weight.scale), tile.shape[1])])
 
 
 @triton.jit
 def linear_kernel(
     x, inputs, live_rows, gain, epsilon,
-    codes, group_scale, width, scale, bias, outputs,
-    out, out_width, parts, counters,
+    matrix, width, scale, bias, outputs,
+    out, out_width, parts, counters, rope, HEAD_DIM: tl.constexpr,
     EPILOGUE: tl.constexpr, DOT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    REORDER: tl.constexpr, WAIT: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
-    live = tl.load(live_rows)
-    if tl.program_id(0) * ROWS >= live:
-        return
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    alive = row < live
-    weight_rows = tl.minimum(tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
+    first_row, output_tile = tl.program_id(0) * ROWS, tl.program_id(1)
+    weight_rows = tl.minimum(output_tile * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps = (width + DEPTH - 1) // DEPTH
+    if PREFETCH:  # the first steps' weights, while the kernel before still runs
+        ahead = tl.minimum((steps * split // splits + tl.arange(0, 4)[None, :]) * DEPTH, width - 1)
+        prefetch(matrix[0] + weight_rows[:, None].to(tl.int64) * width + ahead)
+    follow()
+    live = tl.load(live_rows)
+    if first_row >= live:
+        return
+    row = first_row + tl.arange(0, ROWS)
+    alive = row < live
 
     y = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
     squares = tl.full((ROWS, DEPTH), 0.0, tl.float32)
@@ -92,38 +112,69 @@ def linear_kernel(
             values = values.to(tl.float32)
             squares += values * values
             values *= tl.load(gain + column, column < inputs, 0.0)
-        tile = load_weights(codes, group_scale, width, weight_rows, step * DEPTH, DEPTH)
-        y = tl.dot(tile.to(DOT), tl.trans(values.to(DOT)), y)
+        tile, values = load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT), values.to(DOT)
+        if REORDER:
+            tile, values = _by_thread(tile), _by_thread(values)
+        y = tl.dot(tile, tl.trans(values), y)
+        if WAIT and tl.target_info.is_cuda():  # any use of the result makes the loop wait for it
+            y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], tl.float32, is_pure=True, pack=1)
     square_sum = tl.sum(squares, 1)[None, :]
+    row, alive = row[None, :], alive[None, :]
 
-    if parts is not None:
-        index = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    if parts is not None:  # a row's sums lie together, so idle rows cost no traffic
+        index = output_tile * tl.num_programs(0) + tl.program_id(0)
         PART: tl.constexpr = (OUTPUTS + 1) * ROWS
-        part_squares = parts + index * splits * PART + tl.arange(0, ROWS)[None, :]
-        part_sums = part_squares + (1 + tl.arange(0, OUTPUTS)[:, None]) * ROWS
-        tl.store(part_sums + split * PART, y)
-        tl.store(part_squares + split * PART, square_sum)
+        part, each = parts + index * splits * PART, tl.arange(0, ROWS)[None, :]
+        part_squares, part_sums = part + each, part + ROWS + each * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        tl.store(part_sums + split * PART, y, alive)
+        if gain is not None:
+            tl.store(part_squares + split * PART, square_sum, alive)
         if not arrives_last(counters + index, splits):
             return
         y, square_sum = tl.full(y.shape, 0.0, tl.float32), tl.full(square_sum.shape, 0.0, tl.float32)
         for other in tl.range(splits, loop_unroll_factor=2):
-            y += load_part(part_sums + other * PART, True)
-            square_sum += load_part(part_squares + other * PART, True)
+            y += load_part(part_sums + other * PART, alive)
+            if gain is not None:
+                square_sum += load_part(part_squares + other * PART, alive)
 
     if gain is not None:
         y *= tl.rsqrt(square_sum / inputs + epsilon)
-    finish(y, row[None, :], alive[None, :], tl.program_id(1), scale, bias, outputs, out, out_width, EPILOGUE)
+    y = scale_outputs(y, output_tile, scale, bias, outputs)
+    if rope is None:
+        finish(y, row, alive, output_tile, out, out_width, EPILOGUE)
+    else:
+        HEADS: tl.constexpr = OUTPUTS // HEAD_DIM
+        halves = tl.permute(tl.reshape(y, (HEADS, 2, HEAD_DIM // 2, ROWS)), (0, 3, 2, 1))
+        low, high = tl.split(tl.reshape(halves, (HEADS * ROWS, HEAD_DIM // 2, 2)))
+        line = tl.arange(0, HEADS * ROWS)[:, None]
+        line_row, head = first_row + line % ROWS, output_tile * HEADS + line // ROWS
+        rope_and_store(low, high, line_row, head, line_row < live, out, *rope)
 
 
 @triton.jit
-def finish(y, row, alive, output_tile, scale, bias, outputs, out, out_width, EPILOGUE: tl.constexpr):
-    """Scales a tile of [outputs, rows], adds the bias, and applies the epilogue."""
-    OUTPUTS: tl.constexpr = y.shape[0]
-    ROWS: tl.constexpr = y.shape[1]
-    column = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+def _by_thread(tile):
+    """A sum's order is free. In this one, the 16 inputs of 64 that a thread gives to wgmma are neighbours in memory.
+    Otherwise they come in pairs, and Triton copies byte-wide weights 8 at a time."""
+    pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 64, 4, 8, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), tile.shape)
+
+
+@triton.jit
+def scale_outputs(y, output_tile, scale, bias, outputs):
+    """Scales a tile of [outputs, rows], and adds the bias."""
+    column = output_tile * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
     y *= tl.load(scale + column, column < outputs, 0.0)
     if bias is not None:
         y += tl.load(bias + column, column < outputs, 0.0)
+    return y
+
+
+@triton.jit
+def finish(y, row, alive, output_tile, out, out_width, EPILOGUE: tl.constexpr):
+    """Applies the epilogue to a tile of [outputs, rows]."""
+    OUTPUTS: tl.constexpr = y.shape[0]
+    ROWS: tl.constexpr = y.shape[1]
+    column = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     if EPILOGUE == "swiglu":
         gate, up = tl.split(tl.permute(tl.reshape(y, (OUTPUTS // GATE_RUN // 2, 2, GATE_RUN, ROWS)), (0, 2, 3, 1)))
         y = tl.reshape(gate / (1 + tl.exp(-gate)) * up, (OUTPUTS // 2, ROWS))

@@ -1,22 +1,26 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """The kernels that move whole rows: embed, gather and RMS norm."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels.device import Device
-from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.gpu.widen import load_weights, weight_arguments
+from llamita.kernels.gpu.chain import follow
+from llamita.kernels.gpu.launch import Kernel, Scratch
+from llamita.kernels.gpu.rotate import rotate_back
+from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
 from llamita.kernels.memory.batch import Field
 from llamita.kernels.ops import Embed, Gather, Norm
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
 
 
-def embed(op: Embed, device: Device) -> Kernel:
-    table, batch = (*weight_arguments(op.table, device), op.table.scale), op.batch
-    return Kernel(embed_kernel, _grid(op.out), *table, batch.tokens.device, batch.rows.device, op.out, op.out.shape[1])
+def embed(op: Embed, scratch: Scratch) -> list[Kernel]:
+    table, batch, rotated = weight_arguments(op.table, scratch), op.batch, rotated_copy(op.table)
+    out = scratch.take(torch.float32, len(op.out), len(rotated.balance)) if rotated else op.out
+    look_up = Kernel(embed_kernel, _grid(out), *table, batch.tokens.device, batch.rows.device, out, out.shape[1])
+    return [look_up, rotate_back(out, rotated.balance, batch.rows, op.out, scratch)] if rotated else [look_up]
 
 
 def gather(op: Gather) -> Kernel:
@@ -41,11 +45,12 @@ def _grid(out: Tensor) -> tuple[int, int]:
 
 
 @triton.jit
-def embed_kernel(codes, group_scale, width, scale, tokens, live_rows, out, out_width):
+def embed_kernel(matrix, width, scale, tokens, live_rows, out, out_width):
+    follow()
     row, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
     alive = row < tl.load(live_rows)
     token = tl.load(tokens + row, alive, 0)
-    values = load_weights(codes, group_scale, width, token, start, COLUMNS).to(tl.float32)
+    values = load_weights(matrix, width, token, start, COLUMNS).to(tl.float32)
     values *= tl.load(scale + token)[:, None]
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(out + row[:, None] * out_width + column, values, alive[:, None] & (column < out_width))
@@ -53,6 +58,7 @@ def embed_kernel(codes, group_scale, width, scale, tokens, live_rows, out, out_w
 
 @triton.jit
 def gather_kernel(x, index, live_rows, out, width):
+    follow()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     alive = row < tl.load(live_rows)
@@ -62,6 +68,7 @@ def gather_kernel(x, index, live_rows, out, width):
 
 @triton.jit
 def norm_kernel(x, width, live_rows, gain, epsilon, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    follow()
     values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
     tl.store(out + row * width + column, values, alive & (column < width))
 

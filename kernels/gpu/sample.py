@@ -1,9 +1,10 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The draw, on the device: one program a row, and no sort. Top-k and top-p find their thresholds by bisection."""
+"""The unkeyed draw, on the device: one program a row, and no sort. Top-k and top-p find thresholds by bisection."""
 
 import triton
 import triton.language as tl
 
+from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.ops import Sample
 
@@ -18,6 +19,7 @@ def sample(op: Sample) -> Kernel:
 
 @triton.jit
 def sample_kernel(logits, vocab, live_rows, sampling, sampled, CHUNK: tl.constexpr):
+    follow()
     row = tl.program_id(0)
     if row >= tl.load(live_rows):
         return
@@ -30,10 +32,10 @@ def sample_kernel(logits, vocab, live_rows, sampling, sampled, CHUNK: tl.constex
     elif (temperature > 0) & (top_k != 1):
         sharpness = 1 / tl.maximum(temperature, 1e-30)
         if (top_k > 0) & (top_k < vocab):  # with no sharpness every token weighs 1, so mass is a count
-            floor = _threshold(logits, vocab, peak, 0.0, floor, top_k, CHUNK)
+            floor = threshold(logits, vocab, peak, 0.0, floor, top_k, CHUNK)
         if top_p < 1:
             mass, _, _ = _mass(logits, vocab, peak, sharpness, floor, CHUNK)
-            floor = _threshold(logits, vocab, peak, sharpness, floor, top_p * mass, CHUNK)
+            floor = threshold(logits, vocab, peak, sharpness, floor, top_p * mass, CHUNK)
         min_p = tl.load(settings + 3)
         if min_p > 0:
             floor = tl.maximum(floor, peak + tl.minimum(tl.log(min_p), 0.0) * temperature)
@@ -71,7 +73,7 @@ def _mass(logits, vocab, peak, sharpness, floor, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _threshold(logits, vocab, peak, sharpness, low, wanted, CHUNK: tl.constexpr):
+def threshold(logits, vocab, peak, sharpness, low, wanted, CHUNK: tl.constexpr):
     """The largest logit, from `low` up, that keeps the wanted mass. Each pass moves one bound onto another logit."""
     high = peak
     while low < high:

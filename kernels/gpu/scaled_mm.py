@@ -17,8 +17,9 @@ from torch import Tensor
 
 from llamita.kernels.formats import fp8
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.gpu.linear import finish
+from llamita.kernels.gpu.chain import follow
+from llamita.kernels.gpu.launch import Kernel, Launches
+from llamita.kernels.gpu.linear import finish, scale_outputs
 from llamita.kernels.gpu.rows import load_rows, whole_rows
 from llamita.kernels.gpu.widen import has_e4m3
 from llamita.kernels.ops import Linear, Op
@@ -37,6 +38,9 @@ class ScaledMm(Triton):
 
     def configs(self, op: Op) -> Sequence[str]:
         return () if _is_fp8(op) else super().configs(op)
+
+    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
+        return None  # the library's product has no epilogue
 
     def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
         if not _is_fp8(op):
@@ -78,6 +82,7 @@ def _is_fp8(op: Op) -> TypeGuard[Linear]:
 def quantize_kernel(
     x, inputs, live_rows, gain, epsilon, codes, width, scales, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ):
+    follow()
     values, row, column, alive = load_rows(x, inputs, live_rows, gain, epsilon, HEIGHT, WIDTH)
     peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]  # so that NaN is not lost
     scale = tl.maximum(peak, 1e-30) / E4M3_MAX
@@ -92,9 +97,11 @@ def quantize_kernel(
 
 @triton.jit
 def finish_kernel(y, x_scale, live_rows, scale, bias, outputs, out, out_width, EPILOGUE: tl.constexpr):
+    follow()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     alive = row < tl.load(live_rows)
     tile = tl.load(y + row * outputs + column, alive & (column < outputs), 0.0).to(tl.float32)
     tile *= tl.load(x_scale + row, alive, 0.0)
-    finish(tile, row, alive, tl.program_id(1), scale, bias, outputs, out, out_width, EPILOGUE)
+    tile = scale_outputs(tile, tl.program_id(1), scale, bias, outputs)
+    finish(tile, row, alive, tl.program_id(1), out, out_width, EPILOGUE)

@@ -24,12 +24,12 @@ def mixing(width: int) -> Tensor | None:
 
 def rotate(rows: Tensor) -> Tensor:
     """Along the last dimension, in float32."""
-    outer, inner = _factors(rows.shape[-1], rows.device)
+    outer, inner = factors(rows.shape[-1], rows.device)
     return (outer @ (torch.unflatten(rows.float(), -1, (-1, len(inner))) @ inner)).flatten(-2)
 
 
 @cache
-def _factors(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def factors(width: int, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
     """The transform is their Kronecker product."""
     block, mix = width & -width, mixing(width)
     inner = min(block, 64)

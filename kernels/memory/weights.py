@@ -73,6 +73,21 @@ class Weight:
             group_scale = None if group_scale is None else _untile(group_scale)
         return codec.dequantize(Quantized(codes.flatten(1), self.scale[outputs], group_scale))[:, : self.inputs]
 
+    def take(self, outputs: Tensor) -> Tensor:
+        """Any of the matrix's rows in float32, from its "rows" copy or its rotated one."""
+        if "rows" in self.copies:
+            codec, (data, group_scale) = formats.get(self.format).plain, self.copies["rows"]
+            assert codec
+            codes = codec.unpack(data.view(torch.uint8)[outputs].view(data.dtype)).flatten(1)
+            rows = Quantized(codes, self.scale[outputs], None if group_scale is None else group_scale[outputs])
+            return codec.dequantize(rows)[:, : self.inputs]
+        assert self.rotated
+        data, scale, balance = self.rotated
+        padded = F.pad(outputs, (0, -len(outputs) % TILE))
+        words = data.view(torch.int32)[padded // TILE, :, :, padded % TILE]
+        tiles = words.unflatten(0, (-1, TILE)).permute(0, 2, 3, 1).contiguous().view(torch.uint8)
+        return rotate(decode(tiles, scale[padded], self.levels)).mul_(balance)[: len(outputs), : self.inputs]
+
     def dense_rotated(self, outputs: slice) -> Tensor:
         assert self.rotated
         data, scale, _ = self.rotated
@@ -95,8 +110,8 @@ def interleave_gate_up(halves: list[Tensor]) -> Tensor:
     return torch.stack(runs, dim=1).flatten(0, 2)
 
 
-def row_slices(padded_outputs: int, inputs: int) -> list[slice]:
-    step = max(1, SLICE_VALUES // inputs // TILE) * TILE
+def row_slices(padded_outputs: int, inputs: int, values: int = SLICE_VALUES) -> list[slice]:
+    step = max(1, values // inputs // TILE) * TILE
     return [slice(start, min(start + step, padded_outputs)) for start in range(0, padded_outputs, step)]
 
 

@@ -21,6 +21,8 @@ from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, NormedRo
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
 
+ANYWHERE = ("cublas", "cublaslt")  # they refuse to serve on a CPU, but their tensor logic runs there
+
 
 class Subject:
     """A backend on a device, with what a test needs to build its operands."""
@@ -30,6 +32,7 @@ class Subject:
         self.backend = Registry(device).get(kind, name)
         self.dtype = torch.float32 if device.kind == "cpu" else torch.bfloat16
         self.store = WeightStore(device, {self.backend.layout or "rows"})
+        self.rotated_store = WeightStore(device, {"rotated"})
 
     def random(self, *shape, dtype=None):
         return torch.randn(shape).to(self.device.kind, dtype or self.dtype)
@@ -81,7 +84,8 @@ class Subject:
         return rotate(rounded) / balance
 
     def need(self, format, kv_format="bf16"):
-        if reason := Registry(self.device).unavailable(self.kind, self.name, format, kv_format):
+        reason = Registry(self.device).unavailable(self.kind, self.name, format, kv_format)
+        if reason and self.name not in ANYWHERE:
             pytest.skip(reason)
 
     def matrix(self, values, format, bias=None):
@@ -89,7 +93,10 @@ class Subject:
         self.need(format.removeprefix("exact "))
         fp8_scale = values.abs().amax(dim=1) / E4M3_MAX if format == "exact fp8" else None
         input_squares = torch.rand(values.shape[1]) + 0.1
-        return self.store.matrix(values, format.removeprefix("exact "), bias, fp8_scale, input_squares)
+        format = format.removeprefix("exact ")
+        return (self.store if formats.get(format).plain else self.rotated_store).matrix(
+            values, format, bias, fp8_scale, input_squares
+        )
 
 
 @cache
@@ -99,8 +106,7 @@ def subjects(kind):
         isas = library.supported_isas(library.load()) if name == "native" and library.load() else ["auto"]
         for isa in isas:
             device = probe("cpu" if name == "native" else "auto", threads=3, isa=isa)
-            # cublaslt refuses to serve on a CPU, but its tensor logic runs there.
-            if name == "cublaslt" or (name != "reference" and not Registry(device).unavailable(kind, name, "fp8")):
+            if name in ANYWHERE or (name != "reference" and not Registry(device).unavailable(kind, name, "fp8")):
                 found[name if isa == "auto" else f"{name}-{isa}"] = (kind, name, device)
     return found
 
@@ -156,9 +162,8 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
     live = linear.rows(rows).rows
 
     expected = Linear("test", x, weight, before.clone(), live, norm, epilogue)
-    linear.run_reference(
-        replace(expected, x=linear.rounded_inputs(expected), norm=None) if weight.rotated else expected
-    )
+    in_integers = weight.rotated and linear.backend.layout == "rotated"
+    linear.run_reference(replace(expected, x=linear.rounded_inputs(expected), norm=None) if in_integers else expected)
     for config in (None, *linear.backend.configs(expected)):
         op = Linear("test", x, weight, before.clone(), live, norm, epilogue)
         linear.run(op, config)
@@ -313,8 +318,6 @@ def sampled(subject, run, logits, settings, keyed=False):
 @pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("vocab", [5, 1000, 8195])
 def test_sample(linear, vocab, keyed):
-    if keyed and linear.name not in ("reference", "native"):
-        pytest.skip("a backend may ignore `keyed`")
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 3, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.2), (1.3, 40, 0.6, 0.01)]
     filters += [(1, 1, 1, 0), (1e-6, 0, 1, 0)]
     settings = [(*each, uniform) for each in filters for uniform in torch.rand(2).tolist()]

@@ -86,7 +86,12 @@ class Trial:
         for name in BACKENDS[kind]:
             if selection.unavailable(kind, name) is None:
                 backend = selection.registry.get(kind, name)
-                if backend.layout in (None, *selection.layouts):
+                if name == "cublas":  # it would copy every weight
+                    continue
+                if kind == "attention" or selection.registry.layout(name, selection.format) in (
+                    None,
+                    *selection.layouts,
+                ):
                     found += [Choice(name, config) for config in (None, *backend.configs(op))]
         return list(dict.fromkeys(found))
 

@@ -5,6 +5,7 @@ import torch
 from llamita.kernels.device import Device, probe
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Sample
+from llamita.kernels.registry import Registry
 from llamita.model import llama
 from llamita.model.convert.fuse import Fused
 from llamita.model.convert.quantize import quantize
@@ -16,16 +17,17 @@ CONTEXT = 512
 
 
 class AbsentGpu(Device):
-    def __init__(self, arch):
-        super().__init__("cuda", arch, 1, 80 << 30, arch=arch, processors=132)
+    def __init__(self, arch, **options):
+        super().__init__("cuda", arch, 1, 80 << 30, arch=arch, processors=132, **options)
 
     def reserve(self, nbytes):
         return torch.zeros(nbytes, dtype=torch.uint8)
 
 
-def step_ops(device, config, format, rows):
-    parameters = quantize(Fused(RandomWeights(config)), format, ["rows"], device)
+def step_ops(device, config, format, rows, kv_format="bf16"):
+    layout = Registry(device).layout("triton", format)
+    parameters = quantize(Fused(RandomWeights(config)), format, [layout], device)
     buffers = llama.Activations(config, device, torch.bfloat16, rows, rows)
-    batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, "bf16", 1)
+    batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, kv_format, 1)
     ops = llama.forward(parameters, buffers, rotation_tables(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
-    return [*ops, Sample(buffers.logits, batch)]
+    return [*ops, Sample(buffers.logits, batch, keyed=True)]

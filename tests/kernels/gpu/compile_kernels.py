@@ -8,51 +8,69 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import machine_code
 import torch
 import triton
 from absent_gpu import AbsentGpu, step_ops
 from triton.backends.compiler import GPUTarget
 
+from llamita.kernels import formats
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
+from llamita.kernels.gpu.linear import MOST_REORDERED_ROWS
 from llamita.kernels.gpu.scaled_mm import ScaledMm
-from llamita.kernels.gpu.widen import READABLE
-from llamita.kernels.ops import Attention, Linear, Norm, NormedRopeStore
+from llamita.kernels.ops import Linear
 from llamita.model.config import Config
 
 # sm_80 itself has 163 KB of shared memory and sm_90 227 KB. Both are held to what sm_86 and sm_89 have.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 99 << 10),
     "sm_90": (GPUTarget("cuda", 90, 32), 99 << 10),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
+    "sm_80": (GPUTarget("cuda", 80, 32), 99 << 10),
 }
-MODEL = Config(8192, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
+MODEL = Config(64, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
 SOURCES = (Path(__file__).parents[3] / "kernels/gpu").glob("*.py")
 KERNELS = {name for file in SOURCES for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)}
+MOST_FP8_INSTRUCTIONS = 6  # for each weight in a decode loop. Widening them one at a time takes 6.7 or more
 
 
-def named_ops(device, format, rows, config=MODEL):
-    return {
-        op.name if isinstance(op, Linear) else type(op).__name__: op for op in step_ops(device, config, format, rows)
-    }
+def named_ops(device, format, rows, config=MODEL, kv_format="bf16"):
+    ops = step_ops(device, config, format, rows, kv_format)
+    return {op.name if isinstance(op, Linear) else type(op).__name__: op for op in ops}
 
 
 def cases(device):
-    def tiles(op):  # a count of splits is only a grid size, so one and two stand for all
-        return [config for config in Triton(device).configs(op) if config.endswith(("/1", "/2"))]
+    """Labels and launches."""
 
-    for format, rows in product(READABLE, (16, 128, 512)):
+    def bound(label, op, backend=Triton, config=None):
+        return f"{label} {getattr(op, 'name', '')} {config or 'default'}", backend(device).bind(op, config)
+
+    def tiled(label, op):  # a count of splits is only a grid size, so one and two stand for all
+        return [bound(label, op, config=each) for each in Triton(device).configs(op) if each.endswith(("/1", "/2"))]
+
+    for format, rows in product(formats.NAMES, (16, 128, 512)):
         ops = named_ops(device, format, rows)
-        yield Triton, format, ops["Embed"], None
+        yield bound(format, ops["Embed"])
         for name in ("gate_up", "down", "head") if format == "fp8" else ("gate_up",):  # the three epilogues
-            yield from ((Triton, format, ops[name], config) for config in tiles(ops[name]))
+            yield from tiled(format, ops[name])
         if format == "fp8":
-            yield from ((Triton, format, op, None) for op in ops.values())
-            yield Triton, format, NormedRopeStore(ops["RopeStore"], Norm(torch.ones(128), 1e-6)), None
-            yield from ((ScaledMm, format, ops[name], None) for name in ("qkv", "gate_up", "down"))
-    for head_dim, rows in product((64, 128, 256), (16, 512)):
-        op = named_ops(device, "bf16", rows, replace(MODEL, vocab=32, head_dim=head_dim))["Attention"]
-        yield from ((Triton, "bf16", op, config) for config in tiles(op))
+            yield from (bound(format, op) for op in ops.values())
+            yield from (bound(format, ops[name], ScaledMm) for name in ("qkv", "gate_up", "down"))
+        if format == "int5":
+            yield bound(format, ops["head"])  # which is rotated fp6
+    for kv_format, head_dim, rows in product(("bf16", "int8"), (64, 128, 256), (16, 512)):
+        config, label = replace(MODEL, head_dim=head_dim, head_norms=head_dim > 64), f"{kv_format} KV of {head_dim}"
+        _, qkv, rope, attention, *_ = named_ops(device, "fp8", rows, config, kv_format).values()
+        yield from (bound(label, rope), *tiled(label, attention))
+        if fused := Triton(device).bind_both(qkv, rope):
+            yield f"fp8 qkv with {label}", fused
+    ops = named_ops(device, "fp8", 16)
+    for keyed in (False, True):
+        yield bound("151,936 logits", replace(ops["Sample"], logits=torch.empty(16, 151936), keyed=keyed))
+    if device.arch == "sm_90":
+        chained = Triton(AbsentGpu("sm_90", dependent_launch=True))
+        yield "fp8 qkv, dependent", chained.bind_both(ops["qkv"], ops["RopeStore"])
+        yield from ((f"fp8 {name}, dependent", chained.bind(ops[name])) for name in ("Attention", "gate_up", "down"))
 
 
 def check(arch):
@@ -62,33 +80,56 @@ def check(arch):
         get_current_device=lambda: arch, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    device = AbsentGpu(arch)
     seen, faults = {}, []
-    for backend, format, op, config in cases(device):
-        for kernel in backend(device).bind(op, config).calls:
-            if not isinstance(kernel, Kernel):
-                continue
+    for case, launches in cases(AbsentGpu(arch)):
+        for kernel in (call for call in launches.calls if isinstance(call, Kernel)):
             binary = kernel.function.warmup(*kernel.args, grid=kernel.grid, **kernel.constants)
             if binary.hash in seen:
                 continue
             seen[binary.hash] = binary.name
-            label = f"{arch} {binary.name} {format} {getattr(op, 'name', '')} {config or 'default'}"
+            label = f"Triton {triton.__version__} {arch} {binary.name} {case}"
             print(f"{label}: {binary.metadata.shared} bytes of shared memory\n", end="", flush=True)  # in one write
             if binary.metadata.shared > shared_limit:
                 faults.append(f"{label} needs more than {shared_limit} bytes of shared memory")
-            if binary.name in ("linear_kernel", "attention_kernel"):
-                faults += [f"{label} has no {word}" for word in missing_instructions(binary, arch, op)]
+            inspect = amd_faults if arch == "gfx942" else nvidia_faults
+            faults += [f"{label} {fault}" for fault in inspect(binary, kernel, arch)]
     return faults + [f"{arch} {name} was never compiled" for name in KERNELS - set(seen.values())]
 
 
-def missing_instructions(binary, arch, op):
-    """A product must run on tensor cores, and on NVIDIA be fed by asynchronous copies of whole vectors."""
-    if arch == "gfx942":
-        code, wanted = binary.asm["amdgcn"], ["v_mfma"]
+def amd_faults(binary, kernel, arch):
+    if binary.name in ("linear_kernel", "attention_kernel") and "v_mfma" not in binary.asm["amdgcn"]:
+        yield "does not use the matrix cores"
+
+
+def nvidia_faults(binary, kernel, arch):
+    code = machine_code.disassemble(binary.asm["cubin"])
+    if addresses := machine_code.overwritten_operands(code):
+        yield f"overwrites a register that a wgmma is reading, at {addresses[0]:#x}"
+    if arch == "sm_90" and not machine_code.waits_before_touching_memory(code):
+        yield "does not begin with `follow`"
+    if binary.name not in ("linear_kernel", "attention_kernel"):
+        return
+    given = dict(zip(kernel.function.arg_names, kernel.args, strict=False)) | kernel.constants
+    loop = machine_code.product_loop(code)
+    names = [instruction.name for instruction in loop]
+    if arch == "sm_90" and given.get("PAIRS", 64) >= 64 and not any(name.startswith("HGMMA") for name in names):
+        yield "does not use wgmma"
+    if binary.name == "attention_kernel":
+        wanted = 2 * given["KEYS"] * given["DIMS"] * given["keys"].itemsize
+    elif len(given["matrix"]) == 1:  # codes of whole bytes
+        weights, codes = given["OUTPUTS"] * given["DEPTH"], given["matrix"][0]
+        wanted = weights * codes.itemsize
+        each = len(loop) * 32 * given["num_warps"] / weights
+        if codes.dtype in (torch.uint8, torch.float8_e4m3fn) and given["ROWS"] == 16 and each > MOST_FP8_INSTRUCTIONS:
+            yield f"takes {each:.1f} instructions for each weight"
     else:
-        prefill = len(op.query if isinstance(op, Attention) else op.x) == 512
-        code, wanted = binary.asm["ptx"], ["wgmma" if arch == "sm_90" and prefill else "mma", "cp.async.cg"]
-    return [instruction for instruction in wanted if instruction not in code]
+        return
+    # Only the tall tiles on sm_90 may take their weights 8 bytes at a time: see MOST_REORDERED_ROWS.
+    width = 8 if arch == "sm_90" and given.get("ROWS", 0) > MOST_REORDERED_ROWS else 16
+    activations = given["ROWS"] * given["DEPTH"] * given["x"].itemsize if "x" in given else 0
+    copied = 32 * given["num_warps"] * sum(size for size in machine_code.copy_sizes(loop) if size >= width)
+    if copied < wanted + activations:
+        yield f"copies {copied} of its {wanted + activations} bytes a step asynchronously, {width} or more at a time"
 
 
 if __name__ == "__main__":

@@ -2,14 +2,16 @@
 
 import gc
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.dispatch.selection import Choice, Selection
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.graph import Graph, Recorder
+from llamita.kernels.gpu.launch import Launches, capability
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, layer_caches
 from llamita.kernels.memory.store import WeightStore
@@ -28,16 +30,17 @@ GREEDY = Draw()
 needs_gpu = pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
 
 
-def make_runner(attention="triton", linear="triton"):
-    selection = Selection(DEVICE, "fp8", attention, linear)
-    return Runner(uncalibrated(RandomWeights(CONFIG), selection), selection, Capacity(kv_megabytes=1))
+def make_runner(attention="triton", linear="triton", format="fp8", kv_format="bf16", config=CONFIG, device=DEVICE):
+    selection = Selection(device, format, attention, linear, kv_format)
+    return Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=1))
 
 
 def decode(runner, position, draw=GREEDY):
     return runner.step([Chunk([position + 1], position, [0], 1)], [draw])
 
 
-def test_steps_of_every_kind_give_the_references_logits():
+@pytest.mark.parametrize(("format", "kv_format"), [("fp8", "bf16"), ("int4", "int8")])
+def test_steps_of_every_kind_give_the_references_logits(format, kv_format):
     """On a GPU, a plan's first step is run launch by launch and its later ones are replays of a graph."""
     steps = [
         [Chunk(range(20), 0, [2], 0)],
@@ -45,10 +48,36 @@ def test_steps_of_every_kind_give_the_references_logits():
         [Chunk([9], 40, [2, 0], 1), Chunk([8], 3, [1], 1), Chunk([7], 0, [3], 1), Chunk([6], 0, [4], 1)],
         [Chunk([1], 4, [1], 1), Chunk([2, 3], 41, [2, 0], 2)],
     ]
-    triton, reference = make_runner(), make_runner("sdpa", "reference")
+    triton, reference = (
+        make_runner(*each, format, kv_format) for each in (("triton", "triton"), ("sdpa", "reference"))
+    )
     for chunks in steps:
-        tolerance = 0.1 if DEVICE.kind == "cuda" else 0.01
+        # Where the two round a value of the int8 KV apart, it moves by a whole step.
+        tolerance = 0.1 if DEVICE.kind == "cuda" else 0.03 if kv_format == "int8" else 0.01
         torch.testing.assert_close(triton.logits(chunks), reference.logits(chunks), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kv_format", "fused"),
+    [
+        ({"head_dim": 64, "qkv_bias": True}, "bf16", True),
+        ({"head_dim": 128, "head_norms": True, "hidden": 512}, "bf16", True),
+        ({"head_dim": 16, "head_norms": True}, "int8", True),
+        ({"head_dim": 80}, "bf16", False),
+    ],
+)
+def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, kv_format, fused):
+    config, chunks = replace(CONFIG, layers=1, **changes), [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)]
+    runner, stored = make_runner(kv_format=kv_format, config=config), []
+    _, product, rope, *_ = steps = runner.prepare(chunks).forward.steps
+    assert isinstance(rope.launch, Launches) != fused
+    apart = [runner.selection.bind_one(step.op, Choice("reference")) for step in (product, rope)]
+    for pair in ((product, rope), apart):
+        for step in (steps[0], *pair):
+            step.launch()
+        keys, values = runner.kv.layers[0].read(torch.tensor([1], device=DEVICE.kind), 3, torch.float32)
+        stored.append((runner.buffers.qkv[:5, : config.heads].float().clone(), keys, values))
+    torch.testing.assert_close(*stored, rtol=0.02, atol=0.04)
 
 
 def generate(runner, prompts, params):
@@ -167,3 +196,37 @@ def test_a_split_sum_has_the_same_bits_whichever_program_is_last():
         for x, out in zip(inputs, pair, strict=True):
             backend.bind(Linear("test", x, weight, out, batch.rows), "16x64x128/8")()
     assert outs[0].any() and (outs == outs[0]).all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("rows", [16, 512])
+def test_a_long_sum_is_exact_in_every_tile(format, rows):
+    """A register that is reused under a running wgmma spoils only a few terms, so these are small whole numbers,
+    whose sum float32 holds exactly."""
+    values = torch.randint(-7, 8, (2048, 16384)).float()
+    values[:, 0] = {"fp8": 448, "int8": 127}[format]  # which makes every scale 1
+    weight = WeightStore(DEVICE, ["rows"]).matrix(values, format)
+    batch = Batch(DEVICE, rows, 1, 1, rows)
+    batch.fill([Chunk([0] * rows, 0, [0] * -(-rows // BLOCK), 0)])
+    batch.upload()
+    x, out = torch.randint(-7, 8, (rows, 16384), device="cuda").bfloat16(), torch.empty(rows, 2048, device="cuda")
+    backend, op, expected = (
+        Triton(DEVICE),
+        Linear("test", x, weight, out, batch.rows),
+        x.double() @ values.cuda().double().T,
+    )
+    for config in backend.configs(op):
+        out.zero_()
+        backend.bind(op, config)()
+        assert torch.equal(out.double(), expected), config
+
+
+@pytest.mark.skipif(capability(DEVICE) < 90, reason="needs a GPU from sm_90")
+def test_dependent_launches_give_the_bits_of_ordinary_ones():
+    """Over many replays with new inputs, so that a kernel that read too early would see the last step's."""
+    runners = [make_runner(device=replace(DEVICE, dependent_launch=each)) for each in (False, True)]
+    for position in range(200):
+        chunks, draws = [Chunk([position], position, range(7), 1)], [Draw((1, 20, 0.9, 0, position / 200))]
+        ordinary, dependent = (runner.step(chunks, draws).tokens for runner in runners)
+        assert ordinary == dependent and torch.equal(*(runner.buffers.logits[0] for runner in runners))

@@ -1,0 +1,96 @@
+"""Reads NVIDIA's machine code, for the faults that only the assembler can add."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+
+
+class Instruction(NamedTuple):
+    name: str  # with its modifiers: "LDS.128"
+    operands: list[str]
+    conditional: bool
+
+    @property
+    def target(self):
+        return int(self.operands[-1], 16) if self.name.startswith("BRA") else None
+
+    @property
+    def written(self):
+        """The numbers of the registers that get its result."""
+        first = next((each for each in self.operands[:2] if not re.fullmatch(r"U?P\w", each)), "")
+        if not re.fullmatch(r"R\d+", first) or "SETP" in self.name or self.name.startswith(("R2P", "HGMMA")):
+            return set()
+        count = (
+            4
+            if re.search(r"\.128|^LDSM.*\.4", self.name)
+            else 2
+            if re.search(r"\.64|WIDE|^LDSM.*\.2", self.name)
+            else 1
+        )
+        return set(range(int(first[1:]), int(first[1:]) + count))
+
+
+def disassemble(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return parse(subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True))
+
+
+def parse(listing):
+    """The instructions, by address."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+) ?(.*?) ?;", listing)
+    return {
+        int(address, 16): Instruction(name, operands.split(", "), bool(guard) or name == "BRA.DIV" or "P" in operands)
+        for address, guard, name, operands in lines
+    }
+
+
+def overwritten_operands(code):
+    """The addresses at which, on some path, a register is written while an unfinished wgmma may still read it."""
+    found, seen, paths = set(), set(), [(0, (), frozenset())]
+    while paths:
+        if (state := paths.pop()) in seen or state[0] not in code:
+            continue
+        seen.add(state)
+        address, groups, open_group = state
+        instruction = code[address]
+        if instruction.name.startswith("HGMMA"):
+            if left := re.fullmatch(r"R(\d+)(\.reuse)?", instruction.operands[1]):
+                open_group |= frozenset(range(int(left[1]), int(left[1]) + 4))
+            if instruction.operands[-1] == "gsb0":
+                groups, open_group = (open_group, *groups)[:16], frozenset()
+        elif instruction.name == "WARPGROUP.DEPBAR.LE":
+            groups = groups[: int(instruction.operands[1], 16)]
+        elif instruction.written & open_group.union(*groups):
+            found.add(address)
+        if instruction.target is not None:
+            paths.append((instruction.target, groups, open_group))
+        if instruction.conditional or not instruction.name.startswith(("BRA", "EXIT")):
+            paths.append((address + 16, groups, open_group))
+    return sorted(found)
+
+
+def product_loop(code):
+    """The instructions of the first loop that uses the tensor cores."""
+    for end, branch in code.items():
+        if branch.target is not None and branch.target < end:
+            loop = [code[address] for address in range(branch.target, end + 16, 16)]
+            if any("MMA" in instruction.name for instruction in loop):
+                return loop
+    raise ValueError("no loop uses the tensor cores")
+
+
+def copy_sizes(instructions):
+    """The bytes that a thread moves in each asynchronous copy to shared memory."""
+    names = [each.name for each in instructions if each.name.startswith("LDGSTS")]
+    return [16 if ".128" in name else 8 if ".64" in name else 4 for name in names]
+
+
+def waits_before_touching_memory(code):
+    """Whether griddepcontrol.wait comes before every branch, exit, and load or store of global memory."""
+    names = (instruction.name for instruction in code.values())
+    return next(name for name in names if re.match("ACQBULK|LDG|STG|ATOM|RED|BRA|EXIT", name)) == "ACQBULK"
