@@ -59,9 +59,17 @@ clean:
 gpu-check: $(LINKS)/__init__.py
 	PYTHONPATH=$(abspath $(dir $(LINKS))) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(GPU_CHECK)
 
-# Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942.
-gpu-compile: install
+OLDEST_TRITON := build/triton-$(shell sed -n 's/^gpu = \["triton>=\(.*\)"\]/\1/p' pyproject.toml)
+
+# Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942. It does so with the
+# installed Triton and with the oldest that the package allows.
+gpu-compile: install $(OLDEST_TRITON)/installed
 	$(BIN)/python tests/kernels/gpu/compile_kernels.py
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python tests/kernels/gpu/compile_kernels.py
+
+build/triton-%/installed: | install
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
 
 NATIVE_FLAGS := -std=c++20 -ffp-contract=off -pthread
 SANITIZED := build/sanitize/llamita

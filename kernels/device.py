@@ -45,6 +45,14 @@ class Device:
         if self.kind == "cuda":
             torch.cuda.current_stream().synchronize()
 
+    def fault(self) -> str | None:
+        """Why the device is lost, if it is. After a fault in a kernel, every call fails until the process ends."""
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return None
+
     def mark(self) -> Callable[[], None]:
         """Returns a wait for what has been queued so far, and not for anything after it."""
         return torch.cuda.current_stream().record_event().synchronize if self.kind == "cuda" else lambda: None

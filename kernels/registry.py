@@ -26,7 +26,7 @@ BACKENDS = {
 }
 
 # What `auto` takes on each kind of device: the first that can run.
-PREFERRED = {
+PREFERRED: dict[str, dict[str, tuple[str, ...]]] = {
     "cpu": {"attention": ("native", "sdpa"), "linear": ("native", "reference")},
     "cuda": {"attention": ("triton", "sdpa"), "linear": ("triton", "cublas", "reference")},
 }

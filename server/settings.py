@@ -65,6 +65,7 @@ def _hosts(text: str) -> tuple[str, ...]:
 
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 BOOLEAN = Values("true or false", lambda text: _TRUTH[text.lower()])
+AUTO_BOOLEAN = one_of("auto", "true", "false")
 BACKEND = Values("auto, a backend or a rule", str)  # kernels/dispatch/rules.py knows the names, and checks them
 ORIGINS = Values("scheme://host:port, with commas between several, or *", _origins)
 HOSTS = Values("names without scheme or port, with commas between several, or *", _hosts)
@@ -116,7 +117,7 @@ class Settings:
     share_weights: bool = setting(True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
     kv_format: str = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
     model_names: tuple[str, ...] = setting((), NAMES, "More names that the model answers to; * accepts any")
-    reasoning: str = setting("auto", one_of("auto", "true", "false"), "Part a <think> block from a chat's content")
+    reasoning: str = setting("auto", AUTO_BOOLEAN, "Part a <think> block from a chat's content")
     adapter: str | None = setting(None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model")
     allowed_hosts: tuple[str, ...] = setting((), HOSTS, "More host names that browsers may reach the server by")
     keepalive_seconds: float | None = setting(
@@ -130,6 +131,9 @@ class Settings:
     draft_weights: str | None = setting(
         None, one_of(*WEIGHT_FORMATS), "The draft model's weight format; unset, its own, or else int8"
     )
+    self_check: str = setting("auto", AUTO_BOOLEAN, "Hold the backends to the reference at start-up; auto, on a GPU")
+    warm_up: str = setting("auto", AUTO_BOOLEAN, "Run the usual sizes of step at start-up; auto, on a GPU")
+    dependent_launch: bool = setting(False, BOOLEAN, "From sm_90, start each kernel before the last one ends")
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -4,29 +4,38 @@ import argparse
 import json
 import multiprocessing
 import sys
+import tempfile
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
 import attention
 import decode
+import engine
 import jobs
 import linear
+import serving
 import tables
 import torch
 import triton
 
+from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.registry import Registry
 
-SHARED = "tests/kernels/test_backends.py"
+SHARED, STEPS = "tests/kernels/test_backends.py", "tests/kernels/gpu/test_steps.py"
+KV = "(test_attention or test_rope_store)"
 # Each in a process of its own: they compile side by side, and a fault on the GPU spoils only its own process.
 TESTS = {
-    "model, graphs and large pools": ["tests/kernels/gpu/test_steps.py"],
-    **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name}"] for name in ("fp8", "int8", "fp6", "bf16")},
-    "triton, other ops": [SHARED, "-k", "triton and not (fp8 or int8 or fp6 or bf16)"],
+    "model, graphs and large pools": [STEPS, "-k", "not (dependent or famil or draft)"],
+    "families and drafts": [STEPS, "-k", "famil or draft"],
+    "dependent launch": [STEPS, "-k", "dependent"],
+    "sampling and the self-check": ["tests/kernels/gpu/test_race.py", "tests/kernels/gpu/test_start.py"],
+    **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name} and not {KV}"] for name in formats.NAMES},
+    "triton, attention and KV": [SHARED, "-k", f"triton and {KV}"],
+    "triton, other ops": [SHARED, "-k", f"triton and not ({' or '.join([*formats.NAMES, KV])})"],
     "scaled_mm": [SHARED, "-k", "scaled_mm"],
-    "cublaslt": [SHARED, "-k", "cublaslt"],
+    "cublas and cublaslt": [SHARED, "-k", "cublas"],
     "sdpa and naive": [SHARED, "-k", "sdpa or naive"],
 }
 
@@ -45,8 +54,11 @@ def main() -> int:
     if reason := Registry(device).unavailable("linear", "scaled_mm", "fp8"):  # no fault: this GPU is too old for it
         groups.pop("scaled_mm", None)
     multiprocessing.set_forkserver_preload(["torch", "triton"])
-    work = [job for section in (linear, attention, decode) for job in section.jobs(device, options.rehearse)]
-    tests, results = jobs.run(groups, work, options.seconds, options.seconds / 12)
+    work = [job for section in (linear, attention, decode, engine) for job in section.jobs(device, options.rehearse)]
+    missing = serving.missing_package()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        work += [] if missing else serving.jobs(device, options.rehearse, Path(folder))
+        tests, results = jobs.run(groups, work, options.seconds, options.seconds / 12)
     if reason:
         tests.append({"group": "scaled_mm", "summary": f"skipped: {reason}"})
     report = {
@@ -55,6 +67,7 @@ def main() -> int:
         "versions": {"torch": torch.__version__, "triton": triton.__version__, "transformers": version("transformers")},
         "tests": tests,
         "results": results,
+        "http_skipped": missing and f"the server needs {missing}, which is not installed",
     }
     options.report.parent.mkdir(parents=True, exist_ok=True)
     options.report.write_text(json.dumps(report, indent=1))

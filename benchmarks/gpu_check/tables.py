@@ -6,13 +6,18 @@ from jobs import Entry
 
 LIBRARIES = {"bf16 cuBLAS", "torch._scaled_mm"}
 LINEAR_TARGET = 1.3  # times the faster library call, at 16 rows or fewer on the 1B shapes
-DECODE_TARGET = 1100  # tokens a second for one stream of Llama-3.2-1B
+DECODE_TARGET = 1100  # tokens a second for one stream of Llama-3.2-1B, in the runner
+HTTP_TARGET = 1500  # and streamed, with top-p
 
 
 def render(report: Entry) -> str:
     results = [entry for entry in report["results"] if "error" not in entry]
     linear, attention, decode = (_by_case(results, section) for section in ("linear", "attention", "decode"))
+    engine, http = _by_case(results, "engine"), _by_case(results, "http")
     bandwidth = next((entry["bytes_per_second"] for entry in results if entry["section"] == "bandwidth"), float("nan"))
+
+    def speed(entry: Entry) -> str:
+        return f"{entry['tokens_per_second']:.0f}"
 
     def share(entry: Entry) -> str:
         rate = entry["tokens_per_second"]
@@ -33,6 +38,10 @@ def render(report: Entry) -> str:
         _grid(attention, lambda entry: f"{entry['us']:.1f} ({entry['peak_bytes'] / 2**20:.1f})"),
         "## Decode: tokens/s (share of the bandwidth)",
         _grid(decode, share),
+        "## Engine, with top-p: tokens/s of all streams",
+        _grid(engine, speed),
+        "## HTTP, with top-p: tokens/s",
+        f"Skipped: {report['http_skipped']}." if report.get("http_skipped") else _grid(http, speed),
         "## Targets, which are set for an H100",
     ]
     small = [
@@ -41,9 +50,21 @@ def render(report: Entry) -> str:
         if "1b " in case and linear[case]["triton"]["rows"] <= 16 and linear[case].keys() >= LIBRARIES
     ]
     rate = decode.get("llama-3.2-1b", {}).get("llamita fp8", {}).get("tokens_per_second")
+    leads = [
+        each["llamita fp8"]["tokens_per_second"] / each["transformers bf16"]["tokens_per_second"]
+        for each in engine.values()
+        if each.keys() >= {"llamita fp8", "transformers bf16"}
+    ]
+    streamed = http.get("llama-3.2-1b streams=1", {}).get("llamita fp8", {}).get("tokens_per_second")
     parts += [
         _verdict("Worst linear speed-up at 16 rows or fewer on the 1B shapes", min(small, default=None), LINEAR_TARGET),
         _verdict("Llama-3.2-1B tokens/s", rate, DECODE_TARGET),
+        _verdict("Llama-3.2-1B tokens/s over HTTP", streamed, HTTP_TARGET),
+        _verdict(
+            "Least speed-up over transformers at any batch size",
+            min(leads) if 0 < len(leads) == len(engine) else None,
+            1,
+        ),
     ]
     for entry in (*report["tests"], *report["results"]):
         if "error" in entry:

@@ -31,5 +31,10 @@ class Buckets:
         return self._plans[key]
 
 
+def doubling(first: int, last: int) -> list[int]:
+    """A size in each bucket, from `first` to `last`."""
+    return [size for power in range(32) if (size := first << power) < last] + [last]
+
+
 def _bucket(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()

@@ -140,7 +140,7 @@ def linear_kernel(
     if gain is not None:
         y *= tl.rsqrt(square_sum / inputs + epsilon)
     y = scale_outputs(y, output_tile, scale, bias, outputs)
-    if rope is None:
+    if HEAD_DIM == 0:
         finish(y, row, alive, output_tile, out, out_width, EPILOGUE)
     else:
         HEADS: tl.constexpr = OUTPUTS // HEAD_DIM

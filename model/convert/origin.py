@@ -69,7 +69,7 @@ class Origin:
         return TextFormat.of(cast(ResolvedText, self._about["text"]))
 
     def own_format(self, plain_only: bool = False) -> str | None:
-        """A packed folder's, or the one that suits a quantized file. A GPU needs `plain_only`."""
+        """A packed folder's, or the one that suits a quantized file. A GPU takes `plain_only`, which it reads best."""
         quantization = self._about.get("quantization")
         return format_for(self.config, Quantization(*quantization), plain_only) if quantization else self.format
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+FAULT_POLL_SECONDS = 0.5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
@@ -90,7 +92,10 @@ def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener:
             signal.signal(number, stop)
         lobby.open(app)
         _announce(engine, settings, listener)
-        http.join()
+        while http.is_alive():
+            http.join(FAULT_POLL_SECONDS)
+            if fault := app.state.worker.device_fault:
+                sys.exit(f"llamita: the device is lost, and only a new process can use it again: {fault}")
         server.stop_engine()
         if not signals:
             raise RuntimeError("the HTTP server stopped by itself")

@@ -126,6 +126,8 @@ class Engine:
             ahead = self.scheduler.ahead(batch) if len(wanted) == len(batch) else []
             result = self.runner.finish(draws, [work.chunk for work in ahead])
         except Exception as error:
+            if self.runner.device.fault():
+                raise
             log.exception("A step failed, and with it %d sequences", len(wanted))
             for sequence in wanted:
                 self._finish(sequence, "error", error)

@@ -7,12 +7,15 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.gpu.launch import capability
+from llamita.model import self_check
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
 from llamita.model.convert.origin import Origin
 from llamita.model.kv import count_blocks
 from llamita.model.runner import Capacity, Runner
 from llamita.model.text.format import TextFormat
+from llamita.model.warm_up import warm_up
 from llamita.server.engine.draft_loading import load_draft
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.settings import Settings, UnstatedSize, errors_naming_variables
@@ -55,7 +58,15 @@ def load_models(settings: Settings) -> tuple[Runner, TextFormat, Runner | None]:
             capacity, kv_megabytes=_fit_pool(settings.kv_cache_mb, selection.device, weights_bytes, share)
         )
     runner = Runner(model, selection, capacity)
-    return runner, text, draft.runner_beside(runner) if draft else None
+    draft_runner = draft.runner_beside(runner) if draft else None
+    chosen = ("true", "auto") if selection.device.kind == "cuda" else ("true",)
+    if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
+        log.info("Checking the backends against the reference")
+        self_check.check(runner)
+    for each in (runner, draft_runner) if settings.warm_up in chosen else ():
+        if each:
+            warm_up(each)
+    return runner, text, draft_runner
 
 
 def _fit_pool(megabytes: int, device: Device, weights_bytes: int, draft_share: float) -> int:
@@ -78,6 +89,10 @@ def chosen_format(settings: Settings, origin: Origin, for_gpu: bool) -> str:
 
 def select(settings: Settings, format: str) -> Selection:
     device = probe(settings.device, settings.threads, settings.isa)
+    if settings.dependent_launch:
+        if capability(device) < 90:
+            raise LlamitaError(f"`dependent_launch` needs a GPU from sm_90, and this is {device.arch or 'a CPU'}")
+        device = replace(device, dependent_launch=True)
     return Selection(device, format, settings.attention, settings.linear, settings.kv_format)
 
 

@@ -30,6 +30,7 @@ class Worker:
         self._listeners: dict[Sequence, Callable[[Sequence], None]] = {}  # of every unfinished sequence
         self._step_started: float | None = None
         self._down: str | None = None
+        self.device_fault: str | None = None  # only a new process can recover from one
         self._thread = threading.Thread(target=self._run, name="llamita-engine", daemon=True)
         self._thread.start()
 
@@ -88,6 +89,7 @@ class Worker:
         except BaseException as error:
             log.exception("The engine died")
             self._down = f"the engine died: {error!r}"
+            self.device_fault = self.engine.runner.device.fault()
         self._step_started = None
         with self._changed:
             for sequence, listener in self._listeners.items():

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from checkpoints import random_llama, save_sentencepiece
 from filelock import FileLock
+from logits import load, refusal
 from servers import LLAMITA, environment, wait_until
 
 from llamita.model import progress
@@ -75,3 +76,24 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(terminal, monkeypatc
         bar.n = 1
         bar.refresh()
     assert ("25%|" in capsys.readouterr().err, caplog.messages) == (terminal, [] if terminal else ["Converting: 25%"])
+
+
+@pytest.mark.parametrize("value", ["auto", "true"])
+def test_a_cpu_checks_itself_and_warms_up_only_when_asked(pristine, monkeypatch, value):
+    called = []
+    monkeypatch.setattr("llamita.model.self_check.check", lambda runner: called.append(("check", runner)))
+    monkeypatch.setattr("llamita.server.engine.loading.warm_up", lambda runner: called.append(("warm", runner)))
+    engine = load(pristine, draft_model=str(pristine), self_check=value, warm_up=value)
+    everything = [("check", engine.runner), ("warm", engine.runner), ("warm", engine.draft_runner)]
+    assert called == (everything if value == "true" else [])
+
+
+def test_a_failed_self_check_stops_the_start_and_names_the_variable(pristine, monkeypatch):
+    monkeypatch.setattr("llamita.model.self_check._draws_right", lambda *_: False)
+    assert refusal(pristine, self_check="true").endswith("Use LLAMITA_LINEAR=reference")
+
+
+def test_dependent_launch_is_refused_where_it_does_not_exist(pristine):
+    assert "LLAMITA_DEPENDENT_LAUNCH needs a GPU from sm_90, and this is a CPU" in refusal(
+        pristine, dependent_launch=True
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET
+from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
@@ -40,9 +40,9 @@ def cases(runner: Runner) -> list[Case]:
             Chunk(draw.choices(range(runner.config.vocab), k=rows), context - rows, each, logits) for each in tables
         ]
 
-    row_counts = _doubling(1, min(capacity.rows, longest))
+    row_counts = doubling(1, min(capacity.rows, longest))
     found = [Case("linear", rows, rows, [step(1, rows, rows)]) for rows in row_counts]
-    for context in _doubling(MIN_CONTEXT_BUCKET, longest):
+    for context in doubling(MIN_CONTEXT_BUCKET, longest):
         for rows in (rows for rows in row_counts if rows <= context):
             streams_fit = 1 < rows <= min(capacity.sequences, runner.kv.blocks // blocks_for(context))
             streams = [step(rows, 1, context)] if streams_fit else []
@@ -59,7 +59,3 @@ def fill_kv(runner: Runner) -> None:
         cache.write(slots, *torch.randn(2, len(slots), cache.kv_heads, cache.head_dim, device=kind))
         for half in (cache.keys, cache.values):
             half.copy_(half[source])
-
-
-def _doubling(first: int, last: int) -> list[int]:
-    return [size for power in range(32) if (size := first << power) < last] + [last]

@@ -45,14 +45,16 @@ def cases(device):
     def bound(label, op, backend=Triton, config=None):
         return f"{label} {getattr(op, 'name', '')} {config or 'default'}", backend(device).bind(op, config)
 
-    def tiled(label, op):  # a count of splits is only a grid size, so one and two stand for all
-        return [bound(label, op, config=each) for each in Triton(device).configs(op) if each.endswith(("/1", "/2"))]
+    def tiled(label, op, both=False):
+        """A count of splits is only a grid size, so two stands for all. Its code includes that of one."""
+        unsplit, split = ([each for each in Triton(device).configs(op) if each.endswith(end)] for end in ("/1", "/2"))
+        return [bound(label, op, config=each) for each in (unsplit + split if both else split or unsplit)]
 
     for format, rows in product(formats.NAMES, (16, 128, 512)):
         ops = named_ops(device, format, rows)
         yield bound(format, ops["Embed"])
         for name in ("gate_up", "down", "head") if format == "fp8" else ("gate_up",):  # the three epilogues
-            yield from tiled(format, ops[name])
+            yield from tiled(format, ops[name], both=format == "fp8")
         if format == "fp8":
             yield from (bound(format, op) for op in ops.values())
             yield from (bound(format, ops[name], ScaledMm) for name in ("qkv", "gate_up", "down"))
@@ -61,7 +63,7 @@ def cases(device):
     for kv_format, head_dim, rows in product(("bf16", "int8"), (64, 128, 256), (16, 512)):
         config, label = replace(MODEL, head_dim=head_dim, head_norms=head_dim > 64), f"{kv_format} KV of {head_dim}"
         _, qkv, rope, attention, *_ = named_ops(device, "fp8", rows, config, kv_format).values()
-        yield from (bound(label, rope), *tiled(label, attention))
+        yield from (bound(label, rope), *tiled(label, attention, both=head_dim == 64))
         if fused := Triton(device).bind_both(qkv, rope):
             yield f"fp8 qkv with {label}", fused
     ops = named_ops(device, "fp8", 16)

@@ -10,9 +10,13 @@ from importlib import import_module
 from importlib.metadata import distribution, packages_distributions
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from servers import wait_until
+
+from llamita.kernels.device import probe
 
 ROOT = Path(__file__).parents[3]
 SCRIPT = ROOT / "benchmarks/gpu_check"
@@ -53,12 +57,26 @@ def test_a_rehearsal_on_a_bare_box(bare_box, tmp_path):
     done = subprocess.run(command, env=bare_box, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(report.read_text())["results"]
-    assert {entry["section"] for entry in results} == {"linear", "attention", "bandwidth", "decode"}
+    assert {entry["section"] for entry in results} == {"linear", "attention", "bandwidth", "decode", "engine"}
+    assert "Skipped: the server needs" in done.stdout
     assert all(entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth")
 
 
+def test_a_rehearsal_of_http(script, tmp_path):
+    (job,) = script("serving").jobs(probe("cpu"), True, tmp_path)
+    _, (entry,) = script("jobs").run({}, [job], seconds=600, turn_seconds=300)
+    assert entry.get("tokens_per_second", 0) > 0, entry
+    wait_until(
+        lambda: (
+            not any(str(tmp_path) in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
+        )
+    )
+
+
 def test_its_tests_load_on_a_bare_box(bare_box, script):
-    files = {arguments[0] for arguments in runpy.run_path(SCRIPT / "__main__.py")["TESTS"].values()}
+    files = {
+        word for group in runpy.run_path(SCRIPT / "__main__.py")["TESTS"].values() for word in group if "/" in word
+    }
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, cwd=ROOT, env=bare_box, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -110,11 +128,18 @@ def test_the_table_judges_the_targets_and_shows_failures(script):
         case = {"section": "linear", "case": f"llama-3.2-1b qkv rows={rows}", "rows": rows}
         return [case | {"contender": name, "us": us} for name, us in times.items()]
 
+    def sampled(section, streams, rates):
+        case = {"section": section, "case": f"llama-3.2-1b streams={streams}"}
+        return [case | {"contender": name, "tokens_per_second": rate} for name, rate in rates.items()]
+
     decode = {"section": "decode", "case": "llama-3.2-1b", "contender": "llamita fp8"}
     results = [
         *linear(16, {"triton": 2, "bf16 cuBLAS": 8, "torch._scaled_mm": 3}),
         *linear(4096, {"triton": 9, "bf16 cuBLAS": 3, "torch._scaled_mm": 3}),
         *linear(1, {"triton": 2, "bf16 cuBLAS": 1}),  # not judged, since one library is missing
+        *sampled("engine", 1, {"llamita fp8": 9, "transformers bf16": 3}),
+        *sampled("engine", 8, {"llamita fp8": 9, "transformers bf16": 10}),
+        *sampled("http", 1, {"llamita fp8": 1600}),
         {"section": "bandwidth", "bytes_per_second": 400},
         decode | {"tokens_per_second": 10, "bytes_per_token": 10},
         {"section": "attention", "contender": "cublaslt", "error": "out of time"},
@@ -123,3 +148,4 @@ def test_the_table_judges_the_targets_and_shows_failures(script):
     text = script("tables").render(report)
     for expected in ("1B shapes: 1.50, met", "tokens/s: 10.00, missed", "10 (25%)", "FAILED: attention cublaslt"):
         assert expected in text
+    assert "HTTP: 1600.00, met" in text and "batch size: 0.90, missed" in text

@@ -80,6 +80,25 @@ def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, k
     torch.testing.assert_close(*stored, rtol=0.02, atol=0.04)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"qkv_bias": True, "tied": True},
+        {"head_norms": True, "head_dim": 128, "attention_bias": True},
+        {"unrotated_layers": (1,), "mlp_bias": True},
+        {"embedding_scale": 12.0, "score_scale": 0.5, "logit_scale": 0.125},
+    ],
+    ids=["qwen2", "qwen3", "smollm3", "granite"],
+)
+def test_what_sets_each_family_apart(changes):
+    """tests/model/test_families.py holds these to transformers, with packages that a GPU's box may lack."""
+    config = replace(CONFIG, **changes)
+    runners = make_runner(config=config), make_runner("sdpa", "reference", config=config)
+    for chunk in (Chunk(range(5), 0, [0], 2), Chunk([9], 5, [0], 1)):
+        logits, expected = (runner.logits([chunk]) for runner in runners)
+        assert (logits - expected).norm() < 0.03 * expected.norm()
+
+
 def generate(runner, prompts, params):
     engine = Engine(runner)
     return [sequence.tokens for sequence in engine.run(map(engine.create, prompts, params))]
@@ -98,6 +117,20 @@ def test_each_greedy_token_is_the_references_best_within_rounding():
     for tokens in generate(make_runner(), prompts, [SamplingParams(count, temperature=0)] * 2):
         logits = reference.logits([Chunk(tokens[:-1], 0, [0, 1], count)])
         assert (logits.amax(1) - logits[range(count), tokens[-count:]]).max() < 0.1
+
+
+def test_a_draft_model_in_another_format_is_heard_and_changes_no_token():
+    config, count = replace(CONFIG, layers=1), 40 if DEVICE.kind == "cuda" else 5
+    target, draft = make_runner(config=config), make_runner(format="int5", config=config)
+    draft.selection.registry = target.selection.registry  # as when serving, so that they share their scratch
+    engine = Engine(target, draft=draft)
+    engine._draft.lengths.choose = lambda hopes, rows: {each: min(2, most) for each, (_, most) in hopes.items()}
+    sequence = engine.generate([5, 6, 7], SamplingParams(count, temperature=0))
+    assert sequence.costs.modelled_accepted > 0
+    logits = make_runner("sdpa", "reference", config=config).logits([Chunk(sequence.tokens[:-1], 0, [0, 1], count)])
+    assert (logits.amax(1) - logits[range(count), sequence.tokens[-count:]]).max() < (
+        0.1 if DEVICE.kind == "cuda" else 0.01
+    )
 
 
 def test_a_step_asks_nothing_about_the_device(monkeypatch):
@@ -170,9 +203,11 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
 
 @needs_gpu
 @pytest.mark.parametrize("draw", [GREEDY, Draw((0.8, 20, 0.9, 0.01, 0.5)), Draw(top_logprobs=3)])
-def test_a_step_waits_for_the_gpu_once(draw):
-    runner = make_runner()
+def test_a_step_waits_for_the_gpu_once(monkeypatch, draw):
+    """For an event, which torch's debug mode does not report."""
+    runner, wait, events = make_runner(), torch.cuda.Event.synchronize, []
     decode(runner, 0, draw)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(wait(event)))
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -180,7 +215,7 @@ def test_a_step_waits_for_the_gpu_once(draw):
             decode(runner, 1, draw)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+    assert len(events) + sum("synchronizing" in str(warning.message) for warning in caught) == 1
 
 
 @needs_gpu

@@ -33,6 +33,7 @@ def fault(server, kind, position=1):
 
 
 def obey(folder):
+    from llamita.kernels.device import Device
     from llamita.model.runner import Runner
 
     order, real_launch, real_finish = folder / "order", Runner._launch, Runner.finish
@@ -51,8 +52,11 @@ def obey(folder):
                 layer.values[victim.blocks, :, :, : layer.head_dim] = float("nan")
         real_launch(runner, chunks, plans)
 
+    def lose(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice on debugging")
+
     def finish(runner, draws, following=()):
-        kind, _, struck = strike(runner.under_way.chunks, "hold", "raise", "die")
+        kind, _, struck = strike(runner.under_way.chunks, "hold", "raise", "die", "lose")
         match kind:
             case "hold":
                 while struck.exists():
@@ -61,6 +65,9 @@ def obey(folder):
                 raise RuntimeError("an injected fault")
             case "die":
                 raise SystemExit("an injected death")
+            case "lose":  # as CUDA does, from a kernel's fault on
+                Device.synchronize = lose
+                lose(runner.device)
         return real_finish(runner, draws, following)
 
     Runner._launch, Runner.finish = launch, finish

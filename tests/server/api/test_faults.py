@@ -223,6 +223,14 @@ def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
         server.process.wait(60)
 
 
+def test_a_lost_device_fails_its_requests_and_ends_the_process(tiny_model, tmp_path):
+    with serving_with_faults(tmp_path, model=tiny_model, threads=1) as server:
+        with fault(server, "lose", 200):
+            assert "illegal memory access" in events_of(post(server, stream=True, **LONG))[-1]["error"]["message"]
+        assert server.process.wait(60) == 1
+        assert server.log.read_text().endswith("again: CUDA error: an illegal memory access was encountered\n")
+
+
 def test_sigterm_during_an_upload_gives_the_error_object(tiny_model):
     with serving(model=tiny_model, threads=1, shutdown_seconds=0) as server, raw_request(server, SHORT, 1000) as upload:
         stats(server)  # by now it has read what was sent before
