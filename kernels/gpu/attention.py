@@ -122,7 +122,7 @@ def attention_kernel(
         v_offset = base[:, None] + value_offset(token[:, None], dim[None, :], HEAD_DIM, PACK)
         v = tl.load(values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0)
         causal = position[None, :] <= (row + row_to_position)[:, None]
-        scores = tl.dot(q, widen(k).to(q.dtype))
+        scores = tl.dot(q, _operand(k, q.dtype))
         if scales is not None:
             scores *= tl.load(scales + base // 4 + token)[None, :]
         scores = tl.where(causal, scores, -float("inf"))
@@ -131,7 +131,7 @@ def attention_kernel(
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         if scales is not None:
             weights *= tl.load(scales + base // 4 + BLOCK + token, position < visible, 0.0)[None, :]
-        mixed = tl.dot(weights.to(q.dtype), widen(v).to(q.dtype), mixed * decay[:, None])
+        mixed = tl.dot(weights.to(q.dtype), _operand(v, q.dtype), mixed * decay[:, None])
 
     index = row * (tl.num_programs(1) * GROUP) + head
     if parts is not None:
@@ -150,3 +150,12 @@ def attention_kernel(
             mixed = mixed * decay[:, None] + load_part(part + other * HEAD_DIM, inside) * weight[:, None]
             peak, total = new_peak, total * decay + weight
     tl.store(out + index[:, None] * HEAD_DIM + dim[None, :], mixed / total[:, None], inside)
+
+
+@triton.jit
+def _operand(stored, dtype: tl.constexpr):
+    values = widen(stored).to(dtype)
+    if stored.dtype == tl.int8 and tl.target_info.is_cuda():
+        # Keeps the widening where the bytes are loaded. Triton would move it to the product, and then fails to compile.
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, is_pure=False, pack=2)
+    return values

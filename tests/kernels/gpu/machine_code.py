@@ -75,13 +75,11 @@ def overwritten_operands(code):
 
 
 def product_loop(code):
-    """The instructions of the first loop that uses the tensor cores."""
-    for end, branch in code.items():
-        if branch.target is not None and branch.target < end:
-            loop = [code[address] for address in range(branch.target, end + 16, 16)]
-            if any("MMA" in instruction.name for instruction in loop):
-                return loop
-    raise ValueError("no loop uses the tensor cores")
+    """The instructions of the longest loop that uses the tensor cores and holds no other."""
+    spans = [(each.target, end) for end, each in code.items() if each.target is not None and each.target < end]
+    inner = [(start, end) for start, end in spans if not any(start <= other < last < end for other, last in spans)]
+    loops = [[code[address] for address in range(start, end + 16, 16)] for start, end in inner]
+    return max((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len)
 
 
 def copy_sizes(instructions):
