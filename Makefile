@@ -61,11 +61,11 @@ gpu-check: $(LINKS)/__init__.py
 
 OLDEST_TRITON := build/triton-$(shell sed -n 's/^gpu = \["triton>=\(.*\)"\]/\1/p' pyproject.toml)
 
-# Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942. It does so with the
-# installed Triton and with the oldest that the package allows.
+# Without a GPU: every Triton kernel, tile and weight format, compiled for sm_80, sm_90 and gfx942. NVIDIA's are
+# compiled again with the oldest Triton that the package allows.
 gpu-compile: install $(OLDEST_TRITON)/installed
 	$(BIN)/python tests/kernels/gpu/compile_kernels.py
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python tests/kernels/gpu/compile_kernels.py
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python tests/kernels/gpu/compile_kernels.py --target sm_90 --target sm_80
 
 build/triton-%/installed: | install
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) triton==$*

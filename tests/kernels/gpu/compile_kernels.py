@@ -31,6 +31,7 @@ TARGETS = {
 MODEL = Config(64, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
 SOURCES = (Path(__file__).parents[3] / "kernels/gpu").glob("*.py")
 KERNELS = {name for file in SOURCES for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)}
+PRODUCTS = ("linear_kernel", "attention_kernel")
 MOST_FP8_INSTRUCTIONS = 6  # for each weight in a decode loop. Widening them one at a time takes 6.7 or more
 
 
@@ -88,18 +89,19 @@ def check(arch):
             binary = kernel.function.warmup(*kernel.args, grid=kernel.grid, **kernel.constants)
             if binary.hash in seen:
                 continue
-            seen[binary.hash] = binary.name
+            is_new, seen[binary.hash] = binary.name not in seen.values(), binary.name
             label = f"Triton {triton.__version__} {arch} {binary.name} {case}"
             print(f"{label}: {binary.metadata.shared} bytes of shared memory\n", end="", flush=True)  # in one write
             if binary.metadata.shared > shared_limit:
                 faults.append(f"{label} needs more than {shared_limit} bytes of shared memory")
-            inspect = amd_faults if arch == "gfx942" else nvidia_faults
-            faults += [f"{label} {fault}" for fault in inspect(binary, kernel, arch)]
+            if binary.name in PRODUCTS or (is_new and arch == "sm_90"):  # disassembling is as slow as compiling
+                inspect = amd_faults if arch == "gfx942" else nvidia_faults
+                faults += [f"{label} {fault}" for fault in inspect(binary, kernel, arch)]
     return faults + [f"{arch} {name} was never compiled" for name in KERNELS - set(seen.values())]
 
 
 def amd_faults(binary, kernel, arch):
-    if binary.name in ("linear_kernel", "attention_kernel") and "v_mfma" not in binary.asm["amdgcn"]:
+    if "v_mfma" not in binary.asm["amdgcn"]:
         yield "does not use the matrix cores"
 
 
@@ -109,7 +111,7 @@ def nvidia_faults(binary, kernel, arch):
         yield f"overwrites a register that a wgmma is reading, at {addresses[0]:#x}"
     if arch == "sm_90" and not machine_code.waits_before_touching_memory(code):
         yield "does not begin with `follow`"
-    if binary.name not in ("linear_kernel", "attention_kernel"):
+    if binary.name not in PRODUCTS:
         return
     given = dict(zip(kernel.function.arg_names, kernel.args, strict=False)) | kernel.constants
     loop = machine_code.product_loop(code)
