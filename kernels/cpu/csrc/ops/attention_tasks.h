@@ -54,10 +54,13 @@ struct Blocks {
     const uint8_t* value_scales(uint64_t token) const { return key_scales(token) + 4 * kBlock; }
 
     template <class Kv>
-    INLINE void fetch_chunk() {
-        constexpr int kChunkBytes = 8 * kBlock * Kv::kItemBytes;
-        UNROLL for (int line = 0; line < kChunkBytes; line += 64) prefetch(list[next] + offset + line);
-        if ((offset += kChunkBytes) == bytes) offset = 0, ++next;
+    static constexpr int kChunkBytes = 8 * kBlock * Kv::kItemBytes;
+
+    template <class Kv>
+    INLINE const uint8_t* next_to_fetch() {
+        const uint8_t* chunk = list[next] + offset;
+        if ((offset += kChunkBytes<Kv>) == bytes) offset = 0, ++next;
+        return chunk;
     }
 };
 
@@ -77,7 +80,8 @@ inline Blocks locate(const Args& op, const Task& task, int64_t start, const Task
     blocks.count = list_blocks(op, op.keys, task, start, kSpan / kBlock, blocks.list);
     const uint8_t** end = blocks.list + blocks.count;
     end += list_blocks(op, op.values, task, start, kSpan / kBlock, end);
-    end += list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
+    const int64_t next_keys = list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
+    end += next_keys + list_blocks(op, op.values, next, next_start, Blocks::kLead - next_keys, end + next_keys);
     std::fill(end, std::end(blocks.list), end[-1]);
     for (int64_t token = 0; op.kv_bits == 8 && token < blocks.count * kBlock; token += 16)
         prefetch(blocks.key_scales(token)), prefetch(blocks.value_scales(token));
