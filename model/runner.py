@@ -96,6 +96,8 @@ class Runner:
             self._launch(following, next_plans)
 
         wait_for_tokens()
+        if self.under_way and not self.under_way.flight:  # on a GPU it was only queued, and begins now
+            self.under_way = self.under_way._replace(began=time.perf_counter())
         logprobs = {row: score.read() for row, score in scores.items()}
         tokens = batch.sampled.host[: len(draws)].tolist()
         held += max(temporaries, sample_bytes + len(scores) * 4 * self.config.vocab)
