@@ -25,6 +25,7 @@ class Device:
     isa: str = "auto"  # the instruction set that the native kernels are held to
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
+    dependent_launch: bool = False  # on sm_90 and later, a kernel starts before the one before it ends
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
@@ -43,6 +44,14 @@ class Device:
     def synchronize(self) -> None:
         if self.kind == "cuda":
             torch.cuda.current_stream().synchronize()
+
+    def fault(self) -> str | None:
+        """Why the device is lost, if it is. After a fault in a kernel, every call fails until the process ends."""
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return None
 
     def mark(self) -> Callable[[], None]:
         """Returns a wait for what has been queued so far, and not for anything after it."""
