@@ -1,3 +1,3 @@
 """The instruction sets of csrc/runtime/instruction_sets.h, fastest first. Importing this does not load torch."""
 
-ISAS = ("avx512", "avx512-vnni", "avx-vnni", "avx2", "neon", "portable")
+ISAS = ("amx", "avx512", "avx512-vnni", "avx-vnni", "avx2", "neon", "portable")

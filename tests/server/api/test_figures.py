@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from api.calls import HELLO, complete, error_of, metrics, post, stats, stream
+from llamita.kernels.cpu.isas import ISAS
 
 FIGURES = ("timings", "memory", "backends")
 
@@ -29,7 +30,7 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
     chosen = {kind: [now["selection"][kind][0]["backend"]] for kind in ("attention", "linear")}
     if now["device"]["kind"] == "cpu":
         assert memory["process_bytes"] == pytest.approx(psutil.Process(server.process.pid).memory_info().rss, rel=0.1)
-        assert now["device"]["isa"] in ("avx512", "avx2", "portable")
+        assert now["device"]["isa"] in ISAS
         assert backends == {"prefill": chosen, "decode": chosen}
     filed = server.http.get(f"/stats/requests/{reply['id']}").json()
     assert [filed[name] for name in FIGURES] == [timings, memory, backends]

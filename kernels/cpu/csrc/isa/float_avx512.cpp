@@ -1,4 +1,4 @@
-// The float layer for AVX-512 with BF16 and VBMI: Zen 4, Sapphire Rapids and later.
+// The float layer for AVX-512 with BF16 and VBMI: Zen 4, Sapphire Rapids and later. The latter add AMX.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -76,8 +76,12 @@ INLINE Strip widen_e4m3(const uint8_t* pairs, bool) {
 
 #include "../ops/float_kernels.h"
 
+#include "amx.h"
+
+#include "../ops/amx_attention.h"
+
 }  // namespace
 END_TARGET
 
-const FloatKernels kFloatAvx512 = kKernels;
+const FloatKernels kFloatAvx512 = kKernels, kFloatAmx = kAmxKernels;
 #endif

@@ -1,4 +1,4 @@
-// The integer layer for AVX-512 with VNNI: Cascade Lake, Zen 4 and later.
+// The integer layer for AVX-512 with VNNI: Cascade Lake, Zen 4 and later. Sapphire Rapids adds AMX.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -22,8 +22,12 @@ struct ByteDot {
 
 #include "../ops/integer_kernels.h"
 
+#include "amx.h"
+
+#include "../ops/amx_linear.h"
+
 }  // namespace
 END_TARGET
 
-const IntegerKernels kIntegerAvx512 = kKernels;
+const IntegerKernels kIntegerAvx512 = kKernels, kIntegerAmx = kAmxKernels;
 #endif

@@ -36,6 +36,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
     bool fetched = std::exchange(worker.staged, number + 1) == number;
     const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.first_position + task.tokens;
     const Passes<Dot> passes(rows, width);
+    if constexpr (requires { Kv::prepare(0); }) Kv::prepare(passes.height);
     const auto token = [&](int row) { return row / int(shape.group); };
     const auto head = [&](int row) { return task.kv_head * shape.group + row % int(shape.group); };
 
@@ -80,9 +81,9 @@ void run(const Args& op, int64_t number, Worker& worker) {
             if (!(pass.length = visible(first + height - 1))) continue;
             pass.cold = first == 0;
             pass.queries = queries + passes.row_offset(first);
-            with_rows<Score<Kv>>(height, pass);
+            score<Kv>(pass, height);
             for (int64_t row = 0; row < height; ++row) softmax<Kv>(pass, row, visible(first + row), shape.scale);
-            with_rows<Mix<Kv>>(height, pass);
+            mix<Kv>(pass, height);
             for (int64_t row = first; row < first + height; ++row) {
                 if (!visible(row)) continue;
                 float* total = alone ? totals + row * shape.result : shared_result(row, task.span);

@@ -80,6 +80,18 @@ void unpack(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel
                 store(panel + step * kLineBytes + 4 * column, levels.read(weights, step, column));
 }
 
+// Returns whether this is the thread's first task of the block.
+template <int kSumSteps>
+INLINE bool prepare(const Args& op, const LinearTask& task, const Memory& memory, Worker& worker) {
+    for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + task.tile * kTile + line);
+    if (std::exchange(worker.staged, task.block) == task.block) return false;
+    prefetch_row(op.x + task.first_row * op.x_stride, op.inputs), prefetch_row(op.balance, op.inputs);
+    if (op.gain) prefetch_row(op.gain, op.inputs);
+    for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(op.weight + task.tile * op.tile_bytes + line);
+    stage_block<kSumSteps>(op, task, memory);
+    return true;
+}
+
 template <int kBits>
 void linear(const Args& op, int64_t task, Worker& worker) {
     constexpr int kSumSteps = sum_steps(kBits);
@@ -90,14 +102,8 @@ void linear(const Args& op, int64_t task, Worker& worker) {
     const Operands* operands = memory.operands;
     const Row* staged = memory.rows;
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
-    for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
-    if (std::exchange(worker.staged, block) != block) {
-        prefetch_row(op.x + first_row * op.x_stride, op.inputs), prefetch_row(op.balance, op.inputs);
-        if (op.gain) prefetch_row(op.gain, op.inputs);
-        for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(weights + line);
-        stage_block<kSumSteps>(op, where, memory);
-    }
+    prepare<kSumSteps>(op, where, memory, worker);
     for (int64_t row = 0; row < rows; ++row)
         UNROLL for (int column = 0; column < kTile; column += kLanes)
             store(totals[row] + column, Ints{} + staged[row].start);

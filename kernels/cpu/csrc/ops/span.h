@@ -87,6 +87,12 @@ struct Mix {
     }
 };
 
+template <class Kv>
+void score(Pass& pass, int64_t rows) { with_rows<Score<Kv>>(rows, pass); }
+
+template <class Kv>
+void mix(Pass& pass, int64_t rows) { with_rows<Mix<Kv>>(rows, pass); }
+
 // Turns a row's first `visible` scores into weights, and the rest, up to the pass's length, into zeros.
 template <class Kv, class Dot = typename Kv::Dot>
 void softmax(const Pass& pass, int64_t row, int64_t visible, float scale) {

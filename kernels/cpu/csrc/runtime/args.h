@@ -75,8 +75,8 @@ struct IntegerKernels : Kernels {
     double (*multiply_in_registers)();  // returns the operations that it did
 };
 
-extern const FloatKernels kFloatAvx512, kFloatAvx2, kFloatPortable;
-extern const IntegerKernels kIntegerAvx512, kIntegerAvxVnni, kIntegerAvx2, kIntegerNeon, kIntegerPortable;
+extern const FloatKernels kFloatAmx, kFloatAvx512, kFloatAvx2, kFloatPortable;
+extern const IntegerKernels kIntegerAmx, kIntegerAvx512, kIntegerAvxVnni, kIntegerAvx2, kIntegerNeon, kIntegerPortable;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
