@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -112,20 +112,25 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
     from llamita.model.progress import Progress
 
     repository, _, quant = name.partition(":")
 
-    def fetch(names: Collection[object], revision: str | None) -> Path:
+    def fetch(names: Sequence[object], revision: str | None) -> Path:
+        """The first file names the commit, since a mirror's summary of a repository can be newer than its files."""
+        first = hf_hub_download(repository, str(names[0]), revision=revision, tqdm_class=Progress)
+        commit = Path(first.removesuffix(str(names[0]))).name
         patterns = [glob.escape(str(each)) for each in names]
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=Progress))
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Progress))
 
     log.info("Downloading %s", name)
     listed = list_repo_files(repository, revision=revision)
     if chosen := _gguf_file(repository, quant, listed):
         return fetch(gguf_parts(Path(chosen)), revision) / chosen
+    if not {"config.json", ADAPTER_CONFIG} & set(listed):
+        raise LlamitaError(f"{repository} has no config.json, {ADAPTER_CONFIG} or GGUF file")
     # The config comes first, so that a model that cannot be served is refused before its weights are fetched.
     folder = fetch(_small_files(listed), revision)
     if ADAPTER_CONFIG not in listed:

@@ -46,6 +46,19 @@ def fetched(hub):
     return {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
 
 
+def test_a_mirror_may_name_a_commit_that_it_has_not_copied_yet(hub):
+    hub.newest = "2" * 40
+    downloaded = hub.run(*LOCATE)
+    assert downloaded.returncode == 0, downloaded.stderr
+    hub.requests.clear()
+    assert hub.run(*LOCATE).stdout == downloaded.stdout and not hub.requests
+
+
+def test_a_repository_with_no_model_is_refused(hub, folder):
+    (folder / "config.json").unlink()
+    assert "tiny/llama has no config.json" in hub.run(*LOCATE).stderr and not fetched(hub)
+
+
 def test_a_download_takes_only_what_is_read_and_resumes_and_then_needs_no_network(hub, folder):
     needed = {file.name for file in folder.iterdir()}
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):

@@ -18,13 +18,15 @@ class Handler(BaseHTTPRequestHandler):
         folder = hub.repositories.get(f"{owner}/{name}")
         if folder is None:
             return self.reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if action == "tree" and rest[0] not in ("main", COMMIT):
+            return self.reply(404, b"{}")
         if action == "resolve":
             if rest[1] in hub.failing:
                 return self.reply(403, b"{}")
             return self.reply(200, (folder / rest[1]).read_bytes())
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         tree = [{"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()]
-        info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        info = {"id": f"{owner}/{name}", "sha": hub.newest, "siblings": [{"rfilename": name} for name in files]}
         self.reply(200, json.dumps(tree if action == "tree" else info).encode())
 
     do_HEAD = do_GET
@@ -49,7 +51,7 @@ def _oid(data):
 @contextmanager
 def serving_hub(repositories):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.repositories, hub.requests, hub.failing = repositories, [], set()
+        hub.repositories, hub.requests, hub.failing, hub.newest = repositories, [], set(), COMMIT
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield hub
