@@ -18,10 +18,12 @@ from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 ROW_BLOCK = 264  # rows that share one unpacking of a weight tile
-LOOKAHEAD = 12288  # bytes by which the prefetch of weights runs ahead
-LINEAR_CONFIGS = {
-    **{f"ahead{ahead}": (ROW_BLOCK, ahead) for ahead in (2048, 4096, 8192, 16384)},
-    **{f"block{rows}": (rows, LOOKAHEAD) for rows in (48, 96, 132, 264)},
+IN_ORDER = {"lookahead": 12288, "spread": False}  # bytes by which the fetching of weights runs ahead
+SPREAD = {"lookahead": 4096, "spread": True}  # see csrc/ops/fetch.h
+LINEAR_CONFIGS: dict[str, dict[str, int]] = {
+    **{f"ahead{ahead}": IN_ORDER | {"lookahead": ahead} for ahead in (2048, 4096, 8192, 16384)},
+    "ahead-spread": SPREAD,
+    **{f"block{rows}": {"row_block": rows} for rows in (48, 96, 132, 264)},
 }
 
 
@@ -63,7 +65,10 @@ class Native:
 
     def describe(self, op: Op, config: str | None) -> dict[str, Any]:
         """The op's fields of Args, with tensors where the pointers go."""
-        fields = _fields(op, config)
+        fields = _fields(op)
+        if isinstance(op, Linear):
+            fields |= {"row_block": ROW_BLOCK} | (SPREAD if "Xeon" in self.device.name else IN_ORDER)
+            fields |= LINEAR_CONFIGS[config] if config else {}
         if name := fields.get("format"):
             fields["format"] = self.pool.library.llamita_find_format(name.encode())
             if fields["format"] < 0 or (isinstance(op, Embed) and name != "bf16"):
@@ -71,21 +76,20 @@ class Native:
         return fields
 
 
-def _fields(op: Op, config: str | None) -> dict[str, Any]:
+def _fields(op: Op) -> dict[str, Any]:
     fields: dict[str, Any]
     match op:
         case Embed(table, out, batch):
             return _rows("embed", out, batch.rows.device, out) | _weight(table) | {"index": batch.tokens.device}
         case Linear(_, x, weight, out, live, norm, epilogue):
-            row_block, lookahead = LINEAR_CONFIGS[config] if config else (ROW_BLOCK, LOOKAHEAD)
-            fields = {"epilogue": EPILOGUES.index(epilogue), "row_block": row_block, "lookahead": lookahead}
+            fields = {"epilogue": EPILOGUES.index(epilogue)}
             return _rows("linear", x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
         case RopeStore(qkv, rotation, cache, batch):
             fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
         case NormedRopeStore(rope, norm):
-            return _fields(rope, config) | norm._asdict()
+            return _fields(rope) | norm._asdict()
         case Attention(query, cache, out, batch, max_context):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}

@@ -23,6 +23,7 @@ class Args(ctypes.Structure):
         *((name, c_int64) for name in ("kind", "max_rows", "inputs", "outputs", "x_stride")),
         *((name, c_void_p) for name in ("live", "x", "out", "index")),
         *((name, c_int64) for name in ("format", "bits", "epilogue", "tiles", "tile_bytes", "row_block", "lookahead")),
+        ("spread", c_int64),
         *((name, c_void_p) for name in ("weight", "levels", "scale", "bias", "gain", "balance", "mix")),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "kv_bits", "block_stride", "head_stride")),
         *((name, c_int64) for name in ("table_stride", "max_context")),
@@ -48,7 +49,7 @@ def load() -> ctypes.CDLL | None:
     library.llamita_scratch_bytes.restype = c_int64
     library.llamita_run.argtypes = library.llamita_start.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
     library.llamita_finish.argtypes = (c_void_p, c_bool)
-    library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64)
+    library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64, c_bool)
     library.llamita_peak_flops.argtypes = (c_void_p,)
     library.llamita_read_bandwidth.restype = library.llamita_peak_flops.restype = c_double
     return library
@@ -93,8 +94,9 @@ class Pool:
         self.library.llamita_finish(self.handle, abandon)
 
     def read_bandwidth(self, memory: torch.Tensor) -> float:
-        """Bytes a second at which the threads read `memory` once."""
-        return float(self.library.llamita_read_bandwidth(self.handle, memory.data_ptr(), memory.nbytes))
+        """Bytes a second at which the threads read `memory`, in the better of the two orders of fetching."""
+        read = self.library.llamita_read_bandwidth
+        return float(max(read(self.handle, memory.data_ptr(), memory.nbytes, spread) for spread in (False, True)))
 
     def peak_flops(self) -> float:
         """Operations a second of the integer dot product, on registers, in a burst of some milliseconds."""

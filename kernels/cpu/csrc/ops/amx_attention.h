@@ -7,25 +7,18 @@ struct AmxKv : Bf16Kv {
     static INLINE void prepare(int rows) { amx::configure(rows); }
 };
 
-constexpr int kOperandStride = kGroupSteps<Bf16Dot> * sizeof(Operand);
-
-// As many bytes as one register pair of keys or values.
-INLINE void fetch_ahead(Pass& pass) {
-    for (int chunk = 0; pass.cold && chunk < kBlock / 8; ++chunk) {
-        const uint8_t* ahead = pass.blocks.next_to_fetch<AmxKv>();
-        UNROLL for (int line = 0; line < Blocks::kChunkBytes<AmxKv>; line += 64) prefetch(ahead + line);
-    }
-}
+constexpr int kOperandStride = kGroupSteps<Bf16Dot> * sizeof(Operand), kProductBytes = 2 * amx::kRows * amx::kBytes;
 
 // The two halves of the sums work by turns, so that neither waits for its last product.
 template <>
 void score<AmxKv>(Pass& pass, int64_t) {
+    Cursor ahead = pass.values_ahead;
     const auto sum = [&](auto sums, int64_t block) {
         sums.clear();
         for (uint64_t i = 0; i < uint64_t(pass.width); i += 32) {
-            fetch_ahead(pass);
+            ahead.fetch(kProductBytes);
             sums.add(pass.queries + i / kGroup * pass.group_stride + i % kGroup / 2, kOperandStride,
-                     pass.blocks.keys(block) + i * kBlock * 2, 4 * kBlock);
+                     pass.keys.list[block] + i * kBlock * 2, 4 * kBlock);
         }
     };
     const amx::Sums<true, 0> even;
@@ -37,15 +30,17 @@ void score<AmxKv>(Pass& pass, int64_t) {
         even.write(pass.scores + block * kBlock, 4 * kSpan);
         if (both) odd.write(pass.scores + (block + 1) * kBlock, 4 * kSpan);
     }
+    pass.values_ahead = ahead;
 }
 
 template <>
 void mix<AmxKv>(Pass& pass, int64_t) {
+    Cursor ahead = pass.keys_ahead;
     const auto add = [&](auto sums, uint64_t token, int64_t column) {
         const Operand* x = pass.weights + token / kGroup * kMaxRows * kGroupSteps<Bf16Dot> + token % kGroup / 2;
-        const uint8_t* values = pass.blocks.values(token / kBlock) + 4 * column;
+        const uint8_t* values = pass.values.list[token / kBlock] + 4 * column;
         const int64_t tokens = pass.length - token, pitch = 4 * pass.width;
-        fetch_ahead(pass);
+        ahead.fetch(kProductBytes);
         if (tokens >= kBlock) return sums.add(x, kOperandStride, values, pitch);
         alignas(64) uint8_t tail[kBlock / 2 * kTailPitch];
         for (int pair = 0; pair < kBlock / 2; pair += 4)
@@ -64,6 +59,7 @@ void mix<AmxKv>(Pass& pass, int64_t) {
         even.write(pass.results + column, 4 * pass.result_stride);
         if (both) odd.write(pass.results + column + kTile, 4 * pass.result_stride);
     }
+    pass.keys_ahead = ahead;
 }
 
 }  // namespace attention

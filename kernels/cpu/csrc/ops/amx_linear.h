@@ -30,6 +30,7 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
     const int64_t groups = ceil_div(op.inputs, kGroup), passes = ceil_div(rows, kPassRows);
     const int64_t packed_bytes = kGroupBytes * kBits / 8, ahead_step = round_up(ceil_div(packed_bytes, passes), 64);
     const uint8_t* ahead = packed + (passes > 1 ? op.tile_bytes : op.lookahead);
+    const Fetch fetch(op.spread);
     const auto unpack_group = [&](int64_t group) {
         if (kBits < 8 && group < groups)
             unpack<kBits>(op, packed + group * packed_bytes, kGroupRuns, panel + group * kGroupBytes);
@@ -41,7 +42,7 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
         claim_outputs(op, tile, first_row + row, count);
         Upper::clear(), Lower::clear();
         for (int64_t group = 0, step = 0; group < groups; ++group, step += kGroupSteps, ahead += ahead_step) {
-            for (int64_t line = 0; line < ahead_step; line += 64) prefetch(ahead + line);
+            for (int64_t line = 0; line < ahead_step; line += 64) fetch(ahead + line);
             if (!row) unpack_group(group + 1);
             const Operands* x = memory.operands + step / kSlabSteps * rows + row;
             Upper::add(x->steps + step % kSlabSteps, sizeof *x, weights + group * kGroupBytes, kLineBytes);

@@ -67,19 +67,18 @@ void run(const Args& op, int64_t number, Worker& worker) {
     const int64_t stop = alone ? end : std::min(end, (task.span + 1) * kSpan);
     for (int64_t start = task.span * kSpan; start < stop; start += kSpan) {
         const bool last = start + kSpan >= stop;
-        pass.blocks = locate(op, task, start, last ? next : task, last ? next.span * kSpan : start + kSpan);
-        if (std::exchange(fetched, true)) pass.blocks.next = Blocks::kLead;
-        while (pass.blocks.next < Blocks::kLead) {
-            const uint8_t* chunk = pass.blocks.template next_to_fetch<Kv>();
-            UNROLL for (int line = 0; line < Blocks::kChunkBytes<Kv>; line += 64) prefetch(chunk + line);
-        }
+        const Blocks next_keys(op, op.keys, last ? next : task, last ? next.span * kSpan : start + kSpan);
+        pass.keys = Blocks(op, op.keys, task, start), pass.values = Blocks(op, op.values, task, start);
+        pass.values_ahead = {&pass.values}, pass.keys_ahead = {&next_keys};
+        if (!std::exchange(fetched, true)) Cursor{&pass.keys}.fetch(pass.keys.count * pass.keys.bytes);
+        for (int64_t token = 0; Kv::kScaled && token < pass.values.count * kBlock; token += 16)
+            prefetch(pass.values.key_scales(token)), prefetch(pass.values.value_scales(token));
         const auto visible = [&](int row) {
             return std::clamp<int64_t>(task.first_position + token(row) + 1 - start, 0, kSpan);
         };
         for (int64_t first = 0; first < rows; first += passes.height) {
             const int64_t height = std::min(passes.height, rows - first);
             if (!(pass.length = visible(first + height - 1))) continue;
-            pass.cold = first == 0;
             pass.queries = queries + passes.row_offset(first);
             score<Kv>(pass, height);
             for (int64_t row = 0; row < height; ++row) softmax<Kv>(pass, row, visible(first + row), shape.scale);
@@ -90,6 +89,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
                 merge(total, pass.results + (row - first) * shape.result, width, !alone || start == 0);
             }
         }
+        pass.keys_ahead.fetch(pass.keys_ahead.left);
     }
 
     if (!alone) {  // the last span to finish merges them all

@@ -41,51 +41,37 @@ inline int64_t find_task(const Args& op, const Shape& shape, int64_t number, Tas
     return passed;
 }
 
-// The blocks of one span in the order that they are read: keys, values, and then the first keys of the next span.
-// They lie apart, where the hardware cannot guess them, so a cursor fetches them some blocks before they are needed.
+// The keys or the values of one span.
 struct Blocks {
-    static constexpr int kLead = 4;
-    const uint8_t* list[2 * kSpan / kBlock + kLead];
-    int64_t count, bytes, next = 0, offset = 0;
+    const uint8_t* list[kSpan / kBlock];
+    int64_t count, bytes;
 
-    const uint8_t* keys(int64_t block) const { return list[block]; }
-    const uint8_t* values(int64_t block) const { return list[count + block]; }
-    const uint8_t* key_scales(uint64_t token) const { return values(token / kBlock) + bytes + 4 * (token % kBlock); }
-    const uint8_t* value_scales(uint64_t token) const { return key_scales(token) + 4 * kBlock; }
-
-    template <class Kv>
-    static constexpr int kChunkBytes = 8 * kBlock * Kv::kItemBytes;
-
-    template <class Kv>
-    INLINE const uint8_t* next_to_fetch() {
-        const uint8_t* chunk = list[next] + offset;
-        if ((offset += kChunkBytes<Kv>) == bytes) offset = 0, ++next;
-        return chunk;
+    Blocks() = default;
+    Blocks(const Args& op, const uint8_t* pool, const Task& task, int64_t start)
+        : count(std::clamp<int64_t>(ceil_div(task.first_position + task.tokens - start, kBlock), 0, kSpan / kBlock)),
+          bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
+        const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kBlock;
+        for (int64_t i = 0; i < count; ++i) list[i] = pool + table[i] * op.block_stride + task.kv_head * op.head_stride;
     }
+
+    // In the int8 KV, these follow the values.
+    const uint8_t* key_scales(uint64_t token) const { return list[token / kBlock] + bytes + 4 * (token % kBlock); }
+    const uint8_t* value_scales(uint64_t token) const { return key_scales(token) + 4 * kBlock; }
 };
 
-// Lists up to `most` blocks of a task's keys or values from the position `start`, and returns how many there are.
-inline int64_t list_blocks(const Args& op, const uint8_t* pool, const Task& task, int64_t start, int64_t most,
-                           const uint8_t** list) {
-    const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kBlock;
-    const int64_t count = std::clamp<int64_t>(ceil_div(task.first_position + task.tokens - start, kBlock), 0, most);
-    for (int64_t i = 0; i < count; ++i)
-        list[i] = pool + table[i] * op.block_stride + task.kv_head * op.head_stride;
-    return count;
-}
+// Blocks lie apart, where the hardware cannot guess them. This fetches a line of each by turns.
+struct Cursor {
+    const Blocks* blocks = nullptr;
+    int64_t block = 0, offset = 0, left = blocks ? blocks->count * blocks->bytes : 0;
 
-inline Blocks locate(const Args& op, const Task& task, int64_t start, const Task& next, int64_t next_start) {
-    Blocks blocks;
-    blocks.bytes = kBlock * padded_head_dim(op) * op.kv_bits / 8;
-    blocks.count = list_blocks(op, op.keys, task, start, kSpan / kBlock, blocks.list);
-    const uint8_t** end = blocks.list + blocks.count;
-    end += list_blocks(op, op.values, task, start, kSpan / kBlock, end);
-    const int64_t next_keys = list_blocks(op, op.keys, next, next_start, Blocks::kLead, end);
-    end += next_keys + list_blocks(op, op.values, next, next_start, Blocks::kLead - next_keys, end + next_keys);
-    std::fill(end, std::end(blocks.list), end[-1]);
-    for (int64_t token = 0; op.kv_bits == 8 && token < blocks.count * kBlock; token += 16)
-        prefetch(blocks.key_scales(token)), prefetch(blocks.value_scales(token));
-    return blocks;
-}
+    INLINE void fetch(int64_t bytes) {
+        if (left <= 0) return;
+        left -= bytes;
+        UNROLL for (int64_t line = 0; line < bytes; line += 64) {
+            prefetch(blocks->list[block] + offset);
+            if (++block == blocks->count) block = 0, offset += 64;
+        }
+    }
+};
 
 }  // namespace attention

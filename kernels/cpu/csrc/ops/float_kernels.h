@@ -15,6 +15,7 @@
 
 #include "../formats/formats.h"
 #include "../formats/kv.h"
+#include "fetch.h"
 #include "product.h"
 #include "rotate.h"
 
@@ -57,10 +58,11 @@ void run(const Args& op, int64_t task, Worker& worker) {
 }
 
 // The ceiling that benchmarks hold decode to.
-void read(const uint8_t* memory, int64_t bytes) {
+void read(const uint8_t* memory, int64_t bytes, bool spread) {
+    const Fetch fetch(spread);
     Words seen = {};
     for (int64_t line = 0; line < bytes; line += 64) {
-        prefetch(memory + line + 4096);
+        fetch(memory + line + 4096);
         UNROLL for (int i = 0; i < 64; i += sizeof seen) seen |= load<Words>(memory + line + i);
     }
     [[maybe_unused]] volatile float sink = sum_of(Floats(seen));

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "../formats/levels.h"
+#include "fetch.h"
 #include "linear_ends.h"
 #include "passes.h"
 #include "rotate.h"

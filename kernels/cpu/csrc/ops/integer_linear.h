@@ -29,6 +29,7 @@ struct Multiply {
         const Levels<kBits> levels(op);
         const Operands* x = pass.x;
         const uint8_t* ahead = pass.ahead;
+        const Fetch fetch(op.spread);
         const uint64_t steps = pass.runs * kRunSteps, ahead_step = kLoopRuns * pass.ahead_step / (kTile / kWidth);
         for (int column = 0; column < kTile; column += kWidth) {
             const uint8_t* weights = pass.weights + 4 * column;
@@ -39,13 +40,13 @@ struct Multiply {
             if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
             PRAGMA(GCC unroll 1)
             for (uint64_t first = 0; first < steps; first += kLoopSteps) {
-                for (uint64_t line = 0; kBits == 8 && line < ahead_step; line += 64) prefetch(ahead + line);
+                for (uint64_t line = 0; kBits == 8 && line < ahead_step; line += 64) fetch(ahead + line);
                 UNROLL for (int step = 0; step < kLoopSteps; ++step) {
                     // Unpacking takes long enough for memory to idle after a burst, so these go a line at a time.
                     constexpr int kStepBytes = kBits < 8 ? kBits * kWidth / 2 : 0;
                     UNROLL for (int line = 0; line < 2 * 64; line += 64)
                         if (const int at = round_up(step * kStepBytes, 64) + line; at < (step + 1) * kStepBytes)
-                            prefetch(ahead + at);
+                            fetch(ahead + at);
                     if (Dot::kShortSums && step % kSumSteps == 0)
                         EACH_SUM sums[row][i] = Words{} + x[row].starts[first / kSumSteps + step / kSumSteps];
                     UNROLL for (int pair = 0; pair < kVectors; pair += 2) {

@@ -17,6 +17,7 @@ struct Pass {
     Operand* panel;  // [strip][step][kStripWidth]
     const uint8_t* ahead;
     int64_t ahead_step;  // bytes for each chunk
+    bool spread;
     alignas(64) float sums[kMaxRows][kTile];
 };
 
@@ -36,6 +37,7 @@ struct Multiply {
         const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
         const int64_t ahead_step = (source == kStream ? kChunkBytes : pass.ahead_step) * Tile::kWidth / kTile;
         const uint8_t* ahead = pass.ahead;
+        const Fetch fetch(pass.spread);
         for (int column = 0; column < kTile; column += Tile::kWidth) {
             const uint8_t* chunk = pass.tile;
             Operand* kept = pass.panel + column / kStripWidth * strip_stride;
@@ -48,7 +50,7 @@ struct Multiply {
                     PRAGMA(GCC unroll 1)
                     for (const Operand* end = x + kGroupSteps<Dot>; x < end; x += kSteps<Dot>) {
                         UNROLL for (int line = 0; line < kChunkBytes * Tile::kWidth / kTile; line += 64)
-                            if (!line || line < ahead_step) prefetch(ahead + line);
+                            if (!line || line < ahead_step) fetch(ahead + line);
                         add_chunk(sums, chunk, column, kept, strip_stride, x);
                         chunk += kChunkBytes, kept += kSteps<Dot> * kStripWidth, ahead += ahead_step;
                     }
@@ -119,6 +121,7 @@ void run(const Args& op, int64_t task, Worker& worker) {
     float* units = reinterpret_cast<float*>(panel + offsets.units);
 
     Pass pass;
+    pass.spread = op.spread;
     pass.groups = passes.groups;
     pass.group_stride = passes.group_stride();
     pass.stretches = ceil_div(op.inputs, kStretch);

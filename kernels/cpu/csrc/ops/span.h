@@ -9,9 +9,9 @@ namespace attention {
 
 // One pass of query rows against one span.
 struct Pass {
-    Blocks blocks;
-    int64_t length, width;  // tokens, and the padded head size
-    bool cold;              // the first pass fetches ahead
+    Blocks keys, values;
+    Cursor values_ahead, keys_ahead;  // scoring fetches the span's values, and mixing the next span's keys
+    int64_t length, width;            // tokens, and the padded head size
     const Operand* queries;
     int64_t group_stride;
     float *scores, *results;
@@ -19,14 +19,12 @@ struct Pass {
     int64_t result_stride;
 };
 
-// Meanwhile it fetches the chunk at `ahead`, a line at a time.
+// Meanwhile it fetches as much as it reads, a line at a time.
 template <class Kv, class Dot, int kRows>
-INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x,
-                      const uint8_t* ahead) {
-    constexpr int kStepBytes = Blocks::kChunkBytes<Kv> / kSteps<Dot>;
+INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x, Cursor& ahead) {
+    constexpr int kStepBytes = Sums<Dot, kRows>::kWidth * Dot::kDepth * Kv::kItemBytes;
     UNROLL for (int step = 0; step < kSteps<Dot>; ++step) {
-        if (step * kStepBytes % 64 == 0)
-            UNROLL for (int line = 0; line < kStepBytes; line += 64) prefetch(ahead + step * kStepBytes + line);
+        if (step * kStepBytes % 64 == 0) ahead.fetch(round_up(kStepBytes, 64));
         UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
             sums.add(strip, Kv::widen(chunk, columns, step, strip * kStripWidth), x + step);
     }
@@ -36,6 +34,7 @@ template <class Kv, class Dot = typename Kv::Dot>
 struct Score {
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
+        Cursor ahead = pass.values_ahead;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += Sums<Dot, kRows>::kWidth) {
                 Sums<Dot, kRows> sums;
@@ -43,12 +42,12 @@ struct Score {
                 PRAGMA(GCC unroll 1)
                 for (uint64_t i = 0; i < uint64_t(pass.width); i += 8) {
                     const Operand* x = pass.queries + i / kGroup * pass.group_stride + i % kGroup / Dot::kDepth;
-                    const uint8_t* chunk = pass.blocks.keys(block) + i * kBlock * Kv::kItemBytes;
-                    const uint8_t* ahead = pass.cold && !column ? pass.blocks.template next_to_fetch<Kv>() : chunk;
+                    const uint8_t* chunk = pass.keys.list[block] + i * kBlock * Kv::kItemBytes;
                     add_chunk<Kv>(sums, chunk + column * Kv::kColumnBytes, kBlock, x, ahead);
                 }
                 sums.write(pass.scores + block * kBlock + column, kSpan);
             }
+        pass.values_ahead = ahead;
     }
 };
 
@@ -67,15 +66,14 @@ template <class Kv, class Dot = typename Kv::Dot>
 struct Mix {
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
+        Cursor ahead = pass.keys_ahead;
         for (int64_t column = 0; column < pass.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;
             sums.clear();
             PRAGMA(GCC unroll 1)
             for (uint64_t i = 0; i < uint64_t(pass.length); i += 8) {
                 const Operand* x = pass.weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth;
-                const uint8_t* chunk = pass.blocks.values(i / kBlock) + i % kBlock * pass.width * Kv::kItemBytes;
-                const bool fetches = pass.cold && column % kTile == 0;
-                const uint8_t* ahead = fetches ? pass.blocks.template next_to_fetch<Kv>() : chunk;
+                const uint8_t* chunk = pass.values.list[i / kBlock] + i % kBlock * pass.width * Kv::kItemBytes;
                 chunk += column * Kv::kColumnBytes;
                 const int64_t tokens = Kv::kScaled ? 8 : pass.length - i;  // an integer is never NaN
                 alignas(64) uint8_t tail[4 * kTailPitch];
@@ -84,6 +82,7 @@ struct Mix {
             }
             sums.write(pass.results + column, pass.result_stride);
         }
+        pass.keys_ahead = ahead;
     }
 };
 
@@ -100,7 +99,7 @@ void softmax(const Pass& pass, int64_t row, int64_t visible, float scale) {
     Operand* weights = pass.weights + row * kGroupSteps<Dot>;
     const uint64_t length = round_up(pass.length, kBlock);
     for (uint64_t i = 0; Kv::kScaled && i < length; i += kLanes)
-        store(scores + i, load(scores + i) * load(pass.blocks.key_scales(i)));
+        store(scores + i, load(scores + i) * load(pass.values.key_scales(i)));
     for (uint64_t i = visible / kLanes * kLanes; i < length; i += kLanes)
         store(scores + i, lane_numbers() + int(i) < int(visible) ? load(scores + i) : splat(-INFINITY));
     Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)}, total = {};
@@ -112,8 +111,8 @@ void softmax(const Pass& pass, int64_t row, int64_t visible, float scale) {
         Floats high = exp2(fma(load(scores + i + kLanes), splat(scale), splat(-peak)));
         total += low + high;
         if constexpr (Kv::kScaled) {  // the scale of a token that is not visible may be anything
-            low = low > 0 ? low * load(pass.blocks.value_scales(i)) : low;
-            high = high > 0 ? high * load(pass.blocks.value_scales(i + kLanes)) : high;
+            low = low > 0 ? low * load(pass.values.value_scales(i)) : low;
+            high = high > 0 ? high * load(pass.values.value_scales(i + kLanes)) : high;
         }
         Dot::stage(weights + i / kGroup * kMaxRows * kGroupSteps<Dot> + i % kGroup / Dot::kDepth, low, high);
     }

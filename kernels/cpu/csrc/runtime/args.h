@@ -6,6 +6,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <cmath>
@@ -35,7 +36,7 @@ struct Args {
 
     int64_t format, bits;  // of a plain weight, its place in formats.h; of a rotated one, its width, and else 0
     Epilogue epilogue;
-    int64_t tiles, tile_bytes, row_block, lookahead;
+    int64_t tiles, tile_bytes, row_block, lookahead, spread;
     const uint8_t *weight, *levels;
     const float *scale, *bias, *gain, *balance, *mix;
 
@@ -67,7 +68,7 @@ struct Kernels {
 
 struct FloatKernels : Kernels {
     int64_t (*find_format)(const char* name);  // -1 if there is none
-    void (*read)(const uint8_t* memory, int64_t bytes);
+    void (*read)(const uint8_t* memory, int64_t bytes, bool spread);
 };
 
 // For the ops on rotated weights.

@@ -108,7 +108,7 @@ int64_t llamita_offset_of(const char* name) {
     FIELD(heads); FIELD(kv_heads); FIELD(head_dim); FIELD(kv_bits); FIELD(block_stride); FIELD(head_stride);
     FIELD(table_stride); FIELD(max_context); FIELD(keys); FIELD(values); FIELD(rotation);
     FIELD(slots); FIELD(query_start); FIELD(context); FIELD(block_table); FIELD(sampling);
-    FIELD(keyed); FIELD(epsilon);
+    FIELD(spread); FIELD(keyed); FIELD(epsilon);
     return *name ? -1 : int64_t(sizeof(Args));
 }
 
@@ -145,9 +145,9 @@ void llamita_run(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scra
     runtime->pool.finish();
 }
 
-double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes) {
+double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes, bool spread) {
     constexpr int64_t kPiece = 1 << 20;
-    const auto read = [&](int64_t task) { runtime->isa.floats->read(memory + task * kPiece, kPiece); };
+    const auto read = [&](int64_t task) { runtime->isa.floats->read(memory + task * kPiece, kPiece, spread); };
     return bytes / kPiece * kPiece / time_tasks(runtime->pool, bytes / kPiece, read);
 }
 
