@@ -1,4 +1,4 @@
-// Linear on rotated weights with AMX, for more rows than stream by. It gives integer_linear.h's sums exactly.
+// Linear on rotated weights with AMX. It gives integer_linear.h's sums exactly.
 //
 // A pass takes 32 rows along all the inputs, a group at a time. The first also unpacks narrow weights into a panel.
 #pragma once
@@ -7,13 +7,15 @@ namespace integer::on_amx {
 
 constexpr int kPassRows = 2 * amx::kRows, kGroupSteps = kGroup / 4, kGroupRuns = kGroupSteps / kRunSteps;
 constexpr int kGroupBytes = kGroup * kTile;
+constexpr int kLeastRows = 9;  // fewer are as fast on vectors
+static_assert(kLeastRows > kMostOwnRows);
 using Upper = amx::Sums<false, 0>;
 using Lower = amx::Sums<false, 1>;
 
 // A register is loaded whole, so the last pass reads past the block's rows. Their sums are dropped.
 Scratch scratch(const Args& op) {
     const Scratch size = integer::scratch(op);
-    if (op.kind != kLinear || op.max_rows <= kMostOwnRows) return size;
+    if (op.kind != kLinear || op.max_rows < kLeastRows) return size;
     return {round_up(size.each, 64) + (op.bits < 8 ? round_up(op.inputs, kGroup) * kTile : 0),
             size.shared + amx::kRows * int64_t(sizeof(Operands))};
 }
@@ -39,10 +41,11 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
     unpack_group(0);
     for (int64_t row = 0; row < rows; row += kPassRows) {
         const int64_t count = std::min<int64_t>(kPassRows, rows - row);
-        claim_outputs(op, tile, first_row + row, count);
+        const int64_t claims = ceil_div(count, groups);  // all at once, they would hold up the loads
         Upper::clear(), Lower::clear();
         for (int64_t group = 0, step = 0; group < groups; ++group, step += kGroupSteps, ahead += ahead_step) {
             for (int64_t line = 0; line < ahead_step; line += 64) fetch(ahead + line);
+            claim_outputs(op, tile, first_row + row + group * claims, std::min(claims, count - group * claims));
             if (!row) unpack_group(group + 1);
             const Operands* x = memory.operands + step / kSlabSteps * rows + row;
             Upper::add(x->steps + step % kSlabSteps, sizeof *x, weights + group * kGroupBytes, kLineBytes);
@@ -66,7 +69,7 @@ double multiply_in_registers() {
 }
 
 void run(const Args& op, int64_t task, Worker& worker) {
-    if (op.kind != kLinear || *op.live <= kMostOwnRows) return integer::run(op, task, worker);
+    if (op.kind != kLinear || *op.live < kLeastRows) return integer::run(op, task, worker);
     const auto in_format = op.bits == 4 ? linear<4> : op.bits == 5 ? linear<5> : op.bits == 6 ? linear<6> : linear<8>;
     in_format(op, LinearTask(op, task), worker);
 }

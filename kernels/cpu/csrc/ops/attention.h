@@ -5,6 +5,7 @@
 // order, so the bits are the same whether one task walks them (prefill) or each is a task (decode).
 #pragma once
 
+#include "linear_ends.h"
 #include "span.h"
 
 namespace attention {
@@ -39,6 +40,9 @@ void run(const Args& op, int64_t number, Worker& worker) {
     if constexpr (requires { Kv::prepare(0); }) Kv::prepare(passes.height);
     const auto token = [&](int row) { return row / int(shape.group); };
     const auto head = [&](int row) { return task.kv_head * shape.group + row % int(shape.group); };
+    const auto output = [&](int row) {
+        return op.out + (task.first_token + token(row)) * op.outputs + head(row) * op.head_dim;
+    };
 
     Pass pass;
     pass.width = width, pass.result_stride = shape.result, pass.group_stride = passes.group_stride();
@@ -55,6 +59,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
 
     for (int64_t row = 0; row < rows; ++row) {
         const float* query = op.x + (task.first_token + token(row)) * op.x_stride + head(row) * op.head_dim;
+        if (token(row) + 4 < task.tokens) prefetch_row(query + 4 * op.x_stride, op.head_dim);
         if constexpr (Kv::kScaled) query = rotate_head(op, query, room);
         const int64_t size = Kv::kScaled ? width : op.head_dim;
         Operand* to = queries + passes.row_offset(row);
@@ -80,6 +85,8 @@ void run(const Args& op, int64_t number, Worker& worker) {
             const int64_t height = std::min(passes.height, rows - first);
             if (!(pass.length = visible(first + height - 1))) continue;
             pass.queries = queries + passes.row_offset(first);
+            for (int64_t row = first; alone && last && row < first + height; ++row)
+                for (int64_t i = 0; i < op.head_dim; i += 16) __builtin_prefetch(output(row) + i, 1);
             score<Kv>(pass, height);
             for (int64_t row = 0; row < height; ++row) softmax<Kv>(pass, row, visible(first + row), shape.scale);
             mix<Kv>(pass, height);
@@ -101,7 +108,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
     }
     for (int64_t row = 0; row < rows; ++row) {
         const float *total = totals + row * shape.result, inverse = 1 / total[width + 1];
-        float* out = op.out + (task.first_token + token(row)) * op.outputs + head(row) * op.head_dim;
+        float* out = output(row);
         for (int64_t i = 0; i < op.head_dim; i += kLanes)
             store_part(out + i, load(total + i) * inverse, op.head_dim - i);
     }
