@@ -17,7 +17,7 @@ from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
 
-ROW_BLOCK = 264  # rows that share one unpacking of a weight tile
+ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
 IN_ORDER = {"lookahead": 12288, "spread": False}  # bytes by which the fetching of weights runs ahead
 SPREAD = {"lookahead": 4096, "spread": True}  # see csrc/ops/fetch.h
 LINEAR_CONFIGS: dict[str, dict[str, int]] = {
@@ -67,7 +67,8 @@ class Native:
         """The op's fields of Args, with tensors where the pointers go."""
         fields = _fields(op)
         if isinstance(op, Linear):
-            fields |= {"row_block": ROW_BLOCK} | (SPREAD if "Xeon" in self.device.name else IN_ORDER)
+            fields |= {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
+            fields |= SPREAD if "Xeon" in self.device.name else IN_ORDER
             fields |= LINEAR_CONFIGS[config] if config else {}
         if name := fields.get("format"):
             fields["format"] = self.pool.library.llamita_find_format(name.encode())

@@ -20,9 +20,12 @@ INLINE void configure(int rows) {
 }
 
 // In assembly, since GCC's intrinsics take only literal numbers and do not tell it that they touch memory.
-template <int kTo>
+template <int kTo, bool kOnce = false>
 INLINE void load(const void* from, int64_t stride) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "n"(kTo) : "memory");
+#define LOAD(name) asm volatile(name " (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "n"(kTo) : "memory")
+    if constexpr (kOnce) LOAD("tileloaddt1");  // leaves L1 to what is read again
+    else LOAD("tileloadd");
+#undef LOAD
 }
 
 template <int kFrom>
@@ -39,20 +42,21 @@ struct Sums {
 
     template <int kSide>
     static INLINE void dot() {
-#define DOT(name) asm volatile(name " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kLeft + kSide), "n"(kX), "n"(kWeights + kSide))
+        constexpr int kSum = kLeft + kSide, kWeight = kWeights + kSide;
+#define DOT(name) asm volatile(name " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kSum), "n"(kX), "n"(kWeight))
         if constexpr (kBf16) DOT("tdpbf16ps");
         else DOT("tdpbsud");
 #undef DOT
     }
 
     static INLINE void add(const void* x, int64_t x_stride, const uint8_t* weights, int64_t stride) {
-        load<kX>(x, x_stride);
+        load<kX, !kBf16>(x, x_stride);
         load<kWeights>(weights, stride), dot<0>();
         load<kWeights + 1>(weights + kBytes, stride), dot<1>();
     }
 
     // With the weights that the other half has just loaded.
-    static INLINE void add(const void* x, int64_t x_stride) { load<kX>(x, x_stride), dot<0>(), dot<1>(); }
+    static INLINE void add(const void* x, int64_t x_stride) { load<kX, !kBf16>(x, x_stride), dot<0>(), dot<1>(); }
 
     static INLINE void write(void* to, int64_t stride) {
         store<kLeft>(to, stride), store<kRight>(static_cast<uint8_t*>(to) + kBytes, stride);

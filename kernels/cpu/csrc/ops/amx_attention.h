@@ -1,4 +1,4 @@
-// Attention's two products on the bf16 KV with AMX. Decode takes them too, so that a token's bits never depend on its step.
+// Attention's two products on the bf16 KV with AMX. Decode takes them too, so a token's bits are the same in any step.
 #pragma once
 
 namespace attention {
