@@ -8,6 +8,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Op
 
 MIN_CONTEXT_BUCKET = 256
+FEW_LOGIT_ROWS = 16  # share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB
 
 
 class Plans(NamedTuple):
@@ -23,6 +24,7 @@ class Buckets:
 
     def plans(self, rows: int, logit_rows: int, context: int, ops: Callable[[int, int, int], Sequence[Op]]) -> Plans:
         attention, linear = self._selection.pick(rows, context)
+        logit_rows = max(logit_rows, min(rows, FEW_LOGIT_ROWS))
         buckets = _bucket(rows), _bucket(logit_rows), _bucket(max(context, MIN_CONTEXT_BUCKET))
         key = (*buckets, attention, linear)
         if key not in self._plans:

@@ -1,6 +1,7 @@
-"""Keeps glibc from holding on to what a large request once took. With another C library, these do nothing."""
+"""Keeps Python and glibc from holding on to what a large request once took."""
 
 import ctypes
+import gc
 import os
 
 M_ARENA_MAX = -8
@@ -13,5 +14,6 @@ def share_one_heap() -> None:
 
 
 def return_memory() -> None:
+    gc.collect()  # which also empties the free lists, where each leftover object pins an arena of 1 MiB
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
