@@ -1,13 +1,13 @@
 """How many guesses to ask of the draft model: those that give the most tokens a second, as measured so far."""
 
 from collections import Counter, deque
-from statistics import median_low
+from statistics import median
 from typing import TypeVar
 
 Key = TypeVar("Key")
 
 LONGEST_DRAFT = 8
-LEAST_GAIN = 1.05  # over no guesses at all, since both costs are noisy
+LEAST_GAIN = 1.2  # over no guesses at all. Times are noisy, and the best of many estimates is a flattering one
 SAMPLES, STALE_STEPS = 5, 256  # for each number of rows: how many times are kept, and for how long
 HOPE, HOPE_WEIGHT = 0.6, 2  # the acceptance before any evidence, and how many guesses that counts for
 KEPT_BY_GUESS, KEPT_BY_TICK = 0.93, 0.995  # of the evidence. It fades even without guesses, so they are tried again
@@ -45,15 +45,13 @@ class StepTimes:
             del self._samples[stale], self._last_step[stale]
 
     def __call__(self, rows: int) -> float:
-        """Where nothing is known, the least that is possible, so that it gets tried if it might pay.
-
-        More rows take no less time, and fewer no less for each.
-        """
-        below = max((each for each in self._samples if each <= rows), default=None)
-        above = min((each for each in self._samples if each >= rows), default=None)
-        return max(
-            (median_low(self._samples[each]) * min(rows / each, 1) for each in (below, above) if each), default=0
-        )
+        """On a line between the nearest that are known. Beyond them, a doubling is free, so it gets tried."""
+        below = max((each for each in self._samples if each <= rows), default=0)
+        above = min((each for each in self._samples if each > rows), default=0)
+        low, high = (median(self._samples[each]) if each else 0.0 for each in (below, above))
+        if above:
+            return low + (high - low) * (rows - below) / (above - below)
+        return low * max(rows / below / 2, 1) if below else 0
 
 
 class DraftLengths:

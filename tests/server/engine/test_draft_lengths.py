@@ -40,7 +40,7 @@ def test_it_backs_off_when_it_misses():
 
 def test_it_backs_off_under_load():
     assert speed_up(2, 0.7) > 1.5
-    assert speed_up(16, 0.7) > 0.95
+    assert speed_up(16, 0.7) > 0.98
 
 
 def test_after_misses_it_is_tried_again():
@@ -50,11 +50,11 @@ def test_after_misses_it_is_tried_again():
     assert record.rate(20) < 0.12 and record.rate(800) > 0.5
 
 
-def test_unknown_rows_take_the_least_possible_time_and_old_times_are_forgotten():
+def test_unknown_rows_lie_between_known_ones_and_old_times_are_forgotten():
     times = StepTimes()
     times.add(1, 1.0)
-    times.add(40, 10.0)
-    assert [times(rows) for rows in (1, 2, 20, 80)] == [1, 1, 5, 10]
+    times.add(37, 10.0)
+    assert [times(rows) for rows in (1, 5, 21, 74, 148)] == [1, 2, 6, 10, 20]
     for _ in range(STALE_STEPS + 1):
         times.add(1, 1.0)
-    assert times(80) == 1
+    assert times(37) == 18.5
