@@ -23,6 +23,7 @@ COMPARISONS = {
     "compute": against_ceilings.sixteen_streams,
     "http": against_itself.http,
     "int8-kv": against_itself.int8_kv,
+    "isas": against_itself.instruction_sets,
     "two-servers": against_itself.two_servers,
     "speculation": against_itself.speculation,
     "draft": draft.draft,

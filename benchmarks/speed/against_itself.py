@@ -1,14 +1,17 @@
-"""What HTTP, a second server, the int8 KV and speculation each cost or gain."""
+"""What HTTP, a second server, the int8 KV, an instruction set and speculation each cost or gain."""
 
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 from rounds import Row, alternate, row
 from servers import OUTPUT_TOKENS, SAMPLING, Server, llamita, prompt, stream
 
+from llamita.kernels.cpu.backend import Native
+from llamita.kernels.device import probe
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.report import report
 from llamita.server.settings import Settings
@@ -61,6 +64,17 @@ def int8_kv(options: Namespace) -> Iterator[Row]:
     with big(kv_format="int8") as eight, big() as sixteen:
         rates = alternate(options.rounds, partial(decode, eight), partial(decode, sixteen))
     yield row("Decode after 4,096, 1.7B in int4, int8 KV", "itself with bf16 KV", *rates)
+
+
+def instruction_sets(options: Namespace) -> Iterator[Row]:
+    isas = [isa for isa in Native(probe("cpu")).isas if isa != "portable"]
+    with ExitStack() as running:
+        servers = [running.enter_context(llamita(options.threads, weights="int8", isa=isa)) for isa in isas]
+        runs = alternate(options.rounds, *(partial(stream, each, 512, ignore_eos=True) for each in servers))
+    for phase, work in (("prefill", "Prefill of"), ("decode", "Decode after")):
+        *others, last = ([getattr(run, phase) for run in side] for side in runs)
+        for isa, rates in zip(isas, others, strict=False):
+            yield row(f"{work} 512 in int8, {isa}", f"itself with {isas[-1]}", rates, last)
 
 
 def two_servers(options: Namespace) -> Iterator[Row]:

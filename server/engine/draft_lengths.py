@@ -1,8 +1,11 @@
 """How many guesses to ask of the draft model: those that give the most tokens a second, as measured so far."""
 
 from collections import Counter, deque
+from itertools import accumulate
 from statistics import median
 from typing import TypeVar
+
+import numpy as np
 
 Key = TypeVar("Key")
 
@@ -44,14 +47,17 @@ class StepTimes:
         for stale in [each for each, step in self._last_step.items() if step < self.steps - STALE_STEPS]:
             del self._samples[stale], self._last_step[stale]
 
-    def __call__(self, rows: int) -> float:
-        """On a line between the nearest that are known. Beyond them, a doubling is free, so it gets tried."""
-        below = max((each for each in self._samples if each <= rows), default=0)
-        above = min((each for each in self._samples if each > rows), default=0)
-        low, high = (median(self._samples[each]) if each else 0.0 for each in (below, above))
-        if above:
-            return low + (high - low) * (rows - below) / (above - below)
-        return low * max(rows / below / 2, 1) if below else 0
+    def table(self, most: int) -> list[float]:
+        """For 0 to `most` rows, on lines between those that are known. More rows never take less time.
+
+        Beyond the known, one doubling is free, so that it gets tried.
+        """
+        known = sorted(self._samples)
+        if not known:
+            return [0.0] * (most + 1)
+        seconds = [median(self._samples[rows]) for rows in known]
+        points = [0, *known, 2 * known[-1], 2 * known[-1] * most], [0, *seconds, seconds[-1], seconds[-1] * most]
+        return list(accumulate(np.interp(np.arange(most + 1), *points).tolist(), max))
 
 
 class DraftLengths:
@@ -65,13 +71,16 @@ class DraftLengths:
             for stream, (rate, limit) in hopes.items()
             for depth in range(1, min(limit, LONGEST_DRAFT) + 1)
         ]
+        if not guesses:
+            return {}
         guesses.sort(key=lambda guess: -guess[0])
+        target, draft = self.target.table(rows + len(guesses)), self.draft.table(len(hopes))
         tokens, drafting, widths = float(rows), 0.0, Counter[int]()
-        best, best_count = self.target(rows) / rows / LEAST_GAIN, 0  # in seconds a token
+        best, best_count = target[rows] / rows / LEAST_GAIN, 0  # in seconds a token
         for count, (chance, depth, _) in enumerate(guesses, 1):
-            drafting += self.draft(widths[depth] + 1) - self.draft(widths[depth])
+            drafting += draft[widths[depth] + 1] - draft[widths[depth]]
             widths[depth] += 1
             tokens += chance
-            if (cost := (self.target(rows + count) + drafting) / tokens) < best:
+            if (cost := (target[rows + count] + drafting) / tokens) < best:
                 best, best_count = cost, count
         return Counter(stream for _, _, stream in guesses[:best_count])

@@ -54,7 +54,14 @@ def test_unknown_rows_lie_between_known_ones_and_old_times_are_forgotten():
     times = StepTimes()
     times.add(1, 1.0)
     times.add(37, 10.0)
-    assert [times(rows) for rows in (1, 5, 21, 74, 148)] == [1, 2, 6, 10, 20]
+    assert [times.table(200)[rows] for rows in (1, 5, 21, 74, 148)] == [1, 2, 6, 10, 20]
     for _ in range(STALE_STEPS + 1):
         times.add(1, 1.0)
-    assert times(37) == 18.5
+    assert times.table(37)[37] == 18.5
+
+
+def test_a_lucky_time_for_more_rows_earns_no_guess():
+    lengths = DraftLengths()
+    for rows, seconds in ((16, 0.13), (18, 0.08), (19, 0.2), (200, 2)):
+        lengths.target.add(rows, seconds)
+    assert lengths.choose(dict.fromkeys(range(16), (0.6, 8)), 16) == {}
