@@ -208,5 +208,5 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
             values = each.metadata["values"]
             default = "" if each.default in (None, ()) else f"; default: {each.default}"
             help = f"{each.metadata['help']} ({values.description}{default})"
-            bare = {"nargs": "?", "const": "true"} if values is BOOLEAN else {}
+            bare = {"nargs": "?", "const": "true"} if values in (BOOLEAN, AUTO_BOOLEAN) else {}
             group.add_argument(flag(each.name), metavar="VALUE", help=help, **bare)  # type: ignore[arg-type]

@@ -46,7 +46,7 @@ def load_draft(settings: Settings, target: Origin, beside: Selection) -> Draft |
         model = origin.load(selection, settings.share_weights)
     except LlamitaError as error:
         cause = str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
-        raise LlamitaError(f"cannot use `draft_model`: {cause}") from error
+        raise LlamitaError(cause if "`draft_model`" in cause else f"cannot use `draft_model`: {cause}") from error
     log.info("Drafting with %s in %s", settings.draft_model, format)
     sizes = [block_bytes(each.config, selection.kv_format) for each in (origin, target)]
     return Draft(model, selection, sizes[0] / sizes[1])

@@ -52,6 +52,8 @@ def load_models(settings: Settings) -> tuple[Runner, TextFormat, Runner | None]:
     if table.apply():
         log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
     model, text = origin.load(selection, settings.share_weights), origin.text
+    if draft and draft.model.nbytes >= model.nbytes:
+        log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, so it cannot pay. Are the two swapped?")
     if isinstance(settings.kv_cache_mb, UnstatedSize):
         weights_bytes, share = model.nbytes + (draft.model.nbytes if draft else 0), draft.kv_share if draft else 0
         capacity = replace(
@@ -63,6 +65,7 @@ def load_models(settings: Settings) -> tuple[Runner, TextFormat, Runner | None]:
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
         self_check.check(runner)
+        log.info("They agree")
     for each in (runner, draft_runner) if settings.warm_up in chosen else ():
         if each:
             warm_up(each)

@@ -222,7 +222,7 @@ def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, forma
         # A sum that saturated or wrapped would be off by thousands of steps, and a wrong level by tens.
         steps = rounded.abs().amax(dim=1, keepdim=True) / 127 * weight.scale
         float_error = 2e-6 * rounded.abs() @ dense.abs().T  # this test's own, which on the largest sums is ten steps
-        assert ((op.out - rounded @ dense.T).abs() <= steps + float_error).all()
+        assert ((op.out - rounded.double() @ dense.double().T).abs() <= steps + float_error).all()
 
 
 @pytest.mark.parametrize("format", formats.NAMES)

@@ -140,5 +140,12 @@ def test_another_vocabulary_is_refused_at_start_up(pair, tmp_path):
 
 
 def test_a_missing_draft_is_named_as_the_draft(pair, tmp_path):
-    with pytest.raises(LlamitaError, match="cannot use LLAMITA_DRAFT_MODEL"):
+    with pytest.raises(LlamitaError, match=r"^LLAMITA_DRAFT_MODEL is .*absent"):
         Engine.load(Settings(str(pair[0]), draft_model=str(tmp_path / "absent")))
+
+
+def test_a_draft_that_is_the_larger_gets_a_warning(pair, caplog):
+    Engine.load(Settings(str(pair[0]), draft_model=str(pair[1])))
+    assert "swapped" not in caplog.text
+    Engine.load(Settings(str(pair[1]), draft_model=str(pair[0])))
+    assert "swapped" in caplog.text
