@@ -56,8 +56,10 @@ def bf16_dot(monkeypatch):
         ("sm_75", Cublas, "fp8", "bf16", 20, 0.03),
     ],
 )
-@torch.backends.mkldnn.flags(enabled=False)  # which takes FP8 products on a CPU with AMX, and refuses AMD's FP8
-def test_a_step_with_a_gpus_types_layout_and_splits(bf16_dot, arch, backend, format, kv_format, prompt, tolerance):
+def test_a_step_with_a_gpus_types_layout_and_splits(
+    bf16_dot, monkeypatch, arch, backend, format, kv_format, prompt, tolerance
+):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AMX it takes FP8 products, but not AMD's FP8
     device, config = AbsentGpu(arch), Config(100, 96, 512, 1, 3, 1, 32, 512)
 
     def logits(linear, attention):

@@ -65,9 +65,11 @@ def test_a_cached_prefix_is_not_read_again():
 
 
 def test_a_rougher_model_agrees_on_most_draws():
-    sequence = drafting("int4").generate(PROMPT, replace(SEEDED, max_tokens=400, temperature=1))
+    engine = drafting("int4")
+    engine._draft.lengths.choose = lambda hopes, rows: {each: 1 for each, (_, limit) in hopes.items() if limit > 0}
+    sequence = engine.generate(PROMPT, replace(SEEDED, max_tokens=400, temperature=1))
     assert answer(sequence) == plain(PROMPT, sequence.params)
-    assert 0.6 * sequence.costs.modelled < sequence.costs.modelled_accepted < sequence.costs.modelled
+    assert 0.7 * sequence.costs.modelled < sequence.costs.modelled_accepted < sequence.costs.modelled
 
 
 def test_guesses_end_with_the_drafts_own_context():

@@ -69,13 +69,14 @@ def test_seeds_draw_from_the_filtered_distribution(filters):
 def test_a_sequence_that_grows_past_a_boundary_switches_backend():
     runner = small_runner(attention="naive:40,sdpa:45,native", linear="native:4,reference")
     engine = Engine(runner, speculate=False)
-    sequence = engine.generate(tokens(38), GREEDY)
+    prompt = [*tokens(36), 4, 41]  # after which no two tokens come close enough for rounding to choose
+    sequence = engine.generate(prompt, GREEDY)
     assert report([sequence], runner)["backends"] == {
         "prefill": {"attention": ["naive"], "linear": ["reference"]},
         "decode": {"attention": ["naive", "sdpa", "native"], "linear": ["native"]},
     }
     assert [engine.steps["attention", name] for name in ("naive", "sdpa", "native")] == [3, 5, 4]
-    assert sequence.output_tokens == Engine(small_runner()).generate(tokens(38), GREEDY).output_tokens
+    assert sequence.output_tokens == Engine(small_runner()).generate(prompt, GREEDY).output_tokens
 
 
 def test_a_long_prompt_does_not_stall_a_stream():
