@@ -80,20 +80,22 @@ class Trial:
         return [bound.op for bound in self.runner.prepare(step).forward.steps]
 
     def _candidates(self, op: Linear | Attention) -> list[Choice]:
-        """The default, and then every backend that runs here on the weights as they lie, with each of its configs."""
+        """The default, and then every backend that is worth timing, with each of its configs."""
         selection, kind = self.selection, self.case.kind
         found = [Choice(selection.rules[kind].names[0])]
-        for name in BACKENDS[kind]:
-            if selection.unavailable(kind, name) is None:
-                backend = selection.registry.get(kind, name)
-                if name == "cublas":  # it would copy every weight
-                    continue
-                if kind == "attention" or selection.registry.layout(name, selection.format) in (
-                    None,
-                    *selection.layouts,
-                ):
-                    found += [Choice(name, config) for config in (None, *backend.configs(op))]
+        for name in filter(self._is_worth_timing, BACKENDS[kind]):
+            found += [Choice(name, config) for config in (None, *selection.registry.get(kind, name).configs(op))]
         return list(dict.fromkeys(found))
+
+    def _is_worth_timing(self, name: str) -> bool:
+        """Beside those in use: what runs here without an interpreter, and without another copy of the weights."""
+        selection, kind = self.selection, self.case.kind
+        if name in selection.rules[kind].names:
+            return True
+        interpreted = selection.device.kind == "cpu" and name in ("triton", "scaled_mm")
+        if interpreted or name == "cublas" or selection.unavailable(kind, name):
+            return False
+        return kind == "attention" or selection.registry.layout(name, selection.format) in (None, *selection.layouts)
 
     def _check_again(self, step: Step) -> None:
         op = next(op for op in self._load(step) if isinstance(op, Attention))

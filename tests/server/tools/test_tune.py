@@ -74,13 +74,19 @@ def test_every_shape_and_candidate_is_measured_and_checked(llamita):
     for key, measured in document["measurements"].items():
         backends = [each["backend"] for each in measured["candidates"]]
         available = {each["name"] for each in listed["backends"][key.split()[0]] if each["available"]}
-        assert set(backends) == available - {"triton", "scaled_mm"}  # interpreted here, on another weight layout
+        assert set(backends) == available - {"triton", "scaled_mm"}  # interpreted here
         assert backends.count("native") > 1 or "attention" in key
         for each in measured["candidates"]:
             assert each["error"] < 0.02 and min(each["seconds"]) > 0
             assert each["same_bits"] or each["backend"] != "native"
     assert len(document["measurements"]["attention rows=4 context=256"]["candidates"][0]["seconds"]) == 2
     assert listed["tuning_table"] == document["table"]
+
+
+def test_interpreted_kernels_are_not_timed_on_a_layout_that_they_read_either(llamita):
+    measurements = llamita.json("tune", "--max-context", 2, "--rounds", 1, "--weights", "int4")["measurements"]
+    timed = {each["backend"] for measured in measurements.values() for each in measured["candidates"]}
+    assert timed == {"native", "reference", "naive", "sdpa"}
 
 
 def test_a_faster_config_is_saved_and_a_faster_backend_only_printed(llamita, rig):
