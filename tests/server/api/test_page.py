@@ -229,6 +229,29 @@ def test_a_clicked_row_is_tied_to_its_own_text_or_to_none(page, server):
     expect(page.locator("#phases tr", has_text="decode").locator("td").nth(2)).to_have_text(re.compile("^3"))
 
 
+def test_a_row_keeps_a_key_press_and_a_selection_while_other_requests_end(page, server):
+    def listed_request():
+        id = server.http.post("/v1/completions", json={"prompt": [5] * 7, "max_tokens": 1}).json()["id"]
+        expect(page.locator("#recent tr").first).to_have_attribute("data-id", id)
+        return id
+
+    page.goto(server.url)
+    id = listed_request()
+    row = page.locator(f"#recent tr[data-id='{id}']")
+    row.locator("td").nth(1).select_text()
+    listed_request()
+    assert page.evaluate("getSelection().toString()").strip() == "7"
+
+    row.get_by_role("button").focus()
+    page.keyboard.down("Space")
+    listed_request()
+    page.keyboard.up("Space")
+    assert page.locator("#request-id").text_content() == id
+
+    ids = [listed_request() for _ in range(8)]
+    assert page.locator("#recent tr").evaluate_all("rows => rows.map(row => row.dataset.id)") == ids[::-1]
+
+
 def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(server.url)
@@ -239,6 +262,7 @@ def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
     expect(page.locator("#request-id")).to_have_text(id)
     run(page, **CAT)
     finish(page)
+    expect(page.locator("#recent tr").nth(1)).to_have_attribute("data-id", id)  # the last change to the list
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert min(page.get_by_role("button").evaluate_all("all => all.map(each => each.offsetHeight)")) >= 44
     assert page.locator("#transcript").bounding_box()["height"] >= 350
