@@ -14,7 +14,7 @@ from llamita.kernels.gpu.cache import rope_and_store
 from llamita.kernels.gpu.chain import follow, prefetch
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rotate import rotate_inputs
-from llamita.kernels.gpu.rows import normalize
+from llamita.kernels.gpu.rows import THREAD_RUN, by_thread, normalize
 from llamita.kernels.gpu.split import arrives_last, load_part
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
 from llamita.kernels.memory import weights
@@ -22,7 +22,7 @@ from llamita.kernels.ops import Linear
 
 GATE_RUN = tl.constexpr(weights.GATE_RUN)
 MIN_SPLIT_INPUTS = 256
-MOST_REORDERED_ROWS = 32  # in a taller tile, reordering the activations moves more bytes than the weights have
+MOST_REORDERED_ROWS = 32  # a taller tile would move as many bytes as its weights have, so a launch before does it
 # The ptxas of earlier releases reuses registers that an unfinished wgmma is still reading: Triton's issue 9433.
 UNSAFE_WGMMA = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
@@ -45,14 +45,16 @@ def linear(
         depth //= 2
     interpreted, hopper = device.kind == "cpu", device.arch == "sm_90"
     dtype = torch.float32 if interpreted else torch.bfloat16  # the interpreter cannot multiply in bf16
+    reorder = hopper and weight.format in ("fp8", "int8")
 
     kernels = []
     if rotated := rotated_copy(weight):
         x, norm = scratch.take(dtype, len(x), len(rotated.balance)), None
         kernels.append(rotate_inputs(op.x, op.norm, rotated.balance, op.live, x, scratch))
-    elif op.norm and len(x) > tiles.DECODE_ROWS:  # too much work to repeat in every tile of outputs
-        x, norm = scratch.take(dtype, *x.shape), None
-        kernels.append(normalize(op.x, op.norm, op.live, x))
+    elif (op.norm and len(x) > tiles.DECODE_ROWS) or (reorder and tile_rows > MOST_REORDERED_ROWS):
+        padding = -x.shape[1] % THREAD_RUN.value if reorder else 0
+        x, norm = scratch.take(dtype, len(x), x.shape[1] + padding), None
+        kernels.append(normalize(op.x, op.norm, op.live, x, reorder))  # too much to repeat in every tile of outputs
     parts = counters = None
     if tile.splits > 1:
         parts = scratch.take(torch.float32, grid.numel(), tile.splits, tile_rows * (tile_outputs + 1))
@@ -69,7 +71,8 @@ def linear(
         ROWS=tile_rows,
         OUTPUTS=tile_outputs,
         DEPTH=depth,
-        REORDER=hopper and tile_rows <= MOST_REORDERED_ROWS and weight.format in ("fp8", "int8"),
+        REORDER=reorder,
+        REORDER_X=reorder and x is op.x,
         WAIT=hopper and UNSAFE_WGMMA and weight.format != "bf16",
         PREFETCH=device.dependent_launch and not rotated and weight.format != "fp6",
         **tile.options(device),
@@ -87,7 +90,7 @@ def linear_kernel(
     matrix, width, scale, bias, outputs,
     out, out_width, parts, counters, rope, HEAD_DIM: tl.constexpr,
     EPILOGUE: tl.constexpr, DOT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    REORDER: tl.constexpr, WAIT: tl.constexpr, PREFETCH: tl.constexpr,
+    REORDER: tl.constexpr, REORDER_X: tl.constexpr, WAIT: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     first_row, output_tile = tl.program_id(0) * ROWS, tl.program_id(1)
     weight_rows = tl.minimum(output_tile * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
@@ -114,7 +117,9 @@ def linear_kernel(
             values *= tl.load(gain + column, column < inputs, 0.0)
         tile, values = load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT), values.to(DOT)
         if REORDER:
-            tile, values = _by_thread(tile), _by_thread(values)
+            tile = by_thread(tile)
+        if REORDER_X:
+            values = by_thread(values)
         y = tl.dot(tile, tl.trans(values), y)
         if WAIT and tl.target_info.is_cuda():  # any use of the result makes the loop wait for it
             y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], tl.float32, is_pure=True, pack=1)
@@ -149,14 +154,6 @@ def linear_kernel(
         line = tl.arange(0, HEADS * ROWS)[:, None]
         line_row, head = first_row + line % ROWS, output_tile * HEADS + line // ROWS
         rope_and_store(low, high, line_row, head, line_row < live, out, *rope)
-
-
-@triton.jit
-def _by_thread(tile):
-    """A sum's order is free. In this one, the 16 inputs of 64 that a thread gives to wgmma are neighbours in memory.
-    Otherwise they come in pairs, and Triton copies byte-wide weights 8 at a time."""
-    pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 64, 4, 8, 2))
-    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), tile.shape)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from llamita.kernels.memory.batch import Field
 from llamita.kernels.ops import Embed, Gather, Norm
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
+THREAD_RUN = tl.constexpr(64)  # the inputs that `by_thread` reorders among themselves
 
 
 def embed(op: Embed, scratch: Scratch) -> list[Kernel]:
@@ -28,9 +29,11 @@ def gather(op: Gather) -> Kernel:
     return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1])
 
 
-def normalize(x: Tensor, norm: Norm, live: Field, out: Tensor) -> Kernel:
-    grid, shape = whole_rows(x)
-    return Kernel(norm_kernel, grid, x, x.shape[1], live.device, *norm, out, **shape)
+def normalize(x: Tensor, norm: Norm | None, live: Field, out: Tensor, reorder: bool = False) -> Kernel:
+    """With `reorder`, it writes in the order of `by_thread`, and the rows of `out` are padded to whole runs."""
+    grid, shape = whole_rows(out)
+    source = x, x.shape[1], live.device, *(norm or (None, 0.0))
+    return Kernel(norm_kernel, grid, *source, out, out.shape[1], REORDER=reorder, **shape)
 
 
 def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
@@ -67,10 +70,22 @@ def gather_kernel(x, index, live_rows, out, width):
 
 
 @triton.jit
-def norm_kernel(x, width, live_rows, gain, epsilon, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def norm_kernel(
+    x, width, live_rows, gain, epsilon, out, out_width, REORDER: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):
     follow()
     values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
-    tl.store(out + row * width + column, values, alive & (column < width))
+    if REORDER:
+        values = by_thread(values.to(out.dtype.element_ty))
+    tl.store(out + row * out_width + column, values, alive & (column < out_width))
+
+
+@triton.jit
+def by_thread(tile):
+    """A sum's order is free. In this one, the 16 inputs of 64 that a thread gives to wgmma are neighbours in memory.
+    Otherwise they come in pairs, and Triton copies byte-wide weights 8 at a time."""
+    pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // THREAD_RUN, 4, 8, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), tile.shape)
 
 
 @triton.jit

@@ -17,7 +17,6 @@ from triton.backends.compiler import GPUTarget
 from llamita.kernels import formats
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.gpu.linear import MOST_REORDERED_ROWS
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.ops import Linear
 from llamita.model.config import Config
@@ -128,12 +127,10 @@ def nvidia_faults(binary, kernel, arch):
             yield f"takes {each:.1f} instructions for each weight"
     else:
         return
-    # Only the tall tiles on sm_90 may take their weights 8 bytes at a time: see MOST_REORDERED_ROWS.
-    width = 8 if arch == "sm_90" and given.get("ROWS", 0) > MOST_REORDERED_ROWS else 16
     activations = given["ROWS"] * given["DEPTH"] * given["x"].itemsize if "x" in given else 0
-    copied = 32 * given["num_warps"] * sum(size for size in machine_code.copy_sizes(loop) if size >= width)
+    copied = 32 * given["num_warps"] * sum(size for size in machine_code.copy_sizes(loop) if size == 16)
     if copied < wanted + activations:
-        yield f"copies {copied} of its {wanted + activations} bytes a step asynchronously, {width} or more at a time"
+        yield f"copies {copied} of its {wanted + activations} bytes a step asynchronously, 16 at a time"
 
 
 if __name__ == "__main__":

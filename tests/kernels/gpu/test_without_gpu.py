@@ -77,6 +77,30 @@ def test_a_step_with_a_gpus_types_layout_and_splits(
     assert (logits(backend(device), Triton(device)) - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize(("format", "rows"), [("fp8", 16), ("fp8", 128), ("int8", 128), ("fp8", 256)])
+@pytest.mark.parametrize("name", ["gate_up", "down"])  # with a norm and without
+def test_every_tile_on_sm_90_reorders_weights_and_activations_alike(bf16_dot, monkeypatch, format, rows, name):
+    """Neither width is a whole run of 64, and whatever the kernels do not write in their scratch memory is NaN."""
+    device, live = AbsentGpu("sm_90"), rows - 7
+    ops = step_ops(device, Config(100, 24, 528, 1, 3, 1, 32, 512), format, rows)
+    op = next(op for op in ops if isinstance(op, Linear) and op.name == name)
+    op.live.host[0] = live
+    op.x.copy_(torch.randn(op.x.shape, generator=torch.Generator().manual_seed(0)))
+
+    def product(launch):
+        op.out.zero_()
+        launch()
+        return op.out.float().clone()
+
+    expected, backend = product(Reference(device).bind(op)), Triton(device)
+    take = backend.scratch.take
+    monkeypatch.setattr(backend.scratch, "take", lambda *arguments: take(*arguments).fill_(torch.nan))
+    for config in backend.configs(op):
+        got = product(backend.bind(op, config))
+        assert ((got - expected).norm(dim=1) < 0.03 * expected.norm(dim=1))[:live].all(), config
+        assert not got[live:].any(), config
+
+
 @pytest.mark.parametrize(
     ("arch", "backend", "format", "reason"),
     [
