@@ -18,11 +18,9 @@ from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
-IN_ORDER = {"lookahead": 12288, "spread": False}  # bytes by which the fetching of weights runs ahead
-SPREAD = {"lookahead": 4096, "spread": True}  # see csrc/ops/fetch.h
+SPREAD = {"lookahead": 4096, "spread": True}  # bytes by which the fetching of weights runs ahead; see csrc/ops/fetch.h
 LINEAR_CONFIGS: dict[str, dict[str, int]] = {
-    **{f"ahead{ahead}": IN_ORDER | {"lookahead": ahead} for ahead in (2048, 4096, 8192, 16384)},
-    "ahead-spread": SPREAD,
+    **{f"ahead{ahead}": {"lookahead": ahead, "spread": False} for ahead in (2048, 4096, 8192, 16384)},
     **{f"block{rows}": {"row_block": rows} for rows in (48, 96, 132, 264)},
 }
 
@@ -67,8 +65,7 @@ class Native:
         """The op's fields of Args, with tensors where the pointers go."""
         fields = _fields(op)
         if isinstance(op, Linear):
-            fields |= {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
-            fields |= SPREAD if "Xeon" in self.device.name else IN_ORDER
+            fields |= SPREAD | {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
             fields |= LINEAR_CONFIGS[config] if config else {}
         if name := fields.get("format"):
             fields["format"] = self.pool.library.llamita_find_format(name.encode())

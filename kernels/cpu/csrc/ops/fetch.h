@@ -1,7 +1,7 @@
 // The order in which weights are fetched ahead of their use.
 //
-// A Xeon's core reads about 40% faster from several pages at once than from one. So where an op is `spread`, lines come
-// from eight pages by turns, each page an eighth further along than the next.
+// A Xeon's or a Zen 3's core reads about 40% faster from several pages at once than from one. So where an op is
+// `spread`, lines come from eight pages by turns, each page an eighth further along than the next.
 #pragma once
 
 // For each line of a page, how much further on lies the line that is fetched in its turn.
