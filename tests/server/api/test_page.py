@@ -307,6 +307,8 @@ def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(page, model
 
         server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1})
         expect(page.locator("#recent tr")).to_have_count(1)
+        page.locator("#recent tr").click()
+        expect(page.locator("#subject")).to_contain_text("outside this chat")
         server.process.kill()
         expect(page.locator("#error")).to_have_text("Failed: the server is out of reach")
         expect(page.locator("#health")).to_have_text("the server is out of reach")
@@ -315,6 +317,7 @@ def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(page, model
         expect(page.locator("#health")).to_have_text("live")
         expect(page.locator("#model")).to_have_text(str(tiny_model))
         expect(page.locator("#recent tr")).to_have_count(0)
+        assert page.locator("#subject").text_content() == "Time and memory"
         expect(page.locator("#error")).to_be_empty()
         expect(page.locator(".reply")).not_to_be_empty()
         expect(page.locator(".figures")).to_contain_text("failed")
