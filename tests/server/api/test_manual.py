@@ -12,7 +12,11 @@ CURL = re.compile(r"curl http://127.0.0.1:8000(\S+) [^{]*-d '(.*?)'\n```", re.DO
 
 @pytest.mark.parametrize(
     ("page", "answers"),
-    [("api.md", ["Paris", '"positive"', "Paris"]), ("tool-calls.md", ['{"city": "Paris"}'])],
+    [
+        ("api.md", ["Paris", "Paris"]),
+        ("constrained-output.md", ['"positive"']),
+        ("tool-calls.md", ['{"city": "Paris"}']),
+    ],
 )
 def test_requests(server, page, answers):
     for (route, body), answer in zip(CURL.findall((DOCS / page).read_text()), answers, strict=True):
