@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 

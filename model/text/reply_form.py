@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from llamita.model.text.rules import Rules, lark_rules, literal
+from llamita.model.text.grammar.rules import Rules, lark_rules, literal
 from llamita.model.text.tool_syntax import CALL_START, NAME_KEY, SMOLLM2, CallSyntax
 
 THINK, END_THINK = "<think>", "</think>"

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.chat import ChatTemplate
+from llamita.model.text.grammar.rules import argument_rules
 from llamita.model.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
-from llamita.model.text.rules import argument_rules
 from llamita.model.text.tool_prompt import ToolPrompt
 from llamita.server.api.constraints import Constraint
 from llamita.server.api.conversation import Conversation, NamedTool, text_of

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from llamita.model.text.rules import Rules, choice_rules, grammar_rules, regex_rules, schema_rules
+from llamita.model.text.grammar.rules import Rules, choice_rules, grammar_rules, regex_rules, schema_rules
 from llamita.server.api.body import Body, Texts, check_schema_size, unsupported
 from llamita.server.engine.params import RequestError
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar import Grammar
-from llamita.model.text.grammar_compiler import GrammarCompiler, TooComplex
+from llamita.model.text.grammar.compiler import GrammarCompiler, TooComplex
+from llamita.model.text.grammar.grammar import Grammar
 from llamita.model.text.reply_form import ReplyForm
 from llamita.server.api.caller import Caller
 from llamita.server.api.chats import Chats

@@ -24,7 +24,7 @@ from llamita.server.engine.work import Work
 from llamita.server.settings import Settings
 
 if TYPE_CHECKING:
-    from llamita.model.text.grammar import Grammar
+    from llamita.model.text.grammar.grammar import Grammar
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from llamita.model.sampling import Draw, Edits, uniform
-from llamita.model.text.mask_thread import Budget
+from llamita.model.text.grammar.mask_thread import Budget
 from llamita.server.engine.params import SamplingParams
 
 if TYPE_CHECKING:
-    from llamita.model.text.grammar import Grammar
+    from llamita.model.text.grammar.grammar import Grammar
 
 DISCOURAGED = -1e9  # not infinite, so that a finished schema can still end before min_tokens
 

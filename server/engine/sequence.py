@@ -15,7 +15,7 @@ from llamita.server.engine.params import SamplingParams
 from llamita.server.engine.sampler import Sampler
 
 if TYPE_CHECKING:
-    from llamita.model.text.grammar import Grammar
+    from llamita.model.text.grammar.grammar import Grammar
 
 
 class Output(NamedTuple):

@@ -16,9 +16,9 @@ from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.origin import Origin
-from llamita.model.text import rules
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.grammar import rules
+from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2

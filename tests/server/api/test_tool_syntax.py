@@ -12,10 +12,10 @@ from api.calls import HELLO, function, record
 from api.templates import TEMPLATES
 from llamita.model.text.chat import ChatTemplate
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.rules import argument_rules, schema_rules
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.rules import argument_rules, schema_rules
 from llamita.model.text.tool_prompt import ToolPrompt
 from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
 

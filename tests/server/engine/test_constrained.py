@@ -9,9 +9,9 @@ import psutil
 import pytest
 from small_model import SMALL, small_runner
 
-from llamita.model.text.grammar_compiler import GrammarCompiler
-from llamita.model.text.mask_thread import Budget
-from llamita.model.text.rules import lark_rules, regex_rules
+from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.mask_thread import Budget
+from llamita.model.text.grammar.rules import lark_rules, regex_rules
 from llamita.server.api.heap import return_memory
 from llamita.server.engine import Engine, RequestError, SamplingParams
 

@@ -14,7 +14,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Sample
 from llamita.kernels.reference import Reference
-from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 

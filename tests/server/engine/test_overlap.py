@@ -10,7 +10,7 @@ import pytest
 from small_model import small_runner
 
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.text.grammar_compiler import GrammarCompiler
+from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.report import report
 

@@ -8,7 +8,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.schemas import Schema, closed, enforceable, lenient
+from llamita.model.text.grammar.schemas import Schema, closed, enforceable, lenient
 
 Rules = dict[str, Any]
 

@@ -21,12 +21,12 @@ from typing import Literal
 import llguidance
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text import grammar_trial
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar import Grammar
-from llamita.model.text.mask_thread import Budget, MaskThread
-from llamita.model.text.rules import Rules, lark_rules, schema_rules
-from llamita.model.text.schemas import Schema
+from llamita.model.text.grammar import trial
+from llamita.model.text.grammar.grammar import Grammar
+from llamita.model.text.grammar.mask_thread import Budget, MaskThread
+from llamita.model.text.grammar.rules import Rules, lark_rules, schema_rules
+from llamita.model.text.grammar.schemas import Schema
 from llamita.model.text.tokenizer import Tokenizer
 
 LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
@@ -111,18 +111,18 @@ def _trial(source: str, waiting: Callable[[], None]) -> Verdict:
     with open(os.memfd_create("grammar"), "r+b") as given:  # after a timeout, `communicate` stops writing to a pipe
         given.write(source.encode())
         given.seek(0)
-        trial = subprocess.Popen([sys.executable, "-P", grammar_trial.__file__], stdin=given, stdout=subprocess.PIPE)
-    with trial:
+        process = subprocess.Popen([sys.executable, "-P", trial.__file__], stdin=given, stdout=subprocess.PIPE)
+    with process:
         try:
-            while trial.returncode is None:
+            while process.returncode is None:
                 waiting()
                 with suppress(subprocess.TimeoutExpired):
-                    error, _ = trial.communicate(timeout=POLL_SECONDS)
+                    error, _ = process.communicate(timeout=POLL_SECONDS)
         finally:
-            trial.kill()
-    if trial.returncode > 0:
-        raise RuntimeError(f"{grammar_trial.__file__} could not run")
-    if trial.returncode:
+            process.kill()
+    if process.returncode > 0:
+        raise RuntimeError(f"{trial.__file__} could not run")
+    if process.returncode:
         return TooComplex("the schema or grammar is too deep or too complex to compile")
     if error:
         return LlamitaError(f"the schema or grammar cannot be enforced: {' '.join(error.decode().split())}")

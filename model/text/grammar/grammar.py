@@ -14,7 +14,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.mask_thread import Budget, MaskThread
+from llamita.model.text.grammar.mask_thread import Budget, MaskThread
 
 ALLOWED = 200  # llguidance's mark in a mask
 MAX_FORCED_BYTES = 32 << 10  # in a row
