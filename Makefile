@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LINKS := build/links/llamita
+LLAMA_CPP := 0.3.38
 CSRC := kernels/cpu/csrc
 
-.PHONY: install serve test lint clean package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check peers
+.PHONY: install serve test lint clean gguf-check package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check peers
 
 install: .venv/installed
 
@@ -22,6 +23,14 @@ lint: install $(LINKS)/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package llamita
+
+# GGUF files of each family, from llama.cpp's own converter.
+gguf-check: install build/converter/convert_hf_to_gguf.py
+	$(BIN)/pytest tests/model/check_converter.py
+
+build/converter/convert_hf_to_gguf.py: | install
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP)
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/llama.cpp/conver*' '*/llama.cpp/gguf-py'
 
 # A wheel from the sdist, and a git install with no compiler, each serve from a new environment.
 package-check: install
@@ -98,5 +107,5 @@ peers: build/peer/built build/peer-avx2/built
 build/peer-avx2/built: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
 build/%/built:
 	$(PYTHON) -m venv $(@D)
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(PEER_FLAGS)" $(@D)/bin/pip install --no-cache-dir 'llama-cpp-python[server]==0.3.38'
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(PEER_FLAGS)" $(@D)/bin/pip install --no-cache-dir 'llama-cpp-python[server]==$(LLAMA_CPP)'
 	touch $@

@@ -18,6 +18,9 @@ UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 class GatheredAttention(TorchBackend):
     kv_formats = tuple(DTYPES)
+    # Unless the scores are in float32 inside `attend`, its inputs are widened. Biases as large as
+    # Qwen2's give scores in the thousands, where bf16 has steps of 8.
+    widens = True
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
         assert isinstance(op, Attention)
@@ -30,8 +33,10 @@ class GatheredAttention(TorchBackend):
     def _run(self, op: Attention) -> int:
         held = 0
         for rows, context, blocks in op.batch.spans():
-            keys, values = op.cache.read(blocks, context, op.query.dtype)
-            out, temporaries = self.attend(op.query[rows].transpose(0, 1), keys, values)
+            query = op.query[rows].float() if self.widens else op.query[rows]
+            keys, values = op.cache.read(blocks, context, query.dtype)
+            out, temporaries = self.attend(query.transpose(0, 1), keys, values)
+            temporaries += 0 if query.dtype == op.query.dtype else query.nbytes
             op.out[rows].view(op.query[rows].shape).copy_(out.transpose(0, 1))
             copied, staged = keys.untyped_storage().nbytes(), len(blocks) * op.cache.keys[0].nbytes
             held = max(held, 2 * copied + max(staged, temporaries + out.nbytes))
@@ -54,6 +59,8 @@ class Naive(GatheredAttention):
 
 class Sdpa(GatheredAttention):
     """torch's fused attention."""
+
+    widens = False
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
         rows, context = query.shape[1], keys.shape[1]

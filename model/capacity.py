@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
+
+
+class StepShape(NamedTuple):
+    rows: int  # one for each token
+    logit_rows: int
+    context: int  # of the longest sequence
 
 
 @dataclass(frozen=True)
@@ -22,8 +29,8 @@ class Capacity:
             raise LlamitaError(f"`max_context` is {self.context}: this model allows 1 to {config.max_context}")
         return self.context or config.max_context
 
-    def measure(self, chunks: Sequence[Chunk], config: Config, pool_blocks: int) -> tuple[int, int, int]:
-        """Token rows, logit rows and the longest context. Kernels trust the batch, so every index is checked here."""
+    def measure(self, chunks: Sequence[Chunk], config: Config, pool_blocks: int) -> StepShape:
+        """Kernels trust the batch, so every index is checked here."""
         rows = logit_rows = context = 0
         max_context = self.context_for(config)
         for tokens, start, blocks, logits in chunks:
@@ -35,4 +42,4 @@ class Capacity:
             rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
         if not 0 < len(chunks) <= self.sequences or rows > self.rows or logit_rows > self.logit_rows:
             raise ValueError(f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {self}")
-        return rows, logit_rows, context
+        return StepShape(rows, logit_rows, context)

@@ -6,10 +6,12 @@ from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK, DTYPES, head_bytes, layer_caches
 from llamita.model.config import Config
+from llamita.model.families import family_of
 
 
 def block_bytes(config: Config, format: str) -> int:
-    return BLOCK * config.layers * config.kv_heads * head_bytes(format, config.head_dim)
+    layers, kv_heads, head_dim = family_of(config).cache_shape(config)
+    return BLOCK * layers * kv_heads * head_bytes(format, head_dim)
 
 
 def count_blocks(config: Config, device: Device, format: str, megabytes: float) -> int:
@@ -28,4 +30,4 @@ class KVPool:
         self.blocks = count_blocks(config, device, format, megabytes)
         memory = device.reserve(self.blocks * self.block_bytes).view(DTYPES[format])
         pack = 2 if device.kind == "cpu" else 1
-        self.layers = layer_caches(memory, config.layers, config.kv_heads, config.head_dim, pack)
+        self.layers = layer_caches(memory, *family_of(config).cache_shape(config), pack)

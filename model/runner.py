@@ -12,11 +12,11 @@ from llamita.kernels.dispatch.buckets import Buckets, Plans
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.ops import Op, Sample
-from llamita.model import llama
 from llamita.model.capacity import Capacity as Capacity
+from llamita.model.capacity import StepShape
+from llamita.model.families import family_of
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
-from llamita.model.rope import rotation_tables
 from llamita.model.sampling import Draw, Logprobs, Scores
 
 
@@ -46,9 +46,10 @@ class Runner:
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
         self.kv = KVPool(config, device, selection.kv_format, capacity.kv_megabytes)
-        self.rotations = rotation_tables(config, self.max_context, device.kind)
         dtype = torch.float32 if selection.format == "f32" or device.kind == "cpu" else torch.bfloat16
-        self.buffers = llama.Activations(config, device, dtype, capacity.rows, capacity.logit_rows)
+        self._family = family_of(config)
+        largest = StepShape(capacity.rows, capacity.logit_rows, self.max_context)
+        self.buffers = self._family.Activations(config, device, dtype, largest)
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch, self._staged = Batch(device, *sizes), Batch(device, *sizes)
         self._buckets = Buckets(selection)
@@ -123,10 +124,13 @@ class Runner:
         return plans
 
     def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
-        ops = llama.forward(
-            self.parameters, self.buffers, self.rotations, self.kv, self.batch, rows, logit_rows, context
-        )
-        return [*ops, Sample(self.buffers.logits[:logit_rows], self.batch, keyed=True)]
+        model, buffers, batch = self.parameters, self.buffers, self.batch
+        shape = StepShape(rows, logit_rows, context)
+        return [
+            *self._family.forward(model, buffers, self.kv.layers, batch, shape),
+            self._family.head(model, buffers, batch, logit_rows),
+            Sample(buffers.logits[:logit_rows], batch, keyed=True),
+        ]
 
     def _plans(self, chunks: Sequence[Chunk]) -> Plans:
         return self._buckets.plans(*self.capacity.measure(chunks, self.config, self.kv.blocks), self.ops)

@@ -18,6 +18,13 @@ class Edits:
     added: Mapping[int, float]
     allowed: bytes | None  # a byte for each token; zero forbids it
 
+    def within(self, vocab: int) -> "Edits":
+        """For a model whose vocabulary is padded to another size."""
+        repeated = [token for token in self.repeated if token < vocab]
+        added = {token: amount for token, amount in self.added.items() if token < vocab}
+        allowed = self.allowed and self.allowed[:vocab].ljust(vocab, b"\0")
+        return Edits(repeated, self.repetition_penalty, added, allowed)
+
     def apply(self, logits: Tensor) -> None:
         def upload(values: Tensor) -> Tensor:
             return values.to(logits.device, non_blocking=True)

@@ -7,6 +7,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +27,13 @@ def model_folder():
     return locate(MODEL)
 
 
+@pytest.fixture(scope="session")
+def granite_folder():
+    from llamita.model.sources.hub import locate
+
+    return locate(GRANITE)
+
+
 @pytest.fixture(scope="module")
 def pristine(tmp_path_factory):
     """A tiny checkpoint with random weights."""
@@ -43,4 +51,13 @@ def server(model_folder):
     from servers import serving
 
     with serving() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def granite(granite_folder):
+    """A published model that calls tools by itself."""
+    from servers import serving
+
+    with serving(model=GRANITE) as running:
         yield running

@@ -23,7 +23,7 @@ from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.server.cli import start_logging
-from llamita.server.engine.loading import load_model, select
+from llamita.server.loading import load_engine, select
 from llamita.server.settings import Settings
 from llamita.server.tools.models import blocks_for, capacity_for
 from llamita.server.tools.output import markdown
@@ -94,9 +94,10 @@ def quality(files: dict[str, Path], peer: Peer, options: argparse.Namespace) -> 
                 peer("save_logits", file, window[:-1], out := Path(folder, "logits.npy"))
                 yield from torch.from_numpy(np.load(out)).log_softmax(dim=1).split(STEP_ROWS)
 
-    yield "the original", "", *ours(load_model(settings_for(options.original, options))[0]), ""
+    yield "the original", "", *ours(load_engine(settings_for(options.original, options)).runner), ""
     for quant, file in files.items():
-        runner, own_text = load_model(settings_for(file, options))
+        engine = load_engine(settings_for(file, options))
+        runner, own_text = engine.runner, engine.text
         if own_text.tokenizer.encode(text) != original.text.tokenizer.encode(text):
             raise SystemExit(f"{file} gives other tokens than {options.original}")
         kl = compare(expected, theirs(file), targets)["mean_kl"]
@@ -105,7 +106,8 @@ def quality(files: dict[str, Path], peer: Peer, options: argparse.Namespace) -> 
 
 def speed(quant: str, file: Path, peer: Peer, options: argparse.Namespace) -> tuple[str, ...]:
     """Ours draws greedily, and llama.cpp does not draw. The first round only warms up."""
-    runner, text = load_model(settings_for(file, options))
+    engine = load_engine(settings_for(file, options))
+    runner, text = engine.runner, engine.text
     (tokens,) = cut_windows(text.tokenizer, options.text.read_text(encoding="utf-8"), 1, PROMPT + DECODED)
     blocks = range(blocks_for(len(tokens)))
 

@@ -3,7 +3,6 @@
 The model runs in bf16 and one layer at a time, so that only that layer is in memory.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,17 +12,16 @@ from torch import Tensor
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.ops import Linear, Norm
 from llamita.kernels.registry import Registry
-from llamita.model import llama
+from llamita.model.capacity import StepShape
 from llamita.model.convert.fuse import FloatModel
 from llamita.model.convert.quantize import one_torch_thread
-from llamita.model.kv import KVPool, block_bytes
-from llamita.model.packed import MATRICES, PackedModel, vector_names
+from llamita.model.families import family_of
+from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
-from llamita.model.rope import rotation_tables
 from llamita.model.text.tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("calibration.txt")
@@ -32,29 +30,30 @@ MOST_ENERGY = 4  # times the median row's: a text's first token has huge activat
 
 
 def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str, Tensor]:
-    config = replace(model.config, layers=1)
+    config, family = model.config, family_of(model.config)
     chunks = _windows(tokenizer, config.vocab)
     tokens = [token for chunk in chunks for token in chunk.tokens]
     backends = ("sdpa", "reference") if Registry(cpu).unavailable("linear", "native", "bf16") else ("native", "native")
     selection = Selection(cpu, "bf16", *backends)
     batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW)
     batch.fill(chunks)
-    (cache,) = KVPool(config, cpu, "bf16", WINDOWS * WINDOW // BLOCK * block_bytes(config, "bf16") / 2**20).layers
-    buffers = llama.Activations(config, cpu, torch.float32, len(tokens), 1)
-    x, squares = buffers.residual, {}
+    _, kv_heads, head_dim = family.cache_shape(config)
+    memory = cpu.reserve(WINDOWS * WINDOW * kv_heads * head_bytes("bf16", head_dim))
+    (cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, pack=2)
+    shape, matrices = StepShape(len(tokens), 1, WINDOW), family.matrices(config)
 
     with one_torch_thread():
-        rotations = rotation_tables(model.config, WINDOW)
-        vectors = {name: model.vector(name) for name in vector_names(model.config)}
+        buffers = family.Activations(config, cpu, torch.float32, shape)
+        x, squares = buffers.residual, {}
+        vectors = {name: model.vector(name) for name in family.vectors(config)}
         x.copy_(model.matrix("head" if config.tied else "embedding").values[tokens])
-        for index in Progress(range(model.config.layers), "Calibrating"):
+        for index in Progress(range(config.layers), "Calibrating"):
             store, weights = WeightStore(cpu, selection.layouts), {}
-            for name in (f"{index}.{role}" for role in MATRICES):
+            for name in (name for name in matrices if name.startswith(f"{index}.")):
                 values, bias, _ = model.matrix(name)
                 weights[name] = store.matrix(values, "bf16", bias)
-            layer = PackedModel(config, "bf16", frozenset(selection.layouts), weights, vectors).layer(index)
-            ops = llama.attend(layer, x, buffers.qkv, buffers.attended, rotations[index], cache, batch, WINDOW)
-            ops += llama.feed_forward(layer, x, buffers.attended, buffers.gated, batch.rows)
+            part = PackedModel(config, "bf16", frozenset(selection.layouts), weights, vectors)
+            ops = family.layer(part, index, buffers, cache, batch, shape)
             for op, _, launch, _ in selection.bind(ops, *backends):
                 if isinstance(op, Linear):
                     squares[f"{index}.{op.name}"] = _mean_squares(op.x, op.norm)

@@ -1,6 +1,5 @@
-"""A source's tensors, joined as llama.py multiplies them and named as a packed model names them."""
+"""A source's tensors, joined as their family multiplies them and named as a packed model names them."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor
 
 from llamita.kernels.memory.weights import interleave_gate_up
 from llamita.model.config import Config
+from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
-from llamita.model.sources.source import EMBEDDING, HEAD, Source
-
-NORM_MODULES = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+from llamita.model.sources.source import Source
 
 
 class FusedMatrix(NamedTuple):
@@ -31,54 +29,31 @@ class FloatModel(Protocol):
 class Fused:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.config = source.config
+        self.config = config = source.config
+        self._matrices = family_of(config).matrices(config)
+        self._vectors = family_of(config).vectors(config)
 
     def vector(self, name: str) -> Tensor:
-        config, read = self.config, self.source.vector
-        index, _, role = name.rpartition(".")
-        if role == "head_norm":
-            attention = f"model.layers.{index}.self_attn"
-            return torch.cat([read(f"{attention}.{part}_norm.weight", config.head_dim) for part in "qk"])
-        if index:
-            return read(f"model.layers.{index}.{NORM_MODULES[role]}.weight", config.hidden)
-        in_head = config.embedding_scale if config.tied else 1  # a tied head is the scaled embedding
-        return read("model.norm.weight", config.hidden) * (config.logit_scale / in_head)
+        tensors, scale = self._vectors[name]
+        return torch.cat([self.source.vector(*each) for each in tensors.items()]) * scale
 
     def matrix(self, name: str) -> FusedMatrix:
-        config = self.config
-        hidden, intermediate = config.hidden, config.intermediate
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        index, _, role = name.rpartition(".")
-        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
-        match role:
-            case "qkv":
-                has_bias = config.attention_bias or config.qkv_bias
-                return self._join(attention, hidden, has_bias, q=queries, k=keys, v=keys)
-            case "output":
-                return self._join(attention, queries, config.attention_bias, o=hidden)
-            case "gate_up":
-                return self._join(mlp, hidden, config.mlp_bias, interleave_gate_up, gate=intermediate, up=intermediate)
-            case "down":
-                return self._join(mlp, intermediate, config.mlp_bias, down=hidden)
-        if role == "head" and not config.tied:
-            return FusedMatrix(self.source.matrix(HEAD, config.vocab, hidden).values)
-        table = self.source.matrix(EMBEDDING, config.vocab, hidden).values
-        return FusedMatrix(table if config.embedding_scale == 1 else table.float() * config.embedding_scale)
+        spec = self._matrices[name]
 
-    def _join(
-        self,
-        parent: str,
-        inputs: int,
-        has_bias: bool,
-        join: Callable[[list[Tensor]], Tensor] = torch.cat,
-        **outputs: int,
-    ) -> FusedMatrix:
-        modules = {f"{parent}.{name}_proj": size for name, size in outputs.items()}
-        parts = [self.source.matrix(module, size, inputs) for module, size in modules.items()]
-        biases = [self.source.vector(f"{module}.bias", size) for module, size in modules.items() if has_bias]
+        def join(parts: list[Tensor]) -> Tensor:
+            if spec.gated:
+                return interleave_gate_up(parts if len(parts) == 2 else list(parts[0].chunk(2)))
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        modules = spec.modules.items()
+        parts = [self.source.matrix(module, outputs, spec.inputs) for module, outputs in modules]
+        values, bias, fp8_scale = join([part.values for part in parts]), None, None
+        if spec.bias:
+            bias = join([self.source.vector(f"{module}.bias", outputs) for module, outputs in modules])
         scales = [part.fp8_scale for part in parts if part.fp8_scale is not None]
-        fp8_scale = join(scales) if len(scales) == len(parts) else None
-        return FusedMatrix(join([part.values for part in parts]), join(biases) if biases else None, fp8_scale)
+        if len(scales) == len(parts):
+            fp8_scale = join(scales)
+        return FusedMatrix(values if spec.scale == 1 else values.float() * spec.scale, bias, fp8_scale)
 
 
 class Unpacked:

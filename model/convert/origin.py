@@ -14,7 +14,6 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout
 from llamita.model.config import Config
 from llamita.model.convert import folder as packed_folder
@@ -38,9 +37,9 @@ log = logging.getLogger(__name__)
 class Origin:
     """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
 
-    def __init__(self, model: str, cache: Path | None, adapter: str | None = None) -> None:
-        self.name, self._files = model, ModelFiles(model, adapter)
-        self.path = self._files.base
+    def __init__(self, model: str | None, cache: Path | None, adapter: str | None = None) -> None:
+        self._files = ModelFiles(model, adapter)
+        self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
         self._shelf = Shelf(cache, self._files.label, stamp)
@@ -77,11 +76,13 @@ class Origin:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""
         device, format, layouts = selection.device, selection.format, selection.layouts
         mapped = share and device.kind == "cpu"
-        read = partial(load_model, store=None if mapped else WeightStore(device))
+        read = partial(load_model, device=device, share=share)
         self.check_format(format)
         check_memory(self.config, format, len(layouts), device)
         if self.format and self._layouts >= selection.needed_layouts:
-            return read(self.path / WEIGHTS)
+            packed = read(self.path / WEIGHTS)
+            self._check_unchanged()  # since its checksums were taken
+            return packed
         form = "-".join([format, *sorted(layouts)])
         if self._about_is_kept and (model := self._shelf.read(form, read)):
             return model
@@ -97,9 +98,9 @@ class Origin:
         self.check_format(format)
         check_memory(self.config, format, 1, cpu)
         with self._shelf.writing():
-            cached = self._shelf.read(f"{format}-{layout}", partial(load_model, store=None))
+            cached = self._shelf.read(f"{format}-{layout}", partial(load_model, device=cpu))
             if self.format and layout in self._layouts:
-                cached = load_model(self.path / WEIGHTS, None)
+                cached = load_model(self.path / WEIGHTS, cpu)
             model = cached or self._convert(format, {layout}, cpu)
 
         def fill(folder: Path) -> None:
@@ -119,7 +120,7 @@ class Origin:
         if self.format:
             change = f"{' and '.join(self._layouts)} to {' and '.join(layouts)}"
             log.warning("Repacking %s from %s, which may round its weights a second time", self.name, change)
-            floats = Unpacked(load_model(self.path / WEIGHTS, None))
+            floats = Unpacked(load_model(self.path / WEIGHTS, probe("cpu")))
         else:
             floats = Fused(self._files.source)
         balanced = "rotated" in layouts and formats.get(format).levels
@@ -144,4 +145,4 @@ class Origin:
 
     def _check_unchanged(self) -> None:
         if self._files.fingerprint() != self._fingerprint:
-            raise LlamitaError(f"the files of {self._files.label} changed while they were being converted: start again")
+            raise LlamitaError(f"the files of {self._files.label} changed while they were being read: start again")

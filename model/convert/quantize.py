@@ -12,11 +12,12 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.model.convert.fuse import FloatModel, Fused
-from llamita.model.packed import PackedModel, matrix_names, vector_names
+from llamita.model.families import family_of
+from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
 from llamita.model.sources.source import Source
 
-VERSION = 1  # rises with every change to the bytes that a conversion gives, so that caches convert again
+VERSION = 2  # rises with every change to the bytes that a conversion gives, so that caches convert again
 
 
 def quantize(
@@ -33,10 +34,11 @@ def quantize(
         values, bias, fp8_scale = model.matrix(name)
         return store.matrix(values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale, squares.get(name))
 
+    config, family = model.config, family_of(model.config)
     with one_torch_thread():
-        vectors = {name: store.vector(model.vector(name)) for name in vector_names(model.config)}
-        weights = {name: weight(name) for name in Progress(matrix_names(model.config), f"Converting to {format}")}
-    return PackedModel(model.config, format, frozenset(layouts), weights, vectors)
+        vectors = {name: store.vector(model.vector(name)) for name in family.vectors(config)}
+        weights = {name: weight(name) for name in Progress(family.matrices(config), f"Converting to {format}")}
+    return PackedModel(config, format, frozenset(layouts), weights, vectors)
 
 
 def uncalibrated(source: Source, selection: Selection) -> PackedModel:

@@ -6,7 +6,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
-from llamita.model.packed import least_bytes
+from llamita.model.families import family_of
 from llamita.model.sources.source import Quantization
 
 log = logging.getLogger(__name__)
@@ -14,6 +14,17 @@ log = logging.getLogger(__name__)
 RISING_BITS = {"int4": 4, "int5": 5, "fp6": 6, "int8": 8}
 SPARE_BITS = 0.4  # beyond the file's, so that rounding a second time adds little to the error of the first
 MOST_GROWTH = 1.3
+
+
+def least_bytes(config: Config, format: str) -> int:
+    """Of one copy of the matrices, without their scales and padding."""
+    total_bits = 0
+    for name, spec in family_of(config).matrices(config).items():
+        role = name.rpartition(".")[2]
+        levels = formats.get(formats.get(format).of(role)).levels
+        bits = levels.bits if levels else 32 if format == "f32" else 16
+        total_bits += sum(spec.modules.values()) * spec.inputs * bits
+    return total_bits // 8
 
 
 def format_for(config: Config, quantization: Quantization, plain_only: bool) -> str | None:

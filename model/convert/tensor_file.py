@@ -1,6 +1,7 @@
 """A packed model as one safetensors file, whose metadata holds its config and the shapes of its weights."""
 
 import json
+import mmap
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,12 +12,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from llamita.kernels.device import Device
 from llamita.kernels.memory.rotated import Rotated, with_sign_bit
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Packed, Weight
 from llamita.model.config import Config
 from llamita.model.convert.folder import VERSION
-from llamita.model.packed import PackedModel, vector_names
+from llamita.model.convert.mapping import map_leased
+from llamita.model.families import family_of
+from llamita.model.packed import PackedModel
 
 PLAIN: tuple[Layout, ...] = ("rows", "tiles")
 ALIGNMENT = 64
@@ -54,15 +58,17 @@ def read_about(file: Path) -> dict[str, Any]:
     return about | {"config": Config(**config)}
 
 
-def load_model(file: Path, store: WeightStore | None) -> PackedModel:
-    """With no store, the tensors are the file's own pages, which every process that maps it shares."""
+def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
+    """With `share`, a CPU's tensors are the file's own pages, of which all processes hold one copy."""
+    pages = map_leased(file) if share and device.kind == "cpu" else None
     about = read_about(file)
-    with safe_open(file, "pt") as opened:
-        tensors: dict[str, Tensor] = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+    with file.open("rb") as opened:
+        tensors = _views(pages or mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
     for name, data in tensors.items() if "version" not in about else ():
         if name.endswith(".rotated.data") and data.shape[2] == 6:
             tensors[name] = with_sign_bit(data)
-    if store:
+    if pages is None:
+        store = WeightStore(device)
         tensors = {name: store.keep(tensor) for name, tensor in tensors.items()}
 
     def weight(name: str, format: str, outputs: int, inputs: int) -> Weight:
@@ -77,8 +83,21 @@ def load_model(file: Path, store: WeightStore | None) -> PackedModel:
         return Weight(format, outputs, inputs, copies, scale, tensors.get(f"{name}.bias"), rotated)
 
     weights = {name: weight(name, *shape) for name, shape in about["weights"].items()}
-    vectors = {name: tensors[name] for name in vector_names(about["config"])}
-    return PackedModel(about["config"], about["format"], frozenset(about["layouts"]), weights, vectors)
+    config = about["config"]
+    vectors = {name: tensors[name] for name in family_of(config).vectors(config)}
+    return PackedModel(config, about["format"], frozenset(about["layouts"]), weights, vectors)
+
+
+def _views(pages: mmap.mmap) -> dict[str, Tensor]:
+    start = 8 + int.from_bytes(pages[:8], "little")
+    header = json.loads(pages[8:start])
+    del header["__metadata__"]
+    data = torch.frombuffer(pages, dtype=torch.uint8)[start:]
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
+    return {
+        name: data[slice(*each["data_offsets"])].view(dtypes[each["dtype"]]).view(each["shape"])
+        for name, each in header.items()
+    }
 
 
 def _write(file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:

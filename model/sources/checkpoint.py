@@ -8,9 +8,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.weights import row_slices
+from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
-from llamita.model.sources.source import EMBEDDING, HEAD, Matrix, finite, tensor_shapes
+from llamita.model.sources.source import Matrix, finite, tensor_shapes
 
 TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
@@ -35,14 +37,22 @@ class TensorFiles:
             tensor: Tensor = tensors.get_tensor(name)
         return tensor
 
+    def equal(self, first: str, second: str) -> bool:
+        """Of two matrices, a slice at a time: a large vocabulary's tables take gigabytes."""
+        shape = self.shapes[first]
+        return shape == self.shapes[second] and all(
+            torch.equal(self.read(first)[rows].float(), self.read(second)[rows].float())
+            for rows in row_slices(shape[0], shape[-1])
+        )
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self._files = TensorFiles(weight_files(folder))
         self._check_nothing_is_left_out()
-        tables = [name for name in TABLES if name in self._files.shapes]
-        if self.config.tied and len(tables) == 2 and not torch.equal(*(self._read(name).float() for name in tables)):
+        has_both = all(name in self._files.shapes for name in TABLES)
+        if self.config.tied and has_both and not self._files.equal(*TABLES):
             self.config = replace(self.config, tied=False)  # as in transformers: a head of its own beats the config
 
     def vector(self, name: str, length: int) -> Tensor:

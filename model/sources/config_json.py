@@ -7,7 +7,7 @@ from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
-from llamita.model.families import FAMILIES, MULTIPLIERS, OPTIONS, Family
+from llamita.model.families.relatives import GRANITE_4, MULTIPLIERS, OPTIONS, RELATIVES, Relative
 from llamita.model.files import count, flag, naming, positive, read_json
 from llamita.model.sources.fp8_config import fp8_block
 
@@ -29,6 +29,8 @@ def read_config(folder: Path) -> Config:
 
 def parse_config(stated: dict[str, Any]) -> Config:
     family = _family(stated)
+    if family.architecture == GRANITE_4:
+        stated = _as_dense_granite({**family.defaults, **stated})
     raw = {
         name: value
         for name, value in {**family.defaults, **stated}.items()
@@ -77,16 +79,31 @@ def within_window(config: Config, window: int) -> Config:
     return replace(config, max_context=window, windowed=True) if window < config.max_context else config
 
 
-def _family(stated: dict[str, Any]) -> Family:
+def _family(stated: dict[str, Any]) -> Relative:
     """`model_type` decides, as in transformers. `architectures` only tells whether the model generates text."""
-    by_architecture = {family.architecture: family for family in FAMILIES.values()}
+    by_architecture = {family.architecture: family for family in RELATIVES.values()}
     kind, classes = stated.get("model_type"), stated.get("architectures") or []
     names = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
     unknown = [name for name in names if name not in by_architecture]
-    if unknown or (str(kind) not in FAMILIES if kind else not names):
+    if unknown or (str(kind) not in RELATIVES if kind else not names):
+        if "granitemoe" in f"{kind} {names}".lower() and kind != "granitemoehybrid":
+            raise LlamitaError("it is a Granite with experts, and only dense models are supported")
         found = unknown[0] if unknown else kind or "of no stated architecture"
         raise LlamitaError(f"the model is {found}; supported are {', '.join(by_architecture)}")
-    return FAMILIES[kind] if kind else by_architecture[names[0]]
+    return RELATIVES[kind] if kind else by_architecture[names[0]]
+
+
+def _as_dense_granite(stated: dict[str, Any]) -> dict[str, Any]:
+    """Granite 4 is Granite 3 if it has only attention layers and no experts."""
+    layers = count(stated, "num_hidden_layers")
+    kinds = stated.get("layer_types") or stated.get("layers_block_type")
+    if not isinstance(kinds, list) or any(kind not in ("attention", "full_attention") for kind in kinds):
+        raise LlamitaError("it is a Granite with Mamba layers, and only attention layers are supported")
+    if stated["num_local_experts"]:
+        raise LlamitaError("it is a Granite with experts, and only dense models are supported")
+    has_rope = stated.get("position_embedding_type") == "rope"
+    width = count(stated, "shared_intermediate_size")
+    return stated | {"intermediate_size": width, "no_rope_layers": [int(has_rope)] * layers}
 
 
 def _with_rope_scaling(config: Config, rope: dict[str, Any]) -> Config:
@@ -130,7 +147,7 @@ def _unrotated_layers(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     return ()
 
 
-def _slides(raw: dict[str, Any], family: Family, layers: int) -> bool:
+def _slides(raw: dict[str, Any], family: Relative, layers: int) -> bool:
     """Whether any layer has a sliding window."""
     enabled = "use_sliding_window" not in family.options or flag(raw, "use_sliding_window")
     if "layer_types" in raw:

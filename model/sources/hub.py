@@ -19,6 +19,8 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, INDEX, *SETTINGS_FILES, *TEMPLATE_FILES)
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+# A vision projector, or an importance matrix. A model that was made with one may say so after its quantization.
+NOT_A_MODEL = re.compile(r"mmproj|^(?!.*Q\d).*imatrix", re.IGNORECASE)
 USUAL_QUANT = "Q4_K_M"  # as in llama.cpp
 
 
@@ -155,13 +157,13 @@ def _large_files(folder: Path, listed: Collection[str]) -> list[str]:
 def _gguf_file(repository: str, quant: str, listed: Collection[str]) -> str | None:
     """The one that is asked for. With none asked for, None unless the repository has only GGUF weights."""
     firsts = (name for name in sorted(listed) if gguf_parts(Path(name))[0] == Path(name))
-    files = [name for name in firsts if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name)]
+    files = [name for name in firsts if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name)]
     if not quant and (not files or {SINGLE, INDEX, ADAPTER_CONFIG} & set(listed)):
         return None
     if not quant and len(files) == 1:
         return files[0]
     wanted = quant or USUAL_QUANT
-    pattern = rf"(^|[-._/]){re.escape(wanted)}(\.gguf)?$"
+    pattern = rf"(^|[-._/]){re.escape(wanted)}([-._](imat|imatrix|i1))?(\.gguf)?$"
     if matches := [name for name in files if re.search(pattern, GGUF_PART.sub("", name), re.IGNORECASE)]:
         return min(matches, key=len)  # Q4_K_M means model-Q4_K_M, and not model-UD-Q4_K_M
     held = f"it has {', '.join(files)}. Name one as {repository}:QUANT" if files else "it has no GGUF files"

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.files import count, flag, naming, positive, read_json
 from llamita.model.sources.checkpoint import TABLES, TensorFiles
 from llamita.model.sources.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_files
-from llamita.model.sources.source import EMBEDDING, HEAD, Matrix, Source, finite, tensor_shapes
+from llamita.model.sources.source import Matrix, Source, finite, tensor_shapes
 
 # Any other option that is set is refused, since it may change what the tensors mean.
 COVERED = {
@@ -88,7 +89,7 @@ class Adapted:
 
     def _tables_stay_equal(self) -> bool:
         embedding, head = (self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD))
-        same = embedding == head or bool(embedding and head and torch.equal(self._read(embedding), self._read(head)))
+        same = embedding == head or bool(embedding and head and self._files.equal(embedding, head))
         return same and not {EMBEDDING, HEAD} & set(self._factors)
 
     def _option(self, module: str, name: str, patterns: str) -> dict[str, Any]:
@@ -141,7 +142,8 @@ def _check_options(options: dict[str, Any]) -> None:
         if options.get(name) not in values:
             raise LlamitaError(f"{name} is {options.get(name)!r}; {covered}")
     for name, value in options.items():
-        if value and name not in COVERED and name not in CHOICES:
+        is_note = name.startswith("unsloth_")  # its notes on itself, which PEFT ignores too
+        if value and name not in COVERED and name not in CHOICES and not is_note:
             raise LlamitaError(f"{name} is set; {covered}")
     if not isinstance(options.get("modules_to_save") or [], list):
         raise LlamitaError("modules_to_save must be a list of names")

@@ -19,23 +19,27 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
-    def __init__(self, model: str, adapter: str | None) -> None:
-        self.base = locate(model)
+    def __init__(self, model: str | None, adapter: str | None) -> None:
+        """With no model, the adapter goes on its own base."""
         self.adapter = locate(adapter, "`adapter`") if adapter else None
-        self.label = " + ".join(_absolute(name) for name in (model, adapter) if name)
+        if self.adapter and not (self.adapter / ADAPTER_CONFIG).exists():
+            problem = f"which is not a PEFT adapter: it has no {ADAPTER_CONFIG}"
+            raise LlamitaError(f"`adapter` is {adapter!r}, {problem}")
+        if model:
+            self.name, self.base = model, locate(model)
+        else:
+            assert adapter and self.adapter
+            self.name, self.base = _locate_base(adapter, self.adapter)
+        self.label = " + ".join(_absolute(name) for name in (self.name, adapter) if name)
         if is_adapter(self.base):
             if adapter:
                 raise LlamitaError(f"`model` is the adapter {model}, and `adapter` is set too: only one is merged")
-            name, revision = base_of(self.base)
-            if not name:
-                raise LlamitaError(f"the adapter {model} names no base: give it as `adapter`, and its base as `model`")
-            self.adapter, self.base = self.base, locate(name, f"the base of the adapter {model}", revision)
+            self.adapter, self.base = self.base, _locate_base(self.name, self.base)[1]
         elif self.adapter:
-            if not (self.adapter / ADAPTER_CONFIG).exists():
-                raise LlamitaError(f"`adapter` is {adapter!r}, which is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
-            name, _ = base_of(self.adapter)
-            if name and Path(name).name.lower() not in model.lower():
-                log.warning("The adapter was trained on %s: make sure that %s has the same weights", name, model)
+            trained_on, _ = base_of(self.adapter)
+            if trained_on and _absolute(trained_on).lower() != _absolute(self.name).lower():
+                advice = f"make sure that {self.name} has the same weights"
+                log.warning("The adapter was trained on %s: %s", trained_on, advice)
         elif (self.base / ADAPTER_CONFIG).exists():
             log.warning("The adapter beside the weights in %s is not merged, since it is not named as one", model)
 
@@ -67,12 +71,20 @@ class ModelFiles:
         return GgufModel(self.base)
 
 
-def is_downloaded(model: str, adapter: str | None) -> bool:
-    path = find(model)
+def is_downloaded(model: str | None, adapter: str | None) -> bool:
+    path = find(model) if model else find(str(adapter), "`adapter`")
     if path and is_adapter(path):
         name, revision = base_of(path)
-        path = find(name, f"the base of the adapter {model}", revision) if name else path
+        path = find(name, f"the base of the adapter {model or adapter}", revision) if name else path
     return bool(path and (not adapter or find(adapter, "`adapter`")))
+
+
+def _locate_base(adapter: str, folder: Path) -> tuple[str, Path]:
+    name, revision = base_of(folder)
+    if not name:
+        advice = "give it as `adapter`, and its base as `model`"
+        raise LlamitaError(f"the adapter {adapter} names no base: {advice}")
+    return name, locate(name, f"the base of the adapter {adapter}", revision)
 
 
 def _absolute(name: str) -> str:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+from llamita.model.families import family_of
+from llamita.model.families.base import HEAD
 
 
 class Matrix(NamedTuple):
@@ -32,22 +32,16 @@ class Source(Protocol):
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Of every tensor that a model has, with its head even if that is tied."""
-    hidden, intermediate = config.hidden, config.intermediate
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    qkv_bias = config.attention_bias or config.qkv_bias
-    layer: dict[str, tuple[int, ...]] = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-    layer |= {f"self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk" if config.head_norms}
-    for module, outputs, inputs, has_bias in (
-        *((f"self_attn.{name}", queries if name == "q" else keys, hidden, qkv_bias) for name in "qkv"),
-        ("self_attn.o", hidden, queries, config.attention_bias),
-        *((f"mlp.{name}", intermediate, hidden, config.mlp_bias) for name in ("gate", "up")),
-        ("mlp.down", hidden, intermediate, config.mlp_bias),
-    ):
-        layer[f"{module}_proj.weight"] = (outputs, inputs)
-        layer |= {f"{module}_proj.bias": (outputs,)} if has_bias else {}
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
-    shapes |= {f"{module}.weight": (config.vocab, hidden) for module in (EMBEDDING, HEAD)}
-    return shapes | {"model.norm.weight": (hidden,)}
+    family = family_of(config)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for matrix in family.matrices(config).values():
+        for module, outputs in matrix.modules.items():
+            shapes[f"{module}.weight"] = (outputs, matrix.inputs)
+            if matrix.bias:
+                shapes[f"{module}.bias"] = (outputs,)
+    for vector in family.vectors(config).values():
+        shapes |= {name: (length,) for name, length in vector.tensors.items()}
+    return shapes | {f"{HEAD}.weight": (config.vocab, config.hidden)}
 
 
 def finite(name: str, values: Tensor) -> Tensor:

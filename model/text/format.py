@@ -11,6 +11,9 @@ from llamita.model.text.chat import ChatTemplate
 from llamita.model.text.resolve import ResolvedText, resolve_text
 from llamita.model.text.tokenizer import Tokenizer
 
+# A code model writes one of these where its file ends, though its config does not list them.
+FILE_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
+
 
 @dataclass(frozen=True)
 class TextFormat:
@@ -35,7 +38,8 @@ class TextFormat:
             template = ChatTemplate(source, named, templates.get("tool_use")) if source else None
         except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise LlamitaError(f"cannot read the model's chat template: {error}") from error
-        return cls(tokenizer, template, tuple(dict.fromkeys(text["end_tokens"])), text["sampling_defaults"])
+        ends = text["end_tokens"] + [tokenizer.added[name] for name in FILE_ENDS if name in tokenizer.added]
+        return cls(tokenizer, template, tuple(dict.fromkeys(ends)), text["sampling_defaults"])
 
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
         if self.chat_template is None:

@@ -40,7 +40,13 @@ SPLITTINGS = {
 }
 NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 # A file has room for few of a model's end tokens, so llama.cpp knows these by their text.
-USUAL_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+USUAL_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|eot|>"),
+    *("<end_of_turn>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
+    "<|file_sep|>",
+)
+STATED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 SAMPLING |= {"repetition_penalty": "penalty_repeat"}
 
@@ -63,6 +69,9 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     special = {tokens[token] for token, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
     # BOS and padding may be ordinary text, such as a comma, in a model that uses neither.
     special |= {piece for name, piece in named.items() if name == "eos_token" or "token_type" not in stated}
+    ends = [ids[f"{name}_token_id"] for name in STATED_ENDS if f"{name}_token_id" in ids]
+    usual_ends = [piece for piece in USUAL_ENDS if piece in vocab]
+    special.update(usual_ends)  # whatever type the file gives them
     whole = special | {tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
 
     if stated["model"] == "llama":
@@ -83,14 +92,13 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     around = {name: named.get(name) if flag(wanted, f"add_{name}") else None for name in ("bos_token", "eos_token")}
     parts["post_processor"] = _surround(around["bos_token"], around["eos_token"], vocab)
 
-    ends = [ids[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in ids]
     templates = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
     return {
         "tokenizer": json.dumps(parts, ensure_ascii=False, separators=(",", ":")),
         "named_tokens": named,
         "templates": {name: metadata[key] for name, key in templates.items() if key in metadata},
-        "end_tokens": ends + [vocab[piece] for piece in USUAL_ENDS if piece in special],
+        "end_tokens": ends + [vocab[piece] for piece in usual_ends],
         "sampling_defaults": {
             name: round(value, 6) if isinstance(value, float) else value  # as it was, before float32
             for name, value in sampling.items()
@@ -100,10 +108,14 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
 
 
 def _sentencepiece(stated: dict[str, Any], scores: dict[str, float]) -> dict[str, Any]:
-    """The neighbours that make the best-scored piece merge first. Text starts with a space after each whole token."""
+    """The neighbours that make the best-scored piece merge first. Text starts with a space after each whole token.
+
+    Ties go by token id, which is the order of `scores`: some files give every piece one score.
+    """
+    rank = {piece: (-score, place) for place, (piece, score) in enumerate(scores.items())}
     pairs = [(piece[:cut], piece[cut:]) for piece in scores for cut in range(1, len(piece))]
     merges = [pair for pair in pairs if pair[0] in scores and pair[1] in scores]
-    merges.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+    merges.sort(key=lambda pair: (rank[pair[0] + pair[1]], -len(pair[0])))
     spaced = flag({"add_space_prefix": True} | stated, "add_space_prefix")
     normalizers = [{"type": "Prepend", "prepend": SPACE}] * spaced + [_replace(" ", SPACE)]
     decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]

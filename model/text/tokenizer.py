@@ -20,6 +20,7 @@ class Tokenizer:
         self.named = named  # bos_token, eos_token and so on
         self._inner = tokenizers.Tokenizer.from_str(serialized)
         self._added = self._inner.get_added_tokens_decoder()
+        self.added = {added.content: token for token, added in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self._inner.decoder)
         self.special = frozenset(token for token, added in self._added.items() if added.special)  # no part of a reply
 

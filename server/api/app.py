@@ -44,13 +44,13 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     assert engine.text, "serving needs a tokenizer"
     text, tokenizer = engine.text, engine.text.tokenizer
     worker = Worker(engine, settings.max_queue, settings.stall_seconds)
-    names = list(dict.fromkeys((settings.model, *settings.model_names)))
+    names = list(dict.fromkeys((engine.name, *settings.model_names)))
     intake = Intake(names, worker, settings.stall_seconds)
-    stats = Stats(worker, settings.model, lambda: intake.preparing)
+    stats = Stats(worker, engine.name, lambda: intake.preparing)
     maker = JobMaker(engine, text, settings.reasoning)
     context = served_context(engine.runner)
     card = {"object": "model", "created": int(time.time()), "owned_by": "llamita"}
-    card |= {"root": settings.model, "max_model_len": context}
+    card |= {"root": engine.name, "max_model_len": context}
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -88,7 +88,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
         def prepare(request: Parsed, caller: Caller) -> Response:
             worker.check_room(count_sequences(request))
-            wire = protocol(request, maker.for_caller(caller), settings.model)
+            wire = protocol(request, maker.for_caller(caller), engine.name)
             for sequence in wire.job.sequences:
                 sequence.costs.arrived = arrived
             return Exchange(wire, request.stream, worker, stats, settings)
@@ -115,7 +115,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         intake.check_model(name)
-        return JSONResponse({"id": name or settings.model} | card)
+        return JSONResponse({"id": name or engine.name} | card)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(http: Request) -> Response:

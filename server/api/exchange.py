@@ -36,7 +36,7 @@ class Exchange(Response):
         self._stats = stats
         self._stall_seconds = settings.stall_seconds
         self._write_interval = settings.stream_interval_ms / 1000
-        self._keepalive_seconds = settings.keepalive_seconds if stream else None
+        self._keepalive_seconds = (stream and settings.keepalive_seconds) or None
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
         self._recorded = False

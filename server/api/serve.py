@@ -145,4 +145,4 @@ def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> 
     backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
     where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("Serving %s in %s on %s at %s", settings.model, selection.format, where, url)
+    log.info("Serving %s in %s on %s at %s", engine.name, selection.format, where, url)

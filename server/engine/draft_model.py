@@ -26,8 +26,9 @@ UNREAD_PER_OUTPUT = 16  # tokens of context that one token of output pays for re
 
 class DraftModel:
     def __init__(self, runner: Runner, target: Runner) -> None:
-        assert runner.kv.blocks >= target.kv.blocks and runner.config.vocab == target.config.vocab
+        assert runner.kv.blocks >= target.kv.blocks
         self.runner = runner
+        self._target_vocab = target.config.vocab  # the two may differ in their padding
         self.lengths = DraftLengths()
         self._acceptance = Acceptance()  # of all streams, which a new one starts from
         self._holds: dict[int, bytes | None] = {}  # for each block, the hash of the tokens whose KV fills it
@@ -52,10 +53,10 @@ class DraftModel:
         while samplers:
             chunks = self._chunks({each: each.tokens + leads[each] + guesses[each] for each in samplers})
             drawing = [each for each, chunk in chunks.items() if chunk.logits]
-            tokens = self._step(chunks, [samplers[each].draw()._replace(top_logprobs=None) for each in drawing])
+            tokens = self._step(chunks, [self._draw(samplers[each]) for each in drawing])
             before, samplers = samplers, {}
             for each, token in zip(drawing, tokens, strict=True):
-                if token >= 0 and before[each].viable([token], masks):
+                if 0 <= token < self._target_vocab and before[each].viable([token], masks):
                     guesses[each].append(token)
                     if len(guesses[each]) < counts[each]:
                         samplers[each] = before[each].after(token)
@@ -70,6 +71,10 @@ class DraftModel:
                 work.sequence.acceptance.learn(*outcome, len(work.sequence.outputs))
                 self._acceptance.learn(*outcome, self.lengths.target.steps)
 
+    def _draw(self, sampler: Sampler) -> Draw:
+        draw = sampler.draw()
+        return Draw(draw.settings, draw.edits and draw.edits.within(self.runner.config.vocab))
+
     def _unread(self, sequence: Sequence) -> int:
         """Passes over the blocks that an earlier sequence left filled."""
         while (index := sequence.draft_computed // BLOCK) < sequence.computed // BLOCK:
@@ -83,6 +88,7 @@ class DraftModel:
         for sequence in sorted(texts, key=self._unread):
             start, text = sequence.draft_computed, texts[sequence]
             if tokens := text[start : min(start + rows, self.runner.max_context)]:
+                tokens = [min(token, self.runner.config.vocab - 1) for token in tokens]
                 chunks[sequence] = Chunk(tokens, start, sequence.blocks, int(start + len(tokens) == len(text)))
                 rows -= len(tokens)
         return chunks

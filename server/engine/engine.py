@@ -41,7 +41,9 @@ class Engine:
         prefix_cache: bool = True,
         speculate: bool = True,
         draft: Runner | None = None,
+        name: str = "",
     ) -> None:
+        self.name = name
         self.runner = runner
         self.text = text
         self.draft_runner = draft
@@ -53,11 +55,9 @@ class Engine:
 
     @classmethod
     def load(cls, settings: Settings | None = None) -> "Engine":
-        from llamita.server.engine.loading import load_models  # a bare GPU box lacks the packages of the cache
+        from llamita.server.loading import load_engine  # which imports this module
 
-        settings = settings or Settings()
-        runner, text, draft = load_models(settings)
-        return cls(runner, text, settings.prefix_cache, settings.speculate == "auto", draft)
+        return load_engine(settings or Settings())
 
     @property
     def busy(self) -> bool:

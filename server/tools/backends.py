@@ -11,7 +11,7 @@ from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.model_files import is_downloaded
-from llamita.server.engine.loading import open_origin, select
+from llamita.server.loading import open_origin, select
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
 from llamita.server.tools.models import default_format
@@ -55,10 +55,11 @@ def run(args: argparse.Namespace) -> int:
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
     print(f"{output.name_device(device)}, {selection.format} weights")
     Console(markup=False, highlight=False).print(table)
+    model = origin.name if origin else settings.model or settings.adapter
     if not tuned_by:
-        print(f"No tuning table is in use for {settings.model}; `llamita tune` makes one.")
+        print(f"No tuning table is in use for {model}; `llamita tune` makes one.")
         return 0
-    print(f"{len(selection.tuned)} tuned choices for {settings.model}, from {tuned_by}")
+    print(f"{len(selection.tuned)} tuned choices for {model}, from {tuned_by}")
     if rows := [(key, choice.backend, choice.config or "default") for key, choice in selection.tuned.items()]:
         print(output.markdown(("op shape", "backend", "config"), rows, 3), end="")
     return 0

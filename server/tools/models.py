@@ -15,8 +15,8 @@ from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Capacity
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.engine.loading import chosen_format, open_origin
-from llamita.server.settings import Settings
+from llamita.server.loading import chosen_format, open_origin
+from llamita.server.settings import DEFAULT_WEIGHTS, Settings
 from llamita.server.tools.options import at_least, one_of
 
 
@@ -53,7 +53,7 @@ def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
 def default_format(model: Origin | Shape | None, settings: Settings, device: Device) -> str:
     if isinstance(model, Origin):
         return chosen_format(settings, model, device.kind == "cuda")
-    return settings.weights_for(None)
+    return settings.weights or DEFAULT_WEIGHTS
 
 
 def blocks_for(tokens: int) -> int:

@@ -10,8 +10,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.weights import Layout
-from llamita.model.convert.folder import packed_format
-from llamita.server.engine.loading import chosen_format, open_origin
+from llamita.server.loading import chosen_format, early_format, open_origin
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
 
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings, out = Settings.read(os.environ, args), args.out
     for_gpu = args.layout == "rows" if args.layout else probe(settings.device).kind == "cuda"
-    format = settings.weights_for(packed_format(settings.model))
+    format = early_format(settings)
     if args.layout == "rows" and not formats.get(format).plain:
         raise LlamitaError(f"{format} weights have only the rotated layout")
     try:
@@ -40,6 +39,6 @@ def run(args: argparse.Namespace) -> int:
         model = origin.pack(out, format, layout, probe("cpu", settings.threads))
     except OSError as error:
         raise LlamitaError(f"cannot write to {out}: {error.strerror}") from error
-    print(f"Packed {settings.model} in {format}, {model.nbytes / 1e6:,.0f} MB. To serve it:")
+    print(f"Packed {origin.name} in {format}, {model.nbytes / 1e6:,.0f} MB. To serve it:")
     print(f"llamita serve {shlex.quote(str(out))}")
     return 0

@@ -13,12 +13,13 @@ from torch import Tensor
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.formats import NAMES as FORMATS
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.engine.loading import open_origin
-from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
+from llamita.server.loading import open_origin
+from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import capacity_for
 from llamita.server.tools.options import at_least, list_of, one_of
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text; its start is scored")
     add("--windows", type=at_least(1), default=4, metavar="N", help="stretches of text to score (default: 4)")
     add("--length", type=at_least(2), default=512, metavar="N", help="tokens in a window (default: 512)")
-    formats = list_of(one_of(WEIGHT_FORMATS))
+    formats = list_of(one_of(FORMATS))
     add("--weights", **formats, dest="formats", metavar="FORMAT", help="(default: all that the backends read)")
     add("--json", action="store_true", help="print one JSON document")
     add_flags(parser, ("model", "adapter", "device", "attention", "linear", "isa", "threads", "kv_format", "cache_dir"))
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     }
     origin = open_origin(settings)
     if origin.format:
-        raise LlamitaError(f"{settings.model} is packed, and float32 needs the checkpoint that it was made from")
+        raise LlamitaError(f"{origin.name} is packed, and float32 needs the checkpoint that it was made from")
     config = origin.config
     windows = cut_windows(origin.text.tokenizer, text, args.windows, args.length)
     if not windows:
@@ -76,10 +77,10 @@ def run(args: argparse.Namespace) -> int:
 
     if args.json:
         scored = {"text": str(args.text), "windows": len(windows), "tokens_scored": len(targets)}
-        where = {"model": settings.model, "device": output.describe_device(device)}
+        where = {"model": origin.name, "device": output.describe_device(device)}
         output.print_json(where | scored | {"formats": results})
     else:
-        print(f"{settings.model} on {output.name_device(device)}")
+        print(f"{origin.name} on {output.name_device(device)}")
         print(f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32")
         print(table(results))
     return 0
@@ -88,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 def readable(device: Device, settings: Settings) -> list[str]:
     selection = Selection(device, "fp8", settings.attention, settings.linear, settings.kv_format)
     backends = [(kind, name) for kind, rule in selection.rules.items() for name in rule.names]
-    return [each for each in WEIGHT_FORMATS if not any(selection.registry.unavailable(*one, each) for one in backends)]
+    return [each for each in FORMATS if not any(selection.registry.unavailable(*one, each) for one in backends)]
 
 
 def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:

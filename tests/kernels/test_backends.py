@@ -300,13 +300,26 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
 
     out = attention.random(bucket(rows), heads * head_dim)
     op = Attention(query, cache, out, batch, bucket(max(256, *(context for _, context in sequences))))
-    # On a GPU these two store scores in bf16. The scores that carry the weight are 4 to 8 here, so they move by up to
-    # 2^-6, and exp turns that into a relative error of the same size.
-    rounds_scores = attention.name in ("naive", "cublaslt") and attention.dtype == torch.bfloat16
     for config in (None, *attention.backend.configs(op)):
         out.fill_(torch.nan)
         attention.run(op, config)
-        assert_close(out[:rows], torch.cat(expected), 2**-6 if rounds_scores else 2**-7)
+        assert_close(out[:rows], torch.cat(expected), 2**-7)
+
+
+@pytest.mark.parametrize("name", ["naive", "sdpa", "cublaslt"])
+def test_scores_keep_their_precision_beside_large_biases(name):
+    """With a GPU's bf16 activations. Qwen2's biases put a constant of thousands in every score."""
+    subject = Subject("attention", name, probe("auto"))
+    (cache,) = subject.caches(1, 64, 2, "bf16")
+    query, keys, values = (subject.random(40, 1, 64, dtype=torch.bfloat16) for _ in range(3))
+    query[..., 0], keys[..., 0] = 100, 150
+    cache.write(torch.arange(40, device=keys.device), keys, values)
+    out = torch.empty_like(query).flatten(1)
+    subject.run(Attention(query, cache, out, subject.batch([Chunk([0] * 40, 0, [0, 1], 0)]), 256))
+    exact = F.scaled_dot_product_attention(
+        *(each.double().transpose(0, 1) for each in (query, keys, values)), is_causal=True
+    )
+    assert_close(out, exact[0], 2**-7)
 
 
 def sampled(subject, run, logits, settings, keyed=False):

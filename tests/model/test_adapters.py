@@ -8,10 +8,13 @@ from checkpoints import edit_json, random_llama, save_sentencepiece
 from ggufs import write_gguf
 from logits import TOKENS, assert_agree, load, our_logits, refusal, served_logits, their_logits
 from peft import LoraConfig, PeftModel, get_peft_model
+from test_families import DENSE_GRANITE_4
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llamita.model.sources.model_files import ModelFiles
 from llamita.server.cli import main
+from llamita.server.engine import Engine
+from llamita.server.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 PATTERNS = {
@@ -88,6 +91,24 @@ def test_an_adapter_merges_into_a_gguf(base, adapter, tmp_path, caplog):
     ours = our_logits(write_gguf(tmp_path / "other.gguf", model), adapter=adapter)
     assert_agree(ours, their_logits(PeftModel.from_pretrained(model, adapter)))
     assert f"The adapter was trained on {base}" in caplog.text
+
+
+def test_an_adapter_alone_goes_on_its_own_base(base, adapter, caplog):
+    edit_json(adapter / "adapter_config.json", unsloth_fixed=True)
+    engine = Engine.load(Settings(adapter=adapter, device="cpu", threads=1, kv_cache_mb=1))
+    assert engine.name == str(base) and "trained on" not in caplog.text
+    assert torch.equal(served_logits(engine), served_logits(load(base, adapter=adapter)))
+
+
+def test_a_base_whose_name_only_contains_the_adapters_gets_the_warning(base, adapter, tmp_path, caplog):
+    ModelFiles(str(shutil.copytree(base, tmp_path / f"{base.name}-Instruct")), str(adapter))
+    assert f"The adapter was trained on {base}" in caplog.text
+
+
+def test_an_adapter_for_granite_4(tmp_path):
+    random_llama("granitemoehybrid", **DENSE_GRANITE_4).save_pretrained(tmp_path / "base")
+    theirs = their_logits(save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear"))
+    assert_agree(our_logits(tmp_path / "adapter"), theirs)
 
 
 def test_the_cache_and_a_packed_folder_follow_the_adapter(base, adapter, tmp_path):

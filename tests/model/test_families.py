@@ -6,21 +6,24 @@ import logging
 import pytest
 from checkpoints import edit_json, random_llama, save_sentencepiece
 from logits import LLAMA3, TOKENS, assert_agree, load, our_logits, refusal, served_logits, their_logits
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from llamita.kernels import device
-from llamita.model.families import FAMILIES
+from llamita.model.families import relatives
 from llamita.model.sources.config_json import parse_config, read_config
 
 TRAINED = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, TRAINED: 64}
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1, "logits_scaling": 8}
+DENSE_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+DENSE_GRANITE_4 |= {"position_embedding_type": "rope", "shared_intermediate_size": 104, "mamba_n_heads": 4}
 RELATIVES = {
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN},
     "qwen3": {"head_dim": 32, "attention_bias": True, "rms_norm_eps": 0.01},
     "smollm3": {"num_hidden_layers": 4, "rope_parameters": YARN, "mlp_bias": True},
     "mistral": {"head_dim": 16, "sliding_window": len(TOKENS)},
     "granite": {"tie_word_embeddings": True, "attention_bias": True, "rms_norm_eps": 0.5, **GRANITE},
+    "granitemoehybrid": DENSE_GRANITE_4 | GRANITE,
 }
 
 
@@ -75,12 +78,33 @@ def test_a_config_is_read_as_transformers_reads_it(tmp_path, family, changes):
     assert_agree(our_logits(tmp_path), their_logits(tmp_path))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", relatives.RELATIVES)
 def test_fields_that_are_left_out_have_the_defaults_of_transformers(family):
     sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 30}
     sizes |= {"num_attention_heads": 32, "use_sliding_window": family.startswith("qwen")}
+    sizes |= {"layer_types": ["attention"] * 30, "num_local_experts": 0} if family == "granitemoehybrid" else {}
     filled = AutoConfig.for_model(family, **sizes).to_dict()
     assert parse_config({"model_type": family, **sizes}) == parse_config(filled)
+
+
+def test_granite_4_without_rope(tmp_path):
+    random_llama("granitemoehybrid", **DENSE_GRANITE_4 | {"position_embedding_type": "nope"}).save_pretrained(tmp_path)
+    assert_agree(our_logits(tmp_path), their_logits(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"layer_types": ["mamba", "attention"]}, "a Granite with Mamba layers"),
+        ({"layer_types": None}, "a Granite with Mamba layers"),
+        ({"num_local_experts": 4}, "a Granite with experts"),
+        ({"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}, "a Granite with experts"),
+    ],
+)
+def test_a_granite_that_is_not_dense_attention_is_refused(tmp_path, changes, words):
+    random_llama("granitemoehybrid", **DENSE_GRANITE_4).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    assert words in refusal(tmp_path)
 
 
 def test_yarn_lengthens_the_context(tmp_path):
@@ -109,3 +133,8 @@ def test_weights_that_cannot_fit_are_refused_and_the_kv_pool_does_not_count(tmp_
     edit_json(tmp_path / "config.json", vocab_size=10**7)  # no tensor is read, or this would be the complaint
     message = refusal(tmp_path, weights="bf16")
     assert "the weights take 2,880 MB in bf16, but this process may use" in message and "In int4" in message
+
+
+def test_the_published_granite_4_agrees_with_transformers(granite_folder):
+    tokens = AutoTokenizer.from_pretrained(granite_folder).encode("The largest city in Switzerland is Zürich.")
+    assert_agree(our_logits(granite_folder, tokens), their_logits(granite_folder, tokens))

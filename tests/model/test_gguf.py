@@ -5,6 +5,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import pytest
@@ -53,7 +54,7 @@ def byte_level(model_folder):
     return {f"tokenizer.ggml.{key}": value for key, value in stated.items()} | {"tokenizer.chat_template": template}
 
 
-@pytest.mark.parametrize("family", ["llama", *RELATIVES])
+@pytest.mark.parametrize("family", ["llama", *(name for name in RELATIVES if name != "granitemoehybrid")])
 def test_each_family_agrees_with_transformers(tmp_path, family):
     model = random_llama(family, **RELATIVES.get(family, LLAMA))
     assert_agree(our_logits(write_gguf(tmp_path / "model.gguf", model)), their_logits(model))
@@ -90,6 +91,25 @@ def test_a_sentencepiece_vocabulary(tmp_path, vocabulary, pieces):
     assert (ours.special, ours.piece(398), ours.piece(399)) == ({0, 1, 2}, b"<tool>", b"")
     assert (text.end_tokens, text.sampling_defaults) == ((2, 7), {"temperature": 0.6})
     assert text.encode_chat(MESSAGES).count(1) == 1
+
+
+def test_pieces_with_one_score_merge_in_the_order_of_their_ids(vocabulary, pieces):
+    ours = TextFormat.of(text_from_gguf(vocabulary | {"tokenizer.ggml.scores": [-1000.0] * 400})).tokenizer
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+    assert ours.encode(text, False) == sentencepiece.SentencePieceProcessor(model_file=str(pieces)).encode(text)
+
+
+@pytest.mark.parametrize("name", ["<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"])
+def test_usual_end_tokens_end_a_reply_whatever_their_type(vocabulary, name):
+    tokens, kinds = (vocabulary[f"tokenizer.ggml.{key}"][:-1] for key in ("tokens", "token_type"))
+    changed = {"tokenizer.ggml.tokens": [*tokens, name], "tokenizer.ggml.token_type": [*kinds, 1]}
+    text = TextFormat.of(text_from_gguf(vocabulary | changed))
+    assert 399 in text.end_tokens and text.tokenizer.encode(name, False) == [399]
+
+
+def test_a_checkpoints_code_tokens_end_a_reply_too(granite_folder):
+    text = TextFormat.load(granite_folder)
+    assert {text.tokenizer.piece(token) for token in text.end_tokens} == {b"<|end_of_text|>", b"<|fim_pad|>"}
 
 
 def test_a_byte_level_vocabulary_is_as_the_original(byte_level, model_folder):
@@ -153,6 +173,7 @@ def test_a_file_is_served_cached_packed_and_measured(tmp_path, vocabulary, caplo
     [
         ({"general.architecture": "gemma3"}, {}, "the model is gemma3; supported in GGUF are llama, qwen2"),
         ({"general.type": "adapter"}, {}, "its type is adapter"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "num_key_value_heads must be a positive number"),
         ({"llama.expert_count": 8}, {}, "llama.expert_count is 8"),
         ({"llama.rope.dimension_count": 6}, {}, "llama.rope.dimension_count is 6"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling is 'longrope'"),

@@ -12,7 +12,7 @@ from llamita.kernels.device import usable_cores, usable_memory
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
-from llamita.server.settings import HOSTS, ORIGINS, Settings, add_flags, flag, variable
+from llamita.server.settings import FIELDS, HOSTS, ORIGINS, Settings, add_flags, flag, variable
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "settings.md").read_text()
@@ -26,11 +26,10 @@ def read(*flags, **variables):
 
 def test_the_page_lists_every_setting_as_the_code_has_it():
     rows = []
-    for each in fields(Settings):
+    for name, each in FIELDS.items():
         text = str(each.default).lower() if isinstance(each.default, bool) else each.default
         default = "unset" if each.default in (None, ()) else f"`{text}`"
-        values, meaning = each.metadata["values"].description, each.metadata["help"]
-        rows.append(f"| `{variable(each.name)}` | {default} | {values} | {meaning} |")
+        rows.append(f"| `{variable(name)}` | {default} | {each.title} | {each.description} |")
     assert re.findall(r"^\| `LLAMITA_.*", PAGE, re.MULTILINE) == rows, "The rows should be:\n" + "\n".join(rows)
 
 
@@ -60,7 +59,7 @@ def test_names_ignore_case_and_surrounding_spaces():
 
 def test_an_empty_variable_is_unset():
     assert read(**{each.name: "" for each in fields(Settings) if each.name != "api_key"}) == Settings()
-    assert read(weights=" ").weights_for("int4") == "int4"
+    assert read(weights=" ").weights is None
 
 
 def test_origins_are_read_as_browsers_send_them():

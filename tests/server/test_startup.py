@@ -13,6 +13,7 @@ from hub import serving_hub
 from peft import LoraConfig, get_peft_model
 from servers import LLAMITA, environment
 
+from llamita.model.sources.hub import _gguf_file
 from llamita.server.cli import main
 
 LOCATE_NAME = (sys.executable, "-c", "import sys, llamita.model.sources.hub as hub; print(hub.locate(sys.argv[1]))")
@@ -178,3 +179,8 @@ def test_a_corrupt_checkpoint_gives_one_message(folder):
     result = subprocess.run([*LLAMITA, "serve"], env=environment(model=folder, port=0), capture_output=True, text=True)
     (message,) = result.stderr.splitlines()
     assert result.returncode == 2 and f"cannot read {shard}, which may be corrupt or cut short" in message
+
+
+@pytest.mark.parametrize("name", ["m-Q4_K_M-imat.gguf", "m.i1-Q4_K_M.gguf", "m-q4_k_m-imatrix.gguf"])
+def test_a_quantization_made_with_an_importance_matrix_is_found(name):
+    assert _gguf_file("a/b", "Q4_K_M", ["imatrix.gguf", "m-Q4_K_S-imat.gguf", name]) == name

@@ -8,7 +8,8 @@ from pathlib import Path
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.server.settings import WEIGHT_FORMATS, Settings, add_flags
+from llamita.kernels.formats import NAMES as FORMATS
+from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output, plots
 from llamita.server.tools.bench import plot, tables
 from llamita.server.tools.bench.ceilings import measure_ceilings
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes, backends = list_of(at_least(1)), list_of(lambda text: text.strip().lower())
     add("--lengths", **sizes, metavar="N", help="prompt tokens (default: 128,512,2048)")
     add("--batch", **sizes, default=[1], metavar="N", help="sequences that decode together (default: 1)")
-    add("--weights", **list_of(one_of(WEIGHT_FORMATS)), dest="formats", metavar="FORMAT", help="(default: as served)")
+    add("--weights", **list_of(one_of(FORMATS)), dest="formats", metavar="FORMAT", help="(default: as served)")
     add("--attention", **backends, dest="attentions", metavar="BACKEND", help="backends or rules (default: auto)")
     add("--linear", **backends, dest="linears", metavar="BACKEND", help="backends or rules (default: auto)")
     add("--output-tokens", type=at_least(1), metavar="N", help="decode steps after the prompt (default: 32)")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from llamita.server.settings import Values, between
+from pydantic import Field, TypeAdapter
 
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_REQUESTS = 32
@@ -33,18 +33,18 @@ class Run:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, counts, rates = _one(between(1)), _several(between(1)), _several(between(0.001, kind=float))
+    count, counts, rates = _one(int, 1), _several(int, 1), _several(float, 0.001)
 
     add = parser.add_argument_group("server").add_argument
     add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
     add("--model", help="default: the first that the server lists")
     add("--api-key", metavar="KEY", help="Bearer token (default: LLAMITA_API_KEY)")
     add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
-    add("--timeout", type=_one(between(0.001, kind=float)), default=300, metavar="SECONDS", help="for a whole request")
+    add("--timeout", type=_one(float, 0.001), default=300, metavar="SECONDS", help="for a whole request")
 
     load = parser.add_argument_group("load", "A list, such as 1,4,16, is a sweep: one run for each combination.")
     load.add_argument("--requests", type=count, metavar="N", help="in each run (default: 32, or 4 a stream if more)")
-    load.add_argument("--warmup", type=_one(between(0)), default=0, metavar="N", help="unmeasured requests before each")
+    load.add_argument("--warmup", type=_one(int, 0), default=0, metavar="N", help="unmeasured requests before each")
     add = load.add_mutually_exclusive_group().add_argument
     add("--concurrency", type=counts, metavar="N,...", help="streams, each sending as its last reply ends (default: 1)")
     add("--rate", type=rates, metavar="R,...", help="requests a second, as Poisson arrivals that wait for no reply")
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = requests.add_argument
     add("--output-tokens", type=counts, default=[128], metavar="N,...", help="of each reply (default: 128)")
     add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
-    add("--temperature", type=_one(between(0, kind=float)), default=1.0, metavar="T", help="default: 1")
+    add("--temperature", type=_one(float, 0), default=1.0, metavar="T", help="default: 1")
     add("--extra-body", type=_object, default={}, metavar="JSON", help="more request fields; null leaves a field out")
     add("--seed", type=int, default=0, help="of prompts, arrivals and sampling (default: 0)")
 
@@ -78,18 +78,22 @@ def runs_of(args: argparse.Namespace, prompts_in_file: int) -> list[Run]:
     return runs
 
 
-def _one(values: Values) -> Callable[[str], Any]:
+def _one(kind: type, least: float) -> Callable[[str], Any]:
+    bounded: Any = Annotated[kind, Field(ge=least, allow_inf_nan=False)]
+    number = TypeAdapter(bounded)
+
     def parse(text: str) -> Any:
         try:
-            return values.parse(text)
+            return number.validate_python(text)
         except ValueError:
-            raise argparse.ArgumentTypeError(f"{text!r} is not {values.description}") from None
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {least} up") from None
 
     return parse
 
 
-def _several(values: Values) -> Callable[[str], list[Any]]:
-    return lambda text: [_one(values)(part) for part in text.split(",")]
+def _several(kind: type, least: float) -> Callable[[str], list[Any]]:
+    return lambda text: [_one(kind, least)(part) for part in text.split(",")]
 
 
 def _object(text: str) -> dict[str, Any]:

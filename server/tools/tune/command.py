@@ -11,7 +11,7 @@ from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.model.runner import Runner
-from llamita.server.engine.loading import serving_capacity
+from llamita.server.loading import serving_capacity
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import add_source_arguments, default_format, kv_bytes, open_model
@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     table.check_writable()
     context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
     usable = settings.max_batch * kv_bytes(origin.config, context, selection.kv_format) / 2**20
-    capacity = replace(serving_capacity(settings), context=context, kv_megabytes=min(settings.kv_cache_mb, usable))
+    capacity = serving_capacity(settings)
+    capacity = replace(capacity, context=context, kv_megabytes=min(capacity.kv_megabytes, usable))
     runner = Runner(origin.load(selection, settings.share_weights), selection, capacity)
     fill_kv(runner)
 

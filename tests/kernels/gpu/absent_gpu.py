@@ -6,11 +6,11 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Sample
 from llamita.kernels.registry import Registry
-from llamita.model import llama
+from llamita.model.capacity import StepShape
 from llamita.model.convert.fuse import Fused
 from llamita.model.convert.quantize import quantize
+from llamita.model.families import llama
 from llamita.model.kv import KVPool
-from llamita.model.rope import rotation_tables
 from llamita.model.sources.random_weights import RandomWeights
 
 CONTEXT = 512
@@ -27,7 +27,8 @@ class AbsentGpu(Device):
 def step_ops(device, config, format, rows, kv_format="bf16"):
     layout = Registry(device).layout("triton", format)
     parameters = quantize(Fused(RandomWeights(config)), format, [layout], device)
-    buffers = llama.Activations(config, device, torch.bfloat16, rows, rows)
+    shape = StepShape(rows, rows, CONTEXT)
+    buffers = llama.Activations(config, device, torch.bfloat16, shape)
     batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, kv_format, 1)
-    ops = llama.forward(parameters, buffers, rotation_tables(config, CONTEXT), kv, batch, rows, rows, CONTEXT)
-    return [*ops, Sample(buffers.logits, batch, keyed=True)]
+    ops = llama.forward(parameters, buffers, kv.layers, batch, shape)
+    return [*ops, llama.head(parameters, buffers, batch, rows), Sample(buffers.logits, batch, keyed=True)]

@@ -133,12 +133,28 @@ def test_a_reply_shows_the_drafts_memory_and_counts(pair):
 
 
 def test_another_vocabulary_is_refused_at_start_up(pair, tmp_path):
-    with pytest.raises(LlamitaError, match=r"LLAMITA_DRAFT_MODEL: .* another vocabulary .* 400 tokens against 49152"):
+    with pytest.raises(LlamitaError, match=r"LLAMITA_DRAFT_MODEL: .* another vocabulary .* token 0 is"):
         Engine.load(Settings(draft_model=str(pair[1])))
     random_llama().save_pretrained(tmp_path)
     save_sentencepiece(tmp_path, user_defined_symbols=["<new>"])
     with pytest.raises(LlamitaError, match=r"another vocabulary .* token 3 is '<new>' against"):
         Engine.load(Settings(str(pair[0]), draft_model=str(tmp_path)))
+
+
+@pytest.mark.parametrize("sizes", [(400, 448), (448, 400)])
+def test_vocabularies_may_differ_in_their_padding(tmp_path, sizes):
+    for size in sizes:
+        model = random_llama(vocab_size=448)
+        model.resize_token_embeddings(size)
+        model.save_pretrained(tmp_path / str(size))
+        save_sentencepiece(tmp_path / str(size))
+    target, draft = (str(tmp_path / str(size)) for size in sizes)
+    plain = Engine.load(Settings(target, "cpu", speculate="off"))
+    drafted = guessing_at_random(Engine.load(Settings(target, "cpu", draft_model=draft)), random.Random(0))
+    params = replace(PENALIZED, max_tokens=100, logit_bias={sizes[0] - 1: 2}, ignore_eos=True)
+    for grammar in (None, GrammarCompiler(plain.text, sizes[0]).compile({"type": "string", "minLength": 200})):
+        expected, sequence = (each.run([each.create("The", params, grammar)])[0] for each in (plain, drafted))
+        assert answer(sequence) == answer(expected) and sequence.costs.modelled_accepted
 
 
 def test_a_missing_draft_is_named_as_the_draft(pair, tmp_path):

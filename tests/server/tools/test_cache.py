@@ -131,7 +131,7 @@ def test_a_change_converts_again_and_removes_what_it_outdates(start, work, sourc
 def test_a_source_that_changes_while_it_is_read_is_not_kept(start, source, cache, monkeypatch):
     real = quantize.quantize
     monkeypatch.setattr(quantize, "quantize", lambda *given: (source / "model.safetensors").touch() or real(*given))
-    with pytest.raises(LlamitaError, match="changed while they were being converted"):
+    with pytest.raises(LlamitaError, match="changed while they were being read"):
         start()
     assert "fp8-rotated" not in forms(cache)
 

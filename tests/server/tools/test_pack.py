@@ -51,7 +51,6 @@ def test_a_packed_folder_serves_alone_in_its_own_format(llamita, tiny, tmp_path)
 
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_asking_for_another_format_names_both_even_if_it_is_the_default(packed, format):
-    assert Settings().weights == "fp8"
     assert f"is packed in int8, and {format} was asked for. Leave LLAMITA_WEIGHTS" in refusal(packed, weights=format)
 
 
@@ -121,3 +120,19 @@ def test_packing_version_1_again_gives_version_2_with_the_same_answers(llamita, 
     llamita.text("pack", SAMPLES / "v1-fp6-rotated", "--out", tmp_path / "again")
     assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 2
     assert torch.equal(logits(tmp_path / "again"), logits(SAMPLES / "v1-fp6-rotated"))
+
+
+@pytest.mark.parametrize("change", ["overwritten", "cut short"])
+def test_a_served_file_that_changes_leaves_the_loaded_weights_as_they_were(packed, change):
+    runner, chunks = load(packed).runner, [Chunk(range(3, 23), 0, [0], 20)]
+    before, file = runner.logits(chunks), packed / "weights.safetensors"
+    file.write_bytes(b"\x01" * file.stat().st_size if change == "overwritten" else b"")
+    assert torch.equal(runner.logits(chunks), before)
+
+
+def test_a_file_that_cannot_be_leased_is_copied(packed):
+    with (packed / "weights.safetensors").open("r+b") as writer:
+        runner, chunks = load(packed).runner, [Chunk(range(3, 23), 0, [0], 20)]
+        before = runner.logits(chunks)
+        writer.truncate(0)
+    assert torch.equal(runner.logits(chunks), before)

@@ -13,7 +13,7 @@ from llamita.kernels.dispatch.selection import Choice
 from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.ops import Attention, Linear
-from llamita.server.engine.loading import load_model
+from llamita.server.loading import load_engine
 from llamita.server.settings import Settings
 from llamita.server.tools.tune.rules import faster_rule
 from llamita.server.tools.tune.trial import beyond_chance
@@ -23,7 +23,7 @@ SMALL = "tune", "--max-context", 2, "--rounds", 3
 
 
 def load(**settings):
-    return load_model(Settings(**vars(Settings.read(os.environ)) | settings))[0]
+    return load_engine(Settings(**vars(Settings.read(os.environ)) | settings)).runner
 
 
 def logits(runner):

@@ -1,0 +1,170 @@
+"""From settings to an engine that is ready to run."""
+
+import logging
+from dataclasses import replace
+
+from llamita.kernels.device import Device, probe
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.dispatch.tuning import TuningTable
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.gpu.launch import capability
+from llamita.model import self_check
+from llamita.model.capacity import Capacity
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.folder import packed_format
+from llamita.model.convert.origin import Origin
+from llamita.model.kv import block_bytes, count_blocks
+from llamita.model.packed import PackedModel
+from llamita.model.runner import Runner
+from llamita.model.warm_up import warm_up
+from llamita.server.engine import Engine, RequestError, SamplingParams
+from llamita.server.settings import DEFAULT_KV_MEGABYTES, DEFAULT_WEIGHTS, Settings, errors_naming_variables
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DRAFT_WEIGHTS = "int8"
+SPARE_MEGABYTES = 512  # for steps, requests and grammars
+
+Loaded = tuple[PackedModel, Selection]
+
+
+@errors_naming_variables()
+def load_engine(settings: Settings) -> Engine:
+    """Whatever can be checked is checked before the download, or else before the conversion."""
+    selection = select(settings, early_format(settings))
+    device, origin = selection.device, open_origin(settings)
+    if (format := chosen_format(settings, origin, device.kind == "cuda")) != selection.format:
+        selection = select(settings, format)
+    _check_against_model(settings, origin, device)
+    draft = _load_draft(settings, origin, selection)
+
+    table = TuningTable(settings.tuning_dir, selection, origin.config)
+    if table.apply():
+        log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
+    model = origin.load(selection, settings.share_weights)
+    if draft and draft[0].nbytes >= model.nbytes:
+        advice = "so it cannot pay. Are the two swapped?"
+        log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
+    capacity = serving_capacity(settings)
+    if settings.kv_cache_mb is None:
+        capacity = replace(capacity, kv_megabytes=_fit_pool(selection, model, draft and draft[0]))
+    runner = Runner(model, selection, capacity)
+    draft_runner = _runner_beside(runner, *draft) if draft else None
+
+    chosen = ("true", "auto") if device.kind == "cuda" else ("true",)
+    if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
+        log.info("Checking the backends against the reference")
+        self_check.check(runner)
+        log.info("They agree")
+    if settings.warm_up in chosen:
+        for each in filter(None, (runner, draft_runner)):
+            warm_up(each)
+    speculate = settings.speculate == "auto"
+    return Engine(runner, origin.text, settings.prefix_cache, speculate, draft_runner, origin.name)
+
+
+def open_origin(settings: Settings) -> Origin:
+    return Origin(settings.model, cache_root(settings.cache_dir), settings.adapter)
+
+
+def early_format(settings: Settings) -> str:
+    """As far as it is known without a download."""
+    return settings.weights or (settings.model and packed_format(settings.model)) or DEFAULT_WEIGHTS
+
+
+def chosen_format(settings: Settings, origin: Origin, for_gpu: bool) -> str:
+    return settings.weights or origin.own_format(for_gpu) or DEFAULT_WEIGHTS
+
+
+def select(settings: Settings, format: str) -> Selection:
+    device = probe(settings.device, settings.threads, settings.isa)
+    if settings.dependent_launch:
+        if capability(device) < 90:
+            found = device.arch or "a CPU"
+            raise LlamitaError(f"`dependent_launch` needs a GPU from sm_90, and this is {found}")
+        device = replace(device, dependent_launch=True)
+    return Selection(device, format, settings.attention, settings.linear, settings.kv_format)
+
+
+def serving_capacity(settings: Settings) -> Capacity:
+    return Capacity(
+        rows=max(Capacity.rows, 2 * settings.max_batch),
+        logit_rows=max(Capacity.logit_rows, settings.max_batch),
+        sequences=settings.max_batch,
+        context=settings.max_context,
+        kv_megabytes=settings.kv_cache_mb or DEFAULT_KV_MEGABYTES,
+    )
+
+
+def _check_against_model(settings: Settings, origin: Origin, device: Device) -> None:
+    try:
+        SamplingParams(**origin.text.sampling_defaults)
+    except RequestError as error:
+        stated_in = origin.path / "generation_config.json" if origin.path.is_dir() else origin.path
+        raise LlamitaError(f"{stated_in}: {error}") from error
+    config = origin.config
+    if config.windowed:
+        log.info("The context is capped at the model's sliding window, %d tokens", config.max_context)
+    serving_capacity(settings).context_for(config)
+    if settings.kv_cache_mb is not None:
+        count_blocks(config, device, settings.kv_format, settings.kv_cache_mb)
+
+
+def _fit_pool(selection: Selection, model: PackedModel, draft: PackedModel | None) -> int:
+    """A CPU's pool fills over time, so one that is too large would get the server killed long after its start."""
+    models = [model, draft] if draft else [model]
+    limit, held = selection.device.memory_budget()
+    if selection.device.kind == "cpu":  # `held` leaves mapped weights out
+        held += sum(each.nbytes for each in models)
+    free = (limit - held) >> 20
+    sizes = [block_bytes(each.config, selection.kv_format) for each in models]
+    fitted = max(free - SPARE_MEGABYTES, free // 2, 0) * sizes[0] // sum(sizes)
+    if fitted < DEFAULT_KV_MEGABYTES:
+        advice = "LLAMITA_KV_CACHE_MB sets its size"
+        log.warning("The KV pool has %d MiB, to fit a memory limit of %d MiB; %s", fitted, limit >> 20, advice)
+    return min(DEFAULT_KV_MEGABYTES, fitted)
+
+
+def _load_draft(settings: Settings, target: Origin, beside: Selection) -> Loaded | None:
+    if not settings.draft_model:
+        if settings.draft_weights:
+            log.warning("LLAMITA_DRAFT_WEIGHTS is ignored, since LLAMITA_DRAFT_MODEL is not set")
+        return None
+    if settings.speculate == "off":
+        log.warning("LLAMITA_DRAFT_MODEL is ignored, since LLAMITA_SPECULATE is off")
+        return None
+    device = beside.device
+    try:
+        origin = Origin(settings.draft_model, cache_root(settings.cache_dir))
+        _check_vocabulary(origin, target)
+        format = settings.draft_weights or origin.own_format(device.kind == "cuda") or DEFAULT_DRAFT_WEIGHTS
+        selection = Selection(device, format, settings.attention, settings.linear, settings.kv_format)
+        selection.registry = beside.registry  # the two take turns, so one pool of threads serves both
+        model = origin.load(selection, settings.share_weights)
+    except LlamitaError as error:
+        cause = str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
+        prefix = "" if "`draft_model`" in cause else "cannot use `draft_model`: "
+        raise LlamitaError(prefix + cause) from error
+    log.info("Drafting with %s in %s", settings.draft_model, format)
+    return model, selection
+
+
+def _check_vocabulary(draft: Origin, target: Origin) -> None:
+    """Sizes of one family may pad their tables differently, so only the tokens in use count."""
+    problem = f"{draft.name} has another vocabulary than {target.name}"
+    sizes = draft.config.vocab, target.config.vocab
+    for token in range(max(sizes)):
+        ours, theirs = draft.text.tokenizer.piece(token), target.text.tokenizer.piece(token)
+        in_larger = ours if sizes[0] > sizes[1] else theirs
+        if token >= min(sizes) and in_larger not in (b"", b"[PAD%d]" % token):
+            raise LlamitaError(f"{problem}: {sizes[0]} tokens against {sizes[1]}")
+        if ours != theirs and ours and theirs:  # a GGUF names the ids that a checkpoint leaves unused
+            spellings = (repr(piece.decode(errors="replace")) for piece in (ours, theirs))
+            raise LlamitaError(f"{problem}: token {token} is {' against '.join(spellings)}")
+
+
+def _runner_beside(target: Runner, model: PackedModel, selection: Selection) -> Runner:
+    """Its KV pool has as many blocks as the target's, so one table of blocks serves both."""
+    megabytes = target.kv.blocks * block_bytes(model.config, selection.kv_format) / 2**20
+    context = min(target.max_context, model.config.max_context)
+    return Runner(model, selection, replace(target.capacity, context=context, kv_megabytes=megabytes))

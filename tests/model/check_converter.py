@@ -1,0 +1,58 @@
+"""GGUF files from llama.cpp's own converter. `make gguf-check` downloads it and runs this."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from checkpoints import random_llama
+from logits import assert_agree, our_logits, refusal, their_logits
+from test_families import DENSE_GRANITE_4, RELATIVES
+from test_gguf import LLAMA
+from test_tokenizers import MESSAGES, TEXTS
+
+from llamita.model.sources.model_files import ModelFiles
+from llamita.model.text.format import TextFormat
+
+CONVERTER = Path(__file__).parents[2] / "build/converter/convert_hf_to_gguf.py"
+
+
+def convert(folder, out, kind="f32"):
+    command = [sys.executable, CONVERTER, folder, "--outtype", kind, "--outfile", out / "model.gguf"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return out / "model.gguf"
+
+
+def save(family, config, folder, tokenizer):
+    """The converter takes only tokenizers that it knows."""
+    random_llama(family, vocab_size=49152, **config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(tokenizer / name, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", *RELATIVES])
+def test_each_family(tmp_path, model_folder, family):
+    config = RELATIVES.get(family, LLAMA) | ({"no_rope_layers": [1, 0, 1, 0]} if family == "smollm3" else {})
+    folder = save(family, config, tmp_path / "model", model_folder)
+    assert_agree(our_logits(convert(folder, tmp_path)), their_logits(folder))
+
+
+def test_a_granite_with_mamba_layers_is_refused(tmp_path, model_folder):
+    config = DENSE_GRANITE_4 | {"layer_types": ["mamba", "attention"]}
+    file = convert(save("granitemoehybrid", config, tmp_path / "model", model_folder), tmp_path)
+    assert "a Granite with Mamba layers" in refusal(file)
+
+
+@pytest.mark.parametrize("published", ["model_folder", "granite_folder"])
+def test_published_models(request, tmp_path, published):
+    folder = request.getfixturevalue(published)
+    file = convert(folder, tmp_path, "bf16")
+    ours, original = (TextFormat.of(ModelFiles(str(each), None).describe()["text"]) for each in (file, folder))
+    assert [ours.tokenizer.encode(each) for each in TEXTS] == [original.tokenizer.encode(each) for each in TEXTS]
+    assert ours.chat_template.render(MESSAGES) == original.chat_template.render(MESSAGES)
+    assert set(ours.end_tokens) >= set(original.end_tokens)
+    tokens = original.tokenizer.encode("The capital of Switzerland is Bern, and its largest city is Zürich.")
+    assert_agree(our_logits(file, tokens), their_logits(folder, tokens))
