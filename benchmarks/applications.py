@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.rules import Rules
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -51,7 +52,8 @@ def scoring(engine, rounds):
 
 def schemas(engine, rounds):
     compiler = GrammarCompiler(engine.text, engine.runner.config.vocab)
-    prompt = engine.text.encode_chat([{"role": "user", "content": QUESTION}])
+    rendered = engine.text.chat_template.render([{"role": "user", "content": QUESTION}])
+    prompt = engine.text.tokenizer.encode(rendered, add_special_tokens=False)
 
     def rate(grammar, speculate, number):
         engine.scheduler.speculate = speculate
@@ -60,7 +62,7 @@ def schemas(engine, rounds):
         return (len(outputs) - 1) / (outputs[-1].time - outputs[0].time)
 
     for name, schema in SCHEMAS.items():
-        grammar = compiler.compile(schema)
+        grammar = compiler.compile({"content": Rules("json", schema)}).grammar
         for speculate in (True, False):
             rates = alternate(rounds, partial(rate, grammar, speculate), partial(rate, None, speculate))
             yield row(f"{name}, {'with' if speculate else 'without'} speculation", "free text", *rates)

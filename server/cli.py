@@ -12,7 +12,7 @@ from llamita.server.settings import name_variables
 
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
 COMMANDS = {
-    "serve": ("api.serve", "Run the HTTP server"),
+    "serve": ("http.serve", "Run the HTTP server"),
     "pack": ("tools.pack", "Convert a model into a folder that serves anywhere"),
     "cache": ("tools.cache", "List or remove the models that were converted"),
     "backends": ("tools.backends", "Show every backend, whether it runs here, and the choice for each length"),

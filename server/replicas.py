@@ -17,8 +17,8 @@ from llamita.server.settings import Settings
 @serve.ingress()
 class Replica:
     def __init__(self) -> None:
-        from llamita.server.api.app import create_app  # here, so that the process that deploys loads no torch
         from llamita.server.engine import Engine
+        from llamita.server.http.app import create_app  # here, so that the process that deploys loads no torch
 
         start_logging()
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.
@@ -33,7 +33,7 @@ class Replica:
 
     def check_health(self) -> None:
         """Ray replaces a replica whose check raises."""
-        if problem := self._app.state.worker.problem():
+        if problem := self._app.state.models[0].worker.problem():
             raise RuntimeError(problem)
 
 

@@ -13,7 +13,7 @@ from servers import OUTPUT_TOKENS, SAMPLING, Server, llamita, prompt, stream
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.server.engine import Engine, SamplingParams
-from llamita.server.engine.report import report
+from llamita.server.requests.figures import report
 from llamita.server.settings import Settings
 
 LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -1,14 +1,13 @@
 """The part of a model that is about text: its tokenizer, chat template, end tokens and sampling defaults."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.resolve import ResolvedText, resolve_text
+from llamita.model.text.resolve import ResolvedText
 from llamita.model.text.tokenizer import Tokenizer
 
 # A code model writes one of these where its file ends, though its config does not list them.
@@ -21,10 +20,6 @@ class TextFormat:
     chat_template: ChatTemplate | None
     end_tokens: tuple[int, ...]
     sampling_defaults: dict[str, Any]
-
-    @classmethod
-    def load(cls, folder: Path) -> "TextFormat":
-        return cls.of(resolve_text(folder))
 
     @classmethod
     def of(cls, text: ResolvedText) -> "TextFormat":
@@ -40,8 +35,3 @@ class TextFormat:
             raise LlamitaError(f"cannot read the model's chat template: {error}") from error
         ends = text["end_tokens"] + [tokenizer.added[name] for name in FILE_ENDS if name in tokenizer.added]
         return cls(tokenizer, template, tuple(dict.fromkeys(ends)), text["sampling_defaults"])
-
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        if self.chat_template is None:
-            raise LlamitaError("this model has no chat template; use /v1/completions")
-        return self.tokenizer.encode(self.chat_template.render(messages), add_special_tokens=False)

@@ -4,12 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from llamita.model.text.grammar.rules import Rules, lark_rules, literal
-from llamita.model.text.tool_syntax import CALL_START, NAME_KEY, SMOLLM2, CallSyntax
+from llamita.model.text.grammar.rules import Rules, literal
+from llamita.model.text.tool_syntax import (
+    CALL_START,
+    GAP,
+    LINE_START,
+    SMOLLM2,
+    CallSyntax,
+    escaped,
+    is_word,
+    loose_head,
+)
 
 THINK, END_THINK = "<think>", "</think>"
 WHITESPACE = " \t\r\n"
-SPACE = r"/[ \t\r\n]*/"
+SPACE, ANY = r"[ \t\r\n]*", "(?s:.*)"
 
 
 class Thinking(Enum):
@@ -20,7 +29,7 @@ class Thinking(Enum):
 
 @dataclass(frozen=True)
 class ReplyForm:
-    """Reasoning, content and calls, in that order. Content that has rules comes in place of calls, not before them."""
+    """Reasoning, content and calls, in that order. Content that has rules comes in place of calls."""
 
     content: Rules | None = None  # None allows any text
     thinking: Thinking = Thinking.NEVER
@@ -28,10 +37,11 @@ class ReplyForm:
     syntax: CallSyntax = SMOLLM2
     must_call: bool = False
     parallel: bool = True
+    forbidden: tuple[str, ...] = ()  # the names of tools that the prompt has, if none may be called
 
     @property
     def constrained(self) -> bool:
-        return bool(self.content or self.tools)
+        return bool(self.content or self.tools or self.forbidden)
 
     @property
     def takes_bare_call(self) -> bool:
@@ -43,14 +53,22 @@ class ReplyForm:
         thoughts = () if self.thinking is Thinking.NEVER else (THINK, END_THINK)
         return frozenset((*thoughts, *(self.syntax.markers if self.tools else ())))
 
-    def grammars(self) -> list[Rules]:
-        """The first is the whole reply. Each tool has a grammar of its own, so their `$defs` cannot clash."""
-        if self.content and not self.tools and self.thinking is Thinking.NEVER:
-            return [self.content]
-        named = {f"arguments{index}": rules for index, rules in enumerate(self.tools.values())}
-        named |= {"content": self.content} if self.content else {}
-        lines = [*self._reasoning(), *self._answer(), *self._calls(), "TEXT: /(?s:.*)/"]
-        return [lark_rules("\n".join(lines)), *(rules | {"name": name} for name, rules in named.items())]
+    def rules(self) -> dict[str, Rules]:
+        """The first are for the whole reply, and refer to the content's and to each tool's by name."""
+        content = {"content": self.content} if self.content else {}
+        if content and not self.tools and self.thinking is Thinking.NEVER:
+            return content
+        lines = [*self._reasoning(), *self._answer(), *self._calls(), f"TEXT: /{ANY}/"]
+        arguments = {
+            f"arguments{index}": rules._replace(indented=self._is_loose)
+            for index, rules in enumerate(self.tools.values())
+        }
+        return {"reply": Rules("grammar", "\n".join(lines)), **content, **arguments}
+
+    @property
+    def _is_loose(self) -> bool:
+        """A call that has no marker may be well under way before the grammar can hold it to a layout."""
+        return self.syntax.bare and not self.must_call
 
     def _reasoning(self) -> list[str]:
         if self.thinking is Thinking.NEVER:
@@ -58,32 +76,58 @@ class ReplyForm:
         free = not (self.content or self.must_call)
         return [
             f"start: {'thought' if self.thinking is Thinking.BEGUN else '(think thought)?'} answer",
-            f"think[lazy]: {SPACE if free else ''} {literal(THINK)}",
+            f"think[lazy]: /{SPACE if free else ''}{THINK}/",
             r"thought: until_end /\n{1,2}/?",
             f"until_end[lazy]: TEXT {literal(END_THINK)}",
         ]
 
     def _answer(self) -> list[str]:
-        marker, start = literal(self.syntax.marker), literal(self.syntax.opening + CALL_START)
+        syntax = self.syntax
         if not self.tools:
-            return ["answer: @content"]
+            return ["answer: @content"] if self.content else self._text_without_calls()
+        calls = f"{literal(syntax.opening)} calls"
         if self.must_call:
-            return [f"answer: {literal(CALL_START) if self.takes_bare_call else f'{marker} {start}'} calls"]
+            return ["answer: calls" if syntax.bare else f"answer: {literal(syntax.marker)} {calls}"]
         if self.content:
-            return [f"answer: @content | {marker} {start} calls"]
+            return [f"answer: @content | ({' | '.join(map(literal, syntax.openers))}) {calls}"]
+
         # A lazy lexeme wins over TEXT as soon as it matches.
-        bare = f" | until_name {literal(CALL_START.removeprefix(NAME_KEY))} calls" if self.takes_bare_call else ""
-        return [
-            f"answer: TEXT | until_marker {start} calls{bare}",
-            f"until_marker[lazy]: TEXT {marker}",
-            f"until_name[lazy]: {SPACE} {literal(NAME_KEY)}",
-        ]
+        options = ["TEXT", f"opened {calls}"]
+        lexemes = [f"opened[lazy]: /{self._up_to_marker()}/"]
+        for word in filter(is_word, syntax.openers):
+            options.append("begun calls_after_brace")
+            lexemes.append(f"begun[lazy]: TEXT {literal(word + syntax.opening + '{')}")
+        for index, name in enumerate(self.tools) if syntax.bare else ():
+            options.append(f"bare{index} after_head{index}")
+            lexemes.append(f"bare{index}[lazy]: /{SPACE}{loose_head([name])}/")
+        return [f"answer: {' | '.join(options)}", *lexemes]
+
+    def _up_to_marker(self) -> str:
+        openers = self.syntax.openers
+        return "|".join((LINE_START if is_word(each) else ANY) + escaped(each) for each in openers)
+
+    def _text_without_calls(self) -> list[str]:
+        syntax = self.syntax
+        starts = [self._up_to_marker(), SPACE + loose_head(self.forbidden)]
+        starts += [ANY + escaped(word + syntax.opening + "{") for word in filter(is_word, syntax.openers)]
+        return ["answer: NO_CALL", f"NO_CALL: TEXT & ~/({'|'.join(starts)}){ANY}/"]
 
     def _calls(self) -> list[str]:
-        """From the first call's name on."""
         if not self.tools:
             return []
-        syntax = self.syntax
-        calls = (f"{literal(name + syntax.after_name)} @arguments{index}" for index, name in enumerate(self.tools))
-        more = f"({literal('}' + syntax.separator + CALL_START)} call)*" if self.parallel and syntax.separator else ""
-        return [f"calls: call {more} {literal('}' + syntax.closing)}", f"call: {' | '.join(calls)}"]
+        syntax, names = self.syntax, list(enumerate(self.tools))
+        if self._is_loose:
+            calls = (f"/{loose_head([name])}/ after_head{index}" for index, name in names)
+            rests = [rf'after_head{index}: " "? @arguments{index} /{GAP}\}}/' for index, _ in names]
+            return [f"calls: {' | '.join(calls)}", *rests]
+        by_name = (f"{literal(name + syntax.after_name)} @arguments{index}" for index, name in names)
+        forms = [f"{literal(CALL_START[1:])} ({' | '.join(by_name)})"]
+        if syntax.arguments_first and not self.must_call:
+            ends = (f"@arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
+            forms.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
+        more = f"({literal('}' + syntax.separator + '{')} call)*" if self.parallel and syntax.separator else ""
+        return [
+            'calls: "{" calls_after_brace',
+            f"calls_after_brace: call {more} {literal('}' + syntax.closing)}",
+            f"call: {' | '.join(forms)}",
+        ]

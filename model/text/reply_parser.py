@@ -1,14 +1,17 @@
 """Parts generated text into reasoning, content and tool calls as it arrives. How the text is split never matters."""
 
-import re
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from llamita.model.text.reply_form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
-from llamita.model.text.tool_syntax import CALL_START, NAME_KEY
+import regex
 
-_JSON_PUNCTUATION = re.compile(r'\\.|\\$|["{}]', re.DOTALL)
+from llamita.model.text.reply_form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.text.tool_syntax import escaped, is_word, loose_head
+
+JSON_PUNCTUATION = regex.compile(r'\\.|\\$|["{}]', regex.DOTALL)
+NAME_OR_ARGUMENTS = regex.compile(r'"name": ?"(?P<name>[^"]*)"|"(arguments|parameters)": ?(?=\{)')
+THOUGHT_END = regex.compile(END_THINK)
 
 
 @dataclass
@@ -37,7 +40,11 @@ class ReplyParser:
         self._held = ""
         self._last = False
         self._parts = Parts()
-        self._calls = 0
+        self._calls = 0  # that are whole
+        self._name: str | None = None  # of the call under way
+        self._unsent = ""  # its arguments, which wait for its name
+        self._has_arguments = False
+        self._at_line_start = True
         self._depth = 0  # of braces in the arguments
         self._in_string = False
         self._added = 0  # characters
@@ -50,10 +57,18 @@ class ReplyParser:
     @property
     def finish(self) -> str:
         """The finish reason, if the model stopped here. A call that is cut, or owed, counts as `length`."""
-        if self._calls and self._state == self._before_call:
-            return "tool_calls"
-        calling = self._state in (self._before_call, self._name, self._before_arguments, self._arguments)
-        return "length" if calling or self._form.must_call else "stop"
+        if self._state not in (self._call, self._arguments):
+            return "length" if self._form.must_call else "stop"
+        under_way = self._name or self._has_arguments or self._depth
+        return "tool_calls" if self._calls and not under_way else "length"
+
+    def split(self, text: str, last: bool) -> tuple[str, str, str]:
+        """In place of `add`: the text that is now understood, as its content and what surrounds that."""
+        pending, position = self._held + text, self._added - len(self._held)
+        content = self.add(text, last).text
+        taken = pending if last else pending[: len(pending) - len(self._held)]
+        start = max((self.text_start or 0) - position, 0) if content else 0
+        return taken[:start], content, taken[start + len(content) :]
 
     def add(self, text: str, last: bool = False) -> Parts:
         self._held, self._last, self._parts = self._held + text, last, Parts()
@@ -76,7 +91,7 @@ class ReplyParser:
             self._state = self._thought
 
     def _thought(self) -> None:
-        text, ended = self._take_until(END_THINK)
+        text, ended = self._take_until(THOUGHT_END)
         self._parts.reasoning += text
         if ended:
             self._state = self._after_thought
@@ -87,14 +102,20 @@ class ReplyParser:
             self._state = self._answer
 
     def _answer(self) -> None:
-        form = self._form
-        opening = NAME_KEY if form.takes_bare_call else form.syntax.marker
+        form, begun = self._form, self._held.lstrip(WHITESPACE)
         if not form.tools:
             self._state = self._text
-        elif form.must_call or self._starts_with(opening):
-            self._state = self._before_call
-        elif not self._may_start_with(opening):
-            self._state = self._text if form.content else self._text_before_calls
+        elif form.must_call:
+            self._state = self._call
+        elif form.content or form.takes_bare_call:
+            opening = "|".join(map(escaped, form.syntax.openers)) if form.content else loose_head(list(form.tools))
+            found = regex.match(opening, begun, partial=not self._last)
+            if not found:
+                self._state = self._text if form.content else self._text_before_calls
+            elif not found.partial:
+                self._state = self._call
+        else:
+            self._state = self._text_before_calls
 
     def _text(self) -> None:
         self._add_text(self._held, self._added - len(self._held))
@@ -102,33 +123,36 @@ class ReplyParser:
 
     def _text_before_calls(self) -> None:
         start = self._added - len(self._held)
-        text, ended = self._take_until(self._form.syntax.marker)
+        syntax, openings = self._form.syntax, []
+        line_start = r"(?<=(^|\n)[ \t]*)" if self._at_line_start else r"(?<=\n[ \t]*)"
+        for marker in syntax.openers:
+            openings.append((line_start if is_word(marker) else "") + escaped(marker))
+            openings.append(escaped(marker + syntax.opening + "{"))
+        text, ended = self._take_until(regex.compile("|".join(openings)))
         self._add_text(text, start)
+        self._at_line_start &= not text  # whitespace at its end is held back
         if ended:
-            self._state = self._before_call
+            self._state = self._call
 
     def _add_text(self, text: str, start: int) -> None:
         self._parts.text += text
         if text and self.text_start is None:
             self.text_start = start
 
-    def _before_call(self) -> None:
-        if CALL_START in self._held:
-            self._held, self._state = self._held.partition(CALL_START)[2], self._name
-
-    def _name(self) -> None:
-        if (end := self._held.find('"')) >= 0:
-            self._parts.calls.append(CallPiece(self._calls, f"call_{uuid.uuid4().hex[:24]}", self._held[:end]))
-            self._calls += 1
-            self._state = self._before_arguments
-
-    def _before_arguments(self) -> None:
-        if (start := self._held.find("{")) >= 0:
-            self._held, self._state = self._held[start:], self._arguments
+    def _call(self) -> None:
+        """Outside a call's arguments."""
+        while self._state == self._call and (found := NAME_OR_ARGUMENTS.search(self._held)):
+            self._held = self._held[found.end() :]
+            if found["name"] is None:
+                self._state = self._arguments
+            else:
+                self._name = found["name"]
+                self._parts.calls.append(CallPiece(self._calls, f"call_{uuid.uuid4().hex[:24]}", self._name))
+                self._send_arguments()
 
     def _arguments(self) -> None:
         end = len(self._held)
-        for found in _JSON_PUNCTUATION.finditer(self._held):
+        for found in JSON_PUNCTUATION.finditer(self._held):
             if found[0] == "\\":  # what it escapes has not come
                 end = found.start()
             elif found[0] == '"':
@@ -136,13 +160,21 @@ class ReplyParser:
             elif not self._in_string:
                 self._depth += 1 if found[0] == "{" else -1
                 if not self._depth:
-                    end, self._state = found.end(), self._before_call
+                    end, self._state = found.end(), self._call
                     break
-        if end:
-            if not self._parts.calls or self._parts.calls[-1].complete:
-                self._parts.calls.append(CallPiece(self._calls - 1))
-            piece = self._parts.calls[-1]
-            piece.arguments, piece.complete, self._held = self._held[:end], not self._depth, self._held[end:]
+        self._unsent, self._held = self._unsent + self._held[:end], self._held[end:]
+        self._has_arguments = self._state == self._call
+        self._send_arguments()
+
+    def _send_arguments(self) -> None:
+        if self._name is None or not self._unsent:
+            return
+        if not self._parts.calls or self._parts.calls[-1].complete:
+            self._parts.calls.append(CallPiece(self._calls))
+        piece = self._parts.calls[-1]
+        piece.arguments, piece.complete, self._unsent = self._unsent, self._has_arguments, ""
+        if piece.complete:
+            self._calls, self._name, self._has_arguments = self._calls + 1, None, False
 
     def _starts_with(self, marker: str) -> bool:
         return self._held.lstrip(WHITESPACE).startswith(marker)
@@ -150,12 +182,13 @@ class ReplyParser:
     def _may_start_with(self, marker: str) -> bool:
         return not self._last and marker.startswith(self._held.lstrip(WHITESPACE))
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
+    def _take_until(self, marker: regex.Pattern[str]) -> tuple[str, bool]:
         """The text that is surely before the marker and the whitespace at it, and whether the marker has come."""
-        text, found, self._held = self._held.partition(marker)
-        if found or self._last:
-            return text.rstrip(WHITESPACE) if found else text, bool(found)
-        begun = next((size for size in range(len(marker), 0, -1) if text.endswith(marker[:size])), 0)
-        sure = text[: len(text) - begun].rstrip(WHITESPACE)
+        text = self._held
+        if found := marker.search(text):
+            self._held = text[found.end() :]
+            return text[: found.start()].rstrip(WHITESPACE), True
+        begun = marker.search(text, partial=True)
+        sure = text if self._last else text[: begun.start() if begun else None].rstrip(WHITESPACE)
         self._held = text[len(sure) :]
         return sure, False

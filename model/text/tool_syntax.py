@@ -5,13 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-NAME_KEY = '{"name":'
-CALL_START = f'{NAME_KEY} "'
+import regex
+
+CALL_START = '{"name": "'
+GAP = r"(\n[ \t]{0,32}| )?"  # in a call that is indented
+LINE_START = r"((?s:.*)\n)?[ \t]*"
 
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """Calls are `marker`, `opening`, JSON objects with `separator` between them, and `closing`."""
+    """Calls are `marker`, `opening`, JSON objects with `separator` between them, and `closing`.
+
+    Its regexes are for llguidance and for Python alike.
+    """
 
     marker: str
     opening: str
@@ -19,11 +25,17 @@ class CallSyntax:
     closing: str
     arguments_key: str = "arguments"
     bare: bool = False  # the marker is optional, and a reply that starts like a call is one
+    other_marker: str | None = None  # which the model writes, though its template asks for `marker`
+    arguments_first: bool = False  # whether they may come before the name
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.marker, self.other_marker) if self.other_marker else (self.marker,)
 
     @property
     def markers(self) -> tuple[str, ...]:
         """What a tokenizer may hold as special tokens."""
-        return self.marker, self.closing.strip("\n]")
+        return *self.openers, self.closing.strip("\n]")
 
     @property
     def after_name(self) -> str:
@@ -35,7 +47,24 @@ class CallSyntax:
         return joined if self.bare else self.marker + self.opening + joined + self.closing
 
 
+def is_word(marker: str) -> bool:
+    """Whether prose might mention it. In mid-line, it then opens a call only if one follows."""
+    return bool(regex.fullmatch(r"<\w+>", marker))
+
+
+def loose_head(names: Sequence[str]) -> str:
+    """A call to one of these, up to its arguments, in the ways that Llama 3 writes it."""
+    kind = f'("type": ?"function",{GAP})?'
+    name = f'"name": ?"({"|".join(map(escaped, names))})",{GAP}'
+    return rf'\{{{GAP}{kind}{name}"(parameters|arguments)":'
+
+
+def escaped(text: str) -> str:
+    return "".join(char if char.isalnum() else f"\\x{ord(char):02x}" for char in text)
+
+
 QWEN = CallSyntax("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 LLAMA3 = CallSyntax("<|python_tag|>", "", None, "", "parameters", bare=True)
-GRANITE = CallSyntax("<|tool_call|>", "[", ", ", "]")
+GRANITE = CallSyntax("<|tool_call|>", "[", ", ", "]", other_marker="<tool_call>", arguments_first=True)
+MISTRAL = CallSyntax("[TOOL_CALLS]", "[", ", ", "]")
 SMOLLM2 = CallSyntax("<tool_call>", "[", ", ", "]</tool_call>")

@@ -2,13 +2,18 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 FIRST_MARK = 0xD800  # decoded text has no surrogates, so they can stand for special tokens
 
+# Takes the next text and whether it is the last. Gives what comes before the answer, the answer, and what follows.
+Split = Callable[[str, bool], tuple[str, str, str]]
+
 
 class Detokenizer:
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), split: Split | None = None) -> None:
+        """With `split`, stop strings count only in the answer, and not in reasoning or calls."""
+        self._split = split if any(stops) else None
         self._spelled = self._marked = [stop for stop in stops if stop]
         self._marks: dict[str, str] = {}  # by a special token's name
         self._index_stops()
@@ -22,7 +27,9 @@ class Detokenizer:
         mark = self._mark(special) if special else ""
         new = self._decoder.decode(piece, last)
         self.offset += len(new)
-        text = self._release(self._held + new + mark, last, may_stop)
+        before, answer, after = self._split(new + mark, last) if self._split else ("", new + mark, "")
+        text = before + self._release(self._held + answer, last or bool(after), may_stop)
+        text += "" if self.stopped else after
         return text.translate(dict.fromkeys(map(ord, self._marks.values()))) if self._marks else text
 
     def _release(self, text: str, last: bool, may_stop: bool) -> str:

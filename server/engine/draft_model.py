@@ -11,7 +11,7 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
-from llamita.model.text.grammar.mask_thread import Budget
+from llamita.model.text.grammar.mask_threads import Budget
 from llamita.server.engine.draft_lengths import Acceptance, DraftLengths
 from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence

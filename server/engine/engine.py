@@ -4,9 +4,11 @@ While streams decode, the next step's forward pass begins before that, so Python
 """
 
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ from llamita.model.sampling import Draw
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.checks import check_in_vocabulary, output_limit, prompt_tokens
+from llamita.server.engine.detokenizer import Split
 from llamita.server.engine.draft_model import DraftModel
 from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.engine.scheduler import Scheduler
@@ -51,6 +54,7 @@ class Engine:
         self.scheduler = Scheduler(BlockPool(runner.kv.blocks), runner.capacity, prefix_cache, speculate, self._draft)
         self.steps: Counter[tuple[str, str]] = Counter()  # by kind and backend
         self.activation_peak_bytes = 0
+        self._running = threading.Lock()
         self._ahead: list[Work] = []  # the next step, which the runner may have begun
 
     @classmethod
@@ -69,15 +73,32 @@ class Engine:
     def run(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Runs them together to their ends. Raises the first error, if any failed."""
         sequences = list(sequences)
-        self.scheduler.waiting += sequences
-        while self.busy:
-            self.step()
+        with self._running:  # a run that was interrupted twice may still be ending
+            self.scheduler.waiting += sequences
+        # On a thread of its own, so that Ctrl-C cannot land in the middle of a step.
+        with ThreadPoolExecutor(1, "llamita-engine") as thread:
+            try:
+                thread.submit(self._run_until_idle).result()
+            finally:
+                for sequence in sequences:
+                    sequence.cancelled = not sequence.finish_reason
         for sequence in sequences:
             if sequence.error:
                 raise sequence.error
         return sequences
 
-    def create(self, prompt: str | list[int], params: SamplingParams, grammar: "Grammar | None" = None) -> Sequence:
+    def _run_until_idle(self) -> None:
+        with self._running:
+            while self.busy:
+                self.step()
+
+    def create(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams,
+        grammar: "Grammar | None" = None,
+        split: Split | None = None,
+    ) -> Sequence:
         """Raises RequestError for a request that could never finish."""
         text = self.text
         prompt = prompt_tokens(prompt, text)
@@ -88,7 +109,9 @@ class Engine:
         ends = set(params.stop_token_ids)
         if text and (grammar or not params.ignore_eos):  # a finished schema allows nothing else
             ends |= {token for token in text.end_tokens if 0 <= token < self.runner.config.vocab}
-        return Sequence(prompt, params, max_tokens, ends, text.tokenizer if text else None, grammar and grammar.copy())
+        return Sequence(
+            prompt, params, max_tokens, ends, text.tokenizer if text else None, grammar and grammar.copy(), split
+        )
 
     def check_tokens(self, tokens: Iterable[int], name: str) -> None:
         check_in_vocabulary(tokens, name, self.runner.config.vocab)
@@ -161,5 +184,6 @@ class Engine:
 
     def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
         self.scheduler.remove(sequence, trust_kv=error is None)
+        sequence.sampler = sequence.sampler.without_grammar()
         sequence.error = error
         sequence.finish_reason = reason

@@ -1,29 +1,18 @@
 """What a request may ask of the engine. Every number is checked here, before it can reach a kernel."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import TypeVar, get_args
 
 from llamita.kernels.errors import LlamitaError
+
+T = TypeVar("T")
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BIAS_ENTRIES = 4096
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 1024
-
-RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 0, 2**63 - 1),
-    "min_tokens": (int, 0, 2**63 - 1),
-    "temperature": (float, 0, 100),
-    "top_k": (int, -1, 2**31),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "seed": (int, -(2**63), 2**64 - 1),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "repetition_penalty": (float, 0.01, 100),
-    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
-}
 
 
 class RequestError(LlamitaError):
@@ -33,35 +22,40 @@ class RequestError(LlamitaError):
         self.code = code
 
 
+def within(default: T, low: float, high: float) -> T:
+    return field(default=default, metadata={"range": (low, high)})
+
+
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int | None = 16  # None takes all the room that there is
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0  # 0 and -1 keep all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
+    max_tokens: int | None = within(16, 0, 2**63 - 1)  # None takes all the room that there is
+    min_tokens: int = within(0, 0, 2**63 - 1)
+    temperature: float = within(1.0, 0, 100)
+    top_k: int = within(0, -1, 2**31)  # 0 and -1 keep all
+    top_p: float = within(1.0, 0, 1)
+    min_p: float = within(0.0, 0, 1)
+    seed: int | None = within(None, -(2**63), 2**64 - 1)
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logprobs: int | None = None  # how many of the likeliest tokens to list; None gives no logprobs at all
+    presence_penalty: float = within(0.0, -2, 2)
+    frequency_penalty: float = within(0.0, -2, 2)
+    repetition_penalty: float = within(1.0, 0.01, 100)
+    logprobs: int | None = within(None, 0, MAX_TOP_LOGPROBS)  # how many alternatives to list
     score_prompt: bool = False  # logprobs for the prompt too
     cache_salt: str = ""
     skip_special_tokens: bool = True  # an end token is never part of the text
     kept_tokens: Collection[int] = ()  # special tokens that stay in the text, such as the marker of a tool call
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in RANGES.items():
-            value = getattr(self, name)
-            if value is None and name in ("max_tokens", "seed", "logprobs"):
+        for each in fields(self):
+            name, value = each.name, getattr(self, each.name)
+            if "range" not in each.metadata or (value is None and type(None) in get_args(each.type)):
                 continue
-            if not isinstance(value, int if kind is int else (int, float)) or not low <= value <= high:
-                noun = "a whole number" if kind is int else "a number"
+            (low, high), whole = each.metadata["range"], each.type is not float
+            if not isinstance(value, int if whole else (int, float)) or not low <= value <= high:
+                noun = "a whole number" if whole else "a number"
                 raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r}", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}", "min_tokens")

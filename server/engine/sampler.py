@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from llamita.model.sampling import Draw, Edits, uniform
-from llamita.model.text.grammar.mask_thread import Budget
+from llamita.model.text.grammar.mask_threads import Budget
 from llamita.server.engine.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -59,6 +59,10 @@ class Sampler:
         if self._grammar:
             following._grammar = self._grammar.after(token)
         return following
+
+    def without_grammar(self) -> "Sampler":
+        """For a sequence that has ended, so that its matchers are freed."""
+        return Sampler(self._params, (), (), None)
 
     def prepare(self, budget: Budget) -> bool:
         """Whether `draw` has no work left on the grammar."""

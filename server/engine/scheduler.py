@@ -9,7 +9,7 @@ from collections import Counter, deque
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Capacity
-from llamita.model.text.grammar.mask_thread import Budget
+from llamita.model.text.grammar.mask_threads import Budget
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.draft_model import DraftModel
 from llamita.server.engine.score_cache import ScoreCache, score_key

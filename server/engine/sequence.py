@@ -8,7 +8,7 @@ from llamita.model.sampling import Logprobs
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.blocks import chain_hash, root_hash
 from llamita.server.engine.costs import Costs
-from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.detokenizer import Detokenizer, Split
 from llamita.server.engine.draft_lengths import Acceptance
 from llamita.server.engine.drafts import Drafter
 from llamita.server.engine.params import SamplingParams
@@ -38,6 +38,7 @@ class Sequence:
         end_tokens: Collection[int] = (),
         tokenizer: Tokenizer | None = None,
         grammar: "Grammar | None" = None,
+        split: Split | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -60,7 +61,7 @@ class Sequence:
         self.sampler = Sampler(params, prompt, end_tokens, grammar)
         self.end_tokens = end_tokens
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(params.stop)
+        self._detokenizer = Detokenizer(params.stop, split)
         self._hashes = [root_hash(params.cache_salt)]
 
     @property

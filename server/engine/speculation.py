@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from llamita.kernels.memory.batch import Chunk
-from llamita.model.text.grammar.mask_thread import Budget
+from llamita.model.text.grammar.mask_threads import Budget
 from llamita.server.engine.draft_model import DraftModel
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.work import Work

@@ -1,6 +1,7 @@
 """Runs an engine on a thread of its own, for callers that must not wait on a step."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class QueueFull(Exception):
     pass
 
 
-class EngineDown(Exception):
+class EngineDown(RuntimeError):
     pass
 
 
@@ -35,7 +36,8 @@ class Worker:
         self._listeners: dict[Sequence, Callable[[Sequence], bool]] = {}  # of every unfinished sequence
         self._step_started: float | None = None
         self._down: str | None = None
-        self.device_fault: str | None = None  # only a new process can recover from one
+        self.death: str | None = None  # its cause. Only a new process can serve after that
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="llamita-engine", daemon=True)
         self._thread.start()
 
@@ -49,6 +51,8 @@ class Worker:
 
     def problem(self) -> str | None:
         """Why it cannot serve, if it cannot. A hung step counts only until it ends."""
+        if os.getpid() != self._process:
+            return "the model was loaded before this process forked, and its threads stayed behind: load it again"
         started = self._step_started
         if started and time.monotonic() - started > self._stall_seconds:
             return f"the engine has been in one step for over {self._stall_seconds:g} s"
@@ -72,6 +76,7 @@ class Worker:
 
         It returns whether it woke a reader.
         """
+        self.check_room(0)  # first, since a forked child may have inherited the lock as held
         with self._changed:
             self.check_room(len(sequences))
             self._listeners |= dict.fromkeys(sequences, listener)
@@ -80,10 +85,13 @@ class Worker:
 
     def stop(self) -> None:
         """Fails whatever is unfinished, once the current step ends."""
+        if os.getpid() != self._process:
+            return
         with self._changed:
             self._down = self._down or "the server is shutting down"
             self._changed.notify()
-        self._thread.join(timeout=min(self._stall_seconds, 5))
+        if threading.current_thread() is not self._thread:  # the collector may call this on any thread
+            self._thread.join(timeout=min(self._stall_seconds, 5))
 
     def _run(self) -> None:
         try:
@@ -100,7 +108,9 @@ class Worker:
         except BaseException as error:
             log.exception("The engine died")
             self._down = f"the engine died: {error!r}"
-            self.device_fault = self.engine.runner.device.fault()
+            fault = self.engine.runner.device.fault()
+            lost = f"the device is lost, and only a new process can use it again: {fault}"
+            self.death = lost if fault else self._down
         self._step_started = None
         with self._changed:
             for sequence, listener in self._listeners.items():

@@ -1,7 +1,6 @@
 """The Python API, and the types that it takes and gives."""
 
 from llamita.server.llm.llm import LLM
-from llamita.server.llm.options import ChatOptions, Options, TextOptions
 from llamita.server.llm.results import Chunk, Reply, Score, Token, ToolCall
 
-__all__ = ["LLM", "ChatOptions", "Chunk", "Options", "Reply", "Score", "TextOptions", "Token", "ToolCall"]
+__all__ = ["LLM", "Chunk", "Reply", "Score", "Token", "ToolCall"]

@@ -1,34 +1,37 @@
 """A model in this process. Options are read by the server's own code, so its answers and its errors are the same."""
 
+import math
 import os
 import sys
-import threading
+import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
-from typing import Any, TypeGuard, Unpack, overload
+from queue import SimpleQueue
+from typing import Any, TypeGuard, overload
 
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 from tqdm import tqdm
 
-from llamita.server.api.prompts import JobMaker, Request
-from llamita.server.api.schemas import ChatRequest, CompletionRequest
-from llamita.server.engine import Engine
+from llamita.server.engine import Engine, RequestError
 from llamita.server.engine import Sequence as EngineSequence
-from llamita.server.engine.events import Delta
-from llamita.server.engine.job import Job
-from llamita.server.engine.params import RequestError
-from llamita.server.llm.options import ChatOptions, Json, StreamOptions, TextOptions
+from llamita.server.engine.worker import Worker
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
-from llamita.server.settings import Settings
+from llamita.server.requests.caller import Caller
+from llamita.server.requests.events import Delta
+from llamita.server.requests.fields import naming_fields
+from llamita.server.requests.job import Job
+from llamita.server.requests.job_maker import JobMaker
+from llamita.server.requests.request import Chat, Completion
+from llamita.server.settings import FIELDS, Settings
 
+Json = Mapping[str, Any]
 Prompt = str | list[int]
 Prompts = list[str] | list[list[int]]
-Chat = str | Sequence[Json]  # a string is one message from the user
-Chats = list[str] | Sequence[Sequence[Json]]
+Messages = str | Sequence[Json]  # a string is one message from the user
+Conversations = list[str] | Sequence[Sequence[Json]]
 Schema = type[Parsed] | Json | None
 
 LONG_LIST = 16  # prompts
@@ -39,52 +42,48 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, *, progress: bool = True, **settings: Any) -> None:
         """`settings` are the fields of `Settings`. Like flags, they override the environment."""
-        _check_names(settings, {each.name for each in fields(Settings)})
+        _check_names(settings, set(FIELDS))
         self.settings = Settings.read(os.environ, Namespace(model=model and os.fspath(model), **settings))
         self.engine = Engine.load(self.settings)
         assert self.engine.text
         self._maker = JobMaker(self.engine, self.engine.text, self.settings.reasoning)
         self._progress = progress
-        self._stepping = threading.Lock()
+        # Steps run on a thread of their own, so that Ctrl-C cannot land in the middle of one.
+        self._worker = Worker(self.engine, sys.maxsize, math.inf)
+        weakref.finalize(self, self._worker.stop)
 
     @overload
-    def generate(
-        self, prompt: Prompt, *, schema: Schema[Parsed] = None, **options: Unpack[TextOptions]
-    ) -> Reply[Parsed]: ...
+    def generate(self, prompt: Prompt, *, schema: Schema[Parsed] = None, **options: Any) -> Reply[Parsed]: ...
+    @overload
+    def generate(self, prompt: Prompts, *, schema: Schema[Parsed] = None, **options: Any) -> list[Reply[Parsed]]: ...
     @overload
     def generate(
-        self, prompt: Prompts, *, schema: Schema[Parsed] = None, **options: Unpack[TextOptions]
-    ) -> list[Reply[Parsed]]: ...
-    @overload
-    def generate(
-        self, prompt: Prompt | Prompts, *, n: int, schema: Schema[Parsed] = None, **options: Unpack[TextOptions]
+        self, prompt: Prompt | Prompts, *, n: int, schema: Schema[Parsed] = None, **options: Any
     ) -> list[Reply[Parsed]]: ...
     def generate(self, prompt: Prompt | Prompts, **options: Any) -> Reply[Any] | list[Reply[Any]]:
         """Continues a text, as /v1/completions does."""
-        return self._answer(CompletionRequest, prompt, options)
+        return self._answer(Completion, prompt, options)
 
     @overload
-    def chat(
-        self, messages: Chat, *, schema: Schema[Parsed] = None, **options: Unpack[ChatOptions]
-    ) -> Reply[Parsed]: ...
+    def chat(self, messages: Messages, *, schema: Schema[Parsed] = None, **options: Any) -> Reply[Parsed]: ...
     @overload
     def chat(
-        self, messages: Chats, *, schema: Schema[Parsed] = None, **options: Unpack[ChatOptions]
+        self, messages: Conversations, *, schema: Schema[Parsed] = None, **options: Any
     ) -> list[Reply[Parsed]]: ...
     @overload
     def chat(
-        self, messages: Chat | Chats, *, n: int, schema: Schema[Parsed] = None, **options: Unpack[ChatOptions]
+        self, messages: Messages | Conversations, *, n: int, schema: Schema[Parsed] = None, **options: Any
     ) -> list[Reply[Parsed]]: ...
-    def chat(self, messages: Chat | Chats, **options: Any) -> Reply[Any] | list[Reply[Any]]:
+    def chat(self, messages: Messages | Conversations, **options: Any) -> Reply[Any] | list[Reply[Any]]:
         """Replies to a conversation, as /v1/chat/completions does."""
-        return self._answer(ChatRequest, messages, options)
+        return self._answer(Chat, messages, options)
 
     def stream(
-        self, prompt: Prompt | Prompts | Chat | Chats, *, schema: Schema[Any] = None, **options: Unpack[StreamOptions]
+        self, prompt: Prompt | Prompts | Messages | Conversations, *, schema: Schema[Any] = None, **options: Any
     ) -> Iterator[Chunk]:
         """Continues texts or replies to messages, a token at a time. Leaving the loop stops the work."""
         first = next(iter(_listed(prompt)), "")
-        kind = ChatRequest if first and isinstance(first[0], Mapping) else CompletionRequest
+        kind = Chat if first and isinstance(first[0], Mapping) else Completion
         return self._chunks(self._jobs(kind, _listed(prompt), {**options, "schema": schema}))
 
     @overload
@@ -105,7 +104,9 @@ class LLM:
             scores.append(Score(sum(token.logprob or 0.0 for token in tokens), tokens))
         return scores[0] if _is_one(text) else scores
 
-    def _answer(self, kind: type[Request], given: Any, options: dict[str, Any]) -> Reply[Any] | list[Reply[Any]]:
+    def _answer(
+        self, kind: type[Chat | Completion], given: Any, options: dict[str, Any]
+    ) -> Reply[Any] | list[Reply[Any]]:
         jobs, tokenizer = self._jobs(kind, _listed(given), options), self._maker.tokenizer
         schema = next(filter(_is_class, (options.get("schema"), options.get("response_format"))), None)
         replies: dict[Job, list[Reply[Any]]] = {}
@@ -130,10 +131,9 @@ class LLM:
                     if isinstance(event, Delta):
                         yield chunk_of(event, starts[job] + event.choice, self._maker.tokenizer)
 
-    def _jobs(self, kind: type[Request], prompts: list[Any], options: dict[str, Any]) -> list[Job]:
+    def _jobs(self, kind: type[Chat | Completion], prompts: list[Any], options: dict[str, Any]) -> list[Job]:
         """All are checked before any runs."""
-        typed = ChatOptions if kind is ChatRequest else TextOptions
-        _check_names(options, {"n", "schema", *typed.__annotations__})
+        _check_names(options, {"schema", *kind.model_fields} - {kind.PROMPT_FIELD})
         body = {name: value for name, value in options.items() if name != "schema"}
         if (schema := options.get("schema")) is not None and "response_format" in options:
             raise TypeError("give schema or response_format, not both")
@@ -141,28 +141,37 @@ class LLM:
             schema = format.model_json_schema()
         if schema is not None:
             body["response_format"] = {"type": "json_schema", "schema": schema}
-        if kind is ChatRequest:
+        if kind is Chat:
             prompts = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
-        field = "messages" if kind is ChatRequest else "prompt"
-        return [self._maker.make(kind.parse(to_json(body | {field: prompt}))) for prompt in prompts]
+        jobs = []
+        for prompt in prompts:
+            with naming_fields():
+                request = kind.model_validate(to_jsonable_python(body | {kind.PROMPT_FIELD: prompt}))
+            jobs.append(self._maker.make(request, Caller()))
+        return jobs
 
     def _run(self, jobs: list[Job]) -> Generator[Job, None, None]:
-        """After each step, the jobs that may have changed. A long list is let in bit by bit, to keep steps cheap."""
+        """Each job whenever it may have changed. A long list is let in bit by bit, to keep steps cheap."""
         owners = {sequence: job for job in jobs for sequence in job.sequences}
-        waiting = deque(owners)
-        active: list[EngineSequence] = []
+        waiting, active = deque(owners), set[EngineSequence]()
+        changed: SimpleQueue[EngineSequence] = SimpleQueue()
+
+        def on_change(sequence: EngineSequence) -> bool:
+            changed.put(sequence)
+            return False
+
         try:
             while waiting or active:
-                with self._stepping:
-                    while waiting and len(active) < 2 * self.settings.max_batch:
-                        active.append(waiting.popleft())
-                        self.engine.add(active[-1])
-                    self.engine.step()
-                    stepped, active = active, [sequence for sequence in active if not sequence.finish_reason]
-                for sequence in stepped:
+                room = min(len(waiting), 2 * self.settings.max_batch - len(active))
+                if arrivals := [waiting.popleft() for _ in range(room)]:
+                    active.update(arrivals)
+                    self._worker.submit(arrivals, on_change)
+                sequence = changed.get()
+                if sequence.finish_reason:
+                    active.discard(sequence)
                     if error := owners[sequence].error_of(sequence):
                         raise error
-                yield from dict.fromkeys(map(owners.__getitem__, stepped))
+                yield owners[sequence]
         finally:
             for sequence in active:
                 sequence.cancelled = True

@@ -9,8 +9,7 @@ from typing_extensions import TypeVar
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.reply_parser import CallPiece
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.api.wire import token_name
-from llamita.server.engine.events import Delta, Summary, Usage
+from llamita.server.requests.events import Delta, Summary, Usage
 
 Parsed = TypeVar("Parsed", default=Any)
 
@@ -94,7 +93,7 @@ def chunk_of(delta: Delta, index: int, tokenizer: Tokenizer) -> Chunk:
 
 def _tokens(delta: Delta, tokenizer: Tokenizer) -> list[Token] | None:
     def token(id: int, piece: bytes | None, logprob: float | None, top: list[tuple[int, float]]) -> Token:
-        return Token(id, token_name(tokenizer, id, piece), logprob, [token(each, None, its, []) for each, its in top])
+        return Token(id, tokenizer.name(id, piece), logprob, [token(each, None, its, []) for each, its in top])
 
     if delta.scores is None:
         return None

@@ -85,7 +85,7 @@ def test_an_install_serves_on_the_native_kernels(install, venv, source, built):
     assert not {name.split("/")[0] for name in installed} & {"server", "model", "kernels"}
     with serving([venv / "llamita", "serve"], device="cpu") as server:
         assert backends_that_answer(server) == {"attention": ["native"], "linear": ["native"]}
-        assert server.http.get("/").content == (source / "server/api/page.html").read_bytes()
+        assert server.http.get("/").content == (source / "server/http/page.html").read_bytes()
     for command in ("backends", "load", "bench", "tune", "quality"):  # none may need a package of an extra to start
         assert f"usage: llamita {command}" in run(venv / "llamita", command, "--help")
     assert "Paris" in run(venv / "python", "-c", ASK_IN_PYTHON)

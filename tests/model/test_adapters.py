@@ -9,6 +9,7 @@ from ggufs import write_gguf
 from logits import TOKENS, assert_agree, load, our_logits, refusal, served_logits, their_logits
 from peft import LoraConfig, PeftModel, get_peft_model
 from test_families import DENSE_GRANITE_4
+from texts import encode_chat
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llamita.model.sources.model_files import ModelFiles
@@ -83,7 +84,7 @@ def test_an_adapter_brings_its_added_tokens_and_its_template(tmp_path, tied):
     tokenizer.add_special_tokens({"eos_token": "<|done|>"})
     tokenizer.save_pretrained(adapter)
     text = load(adapter, weights="bf16").text
-    assert (text.encode_chat([]), text.end_tokens) == ([398], (398, 2))
+    assert (encode_chat(text, []), text.end_tokens) == ([398], (398, 2))
 
 
 def test_an_adapter_merges_into_a_gguf(base, adapter, tmp_path, caplog):

@@ -8,11 +8,11 @@ import torch
 from checkpoints import edit_json, random_llama
 from logits import LLAMA3, assert_agree, our_logits, refusal, their_logits
 from safetensors.torch import load_file, save_file
+from texts import encode_chat, load_text
 from transformers import FineGrainedFP8Config, LlamaForCausalLM
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.checkpoint import Checkpoint
-from llamita.model.text.format import TextFormat
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -45,7 +45,7 @@ def folder(pristine, tmp_path):
 
 def test_the_real_model_agrees_with_transformers(model_folder):
     question = {"role": "user", "content": "What is the capital of France, and which river runs through it?"}
-    tokens = TextFormat.load(model_folder).encode_chat([question])
+    tokens = encode_chat(load_text(model_folder), [question])
     assert_agree(our_logits(model_folder, tokens), their_logits(model_folder, tokens))
 
 

@@ -16,6 +16,7 @@ from ggufs import sentencepiece_vocabulary, write_gguf
 from logits import LLAMA3, assert_agree, load, our_logits, refusal, served_logits, their_logits
 from test_families import RELATIVES
 from test_tokenizers import MESSAGES, PLAIN_TEXTS, TEXTS, WRITES_BOS
+from texts import encode_chat, load_text
 from transformers import Qwen2Tokenizer
 
 from llamita.model.convert.sizes import format_for
@@ -90,7 +91,7 @@ def test_a_sentencepiece_vocabulary(tmp_path, vocabulary, pieces):
     assert ours.encode("a</s><tool>", False) == [*theirs.encode("a"), 2, 398]
     assert (ours.special, ours.piece(398), ours.piece(399)) == ({0, 1, 2}, b"<tool>", b"")
     assert (text.end_tokens, text.sampling_defaults) == ((2, 7), {"temperature": 0.6})
-    assert text.encode_chat(MESSAGES).count(1) == 1
+    assert encode_chat(text, MESSAGES).count(1) == 1
 
 
 def test_pieces_with_one_score_merge_in_the_order_of_their_ids(vocabulary, pieces):
@@ -108,15 +109,15 @@ def test_usual_end_tokens_end_a_reply_whatever_their_type(vocabulary, name):
 
 
 def test_a_checkpoints_code_tokens_end_a_reply_too(granite_folder):
-    text = TextFormat.load(granite_folder)
+    text = load_text(granite_folder)
     assert {text.tokenizer.piece(token) for token in text.end_tokens} == {b"<|end_of_text|>", b"<|fim_pad|>"}
 
 
 def test_a_byte_level_vocabulary_is_as_the_original(byte_level, model_folder):
-    ours, original = TextFormat.of(text_from_gguf(byte_level)), TextFormat.load(model_folder)
+    ours, original = TextFormat.of(text_from_gguf(byte_level)), load_text(model_folder)
     for sample in (*TEXTS, "Steps:\n\n1. Add  23"):
         assert ours.tokenizer.encode(sample) == original.tokenizer.encode(sample)
-    assert ours.encode_chat(MESSAGES) == original.encode_chat(MESSAGES)
+    assert encode_chat(ours, MESSAGES) == encode_chat(original, MESSAGES)
     assert ours.tokenizer.special == original.tokenizer.special
     assert all(ours.tokenizer.piece(token) == original.tokenizer.piece(token) for token in range(49152))
 
@@ -165,7 +166,7 @@ def test_a_file_is_served_cached_packed_and_measured(tmp_path, vocabulary, caplo
     file.unlink()
     packed = load(shutil.move(tmp_path / "packed", tmp_path / "moved"))
     assert torch.equal(served_logits(packed), served_logits(first))
-    assert packed.text.encode_chat(MESSAGES) == first.text.encode_chat(MESSAGES)
+    assert encode_chat(packed.text, MESSAGES) == encode_chat(first.text, MESSAGES)
 
 
 @pytest.mark.parametrize(

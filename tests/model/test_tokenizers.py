@@ -8,11 +8,11 @@ import pytest
 import sentencepiece
 import tokenizers
 from checkpoints import edit_json, save_sentencepiece
+from texts import encode_chat, load_text
 from transformers import AutoTokenizer
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.format import TextFormat
 
 PLAIN_TEXTS = [
     "The capital is",
@@ -53,7 +53,7 @@ FORMS = ("model", "model, legacy", "model, no space", "json", "old json", "old j
 
 
 def load_tokenizer(folder):
-    return TextFormat.load(folder).tokenizer
+    return load_text(folder).tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def folders(tmp_path_factory, model_folder):
 
 @pytest.fixture(scope="module", params=["byte-level", *FORMS])
 def pair(request, folders):
-    return TextFormat.load(folders[request.param]), AutoTokenizer.from_pretrained(folders[request.param])
+    return load_text(folders[request.param]), AutoTokenizer.from_pretrained(folders[request.param])
 
 
 @pytest.fixture
@@ -119,13 +119,13 @@ def test_chats_are_rendered_and_counted_as_in_transformers(pair):
     for messages in (MESSAGES, MESSAGES[1:2]):
         rendered = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         assert ours.chat_template.render(messages) == rendered
-        assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert encode_chat(ours, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_prompt_and_a_chat_each_get_one_bos(folders, form):
-    text = TextFormat.load(folders[form])
-    for tokens in (text.tokenizer.encode("The work"), text.encode_chat(MESSAGES)):
+    text = load_text(folders[form])
+    for tokens in (text.tokenizer.encode("The work"), encode_chat(text, MESSAGES)):
         assert tokens[0] == 1 and tokens.count(1) == 1
 
 
@@ -151,7 +151,7 @@ def test_truncation_and_padding_saved_in_tokenizer_json_are_ignored(folder):
 
 def test_templates_get_the_helpers_of_transformers(folder):
     (folder / "chat_template.jinja").write_text(USES_HELPERS)  # it overrides the one in tokenizer_config.json
-    rendered = TextFormat.load(folder).chat_template.render(MESSAGES)
+    rendered = load_text(folder).chat_template.render(MESSAGES)
     assert rendered == AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES, tokenize=False)
     assert '"Be <brief> & say é."' in rendered
     year = datetime.now().year
@@ -161,13 +161,13 @@ def test_templates_get_the_helpers_of_transformers(folder):
 def test_the_default_of_several_templates_is_used(folder):
     templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
     edit_json(folder / "tokenizer_config.json", chat_template=templates)
-    assert TextFormat.load(folder).chat_template.render(MESSAGES) == "plain"
+    assert load_text(folder).chat_template.render(MESSAGES) == "plain"
 
 
 def test_a_model_without_a_template_loads_and_refuses_chats(folder):
     edit_json(folder / "tokenizer_config.json", "chat_template")
     with pytest.raises(LlamitaError, match="no chat template"):
-        TextFormat.load(folder).encode_chat(MESSAGES)
+        encode_chat(load_text(folder), MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -190,12 +190,12 @@ def test_a_template_stays_in_its_sandbox(source, reason):
 def test_end_tokens_and_sampling_defaults_come_from_the_checkpoint(folder):
     edit_json(folder / "config.json", eos_token_id=7)
     edit_json(folder / "generation_config.json", eos_token_id=[5, 2], temperature=0.6, top_p=0.9, top_k=None)
-    text = TextFormat.load(folder)
+    text = load_text(folder)
     assert (text.end_tokens, text.sampling_defaults) == ((2, 5), {"temperature": 0.6, "top_p": 0.9})
     edit_json(folder / "generation_config.json", do_sample=False)
-    assert TextFormat.load(folder).sampling_defaults["temperature"] == 0
+    assert load_text(folder).sampling_defaults["temperature"] == 0
     (folder / "generation_config.json").unlink()
-    assert TextFormat.load(folder).end_tokens == (2, 7)
+    assert load_text(folder).end_tokens == (2, 7)
 
 
 @pytest.mark.parametrize("form", ["model", "json"])
@@ -207,11 +207,11 @@ def test_tokens_that_only_the_settings_add_or_name_are_those_of_transformers(fol
     edit_json(folder / "special_tokens_map.json", eos_token="</s>", pad_token="<unk>")
     for more in ({}, {"added_tokens_decoder": {398: {"content": "<tool>"}} | added}):
         edit_json(folder / "tokenizer_config.json", chat_template=template, **names, **more)
-        ours, theirs = TextFormat.load(folder), AutoTokenizer.from_pretrained(folder)
+        ours, theirs = load_text(folder), AutoTokenizer.from_pretrained(folder)
         assert ours.tokenizer.encode("a<|turn|>b <tool>") == theirs.encode("a<|turn|>b <tool>")
         assert ours.chat_template.render(MESSAGES) == theirs.apply_chat_template(MESSAGES, tokenize=False)
         assert ours.end_tokens == (theirs.eos_token_id,)
-    assert ours.encode_chat(MESSAGES)[:2] == [399, 398]
+    assert encode_chat(ours, MESSAGES)[:2] == [399, 398]
 
 
 def test_a_bare_tokenizer_model_splits_around_special_tokens_as_in_transformers(tmp_path):
@@ -229,9 +229,9 @@ def test_a_byte_level_file_keeps_its_own_splitting(model_folder):
 
 
 def test_files_saved_on_windows_read_the_same(folder):
-    expected = TextFormat.load(folder).encode_chat(MESSAGES)
+    expected = encode_chat(load_text(folder), MESSAGES)
     (folder / "chat_template.jinja").write_text(WRITES_BOS, encoding="utf-8-sig", newline="\r\n")
     for file in folder.glob("*.json"):
         text = json.dumps(json.loads(file.read_bytes()), indent=1, ensure_ascii=False)
         file.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert TextFormat.load(folder).encode_chat(MESSAGES) == expected
+    assert encode_chat(load_text(folder), MESSAGES) == expected

@@ -11,14 +11,15 @@ import signal
 from collections import Counter
 
 import pytest
+from texts import load_text
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.origin import Origin
-from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar import rules
 from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.rules import Rules
+from llamita.model.text.grammar.trial import to_lark
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
@@ -97,24 +98,25 @@ def some_rules(dice):
     schema = changed if isinstance(changed := mutated(dice, schema), dict) else schema
     return dice.choice(
         [
-            lambda: rules.schema_rules(schema),
-            lambda: rules.argument_rules(schema, strict=dice.random() < 0.5),
-            lambda: rules.grammar_rules(garbled(dice, dice.choice(GRAMMARS))),
-            lambda: rules.regex_rules(garbled(dice, r"^\d{2}/[\w-]+(a|\.b)?$")),
-            lambda: rules.choice_rules([garbled(dice, "yes"), garbled(dice, "no")]),
+            Rules("json", schema),
+            Rules("arguments", schema, strict=dice.random() < 0.5),
+            Rules("json", {"pattern": garbled(dice, r"^(?i:\d{2})/[^\w-]+(a|\u00e9.b)?$")}),
+            Rules("grammar", garbled(dice, dice.choice(GRAMMARS))),
+            Rules("regex", garbled(dice, r"^\d{2}/[\w-]+(a|\.b)?$")),
+            Rules("choice", [garbled(dice, "yes"), garbled(dice, "no")]),
         ]
-    )()
+    )
 
 
 def test_schemas_and_grammars():
-    assert len(fuzz(2000, some_rules)) == 2
+    assert len(fuzz(2000, lambda dice: to_lark(some_rules(dice)))) == 2
 
 
 def test_schemas_and_grammars_as_far_as_their_masks(pristine):
-    compiler = GrammarCompiler(TextFormat.load(pristine), 400)
+    compiler = GrammarCompiler(load_text(pristine), 400)
 
     def walk(dice):
-        grammar = compiler.compile_rules([some_rules(dice)])
+        grammar = compiler.compile({"content": some_rules(dice)}).grammar
         for _ in range(20):
             grammar = grammar.after(dice.choice([token for token, mark in enumerate(grammar.allowed()) if mark]))
 

@@ -1,7 +1,7 @@
 """Makes rules into a constraint on one model's decoding, through llguidance.
 
-Only the verdict on a grammar is remembered, not its matchers. Copies of a matcher share its lexer, which keeps every
-state that any of them has reached, so a matcher that outlived its request could grow by many MB with each new one.
+Only a grammar's text is remembered, not its matchers. Copies of a matcher share its lexer, which
+keeps every state that any of them has reached, so one that outlived its request would only grow.
 """
 
 import hashlib
@@ -10,38 +10,36 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
-from typing import Literal
+from typing import NamedTuple
 
 import llguidance
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar import trial
-from llamita.model.text.grammar.grammar import Grammar
-from llamita.model.text.grammar.mask_thread import Budget, MaskThread
-from llamita.model.text.grammar.rules import Rules, lark_rules, schema_rules
-from llamita.model.text.grammar.schemas import Schema
+from llamita.model.text.grammar.grammar import Grammar, Matchers
+from llamita.model.text.grammar.mask_threads import MaskQueue, MaskThreads
+from llamita.model.text.grammar.rules import Rules, grammar_source
 from llamita.model.text.tokenizer import Tokenizer
 
 LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
-# Nothing refers to it, but its option holds for all the grammars beside it.
-NO_FORCING = lark_rules('%llguidance {"no_forcing": true}\nstart: ""') | {"name": "no forcing"}
-REMEMBERED = 128
-QUICK_SECONDS = 0.05  # of CPU, to compile
+REMEMBERED, REMEMBERED_BYTES = 128, 32 << 20
 POLL_SECONDS = 0.05
 
-Key = tuple[bytes, frozenset[int]]
-Verdict = Literal["quick", "slow"] | LlamitaError
+
+class GrammarError(LlamitaError):
+    def __init__(self, message: str, part: str | None = None) -> None:
+        super().__init__(message)
+        self.part = part  # the name of the rules at fault, if that is known
 
 
-class TooComplex(LlamitaError):
-    pass
+class Compiled(NamedTuple):
+    grammar: Grammar
+    labels: bool  # whether it only chooses among fixed texts
 
 
 class GrammarCompiler:
@@ -49,84 +47,79 @@ class GrammarCompiler:
         self._text = text
         self._vocab = vocab
         self._tokenizer = cache(self._make_tokenizer)
-        self._known: OrderedDict[Key, Verdict] = OrderedDict()  # least recent first
+        self._threads = MaskThreads()
+        self._known: OrderedDict[bytes, bytes] = OrderedDict()  # trials' results, least recent first
         self._lock = threading.Lock()
 
-    def compile(self, schema: Schema) -> Grammar:
-        return self.compile_rules([schema_rules(schema)])
+    def compile(
+        self,
+        named: Mapping[str, Rules],
+        markers: frozenset[int] = frozenset(),
+        waiting: Callable[[], None] = lambda: None,
+    ) -> Compiled:
+        """The first rules may refer to the others. `markers` are special tokens that count as their text.
 
-    def compile_rules(
-        self, grammars: list[Rules], markers: frozenset[int] = frozenset(), waiting: Callable[[], None] = lambda: None
-    ) -> Grammar:
-        """The first grammar may refer to the others. `markers` are special tokens that count as their text.
-
-        Unless it is known to be quick, `waiting` is called before the work and during it, and may raise to stop it.
+        For new rules, `waiting` is called before the work and during it, and may raise to stop it.
         """
-        unforced = json.dumps({"grammars": [*grammars, NO_FORCING]})
-        key = hashlib.sha256(unforced.encode()).digest(), markers
-        verdict = self._known.get(key) or _trial(unforced, waiting)
-        if not isinstance(verdict, LlamitaError):
-            sources = unforced, json.dumps({"grammars": grammars})
-            verdict, grammar = self._compile(sources, markers, (lambda: None) if verdict == "quick" else waiting)
-        with self._lock:
-            self._known[key] = verdict
-            self._known.move_to_end(key)
-            if len(self._known) > REMEMBERED:
-                self._known.popitem(last=False)
-        if isinstance(verdict, LlamitaError):
-            raise type(verdict)(str(verdict))
-        assert grammar
-        return grammar
+        given = json.dumps(named).encode()
+        key = hashlib.sha256(given).digest()
+        output = self._known.get(key) or _trial(given, waiting)
+        self._remember(key, output)
+        if "error" in (result := json.loads(output)):
+            message = f"the schema or grammar cannot be enforced: {result['error']}"
+            raise GrammarError(message, result.get("part"))
+        tokenizer = self._tokenizer(markers)
 
-    def _compile(
-        self, sources: tuple[str, str], markers: frozenset[int], waiting: Callable[[], None]
-    ) -> tuple[Verdict, Grammar | None]:
-        tokenizer, start, matchers = self._tokenizer(markers), time.thread_time(), []
-        for source in sources:
-            waiting()
-            matchers.append(llguidance.LLMatcher(tokenizer, source, log_level=0))
-        quick = time.thread_time() - start < QUICK_SECONDS
-        grammar = Grammar(matchers[0], matchers[1], self._text.tokenizer.piece, MaskThread())
-        while not grammar.prepare(Budget(POLL_SECONDS)):
-            quick = False
-            waiting()
-            time.sleep(POLL_SECONDS)
-        try:
-            grammar.allowed()
-        except LlamitaError as error:
-            return LlamitaError(str(error)), None  # with no traceback to keep the matchers alive
-        return "quick" if quick else "slow", grammar.copy(MaskThread())  # which lets the first thread end
+        @cache  # the request's sequences share them
+        def matchers() -> Matchers:
+            grammars = json.loads(output)["grammars"]
+            free, forcing = (
+                llguidance.LLMatcher(tokenizer, grammar_source(grammars, forces), log_level=0)
+                for forces in (False, True)
+            )
+            return free, forcing
+
+        grammar = Grammar(matchers, self._text.tokenizer.piece, MaskQueue(self._threads))
+        return Compiled(grammar, result["labels"])
+
+    def _remember(self, key: bytes, output: bytes) -> None:
+        with self._lock:
+            self._known[key] = output
+            self._known.move_to_end(key)
+            while len(self._known) > REMEMBERED or sum(map(len, self._known.values())) > REMEMBERED_BYTES:
+                self._known.popitem(last=False)
 
     def _make_tokenizer(self, markers: frozenset[int]) -> llguidance.LLTokenizer:
         ends = [token for token in self._text.end_tokens if 0 <= token < self._vocab]
         if not ends:
-            raise LlamitaError("this model has no end token, so it cannot follow a schema or a grammar")
+            raise GrammarError("this model has no end token, so it cannot follow a schema or a grammar")
         vocabulary = _Vocabulary(self._text.tokenizer, self._vocab, ends, markers)
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends)
 
 
-def _trial(source: str, waiting: Callable[[], None]) -> Verdict:
-    """Compiling it in this process is safe only if the trial got through all of it."""
+def _trial(given: bytes, waiting: Callable[[], None]) -> bytes:
+    """What trial.py prints."""
     waiting()
-    with open(os.memfd_create("grammar"), "r+b") as given:  # after a timeout, `communicate` stops writing to a pipe
-        given.write(source.encode())
-        given.seek(0)
-        process = subprocess.Popen([sys.executable, "-P", trial.__file__], stdin=given, stdout=subprocess.PIPE)
+    command = [sys.executable, "-P", "-m", "llamita.model.text.grammar.trial"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # Not through a pipe, to which `communicate` stops writing after a timeout.
+    with open(os.memfd_create("rules"), "r+b") as file:
+        file.write(given)
+        file.seek(0)
+        process = subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, env=environment)
     with process:
         try:
             while process.returncode is None:
                 waiting()
                 with suppress(subprocess.TimeoutExpired):
-                    error, _ = process.communicate(timeout=POLL_SECONDS)
+                    output, _ = process.communicate(timeout=POLL_SECONDS)
         finally:
             process.kill()
-    if process.returncode > 0:
-        raise RuntimeError(f"{trial.__file__} could not run")
-    if process.returncode:
-        return TooComplex("the schema or grammar is too deep or too complex to compile")
-    if error:
-        return LlamitaError(f"the schema or grammar cannot be enforced: {' '.join(error.decode().split())}")
-    return "slow"  # until it has been timed
+    if process.returncode < 0:
+        return json.dumps({"error": "it is too deep or too complex to compile"}).encode()
+    if not output:
+        raise RuntimeError(f"{command[-1]} could not run")
+    return output
 
 
 class _Vocabulary:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.grammar.mask_thread import Budget, MaskThread
+from llamita.model.text.grammar.mask_threads import Budget, MaskQueue
 
 ALLOWED = 200  # llguidance's mark in a mask
 MAX_FORCED_BYTES = 32 << 10  # in a row
@@ -22,50 +22,55 @@ MAX_MASK_SECONDS, MAX_SCOUTING_SECONDS = 0.25, 4  # of CPU
 POLL_SECONDS = 0.001
 
 
-class _Place(NamedTuple):
+Matchers = tuple[LLMatcher, LLMatcher]  # the one that does not force, and the one that does
+
+
+class _State(NamedTuple):
     """Its matchers never move, so positions and threads can share them."""
 
-    free: LLMatcher
-    forcing: LLMatcher
+    matchers: Callable[[], Matchers]  # the first are compiled only when a mask is needed
     unread: tuple[int, ...] = ()  # tokens that the matchers have yet to consume
     scouted: bytes = b""  # the text from here to where there is a choice, if it is known
     mask: bytes | str | None = None  # or why there is none
 
 
 class Grammar:
-    """Where one sequence stands in a schema."""
+    """One sequence's position in a grammar."""
 
-    def __init__(self, free: LLMatcher, forcing: LLMatcher, piece: Callable[[int], bytes], thread: MaskThread) -> None:
+    def __init__(self, matchers: Callable[[], Matchers], piece: Callable[[int], bytes], queue: MaskQueue) -> None:
         self._piece = piece
-        self._thread = thread
-        self._place = _Place(free, forcing)
+        self._queue = queue
+        self._state = _State(matchers)
         self._next: tuple[int, Grammar] | None = None
 
-    def copy(self, thread: MaskThread | None = None) -> "Grammar":
-        twin = Grammar(self._place.free, self._place.forcing, self._piece, thread or self._thread)
-        twin._place = self._place
+    def copy(self) -> "Grammar":
+        twin = Grammar(self._state.matchers, self._piece, self._queue)
+        twin._state = self._state
         return twin
 
     def after(self, token: int) -> "Grammar":
-        """Where it would stand after a token. The answer is kept, so a draft that stands has its mask made once."""
+        """The answer is kept, so a draft that is accepted has its mask made once."""
         if self._next is None or self._next[0] != token:
-            (free, forcing, unread, scouted, _), piece = self._place, self._piece(token)
+            (matchers, unread, scouted, _), piece = self._state, self._piece(token)
             scouted = scouted[len(piece) :] if scouted.startswith(piece) else b""
             self._next = token, self.copy()
-            self._next[1]._place = _Place(free, forcing, (*unread, token), scouted)
+            self._next[1]._state = _State(matchers, (*unread, token), scouted)
         return self._next[1]
 
     def prepare(self, budget: Budget) -> bool:
         """Whether the mask is made, or has failed. If not, ask again later."""
-        if self._place.mask is None and budget.seconds > 0:
-            self._thread.run(self._settle, budget)
-        return self._place.mask is not None
+        if self._state.mask is None and budget.seconds > 0:
+            try:
+                self._queue.run(self._settle, budget)
+            except RuntimeError as error:  # no thread could start, which must fail only this request
+                self._state = self._state._replace(mask=str(error))
+        return self._state.mask is not None
 
     def allowed(self) -> bytes:
         """A byte for each token; zero forbids it."""
         while not self.prepare(Budget(math.inf)):
             time.sleep(POLL_SECONDS)
-        if not isinstance(mask := self._place.mask, bytes):
+        if not isinstance(mask := self._state.mask, bytes):
             raise LlamitaError(f"the schema cannot be enforced: {mask}")
         return mask
 
@@ -87,22 +92,22 @@ class Grammar:
 
     def _mask_within(self, budget: Budget) -> bytes | None:
         """A failure is raised only when the sequence gets there."""
-        return mask if self.prepare(budget) and isinstance(mask := self._place.mask, bytes) else None
+        return mask if self.prepare(budget) and isinstance(mask := self._state.mask, bytes) else None
 
     def _settle(self) -> None:
         try:
-            self._place = self._place if self._place.mask else self._with_mask(self._place)
+            self._state = self._state if self._state.mask else self._with_mask(self._state)
         except Exception as error:
-            self._place = self._place._replace(mask=str(error) or repr(error))
+            self._state = self._state._replace(mask=str(error) or repr(error))
 
-    def _with_mask(self, place: _Place) -> _Place:
-        free, forcing = place.free.deep_copy(), place.forcing.deep_copy()  # some grammars refuse a rollback
+    def _with_mask(self, state: _State) -> _State:
+        free, forcing = (each.deep_copy() for each in state.matchers())  # some refuse a rollback
         for matcher in (free, forcing):
-            matcher.consume_tokens(list(place.unread))  # a failure shows in its mask
-        if not (scouted := place.scouted):
+            matcher.consume_tokens(list(state.unread))  # a failure shows in its mask
+        if not (scouted := state.scouted):
             mask = _mask_of(free)
             scouted = self._scout(free, mask)
-        return _Place(free, forcing, (), scouted, _mask_of(forcing) if scouted else mask)
+        return _State(lambda: (free, forcing), (), scouted, _mask_of(forcing) if scouted else mask)
 
     def _scout(self, matcher: LLMatcher, mask: bytes) -> bytes:
         text, deadline = b"", time.thread_time() + MAX_SCOUTING_SECONDS

@@ -1,50 +1,25 @@
-"""Each kind of constraint on a text, as one grammar in llguidance's JSON form."""
+"""Each kind of constraint on a text. Importing this is quick, and so is making one."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
-
-from llamita.kernels.errors import LlamitaError
-from llamita.model.text.grammar.schemas import Schema, closed, enforceable, lenient
-
-Rules = dict[str, Any]
-
-# With free whitespace, a tiny model can spend its whole budget on newlines.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Nothing refers to it, but its option holds for all the grammars beside it.
+NO_FORCING = '%llguidance {"no_forcing": true}\nstart: ""'
 
 
-def schema_rules(schema: Schema) -> Rules:
-    # The schema's own x-guidance could turn unsupported keywords from errors into silence.
-    return {"json_schema": enforceable(schema) | {"x-guidance": LAYOUT}}
+class Rules(NamedTuple):
+    """`json` and `arguments` have a schema, `choice` a list of texts, and the others their source."""
+
+    kind: Literal["json", "arguments", "choice", "regex", "grammar"]
+    body: Any
+    strict: bool = True  # whether what cannot be enforced is refused, or else left to the model
+    indented: bool = False  # whether JSON may have line breaks
 
 
-def argument_rules(parameters: Schema, strict: bool) -> Rules:
-    """Libraries write tools' schemas, so unless `strict`, what cannot be enforced is left to the model."""
-    schema = closed(enforceable((parameters or {"properties": {}}) | {"type": "object"}))
-    return {"json_schema": (schema if strict else lenient(schema)) | {"x-guidance": LAYOUT | {"lenient": not strict}}}
-
-
-def choice_rules(options: Sequence[str]) -> Rules:
-    return lark_rules(f"start: OPTION\nOPTION: {' | '.join(map(literal, options))}")
-
-
-def regex_rules(pattern: str) -> Rules:
-    return lark_rules(f"start: /{llguidance.regex_to_lark(pattern, 'dw')}/")
-
-
-def grammar_rules(source: str) -> Rules:
-    """From Lark, or from llama.cpp's GBNF."""
-    try:
-        return lark_rules(any_to_lark(source))
-    except Exception as error:  # the converter raises the base class
-        raise LlamitaError(f"the grammar is neither Lark nor GBNF: {error}") from error
-
-
-def lark_rules(source: str) -> Rules:
-    return {"lark_grammar": source}
+def grammar_source(larks: dict[str, str], forces: bool) -> str:
+    """Named Lark grammars, as llguidance takes them."""
+    larks = larks if forces else larks | {"no forcing": NO_FORCING}
+    return json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in larks.items()]})
 
 
 def literal(text: str) -> str:

@@ -1,162 +1,224 @@
-"""Rewrites a JSON Schema for llguidance. Only `lenient` allows more than the schema did; the rest keep or narrow it."""
+"""Reads a JSON Schema as alternatives, each a list of parts that a value must all satisfy.
 
-import json
-import math
-import re
-from collections.abc import Callable
-from functools import partial
+A part is a schema whose `$ref`, `allOf`, `anyOf` and `oneOf` have been taken care of.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import combinations, product
 from typing import Any
+from urllib.parse import unquote
 
 from llamita.kernels.errors import LlamitaError
 
 Schema = dict[str, Any]
+Parts = tuple[Schema, ...]
 
-NULL = {"type": "null"}
-EXACT = 2**53
-# Spelling out a map copies its values' schema for each key, which must not let a small schema grow huge.
-MAX_KEYS, MAX_MAP_BYTES, MAX_BYTES = 256, 8 << 10, 256 << 10
-INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+SCHEMA, NUMBER = (dict, bool), (int, float)
+COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
-ANNOTATIONS = ("title", "description", "examples", "$comment")
-LITERALS = ("const", "enum", "default", "examples")
-FORBID_NOTHING: dict[str, tuple[Any, ...]] = {
-    "format": ("path", "file-path", "directory-path", "binary", "password"),
-    **dict.fromkeys(("uniqueItems", "not"), (False,)),
-    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties", "then", "else"), (True, {})),
-    **dict.fromkeys(DEPENDENCIES, ({},)),
-    "propertyNames": (True,),
+JOINS = ("$ref", "allOf", "anyOf", "oneOf")
+# The keywords that say something about a value, and what each holds. All others are annotations.
+KEYWORDS: dict[str, type | tuple[type, ...]] = {
+    "const": object,
+    "type": (str, list),
+    "items": (dict, bool, list),
+    "uniqueItems": bool,
+    **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef", "pattern", "format"), str),
+    **dict.fromkeys(("enum", "required", "prefixItems", "allOf", "anyOf", "oneOf"), list),
+    **dict.fromkeys(("properties", "patternProperties", *DEPENDENCIES), dict),
+    **dict.fromkeys((*COUNTS, *BOUNDS, "minContains", "maxContains"), NUMBER),
+    **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames", "contains"), SCHEMA),
+    **dict.fromkeys(("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"), SCHEMA),
 }
-# These forbid nothing without one of their partners.
-PARTNERS = {
-    "if": ("then", "else"),
-    **dict.fromkeys(("then", "else"), ("if",)),
-    **dict.fromkeys(("minContains", "maxContains"), ("contains",)),
-}
-ANY_STRING = {"type": "string", "minLength": 0}
-KNOWN_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
-# pydantic's own formats, as a part of each that llguidance knows.
-NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
-    f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} for version in range(1, 9)
-}
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+DISJOINT_DEPTH = 3  # of the properties that may tell two objects apart
 
 
-def enforceable(schema: Schema) -> Any:
-    """The same values, or some of them, in keywords that llguidance reads correctly."""
-    known = _rewrite(_rewrite(schema, _with_safe_numbers), _with_known_keywords)
-    spelled_out = _rewrite(known, partial(_with_keys_as_properties, known.get("$defs")))
-    return spelled_out if len(json.dumps(spelled_out)) <= MAX_BYTES else known
+class Unsatisfiable(LlamitaError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Unsatisfiable schema: {reason}")
 
 
-def closed(schema: Schema) -> Any:
-    """Objects get only the properties that they list, since a tiny model would invent more without end."""
-    subschemas: list[Schema] = []
-    _rewrite(schema, subschemas.append)
-    joined = any(map(_joins_objects, subschemas))  # each part would forbid the others' properties
-    return schema if joined else _rewrite(schema, _closed)
+class SchemaReader:
+    """Unless `strict`, whatever cannot be enforced or understood is taken to allow anything."""
+
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self.strict = strict
+        self._root = root
+        self._read: dict[int, tuple[Any, list[Parts]]] = {}  # by id, so each holds its schema too
+        self._reading: set[int] = set()
+
+    def cannot_enforce(self, reason: str) -> None:
+        if self.strict:
+            raise LlamitaError(reason)
+
+    def alternatives(self, schemas: Iterable[Any]) -> list[Parts]:
+        """Of the values that satisfy all of the schemas."""
+        return _combined(map(self._alternatives, schemas))
+
+    def allows_anything(self, schema: Any) -> bool:
+        return () in self._alternatives(schema)
+
+    def disjoint(self, first: list[Parts], second: list[Parts], depth: int = DISJOINT_DEPTH) -> bool:
+        """Whether it is plain that no value satisfies both."""
+        return all(self._contradict(one, other, depth) for one in first for other in second)
+
+    def _contradict(self, one: Parts, other: Parts, depth: int) -> bool:
+        both = one + other
+        types = types_of(both)
+        if not types or constants_of(both) == []:
+            return True
+        if types != {"object"} or not depth:
+            return False
+        for name in required_of(both):
+            listed = (
+                [part["properties"][name] for part in parts if name in part.get("properties", ())]
+                for parts in (one, other)
+            )
+            first, second = map(self.alternatives, listed)
+            if self.disjoint(first, second, depth - 1):
+                return True
+        return False
+
+    def _alternatives(self, schema: Any) -> list[Parts]:
+        if not isinstance(schema, dict):
+            if not isinstance(schema, bool):
+                self.cannot_enforce(f"a schema must be an object or a boolean, not {schema!r:.40}")
+            return [] if schema is False else [()]
+        if id(schema) in self._reading:
+            self.cannot_enforce("it is defined by itself alone, so no token can follow")
+            return [()]
+        if id(schema) not in self._read:
+            self._reading.add(id(schema))
+            try:
+                self._read[id(schema)] = schema, self._expand(self._keywords(schema))
+            finally:
+                self._reading.remove(id(schema))
+        return self._read[id(schema)][1]
+
+    def _expand(self, keywords: Schema) -> list[Parts]:
+        """In the order that the keywords are written, which gives the properties theirs."""
+        own = {name: value for name, value in keywords.items() if name not in JOINS}
+        if "not" in own and self.allows_anything(own["not"]):
+            return []
+        factors: list[list[Parts]] = []
+        for name, value in keywords.items():
+            if name == "$ref":
+                factors.append(self._alternatives(self._resolve(value)))
+            elif name == "allOf":
+                factors += map(self._alternatives, value)
+            elif name in JOINS:
+                options = list(map(self._alternatives, value))
+                factors.append([each for option in options for each in option])
+                if name == "oneOf" and self.strict:
+                    self._check_one_of([_combined([[(own,)], option]) for option in options])
+            elif name == "properties" or "properties" not in own:
+                factors.append([(own,)])
+        return _combined(factors)
+
+    def _check_one_of(self, options: list[list[Parts]]) -> None:
+        if not all(self.disjoint(*pair) for pair in combinations(options, 2)):
+            raise LlamitaError("the options of a oneOf may overlap; use anyOf")
+
+    def _keywords(self, schema: Schema) -> Schema:
+        keywords = {}
+        for name, value in schema.items():
+            if name in KEYWORDS and _is_well_formed(name, value):
+                keywords[name] = int(value) if name in COUNTS else value
+            elif name in KEYWORDS:
+                self.cannot_enforce(f"{name} cannot be {value!r:.60}")
+        return keywords
+
+    def _resolve(self, reference: str) -> Any:
+        """Only within the schema: nothing is ever fetched."""
+        address, _, fragment = reference.partition("#")
+        try:
+            target: Any = self._named[address] if address else self._root
+            if fragment and not fragment.startswith("/"):
+                return self._named[f"#{fragment}"]
+            for step in unquote(fragment).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            self.cannot_enforce(f"the $ref {reference!r:.100} points at nothing in the schema")
+            return True
+        return target
+
+    @cached_property
+    def _named(self) -> dict[str, Any]:
+        named = {}
+        for each in _objects_in(self._root):
+            if isinstance(each.get("$id"), str):
+                named[each["$id"].removesuffix("#")] = each
+            if "$anchor" in each:
+                named[f"#{each['$anchor']}"] = each
+        return named
 
 
-def lenient(schema: Schema) -> Any:
-    """Drops the patterns that llguidance cannot compile. Its own `lenient` option drops the other keywords."""
-    return _rewrite(schema, lambda each: _without(each, "pattern") if _is_irregular(each) else each)
+def types_of(parts: Parts) -> set[str]:
+    """With "number" goes "integer", which it includes."""
+    types = set(TYPES)
+    for stated in values_of(parts, "type"):
+        names = {stated} if isinstance(stated, str) else set(stated)
+        types &= names | ({"integer"} if "number" in names else set())
+    return types
 
 
-def _rewrite(value: Any, change: Callable[[Schema], Any]) -> Any:
-    """From the leaves up. A `$ref` may point under any keyword, so unknown ones are entered too."""
-    if isinstance(value, list):
-        return [_rewrite(each, change) for each in value]
-    if not isinstance(value, dict):
-        return value
-    schema = dict(value)
-    for keyword, inner in value.items():
-        if keyword in SCHEMAS_BY_NAME and isinstance(inner, dict):
-            schema[keyword] = {name: _rewrite(each, change) for name, each in inner.items()}
-        elif keyword not in LITERALS:
-            schema[keyword] = _rewrite(inner, change)
-    return change(schema)
+def type_of(value: Any) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    names = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array"}
+    return names.get(type(value), "object")
 
 
-def _without(schema: Schema, *keywords: str) -> Schema:
-    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}
+def constants_of(parts: Parts) -> list[Any] | None:
+    """The values that every `const`, `enum` and `type` allows. None if no part lists values."""
+    lists = [[each] for each in values_of(parts, "const")] + values_of(parts, "enum")
+    if not lists:
+        return None
+    types = types_of(parts)
+    typed = [[(type_of(value), value) for value in each] for each in lists]  # since True == 1
+    common = (each for each in typed[0] if all(each in other for other in typed[1:]))
+    return [value for kind, value in common if kind in types]
 
 
-def _with_safe_numbers(schema: Schema) -> Schema:
-    """llguidance reads numbers as doubles. So large bounds, such as int64's, move inward, and constants are refused."""
-    json.loads(json.dumps([schema.get("const"), schema.get("enum")]), parse_int=_exact_integer)
-    for keyword, inward in INWARD.items():
-        bound = schema.get(keyword)
-        if not isinstance(bound, int | float) or not abs(bound) >= EXACT:
-            continue
-        if abs(bound) <= 2**64:
-            schema[keyword] = int(math.nextafter(bound, inward))  # its JSON parser rounds long fractions loosely
-        elif (bound < 0) == (inward > 0):  # such as the range of a float
-            schema[keyword] = -EXACT if bound < 0 else EXACT
-    return schema
+def required_of(parts: Parts) -> list[str]:
+    return list(dict.fromkeys(name for names in values_of(parts, "required") for name in names))
 
 
-def _exact_integer(digits: str) -> int:
-    if abs(value := int(digits)) > EXACT:
-        raise LlamitaError(f"the schema cannot be enforced: {digits:.40} is beyond 2^53; make it a string")
-    return value
+def values_of(parts: Parts, keyword: str) -> list[Any]:
+    return [part[keyword] for part in parts if keyword in part]
 
 
-def _without_idle_keywords(schema: Schema) -> Schema:
-    schema = _without(schema, *(name for name, idle in FORBID_NOTHING.items() if schema.get(name) in idle))
-    keys = schema.get("propertyNames")
-    if isinstance(keys, dict) and _without(keys, *ANNOTATIONS).items() <= ANY_STRING.items():
-        del schema["propertyNames"]
-    return _without(schema, *(name for name, partners in PARTNERS.items() if schema.keys().isdisjoint(partners)))
+def count_range(parts: Parts, noun: str) -> tuple[int, int | None]:
+    """From, for example, minItems and maxItems."""
+    least = max(values_of(parts, f"min{noun}"), default=0)
+    most = min(values_of(parts, f"max{noun}"), default=None)
+    if most is not None and least > most:
+        raise Unsatisfiable(f"min{noun} is above max{noun}")
+    return least, most
 
 
-def _with_known_keywords(schema: Schema) -> Any:
-    schema = _without_idle_keywords(schema)
-    match schema:
-        case {"not": never} if never in ({}, True):
-            return {"enum": []}
-        case {"format": str(name)} if name in NARROWED_FORMATS and "pattern" not in schema:
-            return schema | NARROWED_FORMATS[name]
-        case {"format": str(name), "pattern": _} if name not in KNOWN_FORMATS:  # zod's name for the pattern
-            return _without(schema, "format")
-        case {"anyOf": list(options)} if any(each and not _is_irregular(each) and each != NULL for each in options):
-            # A Decimal is a number, or a string whose pattern looks ahead.
-            return schema | {"anyOf": [False if _is_irregular(each) else each for each in options]}
-    return schema
+def _combined(factors: Iterable[list[Parts]]) -> list[Parts]:
+    choices = product(*factors)
+    return [tuple({id(part): part for parts in each for part in parts}.values()) for each in choices]
 
 
-def _with_keys_as_properties(definitions: Any, schema: Schema) -> Schema:
-    """A map whose keys are an enum's."""
-    keys = schema.get("propertyNames")
-    match keys, definitions:
-        case {"$ref": str(target)}, dict():
-            keys = definitions.get(target.removeprefix("#/$defs/"))
-    match keys:
-        case {"enum": list(names)} if len(names) <= MAX_KEYS and not schema.keys() & {
-            "properties",
-            "patternProperties",
-        }:
-            values = schema.get("additionalProperties", True)
-            listed = {name: values for name in names if isinstance(name, str)}
-            if sum(map(len, listed)) + len(listed) * len(json.dumps(values)) <= MAX_MAP_BYTES:
-                return _without(schema, "propertyNames") | {"properties": listed, "additionalProperties": False}
-    return schema
+def _is_well_formed(name: str, value: Any) -> bool:
+    if name == "type":
+        return all(each in TYPES for each in (value if isinstance(value, list) else [value]))
+    if name == "required":
+        return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    if name in COUNTS:
+        return isinstance(value, NUMBER) and value >= 0 and value % 1 == 0
+    return isinstance(value, KEYWORDS[name])
 
 
-def _is_irregular(schema: Any) -> bool:
-    """Whether its pattern has a look-around, a word boundary or a back-reference."""
-    pattern = schema.get("pattern") if isinstance(schema, dict) else None
-    found = re.findall(r"(\(\?<?[=!]|\\[1-9bBk])|\\.", pattern) if isinstance(pattern, str) else []
-    return any(found)
-
-
-def _joins_objects(schema: Schema) -> bool:
-    parts = schema.get("allOf")
-    joined = isinstance(parts, list) and len(parts) > 1
-    return joined or ("properties" in schema and not schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref")))
-
-
-def _closed(schema: Schema) -> Schema:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or any(str(n) not in listed for n in required):
-        return schema
-    says_otherwise = schema.keys() & {"additionalProperties", "patternProperties", "minProperties"}
-    return schema if says_otherwise else schema | {"additionalProperties": False}
+def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        yield from _objects_in(inner)

@@ -1,24 +1,101 @@
-"""A script that compiles the grammar on stdin, to see whether that ends, and prints its error if it has one.
+"""A script that turns the rules on stdin into Lark, and compiles that to see whether the work ends.
 
-llguidance recurses along `$ref` chains until the stack overflows, and some large schemas take it minutes. Neither can
-be caught or stopped inside a process, so each new schema is tried in this one first.
+A small schema or grammar can take minutes, or overflow llguidance's stack. Neither can be stopped
+inside a process, so all work on new rules is done in this one first, under limits.
 """
 
+import json
+import re
 import resource
 import sys
 import threading
+from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.text.grammar.json_grammar import JsonGrammar
+from llamita.model.text.grammar.rules import Rules, grammar_source, literal
+from llamita.model.text.grammar.schemas import JOINS
+from llamita.model.text.grammar.strings import lists_words
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 512 << 20
 STACK_BYTES = 2 << 20  # a quarter of what the server's threads have
+MAX_LARK_BYTES = 2 << 20
+OBJECT = {"type": "object"}
+NO_ARGUMENTS = {"additionalProperties": False}
 
 
-def compile_grammar() -> None:
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), sys.stdin.read(), log_level=0)
-    sys.stdout.buffer.write(matcher.get_error().encode())
+def to_lark(rules: Rules) -> tuple[str, bool]:
+    """The grammar, and whether it only chooses among labels."""
+    match rules.kind:
+        case "json":
+            grammar = JsonGrammar(rules.body, rules.strict, False, rules.indented)
+            return grammar.lark(), grammar.labels()
+        case "arguments":
+            return _arguments(rules), False
+        case "choice":
+            return f"start: OPTION\nOPTION: {' | '.join(map(literal, rules.body))}", True
+        case "regex":
+            return f"start: /{llguidance.regex_to_lark(rules.body, 'dw')}/", lists_words(rules.body)
+    try:
+        lark = any_to_lark(rules.body)
+    except Exception as error:  # the converter raises the base class
+        raise LlamitaError(f"the grammar is neither Lark nor GBNF: {error}") from error
+    return lark, _lists_literals(lark)
+
+
+def _arguments(rules: Rules) -> str:
+    schema = rules.body
+    lists_none = not schema or ("properties" in schema and not schema["properties"])
+    allows_others = "additionalProperties" in schema or any(map(schema.get, ("patternProperties", "required", *JOINS)))
+    also = [OBJECT, NO_ARGUMENTS] if lists_none and not allows_others else [OBJECT]
+    try:
+        return JsonGrammar(schema, rules.strict, True, rules.indented).lark(*also)
+    except (LlamitaError, RecursionError):
+        if rules.strict:
+            raise
+        return JsonGrammar(OBJECT, False, True, rules.indented).lark()
+
+
+def _lists_literals(lark: str) -> bool:
+    """Whether every rule only chooses among literals and other rules."""
+    bare = re.sub(
+        r'"(\\.|[^"\\])*"|(?P<comment>(//|#|%llguidance).*)', lambda found: "" if found["comment"] else "x", lark
+    )
+    _, *bodies = re.split(r"(?m)^\s*\w+\s*:", bare)
+    options = [option.strip("() \t\r\n") for body in bodies for option in body.split("|")]
+    return len(options) > len(bodies) and all(option.isidentifier() for option in options)
+
+
+def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
+    """The first may refer to the others by their names."""
+    grammars, labels = {}, []
+    for name, rules in named.items():
+        try:
+            grammars[name], are_labels = to_lark(rules)
+        except LlamitaError as error:
+            return {"error": str(error), "part": name}
+        except RecursionError:
+            return {"error": "it is too deep", "part": name}
+        labels.append(are_labels)
+    if len(source := grammar_source(grammars, forces=False)) > MAX_LARK_BYTES:
+        return {"error": f"its grammar has over {MAX_LARK_BYTES} bytes"}
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0)
+    if matcher.is_error():
+        return {"error": " ".join(matcher.get_error().split())[:1000]}
     matcher.compute_logit_bias()
+    return {"grammars": grammars, "labels": labels == [True]}
+
+
+def main() -> None:
+    named = {name: Rules(*fields) for name, fields in json.load(sys.stdin).items()}
+    try:
+        json.dump(try_rules(named), sys.stdout)
+    except MemoryError:
+        json.dump({"error": "it takes too much memory"}, sys.stdout)
 
 
 if __name__ == "__main__":
@@ -26,4 +103,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=compile_grammar).start()
+    threading.Thread(target=main).start()

@@ -231,14 +231,12 @@ def test_silence_counts_from_a_requests_arrival(tiny_model, tmp_path):
         assert response.readline() == b": keep-alive\n"
 
 
-def test_a_dead_engine_fails_its_requests_and_gives_503(tiny_model, tmp_path):
+def test_a_dead_engine_fails_its_requests_and_ends_the_process(tiny_model, tmp_path):
     with serving_with_faults(tmp_path, model=tiny_model, threads=1) as server:
         with fault(server, "die", 200):
             assert "died" in events_of(post(server, stream=True, **LONG))[-1]["error"]["message"]
-        for response in (server.http.get("/health"), post(server, **SHORT)):
-            assert error_of(response, 503)["code"] == "engine_unavailable"
-        server.process.send_signal(signal.SIGTERM)
-        server.process.wait(60)
+        assert server.process.wait(60) == 1
+        assert server.log.read_text().endswith("llamita: the engine died: SystemExit('an injected death')\n")
 
 
 def test_a_lost_device_fails_its_requests_and_ends_the_process(tiny_model, tmp_path):

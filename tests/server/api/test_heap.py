@@ -9,7 +9,7 @@ import pytest
 WORK = """
 from concurrent.futures import ThreadPoolExecutor
 import psutil
-from llamita.server.api.heap import return_memory, share_one_heap
+from llamita.server.http.heap import return_memory, share_one_heap
 
 share_one_heap()
 before = psutil.Process().memory_info().rss

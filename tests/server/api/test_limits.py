@@ -1,5 +1,6 @@
 """Bad input, limits and guards."""
 
+import gzip
 import http.client
 import json
 import socket
@@ -222,6 +223,40 @@ def test_a_page_cannot_reach_a_keyless_server_by_a_foreign_name(server, tiny):
         assert status_for(server, host, None) == status_for(tiny, host, f"http://{host}") == 200
     for host in ("localhost:8000", "LOCALHOST", "app.localhost", "127.0.0.1:1", "[::1]:8000", "[::1]"):
         assert status_for(server, host, f"http://{host}") == 200
+
+
+def test_a_rebound_page_reads_nothing_but_health(server, tiny):
+    rebound = {"host": "page.example:8000"}
+    for path in ("/stats", "/stats/requests", "/metrics", "/v1/models", "/"):
+        assert "LLAMITA_ALLOWED_HOSTS" in error_of(server.http.get(path, headers=rebound), 403)["message"]
+    assert (
+        server.http.get("/health", headers=rebound).is_success and tiny.http.get("/stats", headers=rebound).is_success
+    )
+
+
+def test_a_foreign_page_cannot_post_blind(server, tiny):
+    def send(running, origin, **headers):
+        headers |= {"origin": origin, "content-type": "text/plain"}
+        return running.http.post("/tokenize", content='{"prompt": "A"}', headers=headers)
+
+    for origin in ("https://page.example", "null", "http://127.0.0.1:1", "http://localhost:3000"):
+        assert "LLAMITA_CORS_ORIGINS" in error_of(send(server, origin), 403)["message"]
+    assert send(server, server.url).is_success and send(tiny, "http://localhost:3000").is_success
+    assert send(server, "https://proxy.example", **{"sec-fetch-site": "same-origin"}).is_success
+
+
+def test_a_compressed_body_is_refused_by_its_encoding(server):
+    response = server.http.post(TEXT, content=gzip.compress(b'{"prompt": "A"}'), headers={"content-encoding": "gzip"})
+    assert "gzip" in error_of(response, 415)["message"]
+
+
+def test_users_share_no_prefix_unless_they_send_one_salt(tiny):
+    def cached(**who):
+        return complete(tiny, prompt=[77] * 40, max_tokens=1, **who)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    senders = [{}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "c"}, {"user": "a", "safety_identifier": "d"}]
+    assert [cached(**each) for each in senders * 2] == [0] * 5 + [32] * 5
+    assert [cached(user=user, cache_salt="ours") for user in "ab"] == [0, 32]
 
 
 def test_allowed_hosts_and_cors_origins_let_a_page_in(tiny_model):

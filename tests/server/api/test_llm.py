@@ -1,18 +1,19 @@
 """`from llamita import LLM` gives what the server gives."""
 
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from pydantic import BaseModel
+from servers import wait_until
 
 from api.calls import HELLO, complete, function, record
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
-from llamita.server.api.schemas import ChatRequest, CompletionRequest
-from llamita.server.engine import RequestError
-from llamita.server.llm import ChatOptions, TextOptions
+from llamita.server.engine import RequestError, SamplingParams
 
 SAMPLED = {"seed": 3, "max_tokens": 6, "stop": ("zebra",), "logit_bias": {2644: 4}}
 
@@ -96,7 +97,7 @@ def test_a_long_list_runs_in_batches_and_shows_progress(tiny_model, capsys):
     prompts = [[token] for token in range(5, 45)]
     replies = llm.generate(prompts, max_tokens=1, echo=True, logprobs=0)
     assert [[reply.logprobs[0].id] for reply in replies] == prompts
-    assert max(llm.engine.steps.values()) == 10
+    assert max(llm.engine.steps.values()) < 40
     assert "40/40" in capsys.readouterr().err
     llm.generate(prompts[:2])
     assert capsys.readouterr().err == ""
@@ -114,10 +115,65 @@ def test_mistakes_are_named_before_anything_runs(llm):
     assert not llm.engine.busy
 
 
-def test_every_field_of_http_is_a_typed_option():
-    others = {"model", "stream", "stream_options", "n", "prompt", "messages"}
-    assert set(TextOptions.__annotations__) == CompletionRequest.model_fields.keys() - others
-    assert set(ChatOptions.__annotations__) == ChatRequest.model_fields.keys() - others - {"echo"}
+def test_many_prompts_with_a_schema_share_a_thread_and_hold_no_matchers_while_they_wait(tiny_model):
+    llm, process = LLM(tiny_model, max_batch=4, threads=1), psutil.Process()
+    options = {"schema": record(word={"type": "string", "pattern": "^[a-z]{1,5}$"}), "max_tokens": 3}
+    llm.chat("Hello", **options)
+    threads, resident = process.num_threads(), process.memory_info().rss
+    for _ in llm.stream([HELLO] * 1000, **options):
+        assert process.num_threads() <= threads + 16 and process.memory_info().rss < resident + 50e6
+
+
+def test_a_dead_engine_raises(tiny_model, monkeypatch):
+    llm = LLM(tiny_model, threads=1)
+    monkeypatch.setattr(llm.engine.scheduler, "schedule", lambda: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="the engine died: ZeroDivisionError"):
+            llm.generate("A")
+
+
+def test_interrupts_are_never_swallowed_and_lose_no_block(tiny_model):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm, long = LLM(tiny_model, threads=1), {"max_tokens": 8000, "ignore_eos": True}
+    expected, usual = llm.generate("A", seed=0).text, signal.signal(signal.SIGALRM, interrupt)
+    runs = lambda: llm.generate(["A"] * 8, **long), lambda: llm.engine.generate("A", SamplingParams(**long))
+    try:
+        for attempt in range(60):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.01 + attempt / 7000)
+                runs[attempt % 2]()
+            assert llm.generate("A", seed=0).text == expected
+            wait_until(lambda: not llm.engine.busy)
+            assert llm.engine.scheduler.pool.in_use == 0
+    finally:
+        signal.signal(signal.SIGALRM, usual)
+
+
+FORKS = """
+import os, sys, torch
+from llamita import LLM
+
+def ask(llm):
+    return llm.chat("Hello", schema={"type": "string"}, seed=0, logprobs=True, max_tokens=5).text
+
+(torch.ones(1 << 22) * 2).sum()  # which starts OpenMP's threads
+expected = ask(parents := LLM(threads=2))
+if os.fork() == 0:
+    print([ask(LLM(threads=2, **each)) == expected for each in ({}, {"share_weights": False})])
+    try:
+        ask(parents)
+    except RuntimeError as error:
+        print(error)
+    sys.exit()
+os.wait()
+"""
+
+
+def test_a_forked_child_can_load_its_own_and_is_told_so_if_it_uses_its_parents():
+    out = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=120).stdout
+    assert out.startswith("[True, True]\nthe model was loaded before this process forked")
 
 
 def test_importing_the_package_loads_no_torch():

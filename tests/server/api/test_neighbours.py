@@ -8,7 +8,7 @@ import pytest
 from servers import wait_until
 
 from api.calls import CAT, HELLO, TEXT, complete, error_of, function, post, raw_request, record, stats, wait_until_idle
-from llamita.server.api.body import MAX_PARTS
+from llamita.server.http.body import MAX_PARTS
 
 ENDLESS = record(first={"type": "boolean"}, rest={"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000})
 BRIEF = {"prompt": "A", "max_tokens": 2}

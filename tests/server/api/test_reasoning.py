@@ -1,16 +1,15 @@
 """`<think>` blocks, and the options of a chat template."""
 
-import json
+import re
 
 import pytest
 from transformers import AutoTokenizer
 
 from api.calls import HELLO, chat_both_ways, error_of, function, post, say, tokenize
-from api.templates import TEMPLATES
+from api.templates import TEMPLATES, chats_for
 from llamita.model.text.chat import ChatTemplate
 from llamita.model.text.reply_form import Thinking
-from llamita.server.api.chats import Chats
-from llamita.server.api.schemas import ChatRequest
+from llamita.server.requests.request import Chat
 
 OPENS = {"chat_template_kwargs": {"opening": "<think>\n"}}
 
@@ -50,18 +49,22 @@ def test_a_completion_is_never_parted(thinker):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "setting", "options", "expected"),
+    ("template", "setting", "options", "expected"),
     [
-        ("LlamaForCausalLM", "auto", OPENS, Thinking.NEVER),
-        ("LlamaForCausalLM", "true", {}, Thinking.ALLOWED),
-        ("Qwen3ForCausalLM", "false", OPENS, Thinking.NEVER),
-        ("Qwen3ForCausalLM", "auto", {}, Thinking.ALLOWED),
-        ("Qwen3ForCausalLM", "auto", OPENS, Thinking.BEGUN),
-        ("Qwen3ForCausalLM", "auto", {"chat_template_kwargs": {"opening": "<think>\n</think>\n"}}, Thinking.NEVER),
-        ("Qwen3ForCausalLM", "auto", {"messages": [{"role": "user", "content": "<think>"}]}, Thinking.ALLOWED),
-        ("Qwen2ForCausalLM", "auto", {"tools": [function("f")]}, Thinking.NEVER),  # its template knows no <think>
+        ("qwen", "auto", {}, Thinking.NEVER),
+        ("qwen", "auto", OPENS, Thinking.BEGUN),
+        ("qwen", "true", {}, Thinking.ALLOWED),
+        ("opens a block", "false", {}, Thinking.NEVER),
+        ("opens a block", "auto", {}, Thinking.BEGUN),
+        ("opens a block", "auto", {"reasoning_effort": "none"}, Thinking.NEVER),
+        ("opens a block", "auto", {"reasoning": {"effort": "none"}}, Thinking.NEVER),
+        ("has a switch", "auto", {}, Thinking.ALLOWED),
+        ("has a switch", "auto", {"reasoning_effort": "high"}, Thinking.ALLOWED),
+        ("has a switch", "auto", {"reasoning_effort": "none"}, Thinking.NEVER),
+        ("has a switch", "auto", {"chat_template_kwargs": {"enable_thinking": False}}, Thinking.NEVER),
+        ("has a switch", "auto", {"messages": [{"role": "user", "content": "<think>"}]}, Thinking.ALLOWED),
         *(
-            ("Qwen3ForCausalLM", "auto", {"messages": [message], "continue_final_message": True}, expected)
+            ("has a switch", "auto", {"messages": [message], "continue_final_message": True}, expected)
             for message, expected in (
                 ({"role": "assistant", "content": "<think>So"}, Thinking.BEGUN),
                 ({"role": "assistant", "content": "<think>So</think>It"}, Thinking.NEVER),
@@ -69,10 +72,21 @@ def test_a_completion_is_never_parted(thinker):
         ),
     ],
 )
-def test_when_a_reply_may_think(architecture, setting, options, expected):
-    chats = Chats(ChatTemplate(TEMPLATES["qwen"], {}), architecture, setting)
-    request = ChatRequest.parse(json.dumps({"messages": HELLO} | options).encode())
-    assert chats.plan(request, None).form.thinking is expected
+def test_when_a_reply_may_think(tiny_model, template, setting, options, expected):
+    chats, request = chats_for(TEMPLATES[template], tiny_model, setting), Chat(**{"messages": HELLO} | options)
+    prompt = chats.render(request)
+    assert chats.form(request, prompt).thinking is expected
+    assert prompt.count("</think>") <= 1
+
+
+def test_stops_apply_to_the_answer_only(thinker, thinking):
+    options = {"max_tokens": 80, **thinking}
+    whole = chat_both_ways(thinker, **options)
+    stops = ["\n", *"aeiou"]
+    assert any(set(stops) & set(reply["reasoning"]) and reply["content"] for reply in whole)
+    for reply, stopped in zip(whole, chat_both_ways(thinker, stop=stops, **options), strict=True):
+        answer = re.split("|".join(stops), reply["content"])[0]
+        assert (stopped["reasoning"], stopped["content"]) == (reply["reasoning"], answer)
 
 
 @pytest.mark.parametrize("options", [{"add_generation_prompt": False}, {"continue_final_message": True}], ids=str)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from api.calls import CAT, HELLO, complete, error_of, function, record, tokenize
 from api.faults import fault
+from llamita.server.http.protocols.responses_request import ResponsesRequest
 
 ROUTE = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -29,7 +30,7 @@ def events_of(server, **body):
 
 
 def text_of(item):
-    return item["arguments"] if item["type"] == "function_call" else item["content"][0]["text"]
+    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
 
 
 def respond(server, **body):
@@ -48,7 +49,7 @@ def respond(server, **body):
         assert {event["item_id"] for event in inner} == {item["id"]}
         assert "".join(event.get("delta", "") for event in inner) == text_of(item) == text_of(same)
         ends = [event["type"].rpartition(".")[2] for event in inner if "delta" not in event]
-        assert ends == (["done"] if item["type"] == "function_call" else ["added", "done", "done"])
+        assert ends == (["done"] if "call_id" in item else ["added", "done", "done"])
         assert item["status"] == same["status"]
     assert streamed["usage"]["output_tokens"] == whole["usage"]["output_tokens"]
     assert all(name in reply for reply in (whole, streamed) for name in ("timings", "memory", "backends"))
@@ -101,11 +102,48 @@ def test_reasoning_and_calls_are_items_that_come_back_as_input(thinker):
         assert (thought["type"], call["status"]) == ("reasoning", status)
         result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Done"}
         again = respond(thinker, input=[*HELLO, thought, call, result], tools=[FLAG], max_output_tokens=1, seed=0)
-        made = {"id": "a", "function": {"name": "flag", "arguments": call["arguments"] if reply is whole else ""}}
+        made = {"id": "a", "function": {"name": "flag", "arguments": call["arguments"]}}
         messages = [*HELLO, {"role": "assistant", "tool_calls": [made]}]
         messages.append({"role": "tool", "tool_call_id": "a", "content": "Done"})
         chat = complete(thinker, messages=messages, tools=[function("flag", FLAG["parameters"])], max_tokens=1)
         assert again["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+
+
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": '[a"]\n'}}
+SWITCHES = {"type": "namespace", "name": "mcp__home", "description": "The house.", "tools": [FLAG]}
+CODEX = [{"type": "web_search"}, PATCH, SWITCHES]
+
+
+def test_namespace_and_custom_tools_make_a_round_trip_and_hosted_ones_are_left_out(tiny):
+    options = {"tools": CODEX, **WILD}
+    custom, member = (
+        respond(tiny, input="Hello", tool_choice=choice, **options)
+        for choice in ({"type": "custom", "name": "patch"}, {"type": "function", "name": "flag"})
+    )
+    assert [tool["type"] for tool in custom["tools"]] == ["custom", "namespace"]
+    (patch,), (flag,) = custom["output"], member["output"]
+    assert (patch["type"], patch["name"]) == ("custom_tool_call", "patch") and patch["input"] in ("a\n", '"\n')
+    assert (flag["type"], flag["namespace"], flag["name"]) == ("function_call", "mcp__home", "flag")
+    results = [
+        {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "Done"} for call in (patch, flag)
+    ]
+    history = {"input": [*HELLO, patch, flag, *results], "max_output_tokens": 1, "seed": 0}
+    with_hosted, without = (respond(tiny, tools=tools, **history) for tools in (CODEX, CODEX[1:]))
+    assert with_hosted["usage"]["input_tokens"] == without["usage"]["input_tokens"]
+
+
+def test_reasoning_items_in_a_row_are_all_kept():
+    thoughts = [
+        {"type": "reasoning", "content": "One."},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Two."}]},
+    ]
+    request = ResponsesRequest(input=[*HELLO, *thoughts, {"role": "assistant", "content": "Hi"}])
+    assert request.as_chat().messages[1].reasoning_content == "One.\n\nTwo."
+
+
+def test_hints_and_unknown_keys_are_accepted(tiny):
+    hints = {"n": 1, "store": True, "truncation": "auto", "service_tier": "flex", "prompt_cache_key": "a", "later": 1}
+    assert respond(tiny, input="Hello", max_output_tokens=1, seed=0, reasoning={"effort": "low"}, **hints)["output"]
 
 
 def test_the_sdks_helpers_parse_a_format_and_take_back_a_message(server):
@@ -131,7 +169,9 @@ def test_the_sdks_helpers_parse_a_format_and_take_back_a_message(server):
         ("conversation", "conv_1", "stores nothing"),
         ("background", True, "stores nothing"),
         ("input", [{"type": "item_reference", "id": "msg_1"}], "stores nothing"),
-        ("tools", [{"type": "web_search"}], "hosted"),
+        ("tool_choice", {"type": "web_search"}, "hosted"),
+        ("n", 2, "not supported"),
+        ("logprobs", True, "not supported"),
         ("tools", [FLAG, FLAG], "two have"),
         ("tools", [{"type": "function", "name": "a b"}], "name"),
         ("tool_choice", "required", "no tool"),
@@ -139,7 +179,7 @@ def test_the_sdks_helpers_parse_a_format_and_take_back_a_message(server):
         ("input", [{"type": "computer_call"}], "computer_call"),
         ("input", [{"role": "user", "content": [{"type": "input_image"}]}], "input_image"),
         ("input", [{"type": "function_call_output", "call_id": "a", "output": ""}], "no earlier call"),
-        ("input", [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{"}], "arguments"),
+        ("input", [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{,"}], "arguments"),
         ("input", "cat " * 5000, "maximum context length"),
         ("text", {"format": {"type": "json_schema", "name": "it", "schema": {"type": "nonsense"}}}, "nonsense"),
         ("text", {"format": {"type": "json_schema", "schema": record(inner={"$ref": "#"})}}, "cannot be enforced"),

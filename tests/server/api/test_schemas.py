@@ -73,7 +73,10 @@ def test_other_options_cannot_break_a_schema(server, options):
         ({"minContains": 2, "maxContains": 3}, {"contains": {"const": 1}, "minContains": 2}),
         ({"if": {"const": 1}, "then": True}, {"if": {"const": 1}, "then": False}),
         ({"then": False, "else": False}, {"if": {"const": 1}, "else": False}),
-        ({"propertyNames": {"minLength": 0, "title": "Key"}}, {"propertyNames": {"minLength": 1, "examples": ["a"]}}),
+        ({"propertyNames": {"minLength": 0, "title": "Key"}}, {"minProperties": 2}),
+        ({"uniqueItems": True, "maxItems": 1}, {"uniqueItems": True, "maxItems": 2}),
+        ({"not": {"type": "null"}}, {"not": {"type": "null"}}),
+        ({"contains": {"const": 1}, "minContains": 0}, {"contains": {"const": 1}}),
     ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_it_forbids_something(tiny, idle, forbidding):
@@ -138,9 +141,11 @@ def test_a_schema_that_fails_while_decoding_ends_in_an_error(tiny):
     assert (events_of(response)[-1]["error"] if begun else error_of(response))["param"] == "response_format"
 
 
-def test_a_schema_that_the_vocabulary_cannot_spell_is_refused(server):
-    error = error_of(post(server, prompt="A", **following({"const": "a\U00050000"})))  # SmolLM2 lacks the byte 0xf1
-    assert error["param"] == "response_format"
+def test_what_the_vocabulary_cannot_spell_is_escaped_in_json_and_refused_elsewhere(server):
+    text = "a\U00050000"  # SmolLM2 lacks the byte 0xf1
+    assert json.loads(say(server, prompt="A", max_tokens=30, **following({"const": text}))) == text
+    error = error_of(post(server, prompt="A", structured_outputs={"choice": [text]}))
+    assert error["param"] == "structured_outputs"
     assert "Traceback" not in error["message"]
 
 

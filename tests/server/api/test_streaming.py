@@ -12,7 +12,7 @@ from llamita.model.sampling import Logprobs
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.server.engine import SamplingParams, Sequence
-from llamita.server.engine.job import Choice
+from llamita.server.requests.job import Choice
 
 END, START = 0, 1
 CALL = '{"name": "say", "arguments": {"a": "é}"}}'

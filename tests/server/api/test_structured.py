@@ -78,6 +78,28 @@ def test_the_default_model_classifies_plain_reviews(server, background, constrai
     assert len(cases) == 100 and right >= 90
 
 
+@pytest.mark.parametrize(
+    ("usual", "equal"),
+    [
+        ({"json": {"enum": LABELS}}, {"json": {"$ref": "#/$defs/Label", "$defs": {"Label": {"enum": LABELS}}}}),
+        ({"json": {"enum": LABELS}}, {"json": {"anyOf": [{"const": label} for label in LABELS]}}),
+        ({"json": {"enum": LABELS}}, {"json": {"type": "string", "pattern": "^(positive|negative)$"}}),
+        ({"choice": LABELS}, {"regex": "positive|negative"}),
+        ({"choice": LABELS}, {"regex": "^(?:positive|negative)$"}),
+        ({"choice": LABELS}, {"grammar": 'root ::= "positive" | "negative"'}),
+        ({"choice": LABELS}, {"grammar": 'start: LABEL\nLABEL: ("positive" | "negative")'}),
+    ],
+    ids=str,
+)
+def test_equal_forms_classify_equally(server, usual, equal):
+    for review in (*POSITIVE[:2], *NEGATIVE[:2]):
+        messages = [{"role": "user", "content": f"Is this review positive or negative? {review}"}]
+        first, second = (
+            say(server, messages=messages, temperature=0, structured_outputs=each) for each in (usual, equal)
+        )
+        assert first == second
+
+
 def test_the_lead_in_is_computed_but_is_not_the_users_prompt(server):
     plain = complete(server, messages=HELLO, max_tokens=1)["usage"]["prompt_tokens"]
     reply = complete(server, messages=HELLO, structured_outputs={"choice": LABELS})

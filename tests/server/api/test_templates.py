@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 from checkpoints import edit_json
+from texts import load_text
 from transformers import AutoTokenizer
 
 from api.calls import HELLO, function
-from llamita.model.text.format import TextFormat
 
 NAMED = {
     "default": "{{ messages | tojson(true, 1) }} é",
@@ -24,6 +24,6 @@ def test_tools_choose_the_tool_use_template(tiny_model, tmp_path, form):
     if form == "files":
         theirs.save_pretrained(folder)
         assert (folder / "additional_chat_templates").is_dir()
-    ours = TextFormat.load(folder).chat_template
+    ours = load_text(folder).chat_template
     for tools in (None, [function("café")]):
         assert ours.render(HELLO, tools) == theirs.apply_chat_template(HELLO, tools=tools, tokenize=False)

@@ -2,22 +2,21 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from texts import load_text
 
 from api.calls import HELLO, function, record
-from api.templates import TEMPLATES
-from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.format import TextFormat
+from api.templates import TEMPLATES, chats_for
 from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.rules import argument_rules, schema_rules
+from llamita.model.text.grammar.rules import Rules
+from llamita.model.text.markers import unescape
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.tool_prompt import ToolPrompt
-from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
+from llamita.model.text.tool_syntax import GRANITE, LLAMA3, MISTRAL, QWEN, SMOLLM2
+from llamita.server.requests.request import Chat
 
 SAY = function("say", record(text={"type": "string"}))
 FUNCTION = {"name": "say", "arguments": {"text": "é"}}
@@ -27,7 +26,7 @@ HISTORY = [
     {"role": "tool", "content": "first", "tool_call_id": "a"},
     {"role": "tool", "content": "second", "tool_call_id": "a"},
 ]
-FORM = ReplyForm(tools={"say": argument_rules(SAY["function"]["parameters"], strict=True)})
+FORM = ReplyForm(tools={"say": Rules("arguments", SAY["function"]["parameters"])})
 CALL = '{"name": "say", "arguments": {"text": "é"}}'
 SAID = ("say", '{"text": "é"}')
 
@@ -38,27 +37,26 @@ SAID = ("say", '{"text": "é"}')
         ("qwen", QWEN, f"<tool_call>\n{CALL}\n</tool_call>"),
         ("llama", LLAMA3, '{"name": "say", "parameters": {"text": "é"}}'),
         ("granite", GRANITE, f"<|tool_call|>[{CALL}]"),
+        ("mistral", MISTRAL, f"[TOOL_CALLS][{CALL[:-1]}"),
         *((name, SMOLLM2, f"<tool_call>[{CALL}]</tool_call>") for name in ("unknown syntax", "no tools", "no system")),
     ],
 )
-def test_a_prompt_has_the_tools_the_past_call_and_its_results_once_each(name, syntax, written):
-    template = ChatTemplate(TEMPLATES[name], {})
-    tool_prompt = ToolPrompt(template)
-    prompt = template.render(*tool_prompt.fit(HISTORY, [SAY]))
-    assert tool_prompt.syntax == syntax
+def test_a_prompt_has_the_tools_the_past_call_and_its_results_once_each(tiny_model, name, syntax, written):
+    chats, chat = chats_for(TEMPLATES[name], tiny_model), Chat(messages=HISTORY, tools=[SAY])
+    prompt = unescape(chats.render(chat))
+    assert chats.form(chat, prompt).syntax == syntax
     assert [prompt.count(each) for each in (json.dumps([SAY]), written, "first", "second")] == [1] * 4
     assert ("<tools>" in prompt) == (syntax == SMOLLM2)
 
 
 @pytest.fixture(scope="module")
 def accepts(model_folder):
-    text = TextFormat.load(model_folder)
+    text = load_text(model_folder)
     compiler = GrammarCompiler(text, 49152)
-    compile = cache(lambda source: compiler.compile_rules(json.loads(source)))
 
     def check(form, reply):
         tokens = [*text.tokenizer.encode(reply), text.end_tokens[0]]
-        matcher = compile(json.dumps(form.grammars()))._place.free.deep_copy()  # forced text may be split any way here
+        matcher = compiler.compile(form.rules()).grammar._state.matchers()[0]  # which takes forced text in any tokens
         return matcher.consume_tokens(tokens[:-1]) and bool(matcher.compute_logit_bias()[tokens[-1]])
 
     return check
@@ -75,11 +73,29 @@ def parse(form, *pieces):
 
 
 THINKS, BEGUN = {"thinking": Thinking.ALLOWED}, {"thinking": Thinking.BEGUN}
-NUMBER = {"content": schema_rules({"type": "integer"})}
-NAMED = {"content": schema_rules(record(name={"type": "string"}))}
+NUMBER = {"content": Rules("json", {"type": "integer"})}
+NAMED = {"content": Rules("json", record(name={"type": "string"}))}
 BARE = CALL.replace("arguments", "parameters")
 IN_QWEN = f"<tool_call>\n{CALL}\n</tool_call>"
+INDENTED = json.dumps({"type": "function", **json.loads(BARE)}, indent=4, ensure_ascii=False)
+BACKWARDS = '{"arguments": {"text": "é"}, "name": "say"}'
+NONE = {"tools": {}, "forbidden": ("say",)}
+CONTENT = [
+    ({}, "So <tool_call> is a marker"),
+    ({"syntax": QWEN}, 'Put <tool_call>{"name": "say"} or <tool_call>\nfirst.'),
+    ({"syntax": GRANITE}, "So <tool_call> is a marker"),
+    ({"syntax": LLAMA3}, '{"name": "Rex", "age": 3}'),
+    ({"syntax": LLAMA3}, '\n{"name": "say", "age": 3}'),
+    (NONE, "So <tool_call> is a marker"),
+    (NONE | {"syntax": LLAMA3}, '{"name": "Rex"}'),
+]
 REPLIES = [
+    *((changes, reply, ("", reply, [], "stop")) for changes, reply in CONTENT),
+    ({"syntax": QWEN}, f"Wait. {IN_QWEN}", ("", "Wait.", [SAID], "tool_calls")),
+    ({"syntax": MISTRAL}, f"So[TOOL_CALLS][{CALL}]", ("", "So", [SAID], "tool_calls")),
+    ({"syntax": GRANITE}, f"<tool_call>[{BACKWARDS}, {CALL}, {BACKWARDS}]", ("", "", [SAID] * 3, "tool_calls")),
+    ({"syntax": LLAMA3}, '{"type": "function", ' + BARE[1:], ("", "", [SAID], "tool_calls")),
+    ({"syntax": LLAMA3}, INDENTED, ("", "", [("say", '{\n        "text": "é"\n    }')], "tool_calls")),
     ({}, "a < b <tool_ c\n", ("", "a < b <tool_ c\n", [], "stop")),
     ({}, f"Wait.\n<tool_call>[{CALL}, {CALL}]</tool_call>", ("", "Wait.", [SAID] * 2, "tool_calls")),
     ({"syntax": QWEN}, f"{IN_QWEN}\n{IN_QWEN}", ("", "", [SAID] * 2, "tool_calls")),
@@ -113,16 +129,17 @@ def test_a_reply_is_allowed_and_read_the_same_however_it_is_split(accepts, chang
 @pytest.mark.parametrize(
     ("changes", "reply"),
     [
-        ({}, "So <tool_call> is a marker"),
+        (NONE, f"<tool_call>[{CALL}]</tool_call>"),
+        (NONE | {"syntax": QWEN}, f"Wait. {IN_QWEN}"),
+        (NONE | {"syntax": LLAMA3}, BARE),
         ({}, "<tool_call>[]</tool_call>"),
         ({}, f"<tool_call>[{CALL.replace('say', 'sat')}]</tool_call>"),
         ({}, f"<tool_call>[{CALL.replace('text', 'word')}]</tool_call>"),
         ({"parallel": False}, f"<tool_call>[{CALL}, {CALL}]</tool_call>"),
         ({"must_call": True}, f"So <tool_call>[{CALL}]</tool_call>"),
-        ({"syntax": LLAMA3}, '\n{"name": "Ada"}'),
+        ({"syntax": LLAMA3}, BARE.replace("text", "word")),
         ({"syntax": LLAMA3}, f"{BARE}\n{BARE}"),
         (THINKS, "<think>a</think>\n<tool_call>b"),
-        (THINKS | {"syntax": LLAMA3}, '<think>a</think>\n\n\n{"name": "Ada"}'),
         (THINKS | NUMBER, "<think>a</think>b</think>3"),
         (BEGUN | NUMBER, "3"),
     ],
@@ -140,3 +157,6 @@ def test_any_text_gives_the_same_parts_in_any_pieces(data):
     form = replace(FORM, **data.draw(st.sampled_from([changes for changes, _, _ in REPLIES])))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     assert parse(form, *pieces) == parse(form, text)
+    parser = ReplyParser(form)
+    splits = [*(parser.split(piece, False) for piece in pieces), parser.split("", True)]
+    assert "".join(map("".join, splits)) == text and "".join(each[1] for each in splits) == parse(form, text)[1]

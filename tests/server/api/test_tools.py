@@ -81,9 +81,33 @@ def test_choices_that_allow_exactly_one_call(tiny, options, names):
         assert name in names and reply["finish_reason"] == "tool_calls"
 
 
-def test_none_is_a_chat_without_tools(tiny):
-    options = {"messages": HELLO, "seed": 0, "max_tokens": 20}
-    assert chat_both_ways(tiny, tools=[PING], tool_choice="none", **options) == chat_both_ways(tiny, **options)
+def test_none_keeps_the_prompt_and_its_cached_prefix_and_makes_no_call(granite):
+    options = {"messages": [{"role": "user", "content": "What is the weather in Oslo?"}], "tools": [WEATHER]}
+    options |= {"temperature": 0, "max_tokens": 40}
+    auto, none = complete(granite, **options), complete(granite, tool_choice="none", **options)
+    assert auto["choices"][0]["finish_reason"] == "tool_calls"
+    assert none["usage"]["prompt_tokens_details"]["cached_tokens"] > auto["usage"]["prompt_tokens"] - 33
+    message = none["choices"][0]["message"]
+    assert "tool_calls" not in message and "tool_call" not in message["content"]
+
+
+def test_granite_calls_a_tool_unasked_and_answers_from_its_result(granite):
+    messages = [{"role": "user", "content": "What is the weather in Zürich?"}]
+    options = {"tools": [WEATHER], "temperature": 0, "max_tokens": 80}
+    message = complete(granite, messages=messages, **options)["choices"][0]["message"]
+    (call,) = message["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "Zürich"}
+    messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "Snow, -3 C"}]
+    (answer,) = chat_both_ways(granite, messages=messages, **options)
+    assert "-3" in answer["content"] and not answer["calls"]
+
+
+def test_granite_gives_arguments_in_its_own_order(granite):
+    properties = {"days": {"type": "integer"}, "city": {"type": "string"}}
+    tools = [function("get_forecast", {"type": "object", "properties": properties, "required": ["city"]})]
+    messages = [{"role": "user", "content": "Get the forecast for Oslo for 3 days."}]
+    (reply,) = chat_both_ways(granite, messages=messages, tools=tools, temperature=0, max_tokens=60)
+    assert json.loads(reply["calls"][0][1]) == {"city": "Oslo", "days": 3}
 
 
 def test_under_auto_a_call_is_enforced_from_its_marker_which_may_be_a_special_token(thinker):
@@ -111,7 +135,7 @@ def test_arguments_keep_their_characters_and_may_hold_markers(server):
     text = 'é語 "}]</tool_call>\\'
     tools = [function("say", record(text={"const": text}))]
     (reply,) = chat_both_ways(server, messages=HELLO, tools=tools, tool_choice=named("say"), seed=0)
-    assert reply["calls"] == [("say", json.dumps({"text": text}, ensure_ascii=False))]
+    assert [(name, json.loads(arguments)) for name, arguments in reply["calls"]] == [("say", {"text": text})]
 
 
 def test_tools_may_define_the_same_names(tiny):
@@ -146,6 +170,12 @@ def test_a_template_without_tools_gets_them_and_past_calls_as_text(server):
 def test_forms_of_a_past_call_that_mean_the_same(server):
     prompts = {prompt_of(server, messages=[*HELLO, called(arguments)]) for arguments in ("{}", "", {}, None)}
     assert len(prompts) == 1 and '"arguments": {}}' in prompts.pop()
+
+
+def test_a_call_that_was_cut_can_be_sent_back(server):
+    arguments = r'{"city": "Z\u00fcrich", "days": [1, true]}'
+    prompts = [prompt_of(server, messages=[*HELLO, called(arguments[:end])]) for end in range(len(arguments))]
+    assert any('{"city": "Zür"}' in prompt for prompt in prompts)
 
 
 class Tree(BaseModel):
@@ -210,6 +240,12 @@ def test_a_map_keeps_to_the_keys_of_an_enum(tiny):
         ({"type": "string", "pattern": "(?=a)"}, "look-ahead"),
         ({"type": "string", "pattern": r"\bword"}, "lookarounds"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
+        ({"$ref": "#/$defs/absent"}, "points at nothing"),
+        ({"type": "string", "pattern": "("}, "unclosed group"),
+        ({"type": "object", "properties": None}, "properties cannot be None"),
+        ({"type": "float"}, "type cannot be"),
+        ({"const": 2**60}, "beyond 2^53"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
     ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_when_strict(tiny, schema, cause):
@@ -227,17 +263,15 @@ BAD = {
         [{"type": "function"}],
         [{"type": "web_search"}],
         [function("f", {"type": "string"})],
-        [function("f", {"properties": 5})],
-        [function("f", record(v={"$ref": "#/$defs/absent"}))],
-        [function("f", record(v={"type": "string", "pattern": "("}))],
-        [function("f", record(v={"const": 2**60}))],
-        [function("f", {"$defs": CHAIN, "allOf": [{"$ref": "#/$defs/d0"}, {"type": "object"}]})],
+        [function("f", {"properties": 5}, strict=True)],
+        [function("f", {"$defs": CHAIN, "allOf": [{"$ref": "#/$defs/d0"}, {"type": "object"}]}, strict=True)],
         [function("f", record(v={"enum": list(map(str, range(30000)))}))],
         [function(f"f{index}") for index in range(129)],
     ],
     "tool_choice": ["sometimes", named("absent"), {"type": "function"}],
     "messages": [
-        [*HELLO, called("{")],
+        [*HELLO, called("{,")],
+        [*HELLO, called("{}{}")],
         [*HELLO, called("[1]")],
         [*HELLO, called('{"a": "\\ud800"}')],
         [*HELLO, called("[" * 100_000)],

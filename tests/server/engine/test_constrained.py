@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import pytest
 from small_model import SMALL, small_runner
+from texts import engine_grammar, grammar_of
 
 from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.mask_thread import Budget
-from llamita.model.text.grammar.rules import lark_rules, regex_rules
-from llamita.server.api.heap import return_memory
+from llamita.model.text.grammar.mask_threads import MAX_LEFT_BEHIND, Budget, MaskQueue, MaskThreads
 from llamita.server.engine import Engine, RequestError, SamplingParams
+from llamita.server.http.heap import return_memory
 
 PROMPT = "Ada Lovelace of Upper Norwood Park is 36. As JSON, Ada Lovelace of Upper Norwood Park:\n"
 FIELDS = {"full_name": {"type": "string", "maxLength": 20}, "age_in_years": {"type": "integer", "maximum": 99}}
@@ -33,7 +33,7 @@ def compiler(real_engine):
 
 @pytest.fixture(scope="module")
 def lark(compiler):
-    return lambda grammar: compiler.compile_rules([lark_rules(grammar)])
+    return lambda grammar: grammar_of(compiler, grammar, "grammar")
 
 
 def answer(sequence):
@@ -52,14 +52,14 @@ def with_and_without_drafts(real_engine, params, grammar):
 @pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("kind", ["schema", *LARK])
 def test_forced_text_takes_fewer_steps_for_the_same_answer(real_engine, compiler, lark, kind, params):
-    grammar = lark(LARK[kind]) if kind in LARK else compiler.compile(PERSON)
+    grammar = lark(LARK[kind]) if kind in LARK else grammar_of(compiler, PERSON)
     sequence, steps = with_and_without_drafts(real_engine, params, grammar)
     assert steps == len(sequence.outputs) - sequence.costs.accepted <= len(sequence.outputs) - 4
 
 
 def test_text_that_is_all_forced_takes_one_step_after_the_prompt(real_engine, compiler):
     text = "The quick brown fox jumps over the lazy dog, and then it goes home to bed"
-    sequence, steps = with_and_without_drafts(real_engine, GREEDY, compiler.compile({"const": text}))
+    sequence, steps = with_and_without_drafts(real_engine, GREEDY, grammar_of(compiler, {"const": text}))
     assert (sequence.text, sequence.finish_reason, steps) == (f'"{text}"', "stop", 2)
 
 
@@ -79,7 +79,9 @@ def test_guesses_run_under_a_grammar_that_forces_nothing(real_engine, lark):
 
 
 def test_a_dead_end_after_forced_text_fails_at_the_same_token(real_engine, compiler):
-    grammar = compiler.compile({"const": "one two three four\U00040000"})  # no token has that character's first byte
+    grammar = grammar_of(
+        compiler, ['"one two three four\U00040000"'], "choice"
+    )  # no token has that character's first byte
     texts = []
     for speculate in (False, True):
         engine = Engine(real_engine.runner, real_engine.text, speculate=speculate)
@@ -98,13 +100,13 @@ def test_a_mask_that_never_comes_holds_up_only_its_own_sequence(real_engine, lar
         while not release.is_set():
             hashlib.sha256(bytes(1 << 20))  # without the GIL, like llguidance
 
-    grammar._thread.run(busy, Budget(1))
+    grammar._queue.run(busy, Budget(1))
     try:
         engine.add(stuck := engine.create(PROMPT, GREEDY, grammar))
         engine.add(other := engine.create(PROMPT, replace(GREEDY, max_tokens=3)))
         while not other.finish_reason:
             engine.step()
-        assert len(stuck.outputs) == 1  # the first mask comes with the grammar
+        assert not stuck.outputs
     finally:
         release.set()
     engine.run([])
@@ -115,7 +117,8 @@ def test_a_mask_that_never_comes_holds_up_only_its_own_sequence(real_engine, lar
 def test_a_grammar_leaves_no_memory_behind(compiler, pattern):
     def resident_after(seeds):
         for seed in seeds:  # each takes about 10 MB
-            grammar = compiler.compile_rules([regex_rules(pattern.replace("SEED", str(seed)))])
+            grammar = grammar_of(compiler, pattern.replace("SEED", str(seed)), "regex")
+            grammar.allowed()
             dice = np.random.default_rng(seed)
             for _ in range(0 if "SEED" in pattern else 28):
                 grammar = grammar.after(int(dice.choice(np.flatnonzero(np.frombuffer(grammar.allowed(), np.uint8)))))
@@ -126,17 +129,35 @@ def test_a_grammar_leaves_no_memory_behind(compiler, pattern):
     assert resident_after(range(2, 14)) - before < 50e6
 
 
-def test_a_known_grammar_that_is_slow_to_compile_still_counts_as_a_wait(compiler):
-    slow = regex_rules("|".join(f"{number}[a-z]{{{number % 9}}}" for number in range(12_000)))
-    for rules, waits in ((regex_rules("[ab]"), False), (slow, True)):
-        compiler.compile_rules([rules])
-        waited = threading.Event()
-        compiler.compile_rules([rules], waiting=waited.set)
-        assert waited.is_set() == waits
+def test_slow_masks_take_a_bounded_number_of_threads():
+    threads, release, before = MaskThreads(), threading.Event(), threading.active_count()
+
+    def busy():
+        while not release.is_set():
+            hashlib.sha256(bytes(1 << 20))
+
+    try:
+        for _ in range(30):
+            MaskQueue(threads).run(busy, Budget(1))
+        assert threading.active_count() - before <= MAX_LEFT_BEHIND
+    finally:
+        release.set()
+
+
+def test_a_thread_that_cannot_start_fails_only_its_request(real_engine, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    engine = Engine(real_engine.runner, real_engine.text)
+    doomed, other = engine.create(PROMPT, GREEDY, engine_grammar(engine, PERSON)), engine.create(PROMPT, GREEDY)
+    monkeypatch.setattr(MaskThreads, "run", refuse)
+    with pytest.raises(RequestError, match="can't start new thread"):
+        engine.run([doomed, other])
+    assert other.finish_reason == "length"
 
 
 def test_forced_text_keeps_its_answer_in_a_crowd(real_engine, compiler):
-    engine, grammar = Engine(real_engine.runner, real_engine.text), compiler.compile(PERSON)
+    engine, grammar = Engine(real_engine.runner, real_engine.text), grammar_of(compiler, PERSON)
     requests = [(PROMPT, replace(SEEDED, seed=seed, max_tokens=12), grammar) for seed in range(9)]
     crowd = engine.run(engine.create(*request) for request in requests)
     assert all(sequence.costs.accepted >= 3 for sequence in crowd)

@@ -8,13 +8,13 @@ import pytest
 from checkpoints import random_llama, save_sentencepiece
 from servers import serving
 from small_model import SMALL, guessing_at_random, small_runner
+from texts import engine_grammar
 
 from llamita.kernels import registry
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Sample
 from llamita.kernels.reference import Reference
-from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -101,7 +101,7 @@ def test_a_backend_that_draws_by_cumulative_weight_still_works(monkeypatch):
 def test_the_real_model_is_drafted_for_under_a_schema(real_engine):
     engine = guessing_at_random(Engine.load(Settings(device="cpu", draft_model=Settings.model)), random.Random(0))
     schema = {"type": "object", "properties": {"about_the_sea": {"type": "string"}}, "required": ["about_the_sea"]}
-    grammar = GrammarCompiler(engine.text, engine.runner.config.vocab).compile(schema)
+    grammar = engine_grammar(engine, schema)
     request = "A sentence about the sea, as JSON:", replace(PENALIZED, max_tokens=30), grammar
     expected, sequence = (each.run([each.create(*request)])[0] for each in (real_engine, engine))
     assert answer(sequence) == answer(expected)
@@ -152,7 +152,7 @@ def test_vocabularies_may_differ_in_their_padding(tmp_path, sizes):
     plain = Engine.load(Settings(target, "cpu", speculate="off"))
     drafted = guessing_at_random(Engine.load(Settings(target, "cpu", draft_model=draft)), random.Random(0))
     params = replace(PENALIZED, max_tokens=100, logit_bias={sizes[0] - 1: 2}, ignore_eos=True)
-    for grammar in (None, GrammarCompiler(plain.text, sizes[0]).compile({"type": "string", "minLength": 200})):
+    for grammar in (None, engine_grammar(plain, {"type": "string", "minLength": 200})):
         expected, sequence = (each.run([each.create("The", params, grammar)])[0] for each in (plain, drafted))
         assert answer(sequence) == answer(expected) and sequence.costs.modelled_accepted
 

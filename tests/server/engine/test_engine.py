@@ -15,8 +15,8 @@ from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Draw
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.params import RequestError
-from llamita.server.engine.report import report
 from llamita.server.engine.scheduler import PREFILL_BESIDE_STREAMS
+from llamita.server.requests.figures import report
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 COUNTING = "one, two, three, four, five, six,"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 from small_model import small_runner
+from texts import engine_grammar
 
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.server.engine import Engine, SamplingParams
-from llamita.server.engine.report import report
+from llamita.server.requests.figures import report
 
 SEEDED = SamplingParams(max_tokens=60, temperature=1, seed=5, logprobs=1, presence_penalty=0.5)
 
@@ -77,7 +77,7 @@ def test_a_newcomer_waits_for_no_more_than_the_step_that_has_begun():
 
 
 def test_masks_are_made_beside_the_step_when_nothing_is_drafted(real_engine):
-    grammar = GrammarCompiler(real_engine.text, real_engine.runner.config.vocab).compile({"type": "string"})
+    grammar = engine_grammar(real_engine, {"type": "string"})
     early, late = (Engine(real_engine.runner, real_engine.text, speculate=False) for _ in range(2))
     params = replace(SEEDED, max_tokens=12, min_tokens=12)
     sequence = early.create("Say hello:", params, grammar)

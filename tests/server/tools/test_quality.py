@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from texts import load_text
 from transformers import LlamaForCausalLM
 
 from llamita.kernels.formats import NAMES
-from llamita.model.text.format import TextFormat
 from llamita.server.tools.quality import compare
 
 LICENSE = Path(__file__).parents[3] / "LICENSE"
@@ -37,7 +37,7 @@ def test_the_kernels_add_only_the_rounding_of_activations_to_a_formats_own_error
 
 def test_perplexity_is_that_of_transformers(llamita, tiny):
     document = llamita.json(*ONE_FORMAT, LICENSE)
-    tokenizer = TextFormat.load(tiny).tokenizer
+    tokenizer = load_text(tiny).tokenizer
     tokens = tokenizer.encode(LICENSE.read_text(), add_special_tokens=False)
     windows = torch.tensor([tokenizer.encode("") + tokens[start : start + 63] for start in (0, 63)])
     with torch.no_grad():

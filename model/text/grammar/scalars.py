@@ -1,0 +1,159 @@
+"""The numbers and strings that a schema's parts allow, in Lark. llguidance does bounds and formats."""
+
+import json
+import math
+from functools import cache
+
+import llguidance
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.text.grammar import strings
+from llamita.model.text.grammar.schemas import (
+    BOUNDS,
+    Parts,
+    Schema,
+    SchemaReader,
+    Unsatisfiable,
+    count_range,
+    values_of,
+)
+
+INTEGER = "/-?(0|[1-9][0-9]*)/"
+NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+EXPONENTS = range(100)
+EXACT = 2**53
+FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+IDLE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
+# pydantic's own formats, as a part of each that llguidance knows.
+NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
+    f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} for version in range(1, 9)
+}
+
+
+def numbers(parts: Parts, whole: bool, reader: SchemaReader) -> list[str]:
+    """An expression for plain numbers, and perhaps another for those with exponents."""
+    bounds = []
+    for part in parts:
+        for name in filter(part.__contains__, BOUNDS):
+            value = part[name]
+            if value is True:  # draft 4 has a flag beside the bound
+                value = part.get(name.removeprefix("exclusive").lower(), False)
+            if not isinstance(value, bool):
+                bounds.append((name, value))
+    within = [_within_doubles(*each) for each in bounds]
+    schema = {"type": "integer" if whole else "number", "allOf": within}
+    if not (bounds and (plain := _checked(_through_llguidance(schema), reader))):
+        return [INTEGER if whole else NUMBER]
+    return [plain] if whole or values_of(parts, "multipleOf") else [plain, *_with_exponents(bounds)]
+
+
+def _with_exponents(bounds: list[tuple[str, float]]) -> list[str]:
+    """llguidance has none beside a bound, which would make 6.02e23 end as 6.02.
+
+    The digits must be in bounds by themselves too, or they would force an exponent on the model.
+    """
+    low = max((value for name, value in bounds if "inimum" in name), default=-math.inf)
+    high = min((value for name, value in bounds if "aximum" in name), default=math.inf)
+    expressions = []
+    for sign, least, most in (("", low, high), ("-", -high, -low)):
+        if least < 1 and most >= 10:
+            down = "|".join(str(power) for power in EXPONENTS if least < 10.0**-power)
+            up = "|".join(str(power) for power in EXPONENTS if most >= 10.0 ** (power + 1))
+            expressions.append(rf"/{sign}[1-9](\.[0-9]+)?[eE](-0?({down})|\+?0?({up}))/")
+    return expressions
+
+
+def fixed_number(value: float) -> str:
+    if isinstance(value, int) and abs(value) > EXACT:
+        raise LlamitaError(f"{value!s:.40} is beyond 2^53, where clients round; make it a string")
+    spellings = {json.dumps(value), json.dumps(int(value) if value % 1 == 0 else value)}
+    return " | ".join(f'"{each}"' for each in sorted(spellings))
+
+
+def string(parts: Parts, reader: SchemaReader) -> str:
+    """A terminal, unless it has a format."""
+    least, most = count_range(parts, "Length")
+    patterns: dict[str, str] = {}
+    for pattern in values_of(parts, "pattern"):
+        if terminal := matching(pattern, reader):
+            patterns[pattern] = terminal
+    formats: list[Schema] = []
+    for name in values_of(parts, "format"):
+        if name in FORMATS or (name in NARROWED_FORMATS and not patterns):
+            formats.append(NARROWED_FORMATS.get(name, {"format": name}))
+        elif name not in IDLE_FORMATS and not values_of(parts, "pattern"):  # zod names its patterns
+            reader.cannot_enforce(f"the format {name!r:.40} is not known")
+
+    if formats:  # they are in ASCII, so no escape is ever begun
+        lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
+        others = [lengths, *({"pattern": each} for each in patterns)]
+        if formatted := _checked(_through_llguidance({"type": "string", "allOf": formats + others}), reader):
+            return formatted
+    if not patterns:
+        return strings.any_string(least, most)
+    lengths_terminal = [strings.any_string(least, most)] if least or most is not None else []
+    terminal = " & ".join([*patterns.values(), *lengths_terminal])
+    if is_empty(terminal):
+        raise Unsatisfiable("no string matches the pattern and has the length")
+    return terminal
+
+
+def matching(pattern: str, reader: SchemaReader) -> str | None:
+    """None for a pattern that is left to the model."""
+    try:
+        return _checked(strings.matching_string(pattern), reader)
+    except LlamitaError:
+        if reader.strict:
+            raise
+        return None
+
+
+def accepts(expression: str, value: str | float) -> bool:
+    matcher, text = _matcher(expression).deep_copy(), json.dumps(value, ensure_ascii=False).encode()
+    return matcher.consume_tokens(list(text)) and matcher.is_accepting()
+
+
+def is_empty(expression: str) -> bool:
+    matcher = _matcher(expression).deep_copy()
+    return not (matcher.consume_token(ord('"')) and any(matcher.compute_logit_bias()[:256]))
+
+
+def is_terminal(expression: str) -> bool:
+    return not expression.startswith("%json")
+
+
+def _checked(expression: str, reader: SchemaReader) -> str | None:
+    if not (error := _matcher(expression).get_error()):
+        return expression
+    _, unsatisfiable, reason = error.partition("Unsatisfiable schema: ")
+    if unsatisfiable:
+        raise Unsatisfiable(reason.splitlines()[0])
+    reader.cannot_enforce(" ".join(error.split())[:300])
+    return None
+
+
+@cache
+def _matcher(expression: str) -> llguidance.LLMatcher:
+    name = "VALUE" if is_terminal(expression) else "value"
+    return llguidance.LLMatcher(_bytes(), f"start: {name}\n{name}: {expression}", log_level=0)
+
+
+@cache
+def _bytes() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")
+
+
+def _through_llguidance(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+
+
+def _within_doubles(keyword: str, bound: float) -> Schema:
+    """llguidance reads numbers as doubles, so a large bound, such as int64's, moves inward."""
+    inward = math.inf if "inimum" in keyword else -math.inf
+    if keyword == "multipleOf" or abs(bound) < EXACT:
+        return {keyword: bound}
+    if abs(bound) <= 2**64:  # its JSON parser rounds long fractions loosely
+        return {keyword: int(math.nextafter(bound, inward))}
+    if (bound < 0) == (inward > 0):  # such as the range of a float
+        return {keyword: -EXACT if bound < 0 else EXACT}
+    return {keyword: bound}

@@ -1,0 +1,117 @@
+"""Rewritings of a chat's messages, for templates that would refuse them or leave some out."""
+
+import hashlib
+from itertools import groupby
+from typing import Any
+
+from llamita.model.text.tool_syntax import CallSyntax
+
+Message = dict[str, Any]
+
+# After a bare result, SmolLM2 makes the same call again. After one in tags, it copies the tags.
+RESULT, AFTER_RESULTS = "Here is the result: {}", "What does that tell me?"
+NO_RESULT = "(no result)"
+
+
+def results_in_order(messages: list[Message]) -> list[Message]:
+    """Few templates write a call's id, so only its place says which call a result answers."""
+    ordered: list[Message] = []
+    calls: list[str] = []  # their ids, which some clients use again in each turn
+    latest: dict[str, int] = {}
+    answered = {message.get("tool_call_id") for message in messages}
+    turn_start = 0
+    for from_assistant, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        stretch = list(group)
+        if from_assistant:
+            turn_start = len(calls)
+            calls += [call["id"] for message in stretch for call in message.get("tool_calls", ())]
+            latest |= {id: place for place, id in enumerate(calls[turn_start:], turn_start)}
+            ordered += stretch
+            continue
+        results = [message for message in stretch if message["role"] == "tool"]
+        results.sort(key=lambda result: latest[result["tool_call_id"]], reverse=True)
+        for message in stretch:
+            if message["role"] == "tool":
+                message = results.pop()
+                place = latest[message["tool_call_id"]]
+                skipped = [id for id in calls[turn_start:place] if id not in answered]
+                ordered += [{"role": "tool", "content": NO_RESULT, "tool_call_id": id} for id in skipped]
+                turn_start = max(turn_start, place)
+            ordered.append(message)
+    return ordered
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates insist on nine letters and digits."""
+
+    def short(id: str) -> str:
+        return hashlib.sha256(id.encode()).hexdigest()[:9]
+
+    def shortened(message: Message) -> Message:
+        if "tool_call_id" in message:
+            return message | {"tool_call_id": short(message["tool_call_id"])}
+        if "tool_calls" in message:
+            calls = [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+            return message | {"tool_calls": calls}
+        return message
+
+    return list(map(shortened, messages))
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": _join("\n\n", *texts)}, *others] if texts else others
+
+
+def with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    return [first | {"content": _join("\n\n", first["content"], instructions)}, *rest]
+
+
+def without_system_role(messages: list[Message]) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return messages
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": _join("\n\n", first["content"], rest[0]["content"])}, *rest[1:]]
+    return [first | {"role": "user"}, *rest]
+
+
+def with_calls_as_content(messages: list[Message], syntax: CallSyntax) -> list[Message]:
+    def rewritten(message: Message) -> Message:
+        calls = syntax.write([call["function"] for call in message["tool_calls"]])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": _join("\n", message["content"], calls)}
+
+    return [rewritten(message) if "tool_calls" in message else message for message in messages]
+
+
+def with_worded_results(messages: list[Message], role: str) -> list[Message]:
+    """Adjacent results share a turn."""
+    turns: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = [RESULT.format(message["content"]) for message in group]
+            turns.append({"role": role, "content": _join("\n", *results, AFTER_RESULTS)})
+        else:
+            turns += group
+    return turns
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """Neighbours with one role share a turn."""
+    turns = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        same = list(group)
+        if role == "tool" or any("tool_calls" in message for message in same[:-1]):
+            turns += same
+        else:
+            turns.append(same[-1] | {"content": _join("\n\n", *(each["content"] for each in same))})
+    return turns
+
+
+def _join(gap: str, *texts: str) -> str:
+    return gap.join(filter(None, texts))

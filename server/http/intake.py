@@ -1,0 +1,135 @@
+"""Reads a request's body, within bounds, and keeps the work on it off the event loop."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from llamita.server.engine.worker import EngineDown, QueueFull
+from llamita.server.http.body import Body
+from llamita.server.http.heap import return_memory
+from llamita.server.requests.caller import Caller, WouldWait
+
+MAX_BODY_BYTES = 4 << 20
+MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
+SMALL_BYTES, MEDIUM_BYTES = 64 << 10, 512 << 10
+HEALTH_CHECK_SECONDS = 0.5
+RETURN_MEMORY_SECONDS = 1  # after heavy work, by when its body, and work that was dropped, have been freed too
+NICENESS = 5  # of the threads that do heavy work, and of their trials, so that steps go first
+
+Parsed = TypeVar("Parsed", bound=Body)
+T = TypeVar("T")
+
+
+async def hang_up(receive: Receive) -> None:
+    """Ends when the client has gone."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Lane:
+    """Threads for one kind of work, so that no other kind waits behind it."""
+
+    def __init__(self, kind: str, threads: int, places: int, heavy: bool = True) -> None:
+        self._kind = kind
+        self._heavy = heavy
+        self._threads = ThreadPoolExecutor(threads, "llamita-intake", os.nice, (NICENESS * heavy,))
+        self._places = places
+        self.taken = 0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """If this is cancelled before the work starts, it never does."""
+        if self.taken >= self._places:
+            raise QueueFull(f"{self._places} {self._kind} are already waiting to be read; try again shortly")
+        self.taken += 1
+        held = [work]  # a cancelled item stays in the executor's queue, and must not keep a body alive there
+        try:
+            return await asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
+        finally:
+            held.clear()
+            if self._heavy and self.taken == 1:
+                asyncio.get_running_loop().call_later(RETURN_MEMORY_SECONDS, self._threads.submit, return_memory)
+            self.taken -= 1
+
+
+class Intake:
+    def __init__(self, engine_problem: Callable[[], str | None], stall_seconds: float) -> None:
+        self._engine_problem = engine_problem
+        self._stall_seconds = stall_seconds
+        self._uploading = 0  # bytes
+        self._plain = Lane("requests", 4, 2048, heavy=False)
+        self._grammars = Lane("requests with grammars", 2, 2048, heavy=False)
+        self._new_grammars = Lane("requests with new grammars", 4, 256)
+        self._medium = Lane(f"bodies over {SMALL_BYTES} bytes", 1, 256)
+        self._large = Lane(f"bodies over {MEDIUM_BYTES} bytes", 1, 16)  # one thread, since parsing takes much memory
+        self._large_new_grammars = Lane(f"bodies over {MEDIUM_BYTES} bytes with new grammars", 1, 16)
+
+    @property
+    def preparing(self) -> int:
+        return sum(lane.taken for lane in vars(self).values() if isinstance(lane, Lane))
+
+    async def handle(self, http: Request, kind: type[Parsed], work: Callable[[Parsed, Caller], T]) -> T:
+        """The work is dropped if the client hangs up or the server stops."""
+        caller = Caller(may_wait=False)
+        body = await self._while_serving(asyncio.create_task(self._read(http)))
+        prepared = asyncio.create_task(self._prepare(body, kind, work, caller))
+        try:
+            return await self._while_serving(prepared, asyncio.create_task(hang_up(http.receive)))
+        finally:
+            caller.gone = True
+
+    async def _prepare(
+        self, body: bytearray, kind: type[Parsed], work: Callable[[Parsed, Caller], T], caller: Caller
+    ) -> T:
+        with suppress(WouldWait):
+            if len(body) > SMALL_BYTES:
+                lane = self._large if len(body) > MEDIUM_BYTES else self._medium
+                return await lane.run(lambda: work(kind.parse(body), caller))
+            request = kind.parse(body)
+            return await (self._grammars if request.constrained else self._plain).run(lambda: work(request, caller))
+        caller.may_wait = True
+        lane = self._new_grammars if len(body) <= MEDIUM_BYTES else self._large_new_grammars
+        return await lane.run(lambda: work(kind.parse(body), caller))
+
+    async def _while_serving(self, task: asyncio.Task[T], *hang_ups: asyncio.Task[None]) -> T:
+        tasks = task, *hang_ups
+        try:
+            while not (await asyncio.wait(tasks, timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+                if problem := self._engine_problem():
+                    raise EngineDown(problem)
+            if not task.done():
+                raise ClientDisconnect
+            return task.result()
+        finally:
+            for each in tasks:
+                each.cancel()
+
+    async def _read(self, http: Request) -> bytearray:
+        if (encoding := http.headers.get("content-encoding", "")).lower() not in ("", "identity"):
+            message = f"the body has the Content-Encoding {encoding!r:.64}; send it uncompressed"
+            raise HTTPException(415, message, {"accept-encoding": "identity"})
+        too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+        if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                async for part in http.stream():
+                    body += part
+                    self._uploading += len(part)
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+                    if len(body) > SMALL_BYTES and self._uploading > MAX_UPLOADING_BYTES:
+                        raise QueueFull("too many large bodies are being sent at once; try again shortly")
+        except TimeoutError:
+            raise HTTPException(408, f"the request body did not arrive within {self._stall_seconds:g} s") from None
+        finally:
+            self._uploading -= len(body)
+        return body

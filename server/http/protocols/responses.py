@@ -1,0 +1,128 @@
+"""`POST /v1/responses`. A whole reply is the response that its stream would end with."""
+
+import sys
+import time
+
+from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.http.protocols.responses_items import CustomCall, FunctionCall, Item, Reasoning, Text
+from llamita.server.http.protocols.responses_request import ResponsesRequest
+from llamita.server.http.protocols.responses_tools import CustomTool, HostedTool, offered
+from llamita.server.requests.events import Delta, Event, Summary
+from llamita.server.requests.fields import Json
+from llamita.server.requests.job import Job
+from llamita.server.requests.request import Chat
+
+
+class ResponsesFormatter(Formatter[ResponsesRequest]):
+    ID_PREFIX = "resp_"
+
+    @staticmethod
+    def request_of(body: ResponsesRequest) -> Chat:
+        return body.as_chat()
+
+    def __init__(self, body: ResponsesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._tools = {each.full_name: each for each in offered(body.tools)}
+        params = job.sequences[0].params
+        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
+        self._head |= _repeated(body) | {"temperature": params.temperature, "top_p": params.top_p}
+        self._items: list[Item] = []
+        self._events: list[Json] = []  # not yet sent
+        self._sent = 0
+        self._reasoning_tokens = 0
+        self._cut = False
+        for kind in ("created", "in_progress"):
+            self._events.append({"type": f"response.{kind}", "response": self._response("in_progress")})
+
+    def whole(self, summary: Summary) -> str:
+        for event in self.job.events(sys.maxsize):
+            if isinstance(event, Delta):
+                self._read(event)
+        return dump(self._final(summary))
+
+    def stream(self, events: list[Event]) -> str:
+        for event in events:
+            if isinstance(event, Delta):
+                self._read(event)
+            else:
+                response = self._final(event)
+                self._events.append({"type": f"response.{response['status']}", "response": response})
+        return self._flush()
+
+    def fail(self, error: Json) -> str:
+        details = error["error"]
+        code = "server_error" if details["type"] == "server_error" else "invalid_prompt"
+        response = self._response("failed") | {"error": {"code": code, "message": details["message"]}}
+        self._events += [details | error | {"type": "error"}, {"type": "response.failed", "response": response}]
+        return self._flush()
+
+    def _read(self, delta: Delta) -> None:
+        self._reasoning_tokens += delta.tokens * delta.thinking
+        for kind, text in ((Reasoning, delta.reasoning), (Text, delta.text)):
+            if text:
+                if not (self._items and isinstance(self._items[-1], kind)):
+                    self._open(kind())
+                self._tell(*self._items[-1].add(text))
+        for piece in delta.calls:
+            if piece.id:
+                tool, namespace = self._tools[str(piece.name)]
+                call = CustomCall if isinstance(tool, CustomTool) else FunctionCall
+                self._open(call(piece.id, tool.name, namespace.name if namespace else None))
+            if piece.arguments:
+                self._tell(*self._items[-1].add(piece.arguments))
+            if piece.complete:
+                self._close("completed")
+        if delta.finish_reason:
+            self._cut = delta.finish_reason == "length"
+            if not self._cut and all(isinstance(item, Reasoning) for item in self._items):
+                self._open(Text())  # clients expect an answer, though it is empty
+            self._close("incomplete" if self._cut else "completed")
+
+    def _open(self, item: Item) -> None:
+        self._close("completed")
+        self._items.append(item)
+        self._tell(*item.open())
+
+    def _close(self, status: str) -> None:
+        if self._items and self._items[-1].status == "in_progress":
+            self._tell(*self._items[-1].close(status))
+
+    def _tell(self, *events: Json) -> None:
+        self._events += (event | {"output_index": len(self._items) - 1} for event in events)
+
+    def _flush(self) -> str:
+        numbered = [event | {"sequence_number": number} for number, event in enumerate(self._events, self._sent)]
+        self._events, self._sent = [], self._sent + len(numbered)
+        return "".join(f"event: {event['type']}\ndata: {dump(event)}\n\n" for event in numbered)
+
+    def _response(self, status: str) -> Json:
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        output = [item.json() for item in self._items]
+        state = {"status": status, "incomplete_details": details, "error": None, "output": output, "usage": None}
+        return self._head | state
+
+    def _final(self, summary: Summary) -> Json:
+        prompt_tokens, cached_tokens, completion_tokens = summary.usage
+        usage = {
+            "input_tokens": prompt_tokens,
+            "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+        return self._response("incomplete" if self._cut else "completed") | {"usage": usage} | summary.figures
+
+
+def _repeated(request: ResponsesRequest) -> Json:
+    """The part of the request that a response states again."""
+    names = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
+    repeated = request.model_dump(mode="json", include=names)
+    tools = [tool for tool in request.tools if not isinstance(tool, HostedTool)]
+    repeated["tools"] = [tool.model_dump(mode="json") for tool in tools]
+    choice = request.tool_choice
+    repeated["tool_choice"] = choice if isinstance(choice, str) else choice.model_dump(exclude_none=True)
+    format = request.text.format
+    stated = {"name": format.name, "schema": format.stated_schema} if format.type == "json_schema" else {}
+    repeated["text"] = {"format": {"type": format.type, **stated}}
+    return repeated | {"previous_response_id": None, "store": False, "truncation": "disabled"}

@@ -1,0 +1,149 @@
+"""`llamita serve`: takes the port, starts uvicorn, and loads the model meanwhile."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from llamita.kernels.errors import LlamitaError
+from llamita.server.http.connection import Connection
+from llamita.server.http.heap import share_one_heap
+from llamita.server.http.startup import WaitForModel
+from llamita.server.settings import Settings, add_flags, add_model_argument
+
+if TYPE_CHECKING:
+    from llamita.server.engine import Engine
+
+log = logging.getLogger(__name__)
+
+FAULT_POLL_SECONDS = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings.read(os.environ, args)
+    listener = bind(settings)  # before the slow part, so that a busy port is reported at once
+    share_one_heap()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+    def load() -> "Engine":
+        from llamita.server.engine import Engine
+
+        return Engine.load(settings)
+
+    serve(load, settings, listener)
+    return 0
+
+
+def bind(settings: Settings) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a reader that stalls, with its unsent reply
+            milliseconds = min(int(settings.stall_seconds * 1000), 2**31 - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        listener.bind(address)
+        listener.listen(2048)
+    except (OSError, UnicodeError) as error:
+        where = f"{settings.host} port {settings.port} (LLAMITA_HOST, LLAMITA_PORT)"
+        raise LlamitaError(f"cannot listen on {where}: {error}") from error
+    return listener
+
+
+def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener: socket.socket) -> None:
+    """The model loads on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
+    entrance = WaitForModel()
+    server = _Server(entrance, settings)
+    http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    http.start()
+    try:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # while loading, nothing needs finishing
+        engine = engine() if callable(engine) else engine
+        from llamita.server.http.app import create_app
+
+        app = create_app(engine, settings)
+        worker = app.state.models[0].worker
+        server.stop_engine = worker.stop
+        gc.freeze()  # a full collection over torch's modules would stall every stream
+        signals = []
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            signals.append(number)
+            server.handle_exit(number, frame)
+
+        for number in usual:
+            signal.signal(number, stop)
+        entrance.open(app)
+        _announce(engine, settings, listener)
+        while http.is_alive():
+            http.join(FAULT_POLL_SECONDS)
+            if worker.death:
+                sys.exit(f"llamita: {worker.death}")
+        server.stop_engine()
+        if not signals:
+            raise RuntimeError("the HTTP server stopped by itself")
+        if signal.SIGINT in signals:
+            raise KeyboardInterrupt
+    finally:
+        entrance.open(None)
+        server.should_exit = True
+        http.join()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: WaitForModel, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            http=Connection,
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so they never reuse a closing one
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
+        )
+        super().__init__(config)
+        self.stop_engine: Callable[[], None] = lambda: None
+        self._grace_seconds = settings.shutdown_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Requests that outlast the grace period get an error, a moment before uvicorn would cut them off.
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._grace_seconds, loop.run_in_executor, None, self.stop_engine)
+        await super().shutdown(sockets)
+
+
+def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
+    from llamita.server.engine.checks import served_context
+
+    if (served := served_context(engine.runner)) < engine.runner.max_context:
+        advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
+        log.warning("The context is %d tokens and not %d, %s", served, engine.runner.max_context, advice)
+    host, port = listener.getsockname()[:2]
+    selection = engine.runner.selection
+    backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
+    where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    log.info("Serving %s in %s on %s at %s", engine.name, selection.format, where, url)

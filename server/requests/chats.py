@@ -1,0 +1,80 @@
+"""From a chat's fields to its prompt and the form of its reply."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.text.chat import ChatTemplate
+from llamita.model.text.chat_prompt import ChatPrompt
+from llamita.model.text.grammar.rules import Rules
+from llamita.model.text.markers import Markers
+from llamita.model.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from llamita.server.engine import RequestError
+from llamita.server.requests.messages import Conversation, NamedTool, text_of
+from llamita.server.requests.request import Chat
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates name their variable
+
+
+class Chats:
+    def __init__(self, template: ChatTemplate, markers: Markers, reasoning: str) -> None:
+        self._prompt = ChatPrompt(template, markers)
+        self._markers = markers
+        self._thinks = THINK in template.source or END_THINK in template.source
+        self._setting = reasoning
+
+    def render(self, chat: Conversation) -> str:
+        """Text for `encode`, in which only the template has written markers."""
+        effort = chat.effort
+        if effort is None:
+            return self._render(chat, {})
+        switches = dict.fromkeys(THINKING_SWITCHES, effort != "none")
+        prompt = self._render(chat, switches | {"reasoning_effort": effort})
+        if effort != "none" or not chat.opens_turn or prompt.rstrip().endswith(END_THINK):
+            return prompt
+        if prompt.rstrip().endswith(THINK):
+            return f"{prompt}\n{END_THINK}\n\n"
+        # A template with no switch gets the empty block that a switch would write.
+        if self._thinks and prompt == self._render(chat, dict.fromkeys(THINKING_SWITCHES, True)):
+            stated_on = any(map(chat.chat_template_kwargs.get, THINKING_SWITCHES))
+            return prompt if stated_on else f"{prompt}{THINK}\n\n{END_THINK}\n\n"
+        return prompt
+
+    def encode(self, rendered: str, check: Callable[[], None]) -> list[int]:
+        return self._markers.encode(rendered, check)
+
+    def form(self, chat: Chat, prompt: str) -> ReplyForm:
+        content, functions = chat.content_rules(), chat.callable_functions
+        if functions and content and content.kind != "json":
+            raise RequestError("beside tools, structured_outputs takes only json", "structured_outputs")
+        return ReplyForm(
+            content=None if chat.must_call else content,
+            thinking=self._thinking(chat, prompt),
+            tools={each.name: Rules("arguments", each.parameters, each.strict) for each in functions},
+            syntax=self._prompt.syntax,
+            must_call=chat.must_call,
+            parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
+            forbidden=() if functions else tuple(tool.function.name for tool in chat.tools),
+        )
+
+    def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
+        messages = [message.for_template() for message in chat.messages]
+        tools = [tool.function.for_template() for tool in chat.tools]
+        variables = variables | {"add_generation_prompt": chat.opens_turn} | chat.chat_template_kwargs
+        try:
+            return self._prompt.render(messages, tools, variables, chat.continue_final_message)
+        except LlamitaError as error:
+            raise RequestError(str(error), chat.PROMPT_FIELD) from error
+
+    def _thinking(self, chat: Chat, prompt: str) -> Thinking:
+        if self._setting == "false":
+            return Thinking.NEVER
+        begun = text_of(chat.messages[-1].content).lstrip() if chat.continue_final_message else ""
+        if prompt.rstrip().endswith(THINK):
+            return Thinking.BEGUN
+        if not (self._thinks or self._setting == "true"):
+            return Thinking.NEVER
+        if begun.startswith(THINK) and END_THINK not in begun:
+            return Thinking.BEGUN
+        # Templates turn thinking off with an empty block.
+        return Thinking.NEVER if begun or prompt.rstrip().endswith(END_THINK) else Thinking.ALLOWED

@@ -1,0 +1,119 @@
+"""One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
+
+from llamita.model.text.reply_form import ReplyForm
+from llamita.model.text.reply_parser import ReplyParser
+from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.engine import Engine
+from llamita.server.engine.params import RequestError
+from llamita.server.engine.sequence import Sequence
+from llamita.server.requests.events import Delta, Event, ScoredToken, Summary, Usage
+from llamita.server.requests.figures import report
+from llamita.server.requests.scores import HeldScores
+
+FINISHED = ("stop", "length")  # as opposed to cancelled or failed
+
+
+class Choice:
+    """A sequence, and how far it has been read. `echo` goes before a completion's text; a chat has none."""
+
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, form: ReplyForm, echo: str | None) -> None:
+        self.index = index
+        self.sequence = sequence
+        self.opened = False
+        self.closed = False
+        self._tokenizer = tokenizer
+        self._parser = ReplyParser(form)
+        self._echo = echo or ""
+        self._scores = None if sequence.params.logprobs is None else HeldScores(len(self._echo), spell=echo is None)
+        self._read = 0  # outputs
+
+    def next(self) -> Delta | None:
+        """The next token, then the finish, or None if neither has come."""
+        reason = self.sequence.finish_reason  # read first: outputs are complete once it is set
+        if self._read < len(self.sequence.outputs):
+            return self._take(1, None)
+        return self._take(0, reason) if reason in FINISHED and not self.closed else None
+
+    def whole(self) -> Delta:
+        return self._take(len(self.sequence.outputs), self.sequence.finish_reason)
+
+    def _take(self, count: int, finish_reason: str | None) -> Delta:
+        first, params = not self.opened, self.sequence.params
+        outputs = self.sequence.outputs[self._read : self._read + count]
+        self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
+        if held := self._scores:
+            for output in outputs:
+                held.add(output, output.token in self.sequence.end_tokens)
+        text = held.take_text(self.closed) if held else "".join(output.text for output in outputs)
+        was_thinking, parts = self._parser.thinking, self._parser.add(text, last=self.closed)
+        thinking = was_thinking or self._parser.thinking
+        reason = self._parser.finish if finish_reason == "stop" else finish_reason
+        scores = None
+        if held:
+            scores = self._scored_prompt() if first and params.score_prompt else []
+            scores += held.take_scores(self._parser.text_start, len(parts.text), self.closed)
+        text = (self._echo if first else "") + parts.text
+        return Delta(self.index, first, count, text, parts.reasoning, thinking, parts.calls, scores, reason)
+
+    def _scored_prompt(self) -> list[ScoredToken]:
+        decoder, offsets, spelled = Detokenizer(), [], ""
+        for token in self.sequence.prompt:
+            offsets.append(decoder.offset)
+            spelled += decoder.add(self._tokenizer.piece(token))
+        added = max(spelled.find(self._echo), 0)  # a BOS or a leading space that is not in the echoed text
+        offsets = [min(max(offset - added, 0), len(self._echo)) for offset in offsets]
+        entries = zip(self.sequence.prompt, offsets, (None, *self.sequence.prompt_logprobs), strict=True)
+        return [ScoredToken(*entry) for entry in entries]
+
+
+class Job:
+    """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
+
+    def __init__(self, choices: list[Choice], n: int, engine: Engine, lead_in: int, constraint_field: str) -> None:
+        self.choices = choices
+        self.sequences = [choice.sequence for choice in choices]
+        for sequence in self.sequences:
+            sequence.request = self.sequences[0].request
+        self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
+        self._engine = engine
+        self._lead_in = lead_in
+        self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish_reason in FINISHED for sequence in self.sequences)
+
+    def error_of(self, sequence: Sequence) -> Exception | None:
+        error = sequence.error
+        return RequestError(str(error), self.constraint_field) if isinstance(error, RequestError) else error
+
+    @property
+    def scored(self) -> bool:
+        return self.sequences[0].params.logprobs is not None
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        return self.sequences[0].params.score_prompt and not all(choice.opened for choice in self.choices)
+
+    def events(self, limit: int) -> list[Event]:
+        """Up to `limit` deltas that have not been read. The summary comes with the last."""
+        events: list[Event] = []
+        for choice in self.choices:
+            while len(events) < limit and (delta := choice.next()):
+                events.append(delta)
+        return [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
+
+    def usage(self, completion_tokens: int) -> Usage:
+        prompt_tokens = sum(len(sequence.prompt) - self._lead_in for sequence in self._prompts)
+        cached_tokens = sum(sequence.costs.cached_tokens for sequence in self._prompts)
+        return Usage(prompt_tokens, min(cached_tokens, prompt_tokens), completion_tokens)
+
+    def summary(self) -> Summary:
+        """As of now, so a request that is cancelled has one too."""
+        generated = sum(len(sequence.outputs) for sequence in self.sequences)
+        return Summary(self.usage(generated), report(self.sequences, self._engine.runner, self._engine.draft_runner))
+
+    def cancel(self) -> None:
+        for sequence in self.sequences:
+            sequence.cancelled = True

@@ -1,0 +1,143 @@
+"""From a request to a job for the engine. This tokenizes and tries grammars, so it can be slow."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from llamita.model.text.format import TextFormat
+from llamita.model.text.grammar.compiler import Compiled, GrammarCompiler, GrammarError
+from llamita.model.text.grammar.grammar import Grammar
+from llamita.model.text.markers import Markers
+from llamita.model.text.reply_form import ReplyForm, Thinking
+from llamita.model.text.reply_parser import ReplyParser
+from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
+from llamita.server.requests.caller import Caller
+from llamita.server.requests.chats import Chats
+from llamita.server.requests.job import Choice, Job
+from llamita.server.requests.messages import Conversation
+from llamita.server.requests.request import Chat, Completion
+
+MAX_LOGPROBS = 1 << 22  # in one reply, the listed alternatives included
+# Real text has about 4 characters a token. A prompt far beyond that is refused without tokenizing it.
+MAX_CHARACTERS_PER_TOKEN = 32
+ALWAYS_TOKENIZED = 1 << 18  # characters
+# A tiny model opens a reply with a sentence, or after a quotation mark with a quotation, so its choice
+# among labels there is noise. These words end the prompt, to make a label the natural thing to say.
+LEAD_IN = "The answer is"
+
+
+class JobMaker:
+    def __init__(self, engine: Engine, text: TextFormat, reasoning: str) -> None:
+        self.tokenizer = tokenizer = text.tokenizer
+        self._engine = engine
+        self._defaults = text.sampling_defaults
+        self._grammars = GrammarCompiler(text, engine.runner.config.vocab)
+        self._special = {tokenizer.piece(token).decode(): token for token in tokenizer.special}
+        self._chats = None
+        if template := text.chat_template:
+            self._chats = Chats(template, Markers(tokenizer, template.source, text.end_tokens), reasoning)
+
+    def make(self, request: Chat | Completion, caller: Caller) -> Job:
+        try:
+            if isinstance(request, Completion):
+                return self._complete(request, caller)
+            return self._chat(request, caller)
+        except RequestError as error:
+            error.param = request.PROMPT_FIELD if error.param == "prompt" else error.param
+            raise
+
+    def chat_tokens(self, chat: Conversation, caller: Caller) -> list[int]:
+        chats = self._chats_for(chat)
+        return chats.encode(chats.render(chat), caller.check)
+
+    def _complete(self, request: Completion, caller: Caller) -> Job:
+        def encode(prompt: str | list[int]) -> list[int]:
+            if isinstance(prompt, list):
+                return prompt
+            self._check_length(prompt)
+            return self.tokenizer.encode(prompt, request.add_special_tokens, caller.check)
+
+        form, prompts = ReplyForm(request.content_rules()), request.prompts
+        params = self._params(request, form)
+        grammar = self._compile(request, form, caller).grammar if form.constrained else None
+        choices = []
+        sequences = self._sequences(map(encode, prompts), request.n, params, form, grammar, caller)
+        for index, sequence in enumerate(sequences):
+            echo = prompts[index // request.n] if request.echo else ""
+            echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
+            choices.append(Choice(index, sequence, self.tokenizer, form, echo))
+        return Job(choices, request.n, self._engine, 0, request.constraint_field)
+
+    def _chat(self, request: Chat, caller: Caller) -> Job:
+        chats = self._chats_for(request)
+        rendered = chats.render(request)
+        self._check_length(rendered)
+        form = chats.form(request, rendered)
+        params = self._params(request, form)
+        grammar, labels = self._compile(request, form, caller) if form.constrained else (None, False)
+        lead_in = []
+        if labels and form.content and request.opens_turn:
+            words = LEAD_IN if form.content.kind == "json" else f'{LEAD_IN} "'
+            lead_in = self.tokenizer.encode(words, add_special_tokens=False)
+        prompt = chats.encode(rendered, caller.check) + lead_in
+        sequences = self._sequences([prompt], request.n, params, form, grammar, caller)
+        choices = [Choice(index, each, self.tokenizer, form, None) for index, each in enumerate(sequences)]
+        field = "tools" if form.tools else request.constraint_field
+        return Job(choices, request.n, self._engine, len(lead_in), field)
+
+    def _chats_for(self, chat: Conversation) -> Chats:
+        if not self._chats:
+            raise RequestError("this model has no chat template; use /v1/completions", chat.PROMPT_FIELD)
+        return self._chats
+
+    def _sequences(
+        self,
+        prompts: Iterable[list[int]],
+        n: int,
+        params: SamplingParams,
+        form: ReplyForm,
+        grammar: Grammar | None,
+        caller: Caller,
+    ) -> Iterator[Sequence]:
+        """In the order of the reply's choices: n for each prompt."""
+        has_parts = form.tools or form.thinking is not Thinking.NEVER
+        logprobs = 0
+        for prompt in prompts:
+            for index in range(n):
+                caller.check()
+                seeded = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
+                split = ReplyParser(form).split if has_parts else None
+                sequence = self._engine.create(prompt, seeded, grammar, split)
+                if params.logprobs is not None:
+                    scored = sequence.max_tokens + params.score_prompt * len(prompt)
+                    logprobs += (params.logprobs + 1) * scored
+                if logprobs > MAX_LOGPROBS:
+                    advice = "lower n, max_tokens or the number of alternatives"
+                    raise RequestError(f"the reply could hold over {MAX_LOGPROBS} logprobs; {advice}", "logprobs")
+                yield sequence
+
+    def _check_length(self, prompt: str) -> None:
+        context = self._engine.runner.max_context
+        if len(prompt) > max(context * MAX_CHARACTERS_PER_TOKEN, ALWAYS_TOKENIZED):
+            limit = f"This model's maximum context length is {context} tokens."
+            message = f"{limit} The prompt has {len(prompt)} characters."
+            raise RequestError(message, "prompt", "context_length_exceeded")
+
+    def _params(self, request: Chat | Completion, form: ReplyForm) -> SamplingParams:
+        params = SamplingParams(**self._defaults | request.sampling(), kept_tokens=self._marker_tokens(form))
+        # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
+        spelled = {self._special[stop] for stop in params.stop if stop in self._special}
+        spelled.difference_update(params.kept_tokens)
+        return replace(params, stop_token_ids=[*spelled, *params.stop_token_ids]) if spelled else params
+
+    def _marker_tokens(self, form: ReplyForm) -> frozenset[int]:
+        return frozenset(self._special[marker] for marker in form.markers if marker in self._special)
+
+    def _compile(self, request: Chat | Completion, form: ReplyForm, caller: Caller) -> Compiled:
+        try:
+            return self._grammars.compile(form.rules(), self._marker_tokens(form), caller.waiting)
+        except GrammarError as error:
+            if error.part == "content" or (form.content and not form.tools):
+                field = request.constraint_field
+                raise RequestError(f"{field}: {error}", field) from error
+            names = {f"arguments{index}": f"{name}: " for index, name in enumerate(form.tools)}
+            raise RequestError(f"tools: {names.get(str(error.part), '')}{error}", "tools") from error
