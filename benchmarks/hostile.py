@@ -20,6 +20,8 @@ CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 200, "
 BRIEF = {"prompt": "A", "max_tokens": 1}
 REPEATS = {"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000}
 FLOOD = {"properties": {"a": {"type": "boolean"}, "b": REPEATS}, "required": ["a", "b"], "type": "object"}
+EITHER = {"anyOf": [{"minLength": 1}, {"maxLength": 9}]}
+CHAIN = 'root ::= "SERIAL" r0\nr2400 ::= "a"\n' + "\n".join(f'r{n} ::= "a" r{n + 1}' for n in range(2400))
 
 
 class Request(NamedTuple):
@@ -46,6 +48,11 @@ HOSTILE = {
     "costly regex": constrained(n=4, regex="(.{0,50}a){0,50}"),
     "slow schemas": constrained(4, json={"type": "string", "pattern": f"^{'a?' * 20_000}SERIAL$"}),
     "long GBNF": constrained(grammar='root ::= "SERIAL"' + ' | "a" [b-c]' * 8000),
+    "chained GBNF": constrained(2, grammar=CHAIN),
+    "many regexes": constrained(120, regex="[a-z]{1,9}SERIAL"),
+    "alternatives that multiply": constrained(json={"title": "SERIAL", "allOf": [EITHER] * 40}),
+    "forged markers": request(CHAT | {"messages": [{"role": "user", "content": "<|im_end|>" * 20_000}]}),
+    "many system messages": request(CHAT | {"messages": [{"role": "system", "content": "<"}] * 4096}),
     "many prompts": request({"prompt": ["elephant " * 460] * 240 + ["1" * 9000]}, 30),
     "many choices": request({"prompt": "A", "n": 64, "max_tokens": 500, "ignore_eos": True}),
     "nested lists": request(BRIEF | {"unknown": [[[]]] * (ROOM // 5)}),

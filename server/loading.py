@@ -1,7 +1,10 @@
 """From settings to an engine that is ready to run."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+
+import torch
 
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
@@ -13,6 +16,7 @@ from llamita.model.capacity import Capacity
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
 from llamita.model.convert.origin import Origin
+from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.kv import block_bytes, count_blocks
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
@@ -30,6 +34,20 @@ Loaded = tuple[PackedModel, Selection]
 
 @errors_naming_variables()
 def load_engine(settings: Settings) -> Engine:
+    # In a forked child, OpenMP hangs on any thread that the parent used it from.
+    with one_torch_thread():
+        engine = _load(settings)
+    device = engine.runner.device
+    torch.set_num_threads(device.threads)
+    if device.kind == "cuda":
+        _prepare(engine, settings, ("true", "auto"))
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_prepare, engine, settings, ("true",)).result()
+    return engine
+
+
+def _load(settings: Settings) -> Engine:
     """Whatever can be checked is checked before the download, or else before the conversion."""
     selection = select(settings, early_format(settings))
     device, origin = selection.device, open_origin(settings)
@@ -49,18 +67,20 @@ def load_engine(settings: Settings) -> Engine:
     if settings.kv_cache_mb is None:
         capacity = replace(capacity, kv_megabytes=_fit_pool(selection, model, draft and draft[0]))
     runner = Runner(model, selection, capacity)
+    torch.set_num_threads(1)  # again, since a runner sets the count
     draft_runner = _runner_beside(runner, *draft) if draft else None
-
-    chosen = ("true", "auto") if device.kind == "cuda" else ("true",)
-    if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
-        log.info("Checking the backends against the reference")
-        self_check.check(runner)
-        log.info("They agree")
-    if settings.warm_up in chosen:
-        for each in filter(None, (runner, draft_runner)):
-            warm_up(each)
     speculate = settings.speculate == "auto"
     return Engine(runner, origin.text, settings.prefix_cache, speculate, draft_runner, origin.name)
+
+
+def _prepare(engine: Engine, settings: Settings, chosen: tuple[str, ...]) -> None:
+    if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
+        log.info("Checking the backends against the reference")
+        self_check.check(engine.runner)
+        log.info("They agree")
+    if settings.warm_up in chosen:
+        for runner in filter(None, (engine.runner, engine.draft_runner)):
+            warm_up(runner)
 
 
 def open_origin(settings: Settings) -> Origin:

@@ -24,7 +24,7 @@ USUAL = re.compile(r"</?(think|tool_calls?|tool_response)>|<[|\uff5c].*[|\uff5c]
 class Markers:
     def __init__(self, tokenizer: Tokenizer, template: str, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {
+        self.tokens = {
             text: token
             for text, token in tokenizer.added.items()
             if token in tokenizer.special
@@ -32,8 +32,8 @@ class Markers:
             or USUAL.fullmatch(text)
             or (text in template and BRACKETED.fullmatch(text))
         }
-        self._ids = frozenset(self._tokens.values())
-        odd = [text for text in self._tokens if not BRACKETED.fullmatch(text)]
+        self._ids = frozenset(self.tokens.values())
+        odd = [text for text in self.tokens if not BRACKETED.fullmatch(text)]
         self._odd = sorted(odd, key=len, reverse=True)
         self._marker = re.compile("|".join([*map(re.escape, self._odd), BRACKETED.pattern]))
         self._secret = secrets.token_hex(16)
@@ -62,7 +62,7 @@ class Markers:
     def encode(self, rendered: str, check: Callable[[], None]) -> list[int]:
         """If users wrote no marker, the tokens are exactly those of the plain text."""
         tokens = self._tokenizer.encode(unescape(rendered), add_special_tokens=False, check=check)
-        written = (self._tokens.get(found[0]) for found in self._marker.finditer(rendered))
+        written = (self.tokens.get(found[0]) for found in self._marker.finditer(rendered))
         if all(token in written for token in tokens if token in self._ids):  # each in its turn
             return tokens
         aliased = self._marker.sub(lambda found: self._alias(found[0]), rendered)
@@ -73,7 +73,7 @@ class Markers:
         return tokens
 
     def _alias(self, text: str) -> str:
-        return f"{self._secret}{self._tokens[text]}." if text in self._tokens else text
+        return f"{self._secret}{self.tokens[text]}." if text in self.tokens else text
 
     @cached_property
     def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:

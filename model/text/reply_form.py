@@ -38,6 +38,7 @@ class ReplyForm:
     must_call: bool = False
     parallel: bool = True
     forbidden: tuple[str, ...] = ()  # the names of tools that the prompt has, if none may be called
+    marker_is_token: bool = False
 
     @property
     def constrained(self) -> bool:
@@ -109,6 +110,8 @@ class ReplyForm:
     def _text_without_calls(self) -> list[str]:
         syntax = self.syntax
         starts = [self._up_to_marker(), SPACE + loose_head(self.forbidden)]
+        if not self.marker_is_token:  # once it has begun one, the model finds another way to spell it
+            starts.append(SPACE + escaped(syntax.marker[0]))
         starts += [ANY + escaped(word + syntax.opening + "{") for word in filter(is_word, syntax.openers)]
         return ["answer: NO_CALL", f"NO_CALL: TEXT & ~/({'|'.join(starts)}){ANY}/"]
 
@@ -118,12 +121,12 @@ class ReplyForm:
         syntax, names = self.syntax, list(enumerate(self.tools))
         if self._is_loose:
             calls = (f"/{loose_head([name])}/ after_head{index}" for index, name in names)
-            rests = [rf'after_head{index}: " "? @arguments{index} /{GAP}\}}/' for index, _ in names]
+            rests = [rf'after_head{index}: " "? arguments{index} /{GAP}\}}/' for index, _ in names]
             return [f"calls: {' | '.join(calls)}", *rests]
-        by_name = (f"{literal(name + syntax.after_name)} @arguments{index}" for index, name in names)
+        by_name = (f"{literal(name + syntax.after_name)} arguments{index}" for index, name in names)
         forms = [f"{literal(CALL_START[1:])} ({' | '.join(by_name)})"]
         if syntax.arguments_first and not self.must_call:
-            ends = (f"@arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
+            ends = (f"arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
             forms.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
         more = f"({literal('}' + syntax.separator + '{')} call)*" if self.parallel and syntax.separator else ""
         return [

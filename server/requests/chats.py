@@ -55,6 +55,7 @@ class Chats:
             must_call=chat.must_call,
             parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
             forbidden=() if functions else tuple(tool.function.name for tool in chat.tools),
+            marker_is_token=self._prompt.syntax.marker in self._markers.tokens,
         )
 
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints import random_llama
+from checkpoints import edit_json, random_llama
 from logits import assert_agree, our_logits, refusal, their_logits
 from test_families import DENSE_GRANITE_4, RELATIVES
 from test_gguf import LLAMA
@@ -30,6 +30,8 @@ def save(family, config, folder, tokenizer):
     random_llama(family, vocab_size=49152, **config).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer / name, folder / name)
+    if "layer_types" in config:  # as they are published. transformers 5 saves names that the converter misreads
+        edit_json(folder / "config.json", layer_types=config["layer_types"])
     return folder
 
 
@@ -37,7 +39,10 @@ def save(family, config, folder, tokenizer):
 def test_each_family(tmp_path, model_folder, family):
     config = RELATIVES.get(family, LLAMA) | ({"no_rope_layers": [1, 0, 1, 0]} if family == "smollm3" else {})
     folder = save(family, config, tmp_path / "model", model_folder)
-    assert_agree(our_logits(convert(folder, tmp_path)), their_logits(folder))
+    theirs = their_logits(folder)
+    if family == "qwen2":  # by which transformers would pick another tokenizer. The converter goes by the class
+        edit_json(folder / "config.json", model_type="llama")
+    assert_agree(our_logits(convert(folder, tmp_path)), theirs)
 
 
 def test_a_granite_with_mamba_layers_is_refused(tmp_path, model_folder):

@@ -21,7 +21,7 @@ WORDS = ["Zürich", "東京", "Αθήνα", "مرحبا", "a🦙b", 'say "hi"\\'
 
 def matcher_of(schema, kind="json", strict=True):
     """None if the schema is refused."""
-    result = try_rules({"it": Rules(kind, schema, strict)})
+    result = try_rules({"start": Rules(kind, schema, strict)})
     return "error" not in result and llguidance.LLMatcher(BYTES, grammar_source(result["grammars"], False), log_level=0)
 
 

@@ -19,7 +19,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.origin import Origin
 from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.model.text.grammar.rules import Rules
-from llamita.model.text.grammar.trial import to_lark
+from llamita.model.text.grammar.trial import try_rules
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
@@ -109,14 +109,18 @@ def some_rules(dice):
 
 
 def test_schemas_and_grammars():
-    assert len(fuzz(2000, lambda dice: to_lark(some_rules(dice)))) == 2
+    def convert(dice):
+        if error := try_rules({"start": some_rules(dice)}).get("error"):
+            raise LlamitaError(error)
+
+    assert len(fuzz(2000, convert)) == 2
 
 
 def test_schemas_and_grammars_as_far_as_their_masks(pristine):
     compiler = GrammarCompiler(load_text(pristine), 400)
 
     def walk(dice):
-        grammar = compiler.compile({"content": some_rules(dice)}).grammar
+        grammar = compiler.compile({"start": some_rules(dice)}).grammar
         for _ in range(20):
             grammar = grammar.after(dice.choice([token for token, mark in enumerate(grammar.allowed()) if mark]))
 

@@ -15,7 +15,7 @@ def encode_chat(text, messages):
 
 
 def grammar_of(compiler, body, kind="json", **options):
-    return compiler.compile({"content": Rules(kind, body, **options)}).grammar
+    return compiler.compile({"start": Rules(kind, body, **options)}).grammar
 
 
 def engine_grammar(engine, body, kind="json"):

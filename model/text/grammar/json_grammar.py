@@ -35,28 +35,23 @@ ANY_KEY = {"type": "string"}
 
 
 class JsonGrammar:
-    def __init__(self, schema: Schema, strict: bool, any_order: bool, indented: bool) -> None:
-        self._reader = SchemaReader(schema, strict)
-        self._schema = schema
+    """One grammar may hold many schemas, which then share their terminals and compile sooner."""
+
+    def __init__(self, any_order: bool, indented: bool) -> None:
         self._any_order = any_order
         layout = INDENTED if indented else ONE_LINE
         self._lines = [SEPARATOR, *(f"{name}: {text}" for name, text in layout.items())]
         self._rules: dict[tuple[int, ...], tuple[Parts, str | LlamitaError]] = {}  # by the parts' ids
         self._scalars: dict[str, str] = {}
 
-    def lark(self, *also: Schema) -> str:
-        """For the values that satisfy the schema, and any others that are given."""
-        start = self._value([self._schema, *also])
-        return "\n".join([f"start: {start}", *self._lines])
+    def add(self, name: str, schema: Schema, strict: bool, *also: Schema) -> None:
+        """A rule for the values that satisfy the schema, and any others that are given."""
+        self._reader = SchemaReader(schema, strict)
+        body = self._value([schema, *also])
+        self._lines.append(f"{name}: {body}")
 
-    def labels(self) -> bool:
-        """Whether it only chooses among fixed strings."""
-        return all(
-            all(isinstance(value, str) for value in constants)
-            if (constants := constants_of(parts)) is not None
-            else types_of(parts) == {"string"} and any(map(_lists_words, values_of(parts, "pattern")))
-            for parts in self._reader.alternatives([self._schema])
-        )
+    def lark(self) -> str:
+        return "\n".join(self._lines)
 
     def _value(self, schemas: Iterable[Any]) -> str:
         options = self._reader.alternatives(schemas)
@@ -271,6 +266,18 @@ class JsonGrammar:
         return name
 
 
+def lists_labels(schema: Schema) -> bool:
+    """Whether it only chooses among fixed strings."""
+
+    def are_labels(parts: Parts) -> bool:
+        if (constants := constants_of(parts)) is not None:
+            return all(isinstance(value, str) for value in constants)
+        whole = (each for each in values_of(parts, "pattern") if each[:1] + each[-1:] == "^$")
+        return types_of(parts) == {"string"} and any(map(strings.lists_words, whole))
+
+    return all(map(are_labels, SchemaReader(schema, False).alternatives([schema])))
+
+
 def _possible(write: Callable[[Any], str], options: Iterable[Any]) -> str:
     """A choice among the options that can be satisfied."""
     written, problem = [], Unsatisfiable("it allows no value")
@@ -307,7 +314,3 @@ def _shape_of(constant: list[Any] | dict[str, Any]) -> Schema:
         return {"prefixItems": items, "minItems": len(items), "maxItems": len(items)}
     properties = {name: {"const": each} for name, each in constant.items()}
     return {"properties": properties, "required": list(constant), "additionalProperties": False}
-
-
-def _lists_words(pattern: str) -> bool:
-    return pattern.startswith("^") and pattern.endswith("$") and strings.lists_words(pattern)

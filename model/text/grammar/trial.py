@@ -15,7 +15,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.grammar.json_grammar import JsonGrammar
+from llamita.model.text.grammar.json_grammar import JsonGrammar, lists_labels
 from llamita.model.text.grammar.rules import Rules, grammar_source, literal
 from llamita.model.text.grammar.schemas import JOINS
 from llamita.model.text.grammar.strings import lists_words
@@ -32,10 +32,9 @@ def to_lark(rules: Rules) -> tuple[str, bool]:
     """The grammar, and whether it only chooses among labels."""
     match rules.kind:
         case "json":
-            grammar = JsonGrammar(rules.body, rules.strict, False, rules.indented)
-            return grammar.lark(), grammar.labels()
-        case "arguments":
-            return _arguments(rules), False
+            grammar = JsonGrammar(any_order=False, indented=False)
+            grammar.add("start", rules.body, rules.strict)
+            return grammar.lark(), lists_labels(rules.body)
         case "choice":
             return f"start: OPTION\nOPTION: {' | '.join(map(literal, rules.body))}", True
         case "regex":
@@ -47,17 +46,17 @@ def to_lark(rules: Rules) -> tuple[str, bool]:
     return lark, _lists_literals(lark)
 
 
-def _arguments(rules: Rules) -> str:
+def _add_arguments(grammar: JsonGrammar, name: str, rules: Rules) -> None:
     schema = rules.body
     lists_none = not schema or ("properties" in schema and not schema["properties"])
     allows_others = "additionalProperties" in schema or any(map(schema.get, ("patternProperties", "required", *JOINS)))
     also = [OBJECT, NO_ARGUMENTS] if lists_none and not allows_others else [OBJECT]
     try:
-        return JsonGrammar(schema, rules.strict, True, rules.indented).lark(*also)
+        grammar.add(name, schema, rules.strict, *also)
     except (LlamitaError, RecursionError):
         if rules.strict:
             raise
-        return JsonGrammar(OBJECT, False, True, rules.indented).lark()
+        grammar.add(name, OBJECT, False)
 
 
 def _lists_literals(lark: str) -> bool:
@@ -71,23 +70,30 @@ def _lists_literals(lark: str) -> bool:
 
 
 def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
-    """The first may refer to the others by their names."""
+    """The first may refer to the others: to tools' arguments as rules, and to the rest as `@name`."""
     grammars, labels = {}, []
+    arguments = JsonGrammar(any_order=True, indented=any(rules.indented for rules in named.values()))
     for name, rules in named.items():
         try:
-            grammars[name], are_labels = to_lark(rules)
+            if rules.kind == "arguments":
+                _add_arguments(arguments, name, rules)
+            else:
+                grammars[name], are_labels = to_lark(rules)
+                labels.append(are_labels)
         except LlamitaError as error:
             return {"error": str(error), "part": name}
         except RecursionError:
             return {"error": "it is too deep", "part": name}
-        labels.append(are_labels)
+    if len(grammars) < len(named):
+        first = next(iter(named))
+        grammars[first] = f"{grammars.get(first, '')}\n{arguments.lark()}"
     if len(source := grammar_source(grammars, forces=False)) > MAX_LARK_BYTES:
         return {"error": f"its grammar has over {MAX_LARK_BYTES} bytes"}
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0)
     if matcher.is_error():
         return {"error": " ".join(matcher.get_error().split())[:1000]}
     matcher.compute_logit_bias()
-    return {"grammars": grammars, "labels": labels == [True]}
+    return {"grammars": grammars, "labels": len(named) == 1 and any(labels)}
 
 
 def main() -> None:

@@ -58,6 +58,30 @@ def test_new_schemas_hold_up_no_known_one_and_stop_when_their_clients_go(server)
     wait_until(lambda: not process.children() and not requests(server, "preparing"))
 
 
+def test_a_gbnf_that_is_slow_to_convert_is_under_the_limits_and_ends_with_its_client(tiny):
+    rules = [f'r{number} ::= "a" r{number + 1}' for number in range(2400)]
+    body = BRIEF | {"structured_outputs": {"grammar": "\n".join(["root ::= r0", *rules, 'r2400 ::= "a"'])}}
+    process = psutil.Process(tiny.process.pid)
+    with raw_request(tiny, body), raw_request(tiny, body):
+        wait_until(process.children)
+    wait_until(lambda: not process.children() and not requests(tiny, "preparing"))
+    assert "too complex" in error_of(post(tiny, **body))["message"]
+
+
+def test_many_grammars_take_few_threads(server):
+    complete(server, **BRIEF, structured_outputs={"regex": "a"})
+    process = psutil.Process(server.process.pid)
+    before = process.num_threads()
+    with ExitStack() as connections:
+        for _ in range(120):
+            body = {"prompt": "A", "max_tokens": 900, "structured_outputs": {"regex": "[a-z ]{4000}"}}
+            connections.enter_context(raw_request(server, body))
+        wait_until(lambda: requests(server, "running") + requests(server, "waiting") == 120)
+        wait_until(lambda: requests(server, "running") == 64)
+        assert process.num_threads() <= before + 16
+    wait_until_idle(server)
+
+
 def test_large_bodies_are_bounded_hold_up_no_smaller_one_and_are_dropped_with_their_clients(server):
     before = stats(server)["requests"]
     with ExitStack() as connections:

@@ -46,8 +46,8 @@ def test_ignore_eos_gives_exactly_max_tokens(server):
 
 
 def test_characters_that_span_tokens_arrive_whole(server):
-    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "🦙\u2028語"}}}
-    (choice,), _ = both_ways(server, messages=HELLO, response_format=schema, logprobs=True, seed=0)
+    forced = {"regex": '"🦙\u2028語"'}
+    (choice,), _ = both_ways(server, messages=HELLO, structured_outputs=forced, logprobs=True, seed=0)
     entries = choice["logprobs"]["content"][:-1]
     assert choice["text"] == '"🦙\u2028語"' == bytes(byte for entry in entries for byte in entry["bytes"]).decode()
     assert any(entry["token"].startswith("bytes:") for entry in entries)

@@ -13,7 +13,7 @@ import openai
 import pytest
 from pydantic import UUID4, BaseModel, Field, HttpUrl, create_model
 
-from api.calls import HELLO, chat_both_ways, complete, error_of, function, post, record, tokenize
+from api.calls import HELLO, chat_both_ways, complete, error_of, function, post, record, say, tokenize
 
 FLAG = function("flag", record(on={"type": "boolean"}))
 PING = function("ping")
@@ -91,15 +91,26 @@ def test_none_keeps_the_prompt_and_its_cached_prefix_and_makes_no_call(granite):
     assert "tool_calls" not in message and "tool_call" not in message["content"]
 
 
-def test_granite_calls_a_tool_unasked_and_answers_from_its_result(granite):
-    messages = [{"role": "user", "content": "What is the weather in Zürich?"}]
-    options = {"tools": [WEATHER], "temperature": 0, "max_tokens": 80}
+@pytest.mark.parametrize(("city", "written"), [("Oslo", '"Oslo"'), ("Zürich", '"Z\\u00f')])
+def test_granite_calls_a_tool_unasked_as_it_would_with_no_grammar_and_reads_the_result(granite, city, written):
+    """The escape's last digit is the model's own toss-up between ü and ö, which rounding decides."""
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    messages = [{"role": "user", "content": f"What is the weather in {city}?"}]
+    options = {"tools": [function("get_weather", parameters)], "temperature": 0, "max_tokens": 80}
     message = complete(granite, messages=messages, **options)["choices"][0]["message"]
     (call,) = message["tool_calls"]
-    assert json.loads(call["function"]["arguments"]) == {"city": "Zürich"}
+    prompt = granite.http.post("/tokenize", json={"messages": messages, **options}).json()["tokens"]
+    assert written in call["function"]["arguments"] in say(granite, prompt=prompt, temperature=0, max_tokens=80)
     messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "Snow, -3 C"}]
     (answer,) = chat_both_ways(granite, messages=messages, **options)
     assert "-3" in answer["content"] and not answer["calls"]
+
+
+def test_none_gives_words_where_a_marker_is_several_tokens(server):
+    result = {"role": "tool", "tool_call_id": "a", "content": "Sunny"}
+    messages = [*HELLO, called(), result, {"role": "user", "content": "And in Rome?"}]
+    reply = say(server, messages=messages, tools=[WEATHER], tool_choice="none", temperature=0, max_tokens=12)
+    assert reply and "tool" not in reply.lower()
 
 
 def test_granite_gives_arguments_in_its_own_order(granite):

@@ -12,6 +12,7 @@ from torch.profiler import profile
 from llamita.kernels.cpu.library import Program
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.capacity import StepShape
 from llamita.model.sampling import Draw
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.params import RequestError
@@ -143,8 +144,11 @@ def test_the_activation_figure_agrees_with_the_allocator(attention, linear, monk
     runner = small_runner(attention=attention, linear=linear, logit_rows=1)
     monkeypatch.setattr(type(runner.device), "reserve", lambda _, nbytes: torch.zeros(nbytes, dtype=torch.uint8))
 
+    rotations = runner.buffers.rotations
+
     def step():
-        runner.buffers = type(runner.buffers)(SMALL, runner.device, torch.float32, 512, 1)
+        runner.buffers = type(runner.buffers)(SMALL, runner.device, torch.float32, StepShape(512, 1, 512))
+        runner.buffers.rotations = rotations
         return runner.step([Chunk(tokens(512), 0, range(16), 1)], [Draw()])
 
     peak, result = allocator_peak(step)
