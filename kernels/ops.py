@@ -4,9 +4,10 @@ Activations are [rows, width] and contiguous, unless an op says otherwise. They 
 only the first `live` rows hold a step's tokens, and the rest may hold or be given anything.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -51,17 +52,7 @@ class RopeStore:
     rotation: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
     cache: LayerCache
     batch: Batch
-
-
-@dataclass(eq=False)
-class NormedRopeStore:
-    """RopeStore, after an RMS norm of each query head and each key head.
-
-    It is a type of its own, so that a backend that does not know it refuses it, and cannot leave the norms out.
-    """
-
-    rope: RopeStore
-    norm: Norm  # its gain is [2 * head_dim]: for queries, then for keys
+    norm: Norm | None = None  # of each head, first. Its gain is [2 * head_dim]: queries', then keys'
 
 
 @dataclass(eq=False)
@@ -89,40 +80,44 @@ class Sample:
     """batch.sampled = a token from each row of logits, by batch.sampling. Leaves the logits as they are.
 
     Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
-    turn, ties are kept, and the uniform draw picks among the kept tokens in vocabulary order.
-
-    If `keyed`, a backend should instead take the kept token with the most weight for its `reference.noise`. The odds
-    are the same, but two models then mostly agree, so a draft stands. One that ignores this is still right.
+    turn, and ties are kept. The draw is by Gumbel-max: the kept token with the most weight for its `reference.noise`.
+    The noise depends on the seed and the token's id alone, so a draft model mostly draws the same token.
     """
 
     logits: Tensor
     batch: Batch
-    keyed: bool = False
 
 
-Op = Embed | Linear | RopeStore | NormedRopeStore | Attention | Gather | Sample
+Op = Embed | Linear | RopeStore | Attention | Gather | Sample
 
 Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
 
 
-class Backend(Protocol):
-    """An attention backend binds Attention. A linear backend binds every other op.
+class Backend(ABC):
+    """An attention backend binds Attention. A linear backend binds every other op."""
 
-    One that handles more than the bf16 KV lists what it does in an attribute `kv_formats`. One that sets
-    `reads_rotated` gets that layout for the formats that have no other. One with a method
-    `bind_both(op, following, config)` is offered each two neighbours, and returns a launch that does both, or None.
-    """
+    kv_formats: tuple[str, ...] = ("bf16",)
+    capturable = False  # whether its launches read nothing on the host, so a CUDA graph can replay them
 
-    layout: Layout | None  # the weight layout that it reads, or None if `Weight.dense` is enough
-    capturable: bool  # its launches read nothing on the host, so a CUDA graph can replay them
+    def __init__(self, device: Device) -> None:
+        self.device = device
 
-    def __init__(self, device: Device) -> None: ...
+    @abstractmethod
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        """Does all the choosing and checking, so that the launch only computes."""
+
+    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launch | None:
+        """One launch for two neighbours, if it can fuse them."""
+        return None
+
+    def layout(self, format: str) -> Layout | None:
+        """The layout in which it reads such weights, or None if `Weight.dense` is enough."""
+        return None
 
     def unavailable(self, format: str) -> str | None:
         """Why it cannot run on this device with these weights, or None if it can."""
+        return None
 
     def configs(self, op: Op) -> Sequence[str]:
-        """The names of the tile configs that `llamita tune` may try. On a CPU they all give the same bits."""
-
-    def bind(self, op: Op, config: str | None = None) -> Launch:
-        """Does all the choosing and checking, so that the launch only computes. None is the default config."""
+        """The tile configs that `llamita tune` may try. On a CPU they all give the same bits."""
+        return ()

@@ -1,37 +1,19 @@
 """The `reference` linear backend: every op but attention in plain float32 torch. Other backends are held to it."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.device import Device
 from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.memory.rotated import TILE
 from llamita.kernels.memory.rotation import rotate
-from llamita.kernels.memory.weights import GATE_RUN, Layout
-from llamita.kernels.ops import Embed, Gather, Launch, Linear, Norm, NormedRopeStore, Op, RopeStore, Sample
+from llamita.kernels.memory.weights import GATE_RUN
+from llamita.kernels.ops import Backend, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
 
 
-class TorchBackend:
-    """What the backends written in torch have in common: they run anywhere and have nothing to tune."""
-
-    layout: Layout | None = None
-    capturable = False
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-
-    def unavailable(self, format: str) -> str | None:
-        return None
-
-    def configs(self, op: Op) -> Sequence[str]:
-        return ()
-
-
-class Reference(TorchBackend):
+class Reference(Backend):
     kv_formats = tuple(DTYPES)
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
@@ -42,8 +24,6 @@ class Reference(TorchBackend):
                 return partial(linear, op)
             case RopeStore():
                 return partial(rope_store, op)
-            case NormedRopeStore():
-                return partial(rope_store, op.rope, op.norm)
             case Gather():
                 return partial(gather, op)
             case Sample():
@@ -86,12 +66,12 @@ def finish_linear(op: Linear, y: Tensor, first_output: int = 0) -> None:
     (out.add_ if op.epilogue == "add" else out.copy_)(y[:, : out.shape[1]])
 
 
-def rope_store(op: RopeStore, norm: Norm | None = None) -> int:
+def rope_store(op: RopeStore) -> int:
     rows, kv_heads = int(op.batch.rows.host[0]), op.cache.kv_heads
     qkv = op.qkv[:rows]
     cos, sin = op.rotation[op.batch.positions.device[:rows], None].unbind(2)
     heads = qkv[:, :-kv_heads].float()
-    if norm:
+    if norm := op.norm:
         parts = zip(heads.tensor_split([-kv_heads], dim=1), norm.gain.chunk(2), strict=True)
         heads = torch.cat([F.rms_norm(part, gain.shape, gain, norm.epsilon) for part, gain in parts], dim=1)
     low, high = heads.chunk(2, dim=-1)
@@ -121,12 +101,8 @@ def sample(op: Sample) -> int:
             mass = ranked.cumsum(0)
             last = (mass < top_p * mass[-1]).sum() if top_p < 1 else ranked.count_nonzero() - 1
             kept = weights * (weights >= ranked.take(last).clamp(min=min_p))
-            if op.keyed:
-                best, winner = (kept / noise(uniform, len(kept), kept.device)).max(dim=0)
-                token = torch.where(best > 0, winner, token)
-            else:
-                mass = kept.cumsum(0)
-                token = (mass <= uniform * mass[-1]).sum()
+            best, winner = (kept / noise(uniform, len(kept), kept.device)).max(dim=0)
+            token = torch.where(best > 0, winner, token)
             held = 5 * weights.nbytes
         op.batch.sampled.device[row] = torch.where(peak.isfinite(), token, -1)
     return held

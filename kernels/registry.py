@@ -4,7 +4,6 @@ from importlib import import_module
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
-from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Backend
 
 # Modules are imported on first use: Triton takes a second to import, and may not be installed.
@@ -46,13 +45,6 @@ class Registry:
             self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(self.device)
         return self._made[path]
 
-    def layout(self, name: str, format: str) -> Layout | None:
-        """The one in which a linear backend reads a model of this format."""
-        backend = self.get("linear", name)
-        return (
-            "rotated" if getattr(backend, "reads_rotated", False) and not formats.get(format).plain else backend.layout
-        )
-
     def unavailable(self, kind: str, name: str, format: str, kv_format: str = "bf16") -> str | None:
         try:
             backend = self.get(kind, name)
@@ -60,6 +52,6 @@ class Registry:
                 return reason
         except ModuleNotFoundError as error:
             return f"the {error.name} package is not installed"
-        if kind == "linear" and self.layout(name, format) in ("rows", "tiles") and not formats.get(format).plain:
+        if kind == "linear" and backend.layout(format) in ("rows", "tiles") and not formats.get(format).plain:
             return f"it has no kernel for {format} weights"
-        return None if kv_format in getattr(backend, "kv_formats", ["bf16"]) else f"it has no kernel for {kv_format} KV"
+        return None if kv_format in backend.kv_formats else f"it has no kernel for {kv_format} KV"

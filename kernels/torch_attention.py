@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llamita.kernels.memory.paged import DTYPES
-from llamita.kernels.ops import Attention, Launch, Op
-from llamita.kernels.reference import TorchBackend
+from llamita.kernels.ops import Attention, Backend, Launch, Op
 
 # All but cuDNN, which builds a plan for each new length, and so at every decode step.
 UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class GatheredAttention(TorchBackend):
+class GatheredAttention(Backend):
     kv_formats = tuple(DTYPES)
     # Unless the scores are in float32 inside `attend`, its inputs are widened. Biases as large as
     # Qwen2's give scores in the thousands, where bf16 has steps of 8.

@@ -13,7 +13,8 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Sample
-from llamita.model.runner import Capacity, Runner
+from llamita.model.capacity import Capacity
+from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 
 STEP_ROWS = (160, 24, 1, 1, 1)  # one for each class of tiles. On a GPU the last two replay a graph
@@ -72,13 +73,9 @@ def _error(logits: Tensor, expected: Tensor, steps: Sequence[Chunk]) -> float:
 
 
 def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
-    """A backend may ignore `keyed`, so either of the reference's tokens will do."""
-    (token,), batch = runner.step([step._replace(logits=1)], [draw]).tokens, runner.batch
-    for keyed in (True, False):
-        reference.sample(Sample(runner.buffers.logits[:1], batch, keyed))
-        if batch.sampled.device[0] == token:
-            return True
-    return False
+    (token,) = runner.step([step._replace(logits=1)], [draw]).tokens
+    reference.sample(Sample(runner.buffers.logits[:1], runner.batch))
+    return int(runner.batch.sampled.device[0]) == token
 
 
 @contextmanager

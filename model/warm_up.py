@@ -23,5 +23,5 @@ def warm_up(runner: Runner) -> None:
         for context in (each for each in doubling(MIN_CONTEXT_BUCKET, longest) if each >= rows):
             chunks = [Chunk([0] * rows, context - rows, [0] * -(-context // BLOCK), logit_rows)]
             runner.step(chunks, [Draw()] * logit_rows)
-            if not runner.prepare(chunks).forward.detached:  # it has no graph for each context
+            if not runner.prepare(chunks).forward.asynchronous:  # it has no graph for each context
                 break

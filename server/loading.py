@@ -33,7 +33,8 @@ Loaded = tuple[PackedModel, Selection]
 
 
 @errors_naming_variables()
-def load_engine(settings: Settings) -> Engine:
+def load_engine(settings: Settings | None) -> Engine:
+    settings = settings or Settings()
     # In a forked child, OpenMP hangs on any thread that the parent used it from.
     with one_torch_thread():
         engine = _load(settings)

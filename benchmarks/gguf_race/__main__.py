@@ -19,13 +19,14 @@ import torch
 
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import blocks_for
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.server.cli import start_logging
 from llamita.server.loading import load_engine, select
 from llamita.server.settings import Settings
-from llamita.server.tools.models import blocks_for, capacity_for
+from llamita.server.tools.models import capacity_for
 from llamita.server.tools.output import markdown
 from llamita.server.tools.quality import STEP_ROWS, compare, cut_windows, logprobs
 

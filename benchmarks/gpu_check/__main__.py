@@ -30,7 +30,7 @@ TESTS = {
     "model, graphs and large pools": [STEPS, "-k", "not (dependent or famil or draft)"],
     "families and drafts": [STEPS, "-k", "famil or draft"],
     "dependent launch": [STEPS, "-k", "dependent"],
-    "sampling and the self-check": ["tests/kernels/gpu/test_race.py", "tests/kernels/gpu/test_start.py"],
+    "sampling and the self-check": ["tests/kernels/gpu/test_sample.py", "tests/kernels/gpu/test_start.py"],
     **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name} and not {KV}"] for name in formats.NAMES},
     "triton, attention and KV": [SHARED, "-k", f"triton and {KV}"],
     "triton, other ops": [SHARED, "-k", f"triton and not ({' or '.join([*formats.NAMES, KV])})"],

@@ -13,9 +13,10 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 

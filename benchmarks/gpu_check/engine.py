@@ -10,9 +10,10 @@ from jobs import Cases, Job
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.launch import capability
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.engine.engine import Engine
 from llamita.server.engine.params import SamplingParams

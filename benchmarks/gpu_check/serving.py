@@ -25,7 +25,7 @@ from llamita.model.sources.random_weights import SHAPES
 
 def missing_package() -> str | None:
     try:
-        for module in ("llamita.server.http.serve", "llamita.server.api.app", "llamita.server.loading", "psutil"):
+        for module in ("llamita.server.http.serve", "llamita.server.http.app", "llamita.server.loading", "psutil"):
             import_module(module)
     except ModuleNotFoundError as error:
         return error.name

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.cpu import library
-from llamita.kernels.cpu.library import EPILOGUES, KINDS, Args, Pool
+from llamita.kernels.cpu.library import EPILOGUES, KINDS, Pool
 from llamita.kernels.device import Device
 from llamita.kernels.memory.paged import LayerCache, padded_head_dim
 from llamita.kernels.memory.rotated import level_bytes
 from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
-from llamita.kernels.ops import Attention, Embed, Gather, Launch, Linear, NormedRopeStore, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, Backend, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
 SPREAD = {"lookahead": 4096, "spread": True}  # bytes by which the fetching of weights runs ahead; see csrc/ops/fetch.h
@@ -25,16 +25,17 @@ LINEAR_CONFIGS: dict[str, dict[str, int]] = {
 }
 
 
-class Native:
-    layout: Layout | None = "rotated"
-    capturable = False
+class Native(Backend):
     kv_formats = ("bf16", "int8")
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        super().__init__(device)
         self._library = library.load()
         self.isas = library.supported_isas(self._library) if self._library else []
         self.isa = self.isas[0] if device.isa == "auto" and self.isas else device.isa
+
+    def layout(self, format: str) -> Layout | None:
+        return "rotated"
 
     def unavailable(self, format: str) -> str | None:
         if self.device.kind != "cpu":
@@ -59,7 +60,7 @@ class Native:
     def bind(self, op: Op, config: str | None = None) -> Launch:
         fields = self.describe(op, config)
         addresses = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
-        return self.pool.record(Args(**addresses), op)
+        return self.pool.record(addresses, op)
 
     def describe(self, op: Op, config: str | None) -> dict[str, Any]:
         """The op's fields of Args, with tensors where the pointers go."""
@@ -82,12 +83,11 @@ def _fields(op: Op) -> dict[str, Any]:
         case Linear(_, x, weight, out, live, norm, epilogue):
             fields = {"epilogue": EPILOGUES.index(epilogue)}
             return _rows("linear", x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
-        case RopeStore(qkv, rotation, cache, batch):
+        case RopeStore(qkv, rotation, cache, batch, norm):
             fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
+            fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
-        case NormedRopeStore(rope, norm):
-            return _fields(rope) | norm._asdict()
         case Attention(query, cache, out, batch, max_context):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}
@@ -95,8 +95,8 @@ def _fields(op: Op) -> dict[str, Any]:
             return _rows("attention", query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
         case Gather(x, out, batch):
             return _rows("gather", x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
-        case Sample(logits, batch, keyed):
-            fields = {"sampling": batch.sampling.device, "index": batch.sampled.device, "keyed": keyed}
+        case Sample(logits, batch):
+            fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
             return _rows("sample", logits, batch.logit_rows.device, logits) | fields
 
 

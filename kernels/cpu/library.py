@@ -16,30 +16,14 @@ EPILOGUES = ("store", "add", "swiglu")
 KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample")
 
 
-class Args(ctypes.Structure):
-    """`Args` in csrc/runtime/args.h, which says what each field means."""
-
-    _fields_ = (
-        *((name, c_int64) for name in ("kind", "max_rows", "inputs", "outputs", "x_stride")),
-        *((name, c_void_p) for name in ("live", "x", "out", "index")),
-        *((name, c_int64) for name in ("format", "bits", "epilogue", "tiles", "tile_bytes", "row_block", "lookahead")),
-        ("spread", c_int64),
-        *((name, c_void_p) for name in ("weight", "levels", "scale", "bias", "gain", "balance", "mix")),
-        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "kv_bits", "block_stride", "head_stride")),
-        *((name, c_int64) for name in ("table_stride", "max_context")),
-        *((name, c_void_p) for name in ("keys", "values", "rotation", "slots", "query_start", "context")),
-        *((name, c_void_p) for name in ("block_table", "sampling")),
-        ("keyed", c_int64),
-        ("epsilon", c_float),
-    )
-
-
 def load() -> ctypes.CDLL | None:
     spec = find_spec("llamita.kernels.cpu._native")
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    _check_layout(library, spec.origin)
+    if not hasattr(library, "llamita_fields"):
+        raise _stale(library)
+    library.llamita_fields.restype = c_char_p
     library.llamita_supports.argtypes = library.llamita_find_format.argtypes = (c_char_p,)
     library.llamita_find_format.restype = c_int64
     library.llamita_create.argtypes = (c_char_p, c_int64)
@@ -55,12 +39,17 @@ def load() -> ctypes.CDLL | None:
     return library
 
 
-def _check_layout(library: ctypes.CDLL, file: str | None) -> None:
-    """A library that was built from other source would take one field for another."""
-    offsets = {name: getattr(Args, name).offset for name, *_ in Args._fields_} | {"": ctypes.sizeof(Args)}
-    offset_of = getattr(library, "llamita_offset_of", None)
-    if not offset_of or any(offset_of(name.encode()) != offset for name, offset in offsets.items()):
-        raise LlamitaError(f"{file} was built from other source than this llamita's: install llamita again")
+def _args_type(library: ctypes.CDLL) -> type[ctypes.Structure]:
+    """`Args` in csrc/runtime/args.h, as the library describes it."""
+    types = {"int64_t": c_int64, "Kind": c_int64, "Epilogue": c_int64, "float": c_float}
+    declared = (each.rpartition(" ") for each in library.llamita_fields().decode().split(";")[:-1])
+    fields = [(name, c_void_p if kind.endswith("*") else types[kind]) for kind, _, name in declared]
+    return type("Args", (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+def _stale(library: ctypes.CDLL) -> LlamitaError:
+    advice = "install llamita again"
+    return LlamitaError(f"{library._name} was built from other source than this llamita's: {advice}")
 
 
 def supported_isas(library: ctypes.CDLL) -> list[str]:
@@ -72,15 +61,20 @@ class Pool:
 
     def __init__(self, library: ctypes.CDLL, isa: str, threads: int) -> None:
         self.library = library
+        self.Args = _args_type(library)
         self.handle = library.llamita_create(isa.encode(), threads)
         if not self.handle:
             raise LlamitaError(f"`threads` is {threads}, but the system refused to start that many threads")
         weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False  # a step may still be running
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
-        self.programs = 0  # that have been started
+        self.running: Program | None = None  # held, so that no thread reads tensors that are gone
 
-    def record(self, args: Args, owner: object) -> "Record":
+    def record(self, fields: dict[str, object], owner: object) -> "Record":
+        try:
+            args = self.Args(**fields)
+        except AttributeError as error:
+            raise _stale(self.library) from error
         scratch_bytes = self.library.llamita_scratch_bytes(self.handle, ctypes.byref(args))
         if scratch_bytes > len(self.scratch):
             self.finish()
@@ -92,6 +86,7 @@ class Pool:
     def finish(self, abandon: bool = False) -> None:
         """Works on the program that was started, if any, until it is done."""
         self.library.llamita_finish(self.handle, abandon)
+        self.running = None
 
     def read_bandwidth(self, memory: torch.Tensor) -> float:
         """Bytes a second at which the threads read `memory`, in the better of the two orders of fetching."""
@@ -108,7 +103,7 @@ class Record:
     """An op bound to the native kernels."""
 
     pool: Pool
-    args: Args
+    args: ctypes.Structure
     scratch_bytes: int
     owner: object  # keeps alive the tensors that `args` points into
 
@@ -122,17 +117,22 @@ class Program:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
         self._pool = records[0].pool
-        self._args = (Args * len(records))(*(record.args for record in records))
+        self._args = (self._pool.Args * len(records))(*(record.args for record in records))
         self.scratch_bytes = max(record.scratch_bytes for record in records)
 
     def __call__(self, seconds: object = None) -> int:
         self._hand_to(self._pool.library.llamita_run, seconds)
+        self._pool.running = None
         return 0  # it has no temporaries but its scratch, which stays allocated
 
-    def start(self) -> "Flight":
-        """Leaves the work to the pool's other threads."""
+    def start(self) -> None:
+        """Leaves the work to the pool's other threads. The pool first finishes any earlier program."""
         self._hand_to(self._pool.library.llamita_start, None)
-        return Flight(self, self._pool)
+        self._pool.running = self
+
+    def wait(self, abandon: bool) -> None:
+        if self._pool.running is self:
+            self._pool.finish(abandon)
 
     def profile(self) -> list[tuple[float, int]]:
         """Runs, and returns each record's seconds and scratch bytes."""
@@ -142,19 +142,4 @@ class Program:
 
     def _hand_to(self, function: Callable[..., None], seconds: object) -> None:
         pool = self._pool
-        pool.programs += 1
         function(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
-
-
-class Flight:
-    """A program under way. Dropping this stops it, so that no thread is left reading tensors that are gone."""
-
-    def __init__(self, program: Program, pool: Pool) -> None:
-        self._program, self._pool, self._number = program, pool, pool.programs
-
-    def end(self, abandon: bool = False) -> None:
-        if self._pool.programs == self._number:  # a later one has waited for it
-            self._pool.finish(abandon)
-
-    def __del__(self) -> None:
-        self.end(abandon=True)

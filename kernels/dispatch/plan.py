@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from llamita.kernels.cpu.library import Flight, Program, Record
+from llamita.kernels.cpu.library import Program, Record
 from llamita.kernels.device import Device
 from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.ops import Attention, Launch, Linear, Op
@@ -41,18 +41,25 @@ class Plan:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
         if recorder and all(step.capturable for step in steps):
             self.calls = [Graph(self.calls, recorder)]
-        self.detached = len(self.calls) == 1 and isinstance(self.calls[0], Program | Graph)  # it needs no Python to run
+        # Whether it needs no Python once it has started.
+        self.asynchronous = len(self.calls) == 1 and isinstance(self.calls[0], Program | Graph)
         self._scratch_bytes = max((call.scratch_bytes for call in self.calls if isinstance(call, Program)), default=0)
 
     def run(self) -> int:
         """Returns the bytes of the native scratch, plus the most temporaries that any other launch held."""
         return self._scratch_bytes + max([call() for call in self.calls])
 
-    def start(self) -> tuple[int, Flight | None]:
+    def start(self) -> int:
         """As `run`, but a native program is left running. A GPU's launches are only ever queued."""
-        if isinstance(program := self.calls[0], Program) and self.detached:
-            return self._scratch_bytes, program.start()
-        return self.run(), None
+        if isinstance(program := self.calls[0], Program) and self.asynchronous:
+            program.start()
+            return self._scratch_bytes
+        return self.run()
+
+    def wait(self, abandon: bool = False) -> None:
+        """Until what `start` left running has ended. To abandon it is to skip its remaining ops."""
+        if isinstance(program := self.calls[0], Program):
+            program.wait(abandon)
 
     def profile(self) -> list[Timing]:
         """Runs the plan with a timestamp after each op."""

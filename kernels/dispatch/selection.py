@@ -58,7 +58,8 @@ class Selection:
     @property
     def needed_layouts(self) -> set[Layout]:
         """Empty if any will do."""
-        return {layout for name in self.rules["linear"].names if (layout := self.registry.layout(name, self.format))}
+        backends = (self.registry.get("linear", name) for name in self.rules["linear"].names)
+        return {layout for backend in backends if (layout := backend.layout(self.format))}
 
     def unavailable(self, kind: str, name: str) -> str | None:
         return self.registry.unavailable(kind, name, self.format, self.kv_format)
@@ -114,7 +115,7 @@ class Selection:
     def _bind_both(self, op: Op, following: Op, choice: Choice) -> list[Bound]:
         """Empty unless the backend runs them as one. The second op keeps its step, with nothing left to do."""
         backend = self.registry.get(kind_of(op), choice.backend)
-        if not hasattr(backend, "bind_both") or not (launch := backend.bind_both(op, following, choice.config)):
+        if not (launch := backend.bind_both(op, following, choice.config)):
             return []
         first = Bound(op, choice.backend, launch, backend.capturable)
         return [first, first._replace(op=following, launch=lambda: 0)]

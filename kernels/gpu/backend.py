@@ -4,27 +4,28 @@ from collections.abc import Callable, Sequence
 
 import triton
 
+from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.gpu import attention, linear, tiles
 from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
 from llamita.kernels.gpu.launch import Kernel, Launches, Scratch, capability
-from llamita.kernels.gpu.race import race
 from llamita.kernels.gpu.rows import embed, gather
 from llamita.kernels.gpu.sample import sample
 from llamita.kernels.gpu.widen import is_readable
 from llamita.kernels.memory.weights import Layout
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, Backend, Embed, Gather, Linear, Op, RopeStore, Sample
 
 
-class Triton:
-    layout: Layout | None = "rows"
-    reads_rotated = True
+class Triton(Backend):
     kv_formats = ("bf16", "int8")
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        super().__init__(device)
         self.capturable = device.kind == "cuda"
         self.scratch = Scratch(device)
+
+    def layout(self, format: str) -> Layout | None:
+        return "rows" if formats.get(format).plain else "rotated"
 
     def unavailable(self, format: str) -> str | None:
         interpreted = triton.knobs.runtime.interpret
@@ -50,7 +51,7 @@ class Triton:
 
     def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
         """In a short step, RoPE and the KV store become the epilogue of the product before them."""
-        rope, norm = (following.rope, following.norm) if isinstance(following, NormedRopeStore) else (following, None)
+        rope = following
         if not (isinstance(op, Linear) and isinstance(rope, RopeStore) and len(op.x) <= tiles.SPLIT_ROWS):
             return None
         head_dim = rope.cache.head_dim
@@ -61,7 +62,7 @@ class Triton:
             return None
         self.scratch.taken = 0
         tile = linear.choose(op, whole, config, self.scratch)
-        product = linear.linear(op, tile, self.scratch, rope_arguments(rope, norm), head_dim)
+        product = linear.linear(op, tile, self.scratch, rope_arguments(rope), head_dim)
         return self._launches([*product, *store_int8(rope, self.scratch)])
 
     def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
@@ -71,15 +72,13 @@ class Triton:
             case Linear():
                 return linear.linear(op, linear.choose(op, linear.candidates(op), config, self.scratch), self.scratch)
             case RopeStore():
-                return rope_store(op, None, self.scratch)
-            case NormedRopeStore():
-                return rope_store(op.rope, op.norm, self.scratch)
+                return rope_store(op, self.scratch)
             case Attention():
                 return [attention.attention(op, config, self.device, self.scratch)]
             case Gather():
                 return [gather(op)]
             case Sample():
-                return race(op, self.scratch) if op.keyed else [sample(op)]
+                return sample(op, self.scratch)
 
     def _launches(self, calls: Sequence[Callable[[], object]]) -> Launches:
         for call in calls:

@@ -10,7 +10,7 @@ from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.memory import paged
 from llamita.kernels.memory.rotation import rotate
-from llamita.kernels.ops import Norm, RopeStore
+from llamita.kernels.ops import RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)
 ROWS = tl.constexpr(16)
@@ -58,18 +58,18 @@ def load_rotated(heads, alive, key_rotation, HEAD_DIM: tl.constexpr, DIMS: tl.co
     return rotated
 
 
-def rope_arguments(op: RopeStore, norm: Norm | None) -> tuple[object, ...]:
+def rope_arguments(op: RopeStore) -> tuple[object, ...]:
     """What `rope_and_store` takes as `rope`."""
     heads = tl.constexpr(op.qkv.shape[1] - 2 * op.cache.kv_heads), tl.constexpr(op.cache.kv_heads)
     tables = op.rotation, op.batch.positions.device, op.batch.slots.device
-    return *tables, *(norm or (None, 0.0)), *heads, *cache_arguments(op.cache)
+    return *tables, *(op.norm or (None, 0.0)), *heads, *cache_arguments(op.cache)
 
 
-def rope_store(op: RopeStore, norm: Norm | None, scratch: Scratch) -> list[Kernel]:
+def rope_store(op: RopeStore, scratch: Scratch) -> list[Kernel]:
     rows, all_heads, head_dim = op.qkv.shape
     grid, arguments = (
         (triton.cdiv(rows, ROWS.value), all_heads),
-        (op.qkv, op.batch.rows.device, rope_arguments(op, norm)),
+        (op.qkv, op.batch.rows.device, rope_arguments(op)),
     )
     rope = Kernel(rope_store_kernel, grid, *arguments, HEAD_DIM=head_dim, HALF=triton.next_power_of_2(head_dim // 2))
     return [rope, *store_int8(op, scratch)]

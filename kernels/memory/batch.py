@@ -79,7 +79,7 @@ class Batch:
         if self._device is not self._host:
             _upload(torch.from_numpy(self.sampling.host), self.sampling.device)
 
-    def follow(self, staged: "Batch") -> None:
+    def take_staged(self, staged: "Batch") -> None:
         """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
         self._words[staged._inputs] = staged._words[staged._inputs]
         self._inputs = staged._inputs

@@ -97,3 +97,7 @@ def layer_caches(memory: Tensor, layers: int, kv_heads: int, head_dim: int, pack
         else:
             caches.append(LayerCache(keys, values, head_dim))
     return caches
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)

@@ -8,7 +8,7 @@ from torch import Tensor
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
 from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.families.base import CacheShape
@@ -83,10 +83,10 @@ def _attention(
     x, qkv = buffers.residual[: shape.rows], buffers.qkv[: shape.rows]
     queries = qkv[:, : model.config.heads]
     weight, norm = model.weights[f"{index}.qkv"], model.norm(f"{index}.attention_norm")
-    rope = RopeStore(qkv, buffers.rotations[index], cache, batch)
+    head_norm = model.norm(f"{index}.head_norm") if model.config.head_norms else None
     return [
         Linear("qkv", x, weight, qkv.flatten(1), batch.rows, norm),
-        NormedRopeStore(rope, model.norm(f"{index}.head_norm")) if model.config.head_norms else rope,
+        RopeStore(qkv, buffers.rotations[index], cache, batch, head_norm),
         Attention(queries, cache, buffers.attended[: shape.rows], batch, shape.context),
     ]
 

@@ -54,6 +54,7 @@ GRANITE_4_MODULES = {
     "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
     "shared_mlp.output_linear": ("mlp.down_proj",),
 }
+SHARED_WIDTH = "expert_shared_feed_forward_length"
 DIVISORS = "rope_freqs.weight"
 
 
@@ -159,8 +160,9 @@ def _parse(architecture: str, stated: dict[str, Any], vocab: int, tensors: Colle
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }
     config = replace(parse_config(raw), qkv_bias="blk.0.attn_q.bias" in tensors)
-    if architecture == "granite" and stated.pop("expert_shared_feed_forward_length", None):
-        config = replace(config, architecture=GRANITE_4)  # so that an adapter finds its modules
+    if architecture == "granite" and stated.get(SHARED_WIDTH):
+        config = replace(config, architecture=GRANITE_4, intermediate=count(stated, SHARED_WIDTH))
+        del stated[SHARED_WIDTH]
     if stated.get("attention.sliding_window"):
         config = within_window(config, count(stated, "attention.sliding_window"))
     usual = dict.fromkeys(("attention.value_length", "rope.dimension_count"), config.head_dim)

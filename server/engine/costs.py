@@ -16,8 +16,8 @@ class Costs:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    modelled: int = 0  # of those drafted, and of those accepted, the draft model's
-    modelled_accepted: int = 0
+    model_drafted: int = 0  # of those drafted, and of those accepted, the draft model's
+    model_accepted: int = 0
     preemptions: int = 0
     peak_blocks: int = 0
     activation_bytes: int = 0

@@ -2,7 +2,10 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+
+from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.params import SamplingParams
 
 FIRST_MARK = 0xD800  # decoded text has no surrogates, so they can stand for special tokens
 
@@ -11,16 +14,28 @@ Split = Callable[[str, bool], tuple[str, str, str]]
 
 
 class Detokenizer:
-    def __init__(self, stops: Sequence[str] = (), split: Split | None = None) -> None:
+    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None = None, split: Split | None = None) -> None:
         """With `split`, stop strings count only in the answer, and not in reasoning or calls."""
-        self._split = split if any(stops) else None
-        self._spelled = self._marked = [stop for stop in stops if stop]
+        self._params = params
+        self._tokenizer = tokenizer
+        self._split = split if any(params.stop) else None
+        self._spelled = self._marked = [stop for stop in params.stop if stop]
         self._marks: dict[str, str] = {}  # by a special token's name
         self._index_stops()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.offset = 0  # characters decoded so far, held back or not
         self.stopped = False
+
+    def add_token(self, token: int, ends: bool, last: bool, may_stop: bool) -> tuple[str, bytes]:
+        """The text that this releases, and the token's own bytes, unless they are no part of the text."""
+        if not self._tokenizer:
+            return "", b""
+        piece, special = self._tokenizer.piece(token), ""
+        is_special = token in self._tokenizer.special and token not in self._params.kept_tokens
+        if ends or (is_special and self._params.skip_special_tokens):
+            piece, special = b"", piece.decode(errors="replace")
+        return self.add(piece, last, may_stop, special), piece
 
     def add(self, piece: bytes, last: bool = False, may_stop: bool = True, special: str = "") -> str:
         """Returns the text that this releases. A `special` token adds no text, but a stop string may name it."""

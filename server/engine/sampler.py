@@ -22,8 +22,8 @@ class Sampler:
     def __init__(
         self, params: SamplingParams, prompt: Sequence[int], end_tokens: Collection[int], grammar: "Grammar | None"
     ) -> None:
-        self._params = params
-        self._end_tokens = end_tokens
+        self.params = params
+        self.end_tokens = end_tokens
         self._grammar = grammar
         self._seed = random.getrandbits(64) if params.seed is None else params.seed
         self._index = 0  # of the output token
@@ -35,16 +35,16 @@ class Sampler:
         return self._grammar is not None
 
     def draw(self) -> Draw:
-        params = self._params
+        params = self.params
         added = dict(params.logit_bias)
         for token, count in self._counts.items():
             added[token] = added.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
         if self._index < params.min_tokens:
-            added |= dict.fromkeys(self._end_tokens, DISCOURAGED)
+            added |= dict.fromkeys(self.end_tokens, DISCOURAGED)
         allowed = self._grammar.allowed() if self._grammar else None
         edits = Edits(self._seen, params.repetition_penalty, added, allowed) if added or self._seen or allowed else None
-        chance = uniform(self._seed, self._index)
-        settings = params.temperature, max(params.top_k, 0), params.top_p, params.min_p, chance
+        seeded = uniform(self._seed, self._index)
+        settings = params.temperature, max(params.top_k, 0), params.top_p, params.min_p, seeded
         return Draw(settings, edits, params.logprobs)
 
     def after(self, token: int) -> "Sampler":
@@ -53,7 +53,7 @@ class Sampler:
         following._index += 1
         if self._seen and token not in self._seen:
             following._seen = self._seen | {token}
-        if self._params.presence_penalty or self._params.frequency_penalty:
+        if self.params.presence_penalty or self.params.frequency_penalty:
             following._counts = self._counts.copy()
             following._counts[token] += 1
         if self._grammar:
@@ -62,7 +62,7 @@ class Sampler:
 
     def without_grammar(self) -> "Sampler":
         """For a sequence that has ended, so that its matchers are freed."""
-        return Sampler(self._params, (), (), None)
+        return Sampler(self.params, (), self.end_tokens, None)
 
     def prepare(self, budget: Budget) -> bool:
         """Whether `draw` has no work left on the grammar."""
@@ -74,5 +74,5 @@ class Sampler:
 
     def viable(self, drafts: Iterable[int], budget: Budget) -> list[int]:
         """The drafts up to the first that the grammar forbids, or that nothing would follow."""
-        drafts = takewhile(lambda token: token not in self._end_tokens, drafts)
+        drafts = takewhile(lambda token: token not in self.end_tokens, drafts)
         return list(self._grammar.viable(drafts, budget) if self._grammar else drafts)

@@ -103,7 +103,7 @@ class Worker:
                 for sequence in changed:
                     listener = self._listeners.pop(sequence) if sequence.finish_reason else self._listeners[sequence]
                     woke_reader |= listener(sequence)
-                if woke_reader and self._makes_way and self.engine.runner.under_way:
+                if woke_reader and self._makes_way and self.engine.in_flight:
                     time.sleep(READER_SECONDS)
         except BaseException as error:
             log.exception("The engine died")

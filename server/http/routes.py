@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from llamita.server.engine import RequestError
+from llamita.server.engine.admission import check_tokens
 from llamita.server.engine.worker import EngineDown
 from llamita.server.http.body import DetokenizeRequest, GenerationBody, TokenizeRequest
 from llamita.server.http.intake import Intake
@@ -111,7 +112,7 @@ async def tokenize(http: Request) -> Response:
 async def detokenize(http: Request) -> Response:
     def decode(body: DetokenizeRequest, caller: Caller) -> Response:
         model = model_for(http, body.model)
-        model.engine.check_tokens(body.tokens, "tokens")
+        check_tokens(body.tokens, "tokens", model.engine.runner.config.vocab)
         return JSONResponse({"prompt": model.text.tokenizer.decode(body.tokens)})
 
     return await _intake(http).handle(http, DetokenizeRequest, decode)

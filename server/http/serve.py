@@ -136,7 +136,7 @@ class _Server(uvicorn.Server):
 
 
 def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
-    from llamita.server.engine.checks import served_context
+    from llamita.server.engine.admission import served_context
 
     if (served := served_context(engine.runner)) < engine.runner.max_context:
         advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"

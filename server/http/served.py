@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from llamita.server.engine import Engine, RequestError
-from llamita.server.engine.checks import served_context
+from llamita.server.engine.admission import served_context
 from llamita.server.engine.worker import Worker
 from llamita.server.http.stats import Stats
 from llamita.server.requests.job_maker import JobMaker

@@ -26,9 +26,9 @@ def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = Non
     for phase, used in (entry for each in costs for entry in each.backends):
         for kind, names in used.items():
             backends[phase][kind] += [name for name in names if name not in backends[phase][kind]]
-    modelled = {
-        "draft_model_n": sum(each.modelled for each in costs),
-        "draft_model_n_accepted": sum(each.modelled_accepted for each in costs),
+    by_model = {
+        "draft_model_n": sum(each.model_drafted for each in costs),
+        "draft_model_n_accepted": sum(each.model_accepted for each in costs),
     }
     return {
         "timings": {
@@ -44,7 +44,7 @@ def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = Non
             "predicted_per_second": _rate(predicted_n - 1, predicted_seconds),
             "draft_n": sum(each.drafted for each in costs),
             "draft_n_accepted": sum(each.accepted for each in costs),
-            **(modelled if draft else {}),
+            **(by_model if draft else {}),
         },
         "memory": {
             **model_bytes(runner, draft, min(sum(each.peak_blocks for each in costs), runner.kv.blocks)),

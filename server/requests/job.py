@@ -5,7 +5,7 @@ from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.engine import Engine
-from llamita.server.engine.params import RequestError
+from llamita.server.engine.params import RequestError, SamplingParams
 from llamita.server.engine.sequence import Sequence
 from llamita.server.requests.events import Delta, Event, ScoredToken, Summary, Usage
 from llamita.server.requests.figures import report
@@ -44,7 +44,7 @@ class Choice:
         self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
         if held := self._scores:
             for output in outputs:
-                held.add(output, output.token in self.sequence.end_tokens)
+                held.add(output, output.token in self.sequence.sampler.end_tokens)
         text = held.take_text(self.closed) if held else "".join(output.text for output in outputs)
         was_thinking, parts = self._parser.thinking, self._parser.add(text, last=self.closed)
         thinking = was_thinking or self._parser.thinking
@@ -57,7 +57,7 @@ class Choice:
         return Delta(self.index, first, count, text, parts.reasoning, thinking, parts.calls, scores, reason)
 
     def _scored_prompt(self) -> list[ScoredToken]:
-        decoder, offsets, spelled = Detokenizer(), [], ""
+        decoder, offsets, spelled = Detokenizer(SamplingParams()), [], ""
         for token in self.sequence.prompt:
             offsets.append(decoder.offset)
             spelled += decoder.add(self._tokenizer.piece(token))

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.paged import blocks_for
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.origin import Origin
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
-from llamita.model.runner import Capacity
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.loading import chosen_format, open_origin
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
@@ -54,10 +54,6 @@ def default_format(model: Origin | Shape | None, settings: Settings, device: Dev
     if isinstance(model, Origin):
         return chosen_format(settings, model, device.kind == "cuda")
     return settings.weights or DEFAULT_WEIGHTS
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
 
 
 def kv_bytes(config: Config, tokens: int, kv_format: str) -> int:

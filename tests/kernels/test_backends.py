@@ -17,7 +17,7 @@ from llamita.kernels.memory.rotated import signs
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import interleave_gate_up
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, NormedRopeStore, RopeStore, Sample
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, RopeStore, Sample
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
 
@@ -31,7 +31,7 @@ class Subject:
         self.kind, self.name, self.device = kind, name, device
         self.backend = Registry(device).get(kind, name)
         self.dtype = torch.float32 if device.kind == "cpu" else torch.bfloat16
-        self.store = WeightStore(device, {self.backend.layout or "rows"})
+        self.store = WeightStore(device, {self.backend.layout("fp8") or "rows"})
         self.rotated_store = WeightStore(device, {"rotated"})
 
     def random(self, *shape, dtype=None):
@@ -162,7 +162,7 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
     live = linear.rows(rows).rows
 
     expected = Linear("test", x, weight, before.clone(), live, norm, epilogue)
-    in_integers = weight.rotated and linear.backend.layout == "rotated"
+    in_integers = weight.rotated and linear.backend.layout("fp8") == "rotated"
     linear.run_reference(replace(expected, x=linear.rounded_inputs(expected), norm=None) if in_integers else expected)
     for config in (None, *linear.backend.configs(expected)):
         op = Linear("test", x, weight, before.clone(), live, norm, epilogue)
@@ -175,7 +175,7 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
 @pytest.mark.parametrize("rows", [1, 64])
 def test_every_code_is_read_exactly(linear, format, rows):
     linear.need(format)
-    if linear.backend.layout == "rotated" and format != "fp8":
+    if linear.backend.layout("fp8") == "rotated" and format != "fp8":
         pytest.skip("it reads them rotated, as the next test checks")
     codes = torch.arange(256, dtype=torch.uint8)
     e2m3 = torch.tensor([step / 8 if step < 16 else step / 4 - 2 if step < 24 else step / 2 - 8 for step in range(32)])
@@ -209,7 +209,7 @@ def hard_rows(width):
 @pytest.mark.parametrize("format", [name for name in formats.NAMES if formats.get(name).levels])
 @pytest.mark.parametrize("rows", [1, 4, 16])
 def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, format, rows):
-    if linear.backend.layout != "rotated":
+    if linear.backend.layout("fp8") != "rotated":
         pytest.skip("it has no integer sums")
     hard, flips = hard_rows(320), signs(320)
     weight = linear.store.matrix(rotate(torch.cat([hard, torch.randn(240, 320)])) * flips, format)
@@ -258,8 +258,9 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim):
     caches = list(linear.caches(kv_heads, head_dim, 6, kv_format, 2))
     op, expected = (RopeStore(qkv.clone(), rotation, cache, batch) for cache in caches)
     norm = Norm(linear.store.vector(torch.rand(2 * head_dim) + 0.5), 0.1)
-    linear.run(NormedRopeStore(op, norm) if normed else op)
-    linear.run_reference(NormedRopeStore(expected, norm) if normed else expected)
+    op.norm = expected.norm = norm if normed else None
+    linear.run(op)
+    linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
     for chunk, (_, context, blocks) in zip(chunks, batch.spans(), strict=True):
         for pair in zip(*(each.cache.read(blocks, context, torch.float32) for each in (op, expected)), strict=True):
@@ -322,22 +323,21 @@ def test_scores_keep_their_precision_beside_large_biases(name):
     assert_close(out, exact[0], 2**-7)
 
 
-def sampled(subject, run, logits, settings, keyed=False):
+def sampled(subject, run, logits, settings):
     batch = subject.rows(len(settings), settings)
-    run(Sample(logits.to(subject.device.kind), batch, keyed))
+    run(Sample(logits.to(subject.device.kind), batch))
     return batch.sampled.device[: len(settings)].tolist()
 
 
-@pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("vocab", [5, 1000, 8195])
-def test_sample(linear, vocab, keyed):
+def test_sample(linear, vocab):
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 3, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.2), (1.3, 40, 0.6, 0.01)]
     filters += [(1, 1, 1, 0), (1e-6, 0, 1, 0)]
     settings = [(*each, uniform) for each in filters for uniform in torch.rand(2).tolist()]
     logits = torch.randn(len(settings), vocab) * 3
     logits[:, 1] = -torch.inf
     kept = logits.clone()
-    ours, expected = (sampled(linear, run, logits, settings, keyed) for run in (linear.run, linear.run_reference))
+    ours, expected = (sampled(linear, run, logits, settings) for run in (linear.run, linear.run_reference))
     assert ours == expected
     assert torch.equal(logits, kept)
 
@@ -352,6 +352,5 @@ def test_sample_at_the_edges(linear):
     settings = [(0, 0, 1, 0, 0.5), (1, 0, 1, 0, 0), (1, 0, 1, 0, top), (0, 0, 1, 0, 0), (1, 0, 1, 0, 0.5)]
     settings += [(1, 0, 1, 0, 0.5), (1, 50, 0.5, 1, top), (1, 0, 0, 0, top)]
     for run in (linear.run, linear.run_reference):
-        assert sampled(linear, run, logits, settings) == [7, 7, 290, -1, -1, -1, 5, 5]
-        first, second, third, *rest = sampled(linear, run, logits, settings, keyed=True)
+        first, second, third, *rest = sampled(linear, run, logits, settings)
         assert first == 7 and {second, third} <= {7, 20, 290} and rest == [-1, -1, -1, 5, 5]

@@ -1,7 +1,5 @@
 """What each weight format keeps, and how many bytes it takes."""
 
-import ctypes
-
 import pytest
 import torch
 
@@ -119,11 +117,9 @@ def test_the_int8_kv_takes_about_half_the_bytes_and_is_near_even_with_a_large_ch
     assert (read_keys - keys).std() < 0.02 and (read_values - values).std() < 0.007
 
 
-def test_a_library_that_was_built_for_another_layout_is_refused(monkeypatch):
-    swapped = type("Args", (ctypes.Structure,), {"_fields_": library.Args._fields_[1::-1] + library.Args._fields_[2:]})
-    monkeypatch.setattr(library, "Args", swapped)
+def test_a_library_that_lacks_a_field_is_refused():
     with pytest.raises(LlamitaError, match="was built from other source"):
-        library.load()
+        library.Pool(library.load(), "portable", 1).record({"a_later_field": 1}, None)
 
 
 def test_the_top_bit_of_a_six_bit_code_is_its_sign():

@@ -10,8 +10,9 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.capacity import Capacity
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sources.model_files import ModelFiles
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings

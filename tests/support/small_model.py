@@ -2,10 +2,11 @@
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
 
 SMALL = Config(vocab=75, hidden=72, intermediate=300, layers=2, heads=6, kv_heads=2, head_dim=24, max_context=1024)
@@ -22,9 +23,9 @@ def small_runner(
 def guessing_at_random(engine, chance):
     """The lengths of the draft model's guesses follow the clock, which a test must not."""
 
-    def choose(hopes, rows):
-        counts = {stream: min(chance.choice([0, 1, 3, 8]), limit) for stream, (_, limit) in hopes.items()}
+    def choose(rates, rows):
+        counts = {stream: min(chance.choice([0, 1, 3, 8]), limit) for stream, (_, limit) in rates.items()}
         return {stream: count for stream, count in counts.items() if count > 0} if chance.random() < 0.7 else {}
 
-    engine._draft.lengths.choose = choose
+    engine.speculator._guessers[-1].lengths.choose = choose
     return engine

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import blocks_for
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.server.tools.bench.work import Work, total, work_of
-from llamita.server.tools.models import blocks_for, capacity_for
+from llamita.server.tools.models import capacity_for
 
 Step = list[Chunk]
 

@@ -11,7 +11,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.sampling import Draw
 from llamita.server.tools.bench.job import Job, Step
 from llamita.server.tools.bench.work import op_name, work_of
-from llamita.server.tools.models import blocks_for
+from llamita.kernels.memory.paged import blocks_for
 
 GAP_NS = 2  # between neighbours, which a viewer that rounds could otherwise see overlapping
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, NormedRopeStore, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
 
 
 class Work(NamedTuple):
@@ -16,13 +16,9 @@ def total(works: Iterable[Work]) -> Work:
 
 
 def op_name(op: Op) -> str:
-    return (
-        op.name
-        if isinstance(op, Linear)
-        else "rope_store"
-        if isinstance(op, RopeStore | NormedRopeStore)
-        else type(op).__name__.lower()
-    )
+    if isinstance(op, Linear):
+        return op.name
+    return "rope_store" if isinstance(op, RopeStore) else type(op).__name__.lower()
 
 
 def work_of(op: Op) -> Work:
@@ -38,8 +34,6 @@ def work_of(op: Op) -> Work:
         case RopeStore(qkv, _, cache, batch):
             stored = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
             return Work(int(batch.rows.host[0]) * (qkv[0].nbytes + qkv[0, : -2 * cache.kv_heads].nbytes + stored))
-        case NormedRopeStore(rope):
-            return work_of(rope)
         case Attention(query, cache, out, batch):
             token_bytes = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
             spans = [(rows.stop - rows.start, context) for rows, context, _ in batch.spans()]

@@ -9,7 +9,7 @@ from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import Runner
-from llamita.server.tools.models import blocks_for
+from llamita.kernels.memory.paged import blocks_for
 
 Step = list[Chunk]
 

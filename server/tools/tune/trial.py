@@ -95,7 +95,7 @@ class Trial:
         interpreted = selection.device.kind == "cpu" and name in ("triton", "scaled_mm")
         if interpreted or name == "cublas" or selection.unavailable(kind, name):
             return False
-        return kind == "attention" or selection.registry.layout(name, selection.format) in (None, *selection.layouts)
+        return kind == "attention" or selection.registry.get(kind, name).layout(selection.format) in (None, *selection.layouts)
 
     def _check_again(self, step: Step) -> None:
         op = next(op for op in self._load(step) if isinstance(op, Attention))

@@ -7,7 +7,6 @@ import torch
 
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.cpu.library import Args
 from llamita.kernels.memory.paged import BLOCK
 
 
@@ -33,6 +32,7 @@ def native_is_arm(monkeypatch, tmp_path):
             memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:end]
             offsets[name], spans[name] = len(content), memory
             content += memory.numpy().tobytes() + bytes(-len(memory) % 64)
+        Args = backend.pool.Args
         args = bytes(Args(**fields | offsets))
         content[: len(args)] = args
         file = tmp_path / "op"

@@ -25,10 +25,10 @@ class AbsentGpu(Device):
 
 
 def step_ops(device, config, format, rows, kv_format="bf16"):
-    layout = Registry(device).layout("triton", format)
+    layout = Registry(device).get("linear", "triton").layout(format)
     parameters = quantize(Fused(RandomWeights(config)), format, [layout], device)
     shape = StepShape(rows, rows, CONTEXT)
     buffers = llama.Activations(config, device, torch.bfloat16, shape)
     batch, kv = Batch(probe("cpu"), rows, rows, 64, CONTEXT), KVPool(config, device, kv_format, 1)
     ops = llama.forward(parameters, buffers, kv.layers, batch, shape)
-    return [*ops, llama.head(parameters, buffers, batch, rows), Sample(buffers.logits, batch, keyed=True)]
+    return [*ops, llama.head(parameters, buffers, batch, rows), Sample(buffers.logits, batch)]

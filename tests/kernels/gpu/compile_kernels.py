@@ -67,8 +67,7 @@ def cases(device):
         if fused := Triton(device).bind_both(qkv, rope):
             yield f"fp8 qkv with {label}", fused
     ops = named_ops(device, "fp8", 16)
-    for keyed in (False, True):
-        yield bound("151,936 logits", replace(ops["Sample"], logits=torch.empty(16, 151936), keyed=keyed))
+    yield bound("151,936 logits", replace(ops["Sample"], logits=torch.empty(16, 151936)))
     if device.arch == "sm_90":
         chained = Triton(AbsentGpu("sm_90", dependent_launch=True))
         yield "fp8 qkv, dependent", chained.bind_both(ops["qkv"], ops["RopeStore"])

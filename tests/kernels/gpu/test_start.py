@@ -10,9 +10,10 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Attention, Linear, Sample
 from llamita.model import self_check
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
 from llamita.model.warm_up import warm_up
 from llamita.server.engine.engine import Engine

@@ -16,9 +16,10 @@ from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, layer_caches
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.ops import Attention, Linear, RopeStore
+from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 from llamita.model.sources.random_weights import RandomWeights
 from llamita.server.engine.engine import Engine
@@ -124,9 +125,11 @@ def test_a_draft_model_in_another_format_is_heard_and_changes_no_token():
     target, draft = make_runner(config=config), make_runner(format="int5", config=config)
     draft.selection.registry = target.selection.registry  # as when serving, so that they share their scratch
     engine = Engine(target, draft=draft)
-    engine._draft.lengths.choose = lambda hopes, rows: {each: min(2, most) for each, (_, most) in hopes.items()}
+    engine.speculator._guessers[-1].lengths.choose = lambda rates, rows: {
+        each: min(2, most) for each, (_, most) in rates.items()
+    }
     sequence = engine.generate([5, 6, 7], SamplingParams(count, temperature=0))
-    assert sequence.costs.modelled_accepted > 0
+    assert sequence.costs.model_accepted > 0
     logits = make_runner("sdpa", "reference", config=config).logits([Chunk(sequence.tokens[:-1], 0, [0, 1], count)])
     assert (logits.amax(1) - logits[range(count), sequence.tokens[-count:]]).max() < (
         0.1 if DEVICE.kind == "cuda" else 0.01

@@ -35,8 +35,9 @@ def fault(server, kind, position=1):
 def obey(folder):
     from llamita.kernels.device import Device
     from llamita.model.runner import Runner
+    from llamita.server.engine.step import Step
 
-    order, real_launch, real_finish = folder / "order", Runner._launch, Runner.finish
+    order, real_plans, real_start, real_finish = folder / "order", Runner._plans, Runner._start, Step.finish
 
     def strike(chunks, *kinds):
         try:
@@ -46,17 +47,21 @@ def obey(folder):
         victim = next((chunk for chunk in chunks if chunk.start + len(chunk.tokens) >= position), None)
         return (kind, victim, order.rename(folder / f"struck-{position}")) if victim and kind in kinds else (None,) * 3
 
-    def launch(runner, chunks, plans):
-        if victim := strike(chunks, "nan")[1]:
+    def plans(runner, chunks):
+        runner.latest_chunks = chunks
+        return real_plans(runner, chunks)
+
+    def start(runner, plans):
+        if victim := strike(runner.latest_chunks, "nan")[1]:
             for layer in runner.kv.layers:
                 layer.values[victim.blocks, :, :, : layer.head_dim] = float("nan")
-        real_launch(runner, chunks, plans)
+        return real_start(runner, plans)
 
     def lose(device):
         raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice on debugging")
 
-    def finish(runner, draws, following=()):
-        kind, _, struck = strike(runner.under_way.chunks, "hold", "raise", "die", "lose")
+    def finish(step, overlap):
+        kind, _, struck = strike([work.chunk for work in step.batch], "hold", "raise", "die", "lose")
         match kind:
             case "hold":
                 while struck.exists():
@@ -67,10 +72,10 @@ def obey(folder):
                 raise SystemExit("an injected death")
             case "lose":  # as CUDA does, from a kernel's fault on
                 Device.synchronize = lose
-                lose(runner.device)
-        return real_finish(runner, draws, following)
+                lose(None)
+        return real_finish(step, overlap)
 
-    Runner._launch, Runner.finish = launch, finish
+    Runner._plans, Runner._start, Step.finish = plans, start, finish
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from api.calls import both_ways
+from llamita.server.engine import SamplingParams
 from llamita.server.engine.detokenizer import Detokenizer
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -44,7 +45,7 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
 )
 def test_released_text_joins_to_the_whole_text_up_to_a_stop(data, stops, cuts):
     ends = sorted({cut for cut in cuts if cut < len(data)} | {len(data)})
-    detokenizer, released = Detokenizer(stops), ""
+    detokenizer, released = Detokenizer(SamplingParams(stop=stops)), ""
     for start, end in zip([0, *ends], ends, strict=False):
         released += detokenizer.add(data[start:end], last=end == len(data))
         if detokenizer.stopped:

@@ -126,7 +126,7 @@ def test_many_prompts_with_a_schema_share_a_thread_and_hold_no_matchers_while_th
 
 def test_a_dead_engine_raises(tiny_model, monkeypatch):
     llm = LLM(tiny_model, threads=1)
-    monkeypatch.setattr(llm.engine.scheduler, "schedule", lambda: 1 / 0)
+    monkeypatch.setattr(llm.engine.scheduler, "schedule", lambda ready: 1 / 0)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="the engine died: ZeroDivisionError"):
             llm.generate("A")

@@ -161,7 +161,7 @@ def test_forced_text_keeps_its_answer_in_a_crowd(real_engine, compiler):
     requests = [(PROMPT, replace(SEEDED, seed=seed, max_tokens=12), grammar) for seed in range(9)]
     crowd = engine.run(engine.create(*request) for request in requests)
     assert all(sequence.costs.accepted >= 3 for sequence in crowd)
-    engine.scheduler.speculate = False
+    engine.speculator = None
     assert list(map(answer, crowd)) == list(map(answer, engine.run(engine.create(*each) for each in requests)))
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from llamita.server.engine.draft_lengths import STALE_STEPS, Acceptance, DraftLengths, StepTimes
+from llamita.server.engine.speculation.draft_lengths import STALE_STEPS, AcceptanceRate, DraftLengths, StepTimes
 
 
 def target_seconds(rows):
@@ -13,7 +13,7 @@ def target_seconds(rows):
 def speed_up(streams, chance_of_a_hit, steps=300):
     lengths, dice = DraftLengths(), random.Random(0)
     lengths.target.add(40, target_seconds(40))  # a prompt
-    records, tokens, seconds = [Acceptance() for _ in range(streams)], 0, 0.0
+    records, tokens, seconds = [AcceptanceRate() for _ in range(streams)], 0, 0.0
     for step in range(steps):
         counts = lengths.choose({index: (each.rate(step), 8) for index, each in enumerate(records)}, streams)
         for depth in range(max(counts.values(), default=0)):
@@ -44,7 +44,7 @@ def test_it_backs_off_under_load():
 
 
 def test_after_misses_it_is_tried_again():
-    record = Acceptance()
+    record = AcceptanceRate()
     for now in range(20):
         record.learn(0, 3, now)
     assert record.rate(20) < 0.12 and record.rate(800) > 0.5

@@ -10,11 +10,8 @@ from servers import serving
 from small_model import SMALL, guessing_at_random, small_runner
 from texts import engine_grammar
 
-from llamita.kernels import registry
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK
-from llamita.kernels.ops import Sample
-from llamita.kernels.reference import Reference
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -44,7 +41,7 @@ def test_a_model_that_drafts_for_itself_never_misses(params):
     requests = [([*PROMPT, ending], replace(params, seed=ending)) for ending in range(4)]
     for sequence, request in zip(engine.run(engine.create(*each) for each in requests), requests, strict=True):
         assert answer(sequence) == plain(*request)
-        assert sequence.costs.modelled_accepted == sequence.costs.modelled > 0
+        assert sequence.costs.model_accepted == sequence.costs.model_drafted > 0
 
 
 def test_blocks_that_change_hands_are_read_again():
@@ -52,7 +49,7 @@ def test_blocks_that_change_hands_are_read_again():
     guessing_at_random(engine, random.Random(0))
     sequences = engine.run(engine.create([first, *PROMPT], SEEDED) for first in (1, 2, 3, 1))
     assert engine.scheduler.preemptions
-    assert all(each.costs.modelled_accepted == each.costs.modelled > 0 for each in sequences)
+    assert all(each.costs.model_accepted == each.costs.model_drafted > 0 for each in sequences)
 
 
 def test_a_cached_prefix_is_not_read_again():
@@ -66,15 +63,17 @@ def test_a_cached_prefix_is_not_read_again():
 
 def test_a_rougher_model_agrees_on_most_draws():
     engine = drafting("int4")
-    engine._draft.lengths.choose = lambda hopes, rows: {each: 1 for each, (_, limit) in hopes.items() if limit > 0}
+    engine.speculator._guessers[-1].lengths.choose = lambda rates, rows: {
+        each: 1 for each, (_, limit) in rates.items() if limit > 0
+    }
     sequence = engine.generate(PROMPT, replace(SEEDED, max_tokens=400, temperature=1))
     assert answer(sequence) == plain(PROMPT, sequence.params)
-    assert 0.7 * sequence.costs.modelled < sequence.costs.modelled_accepted < sequence.costs.modelled
+    assert 0.7 * sequence.costs.model_drafted < sequence.costs.model_accepted < sequence.costs.model_drafted
 
 
 def test_guesses_end_with_the_drafts_own_context():
     sequence = drafting(context=len(PROMPT) + 20).generate(PROMPT, SEEDED)
-    assert answer(sequence) == plain(PROMPT, SEEDED) and 0 < sequence.costs.modelled <= 20
+    assert answer(sequence) == plain(PROMPT, SEEDED) and 0 < sequence.costs.model_drafted <= 20
 
 
 def test_a_draft_that_fails_costs_only_its_guesses(caplog):
@@ -84,20 +83,6 @@ def test_a_draft_that_fails_costs_only_its_guesses(caplog):
     assert "A step of the draft model failed" in caplog.text
 
 
-class Unkeyed(Reference):
-    def bind(self, op, config=None):
-        return super().bind(Sample(op.logits, op.batch) if isinstance(op, Sample) else op)
-
-
-def test_a_backend_that_draws_by_cumulative_weight_still_works(monkeypatch):
-    monkeypatch.setattr("llamita.kernels.reference.Unkeyed", Unkeyed, raising=False)
-    monkeypatch.setitem(registry.BACKENDS["linear"], "scaled_mm", "reference:Unkeyed")
-    params = replace(SEEDED, max_tokens=30, logprobs=None)
-    sequence = drafting(linear="scaled_mm").generate(PROMPT, params)
-    assert answer(sequence) == plain(PROMPT, params, linear="scaled_mm") != plain(PROMPT, params, linear="reference")
-    assert sequence.costs.modelled_accepted
-
-
 def test_the_real_model_is_drafted_for_under_a_schema(real_engine):
     engine = guessing_at_random(Engine.load(Settings(device="cpu", draft_model=Settings.model)), random.Random(0))
     schema = {"type": "object", "properties": {"about_the_sea": {"type": "string"}}, "required": ["about_the_sea"]}
@@ -105,7 +90,7 @@ def test_the_real_model_is_drafted_for_under_a_schema(real_engine):
     request = "A sentence about the sea, as JSON:", replace(PENALIZED, max_tokens=30), grammar
     expected, sequence = (each.run([each.create(*request)])[0] for each in (real_engine, engine))
     assert answer(sequence) == answer(expected)
-    assert sequence.costs.accepted > sequence.costs.modelled_accepted > 0
+    assert sequence.costs.accepted > sequence.costs.model_accepted > 0
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +139,7 @@ def test_vocabularies_may_differ_in_their_padding(tmp_path, sizes):
     params = replace(PENALIZED, max_tokens=100, logit_bias={sizes[0] - 1: 2}, ignore_eos=True)
     for grammar in (None, engine_grammar(plain, {"type": "string", "minLength": 200})):
         expected, sequence = (each.run([each.create("The", params, grammar)])[0] for each in (plain, drafted))
-        assert answer(sequence) == answer(expected) and sequence.costs.modelled_accepted
+        assert answer(sequence) == answer(expected) and sequence.costs.model_accepted
 
 
 def test_a_missing_draft_is_named_as_the_draft(pair, tmp_path):

@@ -22,7 +22,7 @@ def plain(**settings):
 
 
 def in_turn(engine):
-    engine.scheduler.ahead = lambda batch: []
+    engine.scheduler.would_repeat = lambda streams: False
     return engine
 
 
@@ -32,7 +32,7 @@ def steps_begun_early(engine, *sequences):
         engine.add(sequence)
     while engine.busy:
         engine.step()
-        count += engine.runner.under_way is not None
+        count += engine.in_flight is not None
     return count
 
 
@@ -57,7 +57,7 @@ def test_a_step_past_a_stop_leaves_no_trace():
         engine.generate([7] * 2 * BLOCK, replace(SEEDED, max_tokens=1))  # fills the cache
         sequence = engine.generate([1, 2, 3], replace(SEEDED, stop_token_ids=(stop,)))
         figures, pool = report([sequence], engine.runner), engine.scheduler.pool
-        assert engine.runner.under_way is None and sequence.finish_reason == "stop"
+        assert engine.in_flight is None and sequence.finish_reason == "stop"
         counts = figures["timings"]["predicted_n"], figures["memory"]["kv_bytes"], engine.steps
         return sequence.tokens, counts, pool.in_use, pool._block_of
 
@@ -68,7 +68,7 @@ def test_a_step_past_a_stop_leaves_no_trace():
 def test_a_newcomer_waits_for_no_more_than_the_step_that_has_begun():
     engine = plain()
     engine.add(engine.create([1], SEEDED))
-    while not engine.runner.under_way:
+    while not engine.in_flight:
         engine.step()
     engine.add(newcomer := engine.create([2], SEEDED))
     engine.step()
@@ -91,7 +91,7 @@ def test_an_engine_may_be_dropped_in_mid_step():
         engine.add(engine.create([1] * 5, SEEDED))
         engine.step()
         engine.step()
-        assert engine.runner.under_way
+        assert engine.in_flight
         del engine
         gc.collect(0)
 
@@ -103,7 +103,7 @@ from llamita.server.engine import Engine, SamplingParams
 engine = Engine(small_runner(), speculate=False)
 engine.add(engine.create([1], SamplingParams(9)))
 engine.step(), engine.step()
-assert engine.runner.under_way
+assert engine.in_flight
 """
     ended = subprocess.run(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2] / "support", capture_output=True

@@ -22,7 +22,7 @@ def answer(sequence):
 
 
 def alone(engine, requests):
-    engine.scheduler.ahead = lambda batch: []
+    engine.scheduler.would_repeat = lambda streams: False
     return [answer(engine.generate(*request)) for request in requests]
 
 
@@ -39,14 +39,15 @@ def in_a_crowd(engine, requests, chance):
 
 
 def count_overlap(engine, seen):
-    still_wanted = engine.scheduler.still_wanted
+    resume = engine._resume
 
-    def counting(ahead):
-        wanted = still_wanted(ahead)
-        seen.update(ahead=len(wanted), discarded=len(ahead) - len(wanted))
-        return wanted
+    def counting():
+        step, resumed = engine.in_flight, resume()
+        if step:
+            seen.update(ahead=len(step.sequences), discarded=len(step.dropped))
+        return resumed
 
-    engine.scheduler.still_wanted = counting
+    engine._resume = counting
 
 
 def random_requests(chance):
@@ -89,7 +90,7 @@ def test_any_load_gives_the_plain_answer(isa, format, kv_format):
             assert list(map(answer, sequences)) == expected
             for costs in (sequence.costs for sequence in sequences):
                 seen.update(cached=costs.cached_tokens, preempted=costs.preemptions, accepted=costs.accepted)
-                seen.update(rejected=costs.drafted - costs.accepted, modelled=costs.modelled_accepted)
+                seen.update(rejected=costs.drafted - costs.accepted, modelled=costs.model_accepted)
     pytest.fail(f"some kind of load never occurred: {seen}")
 
 

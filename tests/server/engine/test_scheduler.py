@@ -8,12 +8,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from small_model import small_runner
 
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.runner import Capacity
+from llamita.model.capacity import Capacity
 from llamita.server.engine import Engine
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.params import SamplingParams
+from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.step import Work
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 
@@ -45,8 +48,9 @@ class Traffic(RuleBasedStateMachine):
     )
     def submit(self, runs, max_tokens, salt, n):
         prompt = [token for token, count in runs for _ in range(count)]
+        params = SamplingParams(cache_salt=salt)
         self.scheduler.waiting += together(
-            Sequence(prompt, SamplingParams(cache_salt=salt), max_tokens) for _ in range(n)
+            Sequence(prompt, max_tokens, Sampler(params, (), (), None), Detokenizer(params)) for _ in range(n)
         )
 
     @precondition(live)
@@ -61,12 +65,19 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler.remove(self.live()[choice % len(self.live())], trust_kv=not failed)
 
     def step(self, token):
-        batch = self.scheduler.schedule()
+        streams, prefills, spare_rows = self.scheduler.schedule(lambda sequence: True)
+        batch = []
+        for each in streams:
+            drafts = [each.tokens[-1]] * min(spare_rows, each.tokens_left - 1, 3)
+            fits = self.scheduler.reserve(each, len(each.tokens) + len(drafts))
+            batch.append(Work.decode(each, drafts if fits else []))
+        batch += prefills
         assert batch or not self.live(), "there is work, but none was scheduled"
         assert sum(len(work.chunk.tokens) for work in batch) <= self.capacity.rows
         assert sum(work.chunk.logits for work in batch) <= self.capacity.logit_rows
         assert all(any(work.sequence is each for work in batch) for each in self.scheduler.running if each.decoding)
-        for sequence, chunk, drafts, *_ in batch:
+        for work in batch:
+            (sequence, chunk), drafts = work, work.drafts
             tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
             for position in range(len(tokens)):
                 slot = chunk.blocks[position // BLOCK], position % BLOCK
@@ -76,9 +87,9 @@ class Traffic(RuleBasedStateMachine):
                 assert self.kv[slot] == content
             computed, finished = len(tokens) - len(drafts), None
             if chunk.logits:
-                finished = sequence.append(token, None, 0)
+                finished = sequence.append(token, None)
                 while drafts and drafts.pop(0) == token and not finished:
-                    computed, finished = computed + 1, sequence.append(token, None, 0)
+                    computed, finished = computed + 1, sequence.append(token, None)
             self.scheduler.advance(sequence, computed)
             if finished:
                 self.scheduler.remove(sequence)

@@ -12,8 +12,9 @@ from servers import environment
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
+from llamita.model.capacity import Capacity
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.runner import Capacity, Runner
+from llamita.model.runner import Runner
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.server.tools.bench.ceilings import measure_ceilings
 from llamita.server.tools.bench.eager import Eager

@@ -4,7 +4,7 @@
 namespace sample {
 
 constexpr int kRun = 256;  // arrays of weights are padded with zeros to this
-constexpr int kHeat = 64;  // tokens that are passed over together, if the largest logit among them is too small
+constexpr int kSegment = 64;  // tokens that are passed over together, if the largest logit among them is too small
 
 // At most 0.09 below the logarithm, and never above.
 INLINE Floats rough_log2(Floats value) {
@@ -15,30 +15,30 @@ INLINE Floats rough_log2(Floats value) {
 struct Row {
     const float* logits;
     int64_t vocab;
-    float* highest;  // of each heat
+    float* highest;  // of each segment
     float peak = -INFINITY, sharpness = 0;
 
     INLINE Floats at(int64_t i) const { return load_part(logits + i, vocab - i, splat(-INFINITY)); }
     INLINE Floats weights(int64_t i) const { return exp2((at(i) - peak) * sharpness); }
 
-    // Calls `visit(start, power)` for the heats that may reach `floor`. No weight in one is above 2 to that power.
-    INLINE void for_heats(float floor, auto visit) const {
+    // Calls `visit(start, power)` for the segments that may reach `floor`. No weight in one is above 2 to that power.
+    INLINE void for_segments(float floor, auto visit) const {
         const float least = rough_log2(splat(floor))[0];
-        for (int64_t start = 0; start < vocab; start += kHeat)
-            if (const float power = (highest[start / kHeat] - peak) * sharpness; power >= least) visit(start, power);
+        for (int64_t start = 0; start < vocab; start += kSegment)
+            if (const float power = (highest[start / kSegment] - peak) * sharpness; power >= least) visit(start, power);
     }
 
     // Returns the first token with the largest logit, or -1 if that is not finite or any is NaN.
     int32_t scan() {
         Ints unordered = {};
         int64_t token = 0;
-        for (int64_t start = 0; start < vocab; start += kHeat) {
+        for (int64_t start = 0; start < vocab; start += kSegment) {
             Floats peaks = splat(-INFINITY);
-            UNROLL for (int i = 0; i < kHeat; i += kLanes) {
+            UNROLL for (int i = 0; i < kSegment; i += kLanes) {
                 const Floats value = at(start + i);
                 peaks = max(value, peaks), unordered |= value != value;
             }
-            if ((highest[start / kHeat] = max_of(peaks)) > peak) peak = highest[start / kHeat], token = start;
+            if ((highest[start / kSegment] = max_of(peaks)) > peak) peak = highest[start / kSegment], token = start;
         }
         for (int lane = 0; lane < kLanes; ++lane)
             if (unordered[lane] || !std::isfinite(peak)) return -1;
@@ -48,9 +48,9 @@ struct Row {
     // The sum of the weights that are at least `floor`, but for those too small to show in it.
     double mass(float floor) const {
         double total = 0;
-        for_heats(std::max(floor, 0x1p-44f), [&](int64_t start, float) {
+        for_segments(std::max(floor, 0x1p-44f), [&](int64_t start, float) {
             Floats sum = {};
-            UNROLL for (int i = 0; i < kHeat; i += kLanes) {
+            UNROLL for (int i = 0; i < kSegment; i += kLanes) {
                 const Floats weight = weights(start + i);
                 sum += weight >= floor ? weight : Floats{};
             }
@@ -62,8 +62,8 @@ struct Row {
     // Lists the weights that are at least `floor`, and returns how many there are.
     int64_t gather(float floor, float* list) const {
         int64_t count = 0;
-        for_heats(floor, [&](int64_t start, float) {
-            for (int i = 0; i < kHeat; i += kLanes) {
+        for_segments(floor, [&](int64_t start, float) {
+            for (int i = 0; i < kSegment; i += kLanes) {
                 const Floats weight = weights(start + i);
                 if (max_of(weight) < floor) continue;
                 UNROLL for (int lane = 0; lane < kLanes; ++lane)
@@ -106,21 +106,6 @@ float threshold(const Row& row, float floor, double target, float* list) {
     return std::bit_cast<float>(enough);
 }
 
-inline int32_t pick(const Row& row, float floor, float uniform, float* weights) {
-    const int64_t length = round_up(row.vocab, kRun);
-    for (int64_t i = 0; i < length; i += kLanes) store(weights + i, row.weights(i));
-    double left = uniform * measure<false>(weights, length, floor);
-    int64_t chosen_run = 0;
-    double left_in_run = 0;
-    for (int64_t run = 0; run < length && left >= 0; run += kRun)
-        if (const double mass = measure<false>(weights + run, kRun, floor); mass > 0)
-            chosen_run = run, left_in_run = left, left -= mass;
-    int64_t token = chosen_run;  // rounding may leave a remainder, and then the run's last kept token has it
-    for (int64_t i = chosen_run; i < chosen_run + kRun && left_in_run >= 0; ++i)
-        if (weights[i] >= floor) token = i, left_in_run -= weights[i];
-    return int32_t(token);
-}
-
 INLINE Words mix(Words bits) {
     bits = (bits ^ bits >> 16) * 0x7feb352d;
     bits = (bits ^ bits >> 15) * 0x846ca68b;
@@ -131,18 +116,18 @@ INLINE Floats chances(Words bits) { return __builtin_convertvector(Ints(bits >> 
 
 // The token with the most weight for its noise, which is -log(1 - chance) and so at least `chance`. That bound rules
 // out nearly every token with no logarithm and no power taken.
-inline int32_t race(const Row& row, float floor, float uniform, int32_t winner) {
+inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t winner) {
     const Words keys = mix(Words{} + uint32_t(uniform * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1;
     const auto hashes = [&](uint32_t i) { return mix(keys + i * 0x9e3779b1); };
     float best = 0;
-    row.for_heats(floor, [&](int64_t start, float power) {
-        Words luckiest = ~Words{};
-        UNROLL for (int i = 0; i < kHeat; i += kLanes) {
+    row.for_segments(floor, [&](int64_t start, float power) {
+        Words least = ~Words{};
+        UNROLL for (int i = 0; i < kSegment; i += kLanes) {
             const Words bits = hashes(start + i);
-            luckiest = bits < luckiest ? bits : luckiest;
+            least = bits < least ? bits : least;
         }
-        if (max_of(power - rough_log2(chances(luckiest) * best)) < 0) return;
-        for (int64_t i = start; i < start + kHeat; i += kLanes) {
+        if (max_of(power - rough_log2(chances(least) * best)) < 0) return;
+        for (int64_t i = start; i < start + kSegment; i += kLanes) {
             const Floats weights = row.weights(i), chance = chances(hashes(i));
             for (int lane = 0; lane < kLanes; ++lane) {
                 if (weights[lane] < floor || weights[lane] <= best * chance[lane]) continue;
@@ -154,7 +139,7 @@ inline int32_t race(const Row& row, float floor, float uniform, int32_t winner) 
     return winner;
 }
 
-inline int32_t draw(Row row, const float* settings, bool keyed, float* list) {
+inline int32_t draw(Row row, const float* settings, float* list) {
     const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
     const int32_t first_largest = row.scan();
     if (first_largest < 0 || temperature <= 0 || top_k == 1) return first_largest;
@@ -164,15 +149,15 @@ inline int32_t draw(Row row, const float* settings, bool keyed, float* list) {
     if (0 < top_k && top_k < row.vocab) floor = threshold<true>(row, floor, top_k, list);
     if (top_p < 1) floor = threshold<false>(row, floor, top_p * row.mass(floor), list);
     floor = std::max(floor, min_p);
-    return keyed ? race(row, floor, settings[4], first_largest) : pick(row, floor, settings[4], list);
+    return gumbel_max(row, floor, settings[4], first_largest);
 }
 
-// Each heat's largest logit, then a list of weights.
-inline Scratch scratch(const Args& op) { return {4 * (ceil_div(op.inputs, kHeat) + round_up(op.inputs, kRun))}; }
+// Each segment's largest logit, then a list of weights.
+inline Scratch scratch(const Args& op) { return {4 * (ceil_div(op.inputs, kSegment) + round_up(op.inputs, kRun))}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
-    float *highest = reinterpret_cast<float*>(worker.scratch), *list = highest + ceil_div(op.inputs, kHeat);
-    op.index[row] = draw({op.x + row * op.x_stride, op.inputs, highest}, op.sampling + 5 * row, op.keyed, list);
+    float *highest = reinterpret_cast<float*>(worker.scratch), *list = highest + ceil_div(op.inputs, kSegment);
+    op.index[row] = draw({op.x + row * op.x_stride, op.inputs, highest}, op.sampling + 5 * row, list);
 }
 
 }  // namespace sample

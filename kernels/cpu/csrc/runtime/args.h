@@ -25,29 +25,28 @@ constexpr int kTile = 32;   // outputs in a weight tile
 constexpr int kGroup = 64;  // a weight's inputs are padded to this
 constexpr int kBlock = 32;  // tokens in a KV block
 
-// Mirrored by `Args` in library.py, which checks every offset when it loads the library.
+// The fields of Args. library.py builds its structure from the same list.
 // The ops are described in ops.py, and the layouts in memory/.
+#define ARGS(F) \
+    F(Kind, kind) F(int64_t, max_rows) F(int64_t, inputs) F(int64_t, outputs) F(int64_t, x_stride) \
+    F(const int32_t*, live) /* rows in this step; for attention, sequences */ \
+    F(float*, x) F(float*, out) \
+    F(int32_t*, index) /* for each row: its token, position, source row or sampled token */ \
+    F(int64_t, format) /* of a plain weight, its place in formats.h */ \
+    F(int64_t, bits)   /* of a rotated weight, and else 0 */ \
+    F(Epilogue, epilogue) F(int64_t, tiles) F(int64_t, tile_bytes) \
+    F(int64_t, row_block) F(int64_t, lookahead) F(int64_t, spread) \
+    F(const uint8_t*, weight) F(const uint8_t*, levels) F(const float*, scale) \
+    F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
+    F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) \
+    F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
+    F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
+    F(const int32_t*, slots) F(const int32_t*, query_start) F(const int32_t*, context) \
+    F(const int32_t*, block_table) F(const float*, sampling) F(float, epsilon)
+
+#define DECLARE_FIELD(type, name) type name;
 struct Args {
-    Kind kind;
-    int64_t max_rows, inputs, outputs, x_stride;
-    const int32_t* live;  // rows in this step; for attention, sequences
-    float *x, *out;
-    int32_t* index;  // for each row: its token, position, source row or sampled token
-
-    int64_t format, bits;  // of a plain weight, its place in formats.h; of a rotated one, its width, and else 0
-    Epilogue epilogue;
-    int64_t tiles, tile_bytes, row_block, lookahead, spread;
-    const uint8_t *weight, *levels;
-    const float *scale, *bias, *gain, *balance, *mix;
-
-    int64_t heads, kv_heads, head_dim, kv_bits, block_stride, head_stride, table_stride, max_context;
-    uint8_t *keys, *values;
-    const float* rotation;
-    const int32_t *slots, *query_start, *context, *block_table;
-
-    const float* sampling;
-    int64_t keyed;
-    float epsilon;
+    ARGS(DECLARE_FIELD)
 };
 
 struct Scratch {

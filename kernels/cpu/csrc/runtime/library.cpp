@@ -1,8 +1,6 @@
 // The C interface that library.py calls.
 #include <chrono>
-#include <cstddef>
 #include <optional>
-#include <string_view>
 
 #include "instruction_sets.h"
 #include "pool.h"
@@ -98,19 +96,8 @@ int llamita_supports(const char* isa) { return find_instruction_set(isa).floats 
 
 int64_t llamita_find_format(const char* name) { return kFloatPortable.find_format(name); }
 
-// Where a field of Args lies, or with no name, the size of them all. -1 if there is no such field.
-int64_t llamita_offset_of(const char* name) {
-#define FIELD(field) if (name == std::string_view(#field)) return offsetof(Args, field)
-    FIELD(kind); FIELD(max_rows); FIELD(inputs); FIELD(outputs); FIELD(x_stride);
-    FIELD(live); FIELD(x); FIELD(out); FIELD(index);
-    FIELD(format); FIELD(bits); FIELD(epilogue); FIELD(tiles); FIELD(tile_bytes); FIELD(row_block); FIELD(lookahead);
-    FIELD(weight); FIELD(levels); FIELD(scale); FIELD(bias); FIELD(gain); FIELD(balance); FIELD(mix);
-    FIELD(heads); FIELD(kv_heads); FIELD(head_dim); FIELD(kv_bits); FIELD(block_stride); FIELD(head_stride);
-    FIELD(table_stride); FIELD(max_context); FIELD(keys); FIELD(values); FIELD(rotation);
-    FIELD(slots); FIELD(query_start); FIELD(context); FIELD(block_table); FIELD(sampling);
-    FIELD(spread); FIELD(keyed); FIELD(epsilon);
-    return *name ? -1 : int64_t(sizeof(Args));
-}
+#define DESCRIBE_FIELD(type, name) #type " " #name ";"
+const char* llamita_fields() { return ARGS(DESCRIBE_FIELD); }
 
 Runtime* llamita_create(const char* isa, int64_t threads) try {
     return new Runtime{find_instruction_set(isa), std::vector<Thread>(threads), {}, Pool(threads)};

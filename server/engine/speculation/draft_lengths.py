@@ -12,20 +12,20 @@ Key = TypeVar("Key")
 LONGEST_DRAFT = 8
 LEAST_GAIN = 1.2  # over no guesses at all. Times are noisy, and the best of many estimates is a flattering one
 SAMPLES, STALE_STEPS = 5, 256  # for each number of rows: how many times are kept, and for how long
-HOPE, HOPE_WEIGHT = 0.6, 2  # the acceptance before any evidence, and how many guesses that counts for
+PRIOR, PRIOR_WEIGHT = 0.6, 2  # the acceptance rate before any evidence, and how many guesses that counts for
 KEPT_BY_GUESS, KEPT_BY_TICK = 0.93, 0.995  # of the evidence. It fades even without guesses, so they are tried again
 
 
-class Acceptance:
-    """The chance that a guess stands, if those before it did. `now` counts tokens or steps."""
+class AcceptanceRate:
+    """The chance that a guess is accepted, if those before it were. `now` counts tokens or steps."""
 
     def __init__(self) -> None:
         self._hits = self._trials = 0.0
         self._last_guess = 0
 
-    def rate(self, now: int, hope: float = HOPE) -> float:
+    def rate(self, now: int, prior: float = PRIOR) -> float:
         kept = KEPT_BY_TICK ** (now - self._last_guess)
-        return (self._hits * kept + hope * HOPE_WEIGHT) / (self._trials * kept + HOPE_WEIGHT)
+        return (self._hits * kept + prior * PRIOR_WEIGHT) / (self._trials * kept + PRIOR_WEIGHT)
 
     def learn(self, accepted: int, guessed: int, now: int) -> None:
         kept = KEPT_BY_GUESS * KEPT_BY_TICK ** (now - self._last_guess)
@@ -64,17 +64,17 @@ class DraftLengths:
     def __init__(self) -> None:
         self.target, self.draft = StepTimes(), StepTimes()
 
-    def choose(self, hopes: dict[Key, tuple[float, int]], rows: int) -> dict[Key, int]:
-        """`hopes` has each stream's acceptance and its most guesses. Guesses join the step, the likeliest first."""
+    def choose(self, rates: dict[Key, tuple[float, int]], rows: int) -> dict[Key, int]:
+        """`rates` has each stream's acceptance rate and its most guesses. Guesses join the step, the likeliest first."""
         guesses = [
             (rate**depth, depth, stream)
-            for stream, (rate, limit) in hopes.items()
+            for stream, (rate, limit) in rates.items()
             for depth in range(1, min(limit, LONGEST_DRAFT) + 1)
         ]
         if not guesses:
             return {}
         guesses.sort(key=lambda guess: -guess[0])
-        target, draft = self.target.table(rows + len(guesses)), self.draft.table(len(hopes))
+        target, draft = self.target.table(rows + len(guesses)), self.draft.table(len(rates))
         tokens, drafting, widths = float(rows), 0.0, Counter[int]()
         best, best_count = target[rows] / rows / LEAST_GAIN, 0  # in seconds a token
         for count, (chance, depth, _) in enumerate(guesses, 1):

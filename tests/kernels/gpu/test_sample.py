@@ -1,4 +1,4 @@
-"""The keyed draw on rows that span several programs: on the GPU if there is one, and otherwise in the interpreter."""
+"""The draw on rows that span several programs: on the GPU if there is one, and otherwise in the interpreter."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ LOGITS = {
     ("shape", "filters"),
     [
         ("flat", (1, 0, 0.9, 0)),
-        ("flat", (1, 0, 0.02, 0)),  # more heats than launches
+        ("flat", (1, 0, 0.02, 0)),  # more rounds than launches
         ("flat", (5, 135, 0.7, 0)),  # more runs than the shortlist holds
         ("flat", (5, 4000, 1, 0.5)),  # and than there are
         ("tied", (3, 5, 0.5, 0)),
@@ -44,6 +44,6 @@ def test_the_token_is_the_references(shape, filters):
     for backend in (Triton(DEVICE), Reference(DEVICE)):
         batch.upload()
         batch.sampled.device.fill_(-7)
-        backend.bind(Sample(logits, batch, keyed=True))()
+        backend.bind(Sample(logits, batch))()
         tokens.append(batch.sampled.device.tolist())
     assert tokens[0] == tokens[1] and tokens[0][-1] == -7

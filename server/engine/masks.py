@@ -1,0 +1,31 @@
+"""Shares a step's time for grammars. A sequence whose mask is not made in it sits the step out."""
+
+import time
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+from llamita.model.text.grammar.mask_threads import Budget
+from llamita.server.engine.sequence import Sequence
+
+STEP_SECONDS = 0.05  # of CPU
+PENALTY = 200  # a mask puts off its sequence's next turn by this many times its cost
+
+
+class Masks:
+    def __init__(self) -> None:
+        self.budget = Budget(STEP_SECONDS)
+        self._turns: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+
+    def begin_step(self, running: Iterable[Sequence]) -> None:
+        """Makes the cheap masks first."""
+        self.budget = Budget(STEP_SECONDS)
+        constrained = [each for each in running if each.sampler.constrained]
+        for sequence in sorted(constrained, key=lambda each: self._turns.get(each, 0)):
+            self.ready(sequence)
+
+    def ready(self, sequence: Sequence) -> bool:
+        before = self.budget.seconds
+        is_ready = sequence.sampler.prepare(self.budget)
+        if cost := before - self.budget.seconds:
+            self._turns[sequence] = time.monotonic() + PENALTY * cost
+        return is_ready

@@ -1,0 +1,138 @@
+"""A smaller model that guesses a stream's next tokens, with the very draws that the stream will make.
+
+Its KV pool has as many blocks as the target's, so one table of blocks serves both. That KV is filled only when a guess
+is wanted. If it is ever wrong, so are the guesses, and the answer stays the same.
+"""
+
+import logging
+from dataclasses import dataclass, field
+from functools import reduce
+from weakref import WeakKeyDictionary
+
+from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.model.runner import Runner
+from llamita.model.sampling import Draw
+from llamita.server.engine.sampler import Sampler
+from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.speculation.draft_lengths import AcceptanceRate, DraftLengths
+from llamita.server.engine.speculation.proposer import Drafts, Proposer, Room
+
+log = logging.getLogger(__name__)
+
+CATCH_UP_ROWS = 256  # of unread context in one step, so that other streams keep their pace
+LIKELY_OUTPUT = 128  # tokens still to come, beside as many again as there are
+UNREAD_PER_OUTPUT = 16  # tokens of context that one token of output pays for reading
+
+
+@dataclass
+class Tracked:
+    preemptions: int  # after another, the sequence has other blocks
+    computed: int = 0  # tokens whose KV the draft model has
+    acceptance: AcceptanceRate = field(default_factory=AcceptanceRate)
+
+
+class ModelProposer(Proposer):
+    def __init__(self, runner: Runner, target: Runner) -> None:
+        assert runner.kv.blocks >= target.kv.blocks
+        self.lengths = DraftLengths()
+        self._runner = runner
+        self._target_vocab = target.config.vocab  # the two may differ in their padding
+        self._acceptance = AcceptanceRate()  # of all streams, which a new one starts from
+        self._tracked: WeakKeyDictionary[Sequence, Tracked] = WeakKeyDictionary()
+        self._holds: dict[int, bytes | None] = {}  # by block, the hash of the tokens that fill it
+
+    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
+        """A stream with much context unread only catches up."""
+        limits = {each: room.limit(each) - len(prefix) for each, prefix in prefixes.items()}
+        counts = self._plan(limits, room.rows)
+        guesses: Drafts = {
+            each: []
+            for each, count in counts.items()
+            if room.reserve(each, len(each.tokens) + len(prefixes[each]) + count)
+        }
+        samplers = {each: reduce(Sampler.after, prefixes[each], each.sampler) for each in guesses}
+        while samplers:
+            chunks = self._chunks({each: each.tokens + prefixes[each] + guesses[each] for each in samplers})
+            drawing = [each for each, chunk in chunks.items() if chunk.logits]
+            tokens = self._step(chunks, [self._draw(samplers[each]) for each in drawing])
+            before, samplers = samplers, {}
+            for each, token in zip(drawing, tokens, strict=True):
+                if 0 <= token < self._target_vocab and before[each].viable([token], room.masks):
+                    guesses[each].append(token)
+                    if len(guesses[each]) < counts[each]:
+                        samplers[each] = before[each].after(token)
+        return guesses
+
+    def expects_to_propose(self, streams: list[Sequence]) -> bool:
+        return bool(self._plan({each: each.tokens_left - 1 for each in streams}, len(streams)))
+
+    def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
+        sequence.costs.model_drafted += proposed
+        sequence.costs.model_accepted += accepted
+        self._state(sequence).acceptance.learn(accepted, proposed, len(sequence.outputs))
+        self._acceptance.learn(accepted, proposed, self.lengths.target.steps)
+
+    def after_step(self, sequences: list[Sequence], rows: int, seconds: float) -> None:
+        self.lengths.target.add(rows, seconds)
+        for sequence in sequences:  # the KV of a rejected guess is wrong here too
+            state = self._state(sequence)
+            state.computed = min(state.computed, sequence.computed)
+
+    def _state(self, sequence: Sequence) -> Tracked:
+        preemptions = sequence.costs.preemptions
+        if (state := self._tracked.get(sequence)) is None:
+            state = self._tracked[sequence] = Tracked(preemptions)
+        if state.preemptions != preemptions:
+            state.preemptions, state.computed = preemptions, 0
+        return state
+
+    def _plan(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
+        """How many guesses are worth making for each, in a step that has these rows without them."""
+        usual, rates = self._acceptance.rate(self.lengths.target.steps), {}
+        for each, limit in limits.items():
+            likely_output = min(each.tokens_left - 1, len(each.outputs) + LIKELY_OUTPUT)
+            fits = len(each.tokens) < self._runner.max_context
+            if fits and self._unread(each) <= UNREAD_PER_OUTPUT * likely_output:
+                rates[each] = self._state(each).acceptance.rate(len(each.outputs), usual), limit
+        return self.lengths.choose(rates, rows)
+
+    def _draw(self, sampler: Sampler) -> Draw:
+        draw = sampler.draw()
+        return Draw(draw.settings, draw.edits and draw.edits.within(self._runner.config.vocab))
+
+    def _unread(self, sequence: Sequence) -> int:
+        """Passes over the blocks that an earlier sequence left filled."""
+        state = self._state(sequence)
+        while (index := state.computed // BLOCK) < sequence.computed // BLOCK:
+            if self._holds.get(sequence.blocks[index]) != sequence.block_hash(index):
+                break
+            state.computed = (index + 1) * BLOCK
+        return sequence.computed - state.computed
+
+    def _chunks(self, texts: Drafts) -> dict[Sequence, Chunk]:
+        runner, chunks = self._runner, {}
+        rows = min(CATCH_UP_ROWS + len(texts), runner.capacity.rows)
+        for sequence in sorted(texts, key=self._unread):
+            start, text = self._state(sequence).computed, texts[sequence]
+            end = min(start + rows, runner.max_context, len(text))
+            if tokens := [min(token, runner.config.vocab - 1) for token in text[start:end]]:
+                chunks[sequence] = Chunk(tokens, start, sequence.blocks, int(end == len(text)))
+                rows -= len(tokens)
+        return chunks
+
+    def _step(self, chunks: dict[Sequence, Chunk], draws: list[Draw]) -> list[int]:
+        if not chunks:
+            return []
+        try:
+            result = self._runner.step(list(chunks.values()), draws)
+        except Exception:
+            log.exception("A step of the draft model failed, so its streams go on without those guesses")
+            return [-1] * len(draws)
+        self.lengths.draft.add(sum(len(chunk.tokens) for chunk in chunks.values()), result.seconds)
+        for sequence, chunk in chunks.items():
+            end = self._state(sequence).computed = chunk.start + len(chunk.tokens)
+            for index in range(chunk.start // BLOCK, blocks_for(end)):
+                final = (index + 1) * BLOCK <= min(end, len(sequence.tokens))
+                self._holds[sequence.blocks[index]] = sequence.block_hash(index) if final else None
+        return result.tokens
