@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LINKS := build/links/llamita
 LLAMA_CPP := 0.3.38
 CSRC := kernels/cpu/csrc
 
@@ -19,7 +18,7 @@ serve: install
 test: install
 	$(BIN)/pytest
 
-lint: install $(LINKS)/__init__.py
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package llamita
@@ -56,17 +55,12 @@ ray-check: .venv/ray-installed
 	$(BIN)/pip install --constraint constraints.txt 'llamita[ray]'
 	touch $@
 
-# The source folders under their installed names, for mypy and for running without an install.
-$(LINKS)/__init__.py:
-	mkdir -p $(@D)
-	ln -sf $(addprefix ../../../,kernels model server server/package/py.typed server/package/__init__.py) $(@D)/
-
 clean:
-	rm -rf .venv build dist *.egg-info kernels/cpu/*.so
+	rm -rf .venv build dist src/*.egg-info kernels/cpu/*.so
 
 # On a GPU: its tests, then timings. It installs nothing, so a box with torch, Triton, transformers and pytest will do.
-gpu-check: $(LINKS)/__init__.py
-	PYTHONPATH=$(abspath $(dir $(LINKS))) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check $(GPU_CHECK)
+gpu-check:
+	PYTHONPATH=$(abspath src) $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks gpu-check $(GPU_CHECK)
 
 OLDEST_TRITON := build/triton-$(shell sed -n 's/^gpu = \["triton>=\(.*\)"\]/\1/p' pyproject.toml)
 
@@ -85,7 +79,7 @@ SANITIZED := build/sanitize/llamita
 
 # The native kernels' tests under ASan and UBSan, on a copy of the source with a library built by GCC.
 sanitize: install build/sanitized.so
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels model server server/package/__init__.py $(SANITIZED)
+	rm -rf $(SANITIZED) && mkdir -p $(dir $(SANITIZED)) && cp -rL src/llamita $(SANITIZED)
 	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \
@@ -101,7 +95,7 @@ arm-check: install
 	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static tests/kernels/arm/run_op.cpp $(CSRC)/isa/*.cpp $(CSRC)/runtime/pool.cpp -o build/arm/run_op
 	$(BIN)/pytest -p arm.under_qemu -k native tests/kernels/test_backends.py
 
-# llama.cpp for benchmarks/speed, built for this machine and for AVX2 alone. Each takes about ten minutes.
+# llama.cpp for the benchmarks, built for this machine and for AVX2 alone. Each takes about ten minutes.
 peers: build/peer/built build/peer-avx2/built
 
 build/peer-avx2/built: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)

@@ -1,20 +1,24 @@
-"""Lists the packages and builds the CPU kernels. Everything else is in pyproject.toml."""
+"""Builds the CPU kernels. Everything else is in pyproject.toml."""
 
 from glob import glob
-from os.path import dirname
 
 from setuptools import Extension, setup
 
 native = Extension(
     "llamita.kernels.cpu._native",
-    sources=sorted(glob("kernels/cpu/csrc/*/*.cpp")),
-    depends=sorted(glob("kernels/cpu/csrc/*/*.h")),
+    sources=sorted(glob("src/llamita/kernels/cpu/csrc/*/*.cpp")),
+    depends=sorted(glob("src/llamita/kernels/cpu/csrc/*/*.h")),
     # Contraction would let the compiler round two instances of one kernel differently.
-    extra_compile_args=["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
+    extra_compile_args=[
+        "-std=c++20",
+        "-O3",
+        "-g0",
+        "-ffp-contract=off",
+        "-fvisibility=hidden",
+        "-pthread",
+    ],
     extra_link_args=["-pthread"],
     optional=True,  # Without a compiler the torch backends serve, and start-up says why.
 )
 
-folders = {dirname(file) for top in ("kernels", "model", "server") for file in glob(f"{top}/**/*.py", recursive=True)}
-packages = sorted(f"llamita.{folder.replace('/', '.')}" for folder in folders - {"server/package"})
-setup(ext_modules=[native], packages=["llamita", *packages])
+setup(ext_modules=[native])

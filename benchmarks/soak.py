@@ -18,7 +18,8 @@ from typing import Any
 
 import httpx
 import psutil
-from hostile import HOSTILE, pauses, send
+
+from benchmarks.hostile import HOSTILE, pauses, send
 
 Json = dict[str, Any]
 
@@ -28,7 +29,14 @@ REST_SECONDS = 3  # for the last hang-ups to be noticed
 ALLOWED_GROWTH = 0.02  # of resident memory after warm-up
 ALLOWED_PAUSE = 0.3  # seconds of the server's CPU that a hostile request may add between two chunks
 PREAMBLE = "You answer in few words, and you are polite to everybody who asks, whatever it is that they want to know. "
-TOPICS = ("the sea", "a llama 🦙", "naïve cats", "日本語", "the number 42", "one, two, one, two, one")
+TOPICS = (
+    "the sea",
+    "a llama 🦙",
+    "naïve cats",
+    "日本語",
+    "the number 42",
+    "one, two, one, two, one",
+)
 SCHEMA = {"type": "object", "properties": {"good": {"type": "boolean"}}, "required": ["good"]}
 TOOLS = [{"type": "function", "function": {"name": "judge", "parameters": SCHEMA}}]
 
@@ -39,7 +47,11 @@ def make_request(dice: random.Random) -> Json:
         [
             {"prompt": text},
             {"prompt": [dice.choice(TOPICS), text]},
-            {"prompt": [dice.randrange(10, 300) for _ in range(dice.randint(1, 8))], "echo": True, "logprobs": 1},
+            {
+                "prompt": [dice.randrange(10, 300) for _ in range(dice.randint(1, 8))],
+                "echo": True,
+                "logprobs": 1,
+            },
             {"messages": [{"role": "user", "content": text}]},
             {"messages": [{"role": "user", "content": text}], "logprobs": True, "top_logprobs": 2},
         ]
@@ -52,18 +64,29 @@ def make_request(dice: random.Random) -> Json:
             {"n": 2},
             {"stop": [" the", "."]},
             {"frequency_penalty": 1, "repetition_penalty": 1.2},
-            {"response_format": {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "verdict", "schema": SCHEMA},
+                }
+            },
         ]
     )
     body = form | option | {"seed": dice.getrandbits(32), "max_tokens": dice.randint(1, 8)}
     if "messages" in body and dice.random() < 0.3:
-        body |= {"tools": TOOLS, "tool_choice": dice.choice(("auto", "required")), "max_tokens": dice.randint(1, 32)}
+        body |= {
+            "tools": TOOLS,
+            "tool_choice": dice.choice(("auto", "required")),
+            "max_tokens": dice.randint(1, 32),
+        }
     return body
 
 
 async def ask(http: httpx.AsyncClient, body: Json) -> dict[int, list[Any]]:
     """Each choice's text with its calls, logprobs and finish reason."""
-    response = await http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
+    response = await http.post(
+        "/v1/chat/completions" if "messages" in body else "/v1/completions", json=body
+    )
     lines = response.raise_for_status().text.splitlines()
     answer: dict[int, list[Any]] = {}
     for line in (line.removeprefix("data: ") for line in lines if line not in ("", "data: [DONE]")):
@@ -71,7 +94,9 @@ async def ask(http: httpx.AsyncClient, body: Json) -> dict[int, list[Any]]:
             text, scores, _ = answer.get(choice["index"], ("", [], None))
             message = choice.get("message") or choice.get("delta") or {}
             text += message.get("content") or choice.get("text", "")
-            text += "".join(part for call in message.get("tool_calls", []) for part in call["function"].values())
+            text += "".join(
+                part for call in message.get("tool_calls", []) for part in call["function"].values()
+            )
             logprobs = choice["logprobs"] or {}
             scores += logprobs.get("content") or logprobs.get("token_logprobs") or []
             answer[choice["index"]] = [text, scores, choice["finish_reason"]]
@@ -97,7 +122,12 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
             body = bodies[which] | {"stream": dice.random() < 0.5}
             try:
                 if number % 10 == 9:
-                    endless = body | {"max_tokens": 400, "ignore_eos": True, "stop": None, "response_format": None}
+                    endless = body | {
+                        "max_tokens": 400,
+                        "ignore_eos": True,
+                        "stop": None,
+                        "response_format": None,
+                    }
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ask(http, endless), dice.uniform(0.01, 0.5))
                     outcomes["hung_up"] += 1
@@ -110,7 +140,10 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
     async def hostile_client(crowd: asyncio.Future[Any]) -> None:
         while not crowd.done():
             for request in HOSTILE.values():  # whole rounds, so that every stage ends alike
-                failed = any(status >= 500 for status in await asyncio.to_thread(send, str(http.base_url), request))
+                failed = any(
+                    status >= 500
+                    for status in await asyncio.to_thread(send, str(http.base_url), request)
+                )
                 outcomes["failed" if failed else "hostile"] += 1
 
     for stage in range(STAGES):
@@ -137,10 +170,14 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
     }
 
 
-async def main() -> int:
+async def run() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="a llamita server that nobody else is using")
-    parser.add_argument("--pid", type=int, required=True, help="its process, whose CPU time and memory are read")
+    parser.add_argument(
+        "--url", default="http://127.0.0.1:8000", help="a llamita server that nobody else is using"
+    )
+    parser.add_argument(
+        "--pid", type=int, required=True, help="its process, whose CPU time and memory are read"
+    )
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=16)
     args = parser.parse_args()
@@ -154,10 +191,12 @@ async def main() -> int:
         return 2
     grew = result["resident_mb_at_end"] > result["resident_mb_after_warm_up"] * (1 + ALLOWED_GROWTH)
     stalled = max(result["added_cpu_seconds"].values()) > ALLOWED_PAUSE
-    result["passed"] = not (result["wrong"] or result["failed"] or result["lost_blocks"] or grew or stalled)
+    result["passed"] = not (
+        result["wrong"] or result["failed"] or result["lost_blocks"] or grew or stalled
+    )
     print(json.dumps(result, indent=2))
     return 0 if result["passed"] else 1
 
 
-if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+def main() -> int:
+    return asyncio.run(run())

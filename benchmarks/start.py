@@ -1,10 +1,7 @@
 """The table of docs/packing.md: what a first start and a later one cost, and that they give the same answer."""
 
 import argparse
-import os
 import re
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +12,19 @@ from typing import NamedTuple
 
 import httpx
 
+from benchmarks.servers import llamita
 from llamita.kernels.device import probe
 from llamita.model.sources.hub import locate
 from llamita.server.tools.output import markdown, name_device
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
-REQUEST = {"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0, "logprobs": 5, "ignore_eos": True}
+REQUEST = {
+    "prompt": "The capital of France is",
+    "max_tokens": 16,
+    "temperature": 0,
+    "logprobs": 5,
+    "ignore_eos": True,
+}
 
 
 class Started(NamedTuple):
@@ -34,21 +38,16 @@ class Started(NamedTuple):
 
 @contextmanager
 def start(size: str, **settings: object) -> Iterator[Started]:
-    settings = {"model": MODELS[size], "device": "cpu", "port": 0, "speculate": "off"} | settings
-    environment = os.environ | {f"LLAMITA_{name.upper()}": str(value) for name, value in settings.items()}
-    began, command = time.perf_counter(), [sys.executable, "-m", "llamita.server.cli", "serve"]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(line for line in process.stderr if "Serving" in line).split()[-1]
-            with httpx.Client(base_url=url, timeout=600, trust_env=False) as http:
-                http.get("/health").raise_for_status()
-                seconds = time.perf_counter() - began
-                reply = http.post("/v1/completions", json=REQUEST).json()
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                memory = (1024 * int(re.search(rf"{name}:\s*(\d+)", status)[1]) for name in ("VmRSS", "VmHWM"))
-                yield Started(http, seconds, reply["choices"][0]["logprobs"], reply["memory"]["weights_bytes"], *memory)
-        finally:
-            process.kill()
+    began = time.perf_counter()
+    with llamita(None, model=MODELS[size], **settings) as server:
+        seconds = time.perf_counter() - began
+        reply = server.http.post("/v1/completions", json=REQUEST).json()
+        logprobs, weights = reply["choices"][0]["logprobs"], reply["memory"]["weights_bytes"]
+        status = Path(f"/proc/{server.pid}/status").read_text()
+        memory = (
+            1024 * int(re.search(rf"{name}:\s*(\d+)", status)[1]) for name in ("VmRSS", "VmHWM")
+        )
+        yield Started(server.http, seconds, logprobs, weights, *memory)
 
 
 def once(size: str, **settings: object) -> Started:
@@ -57,38 +56,58 @@ def once(size: str, **settings: object) -> Started:
 
 
 def decode_rate(server: Started) -> float:
-    return server.http.post("/v1/completions", json=REQUEST).json()["timings"]["predicted_per_second"]
+    return server.http.post("/v1/completions", json=REQUEST).json()["timings"][
+        "predicted_per_second"
+    ]
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--weights", default="fp8")
-parser.add_argument("--rounds", type=int, default=5)
-options = parser.parse_args()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", default="fp8")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
 
-for model in MODELS.values():
-    locate(model)  # downloads are not on the clock
-columns: dict[str, dict[str, str]] = {}
-with TemporaryDirectory() as cache:
-    given = {"cache_dir": cache, "weights": options.weights}
-    for size in MODELS:
-        with ExitStack() as running:
-            first, *others = (
-                running.enter_context(start(size, **given, share_weights=share)) for share in (False, False, True)
-            )
-            rates = [[decode_rate(each) for each in (first, *others)] for _ in range(3 * options.rounds)]
-        columns[size] = {
-            "Weights, MB": f"{first.weights / 1e6:,.0f}",
-            "First start, s": f"{first.seconds:.0f}",
-            "Its peak memory, MB": f"{first.peak / 1e6:,.0f}",
-            "Resident after it and one request, MB": f"{first.resident / 1e6:,.0f}",
-            "Resident after a later start and one request, MB": f"{others[0].resident / 1e6:,.0f}",
-            "Logprobs equal the first start's": "yes" if all(o.logprobs == first.logprobs for o in others) else "NO",
-            "Decode after a later start, against the first": f"{median(each[1] / each[0] for each in rates):.2f}",
-            "The same with shared weights": f"{median(each[2] / each[0] for each in rates):.2f}",
-        }
-    for name, share in (("Later start, s", False), ("Later start with shared weights, s", True)):
-        turns = [[once(size, **given, share_weights=share).seconds for size in MODELS] for _ in range(options.rounds)]
-        for size, seconds in zip(MODELS, zip(*turns, strict=True), strict=True):
-            columns[size][name] = f"{median(seconds):.1f}"
-print(f"{name_device(probe('cpu'))}; {options.weights}")
-print(markdown(("", *MODELS), ([name, *(each[name] for each in columns.values())] for name in columns["135M"])))
+    for model in MODELS.values():
+        locate(model)  # downloads are not on the clock
+    columns: dict[str, dict[str, str]] = {}
+    with TemporaryDirectory() as cache:
+        given = {"cache_dir": cache, "weights": options.weights}
+        for size in MODELS:
+            with ExitStack() as running:
+                first, *others = (
+                    running.enter_context(start(size, **given, share_weights=share))
+                    for share in (False, False, True)
+                )
+                rates = [
+                    [decode_rate(each) for each in (first, *others)]
+                    for _ in range(3 * options.rounds)
+                ]
+            columns[size] = {
+                "Weights, MB": f"{first.weights / 1e6:,.0f}",
+                "First start, s": f"{first.seconds:.0f}",
+                "Its peak memory, MB": f"{first.peak / 1e6:,.0f}",
+                "Resident after it and one request, MB": f"{first.resident / 1e6:,.0f}",
+                "Resident after a later start and one request, MB": f"{others[0].resident / 1e6:,.0f}",
+                "Logprobs equal the first start's": "yes"
+                if all(o.logprobs == first.logprobs for o in others)
+                else "NO",
+                "Decode after a later start, against the first": f"{median(each[1] / each[0] for each in rates):.2f}",
+                "The same with shared weights": f"{median(each[2] / each[0] for each in rates):.2f}",
+            }
+        for name, share in (
+            ("Later start, s", False),
+            ("Later start with shared weights, s", True),
+        ):
+            turns = [
+                [once(size, **given, share_weights=share).seconds for size in MODELS]
+                for _ in range(options.rounds)
+            ]
+            for size, seconds in zip(MODELS, zip(*turns, strict=True), strict=True):
+                columns[size][name] = f"{median(seconds):.1f}"
+    print(f"{name_device(probe('cpu'))}; {options.weights}")
+    print(
+        markdown(
+            ("", *MODELS),
+            ([name, *(each[name] for each in columns.values())] for name in columns["135M"]),
+        )
+    )

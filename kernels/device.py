@@ -25,7 +25,8 @@ class Device:
     isa: str = "auto"  # the instruction set that the native kernels are held to
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
-    dependent_launch: bool = False  # on sm_90 and later, a kernel starts before the one before it ends
+    # On sm_90 and later, a kernel starts before the one before it ends.
+    dependent_launch: bool = False
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
@@ -35,7 +36,9 @@ class Device:
             pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (torch.OutOfMemoryError, OSError) as error:
             advice = "lower `kv_cache_mb` or `max_batch`, or use a smaller model"
-            raise LlamitaError(f"out of {self.kind} memory while reserving {nbytes >> 20} MiB: {advice}") from error
+            raise LlamitaError(
+                f"out of {self.kind} memory while reserving {nbytes >> 20} MiB: {advice}"
+            ) from error
         with suppress(AttributeError, OSError):  # only a hint, which some systems lack
             pages.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(pages, dtype=torch.uint8)
@@ -55,7 +58,11 @@ class Device:
 
     def mark(self) -> Callable[[], None]:
         """Returns a wait for what has been queued so far, and not for anything after it."""
-        return torch.cuda.current_stream().record_event().synchronize if self.kind == "cuda" else lambda: None
+        return (
+            torch.cuda.current_stream().record_event().synchronize
+            if self.kind == "cuda"
+            else lambda: None
+        )
 
     def process_bytes(self) -> int:
         if self.kind == "cuda":
@@ -79,7 +86,9 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return Device("cpu", _cpu_name(), threads, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, isa)
     if not torch.cuda.is_available():
-        raise LlamitaError(f"`device` is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto")
+        raise LlamitaError(
+            f"`device` is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto"
+        )
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
@@ -90,15 +99,23 @@ def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     if not membership.exists():
         return os.cpu_count() or 1
     quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
-    return min([len(os.sched_getaffinity(0)), *(max(1, quota // period) for quota, period in quotas)])
+    return min(
+        [len(os.sched_getaffinity(0)), *(max(1, quota // period) for quota, period in quotas)]
+    )
 
 
 def usable_memory(installed: int, cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    limits = _limits(cgroups, membership, "memory", ("max", "limit_in_bytes")) if membership.exists() else ()
+    limits = (
+        _limits(cgroups, membership, "memory", ("max", "limit_in_bytes"))
+        if membership.exists()
+        else ()
+    )
     return min([installed, *(limit for (limit,) in limits)])
 
 
-def _limits(cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]) -> Iterator[list[int]]:
+def _limits(
+    cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]
+) -> Iterator[list[int]]:
     """The numbers in these files, of cgroup v2 and then v1, for each enclosing cgroup that sets a limit."""
     for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
@@ -108,7 +125,12 @@ def _limits(cgroups: Path, membership: Path, controller: str, names: tuple[str, 
         for ancestor in (group, *group.parents):
             folder = cgroups / (controller if controllers else "") / ancestor
             files = [folder / f"{controller}.{name}" for name in names]
-            words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
+            words = [
+                word
+                for file in files
+                if os.access(file, os.R_OK)
+                for word in file.read_text().split()
+            ]
             if words and words[0].isdigit():
                 yield [int(word) for word in words]
 
@@ -116,4 +138,7 @@ def _limits(cgroups: Path, membership: Path, controller: str, names: tuple[str, 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
+        platform.machine(),
+    )

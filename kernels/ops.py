@@ -52,7 +52,8 @@ class RopeStore:
     rotation: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
     cache: LayerCache
     batch: Batch
-    norm: Norm | None = None  # of each head, first. Its gain is [2 * head_dim]: queries', then keys'
+    # Applied to each head first. Its gain is [2 * head_dim]: queries', then keys'.
+    norm: Norm | None = None
 
 
 @dataclass(eq=False)
@@ -97,7 +98,8 @@ class Backend(ABC):
     """An attention backend binds Attention. A linear backend binds every other op."""
 
     kv_formats: tuple[str, ...] = ("bf16",)
-    capturable = False  # whether its launches read nothing on the host, so a CUDA graph can replay them
+    # Whether its launches read nothing on the host, so a CUDA graph can replay them.
+    capturable = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -44,14 +44,18 @@ def linear(op: Linear) -> int:
     if op.norm:
         x = F.rms_norm(x, x.shape[1:], op.norm.gain, op.norm.epsilon)
     held, read = 0, weight.dense
-    if weight.rotated and not weight.copies:  # rotating a few inputs is far cheaper than rotating every weight back
+    # Rotating a few inputs is far cheaper than rotating every weight back.
+    if weight.rotated and not weight.copies:
         balance = weight.rotated.balance
         x, read = rotate(F.pad(x, (0, len(balance) - x.shape[1])) * balance), weight.dense_rotated
     for outputs in weight.slices():
         dense = read(outputs)
         y = F.linear(x, dense, None if weight.bias is None else weight.bias[outputs])
         gates = y.nbytes // 2 if op.epilogue == "swiglu" else 0
-        held = max(held, y.nbytes + gates + (0 if weight.format == "f32" else dense.untyped_storage().nbytes()))
+        held = max(
+            held,
+            y.nbytes + gates + (0 if weight.format == "f32" else dense.untyped_storage().nbytes()),
+        )
         finish_linear(op, y, outputs.start)
         del dense, y
     return held + (x.nbytes if op.norm else 0)
@@ -73,7 +77,9 @@ def rope_store(op: RopeStore) -> int:
     heads = qkv[:, :-kv_heads].float()
     if norm := op.norm:
         parts = zip(heads.tensor_split([-kv_heads], dim=1), norm.gain.chunk(2), strict=True)
-        heads = torch.cat([F.rms_norm(part, gain.shape, gain, norm.epsilon) for part, gain in parts], dim=1)
+        heads = torch.cat(
+            [F.rms_norm(part, gain.shape, gain, norm.epsilon) for part, gain in parts], dim=1
+        )
     low, high = heads.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]

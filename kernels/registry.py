@@ -42,7 +42,9 @@ class Registry:
         path = BACKENDS[kind][name]
         if path not in self._made:
             module, _, attribute = path.partition(":")
-            self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(self.device)
+            self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(
+                self.device
+            )
         return self._made[path]
 
     def unavailable(self, kind: str, name: str, format: str, kv_format: str = "bf16") -> str | None:
@@ -52,6 +54,10 @@ class Registry:
                 return reason
         except ModuleNotFoundError as error:
             return f"the {error.name} package is not installed"
-        if kind == "linear" and backend.layout(format) in ("rows", "tiles") and not formats.get(format).plain:
+        if (
+            kind == "linear"
+            and backend.layout(format) in ("rows", "tiles")
+            and not formats.get(format).plain
+        ):
             return f"it has no kernel for {format} weights"
         return None if kv_format in backend.kv_formats else f"it has no kernel for {kv_format} KV"

@@ -67,12 +67,21 @@ class Sdpa(GatheredAttention):
         mask = causal_mask(rows, keys) if 1 < rows < context else None
         with sdpa_kernel(UNPLANNED) if self.device.kind == "cuda" else nullcontext():
             out = F.scaled_dot_product_attention(
-                query[None], keys[None], values[None], mask, is_causal=rows == context, enable_gqa=True
+                query[None],
+                keys[None],
+                values[None],
+                mask,
+                is_causal=rows == context,
+                enable_gqa=True,
             )
-        held = 4 * len(query) * rows + (0 if mask is None else mask.nbytes)  # it keeps each softmax's total
-        if self.device.kind == "cpu":  # and there each thread has a tile of scores, of a size that torch fixes
+        # It keeps each softmax's total.
+        held = 4 * len(query) * rows + (0 if mask is None else mask.nbytes)
+        # There each thread has a tile of scores, of a size that torch fixes.
+        if self.device.kind == "cpu":
             tile_rows = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
-            held += 4 * torch.get_num_threads() * tile_rows * (min(context, 512) + 2 + query.shape[2])
+            held += (
+                4 * torch.get_num_threads() * tile_rows * (min(context, 512) + 2 + query.shape[2])
+            )
         return out[0], held
 
 

@@ -26,7 +26,9 @@ class Capacity:
 
     def context_for(self, config: Config) -> int:
         if self.context and self.context > config.max_context:
-            raise LlamitaError(f"`max_context` is {self.context}: this model allows 1 to {config.max_context}")
+            raise LlamitaError(
+                f"`max_context` is {self.context}: this model allows 1 to {config.max_context}"
+            )
         return self.context or config.max_context
 
     def measure(self, chunks: Sequence[Chunk], config: Config, pool_blocks: int) -> StepShape:
@@ -35,11 +37,27 @@ class Capacity:
         max_context = self.context_for(config)
         for tokens, start, blocks, logits in chunks:
             end = start + len(tokens)
-            if not (0 <= start < end <= min(max_context, len(blocks) * BLOCK) and 0 <= logits <= len(tokens)):
-                raise ValueError(f"positions {start} to {end} do not fit the context, the blocks or the logit count")
-            if min(tokens) < 0 or max(tokens) >= config.vocab or min(blocks) < 0 or max(blocks) >= pool_blocks:
+            if not (
+                0 <= start < end <= min(max_context, len(blocks) * BLOCK)
+                and 0 <= logits <= len(tokens)
+            ):
+                raise ValueError(
+                    f"positions {start} to {end} do not fit the context, the blocks or the logit count"
+                )
+            if (
+                min(tokens) < 0
+                or max(tokens) >= config.vocab
+                or min(blocks) < 0
+                or max(blocks) >= pool_blocks
+            ):
                 raise ValueError("a token is outside the vocabulary, or a block outside the pool")
             rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
-        if not 0 < len(chunks) <= self.sequences or rows > self.rows or logit_rows > self.logit_rows:
-            raise ValueError(f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {self}")
+        if (
+            not 0 < len(chunks) <= self.sequences
+            or rows > self.rows
+            or logit_rows > self.logit_rows
+        ):
+            raise ValueError(
+                f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {self}"
+            )
         return StepShape(rows, logit_rows, context)

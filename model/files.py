@@ -32,7 +32,9 @@ def naming(file: object) -> Iterator[None]:
     except LlamitaError as error:
         raise LlamitaError(f"{file}: {error}") from error
     except (RecursionError, ArithmeticError) as error:
-        raise LlamitaError(f"{file}: a value is nested too deeply, or is far out of range") from error
+        raise LlamitaError(
+            f"{file}: a value is nested too deeply, or is far out of range"
+        ) from error
 
 
 def flag(raw: Mapping[str, Any], name: str) -> bool:

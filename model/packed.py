@@ -15,12 +15,15 @@ class PackedModel:
     config: Config
     format: str
     layouts: frozenset[Layout]
-    weights: dict[str, Weight]  # "head", "embedding" unless it is tied, and those of the layers, such as "0.qkv"
+    # "head", "embedding" unless it is tied, and those of the layers, such as "0.qkv".
+    weights: dict[str, Weight]
     vectors: dict[str, Tensor]  # "final_norm", and those of the layers
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.weights.values()) + sum(each.nbytes for each in self.vectors.values())
+        return sum(each.nbytes for each in self.weights.values()) + sum(
+            each.nbytes for each in self.vectors.values()
+        )
 
     @property
     def embedding(self) -> Weight:

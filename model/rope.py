@@ -22,11 +22,15 @@ def rotation_table(config: Config, positions: int, rotates: bool = True) -> Tens
     """
     angles = torch.outer(torch.arange(positions).float(), _frequencies(config) * rotates)
     gain = config.rope_scaling.get("attention_factor", 1) if rotates else 1
-    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(gain * math.sqrt(config.score_scale))
+    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(
+        gain * math.sqrt(config.score_scale)
+    )
 
 
 def _frequencies(config: Config) -> Tensor:
-    frequencies: Tensor = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
+    frequencies: Tensor = 1.0 / config.rope_theta ** (
+        torch.arange(0, config.head_dim, 2).float() / config.head_dim
+    )
     if config.rope_divisors:
         frequencies = frequencies / torch.tensor(config.rope_divisors)
     if config.rope_type == "default":
@@ -43,7 +47,10 @@ def _frequencies(config: Config) -> Tensor:
     else:  # YaRN blends by a wave's index, and not by its turns
         waves = len(frequencies)
         per_wave = max(math.log(config.rope_theta), 1e-9) / waves
-        fast, slow = (math.log(first_wave_turns / scaling[name]) / per_wave for name in ("beta_fast", "beta_slow"))
+        fast, slow = (
+            math.log(first_wave_turns / scaling[name]) / per_wave
+            for name in ("beta_fast", "beta_slow")
+        )
         if scaling["truncate"]:
             fast, slow = math.floor(fast), math.ceil(slow)
         fast, slow = max(fast, 0), min(slow, config.head_dim - 1)

@@ -93,7 +93,9 @@ class Runner:
             peak = held + max(forward.temporary_bytes, sample_bytes)
             began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
             self._last_result = time.perf_counter()
-            return StepResult(tokens, logprobs, plans.forward.backends, peak, self._last_result - began)
+            return StepResult(
+                tokens, logprobs, plans.forward.backends, peak, self._last_result - began
+            )
 
         return read
 

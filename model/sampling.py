@@ -32,20 +32,29 @@ class Edits:
         if self.repeated:
             tokens = upload(torch.tensor(list(self.repeated)))
             old = logits[tokens]
-            logits[tokens] = torch.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
+            logits[tokens] = torch.where(
+                old > 0, old / self.repetition_penalty, old * self.repetition_penalty
+            )
         if self.added:
             amounts = torch.tensor(list(self.added.values()), dtype=torch.float32)
             logits[upload(torch.tensor(list(self.added)))] += upload(amounts)
         if self.allowed is not None:
             forbidden = np.frombuffer(self.allowed, np.uint8) == 0
-            if logits.is_cpu:  # torch is slower, and wakes its own threads, which then spin on the kernels' cores
+            # torch is slower, and wakes its own threads, which then spin on the kernels' cores.
+            if logits.is_cpu:
                 np.copyto(logits.numpy(), -np.inf, where=forbidden)
             else:
                 logits.masked_fill_(upload(torch.from_numpy(forbidden)), -torch.inf)
 
 
 class Draw(NamedTuple):
-    settings: tuple[float, float, float, float, float] = (0, 0, 1, 0, 0)  # a row of Batch.sampling; this is greedy
+    settings: tuple[float, float, float, float, float] = (
+        0,
+        0,
+        1,
+        0,
+        0,
+    )  # a row of Batch.sampling; this is greedy
     edits: Edits | None = None
     top_logprobs: int | None = None  # None asks for no logprobs at all
     known: int | None = None  # a prompt token to score in place of the drawn one
@@ -69,7 +78,10 @@ class Scores:
     def download(self, sampled: Tensor) -> None:
         """Queues the copies that `read` needs, so that one synchronization serves a whole step."""
         chosen = self._all.take(sampled.long()) if self._known is None else self._all[self._known]
-        self._host = [part.to("cpu", non_blocking=True) for part in (chosen, self._top.indices, self._top.values)]
+        self._host = [
+            part.to("cpu", non_blocking=True)
+            for part in (chosen, self._top.indices, self._top.values)
+        ]
 
     def read(self) -> Logprobs:
         chosen, tokens, values = self._host

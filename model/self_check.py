@@ -30,12 +30,16 @@ def check(runner: Runner) -> None:
     steps, rules = _steps(runner), runner.selection.rules
     expected = _logits(_twin(runner, "sdpa", "reference"), steps)
     if not expected.isfinite().all():
-        raise LlamitaError("`model` gives logits that are not finite even on the reference backends, so it is damaged")
+        raise LlamitaError(
+            "`model` gives logits that are not finite even on the reference backends, so it is damaged"
+        )
     limit = FP8_LIMIT if "scaled_mm" in rules["linear"].names else LIMIT
     with _blaming(runner, "attention", "linear"):
         error = _error(_logits(runner, steps), expected, steps)
     if error > limit:
-        mixed = _twin(runner, rules["attention"].pick(steps[0].start + len(steps[0].tokens)), "reference")
+        mixed = _twin(
+            runner, rules["attention"].pick(steps[0].start + len(steps[0].tokens)), "reference"
+        )
         kind = "attention" if _error(_logits(mixed, steps), expected, steps) > limit else "linear"
         raise _refusal(runner, [kind], f"its logits are off by {error:.0%} of the reference's")
     with _blaming(runner, "linear"):
@@ -47,18 +51,33 @@ def check(runner: Runner) -> None:
 def _steps(runner: Runner) -> list[Chunk]:
     """One sequence. Where it would not fit, the prompts are shorter."""
     length = min(sum(STEP_ROWS), runner.max_context, runner.kv.blocks * BLOCK)
-    ends = sorted({end for end in accumulate((-rows for rows in reversed(STEP_ROWS)), initial=length) if end > 0})
-    tokens = torch.randint(runner.config.vocab, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+    ends = sorted(
+        {
+            end
+            for end in accumulate((-rows for rows in reversed(STEP_ROWS)), initial=length)
+            if end > 0
+        }
+    )
+    tokens = torch.randint(
+        runner.config.vocab, (length,), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     blocks = range(-(-length // BLOCK))
     spans = zip([0, *ends], ends, strict=False)
-    return [Chunk(tokens[start:end], start, blocks, min(end - start, LOGIT_ROWS)) for start, end in spans]
+    return [
+        Chunk(tokens[start:end], start, blocks, min(end - start, LOGIT_ROWS))
+        for start, end in spans
+    ]
 
 
 def _twin(runner: Runner, attention: str, linear: str) -> Runner:
-    selection = Selection(runner.device, runner.selection.format, attention, linear, runner.selection.kv_format)
+    selection = Selection(
+        runner.device, runner.selection.format, attention, linear, runner.selection.kv_format
+    )
     context = min(sum(STEP_ROWS), runner.max_context)
     megabytes = -(-context // BLOCK) * runner.kv.block_bytes / 2**20
-    return Runner(runner.parameters, selection, Capacity(max(STEP_ROWS), LOGIT_ROWS, 1, context, megabytes))
+    return Runner(
+        runner.parameters, selection, Capacity(max(STEP_ROWS), LOGIT_ROWS, 1, context, megabytes)
+    )
 
 
 def _logits(runner: Runner, steps: Sequence[Chunk]) -> Tensor:
@@ -96,9 +115,15 @@ def _refusal(runner: Runner, kinds: Sequence[str], problem: str) -> LlamitaError
     advice = [
         f"`{kind}`={spare}"
         for kind, names in used.items()
-        for spare in [name for name in spares[kind] if name not in names and not selection.unavailable(kind, name)][:1]
+        for spare in [
+            name
+            for name in spares[kind]
+            if name not in names and not selection.unavailable(kind, name)
+        ][:1]
     ]
-    others = ["`dependent_launch`=false"] * runner.device.dependent_launch + [" with ".join(advice) or "`device`=cpu"]
+    others = ["`dependent_launch`=false"] * runner.device.dependent_launch + [
+        " with ".join(advice) or "`device`=cpu"
+    ]
     backends = " or ".join(f"the {', '.join(names)} {kind} backend" for kind, names in used.items())
     return LlamitaError(
         f"{backends} failed its self-check on {runner.device.name}: {problem}. Use {', or '.join(others)}"

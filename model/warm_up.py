@@ -13,8 +13,14 @@ MIXED_ROWS = 128  # a step in which a prompt joins running streams
 
 def warm_up(runner: Runner) -> None:
     """It overwrites the first block of the KV pool."""
-    capacity, longest = runner.capacity, min(LONGEST_CONTEXT, runner.max_context, runner.kv.blocks * BLOCK)
-    streams, prompts = doubling(1, min(capacity.logit_rows, longest)), doubling(1, min(capacity.rows, longest))
+    capacity, longest = (
+        runner.capacity,
+        min(LONGEST_CONTEXT, runner.max_context, runner.kv.blocks * BLOCK),
+    )
+    streams, prompts = (
+        doubling(1, min(capacity.logit_rows, longest)),
+        doubling(1, min(capacity.rows, longest)),
+    )
     mixed_rows = min(MIXED_ROWS, prompts[-1])
     shapes = {(rows, 1) for rows in prompts} | {
         (rows, count) for count in streams for rows in (count, max(count, mixed_rows))

@@ -15,10 +15,16 @@ COMMANDS = {
     "serve": ("http.serve", "Run the HTTP server"),
     "pack": ("tools.pack", "Convert a model into a folder that serves anywhere"),
     "cache": ("tools.cache", "List or remove the models that were converted"),
-    "backends": ("tools.backends", "Show every backend, whether it runs here, and the choice for each length"),
+    "backends": (
+        "tools.backends",
+        "Show every backend, whether it runs here, and the choice for each length",
+    ),
     "load": ("tools.load", "Load-test any OpenAI-compatible server"),
     "bench": ("tools.bench", "Measure speed and peak memory in process"),
-    "tune": ("tools.tune", "Measure this machine and save the best backend and tile for each shape"),
+    "tune": (
+        "tools.tune",
+        "Measure this machine and save the best backend and tile for each shape",
+    ),
     "quality": ("tools.quality", "Compare each weight format with float32 on a text"),
 }
 
@@ -30,11 +36,16 @@ def start_logging() -> None:
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="llamita", description="A minimal, fast inference server for tiny Llamas.")
-    parser.add_argument("--version", action="version", version=f"llamita {metadata.version('llamita')}")
+    parser = argparse.ArgumentParser(
+        prog="llamita", description="A minimal, fast inference server for tiny Llamas."
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"llamita {metadata.version('llamita')}"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     start_logging()
-    if os.getpid() == 1:  # in a container, where the kernel would drop a SIGTERM that came while the model loads
+    # In a container, where the kernel would drop a SIGTERM that came while the model loads.
+    if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     try:
         for name, (module_name, summary) in COMMANDS.items():

@@ -8,7 +8,6 @@ import torch
 
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.launch import capability
 from llamita.model import self_check
@@ -22,7 +21,13 @@ from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
 from llamita.model.warm_up import warm_up
 from llamita.server.engine import Engine, RequestError, SamplingParams
-from llamita.server.settings import DEFAULT_KV_MEGABYTES, DEFAULT_WEIGHTS, Settings, errors_naming_variables
+from llamita.server.settings import (
+    DEFAULT_KV_MEGABYTES,
+    DEFAULT_WEIGHTS,
+    Settings,
+    errors_naming_variables,
+)
+from llamita.server.tuning import TuningTable
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +62,7 @@ def _load(settings: Settings) -> Engine:
     _check_against_model(settings, origin, device)
     draft = _load_draft(settings, origin, selection)
 
-    table = TuningTable(settings.tuning_dir, selection, origin.config)
+    table = TuningTable(settings.cache_dir, selection, origin.config)
     if table.apply():
         log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
     model = origin.load(selection, settings.share_weights)
@@ -125,7 +130,9 @@ def _check_against_model(settings: Settings, origin: Origin, device: Device) -> 
         raise LlamitaError(f"{stated_in}: {error}") from error
     config = origin.config
     if config.windowed:
-        log.info("The context is capped at the model's sliding window, %d tokens", config.max_context)
+        log.info(
+            "The context is capped at the model's sliding window, %d tokens", config.max_context
+        )
     serving_capacity(settings).context_for(config)
     if settings.kv_cache_mb is not None:
         count_blocks(config, device, settings.kv_format, settings.kv_cache_mb)
@@ -142,7 +149,12 @@ def _fit_pool(selection: Selection, model: PackedModel, draft: PackedModel | Non
     fitted = max(free - SPARE_MEGABYTES, free // 2, 0) * sizes[0] // sum(sizes)
     if fitted < DEFAULT_KV_MEGABYTES:
         advice = "LLAMITA_KV_CACHE_MB sets its size"
-        log.warning("The KV pool has %d MiB, to fit a memory limit of %d MiB; %s", fitted, limit >> 20, advice)
+        log.warning(
+            "The KV pool has %d MiB, to fit a memory limit of %d MiB; %s",
+            fitted,
+            limit >> 20,
+            advice,
+        )
     return min(DEFAULT_KV_MEGABYTES, fitted)
 
 
@@ -158,12 +170,21 @@ def _load_draft(settings: Settings, target: Origin, beside: Selection) -> Loaded
     try:
         origin = Origin(settings.draft_model, cache_root(settings.cache_dir))
         _check_vocabulary(origin, target)
-        format = settings.draft_weights or origin.own_format(device.kind == "cuda") or DEFAULT_DRAFT_WEIGHTS
-        selection = Selection(device, format, settings.attention, settings.linear, settings.kv_format)
-        selection.registry = beside.registry  # the two take turns, so one pool of threads serves both
+        format = (
+            settings.draft_weights
+            or origin.own_format(device.kind == "cuda")
+            or DEFAULT_DRAFT_WEIGHTS
+        )
+        selection = Selection(
+            device, format, settings.attention, settings.linear, settings.kv_format
+        )
+        # The two take turns, so one pool of threads serves both.
+        selection.registry = beside.registry
         model = origin.load(selection, settings.share_weights)
     except LlamitaError as error:
-        cause = str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
+        cause = (
+            str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
+        )
         prefix = "" if "`draft_model`" in cause else "cannot use `draft_model`: "
         raise LlamitaError(prefix + cause) from error
     log.info("Drafting with %s in %s", settings.draft_model, format)
@@ -179,7 +200,8 @@ def _check_vocabulary(draft: Origin, target: Origin) -> None:
         in_larger = ours if sizes[0] > sizes[1] else theirs
         if token >= min(sizes) and in_larger not in (b"", b"[PAD%d]" % token):
             raise LlamitaError(f"{problem}: {sizes[0]} tokens against {sizes[1]}")
-        if ours != theirs and ours and theirs:  # a GGUF names the ids that a checkpoint leaves unused
+        # A GGUF names the ids that a checkpoint leaves unused.
+        if ours != theirs and ours and theirs:
             spellings = (repr(piece.decode(errors="replace")) for piece in (ours, theirs))
             raise LlamitaError(f"{problem}: token {token} is {' against '.join(spellings)}")
 
@@ -188,4 +210,6 @@ def _runner_beside(target: Runner, model: PackedModel, selection: Selection) -> 
     """Its KV pool has as many blocks as the target's, so one table of blocks serves both."""
     megabytes = target.kv.blocks * block_bytes(model.config, selection.kv_format) / 2**20
     context = min(target.max_context, model.config.max_context)
-    return Runner(model, selection, replace(target.capacity, context=context, kv_megabytes=megabytes))
+    return Runner(
+        model, selection, replace(target.capacity, context=context, kv_megabytes=megabytes)
+    )

@@ -18,14 +18,20 @@ from llamita.server.settings import Settings
 class Replica:
     def __init__(self) -> None:
         from llamita.server.engine import Engine
-        from llamita.server.http.app import create_app  # here, so that the process that deploys loads no torch
+
+        # Imported here, so that the process that deploys loads no torch.
+        from llamita.server.http.app import (
+            create_app,
+        )
 
         start_logging()
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         settings = Settings.read({"LLAMITA_THREADS": str(max(1, int(cpus))), **os.environ})
         self._app = create_app(Engine.load(settings), settings)
-        self._app.add_middleware(_Signature, replica=serve.get_replica_context().replica_id.unique_id)
+        self._app.add_middleware(
+            _Signature, replica=serve.get_replica_context().replica_id.unique_id
+        )
         gc.freeze()  # a full collection over torch's modules would stall every stream
 
     def __serve_build_asgi_app__(self) -> FastAPI:

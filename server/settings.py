@@ -67,10 +67,13 @@ def _as_browsers_send(origin: str) -> str:
 Name = Annotated[str, StringConstraints(to_lower=True)]
 Host = Annotated[Name, Field(pattern=r"(?i)^(\*|[a-z0-9_.-]+)$")]
 Origin = Annotated[
-    Name, Field(pattern=r"(?i)^(\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+/*)$"), AfterValidator(_as_browsers_send)
+    Name,
+    Field(pattern=r"(?i)^(\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+/*)$"),
+    AfterValidator(_as_browsers_send),
 ]
 Several = Annotated[
-    tuple[T, ...], BeforeValidator(lambda text: [part.strip() for part in text.split(",") if part.strip()])
+    tuple[T, ...],
+    BeforeValidator(lambda text: [part.strip() for part in text.split(",") if part.strip()]),
 ]
 
 BOOLEAN = Values("true or false")
@@ -92,24 +95,35 @@ class Settings:
         "The checkpoint, GGUF, adapter or packed model; beside an adapter, by default its base",
     )
     device: Name = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
-    weights: Name | None = setting(None, FORMAT, "Weight format; unset, the model's own, or else fp8")
+    weights: Name | None = setting(
+        None, FORMAT, "Weight format; unset, the model's own, or else fp8"
+    )
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
     isa: Name = setting("auto", one_of("auto", *ISAS), "Instruction set of the native backends")
-    threads: int | None = setting(None, between(1, 1024), "CPU threads; unset, the cores that the process may use")
-    max_context: int | None = setting(None, between(1), "Prompt plus output, in tokens; unset, the model's")
+    threads: int | None = setting(
+        None, between(1, 1024), "CPU threads; unset, the cores that the process may use"
+    )
+    max_context: int | None = setting(
+        None, between(1), "Prompt plus output, in tokens; unset, the model's"
+    )
     max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
     max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
-    kv_cache_mb: float | None = setting(None, AMOUNT, "Size of the KV pool, in MiB; unset, 1024 or what fits")
+    kv_cache_mb: float | None = setting(
+        None, AMOUNT, "Size of the KV pool, in MiB; unset, 1024 or what fits"
+    )
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
-    speculate: Name = setting("auto", one_of("auto", "off"), "Draft tokens from a grammar, n-grams and any draft model")
-    tuning_dir: str | None = setting(
-        None, text_for("a folder"), "For the tables of llamita tune; unset, ~/.cache/llamita"
+    speculate: Name = setting(
+        "auto", one_of("auto", "off"), "Draft tokens from a grammar, n-grams and any draft model"
     )
     host: str = setting("127.0.0.1", text_for("an address or a host name"), "Where to listen")
     port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
-    api_key: str | None = setting(None, text_for("text that is not empty"), "Bearer token for all but /health and /")
-    cors_origins: Several[Origin] = setting((), ORIGINS, "Origins that browsers may call from; unset, none")
+    api_key: str | None = setting(
+        None, text_for("text that is not empty"), "Bearer token for all but /health and /"
+    )
+    cors_origins: Several[Origin] = setting(
+        (), ORIGINS, "Origins that browsers may call from; unset, none"
+    )
     stream_interval_ms: float = setting(
         0, between(0, 1000, "a number"), "Streamed tokens closer than this share a write"
     )
@@ -117,19 +131,43 @@ class Settings:
     stall_seconds: float = setting(
         120, between(0.1, noun="a number"), "When a step counts as hung, or a reader as gone"
     )
-    cache_dir: str | None = setting(None, text_for("a folder, or off"), "For converted models; unset, ~/.cache/llamita")
-    share_weights: bool = setting(True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them")
+    cache_dir: str | None = setting(
+        None,
+        text_for("a folder, or off"),
+        "For converted models and tuning tables; unset, ~/.cache/llamita",
+    )
+    share_weights: bool = setting(
+        True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them"
+    )
     kv_format: Name = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
-    model_names: Several[str] = setting((), NAMES, "More names that the model answers to; * accepts any")
+    model_names: Several[str] = setting(
+        (), NAMES, "More names that the model answers to; * accepts any"
+    )
     reasoning: Name = setting("auto", AUTO_BOOLEAN, "Part a <think> block from a chat's content")
-    adapter: str | None = setting(None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model")
-    allowed_hosts: Several[Host] = setting((), HOSTS, "More host names that the server may be reached by")
-    keepalive_seconds: float = setting(15, AMOUNT, "A stream that is silent for this long gets a comment; 0, never")
-    draft_model: str | None = setting(None, MODEL, "A smaller model with the same vocabulary, to guess tokens ahead")
-    draft_weights: Name | None = setting(None, FORMAT, "The draft model's weight format; unset, its own, or else int8")
-    self_check: Name = setting("auto", AUTO_BOOLEAN, "Hold the backends to the reference at start-up; auto, on a GPU")
-    warm_up: Name = setting("auto", AUTO_BOOLEAN, "Run the usual sizes of step at start-up; auto, on a GPU")
-    dependent_launch: bool = setting(False, BOOLEAN, "From sm_90, start each kernel before the last one ends")
+    adapter: str | None = setting(
+        None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model"
+    )
+    allowed_hosts: Several[Host] = setting(
+        (), HOSTS, "More host names that the server may be reached by"
+    )
+    keepalive_seconds: float = setting(
+        15, AMOUNT, "A stream that is silent for this long gets a comment; 0, never"
+    )
+    draft_model: str | None = setting(
+        None, MODEL, "A smaller model with the same vocabulary, to guess tokens ahead"
+    )
+    draft_weights: Name | None = setting(
+        None, FORMAT, "The draft model's weight format; unset, its own, or else int8"
+    )
+    self_check: Name = setting(
+        "auto", AUTO_BOOLEAN, "Hold the backends to the reference at start-up; auto, on a GPU"
+    )
+    warm_up: Name = setting(
+        "auto", AUTO_BOOLEAN, "Run the usual sizes of step at start-up; auto, on a GPU"
+    )
+    dependent_launch: bool = setting(
+        False, BOOLEAN, "From sm_90, start each kernel before the last one ends"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -141,7 +179,9 @@ class Settings:
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _read_as_text(cls, value: Any, parse: ValidatorFunctionWrapHandler, about: ValidationInfo) -> Any:
+    def _read_as_text(
+        cls, value: Any, parse: ValidatorFunctionWrapHandler, about: ValidationInfo
+    ) -> Any:
         """So a value means the same in Python as in a variable."""
         name = str(about.field_name)
         if value is None and name != "model":
@@ -172,7 +212,9 @@ class Settings:
                 given[name] = value
         if (model := getattr(flags, "named_model", None)) is not None:
             if getattr(flags, "model", None) not in (None, model):
-                raise LlamitaError(f"MODEL is {model!r} and --model is {given['model']!r}: give one of them")
+                raise LlamitaError(
+                    f"MODEL is {model!r} and --model is {given['model']!r}: give one of them"
+                )
             given["model"] = model
         return cls(**given)
 

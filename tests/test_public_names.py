@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-SECTION = (Path(__file__).parents[1] / "docs/architecture.md").read_text().partition("## Public names")[2]
+SECTION = (
+    (Path(__file__).parents[1] / "docs/architecture.md").read_text().partition("## Public names")[2]
+)
 ROWS = re.findall(r"^\| `(llamita[\w.]*)` \| (.*) \|$", SECTION, re.MULTILINE)
 PUBLIC = {module: re.findall(r"`(\w+)`", names) for module, names in ROWS}
 

@@ -7,10 +7,10 @@ from itertools import product
 
 import torch
 import torch.nn.functional as F
-from jobs import Cases, Job
-from timing import Timer
 from torch import Tensor
 
+from benchmarks.gpu_check.jobs import Cases, Job
+from benchmarks.gpu_check.timing import Timer
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK
@@ -27,10 +27,16 @@ DENSE = "dense SDPA"  # torch's call alone, on KV that needs no gathering from p
 def jobs(device: Device, rehearse: bool) -> list[Job]:
     config = replace(SHAPES["llama-3.2-1b"], layers=1)
     if rehearse:
-        config, lengths, contenders = replace(config, heads=2, kv_heads=1), (BLOCK,), ("triton", DENSE)
+        config, lengths, contenders = (
+            replace(config, heads=2, kv_heads=1),
+            (BLOCK,),
+            ("triton", DENSE),
+        )
     else:
         lengths, contenders = LENGTHS, ("triton", DENSE, "sdpa", "cublaslt")
-    return [Job("attention", name, partial(cases, device, name, config, lengths)) for name in contenders]
+    return [
+        Job("attention", name, partial(cases, device, name, config, lengths)) for name in contenders
+    ]
 
 
 def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ...]) -> Cases:
@@ -47,15 +53,24 @@ def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ..
         op = Attention(query, cache, torch.empty_like(query).flatten(1), batch, length)
         keys, values = cache.read(batch.block_table.device[0], length, dtype)
         bind = partial(_bind, contender, device, op, keys, values)
-        timer = Timer(device, [bind()] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE))
+        timer = Timer(
+            device, [bind()] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE)
+        )
         peak = {"peak_bytes": _peak_bytes(bind) if device.kind == "cuda" else 0}
-        yield f"{phase} length={length}", lambda timer=timer, peak=peak: {"us": timer.microseconds()} | peak
+        yield (
+            f"{phase} length={length}",
+            lambda timer=timer, peak=peak: {"us": timer.microseconds()} | peak,
+        )
 
 
-def _bind(contender: str, device: Device, op: Attention, keys: Tensor, values: Tensor) -> Callable[[], object]:
+def _bind(
+    contender: str, device: Device, op: Attention, keys: Tensor, values: Tensor
+) -> Callable[[], object]:
     if contender == DENSE:
         operands = op.query.transpose(0, 1)[None], keys[None], values[None]
-        return partial(F.scaled_dot_product_attention, *operands, is_causal=len(op.query) > 1, enable_gqa=True)
+        return partial(
+            F.scaled_dot_product_attention, *operands, is_causal=len(op.query) > 1, enable_gqa=True
+        )
     return Registry(device).get("attention", contender).bind(op)
 
 

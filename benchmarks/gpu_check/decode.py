@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from jobs import Cases, Entry, Job
-from linear import MODELS
-from timing import Timer
 
+from benchmarks.gpu_check.jobs import Cases, Entry, Job
+from benchmarks.gpu_check.linear import MODELS
+from benchmarks.gpu_check.timing import Timer
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
@@ -25,12 +25,22 @@ OURS, THEIRS = "llamita fp8", "transformers bf16"
 
 
 def jobs(device: Device, rehearse: bool) -> list[Job]:
-    models, tokens = ({"toy": TOY}, 2) if rehearse else ({name: SHAPES[name] for name in MODELS}, 128)
-    work = [Job("bandwidth", "torch.sum", partial(bandwidth, device, 1 << (20 if rehearse else 30)))]
+    models, tokens = (
+        ({"toy": TOY}, 2) if rehearse else ({name: SHAPES[name] for name in MODELS}, 128)
+    )
+    work = [
+        Job("bandwidth", "torch.sum", partial(bandwidth, device, 1 << (20 if rehearse else 30)))
+    ]
     for contender, cases in ((OURS, ours), (THEIRS, theirs)):
-        work += [Job("decode", contender, partial(cases, device, *model, tokens)) for model in models.items()]
+        work += [
+            Job("decode", contender, partial(cases, device, *model, tokens))
+            for model in models.items()
+        ]
     largest = [*models.items()][-1]
-    return [*work, Job("decode", "int4, int8 KV", partial(ours, device, *largest, tokens, "int4", "int8"))]
+    return [
+        *work,
+        Job("decode", "int4, int8 KV", partial(ours, device, *largest, tokens, "int4", "int8")),
+    ]
 
 
 def bandwidth(device: Device, nbytes: int) -> Cases:
@@ -38,22 +48,37 @@ def bandwidth(device: Device, nbytes: int) -> Cases:
     yield "read", lambda: {"bytes_per_second": nbytes / timer.microseconds() * 1e6}
 
 
-def ours(device: Device, name: str, config: Config, tokens: int, format: str = "fp8", kv_format: str = "bf16") -> Cases:
+def ours(
+    device: Device,
+    name: str,
+    config: Config,
+    tokens: int,
+    format: str = "fp8",
+    kv_format: str = "bf16",
+) -> Cases:
     selection = Selection(device, format, "triton", "triton", kv_format)
-    runner = Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=16))
+    runner = Runner(
+        uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=16)
+    )
     blocks = list(range(-(-2 * tokens // BLOCK)))
 
     def generate() -> list[float]:
         stamps, new, start = [], [1] * tokens, 0
         for _ in range(tokens):
-            new, start = runner.step([Chunk(new, start, blocks, 1)], [Draw()]).tokens, start + len(new)
+            new, start = (
+                runner.step([Chunk(new, start, blocks, 1)], [Draw()]).tokens,
+                start + len(new),
+            )
             stamps.append(time.perf_counter())
         return stamps
 
     parameters = runner.parameters
     yield (
         name,
-        warmed(generate, bytes_per_token=parameters.nbytes - (0 if config.tied else parameters.embedding.nbytes)),
+        warmed(
+            generate,
+            bytes_per_token=parameters.nbytes - (0 if config.tied else parameters.embedding.nbytes),
+        ),
     )
 
 
@@ -84,19 +109,31 @@ def compiled(
     """With a static cache, `generate` runs its decode step through torch.compile with CUDA graphs."""
     from torch._dynamo.utils import counters
 
-    model, prompt = random_model(device, config), torch.ones(prompts, dtype=torch.long, device=device.kind)
+    model, prompt = (
+        random_model(device, config),
+        torch.ones(prompts, dtype=torch.long, device=device.kind),
+    )
 
     def generate() -> list[float]:
         stamps = Stamps()
-        model.generate(prompt, max_new_tokens=tokens, cache_implementation="static", streamer=stamps, **sampling)
+        model.generate(
+            prompt,
+            max_new_tokens=tokens,
+            cache_implementation="static",
+            streamer=stamps,
+            **sampling,
+        )
         return stamps[2 * len(prompt) - 1 :]  # from the last stream's first token
 
     nbytes = sum(each.nbytes for each in model.parameters())
     measure = warmed(
-        generate, bytes_per_token=nbytes - (0 if config.tied else model.get_input_embeddings().weight.nbytes)
+        generate,
+        bytes_per_token=nbytes - (0 if config.tied else model.get_input_embeddings().weight.nbytes),
     )
     if device.kind == "cuda" and not counters["stats"]["unique_graphs"]:
-        raise RuntimeError("transformers did not compile the model, so the comparison would be unfair to it")
+        raise RuntimeError(
+            "transformers did not compile the model, so the comparison would be unfair to it"
+        )
     return measure
 
 
@@ -114,7 +151,9 @@ def warmed(generate: Callable[[], list[float]], **facts: object) -> Callable[[],
     """`generate` returns the time at which each token came."""
 
     def measure() -> Entry:
-        rate = max((len(stamps) - 1) / (stamps[-1] - stamps[0]) for stamps in (generate(), generate()))
+        rate = max(
+            (len(stamps) - 1) / (stamps[-1] - stamps[0]) for stamps in (generate(), generate())
+        )
         return {"tokens_per_second": rate, **facts}
 
     generate()

@@ -4,9 +4,8 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from decode import OURS, THEIRS, TOY, compiled, warmed
-from jobs import Cases, Job
-
+from benchmarks.gpu_check.decode import OURS, THEIRS, TOY, compiled, warmed
+from benchmarks.gpu_check.jobs import Cases, Job
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.launch import capability
@@ -37,15 +36,23 @@ def ours(device: Device, name: str, config: Config, tokens: int, counts: tuple[i
         variants = {"on cublas and sdpa": Selection(device, "fp8", "sdpa", "cublas")} | variants
     model = uncalibrated(RandomWeights(config), variants[OURS])
     for contender, selection in variants.items():
-        engine = Engine(Runner(model, selection, Capacity(context=2 * tokens, kv_megabytes=640)), prefix_cache=False)
+        engine = Engine(
+            Runner(model, selection, Capacity(context=2 * tokens, kv_megabytes=640)),
+            prefix_cache=False,
+        )
         for streams in counts[:1] if "cublas" in contender else counts:
-            yield f"{name} streams={streams}", warmed(partial(_generate, engine, streams, tokens), contender=contender)
+            yield (
+                f"{name} streams={streams}",
+                warmed(partial(_generate, engine, streams, tokens), contender=contender),
+            )
 
 
 def _generate(engine: Engine, streams: int, tokens: int) -> list[float]:
     """A stamp for each token, from when every stream has begun until the first one ends."""
     params = SamplingParams(tokens, top_p=TOP_P)
-    sequences = [engine.create([1] * min(tokens, Capacity.rows // streams), params) for _ in range(streams)]
+    sequences = [
+        engine.create([1] * min(tokens, Capacity.rows // streams), params) for _ in range(streams)
+    ]
     for sequence in sequences:
         engine.add(sequence)
     stamps, before = [], 0
@@ -63,4 +70,7 @@ def _generate(engine: Engine, streams: int, tokens: int) -> list[float]:
 
 def theirs(device: Device, name: str, config: Config, tokens: int, streams: int) -> Cases:
     prompt = streams, min(tokens, Capacity.rows // streams)
-    yield f"{name} streams={streams}", compiled(device, config, prompt, tokens, do_sample=True, top_k=0, top_p=TOP_P)
+    yield (
+        f"{name} streams={streams}",
+        compiled(device, config, prompt, tokens, do_sample=True, top_k=0, top_p=TOP_P),
+    )

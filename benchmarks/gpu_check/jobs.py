@@ -13,7 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 Entry = dict[str, Any]
-Cases = Iterable[tuple[str, Callable[[], Entry]]]  # a label, and a measurement that is already warmed up
+# A label, and a measurement that is already warmed up.
+Cases = Iterable[tuple[str, Callable[[], Entry]]]
 PREPARING = 0.75  # the share of the time that tests, loading and compiling may take
 
 
@@ -45,7 +46,16 @@ def run(
 class TestGroup:
     def __init__(self, name: str, arguments: list[str]) -> None:
         self.name, self.log = name, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            *arguments,
+        ]
         self.process = subprocess.Popen(command, stdout=self.log, stderr=subprocess.STDOUT)
 
     def outcome(self, deadline: float) -> Entry:
@@ -67,7 +77,8 @@ class Worker:
         self.name = {"section": job.section, "contender": job.contender}
         self.entries: list[Entry] = []
         self.failed = False
-        context = multiprocessing.get_context("forkserver")  # CUDA, once started, does not survive a fork
+        # CUDA, once started, does not survive a fork.
+        context = multiprocessing.get_context("forkserver")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(job, theirs))
         self.process.start()

@@ -12,7 +12,9 @@ from llamita.kernels.gpu.graph import Graph, Recorder
 class Timer:
     """Warms up the calls. Those that can be captured are timed as a graph, so that Python's cost is left out."""
 
-    def __init__(self, device: Device, calls: Sequence[Callable[[], object]], capturable: bool) -> None:
+    def __init__(
+        self, device: Device, calls: Sequence[Callable[[], object]], capturable: bool
+    ) -> None:
         self.device, self.count = device, len(calls)
         run_all = partial(_run_all, calls)
         self.run = Graph([run_all], Recorder()) if capturable and device.kind == "cuda" else run_all

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import harmonic_mean
 
-from peer import peer_files, talking_to_peer
-from rounds import Row, alternate, row
-from servers import OUTPUT_TOKENS, llamita, prompt, stream, together
-
+from benchmarks.llama_cpp_peer.client import llama_cpp, peer_files
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import OUTPUT_TOKENS, llamita, prompt, stream, together
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.memory.paged import BLOCK
@@ -26,18 +25,20 @@ from llamita.server.settings import Settings
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
     origin = Origin(Settings.model, cache_root(None))
     config, multiply = origin.config, Native(probe("cpu", options.threads)).pool.peak_flops
-    token_flops = 2 * _weights(config) + 4 * config.layers * config.heads * config.head_dim * (128 + OUTPUT_TOKENS / 2)
+    token_flops = 2 * _weights(config) + 4 * config.layers * config.heads * config.head_dim * (
+        128 + OUTPUT_TOKENS / 2
+    )
 
     def prompts(number: int) -> list[str]:
         return [prompt(128, 16 * number + each) for each in range(16)]
 
-    with (
-        llamita(options.threads, weights="int8") as server,
-        talking_to_peer(options, "batch", peer_files(options, origin, "135M")["Q8_0"]) as ask,
-    ):
+    file, encode = peer_files(options, origin, "135M")["Q8_0"], origin.text.tokenizer.encode
+    with llamita(options.threads, weights="int8") as server, llama_cpp(options) as peer:
         theirs, ours, ceilings = alternate(
             options.rounds,
-            lambda number: ask([origin.text.tokenizer.encode(each) for each in prompts(number)], OUTPUT_TOKENS),
+            lambda number: peer(
+                "batch_rate", file, list(map(encode, prompts(number))), OUTPUT_TOKENS
+            ),
             lambda number: together(server, prompts(number)),
             lambda _: harmonic_mean(bursts(multiply)) / token_flops,
         )
@@ -48,7 +49,9 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
 def one_stream(options: Namespace) -> Iterator[Row]:
     config, read = Origin(Settings.model, cache_root(None)).config, read_burst(options)
     with llamita(options.threads) as server:
-        nbytes = token_bytes(config, server.http.get("/stats").json()["memory"]["weights_bytes"], 512, OUTPUT_TOKENS)
+        nbytes = token_bytes(
+            config, server.http.get("/stats").json()["memory"]["weights_bytes"], 512, OUTPUT_TOKENS
+        )
         ours, ceilings = alternate(
             options.rounds,
             lambda number: stream(server, 512, number, ignore_eos=True).decode,

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from rounds import Row, alternate, row
-from servers import OUTPUT_TOKENS, SAMPLING, Server, llamita, prompt, stream
-
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import OUTPUT_TOKENS, SAMPLING, Server, llamita, prompt, stream
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.server.engine import Engine, SamplingParams
@@ -46,7 +45,9 @@ def http(options: Namespace) -> Iterator[Row]:
     engine = Engine.load(Settings(device="cpu", threads=options.threads, speculate="off"))
 
     def in_process(number: int) -> float:
-        sequence = engine.generate(prompt(512, number), SamplingParams(seed=number, ignore_eos=True, **SAMPLING))
+        sequence = engine.generate(
+            prompt(512, number), SamplingParams(seed=number, ignore_eos=True, **SAMPLING)
+        )
         return report([sequence], engine.runner)["timings"]["predicted_per_second"]
 
     with llamita(options.threads) as server:
@@ -69,8 +70,12 @@ def int8_kv(options: Namespace) -> Iterator[Row]:
 def instruction_sets(options: Namespace) -> Iterator[Row]:
     isas = [isa for isa in Native(probe("cpu")).isas if isa != "portable"]
     with ExitStack() as running:
-        servers = [running.enter_context(llamita(options.threads, weights="int8", isa=isa)) for isa in isas]
-        runs = alternate(options.rounds, *(partial(stream, each, 512, ignore_eos=True) for each in servers))
+        servers = [
+            running.enter_context(llamita(options.threads, weights="int8", isa=isa)) for isa in isas
+        ]
+        runs = alternate(
+            options.rounds, *(partial(stream, each, 512, ignore_eos=True) for each in servers)
+        )
     for phase, work in (("prefill", "Prefill of"), ("decode", "Decode after")):
         *others, last = ([getattr(run, phase) for run in side] for side in runs)
         for isa, rates in zip(isas, others, strict=False):
@@ -82,11 +87,18 @@ def two_servers(options: Namespace) -> Iterator[Row]:
         prompt(128, number)  # not on the clock
         start = time.perf_counter()
         with ThreadPoolExecutor() as clients:
-            list(clients.map(lambda server: [stream(server, 128, number, ignore_eos=True) for _ in range(2)], servers))
+            list(
+                clients.map(
+                    lambda server: [stream(server, 128, number, ignore_eos=True) for _ in range(2)],
+                    servers,
+                )
+            )
         return 2 * len(servers) * OUTPUT_TOKENS / (time.perf_counter() - start)
 
     with llamita(options.threads) as first, llamita(options.threads) as second:
-        rates = alternate(options.rounds, partial(together, [first, second]), partial(together, [first]))
+        rates = alternate(
+            options.rounds, partial(together, [first, second]), partial(together, [first])
+        )
     yield row("Two servers on the same cores", "one alone", *rates)
 
 
@@ -95,16 +107,21 @@ def speculation(options: Namespace) -> Iterator[Row]:
         tokens = milliseconds = 0
         for question in questions:
             body = {"messages": [{"role": "user", "content": question}], "seed": number, **SAMPLING}
-            timings = server.http.post("/v1/chat/completions", json=body | {"temperature": temperature}).json()[
-                "timings"
-            ]
-            tokens, milliseconds = tokens + timings["predicted_n"] - 1, milliseconds + timings["predicted_ms"]
+            timings = server.http.post(
+                "/v1/chat/completions", json=body | {"temperature": temperature}
+            ).json()["timings"]
+            tokens, milliseconds = (
+                tokens + timings["predicted_n"] - 1,
+                milliseconds + timings["predicted_ms"],
+            )
         return 1000 * tokens / milliseconds
 
     copying = [(f"{name}, greedy", [question], 0) for name, question in COPYING.items()]
     with llamita(options.threads, speculate="auto") as on, llamita(options.threads) as off:
         for work, questions, temperature in (*copying, ("Free prose", PROSE, 0.8)):
-            rates = alternate(options.rounds, *(partial(chat, side, questions, temperature) for side in (on, off)))
+            rates = alternate(
+                options.rounds, *(partial(chat, side, questions, temperature) for side in (on, off))
+            )
             yield row(f"{work}, with speculation", "itself without", *rates)
 
 

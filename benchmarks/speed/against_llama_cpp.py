@@ -9,10 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from rounds import Row, alternate, row
-from servers import Server, Timed, llamita, serving, stream
-from to_gguf import write_gguf
-
+from benchmarks.llama_cpp_peer.to_gguf import write_gguf
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import Server, Timed, llamita, serving, stream
 from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
@@ -41,19 +40,35 @@ def _compare(options: Namespace, venv: Path, tokens: int, isa: str = "auto") -> 
     with TemporaryDirectory() as folder:
         gguf = Path(folder, "model.gguf")
         write_gguf(locate(Settings.model), gguf)
-        command = [venv / "bin/python", "-m", "llama_cpp.server", "--model", gguf, "--n_ctx", tokens + 256]
+        command = [
+            venv / "bin/python",
+            "-m",
+            "llama_cpp.server",
+            "--model",
+            gguf,
+            "--n_ctx",
+            tokens + 256,
+        ]
         command += ["--n_threads", options.threads, "--n_threads_batch", options.threads]
         command += ["--flash_attn", True, "--logits_all", False]
-        with serving(command, {"OMP_PROC_BIND": "true"}) as peer, llamita(options.threads, isa=isa) as server:
+        with (
+            serving(command, {"OMP_PROC_BIND": "true"}) as peer,
+            llamita(options.threads, isa=isa) as server,
+        ):
             ours, theirs = alternate(
                 options.rounds,
                 lambda number: stream(server, tokens, number, ignore_eos=True),
                 lambda number: _run_peer(peer, tokens, number),
             )
     held = "" if isa == "auto" else f", {isa.upper()}"
-    for phase, work in (("prefill", f"Prefill of {tokens:,}{held}"), ("decode", f"Decode after {tokens:,}{held}")):
+    for phase, work in (
+        ("prefill", f"Prefill of {tokens:,}{held}"),
+        ("decode", f"Decode after {tokens:,}{held}"),
+    ):
         rates = [getattr(run, phase) for run in ours]
-        yield row(work, "llama.cpp over HTTP", rates, (getattr(run.over_http, phase) for run in theirs))
+        yield row(
+            work, "llama.cpp over HTTP", rates, (getattr(run.over_http, phase) for run in theirs)
+        )
         yield row(work, "llama.cpp's forward pass", rates, (getattr(run, phase) for run in theirs))
 
 

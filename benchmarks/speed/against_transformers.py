@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
-from rounds import Row, alternate, row
-from servers import llamita, stream
 
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import llamita, stream
 from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
@@ -26,5 +26,9 @@ def prefill(options: Namespace) -> Iterator[Row]:
         return 512 / (time.perf_counter() - start)
 
     with llamita(options.threads) as server:
-        rates = alternate(options.rounds, lambda number: stream(server, 512, number, ignore_eos=True).prefill, peer)
+        rates = alternate(
+            options.rounds,
+            lambda number: stream(server, 512, number, ignore_eos=True).prefill,
+            peer,
+        )
     yield row("Prefill of 512", "transformers bf16", *rates)

@@ -1,7 +1,5 @@
 """Speed against quality: each of our formats over HTTP, and llama.cpp's forward pass in each of its own."""
 
-import json
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -12,12 +10,12 @@ from statistics import harmonic_mean, median
 
 import numpy as np
 import torch
-from against_ceilings import bursts, read_burst, token_bytes
-from curve_plot import Point, draw
-from peer import peer_command, peer_files, talking_to_peer
-from rounds import Row, alternate, row
-from servers import Timed, llamita, prompt, stream
 
+from benchmarks.llama_cpp_peer.client import llama_cpp, peer_files
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import Timed, llamita, prompt, stream
+from benchmarks.speed.against_ceilings import bursts, read_burst, token_bytes
+from benchmarks.speed.curve_plot import Point, draw
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
@@ -48,24 +46,36 @@ def curve(options: Namespace) -> Iterator[Row]:
                 yield row(f"{work} {PROMPT}, {size} in {ours}", f"llama.cpp in {theirs}", *sides)
         for ours in PEER_OF:
             ceiling = (
-                rate / token_bytes(origin.config, nbytes[ours], PROMPT, DECODE_STEPS[size]) for rate in bandwidth
+                rate / token_bytes(origin.config, nbytes[ours], PROMPT, DECODE_STEPS[size])
+                for rate in bandwidth
             )
             decode = (run.decode for run in rates[ours])
-            yield row(f"Decode after {PROMPT}, {size} in {ours}", "read bandwidth, sustained", decode, ceiling)
+            yield row(
+                f"Decode after {PROMPT}, {size} in {ours}",
+                "read bandwidth, sustained",
+                decode,
+                ceiling,
+            )
         points[f"SmolLM2-{size}"] = [
             Point(name, name in PEER_OF, divergence[name], *map(median, zip(*runs, strict=True)))
             for name, runs in rates.items()
         ]
-        cells = [(name, f"{nbytes[name] / 1e6:,.0f}", f"{divergence[name]:.4f}") for name in divergence]
+        cells = [
+            (name, f"{nbytes[name] / 1e6:,.0f}", f"{divergence[name]:.4f}") for name in divergence
+        ]
         print(markdown((size, "MB", "mean KL"), cells), file=sys.stderr)
     if options.plot:
         draw(options.plot, name_device(probe("cpu", options.threads)), points)
 
 
-def _score(options: Namespace, origin: Origin, files: dict[str, Path]) -> tuple[dict[str, float], dict[str, int]]:
+def _score(
+    options: Namespace, origin: Origin, files: dict[str, Path]
+) -> tuple[dict[str, float], dict[str, int]]:
     """Mean KL and bytes. Float32's and the peer's logits are slow to get, so they are kept beside the peer too."""
     device = probe("cpu", options.threads)
-    windows = quality.cut_windows(origin.text.tokenizer, read_text(options.text, 1 << 17), WINDOWS, PROMPT)
+    windows = quality.cut_windows(
+        origin.text.tokenizer, read_text(options.text, 1 << 17), WINDOWS, PROMPT
+    )
     targets = torch.tensor([token for window in windows for token in window[1:]])
     capacity = capacity_for(origin.config, PROMPT, quality.STEP_ROWS, quality.STEP_ROWS)
     stamp = f"{origin.path.name[:8]}-{hash(tuple(targets.tolist())):x}"
@@ -84,11 +94,13 @@ def _score(options: Namespace, origin: Origin, files: dict[str, Path]) -> tuple[
         return quality.compare([expected], iter([logprobs]), targets)["mean_kl"]
 
     divergence = {format: mean_kl(ours(format, Selection(device, format))) for format in PEER_OF}
-    divergence["int8, int8 KV"] = mean_kl(ours("int8, int8 KV", Selection(device, "int8", kv_format="int8")))
+    divergence["int8, int8 KV"] = mean_kl(
+        ours("int8, int8 KV", Selection(device, "int8", kv_format="int8"))
+    )
     for format, file in files.items():
         if not (logits := options.peer / f"{stamp}-{format}.npy").exists():
-            command = peer_command(options, "score", file, options.threads, logits)
-            subprocess.run(command, input=json.dumps(windows).encode(), check=True)
+            with llama_cpp(options) as peer:
+                peer("save_logits", file, windows, logits)
         divergence[format] = mean_kl(torch.from_numpy(np.load(logits)).log_softmax(dim=1))
     return divergence, nbytes
 
@@ -106,19 +118,26 @@ def _time(
     with ExitStack() as running:
         for peer, file in files.items():  # each of ours runs next to its peer
             for format in (format for format, its_peer in PEER_OF.items() if its_peer == peer):
-                server = running.enter_context(llamita(options.threads, model=origin.name, weights=format))
+                server = running.enter_context(
+                    llamita(options.threads, model=origin.name, weights=format)
+                )
                 sides[format] = partial(request, server)
             sides[peer] = running.enter_context(_timed_peer(options, origin, file, steps))
-        *rates, bandwidth = alternate(options.rounds, *sides.values(), lambda _: harmonic_mean(bursts(read)))
+        *rates, bandwidth = alternate(
+            options.rounds, *sides.values(), lambda _: harmonic_mean(bursts(read))
+        )
     return dict(zip(sides, rates, strict=True)), bandwidth
 
 
 @contextmanager
-def _timed_peer(options: Namespace, origin: Origin, file: Path, steps: int) -> Iterator[Callable[[int], Timed]]:
-    with talking_to_peer(options, "time", file) as ask:
+def _timed_peer(
+    options: Namespace, origin: Origin, file: Path, steps: int
+) -> Iterator[Callable[[int], Timed]]:
+    with llama_cpp(options) as peer:
 
         def request(number: int) -> Timed:
-            tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))  # round 0 only warms up
-            return Timed(*ask(tokens, steps))
+            # Round 0 only warms up.
+            tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))
+            return Timed(*peer("rates", file, tokens, steps))
 
         yield request

@@ -16,18 +16,34 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.1 * len(points) + 0.4), layout="constrained")
-    figure.suptitle(f"Faster is higher, and closer to float32 is further left ({machine})", fontsize=11)
-    for (model, formats), pair in zip(points.items(), figure.subplots(len(points), 2, squeeze=False), strict=True):
+    figure.suptitle(
+        f"Faster is higher, and closer to float32 is further left ({machine})", fontsize=11
+    )
+    for (model, formats), pair in zip(
+        points.items(), figure.subplots(len(points), 2, squeeze=False), strict=True
+    ):
         for phase, axes in zip(("decode", "prefill"), pair, strict=True):
-            for ours, label, colour in ((True, "llamita, over HTTP", "#1565c0"), (False, "llama.cpp", "#757575")):
+            for ours, label, colour in (
+                (True, "llamita, over HTTP", "#1565c0"),
+                (False, "llama.cpp", "#757575"),
+            ):
                 line = sorted(
-                    (each.mean_kl, getattr(each, phase), each.format) for each in formats if each.ours == ours
+                    (each.mean_kl, getattr(each, phase), each.format)
+                    for each in formats
+                    if each.ours == ours
                 )
                 axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=label)
                 for x, y, name in line:
                     offset = (0, -14 if name in ("fp8", "Q8_0", "Q4_K_M") else 7)
-                    axes.annotate(name, (x, y), offset, textcoords="offset points", ha="center", color=colour)
-            axes.set(title=f"{model}, {phase}", xscale="log", xlabel="mean KL from float32", ylabel="tokens/s")
+                    axes.annotate(
+                        name, (x, y), offset, textcoords="offset points", ha="center", color=colour
+                    )
+            axes.set(
+                title=f"{model}, {phase}",
+                xscale="log",
+                xlabel="mean KL from float32",
+                ylabel="tokens/s",
+            )
             axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))
             axes.margins(x=0.1)
             axes.grid(alpha=0.25)

@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from against_itself import LARGEST, PROSE
-from rounds import Row, alternate, row
 from safetensors.torch import load_file, save_file
-from servers import SAMPLING, Server, llamita
 
+from benchmarks.rounds import Row, alternate, row
+from benchmarks.servers import SAMPLING, Server, llamita
+from benchmarks.speed.against_itself import LARGEST, PROSE
 from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
@@ -29,13 +29,22 @@ OUTPUT_TOKENS = 96
 def draft(options: Namespace) -> Iterator[Row]:
     big = partial(llamita, options.threads, model=LARGEST, weights="int8")
 
-    def compare(work: str, on: Server, questions: Sequence[str], temperature: float, streams: int = 1) -> Row:
-        sides = alternate(options.rounds, *(partial(_ask, each, questions, temperature, streams) for each in (on, off)))
-        (ours, answers, counts), (theirs, plain_answers, _) = (zip(*side, strict=True) for side in sides)
+    def compare(
+        work: str, on: Server, questions: Sequence[str], temperature: float, streams: int = 1
+    ) -> Row:
+        sides = alternate(
+            options.rounds,
+            *(partial(_ask, each, questions, temperature, streams) for each in (on, off)),
+        )
+        (ours, answers, counts), (theirs, plain_answers, _) = (
+            zip(*side, strict=True) for side in sides
+        )
         if answers != plain_answers:
             sys.exit(f"{work}: the draft model changed an answer")
         guessed, accepted = map(sum, zip(*counts, strict=True))
-        return row(f"{work}; {accepted} of {guessed} guesses stood", "no speculation", ours, theirs)
+        return row(
+            f"{work}; {accepted} of {guessed} guesses accepted", "no speculation", ours, theirs
+        )
 
     with big() as off:
         with big(speculate="auto", draft_model=Settings.model) as on:
@@ -43,7 +52,10 @@ def draft(options: Namespace) -> Iterator[Row]:
                 yield compare(f"Free prose at temperature {temperature}", on, PROSE, temperature)
                 yield compare(f"Code at temperature {temperature}", on, CODE, temperature)
             yield compare("16 streams", on, PROSE, 0.7, streams=16)
-        with TemporaryDirectory() as folder, big(speculate="auto", draft_model=_useless(Path(folder))) as on:
+        with (
+            TemporaryDirectory() as folder,
+            big(speculate="auto", draft_model=_useless(Path(folder))) as on,
+        ):
             yield compare("A draft that always misses", on, PROSE, 0)
 
 
@@ -54,8 +66,13 @@ def _ask(
 
     def ask(index: int) -> dict:
         messages = [{"role": "user", "content": questions[(number + index) % len(questions)]}]
-        body = SAMPLING | {"messages": messages, "seed": 100 * number + index, "temperature": temperature}
-        body |= {"max_tokens": (OUTPUT_TOKENS if streams == 1 else 48) if number else 8}  # round 0 only warms up
+        body = SAMPLING | {
+            "messages": messages,
+            "seed": 100 * number + index,
+            "temperature": temperature,
+        }
+        # Round 0 only warms up.
+        body |= {"max_tokens": (OUTPUT_TOKENS if streams == 1 else 48) if number else 8}
         return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
 
     with ThreadPoolExecutor(streams) as clients:
@@ -65,7 +82,11 @@ def _ask(
         for name in ("predicted_n", "draft_model_n", "draft_model_n_accepted")
     )
     rate = 1000 * (tokens - streams) / max(reply["timings"]["predicted_ms"] for reply in replies)
-    return rate, [reply["choices"][0]["message"]["content"] for reply in replies], (guessed, accepted)
+    return (
+        rate,
+        [reply["choices"][0]["message"]["content"] for reply in replies],
+        (guessed, accepted),
+    )
 
 
 def _useless(folder: Path) -> Path:
@@ -73,7 +94,9 @@ def _useless(folder: Path) -> Path:
     shutil.copytree(locate(Settings.model), folder, dirs_exist_ok=True)
     tensors = load_file(folder / "model.safetensors")
     table = tensors["model.embed_tokens.weight"]
-    tensors["model.embed_tokens.weight"] = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(0))]
+    tensors["model.embed_tokens.weight"] = table[
+        torch.randperm(len(table), generator=torch.Generator().manual_seed(0))
+    ]
     (folder / "model.safetensors").unlink()
     save_file(tensors, folder / "model.safetensors")
     return folder

@@ -103,7 +103,11 @@ class Draw(BaseModel):
 
 TICKET = "3f2b8c1e-9d4a-4c6b-8e2f-7a1d5b9c0e34"
 REQUESTS = {
-    GetWeather: ["What's the weather in Paris?", "Is it raining in Lima?", "How hot is Cairo, in Fahrenheit?"],
+    GetWeather: [
+        "What's the weather in Paris?",
+        "Is it raining in Lima?",
+        "How hot is Cairo, in Fahrenheit?",
+    ],
     Add: ["What is 17 plus 25?", "Add 3.5 and 4.25.", "Give me the sum of 1200 and 87."],
     GetTime: ["What time is it?", "Tell me the time, please.", "Is it past noon yet?"],
     SendEmail: [
@@ -122,22 +126,42 @@ REQUESTS = {
         "Remember that Mia Roth lives at 8 Park Road in Bath.",
     ],
     Pay: ["Pay Sam 12.50 USD.", "Send 300 EUR to the landlord.", "Transfer 40 GBP to Priya."],
-    ReadFile: ["Read the file notes.txt.", "Show lines 1 to 20 of src/main.py.", "What is in the file todo.md?"],
+    ReadFile: [
+        "Read the file notes.txt.",
+        "Show lines 1 to 20 of src/main.py.",
+        "What is in the file todo.md?",
+    ],
     UpdateTicket: [
         f"Set ticket {TICKET} to high priority.",
         f"Lower the priority of the ticket {TICKET}.",
         f"Ticket {TICKET} is pressing; escalate it.",
     ],
-    Draw: ["Draw a circle of radius 3.", "Draw a square with sides of 10.", "Sketch me a circle, radius 25."],
+    Draw: [
+        "Draw a circle of radius 3.",
+        "Draw a square with sides of 10.",
+        "Sketch me a circle, radius 25.",
+    ],
 }
-NEEDS_NO_TOOL = ["Hello!", "Who wrote Hamlet?", "Tell me a joke.", "Translate 'cat' to French.", "What is a noun?"]
+NEEDS_NO_TOOL = [
+    "Hello!",
+    "Who wrote Hamlet?",
+    "Tell me a joke.",
+    "Translate 'cat' to French.",
+    "What is a noun?",
+]
 
 
 def name_of(model):
-    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in model.__name__)[1:]
+    return "".join(
+        f"_{letter.lower()}" if letter.isupper() else letter for letter in model.__name__
+    )[1:]
 
 
 def tool(model):
     parameters = model.model_json_schema()
-    function = {"name": name_of(model), "description": parameters.pop("description"), "parameters": parameters}
+    function = {
+        "name": name_of(model),
+        "description": parameters.pop("description"),
+        "parameters": parameters,
+    }
     return {"type": "function", "function": function}

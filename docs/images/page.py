@@ -17,7 +17,9 @@ with sync_playwright() as playwright:
     page.goto(url)
     # Real traffic, for the chart and the list.
     subprocess.run([*load, "--rate", "1", "--requests", "10", "--output-tokens", "32"], check=True)
-    subprocess.run([*load, "--concurrency", "6", "--requests", "6", "--output-tokens", "64"], check=True)
+    subprocess.run(
+        [*load, "--concurrency", "6", "--requests", "6", "--output-tokens", "64"], check=True
+    )
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Max tokens").fill("128")
     for turn, prompt in enumerate(("What is the capital of Peru?", "And the capital of Spain?"), 1):

@@ -15,12 +15,29 @@ from llamita.kernels.memory.paged import LayerCache, padded_head_dim
 from llamita.kernels.memory.rotated import level_bytes
 from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
-from llamita.kernels.ops import Attention, Backend, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import (
+    Attention,
+    Backend,
+    Embed,
+    Gather,
+    Launch,
+    Linear,
+    Op,
+    RopeStore,
+    Sample,
+)
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
-SPREAD = {"lookahead": 4096, "spread": True}  # bytes by which the fetching of weights runs ahead; see csrc/ops/fetch.h
+# Bytes by which the fetching of weights runs ahead; see csrc/ops/fetch.h.
+SPREAD = {
+    "lookahead": 4096,
+    "spread": True,
+}
 LINEAR_CONFIGS: dict[str, dict[str, int]] = {
-    **{f"ahead{ahead}": {"lookahead": ahead, "spread": False} for ahead in (2048, 4096, 8192, 16384)},
+    **{
+        f"ahead{ahead}": {"lookahead": ahead, "spread": False}
+        for ahead in (2048, 4096, 8192, 16384)
+    },
     **{f"block{rows}": {"row_block": rows} for rows in (48, 96, 132, 264)},
 }
 
@@ -44,7 +61,9 @@ class Native(Backend):
             return "its extension was not built; install a C++20 compiler (GCC or Clang) and reinstall llamita"
         if self.isa not in self.isas:
             return f"`isa` is {self.isa}, but this CPU has only {', '.join(self.isas)}"
-        readable = formats.get(format).levels or self._library.llamita_find_format(format.encode()) >= 0
+        readable = (
+            formats.get(format).levels or self._library.llamita_find_format(format.encode()) >= 0
+        )
         return None if readable else f"it has no kernel for {format} weights"
 
     @cached_property
@@ -55,11 +74,18 @@ class Native(Backend):
     def configs(self, op: Op) -> Sequence[str]:
         if not isinstance(op, Linear):
             return ()
-        return [name for name in LINEAR_CONFIGS if name.startswith("block" if len(op.x) > 48 else "ahead")]
+        return [
+            name
+            for name in LINEAR_CONFIGS
+            if name.startswith("block" if len(op.x) > 48 else "ahead")
+        ]
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
         fields = self.describe(op, config)
-        addresses = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
+        addresses = {
+            name: value.data_ptr() if isinstance(value, Tensor) else value
+            for name, value in fields.items()
+        }
         return self.pool.record(addresses, op)
 
     def describe(self, op: Op, config: str | None) -> dict[str, Any]:
@@ -71,7 +97,9 @@ class Native(Backend):
         if name := fields.get("format"):
             fields["format"] = self.pool.library.llamita_find_format(name.encode())
             if fields["format"] < 0 or (isinstance(op, Embed) and name != "bf16"):
-                raise TypeError(f"native has no {type(op).__name__} kernel for {name} weights in tiles")
+                raise TypeError(
+                    f"native has no {type(op).__name__} kernel for {name} weights in tiles"
+                )
         return fields
 
 
@@ -79,22 +107,45 @@ def _fields(op: Op) -> dict[str, Any]:
     fields: dict[str, Any]
     match op:
         case Embed(table, out, batch):
-            return _rows("embed", out, batch.rows.device, out) | _weight(table) | {"index": batch.tokens.device}
+            return (
+                _rows("embed", out, batch.rows.device, out)
+                | _weight(table)
+                | {"index": batch.tokens.device}
+            )
         case Linear(_, x, weight, out, live, norm, epilogue):
             fields = {"epilogue": EPILOGUES.index(epilogue)}
-            return _rows("linear", x, live.device, out) | _weight(weight) | fields | (norm._asdict() if norm else {})
+            return (
+                _rows("linear", x, live.device, out)
+                | _weight(weight)
+                | fields
+                | (norm._asdict() if norm else {})
+            )
         case RopeStore(qkv, rotation, cache, batch, norm):
-            fields = {"rotation": rotation, "index": batch.positions.device, "slots": batch.slots.device}
+            fields = {
+                "rotation": rotation,
+                "index": batch.positions.device,
+                "slots": batch.slots.device,
+            }
             fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
         case Attention(query, cache, out, batch, max_context):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}
-            fields |= {"block_table": blocks, "table_stride": blocks.stride(0), "max_context": max_context}
-            return _rows("attention", query, batch.sequences.device, out) | _cache(cache, query.shape[1]) | fields
+            fields |= {
+                "block_table": blocks,
+                "table_stride": blocks.stride(0),
+                "max_context": max_context,
+            }
+            return (
+                _rows("attention", query, batch.sequences.device, out)
+                | _cache(cache, query.shape[1])
+                | fields
+            )
         case Gather(x, out, batch):
-            return _rows("gather", x, batch.logit_rows.device, out) | {"index": batch.logit_index.device}
+            return _rows("gather", x, batch.logit_rows.device, out) | {
+                "index": batch.logit_index.device
+            }
         case Sample(logits, batch):
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
             return _rows("sample", logits, batch.logit_rows.device, logits) | fields
@@ -102,7 +153,12 @@ def _fields(op: Op) -> dict[str, Any]:
 
 def _rows(kind: str, x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
     assert x.dtype == out.dtype == torch.float32 and out.is_contiguous()
-    shape = {"max_rows": out.shape[0], "inputs": x.shape[1], "outputs": out.shape[1], "x_stride": x.stride(0)}
+    shape = {
+        "max_rows": out.shape[0],
+        "inputs": x.shape[1],
+        "outputs": out.shape[1],
+        "x_stride": x.stride(0),
+    }
     return {"kind": KINDS.index(kind), "x": x, "out": out, "live": live, **shape}
 
 
@@ -111,7 +167,12 @@ def _weight(weight: Weight) -> dict[str, Any]:
     if weight.rotated:
         data, scale, balance = weight.rotated
         levels = weight.levels
-        fields = {"bits": levels.bits, "levels": level_bytes(levels), "balance": balance, "mix": mixing(len(balance))}
+        fields = {
+            "bits": levels.bits,
+            "levels": level_bytes(levels),
+            "balance": balance,
+            "mix": mixing(len(balance)),
+        }
     else:
         data, scale, fields = weight.copies["tiles"].data, weight.scale, {"format": weight.format}
     shape = {"tiles": len(data), "tile_bytes": data[0].nbytes}
@@ -121,6 +182,18 @@ def _weight(weight: Weight) -> dict[str, Any]:
 def _cache(cache: LayerCache, heads: int) -> dict[str, Any]:
     keys = cache.keys
     assert (keys.dtype, cache.pack) in ((torch.bfloat16, 2), (torch.int8, 1))
-    shape = {"heads": heads, "kv_heads": cache.kv_heads, "head_dim": cache.head_dim, "kv_bits": 8 * keys.itemsize}
-    strides = {"block_stride": keys.stride(0) * keys.itemsize, "head_stride": keys.stride(1) * keys.itemsize}
-    return {"keys": keys, "values": cache.values, "mix": mixing(padded_head_dim(cache.head_dim))} | shape | strides
+    shape = {
+        "heads": heads,
+        "kv_heads": cache.kv_heads,
+        "head_dim": cache.head_dim,
+        "kv_bits": 8 * keys.itemsize,
+    }
+    strides = {
+        "block_stride": keys.stride(0) * keys.itemsize,
+        "head_stride": keys.stride(1) * keys.itemsize,
+    }
+    return (
+        {"keys": keys, "values": cache.values, "mix": mixing(padded_head_dim(cache.head_dim))}
+        | shape
+        | strides
+    )

@@ -31,7 +31,13 @@ def load() -> ctypes.CDLL | None:
     library.llamita_destroy.argtypes = (c_void_p,)
     library.llamita_scratch_bytes.argtypes = (c_void_p, c_void_p)
     library.llamita_scratch_bytes.restype = c_int64
-    library.llamita_run.argtypes = library.llamita_start.argtypes = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
+    library.llamita_run.argtypes = library.llamita_start.argtypes = (
+        c_void_p,
+        c_void_p,
+        c_int64,
+        c_void_p,
+        c_void_p,
+    )
     library.llamita_finish.argtypes = (c_void_p, c_bool)
     library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64, c_bool)
     library.llamita_peak_flops.argtypes = (c_void_p,)
@@ -49,7 +55,9 @@ def _args_type(library: ctypes.CDLL) -> type[ctypes.Structure]:
 
 def _stale(library: ctypes.CDLL) -> LlamitaError:
     advice = "install llamita again"
-    return LlamitaError(f"{library._name} was built from other source than this llamita's: {advice}")
+    return LlamitaError(
+        f"{library._name} was built from other source than this llamita's: {advice}"
+    )
 
 
 def supported_isas(library: ctypes.CDLL) -> list[str]:
@@ -64,8 +72,11 @@ class Pool:
         self.Args = _args_type(library)
         self.handle = library.llamita_create(isa.encode(), threads)
         if not self.handle:
-            raise LlamitaError(f"`threads` is {threads}, but the system refused to start that many threads")
-        weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False  # a step may still be running
+            raise LlamitaError(
+                f"`threads` is {threads}, but the system refused to start that many threads"
+            )
+        # A step may still be running.
+        weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
         self.running: Program | None = None  # held, so that no thread reads tensors that are gone
@@ -91,7 +102,12 @@ class Pool:
     def read_bandwidth(self, memory: torch.Tensor) -> float:
         """Bytes a second at which the threads read `memory`, in the better of the two orders of fetching."""
         read = self.library.llamita_read_bandwidth
-        return float(max(read(self.handle, memory.data_ptr(), memory.nbytes, spread) for spread in (False, True)))
+        return float(
+            max(
+                read(self.handle, memory.data_ptr(), memory.nbytes, spread)
+                for spread in (False, True)
+            )
+        )
 
     def peak_flops(self) -> float:
         """Operations a second of the integer dot product, on registers, in a burst of some milliseconds."""
@@ -138,7 +154,10 @@ class Program:
         """Runs, and returns each record's seconds and scratch bytes."""
         seconds = (c_double * len(self._records))()
         self(seconds)
-        return [(spent, record.scratch_bytes) for spent, record in zip(seconds, self._records, strict=True)]
+        return [
+            (spent, record.scratch_bytes)
+            for spent, record in zip(seconds, self._records, strict=True)
+        ]
 
     def _hand_to(self, function: Callable[..., None], seconds: object) -> None:
         pool = self._pool

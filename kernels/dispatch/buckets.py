@@ -8,7 +8,8 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Op
 
 MIN_CONTEXT_BUCKET = 256
-FEW_LOGIT_ROWS = 16  # share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB
+# Share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB.
+FEW_LOGIT_ROWS = 16
 
 
 class Plans(NamedTuple):
@@ -22,7 +23,9 @@ class Buckets:
         self._selection = selection
         self._plans: dict[tuple[int, int, int, str, str], Plans] = {}
 
-    def plans(self, rows: int, logit_rows: int, context: int, ops: Callable[[int, int, int], Sequence[Op]]) -> Plans:
+    def plans(
+        self, rows: int, logit_rows: int, context: int, ops: Callable[[int, int, int], Sequence[Op]]
+    ) -> Plans:
         attention, linear = self._selection.pick(rows, context)
         logit_rows = max(logit_rows, min(rows, FEW_LOGIT_ROWS))
         buckets = _bucket(rows), _bucket(logit_rows), _bucket(max(context, MIN_CONTEXT_BUCKET))

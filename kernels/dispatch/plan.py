@@ -25,25 +25,35 @@ class Timing(NamedTuple):
 
 
 class Plan:
-    def __init__(self, steps: Sequence[Bound], device: Device, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self, steps: Sequence[Bound], device: Device, recorder: Recorder | None = None
+    ) -> None:
         """With a recorder, steps that can all be captured are replayed as one CUDA graph."""
         self.steps = steps
         self.device = device
         self.backends = {
-            kind: list(dict.fromkeys(step.backend for step in steps if isinstance(step.op, op_type)))
+            kind: list(
+                dict.fromkeys(step.backend for step in steps if isinstance(step.op, op_type))
+            )
             for kind, op_type in (("attention", Attention), ("linear", Linear))
         }
         self.calls: list[Callable[[], int]] = []
-        for native, launches in groupby((step.launch for step in steps), lambda launch: isinstance(launch, Record)):
+        for native, launches in groupby(
+            (step.launch for step in steps), lambda launch: isinstance(launch, Record)
+        ):
             if native:
-                self.calls.append(Program([launch for launch in launches if isinstance(launch, Record)]))
+                self.calls.append(
+                    Program([launch for launch in launches if isinstance(launch, Record)])
+                )
             else:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
         if recorder and all(step.capturable for step in steps):
             self.calls = [Graph(self.calls, recorder)]
         # Whether it needs no Python once it has started.
         self.asynchronous = len(self.calls) == 1 and isinstance(self.calls[0], Program | Graph)
-        self._scratch_bytes = max((call.scratch_bytes for call in self.calls if isinstance(call, Program)), default=0)
+        self._scratch_bytes = max(
+            (call.scratch_bytes for call in self.calls if isinstance(call, Program)), default=0
+        )
 
     def run(self) -> int:
         """Returns the bytes of the native scratch, plus the most temporaries that any other launch held."""

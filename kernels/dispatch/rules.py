@@ -20,7 +20,9 @@ class Rule:
     def parse(cls, kind: str, text: str) -> "Rule":
         parts = [[word.strip() for word in part.split(":")] for part in text.lower().split(",")]
         names = tuple(part[0] for part in parts)
-        limits = tuple(int(part[1]) for part in parts if len(part) == 2 and re.fullmatch(r"\d{1,18}", part[1]))
+        limits = tuple(
+            int(part[1]) for part in parts if len(part) == 2 and re.fullmatch(r"\d{1,18}", part[1])
+        )
         if unknown := [name for name in names if name not in BACKENDS[kind]]:
             problem = f"there is no backend {unknown[0]!r}"
         elif len(parts[-1]) > 1:

@@ -18,7 +18,7 @@ from llamita.kernels.registry import BACKENDS, PREFERRED, Registry
 log = logging.getLogger(__name__)
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     backend: str
     config: str | None = None
 
@@ -36,19 +36,26 @@ def tuning_key(op: Linear | Attention) -> str:
 
 class Selection:
     def __init__(
-        self, device: Device, format: str, attention: str = "auto", linear: str = "auto", kv_format: str = "bf16"
+        self,
+        device: Device,
+        format: str,
+        attention: str = "auto",
+        linear: str = "auto",
+        kv_format: str = "bf16",
     ) -> None:
         self.device = device
         self.format = format
         self.kv_format = "f32" if format == "f32" else kv_format
         self.registry = Registry(device)
         requested = {"attention": attention, "linear": linear}
-        self.automatic = [kind for kind, text in requested.items() if text.strip().lower() == "auto"]
+        self.automatic = [
+            kind for kind, text in requested.items() if text.strip().lower() == "auto"
+        ]
         self.rules = {
             kind: self._default(kind) if kind in self.automatic else self._checked(kind, text)
             for kind, text in requested.items()
         }
-        self.tuned: dict[str, Choice] = {}
+        self.tuned: dict[str, KernelChoice] = {}
 
     @property
     def layouts(self) -> set[Layout]:
@@ -64,9 +71,11 @@ class Selection:
     def unavailable(self, kind: str, name: str) -> str | None:
         return self.registry.unavailable(kind, name, self.format, self.kv_format)
 
-    def use_tuned(self, choices: Mapping[str, Choice]) -> None:
+    def use_tuned(self, choices: Mapping[str, KernelChoice]) -> None:
         """By `tuning_key`. A backend or rule that the user named is left as it is."""
-        self.tuned = {key: choice for key, choice in choices.items() if key.split()[0] in self.automatic}
+        self.tuned = {
+            key: choice for key, choice in choices.items() if key.split()[0] in self.automatic
+        }
 
     def untunable(self, kind: str, name: str) -> str | None:
         """Why `auto` may not give single ops to this backend, or None if it may."""
@@ -83,16 +92,18 @@ class Selection:
         return self.rules["attention"].pick(context), self.rules["linear"].pick(rows)
 
     def bind(self, ops: Sequence[Op], attention: str, linear: str) -> list[Bound]:
-        ruled = {"attention": Choice(attention), "linear": Choice(linear)}
+        ruled = {"attention": KernelChoice(attention), "linear": KernelChoice(linear)}
         choices = [self._tuned(op) or ruled[kind_of(op)] for op in ops]
         steps: list[Bound] = []
         while (index := len(steps)) < len(ops):
             op, choice = ops[index], choices[index]
             shared = index + 1 < len(ops) and choices[index + 1].backend == choice.backend
-            steps += (shared and self._bind_both(op, ops[index + 1], choice)) or [self.bind_one(op, choice)]
+            steps += (shared and self._bind_both(op, ops[index + 1], choice)) or [
+                self.bind_one(op, choice)
+            ]
         return steps
 
-    def bind_one(self, op: Op, choice: Choice) -> Bound:
+    def bind_one(self, op: Op, choice: KernelChoice) -> Bound:
         backend = self.registry.get(kind_of(op), choice.backend)
         return Bound(op, choice.backend, backend.bind(op, choice.config), backend.capturable)
 
@@ -106,13 +117,14 @@ class Selection:
     def describe(self) -> dict[str, object]:
         ranges = {
             kind: [
-                {"backend": name, "up_to": limit} for name, limit in zip(rule.names, (*rule.limits, None), strict=True)
+                {"backend": name, "up_to": limit}
+                for name, limit in zip(rule.names, (*rule.limits, None), strict=True)
             ]
             for kind, rule in self.rules.items()
         }
         return {**ranges, "tuned": {key: choice._asdict() for key, choice in self.tuned.items()}}
 
-    def _bind_both(self, op: Op, following: Op, choice: Choice) -> list[Bound]:
+    def _bind_both(self, op: Op, following: Op, choice: KernelChoice) -> list[Bound]:
         """Empty unless the backend runs them as one. The second op keeps its step, with nothing left to do."""
         backend = self.registry.get(kind_of(op), choice.backend)
         if not (launch := backend.bind_both(op, following, choice.config)):
@@ -120,14 +132,20 @@ class Selection:
         first = Bound(op, choice.backend, launch, backend.capturable)
         return [first, first._replace(op=following, launch=lambda: 0)]
 
-    def _tuned(self, op: Op) -> Choice | None:
+    def _tuned(self, op: Op) -> KernelChoice | None:
         """Only an op can tell which configs exist for it, so a table's configs are checked here."""
         if not self.tuned or not isinstance(op, Attention | Linear):
             return None
         choice = self.tuned.get(tuning_key(op))
-        if choice and choice.config not in (None, *self.registry.get(kind_of(op), choice.backend).configs(op)):
+        if choice and choice.config not in (
+            None,
+            *self.registry.get(kind_of(op), choice.backend).configs(op),
+        ):
             problem = f"{choice.backend} has no config {choice.config!r} for {tuning_key(op)}"
-            log.warning("Using the defaults, because the tuning table is damaged: %s. Run `llamita tune`", problem)
+            log.warning(
+                "Using the defaults, because the tuning table is damaged: %s. Run `llamita tune`",
+                problem,
+            )
             self.tuned = {}
             return None
         return choice
@@ -136,9 +154,18 @@ class Selection:
         fast, *others = PREFERRED[self.device.kind][kind]
         plain = next((name for name in others if not self.unavailable(kind, name)), others[-1])
         if reason := self.unavailable(kind, fast):
-            if self.device.kind == "cpu" and self.device.isa != "auto":  # which asks for native by name
-                raise LlamitaError(f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto")
-            log.warning("Using the slower %s %s backend, because %s cannot run: %s", plain, kind, fast, reason)
+            # It asks for native by name.
+            if self.device.kind == "cpu" and self.device.isa != "auto":
+                raise LlamitaError(
+                    f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto"
+                )
+            log.warning(
+                "Using the slower %s %s backend, because %s cannot run: %s",
+                plain,
+                kind,
+                fast,
+                reason,
+            )
         return Rule((plain if reason else fast,))
 
     def _checked(self, kind: str, text: str) -> Rule:

@@ -55,7 +55,8 @@ class Levels(NamedTuple):
 
     bits: int
     values: tuple[int, ...]
-    spread: float | None = None  # the root mean square of a row, in levels; None fits its largest value instead
+    # The root mean square of a row, in levels; None fits its largest value instead.
+    spread: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Format:
     name: str
     plain: Codec | None = None  # for the layouts "rows" and "tiles"
     levels: Levels | None = None  # for the layout "rotated"
-    others: Mapping[str, str] = field(default_factory=dict)  # the matrices that are held in another format, by role
+    # The matrices that are held in another format, by role.
+    others: Mapping[str, str] = field(default_factory=dict)
 
     def of(self, role: str) -> str:
         return self.others.get(role, self.name)

@@ -17,7 +17,11 @@ class E2M3(Codec):
         groups = values.float().unflatten(1, (-1, GROUP))
         group_scale = scale_to(E2M3_MAX, groups).bfloat16()
         size = (groups / group_scale[..., None]).abs_()
-        code = torch.minimum(torch.minimum(size * 8, size * 4 + 8), size * 2 + 16).round_().clamp_(max=31)
+        code = (
+            torch.minimum(torch.minimum(size * 8, size * 4 + 8), size * 2 + 16)
+            .round_()
+            .clamp_(max=31)
+        )
         codes = torch.where(groups < 0, code + 32, code).to(torch.uint8)
         return Quantized(codes.flatten(1), torch.ones(len(values)), group_scale)
 

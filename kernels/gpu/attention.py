@@ -29,7 +29,8 @@ from llamita.kernels.gpu.widen import widen
 from llamita.kernels.ops import Attention
 
 MIN_SPLIT_KEYS = 128
-LOWEST = tl.constexpr(-1e30)  # a peak of -inf would give NaN to a token that sees no key in its split
+# A peak of -inf would give NaN to a token that sees no key in its split.
+LOWEST = tl.constexpr(-1e30)
 
 
 def candidates(op: Attention) -> list[tiles.Tile]:
@@ -41,12 +42,15 @@ def attention(op: Attention, config: str | None, device: Device, scratch: Scratc
     batch, kv_heads = op.batch, op.cache.kv_heads
     group, dims = heads // kv_heads, head_tile(head_dim)
     # The default is for the usual step of this size: one long prompt, or a token from each of several sequences.
-    tile = tiles.choose(candidates(op), config, lambda tile: triton.cdiv(rows * heads, tile.shape[0]), device)
+    tile = tiles.choose(
+        candidates(op), config, lambda tile: triton.cdiv(rows * heads, tile.shape[0]), device
+    )
     pairs, keys = max(tile.shape[0], triton.next_power_of_2(group)), tile.shape[1]
     if dims > 128:  # to fit shared memory
         pairs, keys = max(min(pairs, 64), triton.next_power_of_2(group)), keys // 2
     sequences = min(rows, len(batch.context.device))
-    most_tiles = sequences + (rows - sequences) // (pairs // group)  # every sequence may end in a tile of one token
+    # Every sequence may end in a tile of one token.
+    most_tiles = sequences + (rows - sequences) // (pairs // group)
 
     parts = part_weights = counters = None
     if tile.splits > 1:
@@ -58,7 +62,13 @@ def attention(op: Attention, config: str | None, device: Device, scratch: Scratc
         (most_tiles, kv_heads, tile.splits),
         *(op.query, op.query.stride(0), op.out, math.log2(math.e) / math.sqrt(head_dim)),
         *(batch.sequences.device, batch.query_start.device, batch.context.device),
-        *(batch.block_table.device, batch.block_table.device.stride(0), parts, part_weights, counters),
+        *(
+            batch.block_table.device,
+            batch.block_table.device.stride(0),
+            parts,
+            part_weights,
+            counters,
+        ),
         *(*int8_arguments(op.cache, scratch), *cache_arguments(op.cache)),
         GROUP=group,
         SEQUENCES=triton.next_power_of_2(len(batch.context.device)),
@@ -80,18 +90,24 @@ def attention_kernel(
     follow()
     TOKENS: tl.constexpr = PAIRS // GROUP
     KEY_DIM: tl.constexpr = HEAD_DIM if scales is None else (HEAD_DIM + 31) // 32 * 32
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
+    # A prompt's last tiles take longest, so they start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
 
     # Tiles are numbered through the sequences in order.
     each, live = tl.arange(0, SEQUENCES), tl.load(live_sequences)
-    lengths = tl.load(query_start + each + 1, each < live, 0) - tl.load(query_start + each, each < live, 0)
+    lengths = tl.load(query_start + each + 1, each < live, 0) - tl.load(
+        query_start + each, each < live, 0
+    )
     tile_counts = (lengths + TOKENS - 1) // TOKENS
     earlier = tl.cumsum(tile_counts, 0) <= tile
     sequence = tl.sum(earlier.to(tl.int32), 0)
     if sequence >= live:
         return
-    first_row = tl.load(query_start + sequence) + (tile - tl.sum(tl.where(earlier, tile_counts, 0), 0)) * TOKENS
+    first_row = (
+        tl.load(query_start + sequence)
+        + (tile - tl.sum(tl.where(earlier, tile_counts, 0), 0)) * TOKENS
+    )
     end_row = tl.load(query_start + sequence + 1)
     row_to_position = tl.load(contexts + sequence) - end_row
     end_row = tl.minimum(end_row, first_row + TOKENS)
@@ -105,14 +121,19 @@ def attention_kernel(
     if scales is None:
         q = tl.load(heads[:, None] + dim[None, :], inside, 0.0)
     else:
-        q = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, None).to(query.dtype.element_ty)
+        q = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, None).to(
+            query.dtype.element_ty
+        )
 
     peak, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
     mixed = tl.full((PAIRS, DIMS), 0.0, tl.float32)
     steps = (visible + KEYS - 1) // KEYS
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         position = step * KEYS + tl.arange(0, KEYS)
-        block, token = step * (KEYS // BLOCK) + tl.arange(0, KEYS) // BLOCK, tl.arange(0, KEYS) % BLOCK
+        block, token = (
+            step * (KEYS // BLOCK) + tl.arange(0, KEYS) // BLOCK,
+            tl.arange(0, KEYS) % BLOCK,
+        )
         block = tl.load(block_table + sequence * table_stride + block, block * BLOCK < visible, 0)
         base = block.to(tl.int64) * block_stride + kv_head * head_stride
         # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, so keys are read
@@ -120,7 +141,9 @@ def attention_kernel(
         k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], PACK)
         k = tl.load(keys + k_offset, (dim < KEY_DIM)[:, None], 0.0)
         v_offset = base[:, None] + value_offset(token[:, None], dim[None, :], HEAD_DIM, PACK)
-        v = tl.load(values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0)
+        v = tl.load(
+            values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0
+        )
         causal = position[None, :] <= (row + row_to_position)[:, None]
         scores = tl.dot(q, _operand(k, q.dtype))
         if scales is not None:
@@ -136,7 +159,10 @@ def attention_kernel(
     index = row * (tl.num_programs(1) * GROUP) + head
     if parts is not None:
         total = tl.maximum(total, 1.0)  # it is less only if the token saw no key
-        part, part_weight = parts + (index * splits * HEAD_DIM)[:, None] + dim[None, :], part_weights + index * splits
+        part, part_weight = (
+            parts + (index * splits * HEAD_DIM)[:, None] + dim[None, :],
+            part_weights + index * splits,
+        )
         tl.store(part + split * HEAD_DIM, mixed / total[:, None], inside)
         tl.store(part_weight + split, peak + tl.log2(total), alive)
         if not arrives_last(counters + tile * tl.num_programs(1) + kv_head, splits):
@@ -147,7 +173,10 @@ def attention_kernel(
             log_weight = load_part(part_weight + other, alive)
             new_peak = tl.maximum(peak, log_weight)
             weight, decay = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
-            mixed = mixed * decay[:, None] + load_part(part + other * HEAD_DIM, inside) * weight[:, None]
+            mixed = (
+                mixed * decay[:, None]
+                + load_part(part + other * HEAD_DIM, inside) * weight[:, None]
+            )
             peak, total = new_peak, total * decay + weight
     tl.store(out + index[:, None] * HEAD_DIM + dim[None, :], mixed / total[:, None], inside)
 
@@ -157,5 +186,7 @@ def _operand(stored, dtype: tl.constexpr):
     values = widen(stored).to(dtype)
     if stored.dtype == tl.int8 and tl.target_info.is_cuda():
         # Keeps the widening where the bytes are loaded. Triton would move it to the product, and then fails to compile.
-        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, is_pure=False, pack=2)
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, is_pure=False, pack=2
+        )
     return values

@@ -52,11 +52,15 @@ class Triton(Backend):
     def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
         """In a short step, RoPE and the KV store become the epilogue of the product before them."""
         rope = following
-        if not (isinstance(op, Linear) and isinstance(rope, RopeStore) and len(op.x) <= tiles.SPLIT_ROWS):
+        if not (
+            isinstance(op, Linear) and isinstance(rope, RopeStore) and len(op.x) <= tiles.SPLIT_ROWS
+        ):
             return None
         head_dim = rope.cache.head_dim
         whole = [
-            tile for tile in linear.candidates(op) if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
+            tile
+            for tile in linear.candidates(op)
+            if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
         ]
         if not whole or op.epilogue != "store" or op.out.data_ptr() != rope.qkv.data_ptr():
             return None
@@ -70,7 +74,9 @@ class Triton(Backend):
             case Embed():
                 return embed(op, self.scratch)
             case Linear():
-                return linear.linear(op, linear.choose(op, linear.candidates(op), config, self.scratch), self.scratch)
+                return linear.linear(
+                    op, linear.choose(op, linear.candidates(op), config, self.scratch), self.scratch
+                )
             case RopeStore():
                 return rope_store(op, self.scratch)
             case Attention():

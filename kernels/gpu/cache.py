@@ -19,10 +19,18 @@ ROWS = tl.constexpr(16)
 def cache_arguments(cache: paged.LayerCache) -> tuple[object, ...]:
     """Keys, values, the strides of a block and of a head, HEAD_DIM and PACK."""
     strides = cache.keys.stride()[:2]
-    return cache.keys, cache.values, *strides, tl.constexpr(cache.head_dim), tl.constexpr(cache.pack)
+    return (
+        cache.keys,
+        cache.values,
+        *strides,
+        tl.constexpr(cache.head_dim),
+        tl.constexpr(cache.pack),
+    )
 
 
-def int8_arguments(cache: paged.LayerCache, scratch: Scratch) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def int8_arguments(
+    cache: paged.LayerCache, scratch: Scratch
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """The scales, and the matrix that keys are rotated by."""
     if not isinstance(cache, paged.Int8Cache):
         return None, None
@@ -46,13 +54,17 @@ def value_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
 
 
 @triton.jit
-def load_rotated(heads, alive, key_rotation, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PRECISION: tl.constexpr):
+def load_rotated(
+    heads, alive, key_rotation, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PRECISION: tl.constexpr
+):
     """The heads at these pointers, padded, and rotated as the keys of the int8 KV are."""
     WIDTH: tl.constexpr = (HEAD_DIM + 31) // 32 * 32
     dim, rotated = tl.arange(0, DIMS)[None, :], tl.full((heads.shape[0], DIMS), 0.0, tl.float32)
     for first in tl.range(0, WIDTH, 32, num_stages=1):  # the whole matrix may not fit shared memory
         each = first + tl.arange(0, 32)
-        values = tl.load(heads[:, None] + each[None, :], alive[:, None] & (each < HEAD_DIM)[None, :], 0.0)
+        values = tl.load(
+            heads[:, None] + each[None, :], alive[:, None] & (each < HEAD_DIM)[None, :], 0.0
+        )
         matrix = tl.load(key_rotation + each[:, None] * WIDTH + dim, dim < WIDTH, 0.0)
         rotated = tl.dot(values.to(tl.float32), matrix, rotated, input_precision=PRECISION)
     return rotated
@@ -71,7 +83,13 @@ def rope_store(op: RopeStore, scratch: Scratch) -> list[Kernel]:
         (triton.cdiv(rows, ROWS.value), all_heads),
         (op.qkv, op.batch.rows.device, rope_arguments(op)),
     )
-    rope = Kernel(rope_store_kernel, grid, *arguments, HEAD_DIM=head_dim, HALF=triton.next_power_of_2(head_dim // 2))
+    rope = Kernel(
+        rope_store_kernel,
+        grid,
+        *arguments,
+        HEAD_DIM=head_dim,
+        HALF=triton.next_power_of_2(head_dim // 2),
+    )
     return [rope, *store_int8(op, scratch)]
 
 
@@ -81,16 +99,36 @@ def store_int8(op: RopeStore, scratch: Scratch) -> list[Kernel]:
         return []
     (rows, all_heads, head_dim), batch = op.qkv.shape, op.batch
     grid = triton.cdiv(rows, ROWS.value), op.cache.kv_heads, 2
-    arguments = op.qkv, all_heads, batch.slots.device, batch.rows.device, *int8_arguments(op.cache, scratch)
-    return [Kernel(store_int8_kernel, grid, *arguments, *cache_arguments(op.cache), DIMS=head_tile(head_dim))]
+    arguments = (
+        op.qkv,
+        all_heads,
+        batch.slots.device,
+        batch.rows.device,
+        *int8_arguments(op.cache, scratch),
+    )
+    return [
+        Kernel(
+            store_int8_kernel,
+            grid,
+            *arguments,
+            *cache_arguments(op.cache),
+            DIMS=head_tile(head_dim),
+        )
+    ]
 
 
 @triton.jit
 def rope_store_kernel(qkv, live_rows, rope, HEAD_DIM: tl.constexpr, HALF: tl.constexpr):
     follow()
-    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.full((ROWS, 1), tl.program_id(1), tl.int32)
+    row, head = (
+        tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None],
+        tl.full((ROWS, 1), tl.program_id(1), tl.int32),
+    )
     dim, alive = tl.arange(0, HALF)[None, :], row < tl.load(live_rows)
-    source, inside = qkv + (row * tl.num_programs(1) + head) * HEAD_DIM + dim, alive & (dim < HEAD_DIM // 2)
+    source, inside = (
+        qkv + (row * tl.num_programs(1) + head) * HEAD_DIM + dim,
+        alive & (dim < HEAD_DIM // 2),
+    )
     low, high = tl.load(source, inside, 0.0), tl.load(source + HEAD_DIM // 2, inside, 0.0)
     rope_and_store(low.to(tl.float32), high.to(tl.float32), row, head, alive, qkv, *rope)
 
@@ -109,10 +147,17 @@ def rope_and_store(
     if gain is not None:
         norm = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD_DIM + epsilon)
         gains = gain + tl.where(is_query, 0, HEAD_DIM)
-        low = tl.where(is_value, low, low * norm * tl.load(gains + low_dim, low_dim < HEAD_DIM // 2))
-        high = tl.where(is_value, high, high * norm * tl.load(gains + high_dim, low_dim < HEAD_DIM // 2))
+        low = tl.where(
+            is_value, low, low * norm * tl.load(gains + low_dim, low_dim < HEAD_DIM // 2)
+        )
+        high = tl.where(
+            is_value, high, high * norm * tl.load(gains + high_dim, low_dim < HEAD_DIM // 2)
+        )
     angles = rotation + tl.load(positions + row, alive, 0) * HEAD_DIM
-    cos, sin = tl.load(angles + low_dim, inside & ~is_value, 1.0), tl.load(angles + high_dim, inside & ~is_value, 0.0)
+    cos, sin = (
+        tl.load(angles + low_dim, inside & ~is_value, 1.0),
+        tl.load(angles + high_dim, inside & ~is_value, 0.0),
+    )
     low, high = low * cos - high * sin, high * cos + low * sin
 
     target = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
@@ -122,14 +167,31 @@ def rope_and_store(
     tl.store(target + low_dim, low, stays)
     tl.store(target + high_dim, high, stays)
     if keys.dtype.element_ty != tl.int8:
-        if qkv.dtype.element_ty == tl.float32:  # only in the interpreter, whose casts to bf16 truncate
+        # Only in the interpreter, whose casts to bf16 truncate.
+        if qkv.dtype.element_ty == tl.float32:
             low, high = _round_to_bf16(low), _round_to_bf16(high)
         slot = tl.load(slots + row, alive, 0)
         base = (slot // BLOCK).to(tl.int64) * block_stride + (head - HEADS) % KV_HEADS * head_stride
-        tl.store(keys + base + key_offset(slot % BLOCK, low_dim, PACK), low, inside & ~is_query & ~is_value)
-        tl.store(keys + base + key_offset(slot % BLOCK, high_dim, PACK), high, inside & ~is_query & ~is_value)
-        tl.store(values + base + value_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK), low, inside & is_value)
-        tl.store(values + base + value_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK), high, inside & is_value)
+        tl.store(
+            keys + base + key_offset(slot % BLOCK, low_dim, PACK),
+            low,
+            inside & ~is_query & ~is_value,
+        )
+        tl.store(
+            keys + base + key_offset(slot % BLOCK, high_dim, PACK),
+            high,
+            inside & ~is_query & ~is_value,
+        )
+        tl.store(
+            values + base + value_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK),
+            low,
+            inside & is_value,
+        )
+        tl.store(
+            values + base + value_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK),
+            high,
+            inside & is_value,
+        )
 
 
 @triton.jit
@@ -138,9 +200,16 @@ def store_int8_kernel(
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
-    row, kv_head, is_value = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
+    row, kv_head, is_value = (
+        tl.program_id(0) * ROWS + tl.arange(0, ROWS),
+        tl.program_id(1),
+        tl.program_id(2),
+    )
     alive, dim = row < tl.load(live_rows), tl.arange(0, DIMS)[None, :]
-    heads = qkv + (row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head) * HEAD_DIM
+    heads = (
+        qkv
+        + (row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head) * HEAD_DIM
+    )
     slot = tl.load(slots + row, alive, 0)
     base, token = (slot // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride, slot % BLOCK
     if is_value == 1:
@@ -149,9 +218,11 @@ def store_int8_kernel(
     else:
         exact = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, "ieee")
         target = keys + base[:, None] + key_offset(token[:, None], dim, PACK)
-    peak = tl.max(tl.where(exact == exact, tl.abs(exact), float("inf")), 1)  # so that NaN is not lost
+    # So that NaN is not lost.
+    peak = tl.max(tl.where(exact == exact, tl.abs(exact), float("inf")), 1)
     scale = tl.maximum(peak, 1e-30) / 127
-    codes = (exact / scale[:, None] + 12582912.0).to(tl.int32, bitcast=True)  # rounded, in the mantissa of 1.5 * 2^23
+    # Rounded, in the mantissa of 1.5 * 2^23.
+    codes = (exact / scale[:, None] + 12582912.0).to(tl.int32, bitcast=True)
     tl.store(target, codes.to(tl.int8), alive[:, None] & (dim < (HEAD_DIM + 31) // 32 * 32))
     tl.store(scales + base // 4 + is_value * BLOCK + token, scale, alive)
 

@@ -22,4 +22,6 @@ def prefetch(pointers):
     """Into the L2 cache. It may come before `follow`, for memory that no kernel writes."""
     if tl.target_info.cuda_capability_geq(9):
         fetch: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(fetch, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise(
+            fetch, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
+        )

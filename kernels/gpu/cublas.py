@@ -38,7 +38,11 @@ class Cublas(Reference):
     def _float16(self, weight: Weight) -> Tensor:
         if weight not in self._copies:
             outputs = len(weight.scale)
-            copy = self.device.reserve(2 * outputs * weight.inputs).view(torch.float16).view(outputs, -1)
+            copy = (
+                self.device.reserve(2 * outputs * weight.inputs)
+                .view(torch.float16)
+                .view(outputs, -1)
+            )
             for rows in row_slices(outputs, weight.inputs, 16 * SLICE_VALUES):
                 copy[rows] = weight.dense(rows)
             self._copies[weight] = copy

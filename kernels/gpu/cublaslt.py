@@ -17,17 +17,21 @@ class CublasLt(GatheredAttention):
     def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
         heads, rows, head_dim = query.shape
         kv_heads, context, _ = keys.shape
-        grouped = query.reshape(kv_heads, -1, head_dim)  # a KV head's queries are one matrix, so no key is repeated
+        # A KV head's queries are one matrix, so no key is repeated.
+        grouped = query.reshape(kv_heads, -1, head_dim)
         scores = query.new_empty(kv_heads, grouped.shape[1], context)
         masked = rows > 1  # a single token sees every key, and with beta 0 the GEMM does not read C
         if masked:
             scores.view(heads, rows, context).copy_(causal_mask(rows, keys))
         scores.baddbmm_(grouped, keys.mT, alpha=head_dim**-0.5, beta=int(masked))
         weights = scores.softmax(dim=-1)
-        return torch.bmm(weights, values).view(query.shape), grouped.nbytes + scores.nbytes + weights.nbytes
+        return torch.bmm(weights, values).view(
+            query.shape
+        ), grouped.nbytes + scores.nbytes + weights.nbytes
 
     def _run(self, op: Attention) -> int:
-        with _prefer_cublaslt() if self.device.kind == "cuda" else nullcontext():  # tests run the rest on a CPU
+        # Tests run the rest on a CPU.
+        with _prefer_cublaslt() if self.device.kind == "cuda" else nullcontext():
             return super()._run(op)
 
 

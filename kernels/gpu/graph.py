@@ -19,14 +19,21 @@ class Recorder:
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # a pool lasts as long as any of its graphs
+        # A pool lasts as long as any of its graphs.
+        self._alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def record(self, calls: Sequence[Callable[[], int]]) -> torch.cuda.CUDAGraph:
-        graph, peer, collecting = torch.cuda.CUDAGraph(), next(iter(self._alive), None), gc.isenabled()
+        graph, peer, collecting = (
+            torch.cuda.CUDAGraph(),
+            next(iter(self._alive), None),
+            gc.isenabled(),
+        )
         gc.disable()  # collecting an older graph would abort the capture
         try:
             # Other threads may call CUDA meanwhile, as the HTTP thread does for memory figures.
-            with torch.cuda.graph(graph, peer.pool() if peer else None, self._stream, "thread_local"):
+            with torch.cuda.graph(
+                graph, peer.pool() if peer else None, self._stream, "thread_local"
+            ):
                 for call in calls:
                     call()
         finally:
@@ -65,4 +72,10 @@ class Graph:
             held.append(call())
             mark.record()
         marks[-1].synchronize()
-        return list(zip((start.elapsed_time(end) / 1000 for start, end in pairwise(marks)), held, strict=True))
+        return list(
+            zip(
+                (start.elapsed_time(end) / 1000 for start, end in pairwise(marks)),
+                held,
+                strict=True,
+            )
+        )

@@ -19,7 +19,8 @@ class Kernel:
 
     def __init__(self, function: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         self.function, self.grid, self.args = function, grid, args
-        self.constants = constants | {"enable_fp_fusion": True}  # whose default differs between Triton versions
+        # Its default differs between Triton versions.
+        self.constants = constants | {"enable_fp_fusion": True}
 
     def __call__(self) -> None:
         self.function[self.grid](*self.args, **self.constants)
@@ -49,19 +50,24 @@ class Scratch:
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         start = self.taken + -self.taken % 256
         self.taken = start + torch.Size(shape).numel() * dtype.itemsize
-        if self.taken > len(self._memory):  # ops already bound keep the old memory, so grow by doubling
+        # Ops already bound keep the old memory, so grow by doubling.
+        if self.taken > len(self._memory):
             self._memory = self.device.reserve(max(self.taken, 2 * len(self._memory)))
         return self._memory[start : self.taken].view(dtype).view(shape)
 
     def counters(self, count: int) -> Tensor:
         """Zeros, which every kernel leaves as zeros."""
         if count > len(self._counters):
-            self._counters = self.device.reserve(4 * max(count, 2 * len(self._counters))).view(torch.int32)
+            self._counters = self.device.reserve(4 * max(count, 2 * len(self._counters))).view(
+                torch.int32
+            )
         return self._counters
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """A small table on the device, which all ops share."""
         if key not in self._constants:
             table = make()
-            self._constants[key] = self.device.reserve(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
+            self._constants[key] = (
+                self.device.reserve(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
+            )
         return self._constants[key]

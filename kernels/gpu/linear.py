@@ -22,7 +22,8 @@ from llamita.kernels.ops import Linear
 
 GATE_RUN = tl.constexpr(weights.GATE_RUN)
 MIN_SPLIT_INPUTS = 256
-MOST_REORDERED_ROWS = 32  # a taller tile would move as many bytes as its weights have, so a launch before does it
+# A taller tile would move as many bytes as its weights have, so a launch before does it.
+MOST_REORDERED_ROWS = 32
 # The ptxas of earlier releases reuses registers that an unfinished wgmma is still reading: Triton's issue 9433.
 UNSAFE_WGMMA = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
@@ -36,7 +37,11 @@ def choose(op: Linear, among: list[tiles.Tile], config: str | None, scratch: Scr
 
 
 def linear(
-    op: Linear, tile: tiles.Tile, scratch: Scratch, rope: tuple[object, ...] | None = None, head_dim: int = 0
+    op: Linear,
+    tile: tiles.Tile,
+    scratch: Scratch,
+    rope: tuple[object, ...] | None = None,
+    head_dim: int = 0,
 ) -> list[Kernel]:
     """With `rope`, the epilogue is `rope_and_store`, and the tile must hold whole heads."""
     x, weight, norm, device, grid = op.x, op.weight, op.norm, scratch.device, _grid(op, tile)
@@ -44,7 +49,8 @@ def linear(
     if weight.format == "bf16":  # the same bytes in a stage
         depth //= 2
     interpreted, hopper = device.kind == "cpu", device.arch == "sm_90"
-    dtype = torch.float32 if interpreted else torch.bfloat16  # the interpreter cannot multiply in bf16
+    # The interpreter cannot multiply in bf16.
+    dtype = torch.float32 if interpreted else torch.bfloat16
     reorder = hopper and weight.format in ("fp8", "int8")
 
     kernels = []
@@ -54,10 +60,13 @@ def linear(
     elif (op.norm and len(x) > tiles.DECODE_ROWS) or (reorder and tile_rows > MOST_REORDERED_ROWS):
         padding = -x.shape[1] % THREAD_RUN.value if reorder else 0
         x, norm = scratch.take(dtype, len(x), x.shape[1] + padding), None
-        kernels.append(normalize(op.x, op.norm, op.live, x, reorder))  # too much to repeat in every tile of outputs
+        # Too much to repeat in every tile of outputs.
+        kernels.append(normalize(op.x, op.norm, op.live, x, reorder))
     parts = counters = None
     if tile.splits > 1:
-        parts = scratch.take(torch.float32, grid.numel(), tile.splits, tile_rows * (tile_outputs + 1))
+        parts = scratch.take(
+            torch.float32, grid.numel(), tile.splits, tile_rows * (tile_outputs + 1)
+        )
         counters = scratch.counters(grid.numel())
     product = Kernel(
         linear_kernel,
@@ -81,7 +90,9 @@ def linear(
 
 
 def _grid(op: Linear, tile: tiles.Tile) -> torch.Size:
-    return torch.Size([triton.cdiv(len(op.x), tile.shape[0]), triton.cdiv(len(op.weight.scale), tile.shape[1])])
+    return torch.Size(
+        [triton.cdiv(len(op.x), tile.shape[0]), triton.cdiv(len(op.weight.scale), tile.shape[1])]
+    )
 
 
 @triton.jit
@@ -110,19 +121,27 @@ def linear_kernel(
     squares = tl.full((ROWS, DEPTH), 0.0, tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(x + row[:, None] * inputs + column, alive[:, None] & (column < inputs), 0.0)
-        if gain is not None:  # the norm's divisor is the same along a row, so it can wait until the end
+        values = tl.load(
+            x + row[:, None] * inputs + column, alive[:, None] & (column < inputs), 0.0
+        )
+        # The norm's divisor is the same along a row, so it can wait until the end.
+        if gain is not None:
             values = values.to(tl.float32)
             squares += values * values
             values *= tl.load(gain + column, column < inputs, 0.0)
-        tile, values = load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT), values.to(DOT)
+        tile, values = (
+            load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT),
+            values.to(DOT),
+        )
         if REORDER:
             tile = by_thread(tile)
         if REORDER_X:
             values = by_thread(values)
         y = tl.dot(tile, tl.trans(values), y)
         if WAIT and tl.target_info.is_cuda():  # any use of the result makes the loop wait for it
-            y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], tl.float32, is_pure=True, pack=1)
+            y = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=f,f", [y], tl.float32, is_pure=True, pack=1
+            )
     square_sum = tl.sum(squares, 1)[None, :]
     row, alive = row[None, :], alive[None, :]
 
@@ -130,13 +149,19 @@ def linear_kernel(
         index = output_tile * tl.num_programs(0) + tl.program_id(0)
         PART: tl.constexpr = (OUTPUTS + 1) * ROWS
         part, each = parts + index * splits * PART, tl.arange(0, ROWS)[None, :]
-        part_squares, part_sums = part + each, part + ROWS + each * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        part_squares, part_sums = (
+            part + each,
+            part + ROWS + each * OUTPUTS + tl.arange(0, OUTPUTS)[:, None],
+        )
         tl.store(part_sums + split * PART, y, alive)
         if gain is not None:
             tl.store(part_squares + split * PART, square_sum, alive)
         if not arrives_last(counters + index, splits):
             return
-        y, square_sum = tl.full(y.shape, 0.0, tl.float32), tl.full(square_sum.shape, 0.0, tl.float32)
+        y, square_sum = (
+            tl.full(y.shape, 0.0, tl.float32),
+            tl.full(square_sum.shape, 0.0, tl.float32),
+        )
         for other in tl.range(splits, loop_unroll_factor=2):
             y += load_part(part_sums + other * PART, alive)
             if gain is not None:
@@ -173,7 +198,9 @@ def finish(y, row, alive, output_tile, out, out_width, EPILOGUE: tl.constexpr):
     ROWS: tl.constexpr = y.shape[1]
     column = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     if EPILOGUE == "swiglu":
-        gate, up = tl.split(tl.permute(tl.reshape(y, (OUTPUTS // GATE_RUN // 2, 2, GATE_RUN, ROWS)), (0, 2, 3, 1)))
+        gate, up = tl.split(
+            tl.permute(tl.reshape(y, (OUTPUTS // GATE_RUN // 2, 2, GATE_RUN, ROWS)), (0, 2, 3, 1))
+        )
         y = tl.reshape(gate / (1 + tl.exp(-gate)) * up, (OUTPUTS // 2, ROWS))
         column = output_tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[:, None]
     target, inside = out + row.to(tl.int64) * out_width + column, alive & (column < out_width)

@@ -15,7 +15,9 @@ from llamita.kernels.ops import Norm
 GROUPS = tl.constexpr(16)  # that a program writes, and that it reads at a time
 
 
-def rotate_inputs(x: Tensor, norm: Norm | None, balance: Tensor, live: Field, out: Tensor, scratch: Scratch) -> Kernel:
+def rotate_inputs(
+    x: Tensor, norm: Norm | None, balance: Tensor, live: Field, out: Tensor, scratch: Scratch
+) -> Kernel:
     """out = rotate(rms_norm(x) * balance)"""
     return _rotate(x, norm, balance, None, len(balance), live, out, scratch)
 
@@ -46,14 +48,19 @@ def _rotate(
 
 
 @triton.jit
-def rotate_kernel(x, inputs, live_rows, gain, epsilon, before, after, outer, inner, groups, out, out_width):
+def rotate_kernel(
+    x, inputs, live_rows, gain, epsilon, before, after, outer, inner, groups, out, out_width
+):
     follow()
     row = tl.program_id(0)
     if row >= tl.load(live_rows):
         return
     each, lane = tl.arange(0, GROUPS), tl.arange(0, GROUP)
     own = tl.program_id(1) * GROUPS + each[:, None]
-    mixed, squares = tl.full((GROUPS, GROUP), 0.0, tl.float32), tl.full((GROUPS, GROUP), 0.0, tl.float32)
+    mixed, squares = (
+        tl.full((GROUPS, GROUP), 0.0, tl.float32),
+        tl.full((GROUPS, GROUP), 0.0, tl.float32),
+    )
     for first in range(0, groups, GROUPS):
         column = (first + each[:, None]) * GROUP + lane[None, :]
         values = tl.load(x + row * inputs + column, column < inputs, 0.0).to(tl.float32)
@@ -65,7 +72,9 @@ def rotate_kernel(x, inputs, live_rows, gain, epsilon, before, after, outer, inn
         other = first + each[None, :]
         mixing = tl.load(outer + own * groups + other, (own < groups) & (other < groups), 0.0)
         mixed = tl.dot(mixing, values, mixed, input_precision="ieee")
-    mixed = tl.dot(mixed, tl.load(inner + lane[:, None] * GROUP + lane[None, :]), input_precision="ieee")
+    mixed = tl.dot(
+        mixed, tl.load(inner + lane[:, None] * GROUP + lane[None, :]), input_precision="ieee"
+    )
     target = own * GROUP + lane[None, :]
     if gain is not None:
         mixed *= tl.rsqrt(tl.sum(squares) / inputs + epsilon)

@@ -20,8 +20,14 @@ THREAD_RUN = tl.constexpr(64)  # the inputs that `by_thread` reorders among them
 def embed(op: Embed, scratch: Scratch) -> list[Kernel]:
     table, batch, rotated = weight_arguments(op.table, scratch), op.batch, rotated_copy(op.table)
     out = scratch.take(torch.float32, len(op.out), len(rotated.balance)) if rotated else op.out
-    look_up = Kernel(embed_kernel, _grid(out), *table, batch.tokens.device, batch.rows.device, out, out.shape[1])
-    return [look_up, rotate_back(out, rotated.balance, batch.rows, op.out, scratch)] if rotated else [look_up]
+    look_up = Kernel(
+        embed_kernel, _grid(out), *table, batch.tokens.device, batch.rows.device, out, out.shape[1]
+    )
+    return (
+        [look_up, rotate_back(out, rotated.balance, batch.rows, op.out, scratch)]
+        if rotated
+        else [look_up]
+    )
 
 
 def gather(op: Gather) -> Kernel:
@@ -29,7 +35,9 @@ def gather(op: Gather) -> Kernel:
     return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1])
 
 
-def normalize(x: Tensor, norm: Norm | None, live: Field, out: Tensor, reorder: bool = False) -> Kernel:
+def normalize(
+    x: Tensor, norm: Norm | None, live: Field, out: Tensor, reorder: bool = False
+) -> Kernel:
     """With `reorder`, it writes in the order of `by_thread`, and the rows of `out` are padded to whole runs."""
     grid, shape = whole_rows(out)
     source = x, x.shape[1], live.device, *(norm or (None, 0.0))
@@ -40,7 +48,11 @@ def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the tile of a kernel that calls `load_rows`. Narrow rows share a program."""
     width = triton.next_power_of_2(x.shape[1])
     height = max(1, 2048 // width)
-    return (triton.cdiv(len(x), height),), {"HEIGHT": height, "WIDTH": width, "num_warps": 4 if width <= 4096 else 8}
+    return (triton.cdiv(len(x), height),), {
+        "HEIGHT": height,
+        "WIDTH": width,
+        "num_warps": 4 if width <= 4096 else 8,
+    }
 
 
 def _grid(out: Tensor) -> tuple[int, int]:
@@ -66,12 +78,25 @@ def gather_kernel(x, index, live_rows, out, width):
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     alive = row < tl.load(live_rows)
     inside = alive & (column < width)
-    tl.store(out + row * width + column, tl.load(x + tl.load(index + row, alive, 0) * width + column, inside), inside)
+    tl.store(
+        out + row * width + column,
+        tl.load(x + tl.load(index + row, alive, 0) * width + column, inside),
+        inside,
+    )
 
 
 @triton.jit
 def norm_kernel(
-    x, width, live_rows, gain, epsilon, out, out_width, REORDER: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    x,
+    width,
+    live_rows,
+    gain,
+    epsilon,
+    out,
+    out_width,
+    REORDER: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
     follow()
     values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
@@ -91,7 +116,10 @@ def by_thread(tile):
 @triton.jit
 def load_rows(x, width, live_rows, gain, epsilon, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """This program's rows in float32, normalized if there is a gain, with their indices and which of them are live."""
-    row, column = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    row, column = (
+        tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None],
+        tl.arange(0, WIDTH)[None, :],
+    )
     alive = row < tl.load(live_rows)
     values = tl.load(x + row * width + column, alive & (column < width), 0.0).to(tl.float32)
     if gain is not None:

@@ -17,10 +17,15 @@ from llamita.kernels.gpu.threshold import INF, threshold
 from llamita.kernels.ops import Sample
 
 PART = tl.constexpr(2048)  # logits for one program
-RUN, SHORTLIST = tl.constexpr(32), tl.constexpr(128)  # top-k looks only at the runs of logits with the largest peaks
+# Top-k looks only at the runs of logits with the largest peaks.
+RUN, SHORTLIST = (
+    tl.constexpr(32),
+    tl.constexpr(128),
+)
 ROUNDS = 3  # launches. The last program of the last runs any more by itself
 
-# A row's state. The bar is the logit of the winner so far, and infinite once it is accepted. Tokens are exact as floats.
+# A row's state. The bar is the logit of the winner so far, and infinite once it is accepted.
+# Tokens are exact as floats.
 PEAK, GREEDY, FLOOR, BAR, WANTED, STATE = map(tl.constexpr, range(6))
 
 
@@ -28,10 +33,19 @@ def sample(op: Sample, scratch: Scratch) -> list[Kernel]:
     (rows, vocab), batch = op.logits.shape, op.batch
     grid = rows, triton.cdiv(vocab, PART.value)
     parts = triton.next_power_of_2(grid[1])
-    state, results = scratch.take(torch.float32, rows, STATE.value), scratch.take(torch.float32, rows, 3, parts)
+    state, results = (
+        scratch.take(torch.float32, rows, STATE.value),
+        scratch.take(torch.float32, rows, 3, parts),
+    )
     run_peaks = scratch.take(torch.float32, rows, parts * PART.value // RUN.value)
     shortlists = scratch.take(torch.int32, rows, SHORTLIST.value)
-    arguments = op.logits, vocab, batch.logit_rows.device, batch.sampling.device, batch.sampled.device
+    arguments = (
+        op.logits,
+        vocab,
+        batch.logit_rows.device,
+        batch.sampling.device,
+        batch.sampled.device,
+    )
     shared = *arguments, state, results, scratch.counters(rows)
     return [
         Kernel(peak_kernel, grid, *shared, run_peaks, shortlists, PARTS=parts, num_warps=8),
@@ -44,14 +58,28 @@ def sample(op: Sample, scratch: Scratch) -> list[Kernel]:
 
 @triton.jit
 def peak_kernel(
-    logits, vocab, live_rows, sampling, sampled, state, results, counters, run_peaks, shortlists, PARTS: tl.constexpr
+    logits,
+    vocab,
+    live_rows,
+    sampling,
+    sampled,
+    state,
+    results,
+    counters,
+    run_peaks,
+    shortlists,
+    PARTS: tl.constexpr,
 ):
     follow()
     row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if row >= tl.load(live_rows):
         return
     RUNS: tl.constexpr = PART // RUN
-    logits, state, results = logits + row.to(tl.int64) * vocab, state + row * STATE, results + row * 3 * PARTS
+    logits, state, results = (
+        logits + row.to(tl.int64) * vocab,
+        state + row * STATE,
+        results + row * 3 * PARTS,
+    )
     run_peaks += row * PARTS * RUNS
     temperature, top_k = tl.load(sampling + 5 * row), tl.load(sampling + 5 * row + 1)
 
@@ -67,7 +95,9 @@ def peak_kernel(
 
     each = tl.arange(0, PARTS)
     peaks = tl.where(each < parts, load_part(results + each, each < parts), -INF)
-    peak, first = _first_largest(peaks, load_part(results + PARTS + each, each < parts).to(tl.int32))
+    peak, first = _first_largest(
+        peaks, load_part(results + PARTS + each, each < parts).to(tl.int32)
+    )
     drawn, floor = (tl.abs(peak) < INF) & (temperature > 0) & (top_k != 1), -INF
     if drawn & (top_k > 0) & (top_k < vocab):
         run = tl.arange(0, PARTS * RUNS)
@@ -87,7 +117,11 @@ def _top_k_floor(logits, vocab, peak, top_k, run_peaks, shortlist):
     listed = run_peaks >= floor
     count = tl.sum(listed.to(tl.int32), 0)
     if count <= SHORTLIST:
-        tl.store(shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1, tl.arange(0, run_peaks.shape[0]), listed)
+        tl.store(
+            shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1,
+            tl.arange(0, run_peaks.shape[0]),
+            listed,
+        )
         tl.debug_barrier()
         place = tl.arange(0, SHORTLIST * RUN)
         token = tl.load(shortlist + place // RUN, place // RUN < count, vocab) * RUN + place % RUN
@@ -115,13 +149,26 @@ def _same_order(bits):
 
 @triton.jit
 def round_kernel(
-    logits, vocab, live_rows, sampling, sampled, state, results, counters, PARTS: tl.constexpr, LAST: tl.constexpr
+    logits,
+    vocab,
+    live_rows,
+    sampling,
+    sampled,
+    state,
+    results,
+    counters,
+    PARTS: tl.constexpr,
+    LAST: tl.constexpr,
 ):
     follow()
     row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if row >= tl.load(live_rows):
         return
-    logits, state, results = logits + row.to(tl.int64) * vocab, state + row * STATE, results + row * 3 * PARTS
+    logits, state, results = (
+        logits + row.to(tl.int64) * vocab,
+        state + row * STATE,
+        results + row * 3 * PARTS,
+    )
     settings, bar, wanted = sampling + 5 * row, tl.load(state + BAR), tl.load(state + WANTED)
     if bar == INF:
         return
@@ -157,21 +204,35 @@ def _judge(logits, settings, state, sampled, bar, wanted, mass, score, winner):
     winner = tl.where(score > 0, winner, tl.load(state + GREEDY).to(tl.int32))
     tl.store(sampled, winner, replaced)
     logit = tl.load(logits + winner)
-    return tl.where(replaced & (tl.load(settings + 2) < 1) & (logit < tl.load(state + PEAK)), logit, INF)
+    return tl.where(
+        replaced & (tl.load(settings + 2) < 1) & (logit < tl.load(state + PEAK)), logit, INF
+    )
 
 
 @triton.jit
 def _round(logits, vocab, first_part, end_part, settings, state, bar):
     """Of the top-k tokens above `bar`: their mass, and the best score of those that min-p keeps, with its token."""
-    peak, floor, sharpness = tl.load(state + PEAK), tl.load(state + FLOOR), 1 / tl.maximum(tl.load(settings), 1e-30)
+    peak, floor, sharpness = (
+        tl.load(state + PEAK),
+        tl.load(state + FLOOR),
+        1 / tl.maximum(tl.load(settings), 1e-30),
+    )
     min_p, key = tl.load(settings + 3), _mix((tl.load(settings + 4) * 2.0**24).to(tl.uint32))
-    mass, best, winner = tl.full((PART,), 0.0, tl.float32), tl.full((PART,), 0.0, tl.float32), tl.arange(0, PART)
+    mass, best, winner = (
+        tl.full((PART,), 0.0, tl.float32),
+        tl.full((PART,), 0.0, tl.float32),
+        tl.arange(0, PART),
+    )
     for part in range(first_part, end_part):
         token = part * PART + tl.arange(0, PART)
         x = tl.load(logits + token, token < vocab, -INF)
         weight = tl.where((x >= floor) & (x > bar), tl.exp((x - peak) * sharpness), 0.0)
         score = tl.where(weight >= min_p, weight / _noise(key, token), 0.0)
-        mass, best, winner = mass + weight, tl.maximum(best, score), tl.where(score > best, token, winner)
+        mass, best, winner = (
+            mass + weight,
+            tl.maximum(best, score),
+            tl.where(score > best, token, winner),
+        )
     top_score, top_token = _first_largest(best, winner)
     return tl.sum(mass, 0), top_score, top_token
 
@@ -180,7 +241,11 @@ def _round(logits, vocab, first_part, end_part, settings, state, bar):
 def _noise(key, token):
     """As `reference.noise`. The small values win, and 1 - chance would round them away, so those take a series."""
     chance = (_mix(key + token.to(tl.uint32) * 0x9E3779B1) >> 1 | 1).to(tl.float32) * 2.0**-31
-    series = chance * (1 + chance * (1 / 2 + chance * (1 / 3 + chance * (1 / 4 + chance * (1 / 5 + chance * (1 / 6))))))
+    series = chance * (
+        1
+        + chance
+        * (1 / 2 + chance * (1 / 3 + chance * (1 / 4 + chance * (1 / 5 + chance * (1 / 6)))))
+    )
     return tl.where(chance < 1 / 16, series, -tl.log(1 - chance))
 
 

@@ -32,7 +32,9 @@ class ScaledMm(Triton):
     def unavailable(self, format: str) -> str | None:
         if format != "fp8":
             return f"it multiplies fp8 weights only, and these are {format}"
-        if self.device.kind == "cuda" and not (has_e4m3(self.device) or self.device.arch in ("gfx942", "gfx950")):
+        if self.device.kind == "cuda" and not (
+            has_e4m3(self.device) or self.device.arch in ("gfx942", "gfx950")
+        ):
             return f"it needs FP8 tensor cores (sm_89 or later, gfx942 or gfx950), and this GPU is {self.device.arch}"
         return super().unavailable(format)
 
@@ -50,12 +52,22 @@ class ScaledMm(Triton):
         rows, (outputs, width) = len(x), codes.shape
         if self._fp8 == torch.float8_e4m3fnuz:
             codes.masked_fill_(codes == 0x80, 0)  # -0 is its NaN; every backend reads +0 alike
-        x_codes, x_scale = self.scratch.take(torch.uint8, rows, width), self.scratch.take(torch.float32, rows)
-        y = self.scratch.take(torch.float32 if self.device.kind == "cpu" else torch.bfloat16, rows, outputs)
+        x_codes, x_scale = (
+            self.scratch.take(torch.uint8, rows, width),
+            self.scratch.take(torch.float32, rows),
+        )
+        y = self.scratch.take(
+            torch.float32 if self.device.kind == "cpu" else torch.bfloat16, rows, outputs
+        )
 
         grid, shape = whole_rows(x_codes)
         source = x, weight.inputs, live, *(op.norm or (None, 0.0))
-        operands = x_codes.view(self._fp8), codes.view(self._fp8).T, self._code_scale, self._code_scale
+        operands = (
+            x_codes.view(self._fp8),
+            codes.view(self._fp8).T,
+            self._code_scale,
+            self._code_scale,
+        )
         epilogue = weight.scale, weight.bias, outputs, op.out, op.out.shape[1], op.epilogue
         tiles = triton.cdiv(rows, ROWS.value), triton.cdiv(outputs, OUTPUTS.value)
         return [
@@ -71,7 +83,11 @@ class ScaledMm(Triton):
     @cached_property
     def _code_scale(self) -> Tensor:
         """E4M3FNUZ reads the same bytes as half the value."""
-        return self.device.reserve(4).view(torch.float32).fill_(2 if self._fp8 == torch.float8_e4m3fnuz else 1)
+        return (
+            self.device.reserve(4)
+            .view(torch.float32)
+            .fill_(2 if self._fp8 == torch.float8_e4m3fnuz else 1)
+        )
 
 
 def _is_fp8(op: Op) -> TypeGuard[Linear]:
@@ -80,11 +96,21 @@ def _is_fp8(op: Op) -> TypeGuard[Linear]:
 
 @triton.jit
 def quantize_kernel(
-    x, inputs, live_rows, gain, epsilon, codes, width, scales, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    x,
+    inputs,
+    live_rows,
+    gain,
+    epsilon,
+    codes,
+    width,
+    scales,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
     follow()
     values, row, column, alive = load_rows(x, inputs, live_rows, gain, epsilon, HEIGHT, WIDTH)
-    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]  # so that NaN is not lost
+    # So that NaN is not lost.
+    peak = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)[:, None]
     scale = tl.maximum(peak, 1e-30) / E4M3_MAX
     # Encoded by hand, so that every GPU gets the same bytes and never -0: an E4M3 code is the top of a float32 that
     # is 2^120 times smaller.
@@ -96,7 +122,9 @@ def quantize_kernel(
 
 
 @triton.jit
-def finish_kernel(y, x_scale, live_rows, scale, bias, outputs, out, out_width, EPILOGUE: tl.constexpr):
+def finish_kernel(
+    y, x_scale, live_rows, scale, bias, outputs, out, out_width, EPILOGUE: tl.constexpr
+):
     follow()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]

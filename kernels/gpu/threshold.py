@@ -17,7 +17,10 @@ def _mass(logits, vocab, peak, sharpness, floor, CHUNK: tl.constexpr):
         x = tl.load(logits + token, token < vocab, -INF)
         kept = x >= floor
         mass += _weight(x, peak, sharpness, floor)
-        above, below = tl.minimum(above, tl.where(kept, x, INF)), tl.maximum(below, tl.where(kept, -INF, x))
+        above, below = (
+            tl.minimum(above, tl.where(kept, x, INF)),
+            tl.maximum(below, tl.where(kept, -INF, x)),
+        )
     return tl.sum(mass, 0), tl.min(above, 0), tl.max(below, 0)
 
 
@@ -27,7 +30,9 @@ def threshold(logits, vocab, peak, sharpness, low, wanted, CHUNK: tl.constexpr):
     high = peak
     while low < high:
         middle = low * 0.5 + high * 0.5
-        mass, above, below = _mass(logits, vocab, peak, sharpness, tl.where(middle > low, middle, high), CHUNK)
+        mass, above, below = _mass(
+            logits, vocab, peak, sharpness, tl.where(middle > low, middle, high), CHUNK
+        )
         low, high = tl.where(mass >= wanted, above, low), tl.where(mass >= wanted, high, below)
     return low
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from llamita.kernels.device import Device
 
 DECODE_ROWS = 16  # the smallest tile that tl.dot takes everywhere
-SPLIT_ROWS = 128  # up to here a step has too few tiles to fill a GPU, so the summed dimension may be split
+# Up to here a step has too few tiles to fill a GPU, so the summed dimension may be split.
+SPLIT_ROWS = 128
 BUSY_WARPS = 7  # on average: nearly two for each of a processor's four schedulers, so one works while one waits
 
 
@@ -22,7 +23,10 @@ class Tile(NamedTuple):
 
     def options(self, device: Device) -> dict[str, int]:
         # An AMD compute unit has 64 KB of shared memory, which holds fewer stages.
-        return {"num_warps": self.warps, "num_stages": 2 if device.arch.startswith("gfx") else self.stages}
+        return {
+            "num_warps": self.warps,
+            "num_stages": 2 if device.arch.startswith("gfx") else self.stages,
+        }
 
 
 # By the most rows in the class, largest tile first. All fit the 99 KB of shared memory that the smaller GPUs have.
@@ -37,15 +41,25 @@ ATTENTION = {  # (token, query head) pairs x keys
 }
 
 
-def candidates(table: Mapping[int | None, tuple[Tile, ...]], rows: int, most_splits: int) -> list[Tile]:
+def candidates(
+    table: Mapping[int | None, tuple[Tile, ...]], rows: int, most_splits: int
+) -> list[Tile]:
     tiles = next(tiles for limit, tiles in table.items() if limit is None or rows <= limit)
-    counts = [count for count in (1, 2, 4, 8, 16) if count == 1 or (rows <= SPLIT_ROWS and count <= most_splits)]
+    counts = [
+        count
+        for count in (1, 2, 4, 8, 16)
+        if count == 1 or (rows <= SPLIT_ROWS and count <= most_splits)
+    ]
     return [tile._replace(splits=count) for count in counts for tile in tiles]
 
 
-def choose(tiles: Sequence[Tile], config: str | None, programs: Callable[[Tile], int], device: Device) -> Tile:
+def choose(
+    tiles: Sequence[Tile], config: str | None, programs: Callable[[Tile], int], device: Device
+) -> Tile:
     """The named config. By default, the fewest splits and then the largest tile that keep every processor busy."""
     if config is not None:
         return {tile.name: tile for tile in tiles}[config]
     wanted = BUSY_WARPS * device.processors
-    return next((tile for tile in tiles if programs(tile) * tile.splits * tile.warps >= wanted), tiles[-1])
+    return next(
+        (tile for tile in tiles if programs(tile) * tile.splits * tile.warps >= wanted), tiles[-1]
+    )

@@ -68,9 +68,13 @@ def load_weights(matrix, width, rows, start, DEPTH: tl.constexpr):
     """weights[rows, start : start + DEPTH] before the row scale. Past the padded `width` they are finite."""
     rows = rows.to(tl.int64)
     if len(matrix) == 3:
-        values = _load_levels(matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP, matrix[2])
+        values = _load_levels(
+            matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP, matrix[2]
+        )
     elif len(matrix) == 2:
-        values = _load_fp6(matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP)
+        values = _load_fp6(
+            matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP
+        )
     else:
         inputs = start + tl.arange(0, DEPTH)[None, :]
         values = widen(tl.load(matrix[0] + rows[:, None] * width + inputs, inputs < width, 0.0))
@@ -82,7 +86,9 @@ def widen(codes):
     """To float32 or bf16. Unsigned bytes are E4M3."""
     if codes.dtype == tl.uint8:
         if tl.target_info.is_cuda():
-            codes = tl.inline_asm_elementwise(E4M3_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4)
+            codes = tl.inline_asm_elementwise(
+                E4M3_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4
+            )
         else:
             codes = _small_float(codes.to(tl.int8, bitcast=True).to(tl.int32) << 20, 7) * 2.0**120
     elif codes.dtype == tl.int8:
@@ -96,13 +102,21 @@ def widen(codes):
 @triton.jit
 def _load_levels(words, levels, groups, rows, first, COUNT: tl.constexpr, BITS: tl.constexpr):
     """From the lines of memory/rotated.py. The axes are row, group, byte of a word, pair of steps, and step."""
-    rows, group = rows[:, None, None, None, None], first + tl.arange(0, COUNT)[None, :, None, None, None]
-    byte, pair = tl.arange(0, 4)[None, None, :, None, None], tl.arange(0, 8)[None, None, None, :, None]
+    rows, group = (
+        rows[:, None, None, None, None],
+        first + tl.arange(0, COUNT)[None, :, None, None, None],
+    )
+    byte, pair = (
+        tl.arange(0, 4)[None, None, :, None, None],
+        tl.arange(0, 8)[None, None, None, :, None],
+    )
     odd = tl.arange(0, 2)[None, None, None, None, :]
     lines = words + (((rows // TILE * groups + group) * 2 + pair // 4) * BITS) * TILE + rows % TILE
     code = tl.load(lines + pair % 4 * TILE, group < groups, 0) >> (8 * byte + 4 * odd) & 15
     for bit in tl.static_range(4, BITS):
-        code |= (tl.load(lines + bit * TILE, group < groups, 0) >> (8 * byte + pair % 4 * 2 + odd) & 1) << bit
+        code |= (
+            tl.load(lines + bit * TILE, group < groups, 0) >> (8 * byte + pair % 4 * 2 + odd) & 1
+        ) << bit
     return tl.load(levels + tl.reshape(code, (rows.shape[0], COUNT * GROUP)))
 
 
@@ -112,10 +126,17 @@ def _load_fp6(codes, group_scale, groups, rows, first, COUNT: tl.constexpr):
     index, inside = rows[:, None, None] * groups + group, group < groups
     RUN: tl.constexpr = GROUP // 4
     packed = codes + index * (3 * RUN) + tl.arange(0, RUN)[None, None, :]
-    a, b, c = tl.load(packed, inside, 0), tl.load(packed + RUN, inside, 0), tl.load(packed + 2 * RUN, inside, 0)
+    a, b, c = (
+        tl.load(packed, inside, 0),
+        tl.load(packed + RUN, inside, 0),
+        tl.load(packed + 2 * RUN, inside, 0),
+    )
     d = (a >> 6) | (b >> 6 << 2) | (c >> 6 << 4)
     runs = tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 1, 3, 4, 2))
-    values = _small_float(tl.reshape(runs, (rows.shape[0], COUNT, GROUP)).to(tl.int32) << 26 >> 6, 5) * 2.0**126
+    values = (
+        _small_float(tl.reshape(runs, (rows.shape[0], COUNT, GROUP)).to(tl.int32) << 26 >> 6, 5)
+        * 2.0**126
+    )
     values *= tl.load(group_scale + index, inside, 0.0).to(tl.float32)
     return tl.reshape(values, (rows.shape[0], COUNT * GROUP))
 

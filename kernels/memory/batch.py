@@ -28,17 +28,33 @@ class Field(NamedTuple):
 
 
 class Batch:
-    def __init__(self, device: Device, max_rows: int, max_logit_rows: int, max_sequences: int, max_context: int):
+    def __init__(
+        self,
+        device: Device,
+        max_rows: int,
+        max_logit_rows: int,
+        max_sequences: int,
+        max_context: int,
+    ):
         max_blocks = -(-max_context // BLOCK)
         words = 64 + 3 * max_rows + 7 * max_logit_rows + (2 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
         self._taken = 0
-        self.sampled = self._field(max_logit_rows)  # written by Sample: a token, or -1 if the logits are not finite
+        # Written by Sample: a token, or -1 if the logits are not finite.
+        self.sampled = self._field(max_logit_rows)
         self._inputs = slice(self._taken, None)
-        self.rows, self.logit_rows, self.sequences = self._field(1), self._field(1), self._field(1)  # live counts
-        self.tokens, self.positions, self.slots = self._field(max_rows), self._field(max_rows), self._field(max_rows)
+        self.rows, self.logit_rows, self.sequences = (
+            self._field(1),
+            self._field(1),
+            self._field(1),
+        )  # live counts
+        self.tokens, self.positions, self.slots = (
+            self._field(max_rows),
+            self._field(max_rows),
+            self._field(max_rows),
+        )
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
         # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
         self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
@@ -68,7 +84,9 @@ class Batch:
         self.slots.host[:rows] = slots
         self.logit_index.host[: len(logit_index)] = logit_index
         # The block table comes last, and for a long context its idle rows are most of the buffer.
-        self._inputs = slice(self._inputs.start, self._taken - self.block_table.host[len(chunks) :].size)
+        self._inputs = slice(
+            self._inputs.start, self._taken - self.block_table.host[len(chunks) :].size
+        )
 
     def upload(self) -> None:
         if self._device is not self._host:
@@ -83,7 +101,8 @@ class Batch:
         """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
         self._words[staged._inputs] = staged._words[staged._inputs]
         self._inputs = staged._inputs
-        if self._device is self._host:  # the kernels are waiting, and numpy's code has left the caches
+        # The kernels are waiting, and numpy's code has left the caches.
+        if self._device is self._host:
             tokens, sampled = self.tokens.host.data, self.sampled.host.data
             for row in range(self.rows.host.data[0]):
                 tokens[row] = max(sampled[row], 0)
@@ -107,7 +126,9 @@ class Batch:
     def _field(self, *shape: int, dtype: torch.dtype = torch.int32) -> Field:
         span = slice(self._taken, self._taken + torch.Size(shape).numel())
         self._taken = span.stop + -span.stop % 4  # Triton specializes on 16-byte alignment
-        host, device = (memory[span].view(dtype).view(shape) for memory in (self._host, self._device))
+        host, device = (
+            memory[span].view(dtype).view(shape) for memory in (self._host, self._device)
+        )
         return Field(host.numpy(), device)
 
 

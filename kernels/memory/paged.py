@@ -45,14 +45,21 @@ class LayerCache:
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [tokens, kv_heads, head_dim] at `slots`, each a block times BLOCK plus an offset."""
         block, offset, pack = slots // BLOCK, slots % BLOCK, self.pack
-        self.keys[block, :, : self.head_dim // pack, offset] = keys.unflatten(2, (-1, pack)).to(self.keys.dtype)
-        self.values[block, :, offset // pack, : self.head_dim, offset % pack] = values.to(self.values.dtype)
+        self.keys[block, :, : self.head_dim // pack, offset] = keys.unflatten(2, (-1, pack)).to(
+            self.keys.dtype
+        )
+        self.values[block, :, offset // pack, : self.head_dim, offset % pack] = values.to(
+            self.values.dtype
+        )
 
     def read(self, blocks: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """One sequence's keys and values, each [kv_heads, length, head_dim]."""
         shape = (self.kv_heads, len(blocks) * BLOCK, self.values.shape[3])
         keys, values = (torch.empty(shape, dtype=dtype, device=blocks.device) for _ in range(2))
-        for dense, paged, order in ((keys, self.keys, (1, 0, 3, 2, 4)), (values, self.values, (1, 0, 2, 4, 3))):
+        for dense, paged, order in (
+            (keys, self.keys, (1, 0, 3, 2, 4)),
+            (values, self.values, (1, 0, 2, 4, 3)),
+        ):
             source = paged[blocks].permute(order)
             dense.view(source.shape).copy_(source)
             del source
@@ -74,7 +81,9 @@ class Int8Cache(LayerCache):
 
     def read(self, blocks: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         keys, values = self._codes.read(blocks, length, torch.float32)
-        key_scales, value_scales = self.scales[blocks].permute(2, 1, 0, 3).flatten(2)[..., :length, None]
+        key_scales, value_scales = (
+            self.scales[blocks].permute(2, 1, 0, 3).flatten(2)[..., :length, None]
+        )
         keys, values = rotate(keys.mul_(key_scales)), values.mul_(value_scales)
         return keys[..., : self.head_dim].to(dtype), values[..., : self.head_dim].to(dtype)
 
@@ -83,7 +92,9 @@ class Int8Cache(LayerCache):
         return LayerCache(self.keys, self.values, padded_head_dim(self.head_dim))
 
 
-def layer_caches(memory: Tensor, layers: int, kv_heads: int, head_dim: int, pack: int) -> list[LayerCache]:
+def layer_caches(
+    memory: Tensor, layers: int, kv_heads: int, head_dim: int, pack: int
+) -> list[LayerCache]:
     """Views of flat `memory`, by its dtype. A block's layers lie together, so a pool in light use touches few pages."""
     width, scaled = padded_head_dim(head_dim), memory.dtype == torch.int8
     size, pack = BLOCK * width, 1 if scaled else pack

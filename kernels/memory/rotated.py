@@ -17,7 +17,7 @@ from llamita.kernels.formats.base import GROUP, Levels
 from llamita.kernels.memory.rotation import rotate
 
 TILE = 32  # outputs are padded to this
-ZERO = 120  # the byte that stands for level 0
+ZERO = 120  # the byte for level 0
 # AVX2 adds this many steps in 16 bits, by the bits of a code, so their length is limited: see ops/integer_staging.h.
 SUM_STEPS, LONGEST = {8: 4, 6: 8, 5: 16, 4: 16}, 190
 FINE = 8  # steps for each level in the table that finds the nearest
@@ -32,7 +32,9 @@ class Rotated(NamedTuple):
 
 def balance_for(input_squares: Tensor, weight_squares: Tensor) -> Tensor:
     """From each input's mean square and its column's. It gives both the same size, which makes the least error."""
-    floored = [(each + each.mean() * 1e-6 + 1e-30).log() for each in (weight_squares, input_squares)]
+    floored = [
+        (each + each.mean() * 1e-6 + 1e-30).log() for each in (weight_squares, input_squares)
+    ]
     exponent = (floored[0] - floored[1]) / 4
     return (exponent - exponent.median()).exp().clamp(1 / MOST_BALANCE, MOST_BALANCE)
 
@@ -48,7 +50,9 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
     if levels.spread:
         step = rows.square().mean(dim=1).sqrt() / levels.spread
     else:
-        step = torch.maximum(rows.abs().amax(dim=1) / max(levels.values), _longest(rows, levels) / (LONGEST - 1))
+        step = torch.maximum(
+            rows.abs().amax(dim=1) / max(levels.values), _longest(rows, levels) / (LONGEST - 1)
+        )
     step = step.clamp_(min=1e-30)
     codes = _nearest(rows, step, levels)
     rounded = _levels_of(codes, levels)
@@ -58,7 +62,9 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
         rounded[over] = _levels_of(codes[over], levels)
     # Rounding to few levels shortens a row. With this scale, what is left of the error is at right angles to it.
     overlap = (rows * rounded).sum(dim=1)
-    return _pack(codes, levels.bits), torch.where(overlap > 0, rows.square().sum(dim=1) / overlap, 0)
+    return _pack(codes, levels.bits), torch.where(
+        overlap > 0, rows.square().sum(dim=1) / overlap, 0
+    )
 
 
 def decode(data: Tensor, scale: Tensor, levels: Levels) -> Tensor:
@@ -88,7 +94,10 @@ def _by_step(rows: Tensor) -> Tensor:
 def _longest(rows: Tensor, levels: Levels) -> Tensor:
     """Of what each row puts in one sum: the first two inputs, or the last two, of some steps."""
     size = 4 * SUM_STEPS[levels.bits]
-    squares = rows.square().view(-1, size) @ (torch.arange(size)[:, None] // 2 % 2 == torch.arange(2)).float()
+    squares = (
+        rows.square().view(-1, size)
+        @ (torch.arange(size)[:, None] // 2 % 2 == torch.arange(2)).float()
+    )
     return squares.view(len(rows), -1).amax(dim=1).sqrt()
 
 
@@ -107,13 +116,23 @@ def _nearest_codes(levels: Levels) -> Tensor:
 
 def _levels_of(codes: Tensor, levels: Levels) -> Tensor:
     if levels.bits < 8:
-        codes = level_bytes(levels).to(codes.device).index_select(0, codes.int().view(-1)).view(codes.shape)
+        codes = (
+            level_bytes(levels)
+            .to(codes.device)
+            .index_select(0, codes.int().view(-1))
+            .view(codes.shape)
+        )
     return codes.float().sub_(ZERO)
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
     # A step's four bytes move, and are shifted, as one int32.
-    steps = codes.view(torch.int32).view(len(codes) // TILE, TILE, -1, 8).permute(0, 2, 3, 1).contiguous()
+    steps = (
+        codes.view(torch.int32)
+        .view(len(codes) // TILE, TILE, -1, 8)
+        .permute(0, 2, 3, 1)
+        .contiguous()
+    )
     if bits < 8:
         lines = [steps[:, :, ::2] & 0x0F0F0F0F | (steps[:, :, 1::2] & 0x0F0F0F0F) << 4]
         for bit in range(4, bits):
@@ -130,4 +149,10 @@ def _unpack(data: Tensor) -> Tensor:
         shifts = torch.arange(8, dtype=torch.uint8, device=data.device)[:, None]
         for bit in range(4, bits):
             steps |= (data[:, :, bit, None] >> shifts & 1) << bit
-    return steps.view(torch.int32).permute(0, 3, 1, 2).contiguous().view(len(data) * TILE, -1).view(torch.uint8)
+    return (
+        steps.view(torch.int32)
+        .permute(0, 3, 1, 2)
+        .contiguous()
+        .view(len(data) * TILE, -1)
+        .view(torch.uint8)
+    )

@@ -18,7 +18,9 @@ def mixing(width: int) -> Tensor | None:
     blocks = width // (width & -width)
     if not 1 < blocks <= MOST_MIXED_BLOCKS:
         return None
-    angles = torch.outer(torch.arange(blocks), torch.arange(blocks)).double() * (2 * math.pi / blocks)
+    angles = torch.outer(torch.arange(blocks), torch.arange(blocks)).double() * (
+        2 * math.pi / blocks
+    )
     return ((angles.cos() + angles.sin()) / math.sqrt(blocks)).float()
 
 

@@ -39,12 +39,20 @@ class WeightStore:
         """
         outputs, inputs = values.shape
         codec, levels = formats.get(format).plain, formats.get(format).levels
-        fp8_scale = F.pad(fp8_scale, (0, -outputs % TILE)) if fp8_scale is not None and format == "fp8" else None
+        fp8_scale = (
+            F.pad(fp8_scale, (0, -outputs % TILE))
+            if fp8_scale is not None and format == "fp8"
+            else None
+        )
         layouts: set[Layout] = {
             "tiles" if layout == "rotated" and (not levels or fp8_scale is not None) else layout
             for layout in self.layouts
         }
-        rotated = self._rotated(values, levels, input_squares) if levels and "rotated" in layouts else None
+        rotated = (
+            self._rotated(values, levels, input_squares)
+            if levels and "rotated" in layouts
+            else None
+        )
         if plain := sorted(layouts - {"rotated"}):
             assert codec, f"{format} has only a rotated layout"
             copies, scale = self._plain(values, codec, plain, fp8_scale)
@@ -79,16 +87,23 @@ class WeightStore:
         copies = {}
         for layout in layouts:
             data, group_scales = zip(*(part[layout] for part in parts), strict=True)
-            copies[layout] = Packed(self.keep(*data), None if group_scales[0] is None else self.keep(*group_scales))
+            copies[layout] = Packed(
+                self.keep(*data), None if group_scales[0] is None else self.keep(*group_scales)
+            )
         return copies, self.keep(*scales)
 
     def _rotated(self, values: Tensor, levels: Levels, input_squares: Tensor | None) -> Rotated:
         inputs = values.shape[1]
         balance = signs(inputs + -inputs % GROUP)
         if input_squares is not None:
-            columns = sum(self._by_slice(values, lambda padded, _: padded.float().square().sum(dim=0)), balance * 0)
+            columns = sum(
+                self._by_slice(values, lambda padded, _: padded.float().square().sum(dim=0)),
+                balance * 0,
+            )
             balance[:inputs] *= balance_for(input_squares, columns[:inputs])
-        data, scales = zip(*self._by_slice(values, lambda padded, _: encode(padded, balance, levels)), strict=True)
+        data, scales = zip(
+            *self._by_slice(values, lambda padded, _: encode(padded, balance, levels)), strict=True
+        )
         return Rotated(self.keep(*data), self.keep(*scales), self.keep(balance))
 
     def _by_slice(self, values: Tensor, work: Callable[[Tensor, slice], T]) -> Iterator[T]:
@@ -96,7 +111,11 @@ class WeightStore:
         outputs, inputs = values.shape
 
         def run(rows: slice) -> T:
-            return work(F.pad(values[rows], (0, -inputs % GROUP, 0, max(0, rows.stop - outputs))), rows)
+            return work(
+                F.pad(values[rows], (0, -inputs % GROUP, 0, max(0, rows.stop - outputs))), rows
+            )
 
-        with ThreadPoolExecutor(self.device.threads, initializer=torch.set_num_threads, initargs=(1,)) as threads:
+        with ThreadPoolExecutor(
+            self.device.threads, initializer=torch.set_num_threads, initargs=(1,)
+        ) as threads:
             yield from threads.map(run, row_slices(outputs + -outputs % TILE, inputs))

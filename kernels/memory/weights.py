@@ -13,7 +13,8 @@ from llamita.kernels.memory.rotated import TILE, Rotated, decode
 from llamita.kernels.memory.rotation import rotate
 
 GATE_RUN = TILE // 2  # a SwiGLU weight alternates this many gate rows with as many up rows
-SLICE_VALUES = 1 << 18  # quantized or dequantized at a time, so that temporaries stay small and in cache
+# Quantized or dequantized at a time, so that temporaries stay small and in cache.
+SLICE_VALUES = 1 << 18
 
 # "rows":    [N, K], and group scales [N, K / 64]. Narrow codes are packed in runs of 16.
 # "tiles":   [N / 32, K / 2, 32, 2]: outputs across SIMD lanes, each a pair of inputs. Group scales are
@@ -71,7 +72,9 @@ class Weight:
         if layout == "tiles":
             codes = _untile(codes.view(len(codes), -1, TILE, 2))
             group_scale = None if group_scale is None else _untile(group_scale)
-        return codec.dequantize(Quantized(codes.flatten(1), self.scale[outputs], group_scale))[:, : self.inputs]
+        return codec.dequantize(Quantized(codes.flatten(1), self.scale[outputs], group_scale))[
+            :, : self.inputs
+        ]
 
     def take(self, outputs: Tensor) -> Tensor:
         """Any of the matrix's rows in float32, from its "rows" copy or its rotated one."""
@@ -79,27 +82,36 @@ class Weight:
             codec, (data, group_scale) = formats.get(self.format).plain, self.copies["rows"]
             assert codec
             codes = codec.unpack(data.view(torch.uint8)[outputs].view(data.dtype)).flatten(1)
-            rows = Quantized(codes, self.scale[outputs], None if group_scale is None else group_scale[outputs])
+            rows = Quantized(
+                codes, self.scale[outputs], None if group_scale is None else group_scale[outputs]
+            )
             return codec.dequantize(rows)[:, : self.inputs]
         assert self.rotated
         data, scale, balance = self.rotated
         padded = F.pad(outputs, (0, -len(outputs) % TILE))
         words = data.view(torch.int32)[padded // TILE, :, :, padded % TILE]
         tiles = words.unflatten(0, (-1, TILE)).permute(0, 2, 3, 1).contiguous().view(torch.uint8)
-        return rotate(decode(tiles, scale[padded], self.levels)).mul_(balance)[: len(outputs), : self.inputs]
+        return rotate(decode(tiles, scale[padded], self.levels)).mul_(balance)[
+            : len(outputs), : self.inputs
+        ]
 
     def dense_rotated(self, outputs: slice) -> Tensor:
         assert self.rotated
         data, scale, _ = self.rotated
-        return decode(data[outputs.start // TILE : outputs.stop // TILE], scale[outputs], self.levels)
+        return decode(
+            data[outputs.start // TILE : outputs.stop // TILE], scale[outputs], self.levels
+        )
 
 
 def lay_out(weight: Quantized, codec: Codec, layout: Layout) -> Packed:
     codes, _, group_scale = weight
     if layout == "rows":
         return Packed(codec.pack(codes, 16), group_scale)
-    pair = {1: torch.int16, 2: torch.int32, 4: torch.int64}[codes.itemsize]  # much faster to move as one
-    codes = _tile(codes.contiguous().view(pair)).contiguous().view(codes.dtype).unflatten(2, (TILE, 2))
+    # Much faster to move as one.
+    pair = {1: torch.int16, 2: torch.int32, 4: torch.int64}[codes.itemsize]
+    codes = (
+        _tile(codes.contiguous().view(pair)).contiguous().view(codes.dtype).unflatten(2, (TILE, 2))
+    )
     return Packed(codec.pack(codes, 2 * TILE), None if group_scale is None else _tile(group_scale))
 
 
@@ -112,7 +124,9 @@ def interleave_gate_up(halves: list[Tensor]) -> Tensor:
 
 def row_slices(padded_outputs: int, inputs: int, values: int = SLICE_VALUES) -> list[slice]:
     step = max(1, values // inputs // TILE) * TILE
-    return [slice(start, min(start + step, padded_outputs)) for start in range(0, padded_outputs, step)]
+    return [
+        slice(start, min(start + step, padded_outputs)) for start in range(0, padded_outputs, step)
+    ]
 
 
 def _tile(rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where converted models are kept: a shelf for each source, holding a packed folder for each form of it.
+"""Where converted models are kept: a folder for each source, holding a packed folder for each form of it.
 
 Importing this does not load torch.
 """
@@ -31,29 +31,37 @@ class Entry(NamedTuple):
     folder: Path
 
 
+def cache_folders(setting: str | None) -> list[Path]:
+    """The one that the setting names, if any, and then the default."""
+    named = [setting] if setting and setting.lower() != "off" else []
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llamita")
+    return [Path(os.path.expanduser(folder)) for folder in (*named, default)]
+
+
 def cache_root(setting: str | None) -> Path | None:
-    """None if nothing is to be stored."""
+    """For converted models. None if none is to be stored."""
     if setting and setting.lower() == "off":
         return None
-    folder = setting or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llamita")
-    return Path(os.path.expanduser(folder), "converted")
+    return cache_folders(setting)[0] / "converted"
 
 
 def list_entries(root: Path) -> Iterator[Entry]:
-    for shelf in _shelves(root):
-        source = os.fsdecode((shelf / SOURCE).read_bytes())
-        for folder in sorted(shelf.glob("*/")):
-            form = folder.name.partition("-")[2] + ("" if (folder / MANIFEST).exists() else " (unfinished)")
+    for source_folder in _source_folders(root):
+        source = os.fsdecode((source_folder / SOURCE).read_bytes())
+        for folder in sorted(source_folder.glob("*/")):
+            form = folder.name.partition("-")[2] + (
+                "" if (folder / MANIFEST).exists() else " (unfinished)"
+            )
             yield Entry(source, form, sum(file.stat().st_size for file in folder.iterdir()), folder)
 
 
 def clear(root: Path) -> None:
     """A server that has mapped an entry keeps its pages."""
-    for shelf in _shelves(root):
-        shutil.rmtree(shelf)
+    for source_folder in _source_folders(root):
+        shutil.rmtree(source_folder)
 
 
-class Shelf:
+class SourceCache:
     """`stamp` changes with anything that would convert the source differently."""
 
     def __init__(self, root: Path | None, source: str, stamp: str) -> None:
@@ -71,7 +79,9 @@ class Shelf:
             return load(self._entry(form) / WEIGHTS)
         except Exception:  # whatever is wrong with an entry, the source can replace it
             if form not in self._damaged:
-                log.warning("Converting again, because the cache's entry %s is damaged", self._entry(form))
+                log.warning(
+                    "Converting again, because the cache's entry %s is damaged", self._entry(form)
+                )
             self._damaged.add(form)
             return None
 
@@ -97,7 +107,9 @@ class Shelf:
         if self._folder and self._writable:
             with self._or_do_without():
                 for old in self._folder.glob("*/"):
-                    if old == self._entry(form) or not (old.name.startswith(self._stamp) and (old / MANIFEST).exists()):
+                    if old == self._entry(form) or not (
+                        old.name.startswith(self._stamp) and (old / MANIFEST).exists()
+                    ):
                         shutil.rmtree(old)
                 write_folder(self._entry(form), {}, lambda folder: save(folder / WEIGHTS))
         return self._writable
@@ -113,8 +125,12 @@ class Shelf:
         except (OSError, LlamitaError) as error:
             self._writable = False
             reason = getattr(error, "strerror", None) or error
-            log.warning("Cannot write to the cache in %s (%s), so the next start converts again", self._folder, reason)
+            log.warning(
+                "Cannot write to the cache in %s (%s), so the next start converts again",
+                self._folder,
+                reason,
+            )
 
 
-def _shelves(root: Path) -> list[Path]:
+def _source_folders(root: Path) -> list[Path]:
     return sorted(file.parent for file in root.glob(f"*-{'[0-9a-f]' * 16}/{SOURCE}"))

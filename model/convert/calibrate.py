@@ -33,7 +33,11 @@ def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str,
     config, family = model.config, family_of(model.config)
     chunks = _windows(tokenizer, config.vocab)
     tokens = [token for chunk in chunks for token in chunk.tokens]
-    backends = ("sdpa", "reference") if Registry(cpu).unavailable("linear", "native", "bf16") else ("native", "native")
+    backends = (
+        ("sdpa", "reference")
+        if Registry(cpu).unavailable("linear", "native", "bf16")
+        else ("native", "native")
+    )
     selection = Selection(cpu, "bf16", *backends)
     batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW)
     batch.fill(chunks)
@@ -58,7 +62,9 @@ def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str,
                 if isinstance(op, Linear):
                     squares[f"{index}.{op.name}"] = _mean_squares(op.x, op.norm)
                 launch()
-        return squares | {"head": _mean_squares(x, Norm(vectors["final_norm"], config.norm_epsilon))}
+        return squares | {
+            "head": _mean_squares(x, Norm(vectors["final_norm"], config.norm_epsilon))
+        }
 
 
 def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
@@ -66,9 +72,13 @@ def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
     start = tokenizer.encode("")[:1]
     text = tokenizer.encode(TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
     stride, blocks = -(-len(text) // WINDOWS), WINDOW // BLOCK
-    windows = [(start + text[first : first + stride])[:WINDOW] for first in range(0, len(text), stride)]
+    windows = [
+        (start + text[first : first + stride])[:WINDOW] for first in range(0, len(text), stride)
+    ]
     return [
-        Chunk([token % vocab for token in window], 0, range(number * blocks, (number + 1) * blocks), 0)
+        Chunk(
+            [token % vocab for token in window], 0, range(number * blocks, (number + 1) * blocks), 0
+        )
         for number, window in enumerate(windows)
     ]
 
@@ -76,4 +86,6 @@ def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
 def _mean_squares(x: Tensor, norm: Norm | None) -> Tensor:
     squares = (F.rms_norm(x, x.shape[1:], *norm) if norm else x).square().nan_to_num_(0, 0)
     energy = squares.sum(dim=1, keepdim=True)
-    return squares.mul_((MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)).mean(dim=0)
+    return squares.mul_(
+        (MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)
+    ).mean(dim=0)

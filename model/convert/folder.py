@@ -23,7 +23,9 @@ TEXT = "text.json"
 
 
 def is_packed(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or ((folder / WEIGHTS).exists() and not any(folder.glob("model*.safetensors")))
+    return (folder / MANIFEST).exists() or (
+        (folder / WEIGHTS).exists() and not any(folder.glob("model*.safetensors"))
+    )
 
 
 def packed_format(model: str) -> str | None:
@@ -38,7 +40,9 @@ def write_folder(folder: Path, about: Mapping[str, object], fill: Callable[[Path
     try:
         fill(folder)
         files = {file.name: _describe(file) for file in sorted(folder.iterdir())}
-        (folder / MANIFEST).write_text(json.dumps({"version": VERSION, **about, "files": files}, indent=2) + "\n")
+        (folder / MANIFEST).write_text(
+            json.dumps({"version": VERSION, **about, "files": files}, indent=2) + "\n"
+        )
     except BaseException:
         for file in folder.iterdir():
             file.unlink()
@@ -53,7 +57,9 @@ def check_folder(folder: Path) -> dict[str, Any]:
     match manifest:
         case {"version": int(version)} if version > VERSION:
             problem = f"is packed in version {version}, and this llamita reads up to {VERSION}"
-            raise LlamitaError(f"{folder} {problem}: upgrade llamita, or pack the model again with this one")
+            raise LlamitaError(
+                f"{folder} {problem}: upgrade llamita, or pack the model again with this one"
+            )
         case {"version": 1 | 2, "files": dict(files)} if WEIGHTS in files:
             pass
         case _:
@@ -74,6 +80,9 @@ def _damaged(file: Path, fault: str) -> LlamitaError:
 def _describe(file: Path) -> dict[str, object]:
     try:
         with file.open("rb") as opened:
-            return {"bytes": file.stat().st_size, "xxh3": hashlib.file_digest(opened, xxh3_64).hexdigest()}
+            return {
+                "bytes": file.stat().st_size,
+                "xxh3": hashlib.file_digest(opened, xxh3_64).hexdigest(),
+            }
     except OSError as error:
         raise LlamitaError(f"cannot read {file}: {error.strerror}") from error

@@ -49,11 +49,15 @@ class Fused:
         parts = [self.source.matrix(module, outputs, spec.inputs) for module, outputs in modules]
         values, bias, fp8_scale = join([part.values for part in parts]), None, None
         if spec.bias:
-            bias = join([self.source.vector(f"{module}.bias", outputs) for module, outputs in modules])
+            bias = join(
+                [self.source.vector(f"{module}.bias", outputs) for module, outputs in modules]
+            )
         scales = [part.fp8_scale for part in parts if part.fp8_scale is not None]
         if len(scales) == len(parts):
             fp8_scale = join(scales)
-        return FusedMatrix(values if spec.scale == 1 else values.float() * spec.scale, bias, fp8_scale)
+        return FusedMatrix(
+            values if spec.scale == 1 else values.float() * spec.scale, bias, fp8_scale
+        )
 
 
 class Unpacked:
@@ -73,4 +77,6 @@ class Unpacked:
             values[rows] = weight.dense(rows)
         real = slice(weight.outputs)
         fp8_scale = weight.scale[real] if weight.format == "fp8" and weight.copies else None
-        return FusedMatrix(values[real], None if weight.bias is None else weight.bias[real], fp8_scale)
+        return FusedMatrix(
+            values[real], None if weight.bias is None else weight.bias[real], fp8_scale
+        )

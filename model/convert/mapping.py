@@ -41,7 +41,9 @@ def _watch(file: Path, descriptor: int, mapped: "weakref.ref[mmap.mmap]") -> Non
     while mapped() is not None and fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
         time.sleep(POLL_SECONDS)
     if (pages := mapped()) is not None:
-        log.warning("%s is being changed, so the weights that were loaded are copied into memory", file)
+        log.warning(
+            "%s is being changed, so the weights that were loaded are copied into memory", file
+        )
         try:
             _replace_with_copy(pages)
         except OSError as error:  # no step may run on what the writer leaves
@@ -61,6 +63,8 @@ def _replace_with_copy(pages: mmap.mmap) -> None:
     copy = libc.mmap(None, size, protection, flags, -1, ctypes.c_long(0))
     if copy != -1:
         ctypes.memmove(copy, address, len(pages))
-        copy = libc.mremap(ctypes.c_void_p(copy), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address)
+        copy = libc.mremap(
+            ctypes.c_void_p(copy), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address
+        )
     if copy == -1:
         raise OSError(os.strerror(ctypes.get_errno()))

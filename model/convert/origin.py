@@ -18,9 +18,16 @@ from llamita.kernels.memory.weights import Layout
 from llamita.model.config import Config
 from llamita.model.convert import folder as packed_folder
 from llamita.model.convert import quantize as converter
-from llamita.model.convert.cache import Shelf
+from llamita.model.convert.cache import SourceCache
 from llamita.model.convert.calibrate import calibrate
-from llamita.model.convert.folder import MANIFEST, TEXT, WEIGHTS, check_folder, is_packed, write_folder
+from llamita.model.convert.folder import (
+    MANIFEST,
+    TEXT,
+    WEIGHTS,
+    check_folder,
+    is_packed,
+    write_folder,
+)
 from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
 from llamita.model.convert.sizes import check_memory, format_for
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
@@ -42,13 +49,15 @@ class Origin:
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
-        self._shelf = Shelf(cache, self._files.label, stamp)
+        self._cache = SourceCache(cache, self._files.label, stamp)
         self.format: str | None = None
         self._squares: dict[str, Tensor] | None = None
         self._about_is_kept = True
         if is_packed(self.path):
             if self._files.adapter:
-                raise LlamitaError(f"{self.path} is packed, and an adapter needs the model that it was made from")
+                raise LlamitaError(
+                    f"{self.path} is packed, and an adapter needs the model that it was made from"
+                )
             stated = check_folder(self.path).get("weights")
             about = read_about(self.path / WEIGHTS)
             self.format, self._layouts = about["format"], set(about["layouts"])
@@ -56,7 +65,8 @@ class Origin:
                 problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
                 raise LlamitaError(f"{problem}; this llamita reads {', '.join(formats.NAMES)}")
             about["text"] = read_json(self.path / TEXT)
-        elif kept := self._shelf.read("about", read_about):  # so only a first start imports transformers or gguf
+        # So only a first start imports transformers or gguf.
+        elif kept := self._cache.read("about", read_about):
             about = kept
         else:
             about, self._about_is_kept = self._files.describe(), False
@@ -70,7 +80,11 @@ class Origin:
     def own_format(self, plain_only: bool = False) -> str | None:
         """A packed folder's, or the one that suits a quantized file. A GPU takes `plain_only`, which it reads best."""
         quantization = self._about.get("quantization")
-        return format_for(self.config, Quantization(*quantization), plain_only) if quantization else self.format
+        return (
+            format_for(self.config, Quantization(*quantization), plain_only)
+            if quantization
+            else self.format
+        )
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""
@@ -84,21 +98,21 @@ class Origin:
             self._check_unchanged()  # since its checksums were taken
             return packed
         form = "-".join([format, *sorted(layouts)])
-        if self._about_is_kept and (model := self._shelf.read(form, read)):
+        if self._about_is_kept and (model := self._cache.read(form, read)):
             return model
-        with self._shelf.writing():
+        with self._cache.writing():
             self._keep_about()
-            if model := self._shelf.read(form, read):  # from the process that this one waited for
+            if model := self._cache.read(form, read):  # from the process that this one waited for
                 return model
             model = self._convert(format, layouts, device)
-            stored = keep and self._shelf.write(form, partial(save_model, model))
-            return (stored and mapped and self._shelf.read(form, read)) or model
+            stored = keep and self._cache.write(form, partial(save_model, model))
+            return (stored and mapped and self._cache.read(form, read)) or model
 
     def pack(self, out: Path, format: str, layout: Layout, cpu: Device) -> PackedModel:
         self.check_format(format)
         check_memory(self.config, format, 1, cpu)
-        with self._shelf.writing():
-            cached = self._shelf.read(f"{format}-{layout}", partial(load_model, device=cpu))
+        with self._cache.writing():
+            cached = self._cache.read(f"{format}-{layout}", partial(load_model, device=cpu))
             if self.format and layout in self._layouts:
                 cached = load_model(self.path / WEIGHTS, cpu)
             model = cached or self._convert(format, {layout}, cpu)
@@ -113,13 +127,17 @@ class Origin:
     def check_format(self, format: str) -> None:
         if self.format not in (None, format):
             advice = f"Leave `weights` unset, or pack its source in {format}"
-            raise LlamitaError(f"{self.name} is packed in {self.format}, and {format} was asked for. {advice}")
+            raise LlamitaError(
+                f"{self.name} is packed in {self.format}, and {format} was asked for. {advice}"
+            )
 
     def _convert(self, format: str, layouts: Collection[Layout], device: Device) -> PackedModel:
         floats: FloatModel
         if self.format:
             change = f"{' and '.join(self._layouts)} to {' and '.join(layouts)}"
-            log.warning("Repacking %s from %s, which may round its weights a second time", self.name, change)
+            log.warning(
+                "Repacking %s from %s, which may round its weights a second time", self.name, change
+            )
             floats = Unpacked(load_model(self.path / WEIGHTS, probe("cpu")))
         else:
             floats = Fused(self._files.source)
@@ -130,19 +148,23 @@ class Origin:
         return model
 
     def _calibration(self, floats: FloatModel, device: Device) -> dict[str, Tensor]:
-        self._squares = self._squares or self._shelf.read("calibration", load_file)
+        self._squares = self._squares or self._cache.read("calibration", load_file)
         if not self._squares:
-            self._squares = squares = calibrate(floats, self.text.tokenizer, probe("cpu", device.threads, device.isa))
+            self._squares = squares = calibrate(
+                floats, self.text.tokenizer, probe("cpu", device.threads, device.isa)
+            )
             self._check_unchanged()
-            self._shelf.write("calibration", lambda file: file.write_bytes(save(squares)))
+            self._cache.write("calibration", lambda file: file.write_bytes(save(squares)))
         return self._squares
 
     def _keep_about(self) -> None:
-        if not self._about_is_kept and not self._shelf.read("about", read_about):
+        if not self._about_is_kept and not self._cache.read("about", read_about):
             self._check_unchanged()
-            self._shelf.write("about", partial(save_about, self._about))
+            self._cache.write("about", partial(save_about, self._about))
         self._about_is_kept = True
 
     def _check_unchanged(self) -> None:
         if self._files.fingerprint() != self._fingerprint:
-            raise LlamitaError(f"the files of {self._files.label} changed while they were being read: start again")
+            raise LlamitaError(
+                f"the files of {self._files.label} changed while they were being read: start again"
+            )

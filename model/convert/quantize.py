@@ -17,7 +17,8 @@ from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
 from llamita.model.sources.source import Source
 
-VERSION = 2  # rises with every change to the bytes that a conversion gives, so that caches convert again
+# Rises with every change to the bytes that a conversion gives, so that caches convert again.
+VERSION = 2
 
 
 def quantize(
@@ -32,12 +33,17 @@ def quantize(
 
     def weight(name: str) -> Weight:
         values, bias, fp8_scale = model.matrix(name)
-        return store.matrix(values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale, squares.get(name))
+        return store.matrix(
+            values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale, squares.get(name)
+        )
 
     config, family = model.config, family_of(model.config)
     with one_torch_thread():
         vectors = {name: store.vector(model.vector(name)) for name in family.vectors(config)}
-        weights = {name: weight(name) for name in Progress(family.matrices(config), f"Converting to {format}")}
+        weights = {
+            name: weight(name)
+            for name in Progress(family.matrices(config), f"Converting to {format}")
+        }
     return PackedModel(config, format, frozenset(layouts), weights, vectors)
 
 

@@ -12,7 +12,8 @@ from llamita.model.sources.source import Quantization
 log = logging.getLogger(__name__)
 
 RISING_BITS = {"int4": 4, "int5": 5, "fp6": 6, "int8": 8}
-SPARE_BITS = 0.4  # beyond the file's, so that rounding a second time adds little to the error of the first
+# Bits beyond the file's, so that a second rounding adds little to the error of the first.
+SPARE_BITS = 0.4
 MOST_GROWTH = 1.3
 
 
@@ -32,10 +33,16 @@ def format_for(config: Config, quantization: Quantization, plain_only: bool) -> 
     if quantization.bits >= 16:
         return None
     names = [name for name in RISING_BITS if formats.get(name).plain or not plain_only]
-    small = [name for name in names if least_bytes(config, name) <= MOST_GROWTH * quantization.nbytes] or names[:1]
-    chosen = next((name for name in small if RISING_BITS[name] >= quantization.bits + SPARE_BITS), small[-1])
+    small = [
+        name for name in names if least_bytes(config, name) <= MOST_GROWTH * quantization.nbytes
+    ] or names[:1]
+    chosen = next(
+        (name for name in small if RISING_BITS[name] >= quantization.bits + SPARE_BITS), small[-1]
+    )
     sizes = least_bytes(config, chosen) / 1e6, quantization.bits, quantization.nbytes / 1e6
-    log.info("Using %s, about %.0f MB, for a file of %.1f bits a weight and %.0f MB", chosen, *sizes)
+    log.info(
+        "Using %s, about %.0f MB, for a file of %.1f bits a weight and %.0f MB", chosen, *sizes
+    )
     return chosen
 
 
@@ -44,6 +51,10 @@ def check_memory(config: Config, format: str, copies: int, device: Device) -> No
     needed, (limit, held) = copies * least_bytes(config, format), device.memory_budget()
     if needed + held > limit:
         smallest = min(RISING_BITS, key=lambda name: least_bytes(config, name))
-        advice = f"In {smallest} (see `weights`) they take {least_bytes(config, smallest) / 1e6:,.0f} MB"
+        advice = (
+            f"In {smallest} (see `weights`) they take {least_bytes(config, smallest) / 1e6:,.0f} MB"
+        )
         room = f"this process may use {limit / 1e6:,.0f} MB of {device.kind} memory, and holds {held / 1e6:,.0f} MB"
-        raise LlamitaError(f"the weights take {needed / 1e6:,.0f} MB in {format}, but {room}. {advice}")
+        raise LlamitaError(
+            f"the weights take {needed / 1e6:,.0f} MB in {format}, but {room}. {advice}"
+        )

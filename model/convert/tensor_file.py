@@ -38,10 +38,22 @@ def save_model(model: PackedModel, file: Path) -> None:
     for name, weight in model.weights.items():
         copies: dict[str, Packed | Rotated | None] = {**weight.copies, "rotated": weight.rotated}  # type: ignore[dict-item]
         for layout, copy in copies.items():
-            tensors |= {f"{name}.{layout}.{part}": each for part, each in (copy._asdict() if copy else {}).items()}
-        tensors |= {f"{name}.scale": weight.scale if weight.copies else None, f"{name}.bias": weight.bias}
-    weights = {name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()}
-    about = {"config": asdict(model.config), "format": model.format, "layouts": sorted(model.layouts)}
+            tensors |= {
+                f"{name}.{layout}.{part}": each
+                for part, each in (copy._asdict() if copy else {}).items()
+            }
+        tensors |= {
+            f"{name}.scale": weight.scale if weight.copies else None,
+            f"{name}.bias": weight.bias,
+        }
+    weights = {
+        name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()
+    }
+    about = {
+        "config": asdict(model.config),
+        "format": model.format,
+        "layouts": sorted(model.layouts),
+    }
     kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     _write(file, kept, {"llamita": json.dumps(about | {"weights": weights, "version": VERSION})})
 
@@ -54,7 +66,9 @@ def save_about(about: Mapping[str, Any], file: Path) -> None:
 def read_about(file: Path) -> dict[str, Any]:
     with safe_open(file, "pt") as opened:
         about: dict[str, Any] = json.loads(opened.metadata()["llamita"])
-    config: dict[str, Any] = {name: tuple(v) if type(v) is list else v for name, v in about["config"].items()}
+    config: dict[str, Any] = {
+        name: tuple(v) if type(v) is list else v for name, v in about["config"].items()
+    }
     return about | {"config": Config(**config)}
 
 
@@ -73,12 +87,18 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
 
     def weight(name: str, format: str, outputs: int, inputs: int) -> Weight:
         copies = {
-            layout: Packed(tensors[f"{name}.{layout}.data"], tensors.get(f"{name}.{layout}.group_scale"))
+            layout: Packed(
+                tensors[f"{name}.{layout}.data"], tensors.get(f"{name}.{layout}.group_scale")
+            )
             for layout in PLAIN
             if f"{name}.{layout}.data" in tensors
         }
         is_rotated = f"{name}.rotated.data" in tensors
-        rotated = Rotated(*(tensors[f"{name}.rotated.{part}"] for part in Rotated._fields)) if is_rotated else None
+        rotated = (
+            Rotated(*(tensors[f"{name}.rotated.{part}"] for part in Rotated._fields))
+            if is_rotated
+            else None
+        )
         scale = tensors[f"{name}.scale" if copies else f"{name}.rotated.scale"]
         return Weight(format, outputs, inputs, copies, scale, tensors.get(f"{name}.bias"), rotated)
 

@@ -54,13 +54,24 @@ class Family(Protocol):
     def Activations(self) -> Callable[..., Buffers]: ...
 
     def forward(
-        self, model: PackedModel, buffers: Any, caches: list[LayerCache], batch: Batch, shape: StepShape
+        self,
+        model: PackedModel,
+        buffers: Any,
+        caches: list[LayerCache],
+        batch: Batch,
+        shape: StepShape,
     ) -> list[Op]: ...
 
     def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Op: ...
 
     def layer(
-        self, model: PackedModel, index: int, buffers: Any, cache: LayerCache, batch: Batch, shape: StepShape
+        self,
+        model: PackedModel,
+        index: int,
+        buffers: Any,
+        cache: LayerCache,
+        batch: Batch,
+        shape: StepShape,
     ) -> list[Op]: ...
 
     def cache_shape(self, config: Config) -> CacheShape: ...

@@ -46,7 +46,11 @@ def cache_shape(config: Config) -> CacheShape:
 
 
 def forward(
-    model: PackedModel, buffers: Activations, caches: list[LayerCache], batch: Batch, shape: StepShape
+    model: PackedModel,
+    buffers: Activations,
+    caches: list[LayerCache],
+    batch: Batch,
+    shape: StepShape,
 ) -> list[Op]:
     """From the batch's tokens to the last hidden state of each row that needs logits."""
     x, attended = buffers.residual[: shape.rows], buffers.attended[: shape.rows]
@@ -70,7 +74,12 @@ def head(model: PackedModel, buffers: Activations, batch: Batch, rows: int) -> O
 
 
 def layer(
-    model: PackedModel, index: int, buffers: Activations, cache: LayerCache, batch: Batch, shape: StepShape
+    model: PackedModel,
+    index: int,
+    buffers: Activations,
+    cache: LayerCache,
+    batch: Batch,
+    shape: StepShape,
 ) -> list[Op]:
     x, attended = buffers.residual[: shape.rows], buffers.attended[: shape.rows]
     ops = _attention(model, index, buffers, cache, batch, shape)
@@ -78,7 +87,12 @@ def layer(
 
 
 def _attention(
-    model: PackedModel, index: int, buffers: Activations, cache: LayerCache, batch: Batch, shape: StepShape
+    model: PackedModel,
+    index: int,
+    buffers: Activations,
+    cache: LayerCache,
+    batch: Batch,
+    shape: StepShape,
 ) -> list[Op]:
     x, qkv = buffers.residual[: shape.rows], buffers.qkv[: shape.rows]
     queries = qkv[:, : model.config.heads]
@@ -91,9 +105,13 @@ def _attention(
     ]
 
 
-def _feed_forward(model: PackedModel, index: int, x: Tensor, attended: Tensor, gated: Tensor, live: Field) -> list[Op]:
+def _feed_forward(
+    model: PackedModel, index: int, x: Tensor, attended: Tensor, gated: Tensor, live: Field
+) -> list[Op]:
     gated, norm = gated[: len(x)], model.norm(f"{index}.mlp_norm")
-    output, gate_up, down = (model.weights[f"{index}.{name}"] for name in ("output", "gate_up", "down"))
+    output, gate_up, down = (
+        model.weights[f"{index}.{name}"] for name in ("output", "gate_up", "down")
+    )
     return [
         Linear("output", attended, output, x, live, epilogue="add"),
         Linear("gate_up", x, gate_up, gated, live, norm, epilogue="swiglu"),

@@ -5,9 +5,19 @@ from typing import Any, NamedTuple
 
 BIASES = ("attention_bias", "mlp_bias")
 WINDOW = ("sliding_window", "use_sliding_window", "layer_types")
-MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+MULTIPLIERS = (
+    "embedding_multiplier",
+    "residual_multiplier",
+    "attention_multiplier",
+    "logits_scaling",
+)
 GRANITE_4 = "GraniteMoeHybridForCausalLM"
-QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 
 
 class Relative(NamedTuple):
@@ -27,7 +37,10 @@ RELATIVES = {
     ),
     "qwen2": Relative("Qwen2ForCausalLM", (*WINDOW, "max_window_layers"), QWEN, qkv_bias=True),
     "qwen3": Relative(
-        "Qwen3ForCausalLM", (*WINDOW, "max_window_layers", "attention_bias"), QWEN | {"head_dim": 128}, head_norms=True
+        "Qwen3ForCausalLM",
+        (*WINDOW, "max_window_layers", "attention_bias"),
+        QWEN | {"head_dim": 128},
+        head_norms=True,
     ),
     "smollm3": Relative(
         "SmolLM3ForCausalLM",
@@ -35,11 +48,14 @@ RELATIVES = {
         {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6}
         | {"tie_word_embeddings": True, "no_rope_layer_interval": 4},
     ),
-    "granite": Relative("GraniteForCausalLM", (*BIASES, *MULTIPLIERS), dict.fromkeys(MULTIPLIERS, 1.0)),
+    "granite": Relative(
+        "GraniteForCausalLM", (*BIASES, *MULTIPLIERS), dict.fromkeys(MULTIPLIERS, 1.0)
+    ),
     "granitemoehybrid": Relative(
         GRANITE_4,
         ("attention_bias", "no_rope_layers", *MULTIPLIERS),
-        dict.fromkeys(MULTIPLIERS, 1.0) | {"num_local_experts": 8, "shared_intermediate_size": 1024},
+        dict.fromkeys(MULTIPLIERS, 1.0)
+        | {"num_local_experts": 8, "shared_intermediate_size": 1024},
     ),
 }
 OPTIONS = {option for relative in RELATIVES.values() for option in relative.options}

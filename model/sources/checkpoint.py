@@ -23,17 +23,24 @@ class TensorFiles:
         self._files: dict[str, Path] = {}
         for file in files:
             if not file.exists():
-                raise LlamitaError(f"{file} is missing. Only safetensors weights are read, never pickled ones")
+                raise LlamitaError(
+                    f"{file} is missing. Only safetensors weights are read, never pickled ones"
+                )
             try:
                 with safe_open(file, "pt") as tensors:
                     names = tensors.keys()
-                    self.shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+                    self.shapes |= {
+                        name: tuple(tensors.get_slice(name).get_shape()) for name in names
+                    }
                     self._files |= dict.fromkeys(names, file)
             except (OSError, SafetensorError) as error:
-                raise LlamitaError(f"cannot read {file}, which may be corrupt or cut short: {error}") from error
+                raise LlamitaError(
+                    f"cannot read {file}, which may be corrupt or cut short: {error}"
+                ) from error
 
     def read(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as tensors:  # mapped anew, so that read pages do not stay resident
+        # Mapped anew, so that read pages do not stay resident.
+        with safe_open(self._files[name], "pt") as tensors:
             tensor: Tensor = tensors.get_tensor(name)
         return tensor
 
@@ -53,7 +60,8 @@ class Checkpoint:
         self._check_nothing_is_left_out()
         has_both = all(name in self._files.shapes for name in TABLES)
         if self.config.tied and has_both and not self._files.equal(*TABLES):
-            self.config = replace(self.config, tied=False)  # as in transformers: a head of its own beats the config
+            # As in transformers: a head of its own beats the config.
+            self.config = replace(self.config, tied=False)
 
     def vector(self, name: str, length: int) -> Tensor:
         return finite(name, self._read(name, (length,)).float())
@@ -66,19 +74,27 @@ class Checkpoint:
         if values.dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             return Matrix(finite(name, values))
         if values.dtype != torch.float8_e4m3fn:
-            raise LlamitaError(f"{name} is {values.dtype}; supported are 16-bit and 32-bit floats and FP8 E4M3")
+            raise LlamitaError(
+                f"{name} is {values.dtype}; supported are 16-bit and 32-bit floats and FP8 E4M3"
+            )
         # `weight_scale_inv` is a multiplier too, despite its name.
-        scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._files.shapes else f"{name}_scale"
+        scale_name = (
+            f"{name}_scale_inv" if f"{name}_scale_inv" in self._files.shapes else f"{name}_scale"
+        )
         scale = self._read(scale_name)
         if not scale.is_floating_point():
-            raise LlamitaError(f"{scale_name} is {scale.dtype}, and only scales that are floats are supported")
+            raise LlamitaError(
+                f"{scale_name} is {scale.dtype}, and only scales that are floats are supported"
+            )
         scale = scale.float()
         if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
             row_scale = scale.flatten().expand(outputs)
             return Matrix(finite(name, values.float() * row_scale[:, None]), row_scale)
         height, width = self.config.fp8_block
         if scale.shape != (-(-outputs // height), -(-inputs // width)):
-            raise LlamitaError(f"{scale_name} has shape {list(scale.shape)}: not one for a tensor, row or block")
+            raise LlamitaError(
+                f"{scale_name} has shape {list(scale.shape)}: not one for a tensor, row or block"
+            )
         scale = scale.repeat_interleave(height, 0).repeat_interleave(width, 1)
         return Matrix(finite(name, values.float() * scale[:outputs, :inputs]))
 
@@ -86,17 +102,29 @@ class Checkpoint:
         """A model that lost a layer, biases or norms to a wrong config.json would still run, and talk nonsense."""
         layers = self.config.layers
         if f"model.layers.{layers}.input_layernorm.weight" in self._files.shapes:
-            raise LlamitaError(f"the checkpoint has layer {layers}, which num_hidden_layers in config.json leaves out")
+            raise LlamitaError(
+                f"the checkpoint has layer {layers}, which num_hidden_layers in config.json leaves out"
+            )
         expected = tensor_shapes(replace(self.config, layers=1))
         for name in self._files.shapes:
-            in_first_layer = name.startswith(("model.layers.0.", HEAD)) and name.endswith((".weight", ".bias"))
+            in_first_layer = name.startswith(("model.layers.0.", HEAD)) and name.endswith(
+                (".weight", ".bias")
+            )
             if in_first_layer and name not in expected:
-                field = f"{'mlp' if '.mlp.' in name else 'attention'}_bias" if "_proj.bias" in name else "model_type"
-                raise LlamitaError(f"the checkpoint has {name}, which {field} in config.json leaves out")
+                field = (
+                    f"{'mlp' if '.mlp.' in name else 'attention'}_bias"
+                    if "_proj.bias" in name
+                    else "model_type"
+                )
+                raise LlamitaError(
+                    f"the checkpoint has {name}, which {field} in config.json leaves out"
+                )
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._files.shapes:
             raise LlamitaError(f"the checkpoint has no tensor {name}")
         if shape and (found := self._files.shapes[name]) != shape:
-            raise LlamitaError(f"{name} has shape {list(found)}, but config.json implies {list(shape)}")
+            raise LlamitaError(
+                f"{name} has shape {list(found)}, but config.json implies {list(shape)}"
+            )
         return self._files.read(name)

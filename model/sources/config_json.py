@@ -38,15 +38,21 @@ def parse_config(stated: dict[str, Any]) -> Config:
     }
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
-        raise LlamitaError(f"the RoPE parameters must be an object, the same for all layers, not {rope!r}")
+        raise LlamitaError(
+            f"the RoPE parameters must be an object, the same for all layers, not {rope!r}"
+        )
     rope = {name: value for name, value in rope.items() if value is not None}
     for name, values in SUPPORTED.items():
         if (value := (raw | rope).get(name, values[0])) not in values:
             raise LlamitaError(f"{name} is {value!r}, and only {values[0]} is supported")
     if raw.get("per_layer_config"):
-        raise LlamitaError("it has a per_layer_config, and only layers that are all alike are supported")
+        raise LlamitaError(
+            "it has a per_layer_config, and only layers that are all alike are supported"
+        )
 
-    hidden, heads, layers = (count(raw, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+    hidden, heads, layers = (
+        count(raw, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
+    )
     config = Config(
         vocab=count(raw, "vocab_size"),
         hidden=hidden,
@@ -61,22 +67,36 @@ def parse_config(stated: dict[str, Any]) -> Config:
         mlp_bias=flag(raw, "mlp_bias"),
         norm_epsilon=positive(raw, "rms_norm_eps", 1e-6),
         rope_theta=positive(raw | rope, "rope_theta", 10000.0),
-        fp8_block=fp8_block(raw.get("quantization_config") or raw.get("compression_config") or {"quant_method": "fp8"}),
+        fp8_block=fp8_block(
+            raw.get("quantization_config")
+            or raw.get("compression_config")
+            or {"quant_method": "fp8"}
+        ),
         architecture=family.architecture,
         qkv_bias=family.qkv_bias,
         head_norms=family.head_norms,
         unrotated_layers=_unrotated_layers(raw, layers),
     )
     if config.heads % config.kv_heads or config.head_dim % 2:
-        raise LlamitaError("num_key_value_heads must divide num_attention_heads, and head_dim be even")
+        raise LlamitaError(
+            "num_key_value_heads must divide num_attention_heads, and head_dim be even"
+        )
     config = _with_rope_scaling(config, rope | ({TRAINED: raw[TRAINED]} if TRAINED in raw else {}))
     if "residual_multiplier" in family.options:
         config = _with_multipliers(config, *(positive(raw, name) for name in MULTIPLIERS))
-    return within_window(config, count(raw, "sliding_window")) if _slides(raw, family, layers) else config
+    return (
+        within_window(config, count(raw, "sliding_window"))
+        if _slides(raw, family, layers)
+        else config
+    )
 
 
 def within_window(config: Config, window: int) -> Config:
-    return replace(config, max_context=window, windowed=True) if window < config.max_context else config
+    return (
+        replace(config, max_context=window, windowed=True)
+        if window < config.max_context
+        else config
+    )
 
 
 def _family(stated: dict[str, Any]) -> Relative:
@@ -97,8 +117,12 @@ def _as_dense_granite(stated: dict[str, Any]) -> dict[str, Any]:
     """Granite 4 is Granite 3 if it has only attention layers and no experts."""
     layers = count(stated, "num_hidden_layers")
     kinds = stated.get("layer_types") or stated.get("layers_block_type")
-    if not isinstance(kinds, list) or any(kind not in ("attention", "full_attention") for kind in kinds):
-        raise LlamitaError("it is a Granite with Mamba layers, and only attention layers are supported")
+    if not isinstance(kinds, list) or any(
+        kind not in ("attention", "full_attention") for kind in kinds
+    ):
+        raise LlamitaError(
+            "it is a Granite with Mamba layers, and only attention layers are supported"
+        )
     if stated["num_local_experts"]:
         raise LlamitaError("it is a Granite with experts, and only dense models are supported")
     has_rope = stated.get("position_embedding_type") == "rope"
@@ -119,7 +143,9 @@ def _with_rope_scaling(config: Config, rope: dict[str, Any]) -> Config:
         growth = 0.1 * math.log(max(scaling["factor"], 1))
         attention = 1 + growth
         if rope.get("mscale") and rope.get("mscale_all_dim"):
-            attention = (1 + growth * positive(rope, "mscale")) / (1 + growth * positive(rope, "mscale_all_dim"))
+            attention = (1 + growth * positive(rope, "mscale")) / (
+                1 + growth * positive(rope, "mscale_all_dim")
+            )
         scaling["attention_factor"] = positive(rope, "attention_factor", attention)
         scaling["truncate"] = flag({"truncate": True} | rope, "truncate")
         # Qwen's users turn YaRN on for its context, and leave max_position_embeddings as it is.
@@ -127,7 +153,9 @@ def _with_rope_scaling(config: Config, rope: dict[str, Any]) -> Config:
     return replace(config, rope_type=kind, rope_scaling=scaling, max_context=context)
 
 
-def _with_multipliers(config: Config, embedding: float, residual: float, attention: float, logits: float) -> Config:
+def _with_multipliers(
+    config: Config, embedding: float, residual: float, attention: float, logits: float
+) -> Config:
     """The residual stream is held divided by its multiplier, so that no layer's matrix has to change."""
     return replace(
         config,
@@ -140,7 +168,11 @@ def _with_multipliers(config: Config, embedding: float, residual: float, attenti
 
 def _unrotated_layers(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     if "no_rope_layers" in raw:  # despite the name, 1 marks a layer that has RoPE
-        return tuple(index for index, mark in enumerate(_per_layer(raw, "no_rope_layers", layers, 0, 1)) if not mark)
+        return tuple(
+            index
+            for index, mark in enumerate(_per_layer(raw, "no_rope_layers", layers, 0, 1))
+            if not mark
+        )
     if "no_rope_layer_interval" in raw:
         interval = count(raw, "no_rope_layer_interval")
         return tuple(range(interval - 1, layers, interval))
@@ -160,6 +192,12 @@ def _slides(raw: dict[str, Any], family: Relative, layers: int) -> bool:
 
 def _per_layer(raw: dict[str, Any], name: str, layers: int, *known: object) -> list[Any]:
     values = raw[name]
-    if not isinstance(values, list) or len(values) < layers or any(each not in known for each in values):
-        raise LlamitaError(f"{name} must list {known[0]} or {known[1]} for each of {layers} layers, not {values!r}")
+    if (
+        not isinstance(values, list)
+        or len(values) < layers
+        or any(each not in known for each in values)
+    ):
+        raise LlamitaError(
+            f"{name} must list {known[0]} or {known[1]} for each of {layers} layers, not {values!r}"
+        )
     return values[:layers]

@@ -5,7 +5,11 @@ from typing import Any
 from llamita.kernels.errors import LlamitaError
 
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
-PLAIN_FORMATS = ("float-quantized", "naive-quantized", "dense")  # a tensor holds one value for each weight
+PLAIN_FORMATS = (
+    "float-quantized",
+    "naive-quantized",
+    "dense",
+)  # a tensor holds one value for each weight
 
 
 def fp8_block(quantization: Any) -> tuple[int, int]:
@@ -15,12 +19,19 @@ def fp8_block(quantization: Any) -> tuple[int, int]:
     method = quantization.get("quant_method", "a method that is not named")
     if method not in METHODS:
         raise _unsupported(method)
-    if quantization.get("transform_config"):  # the weights are rotated, and right only for rotated inputs
+    # The weights are rotated, and right only for rotated inputs.
+    if quantization.get("transform_config"):
         raise _unsupported(f"{method} and a transform_config")
     try:
-        stated = _group_blocks(quantization) if method == METHODS[2] else [quantization.get("weight_block_size")]
+        stated = (
+            _group_blocks(quantization)
+            if method == METHODS[2]
+            else [quantization.get("weight_block_size")]
+        )
     except AttributeError as error:
-        raise LlamitaError("quantization_config must hold its groups and their weights as objects") from error
+        raise LlamitaError(
+            "quantization_config must hold its groups and their weights as objects"
+        ) from error
     blocks = {_block(each) for each in stated if each} or {(128, 128)}
     if len(blocks) > 1:
         raise _unsupported(f"blocks of several sizes, {sorted(blocks)}")
@@ -34,25 +45,40 @@ def _group_blocks(quantization: dict[str, Any]) -> list[Any]:
     blocks = []
     for group in (quantization.get("config_groups") or {}).values():
         group = {} if isinstance(group, list) else group  # the name of a preset, with its targets
-        format, weights = group.get("format") or quantization.get("format") or "dense", group.get("weights") or {}
+        format, weights = (
+            group.get("format") or quantization.get("format") or "dense",
+            group.get("weights") or {},
+        )
         if format not in PLAIN_FORMATS:
             raise _unsupported(f"compressed-tensors in format {format}")
         for name, expected in (("type", "float"), ("num_bits", 8), ("symmetric", True)):
             if weights.get(name, expected) != expected:
                 raise _unsupported(f"compressed-tensors whose weights have {name} {weights[name]}")
-        if weights.get("actorder") in (True, "group", "dynamic"):  # a group's inputs are not neighbours
-            raise _unsupported(f"compressed-tensors whose weights have actorder {weights['actorder']}")
+        if weights.get("actorder") in (
+            True,
+            "group",
+            "dynamic",
+        ):  # a group's inputs are not neighbours
+            raise _unsupported(
+                f"compressed-tensors whose weights have actorder {weights['actorder']}"
+            )
         grouped = weights.get("group_size") not in (None, -1)
         blocks.append([1, weights["group_size"]] if grouped else weights.get("block_structure"))
     return blocks
 
 
 def _block(stated: Any) -> tuple[int, int]:
-    match [int(side) if side.isdecimal() else 0 for side in stated.split("x")] if isinstance(stated, str) else stated:
+    match (
+        [int(side) if side.isdecimal() else 0 for side in stated.split("x")]
+        if isinstance(stated, str)
+        else stated
+    ):
         case [int(height), int(width)] if height > 0 and width > 0:
             return height, width
     raise LlamitaError(f"the FP8 block size must be two positive whole numbers, not {stated!r}")
 
 
 def _unsupported(how: object) -> LlamitaError:
-    return LlamitaError(f"the checkpoint is quantized with {how}; supported is FP8 from {', '.join(METHODS)}")
+    return LlamitaError(
+        f"the checkpoint is quantized with {how}; supported is FP8 from {', '.join(METHODS)}"
+    )

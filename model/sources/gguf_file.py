@@ -26,8 +26,13 @@ class StoredTensor(NamedTuple):
     def values(self) -> Tensor:
         """Read anew each time, so that none of the file stays resident."""
         width = self.shape[-1]
-        rows = np.fromfile(self.file, np.uint8, self.nbytes, offset=self.offset).reshape(*self.shape[:-1] or [1], -1)
-        halves = {gguf.GGMLQuantizationType.F16: torch.float16, gguf.GGMLQuantizationType.BF16: torch.bfloat16}
+        rows = np.fromfile(self.file, np.uint8, self.nbytes, offset=self.offset).reshape(
+            *self.shape[:-1] or [1], -1
+        )
+        halves = {
+            gguf.GGMLQuantizationType.F16: torch.float16,
+            gguf.GGMLQuantizationType.BF16: torch.bfloat16,
+        }
         if self.type in halves:
             return torch.from_numpy(rows).view(halves[self.type]).view(self.shape)
         values = torch.empty(len(rows), width)
@@ -37,7 +42,9 @@ class StoredTensor(NamedTuple):
                     values[some] = torch.from_numpy(gguf.dequantize(rows[some], self.type))
         except NotImplementedError as error:
             supported = "F32, F16, BF16, and the Q, K, IQ and TQ quantizations"
-            raise LlamitaError(f"{self.file} has {self.type.name} tensors; supported are {supported}") from error
+            raise LlamitaError(
+                f"{self.file} has {self.type.name} tensors; supported are {supported}"
+            ) from error
         return values.view(self.shape)
 
 
@@ -55,19 +62,26 @@ def read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
             raise LlamitaError(f"cannot read {part}, {problem}: {error}") from error
         for each in reader.tensors:
             shape = tuple(reversed(each.shape.tolist()))
-            tensors[each.name] = StoredTensor(part, each.data_offset, each.n_bytes, each.tensor_type, shape)
+            tensors[each.name] = StoredTensor(
+                part, each.data_offset, each.n_bytes, each.tensor_type, shape
+            )
     return metadata, tensors
 
 
 class _Reader(gguf.GGUFReader):
     """The library's own reads on past the end of a damaged file, and is several times slower."""
 
-    def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: object = None) -> NDArray[Any]:
+    def _get(
+        self, offset: int, dtype: DTypeLike, count: int = 1, override_order: object = None
+    ) -> NDArray[Any]:
         if self.byte_order != "I":
             raise ValueError("its bytes are swapped")
         return np.frombuffer(self.data, dtype, int(count), int(offset))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if int(raw_type) == gguf.GGUFValueType.ARRAY and self._get(orig_offs + 4, np.uint64)[0] > LONGEST_LIST:
+        if (
+            int(raw_type) == gguf.GGUFValueType.ARRAY
+            and self._get(orig_offs + 4, np.uint64)[0] > LONGEST_LIST
+        ):
             raise ValueError("a list is impossibly long")
         return super()._get_field_parts(orig_offs, int(raw_type))

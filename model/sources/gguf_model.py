@@ -22,7 +22,13 @@ from llamita.model.text.from_gguf import text_from_gguf
 from llamita.model.text.resolve import ResolvedText
 
 # Each is a `model_type` too, and Mistral goes as llama. True if RoPE turns neighbouring rows together, and not halves.
-ROTATES_NEIGHBOURS = {"llama": True, "qwen2": False, "qwen3": False, "smollm3": True, "granite": True}
+ROTATES_NEIGHBOURS = {
+    "llama": True,
+    "qwen2": False,
+    "qwen3": False,
+    "smollm3": True,
+    "granite": True,
+}
 FIELDS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -48,7 +54,13 @@ ROPE_FIELDS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
 # Dense Granite 4 states the sizes of the Mamba layers that it does not have.
-OF_NO_EFFECT = ("vocab_size", "tensor_data_layout", "use_parallel_residual", "rope.scaling.finetuned", "ssm.")
+OF_NO_EFFECT = (
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "rope.scaling.finetuned",
+    "ssm.",
+)
 # The converter stores Granite 4's MLP as Llama's.
 GRANITE_4_MODULES = {
     "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
@@ -62,12 +74,22 @@ class GgufModel:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._metadata, self._tensors = read_gguf(file)
-        self._architecture = str(self._metadata.get("general.architecture", "of no stated architecture"))
+        self._architecture = str(
+            self._metadata.get("general.architecture", "of no stated architecture")
+        )
         with naming(file):
             self.config = self._read_config()
             self._names = self._match_tensors()
-        in_layers = [each for name, each in self._tensors.items() if name.startswith("blk.") and len(each.shape) == 2]
-        bits = 8 * sum(each.nbytes for each in in_layers) / sum(math.prod(each.shape) for each in in_layers)
+        in_layers = [
+            each
+            for name, each in self._tensors.items()
+            if name.startswith("blk.") and len(each.shape) == 2
+        ]
+        bits = (
+            8
+            * sum(each.nbytes for each in in_layers)
+            / sum(math.prod(each.shape) for each in in_layers)
+        )
         self.quantization = Quantization(bits, sum(each.nbytes for each in self._tensors.values()))
 
     def text(self) -> ResolvedText:
@@ -84,23 +106,37 @@ class GgufModel:
         parts = [finite(stored, self._tensors[stored].values()) for stored in self._names[name]]
         values = torch.cat(parts) if len(parts) > 1 else parts[0]
         if ROTATES_NEIGHBOURS[self._architecture] and name.split(".")[-2] in ("q_proj", "k_proj"):
-            values = values.view(-1, self.config.head_dim // 2, 2, *values.shape[1:]).transpose(1, 2).flatten(0, 2)
+            values = (
+                values.view(-1, self.config.head_dim // 2, 2, *values.shape[1:])
+                .transpose(1, 2)
+                .flatten(0, 2)
+            )
         return values
 
     def _read_config(self) -> Config:
         kind, tensors = self._metadata.get("general.type", "model"), self._tensors
         if kind != "model":
-            raise LlamitaError(f"its type is {kind}, and only a model is read from GGUF. An adapter must be PEFT's")
+            raise LlamitaError(
+                f"its type is {kind}, and only a model is read from GGUF. An adapter must be PEFT's"
+            )
         if self._architecture in ("granitehybrid", "granitemoe"):
             parts = "experts" if self._architecture == "granitemoe" else "Mamba layers"
-            raise LlamitaError(f"it is a Granite with {parts}, and only dense attention is supported")
+            raise LlamitaError(
+                f"it is a Granite with {parts}, and only dense attention is supported"
+            )
         if self._architecture not in ROTATES_NEIGHBOURS:
             supported = f"{', '.join(ROTATES_NEIGHBOURS)}, and Mistral as llama"
-            raise LlamitaError(f"the model is {self._architecture}; supported in GGUF are {supported}")
+            raise LlamitaError(
+                f"the model is {self._architecture}; supported in GGUF are {supported}"
+            )
         if "token_embd.weight" not in tensors:
             raise LlamitaError("it has no tensor token_embd.weight")
         prefix = f"{self._architecture}."
-        stated = {key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)}
+        stated = {
+            key.removeprefix(prefix): value
+            for key, value in self._metadata.items()
+            if key.startswith(prefix)
+        }
         config = _parse(self._architecture, stated, tensors["token_embd.weight"].shape[0], tensors)
         if divisors := tensors.get(DIVISORS):  # Llama 3's scaling
             if divisors.shape != (config.head_dim // 2,) or not (divisors.values() > 0).all():
@@ -121,9 +157,13 @@ class GgufModel:
                 if stored not in self._tensors:
                     raise LlamitaError(f"it has no tensor {stored}")
                 if (found := list(self._tensors[stored].shape)) != wanted:
-                    raise LlamitaError(f"{stored} has shape {found}, but the metadata implies {wanted}")
+                    raise LlamitaError(
+                        f"{stored} has shape {found}, but the metadata implies {wanted}"
+                    )
         if extra := set(self._tensors).difference([DIVISORS], *names.values()):
-            raise LlamitaError(f"it has the tensor {min(extra)}, which no supported model of its shape has")
+            raise LlamitaError(
+                f"it has the tensor {min(extra)}, which no supported model of its shape has"
+            )
         return names
 
 
@@ -139,7 +179,9 @@ def _uniform(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(set(map(str, value))) == 1 else value
 
 
-def _parse(architecture: str, stated: dict[str, Any], vocab: int, tensors: Collection[str]) -> Config:
+def _parse(
+    architecture: str, stated: dict[str, Any], vocab: int, tensors: Collection[str]
+) -> Config:
     """As the config.json that it was made from."""
     raw = {name: _uniform(stated.pop(key, None)) for key, name in FIELDS.items()}
     rope = {name: stated.pop(key) for key, name in ROPE_FIELDS.items() if key in stated}

@@ -17,7 +17,14 @@ log = logging.getLogger(__name__)
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-SMALL_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG, INDEX, *SETTINGS_FILES, *TEMPLATE_FILES)
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    ADAPTER_CONFIG,
+    INDEX,
+    *SETTINGS_FILES,
+    *TEMPLATE_FILES,
+)
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 # A vision projector, or an importance matrix. A model that was made with one may say so after its quantization.
 NOT_A_MODEL = re.compile(r"mmproj|^(?!.*Q\d).*imatrix", re.IGNORECASE)
@@ -32,8 +39,11 @@ def locate(name: str, role: str = "`model`", revision: str | None = None) -> Pat
         return _download(name, revision)
     except LlamitaError:
         raise
-    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        raise LlamitaError(f"{role} is {name!r}: no such folder, and the download failed: {error}") from error
+    # The hub client passes on the errors of whichever HTTP library it uses.
+    except Exception as error:
+        raise LlamitaError(
+            f"{role} is {name!r}: no such folder, and the download failed: {error}"
+        ) from error
 
 
 def find(name: str, role: str = "`model`", revision: str | None = None) -> Path | None:
@@ -42,11 +52,15 @@ def find(name: str, role: str = "`model`", revision: str | None = None) -> Path 
     if os.path.isdir(path) or (os.path.isfile(path) and (is_gguf or _starts_as_gguf(path))):
         return Path(path)
     if os.path.exists(path) or name.startswith((".", "/", "~")) or (is_gguf and ":" not in name):
-        raise LlamitaError(f"{role} is {name!r}, which is not a folder or a GGUF file: use one of those, or a hub id")
+        raise LlamitaError(
+            f"{role} is {name!r}, which is not a folder or a GGUF file: use one of those, or a hub id"
+        )
     try:
         return _cached(name, revision)
     except ValueError as error:
-        raise LlamitaError(f"{role} is {name!r}: no such folder, and it is no hub id: {error}") from error
+        raise LlamitaError(
+            f"{role} is {name!r}: no such folder, and it is no hub id: {error}"
+        ) from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -63,7 +77,10 @@ def gguf_parts(file: Path) -> list[Path]:
     if not (found := GGUF_PART.search(file.name)):
         return [file]
     numbers = range(1, max(1, int(found[2])) + 1)
-    return [file.with_name(GGUF_PART.sub(f"-{number:05}-of-{found[2]}", file.name)) for number in numbers]
+    return [
+        file.with_name(GGUF_PART.sub(f"-{number:05}-of-{found[2]}", file.name))
+        for number in numbers
+    ]
 
 
 def fingerprint(path: Path) -> str:
@@ -71,7 +88,8 @@ def fingerprint(path: Path) -> str:
 
     def mark(file: Path) -> object:
         blob, stat = file.resolve(), file.stat()
-        if blob.parent.name == "blobs":  # the hub's cache names a file by its content, so a copy of that cache matches
+        # The hub's cache names a file by its content, so a copy of that cache matches.
+        if blob.parent.name == "blobs":
             return blob.name, stat.st_size
         return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -96,20 +114,37 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
     repository, _, quant = name.partition(":")
     try:
-        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+        folder = Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=[], local_files_only=True
+            )
+        )
     except FileNotFoundError:
         return None
     try:
         listed = [file.path for file in get_cached_repo_tree(repository, revision=folder.name)]
-    except CachedRepoTreeNotFoundError:  # another program fetched it, so only the essentials are known to be needed
+    # Another program fetched it, so only the essentials are known to be needed.
+    except CachedRepoTreeNotFoundError:
         listed = [str(file.relative_to(folder)) for file in folder.rglob("*")]
         if not quant and ADAPTER_CONFIG not in listed:
-            listed += ["config.json"] if set(VOCABULARIES) & set(listed) else ["config.json", VOCABULARIES[0]]
+            listed += (
+                ["config.json"]
+                if set(VOCABULARIES) & set(listed)
+                else ["config.json", VOCABULARIES[0]]
+            )
     with suppress(LlamitaError):  # the hub may have gained that quantization since
         if chosen := _gguf_file(repository, quant, listed):
-            return folder / chosen if all(part.exists() for part in gguf_parts(folder / chosen)) else None
+            return (
+                folder / chosen
+                if all(part.exists() for part in gguf_parts(folder / chosen))
+                else None
+            )
         if all((folder / each).exists() for each in _small_files(listed)):
-            return folder if all((folder / each).exists() for each in _large_files(folder, listed)) else None
+            return (
+                folder
+                if all((folder / each).exists() for each in _large_files(folder, listed))
+                else None
+            )
     return None
 
 
@@ -125,7 +160,11 @@ def _download(name: str, revision: str | None) -> Path:
         first = hf_hub_download(repository, str(names[0]), revision=revision, tqdm_class=Progress)
         commit = Path(first.removesuffix(str(names[0]))).name
         patterns = [glob.escape(str(each)) for each in names]
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=Progress))
+        return Path(
+            snapshot_download(
+                repository, revision=commit, allow_patterns=patterns, tqdm_class=Progress
+            )
+        )
 
     log.info("Downloading %s", name)
     listed = list_repo_files(repository, revision=revision)
@@ -157,14 +196,22 @@ def _large_files(folder: Path, listed: Collection[str]) -> list[str]:
 def _gguf_file(repository: str, quant: str, listed: Collection[str]) -> str | None:
     """The one that is asked for. With none asked for, None unless the repository has only GGUF weights."""
     firsts = (name for name in sorted(listed) if gguf_parts(Path(name))[0] == Path(name))
-    files = [name for name in firsts if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name)]
+    files = [
+        name for name in firsts if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name)
+    ]
     if not quant and (not files or {SINGLE, INDEX, ADAPTER_CONFIG} & set(listed)):
         return None
     if not quant and len(files) == 1:
         return files[0]
     wanted = quant or USUAL_QUANT
     pattern = rf"(^|[-._/]){re.escape(wanted)}([-._](imat|imatrix|i1))?(\.gguf)?$"
-    if matches := [name for name in files if re.search(pattern, GGUF_PART.sub("", name), re.IGNORECASE)]:
+    if matches := [
+        name for name in files if re.search(pattern, GGUF_PART.sub("", name), re.IGNORECASE)
+    ]:
         return min(matches, key=len)  # Q4_K_M means model-Q4_K_M, and not model-UD-Q4_K_M
-    held = f"it has {', '.join(files)}. Name one as {repository}:QUANT" if files else "it has no GGUF files"
+    held = (
+        f"it has {', '.join(files)}. Name one as {repository}:QUANT"
+        if files
+        else "it has no GGUF files"
+    )
     raise LlamitaError(f"{repository} has no GGUF file in {wanted}: {held}")

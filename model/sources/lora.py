@@ -19,14 +19,34 @@ from llamita.model.sources.source import Matrix, Source, finite, tensor_shapes
 # Any other option that is set is refused, since it may change what the tensors mean.
 COVERED = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "modules_to_save", "bias"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
-    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode", "runtime_config"),
+    *(
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "ensure_weight_tying",
+    ),
+    *(
+        "base_model_name_or_path",
+        "revision",
+        "peft_version",
+        "auto_mapping",
+        "inference_mode",
+        "runtime_config",
+    ),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
 }
 CHOICES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
-    "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others change the base too
+    "init_lora_weights": (
+        True,
+        False,
+        None,
+        "gaussian",
+        "orthogonal",
+        "eva",
+    ),  # the others change the base too
 }
 FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 
@@ -51,7 +71,8 @@ class Adapted:
             _check_options(options)
         self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
         self._factors: dict[str, dict[str, str]] = {}  # the stored names of A and B, by module
-        self._replaced: dict[str, str] = {}  # the stored names of the tensors that stand in for the base's
+        # The stored names of the tensors that stand in for the base's.
+        self._replaced: dict[str, str] = {}
         for stored in self._files.shapes:
             name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if found := FACTOR.fullmatch(name):
@@ -59,18 +80,33 @@ class Adapted:
             else:
                 self._replaced[name] = stored
         tables = {module: self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD)}
-        if base.config.tied:  # `modules_to_save` trains a copy. Any other stored table is the one that both share
+        # `modules_to_save` trains a copy. Any other stored table is the one that both share.
+        if base.config.tied:
             copies = [str(name) for name in options.get("modules_to_save") or ()]
-            shared = [name for module, name in tables.items() if name and not module.endswith(tuple(copies))]
-            self._replaced = {f"{module}.weight": name for module in tables for name in shared} | self._replaced
-        vocab = next((self._files.shapes[name][0] for name in tables.values() if name), base.config.vocab)
-        self.config = replace(base.config, vocab=vocab, tied=base.config.tied and self._tables_stay_equal())
+            shared = [
+                name
+                for module, name in tables.items()
+                if name and not module.endswith(tuple(copies))
+            ]
+            self._replaced = {
+                f"{module}.weight": name for module in tables for name in shared
+            } | self._replaced
+        vocab = next(
+            (self._files.shapes[name][0] for name in tables.values() if name), base.config.vocab
+        )
+        self.config = replace(
+            base.config, vocab=vocab, tied=base.config.tied and self._tables_stay_equal()
+        )
         with naming(folder):
             self._scales = {module: self._scale(module) for module in self._factors}
             self._check_fit()
 
     def vector(self, name: str, length: int) -> Tensor:
-        return self._read(self._replaced[name]) if name in self._replaced else self._base.vector(name, length)
+        return (
+            self._read(self._replaced[name])
+            if name in self._replaced
+            else self._base.vector(name, length)
+        )
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         if stored := self._replaced.get(f"{module}.weight"):
@@ -96,16 +132,23 @@ class Adapted:
         """The first pattern that matches the end of the module's name overrides the option."""
         try:
             overrides = (self._options.get(patterns) or {}).items()
-            matches = [value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module)]
+            matches = [
+                value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module)
+            ]
         except (re.error, AttributeError) as error:
-            raise LlamitaError(f"{patterns} must map regular expressions to numbers: {error}") from error
+            raise LlamitaError(
+                f"{patterns} must map regular expressions to numbers: {error}"
+            ) from error
         return {name: matches[0] if matches else self._options.get(name, 8)}
 
     def _rank(self, module: str) -> int:
         return count(self._option(module, "r", "rank_pattern"), "r")
 
     def _scale(self, module: str) -> float:
-        alpha, rank = positive(self._option(module, "lora_alpha", "alpha_pattern"), "lora_alpha"), self._rank(module)
+        alpha, rank = (
+            positive(self._option(module, "lora_alpha", "alpha_pattern"), "lora_alpha"),
+            self._rank(module),
+        )
         return alpha / (math.sqrt(rank) if flag(self._options, "use_rslora") else rank)
 
     def _check_fit(self) -> None:
@@ -116,28 +159,48 @@ class Adapted:
                 raise LlamitaError(f"the adapter has only one of the two factors for {module}")
             rank, shape = self._rank(module), shapes.get(f"{module}.weight", ())
             if (found := self._files.shapes[factors["A"]][0]) != rank:
-                raise LlamitaError(f"{factors['A']} has rank {found}, but {ADAPTER_CONFIG} says {rank}")
-            outputs, inputs = (shape[::-1] if module == EMBEDDING else shape) if len(shape) == 2 else (0, 0)
-            expected |= {factors["A"]: (rank, inputs) if inputs else None, factors["B"]: (outputs, rank)}
+                raise LlamitaError(
+                    f"{factors['A']} has rank {found}, but {ADAPTER_CONFIG} says {rank}"
+                )
+            outputs, inputs = (
+                (shape[::-1] if module == EMBEDDING else shape) if len(shape) == 2 else (0, 0)
+            )
+            expected |= {
+                factors["A"]: (rank, inputs) if inputs else None,
+                factors["B"]: (outputs, rank),
+            }
         if not expected:
             raise LlamitaError("the adapter has no tensors")
         misfit = f"the adapter, made for {options.get('base_model_name_or_path')}, does not fit this model"
         for stored, wanted in expected.items():
             if self._files.shapes[stored] != wanted:
                 needed = f"needs {list(wanted)}" if wanted else "has no place for it"
-                raise LlamitaError(f"{misfit}: {stored} has shape {list(self._files.shapes[stored])}, and it {needed}")
-        if self.config.vocab != self._base.config.vocab and not all(name in self._replaced for name in TABLES):
-            raise LlamitaError(f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.config.vocab}")
-        targets, some_layers = options.get("target_modules"), options.get("layers_to_transform") not in (None, [])
+                raise LlamitaError(
+                    f"{misfit}: {stored} has shape {list(self._files.shapes[stored])}, and it {needed}"
+                )
+        if self.config.vocab != self._base.config.vocab and not all(
+            name in self._replaced for name in TABLES
+        ):
+            raise LlamitaError(
+                f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.config.vocab}"
+            )
+        targets, some_layers = (
+            options.get("target_modules"),
+            options.get("layers_to_transform") not in (None, []),
+        )
         if isinstance(targets, list) and not some_layers and not options.get("exclude_modules"):
             endings = tuple(f".{target}.weight" for target in targets)
             adapted = {*self._replaced, *(f"{module}.weight" for module in self._factors)}
             if left := [name for name in shapes if name.endswith(endings) and name not in adapted]:
-                raise LlamitaError(f"{misfit}: it has nothing for {left[0]}, which its target_modules name")
+                raise LlamitaError(
+                    f"{misfit}: it has nothing for {left[0]}, which its target_modules name"
+                )
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    covered = "supported is plain LoRA, with rank_pattern, alpha_pattern, use_rslora and modules_to_save"
+    covered = (
+        "supported is plain LoRA, with rank_pattern, alpha_pattern, use_rslora and modules_to_save"
+    )
     for name, values in CHOICES.items():
         if options.get(name) not in values:
             raise LlamitaError(f"{name} is {options.get(name)!r}; {covered}")

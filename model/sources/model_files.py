@@ -33,7 +33,9 @@ class ModelFiles:
         self.label = " + ".join(_absolute(name) for name in (self.name, adapter) if name)
         if is_adapter(self.base):
             if adapter:
-                raise LlamitaError(f"`model` is the adapter {model}, and `adapter` is set too: only one is merged")
+                raise LlamitaError(
+                    f"`model` is the adapter {model}, and `adapter` is set too: only one is merged"
+                )
             self.adapter, self.base = self.base, _locate_base(self.name, self.base)[1]
         elif self.adapter:
             trained_on, _ = base_of(self.adapter)
@@ -41,7 +43,10 @@ class ModelFiles:
                 advice = f"make sure that {self.name} has the same weights"
                 log.warning("The adapter was trained on %s: %s", trained_on, advice)
         elif (self.base / ADAPTER_CONFIG).exists():
-            log.warning("The adapter beside the weights in %s is not merged, since it is not named as one", model)
+            log.warning(
+                "The adapter beside the weights in %s is not merged, since it is not named as one",
+                model,
+            )
 
     def fingerprint(self) -> str:
         return " ".join(fingerprint(path) for path in (self.base, self.adapter) if path)
@@ -63,8 +68,12 @@ class ModelFiles:
     @cached_property
     def _plain(self) -> "Checkpoint | GgufModel":
         if self.base.is_dir():
-            if not (self.base / "config.json").exists() and (found := sorted(self.base.glob("*.gguf"))):
-                raise LlamitaError(f"{self.base} has no config.json. To serve a GGUF file, name it: {found[0]}")
+            if not (self.base / "config.json").exists() and (
+                found := sorted(self.base.glob("*.gguf"))
+            ):
+                raise LlamitaError(
+                    f"{self.base} has no config.json. To serve a GGUF file, name it: {found[0]}"
+                )
             return Checkpoint(self.base)
         from llamita.model.sources.gguf_model import GgufModel
 

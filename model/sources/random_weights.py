@@ -28,7 +28,9 @@ class RandomWeights:
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         bound = (3 / inputs) ** 0.5  # keeps activations near unit size
-        return Matrix(torch.empty(outputs, inputs).uniform_(-bound, bound, generator=_seeded(module)))
+        return Matrix(
+            torch.empty(outputs, inputs).uniform_(-bound, bound, generator=_seeded(module))
+        )
 
 
 def _seeded(name: str) -> torch.Generator:

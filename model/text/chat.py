@@ -13,16 +13,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamita.kernels.errors import LlamitaError
 
-END_OF_MESSAGE = "\ue000end "  # shows where a message ends, and whether the template trims spaces there
+# Shows where a message ends, and whether the template trims spaces there.
+END_OF_MESSAGE = "\ue000end "
 
 
 class ChatTemplate:
     """`tool_source`, if there is one, serves in place of `source` when there are tools."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None
+    ) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
         helpers: dict[str, Callable[[str], str]] = {
@@ -31,7 +36,9 @@ class ChatTemplate:
         }
         shared = {**named_tokens, **helpers}
         self._template = environment.from_string(source, shared)
-        self._tool_template = environment.from_string(tool_source, shared) if tool_source else self._template
+        self._tool_template = (
+            environment.from_string(tool_source, shared) if tool_source else self._template
+        )
 
     def render(
         self,
@@ -43,9 +50,13 @@ class ChatTemplate:
         template = self._template if tools is None else self._tool_template
         defaults = {"add_generation_prompt": True, "documents": None}
         try:
-            return template.render({**defaults, **(variables or {}), "messages": messages, "tools": tools})
+            return template.render(
+                {**defaults, **(variables or {}), "messages": messages, "tools": tools}
+            )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise LlamitaError(f"the model's chat template refused these messages: {error}") from error
+            raise LlamitaError(
+                f"the model's chat template refused these messages: {error}"
+            ) from error
 
     def render_unfinished(
         self,
@@ -59,7 +70,9 @@ class ChatTemplate:
         text = self.render(marked, tools, {**(variables or {}), "add_generation_prompt": False})
         before, found, after = text.rpartition(END_OF_MESSAGE.rstrip())
         if not found:
-            raise LlamitaError("the model's chat template leaves out the last message, so it cannot be continued")
+            raise LlamitaError(
+                "the model's chat template leaves out the last message, so it cannot be continued"
+            )
         return before if after.startswith(" ") else before.rstrip()
 
 
@@ -85,4 +98,6 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """With transformers' order of arguments. Jinja's own filter would escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -27,10 +27,23 @@ To use tools, reply with nothing but a list of calls, in this format:
 If no tool is needed, or you have its result, answer in plain words."""
 
 _FUNCTION = {"name": "probed_call", "arguments": {"key": "value"}}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "probed_tool", "description": "A", "parameters": _PARAMETERS}}]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key"}},
+    "required": [],
+}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probed_tool", "description": "A", "parameters": _PARAMETERS},
+    }
+]
 _QUESTION = {"role": "user", "content": "Hello"}
-_CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _FUNCTION}]}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "a" * 9, "type": "function", "function": _FUNCTION}],
+}
 _RESULT = {"role": "tool", "content": "probed_result", "tool_call_id": "a" * 9}
 
 
@@ -59,13 +72,19 @@ class ChatPrompt:
         self._always = [Repair.RESULTS_FROM_USER] if stays_silent and not self._own_syntax else []
 
     def render(
-        self, messages: list[Message], tools: list[Json], variables: Mapping[str, Any], unfinished: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Json],
+        variables: Mapping[str, Any],
+        unfinished: bool = False,
     ) -> str:
         """Text for `Markers.encode`. If `unfinished`, it ends inside the last message."""
         escape = self._markers.escape
         # A variable may open a block of reasoning, as the model's own words may.
         variables = {
-            name: self._markers.escape_but_reasoning(value) if isinstance(value, str) else escape(value)
+            name: self._markers.escape_but_reasoning(value)
+            if isinstance(value, str)
+            else escape(value)
             for name, value in variables.items()
         }
         repairs = self._choose_repairs(messages, bool(tools), variables)
@@ -96,26 +115,33 @@ class ChatPrompt:
             messages = history.with_worded_results(messages, "tool")
         if tools and not self._own_syntax:
             listed = json.dumps(tools, ensure_ascii=False)
-            messages, tools = history.with_instructions(messages, INSTRUCTIONS.format(tools=listed)), []
+            messages = history.with_instructions(messages, INSTRUCTIONS.format(tools=listed))
+            tools = []
         if Repair.NO_SYSTEM_ROLE in repairs:
             messages = history.without_system_role(messages)
         if Repair.ALTERNATING in repairs:
             messages = history.alternating(messages)
         return messages, tools or None
 
-    def _choose_repairs(self, messages: list[Message], has_tools: bool, variables: Json) -> list[Repair]:
+    def _choose_repairs(
+        self, messages: list[Message], has_tools: bool, variables: Json
+    ) -> list[Repair]:
         """The fewest with which the template writes all of a chat that has this shape."""
         probes, tools = [_probe(*each) for each in enumerate(messages)], _TOOLS if has_tools else []
         expected = _tags(json.dumps([probes, tools]))
 
         def problem(repairs: list[Repair]) -> str | None:
             try:
-                text = self._template.render(*self._fit(probes, tools, self._always + repairs), variables)
+                text = self._template.render(
+                    *self._fit(probes, tools, self._always + repairs), variables
+                )
             except LlamitaError as error:
                 return str(error)
             if not (missing := sorted(expected - _tags(text))):
                 return None
-            part = "the tools" if missing[0] == "tool" else f"message {missing[0].partition('_')[0]}"
+            part = (
+                "the tools" if missing[0] == "tool" else f"message {missing[0].partition('_')[0]}"
+            )
             return f"the model's chat template leaves out {part}"
 
         repairs: list[Repair] = []
@@ -137,16 +163,24 @@ class ChatPrompt:
         written = "".join(self._try([_QUESTION, _CALL, _RESULT], _TOOLS).split())
         if "probed_call" not in written:
             return next((syntax for syntax in (QWEN, GRANITE) if syntax.marker in offer), None)
-        written = written.replace(f',"id":"{_RESULT["tool_call_id"]}"', "")  # which the model need not write
+        # The model need not write the id.
+        written = written.replace(f',"id":"{_RESULT["tool_call_id"]}"', "")
         for syntax in (QWEN, GRANITE, SMOLLM2, MISTRAL, LLAMA3):
             if "".join(syntax.write([_FUNCTION]).split()) in written:
                 return syntax
         return None
 
     def _opens_turn(self, messages: Sequence[Message]) -> bool:
-        return self._try(messages) != self._try(messages, variables={"add_generation_prompt": False})
+        return self._try(messages) != self._try(
+            messages, variables={"add_generation_prompt": False}
+        )
 
-    def _try(self, messages: Sequence[Message], tools: list[Json] | None = None, variables: Json | None = None) -> str:
+    def _try(
+        self,
+        messages: Sequence[Message],
+        tools: list[Json] | None = None,
+        variables: Json | None = None,
+    ) -> str:
         try:
             return self._template.render(messages, tools, variables)
         except LlamitaError:  # a refusal answers the question too

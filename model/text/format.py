@@ -33,5 +33,7 @@ class TextFormat:
             template = ChatTemplate(source, named, templates.get("tool_use")) if source else None
         except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise LlamitaError(f"cannot read the model's chat template: {error}") from error
-        ends = text["end_tokens"] + [tokenizer.added[name] for name in FILE_ENDS if name in tokenizer.added]
+        ends = text["end_tokens"] + [
+            tokenizer.added[name] for name in FILE_ENDS if name in tokenizer.added
+        ]
         return cls(tokenizer, template, tuple(dict.fromkeys(ends)), text["sampling_defaults"])

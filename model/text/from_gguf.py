@@ -32,18 +32,49 @@ class Splitting(NamedTuple):
 SPLITTINGS = {
     "gpt-2": Splitting(None, then_as_gpt2=True),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(r"\p{N}", then_as_gpt2=True)),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), Splitting(THREE_DIGITS, whole_words=True, adds_bos=True)),
+    **dict.fromkeys(
+        ("llama3", "llama-v3", "llama-bpe"),
+        Splitting(THREE_DIGITS, whole_words=True, adds_bos=True),
+    ),
     "smaug-bpe": Splitting(THREE_DIGITS, whole_words=True),
     "dbrx": Splitting(THREE_DIGITS),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(rf"{WORDS}|\p{{N}}|{MARKS}[\r\n]*|{BLANKS}", nfc=True)),
-    "tekken": Splitting(rf"{CASED_WORDS}|\p{{N}}|{MARKS}[\r\n/]*|{BLANKS}", whole_words=True, adds_bos=True),
+    **dict.fromkeys(
+        ("qwen2", "deepseek-r1-qwen"),
+        Splitting(rf"{WORDS}|\p{{N}}|{MARKS}[\r\n]*|{BLANKS}", nfc=True),
+    ),
+    "tekken": Splitting(
+        rf"{CASED_WORDS}|\p{{N}}|{MARKS}[\r\n/]*|{BLANKS}", whole_words=True, adds_bos=True
+    ),
 }
-NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+NAMED = {
+    "bos": "bos",
+    "eos": "eos",
+    "unk": "unknown",
+    "pad": "padding",
+    "sep": "seperator",
+    "mask": "mask",
+}
 # A file has room for few of a model's end tokens, so llama.cpp knows these by their text.
 USUAL_ENDS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|eot|>"),
+    *(
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|endoftext|>",
+        "<|end|>",
+        "<|eot|>",
+    ),
     *("<end_of_turn>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
+    *(
+        "<|fim_pad|>",
+        "<fim-pad>",
+        "<fim_pad>",
+        "<|fim_repo|>",
+        "<|repo_name|>",
+        "<fim-repo>",
+        "<reponame>",
+    ),
     "<|file_sep|>",
 )
 STATED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -54,29 +85,56 @@ SAMPLING |= {"repetition_penalty": "penalty_repeat"}
 def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     stated = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     if stated.get("model") not in ("llama", "gpt2"):
-        raise LlamitaError(f"tokenizer.ggml.model is {stated.get('model')!r}; supported are llama and gpt2")
+        raise LlamitaError(
+            f"tokenizer.ggml.model is {stated.get('model')!r}; supported are llama and gpt2"
+        )
     tokens = _list(stated, "tokens", str)
-    kinds = _list(stated, "token_type", int, len(tokens)) if "token_type" in stated else [1] * len(tokens)
-    ids = {key: value for key, value in stated.items() if key.endswith("_token_id") and value != 2**32 - 1}
+    kinds = (
+        _list(stated, "token_type", int, len(tokens))
+        if "token_type" in stated
+        else [1] * len(tokens)
+    )
+    ids = {
+        key: value
+        for key, value in stated.items()
+        if key.endswith("_token_id") and value != 2**32 - 1
+    }
     if stated["model"] == "llama":
         ids = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | ids
     for key, token in ids.items():
         if type(token) is not int or not 0 <= token < len(tokens):
-            raise LlamitaError(f"tokenizer.ggml.{key} is {token!r}, which is not one of its {len(tokens)} tokens")
-    named = {f"{name}_token": tokens[ids[f"{key}_token_id"]] for name, key in NAMED.items() if f"{key}_token_id" in ids}
+            raise LlamitaError(
+                f"tokenizer.ggml.{key} is {token!r}, which is not one of its {len(tokens)} tokens"
+            )
+    named = {
+        f"{name}_token": tokens[ids[f"{key}_token_id"]]
+        for name, key in NAMED.items()
+        if f"{key}_token_id" in ids
+    }
     used = {*ids.values(), *(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED)}
     vocab = {tokens[token]: token for token in sorted(used)}
-    special = {tokens[token] for token, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
+    special = {
+        tokens[token]
+        for token, kind in enumerate(kinds)
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
+    }
     # BOS and padding may be ordinary text, such as a comma, in a model that uses neither.
-    special |= {piece for name, piece in named.items() if name == "eos_token" or "token_type" not in stated}
+    special |= {
+        piece for name, piece in named.items() if name == "eos_token" or "token_type" not in stated
+    }
     ends = [ids[f"{name}_token_id"] for name in STATED_ENDS if f"{name}_token_id" in ids]
     usual_ends = [piece for piece in USUAL_ENDS if piece in vocab]
     special.update(usual_ends)  # whatever type the file gives them
-    whole = special | {tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+    whole = special | {
+        tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED
+    }
 
     if stated["model"] == "llama":
         scores = dict(zip(tokens, _list(stated, "scores", float, len(tokens)), strict=True))
-        parts, adds_bos = _sentencepiece(stated, {piece: scores[piece] for piece in vocab if piece not in whole}), True
+        parts, adds_bos = (
+            _sentencepiece(stated, {piece: scores[piece] for piece in vocab if piece not in whole}),
+            True,
+        )
         parts["model"]["unk_token"] = named["unk_token"]
     else:
         splitting = _splitting(stated.get("pre"))
@@ -89,10 +147,16 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
         if piece in whole
     ]
     wanted = {"add_bos_token": adds_bos} | stated
-    around = {name: named.get(name) if flag(wanted, f"add_{name}") else None for name in ("bos_token", "eos_token")}
+    around = {
+        name: named.get(name) if flag(wanted, f"add_{name}") else None
+        for name in ("bos_token", "eos_token")
+    }
     parts["post_processor"] = _surround(around["bos_token"], around["eos_token"], vocab)
 
-    templates = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {
+        "default": "tokenizer.chat_template",
+        "tool_use": "tokenizer.chat_template.tool_use",
+    }
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
     return {
         "tokenizer": json.dumps(parts, ensure_ascii=False, separators=(",", ":")),
@@ -100,7 +164,9 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
         "templates": {name: metadata[key] for name, key in templates.items() if key in metadata},
         "end_tokens": ends + [vocab[piece] for piece in usual_ends],
         "sampling_defaults": {
-            name: round(value, 6) if isinstance(value, float) else value  # as it was, before float32
+            name: round(value, 6)
+            if isinstance(value, float)
+            else value  # as it was, before float32
             for name, value in sampling.items()
             if value is not None
         },
@@ -128,7 +194,12 @@ def _sentencepiece(stated: dict[str, Any], scores: dict[str, float]) -> dict[str
 
 
 def _byte_level(splitting: Splitting, merges: list[str]) -> dict[str, Any]:
-    split = {"type": "Split", "pattern": {"Regex": splitting.pattern}, "behavior": "Isolated", "invert": False}
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": splitting.pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     steps = [split] * bool(splitting.pattern) + [{**to_bytes, "use_regex": splitting.then_as_gpt2}]
     return {
@@ -142,14 +213,23 @@ def _byte_level(splitting: Splitting, merges: list[str]) -> dict[str, Any]:
 def _splitting(name: object) -> Splitting:
     if str(name) not in SPLITTINGS:
         problem = "is missing" if name is None else f"is {name!r}"
-        raise LlamitaError(f"tokenizer.ggml.pre, which splits text, {problem}; supported are {', '.join(SPLITTINGS)}")
+        raise LlamitaError(
+            f"tokenizer.ggml.pre, which splits text, {problem}; supported are {', '.join(SPLITTINGS)}"
+        )
     return SPLITTINGS[str(name)]
 
 
 def _surround(before: str | None, after: str | None, vocab: dict[str, int]) -> dict[str, Any]:
-    first, last = ([{"SpecialToken": {"id": piece, "type_id": 0}}] if piece else [] for piece in (before, after))
+    first, last = (
+        [{"SpecialToken": {"id": piece, "type_id": 0}}] if piece else []
+        for piece in (before, after)
+    )
     single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
-    known = {piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]} for piece in (before, after) if piece}
+    known = {
+        piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]}
+        for piece in (before, after)
+        if piece
+    }
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": known}
 
 
@@ -159,6 +239,11 @@ def _replace(old: str, new: str) -> dict[str, Any]:
 
 def _list(stated: dict[str, Any], key: str, kind: type, length: int | None = None) -> list[Any]:
     values = stated.get(key)
-    if not (isinstance(values, list) and values and type(values[0]) is kind and length in (None, len(values))):
+    if not (
+        isinstance(values, list)
+        and values
+        and type(values[0]) is kind
+        and length in (None, len(values))
+    ):
         raise LlamitaError(f"tokenizer.ggml.{key} is missing or damaged")
     return values

@@ -35,7 +35,9 @@ def results_in_order(messages: list[Message]) -> list[Message]:
                 message = results.pop()
                 place = latest[message["tool_call_id"]]
                 skipped = [id for id in calls[turn_start:place] if id not in answered]
-                ordered += [{"role": "tool", "content": NO_RESULT, "tool_call_id": id} for id in skipped]
+                ordered += [
+                    {"role": "tool", "content": NO_RESULT, "tool_call_id": id} for id in skipped
+                ]
                 turn_start = max(turn_start, place)
             ordered.append(message)
     return ordered
@@ -76,7 +78,10 @@ def without_system_role(messages: list[Message]) -> list[Message]:
     if first["role"] != "system":
         return messages
     if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": _join("\n\n", first["content"], rest[0]["content"])}, *rest[1:]]
+        return [
+            rest[0] | {"content": _join("\n\n", first["content"], rest[0]["content"])},
+            *rest[1:],
+        ]
     return [first | {"role": "user"}, *rest]
 
 

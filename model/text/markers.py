@@ -85,16 +85,22 @@ class Markers:
         for token, added in inner.get_added_tokens_decoder().items():
             alias = self._alias(added.content)
             options = {"lstrip": added.lstrip, "rstrip": added.rstrip, "normalized": False}
-            twin.add_tokens([tokenizers.AddedToken(alias, **options) if token in self._ids else added])
+            twin.add_tokens(
+                [tokenizers.AddedToken(alias, **options) if token in self._ids else added]
+            )
             real_ids[twin.token_to_id(alias)] = token
         return twin, real_ids
 
     def _as_text(self, token: int) -> list[int]:
         """In some vocabularies, ordinary merges lead to a control token."""
         inner = self._tokenizer.inner
-        if token not in self._ids or inner.id_to_token(token) == getattr(inner.model, "unk_token", None):
+        if token not in self._ids or inner.id_to_token(token) == getattr(
+            inner.model, "unk_token", None
+        ):
             return [token]
-        return [each.id for char in str(inner.id_to_token(token)) for each in inner.model.tokenize(char)]
+        return [
+            each.id for char in str(inner.id_to_token(token)) for each in inner.model.tokenize(char)
+        ]
 
 
 def unescape(text: str) -> str:

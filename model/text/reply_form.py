@@ -110,9 +110,12 @@ class ReplyForm:
     def _text_without_calls(self) -> list[str]:
         syntax = self.syntax
         starts = [self._up_to_marker(), SPACE + loose_head(self.forbidden)]
-        if not self.marker_is_token:  # once it has begun one, the model finds another way to spell it
+        # Once it has begun one, the model finds another way to spell it.
+        if not self.marker_is_token:
             starts.append(SPACE + escaped(syntax.marker[0]))
-        starts += [ANY + escaped(word + syntax.opening + "{") for word in filter(is_word, syntax.openers)]
+        starts += [
+            ANY + escaped(word + syntax.opening + "{") for word in filter(is_word, syntax.openers)
+        ]
         return ["answer: NO_CALL", f"NO_CALL: TEXT & ~/({'|'.join(starts)}){ANY}/"]
 
     def _calls(self) -> list[str]:
@@ -128,7 +131,11 @@ class ReplyForm:
         if syntax.arguments_first and not self.must_call:
             ends = (f"arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
             forms.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
-        more = f"({literal('}' + syntax.separator + '{')} call)*" if self.parallel and syntax.separator else ""
+        more = (
+            f"({literal('}' + syntax.separator + '{')} call)*"
+            if self.parallel and syntax.separator
+            else ""
+        )
         return [
             'calls: "{" calls_after_brace',
             f"calls_after_brace: call {more} {literal('}' + syntax.closing)}",

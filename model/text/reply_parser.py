@@ -35,7 +35,11 @@ class ReplyParser:
 
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
-        starts = {Thinking.NEVER: self._answer, Thinking.ALLOWED: self._start, Thinking.BEGUN: self._before_thought}
+        starts = {
+            Thinking.NEVER: self._answer,
+            Thinking.ALLOWED: self._start,
+            Thinking.BEGUN: self._before_thought,
+        }
         self._state: Callable[[], None] = starts[form.thinking]
         self._held = ""
         self._last = False
@@ -48,7 +52,8 @@ class ReplyParser:
         self._depth = 0  # of braces in the arguments
         self._in_string = False
         self._added = 0  # characters
-        self.text_start: int | None = None  # where in them the content starts, once there is any. It is one stretch
+        # Where in them the content starts, once there is any. It is one stretch.
+        self.text_start: int | None = None
 
     @property
     def thinking(self) -> bool:
@@ -108,7 +113,11 @@ class ReplyParser:
         elif form.must_call:
             self._state = self._call
         elif form.content or form.takes_bare_call:
-            opening = "|".join(map(escaped, form.syntax.openers)) if form.content else loose_head(list(form.tools))
+            opening = (
+                "|".join(map(escaped, form.syntax.openers))
+                if form.content
+                else loose_head(list(form.tools))
+            )
             found = regex.match(opening, begun, partial=not self._last)
             if not found:
                 self._state = self._text if form.content else self._text_before_calls
@@ -147,7 +156,9 @@ class ReplyParser:
                 self._state = self._arguments
             else:
                 self._name = found["name"]
-                self._parts.calls.append(CallPiece(self._calls, f"call_{uuid.uuid4().hex[:24]}", self._name))
+                self._parts.calls.append(
+                    CallPiece(self._calls, f"call_{uuid.uuid4().hex[:24]}", self._name)
+                )
                 self._send_arguments()
 
     def _arguments(self) -> None:

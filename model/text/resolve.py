@@ -36,16 +36,22 @@ def resolve_text(folder: Path, base: ResolvedText | None = None) -> ResolvedText
     else:
         raise LlamitaError(f"{folder} has no tokenizer: none of {', '.join(VOCABULARIES)}")
     generation = folder / "generation_config.json"
-    stated_ends = _stated_ends(generation) or (base["end_tokens"] if base else _stated_ends(folder / "config.json"))
+    stated_ends = _stated_ends(generation) or (
+        base["end_tokens"] if base else _stated_ends(folder / "config.json")
+    )
     text["end_tokens"] += stated_ends
-    text["sampling_defaults"] = _sampling_defaults(generation) or (base["sampling_defaults"] if base else {})
+    text["sampling_defaults"] = _sampling_defaults(generation) or (
+        base["sampling_defaults"] if base else {}
+    )
     text["templates"] = text["templates"] or (base["templates"] if base else {})
     return text
 
 
 def _from_tokenizer_files(vocabulary: Path) -> ResolvedText:
     folder = vocabulary.parent
-    documents = {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
+    documents = {
+        name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()
+    }
     settings = documents.setdefault("tokenizer_config.json", {})
     settings.pop("auto_map", None)
     with naming("tokenizer_config.json"):
@@ -56,22 +62,37 @@ def _from_tokenizer_files(vocabulary: Path) -> ResolvedText:
     }
     if vocabulary.suffix == ".json":
         documents[vocabulary.name] = read_json(vocabulary)
-    elif settings.get("add_bos_token") is None:  # these models were trained with BOS, which transformers 5 leaves out
+    # These models were trained with BOS, which transformers 5 leaves out.
+    elif settings.get("add_bos_token") is None:
         settings["add_bos_token"] = True
     try:
         loaded = _load_with_transformers(vocabulary, documents)
-        tokenizer = json.loads(loaded.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        tokenizer = json.loads(loaded.backend_tokenizer.to_str()) | {
+            "truncation": None,
+            "padding": None,
+        }
     except Exception as error:  # it lets through those of every library that it uses
-        raise LlamitaError(f"cannot make a tokenizer of {vocabulary} and its settings: {error}") from error
+        raise LlamitaError(
+            f"cannot make a tokenizer of {vocabulary} and its settings: {error}"
+        ) from error
     stated = documents.get("tokenizer.json", {})
     if "ByteLevel" in str(stated.get("pre_tokenizer")):
         # transformers 5 would split as the class does, and so lose SmolLM2's rule for digits.
         tokenizer |= {part: stated.get(part) for part in ("normalizer", "pre_tokenizer")}
-    templates = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
+    templates = (
+        loaded.chat_template
+        if isinstance(loaded.chat_template, dict)
+        else {"default": loaded.chat_template}
+    )
     return {
         "tokenizer": json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")),
-        "named_tokens": {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
-        "templates": _template_files(folder) or {name: source for name, source in templates.items() if source},
+        "named_tokens": {
+            name: token
+            for name, token in loaded.special_tokens_map.items()
+            if isinstance(token, str)
+        },
+        "templates": _template_files(folder)
+        or {name: source for name, source in templates.items() if source},
         "end_tokens": [] if loaded.eos_token_id is None else [loaded.eos_token_id],
         "sampling_defaults": {},
     }
@@ -91,7 +112,9 @@ def _load_with_transformers(vocabulary: Path, documents: dict[str, dict[str, Any
             Path(copy, name).write_text(json.dumps(document))
         logging.set_verbosity(ERROR)
         try:
-            return AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
+            return AutoTokenizer.from_pretrained(
+                copy, trust_remote_code=False, local_files_only=True
+            )
         finally:
             logging.set_verbosity(verbosity)
 
@@ -100,7 +123,15 @@ def _check_settings(settings: dict[str, Any]) -> None:
     """transformers would take "false" for true, and its own errors do not name the field."""
     for name in ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"):
         flag(settings, name)
-    for name in ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"):
+    for name in (
+        "bos_token",
+        "eos_token",
+        "unk_token",
+        "pad_token",
+        "sep_token",
+        "cls_token",
+        "mask_token",
+    ):
         match settings.get(name):
             case None | str():
                 pass
@@ -111,9 +142,16 @@ def _check_settings(settings: dict[str, Any]) -> None:
 
 
 def _template_files(folder: Path) -> dict[str, str]:
-    files = {name: folder / file for name, file in zip(("default", "tool_use"), TEMPLATE_FILES, strict=True)}
+    files = {
+        name: folder / file
+        for name, file in zip(("default", "tool_use"), TEMPLATE_FILES, strict=True)
+    }
     try:
-        return {name: file.read_text(encoding="utf-8-sig") for name, file in files.items() if file.exists()}
+        return {
+            name: file.read_text(encoding="utf-8-sig")
+            for name, file in files.items()
+            if file.exists()
+        }
     except (OSError, ValueError) as error:
         raise LlamitaError(f"cannot read the chat template in {folder}: {error}") from error
 
@@ -129,7 +167,9 @@ def _stated_ends(file: Path) -> list[int]:
 
 def _sampling_defaults(file: Path) -> dict[str, Any]:
     generation = read_json(file, optional=True)
-    defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
+    defaults = {
+        name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
+    }
     with naming(file):
         greedy = generation.get("do_sample") is not None and not flag(generation, "do_sample")
     return defaults | ({"temperature": 0} if greedy else {})

@@ -22,9 +22,12 @@ class Tokenizer:
         self._added = self.inner.get_added_tokens_decoder()
         self.added = {added.content: token for token, added in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self.inner.decoder)
-        self.special = frozenset(token for token, added in self._added.items() if added.special)  # no part of a reply
+        # No part of a reply.
+        self.special = frozenset(token for token, added in self._added.items() if added.special)
 
-    def encode(self, text: str, add_special_tokens: bool = True, check: Callable[[], None] = lambda: None) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, check: Callable[[], None] = lambda: None
+    ) -> list[int]:
         return encode_text(self.inner, text, add_special_tokens, check)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -47,7 +50,9 @@ class Tokenizer:
             return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
         if token in self._added:
             return name.encode()
-        return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in name)
+        return b"".join(
+            bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in name
+        )
 
 
 def encode_text(
@@ -56,13 +61,17 @@ def encode_text(
     """`check` is called along a long text, and may raise to stop the work."""
     if len(text) > WINDOW and (tokens := _encode_in_windows(inner, text, check)) is not None:
         frame = inner.encode("a", add_special_tokens=add_special_tokens)
-        inside = [index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None]
+        inside = [
+            index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None
+        ]
         return [*frame.ids[: inside[0]], *tokens, *frame.ids[inside[-1] + 1 :]]
     # Only the batch call releases the GIL.
     return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _encode_in_windows(inner: tokenizers.Tokenizer, text: str, check: Callable[[], None]) -> list[int] | None:
+def _encode_in_windows(
+    inner: tokenizers.Tokenizer, text: str, check: Callable[[], None]
+) -> list[int] | None:
     """Each starts at a word of the last. None if there is no such word, or if the two disagree on what follows."""
     tokens: list[int] = []
     overlap: list[int] = []
@@ -79,7 +88,9 @@ def _encode_in_windows(inner: tokenizers.Tokenizer, text: str, check: Callable[[
         near = (range(WINDOW - margins * MARGIN, WINDOW) for margins in (2, 1))
         first, last = (next(filter(None, map(window.char_to_word, each)), 0) for each in near)
         cut, end = window.word_to_tokens(first), window.word_to_tokens(last)
-        if not (0 < first < last - 1 and cut and end and (characters := window.word_to_chars(first))):
+        if not (
+            0 < first < last - 1 and cut and end and (characters := window.word_to_chars(first))
+        ):
             return None
         tokens += ids[: cut[0]]
         start, overlap = start + characters[0], ids[cut[0] : end[0]]

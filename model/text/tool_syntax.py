@@ -42,8 +42,12 @@ class CallSyntax:
         return f'", "{self.arguments_key}": '
 
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
-        calls = ({"name": each["name"], self.arguments_key: each["arguments"]} for each in functions)
-        joined = (self.separator or "\n").join(json.dumps(call, ensure_ascii=False) for call in calls)
+        calls = (
+            {"name": each["name"], self.arguments_key: each["arguments"]} for each in functions
+        )
+        joined = (self.separator or "\n").join(
+            json.dumps(call, ensure_ascii=False) for call in calls
+        )
         return joined if self.bare else self.marker + self.opening + joined + self.closing
 
 
@@ -65,6 +69,8 @@ def escaped(text: str) -> str:
 
 QWEN = CallSyntax("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 LLAMA3 = CallSyntax("<|python_tag|>", "", None, "", "parameters", bare=True)
-GRANITE = CallSyntax("<|tool_call|>", "[", ", ", "]", other_marker="<tool_call>", arguments_first=True)
+GRANITE = CallSyntax(
+    "<|tool_call|>", "[", ", ", "]", other_marker="<tool_call>", arguments_first=True
+)
 MISTRAL = CallSyntax("[TOOL_CALLS]", "[", ", ", "]")
 SMOLLM2 = CallSyntax("<tool_call>", "[", ", ", "]</tool_call>")

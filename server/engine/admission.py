@@ -51,7 +51,11 @@ def _output_limit(prompt_length: int, params: SamplingParams, runner: Runner) ->
     wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
     room = served_context(runner)
     if prompt_length + wanted > room:
-        cause = ", which is all that the KV pool holds (LLAMITA_KV_CACHE_MB)" if room < runner.max_context else ""
+        cause = (
+            ", which is all that the KV pool holds (LLAMITA_KV_CACHE_MB)"
+            if room < runner.max_context
+            else ""
+        )
         message = (
             f"This model's maximum context length is {room} tokens{cause}. The request needs "
             f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} in the completion."
@@ -63,4 +67,6 @@ def _output_limit(prompt_length: int, params: SamplingParams, runner: Runner) ->
 def check_tokens(tokens: Iterable[int], name: str, vocab: int) -> None:
     for token in tokens:
         if not (isinstance(token, int) and 0 <= token < vocab):
-            raise RequestError(f"{name} has the token {token!r}; ids go from 0 to {vocab - 1}", name)
+            raise RequestError(
+                f"{name} has the token {token!r}; ids go from 0 to {vocab - 1}", name
+            )

@@ -22,11 +22,14 @@ class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
-        self._empty = list(reversed(range(total)))  # a stack, so that light use keeps to the same pages
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, least recently used first
+        # A stack, so that light use keeps to the same pages.
+        self._empty = list(reversed(range(total)))
+        # Cached but unheld, least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._peaks: deque[tuple[float, int]] = deque()  # the time and the use at each recent release
+        # The time and the use at each recent release.
+        self._peaks: deque[tuple[float, int]] = deque()
 
     @property
     def available(self) -> int:
@@ -82,7 +85,8 @@ class BlockPool:
         self._peaks.append((now := time.monotonic(), self.in_use))
         while self._peaks[0][0] < now - PEAK_SECONDS:
             self._peaks.popleft()
-        for block in reversed(blocks):  # a prefix is worth more than its continuation, so it is evicted later
+        # A prefix is worth more than its continuation, so it is evicted later.
+        for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block]:
                 continue

@@ -21,7 +21,8 @@ class Costs:
     preemptions: int = 0
     peak_blocks: int = 0
     activation_bytes: int = 0
-    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)  # a phase and what ran in it
+    # A phase and what ran in it.
+    backends: list[tuple[str, dict[str, list[str]]]] = field(default_factory=list)
 
     def start(self, cached_tokens: int) -> None:
         """Only the first start counts, not one after a preemption."""

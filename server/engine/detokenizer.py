@@ -14,7 +14,9 @@ Split = Callable[[str, bool], tuple[str, str, str]]
 
 
 class Detokenizer:
-    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None = None, split: Split | None = None) -> None:
+    def __init__(
+        self, params: SamplingParams, tokenizer: Tokenizer | None = None, split: Split | None = None
+    ) -> None:
         """With `split`, stop strings count only in the answer, and not in reasoning or calls."""
         self._params = params
         self._tokenizer = tokenizer
@@ -37,15 +39,21 @@ class Detokenizer:
             piece, special = b"", piece.decode(errors="replace")
         return self.add(piece, last, may_stop, special), piece
 
-    def add(self, piece: bytes, last: bool = False, may_stop: bool = True, special: str = "") -> str:
+    def add(
+        self, piece: bytes, last: bool = False, may_stop: bool = True, special: str = ""
+    ) -> str:
         """Returns the text that this releases. A `special` token adds no text, but a stop string may name it."""
         mark = self._mark(special) if special else ""
         new = self._decoder.decode(piece, last)
         self.offset += len(new)
-        before, answer, after = self._split(new + mark, last) if self._split else ("", new + mark, "")
+        before, answer, after = (
+            self._split(new + mark, last) if self._split else ("", new + mark, "")
+        )
         text = before + self._release(self._held + answer, last or bool(after), may_stop)
         text += "" if self.stopped else after
-        return text.translate(dict.fromkeys(map(ord, self._marks.values()))) if self._marks else text
+        return (
+            text.translate(dict.fromkeys(map(ord, self._marks.values()))) if self._marks else text
+        )
 
     def _release(self, text: str, last: bool, may_stop: bool) -> str:
         if self._initials.isdisjoint(text):
@@ -58,7 +66,9 @@ class Detokenizer:
             return text[: min(found)]
         cut = len(text)
         if not last:
-            cut = next((start for start in range(len(text)) if self._may_become_stop(text[start:])), cut)
+            cut = next(
+                (start for start in range(len(text)) if self._may_become_stop(text[start:])), cut
+            )
         self._held = text[cut:]
         return text[:cut]
 

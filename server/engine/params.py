@@ -46,28 +46,42 @@ class SamplingParams:
     score_prompt: bool = False  # logprobs for the prompt too
     cache_salt: str = ""
     skip_special_tokens: bool = True  # an end token is never part of the text
-    kept_tokens: Collection[int] = ()  # special tokens that stay in the text, such as the marker of a tool call
+    # Special tokens that stay in the text, such as the marker of a tool call.
+    kept_tokens: Collection[int] = ()
 
     def __post_init__(self) -> None:
         for each in fields(self):
             name, value = each.name, getattr(self, each.name)
-            if "range" not in each.metadata or (value is None and type(None) in get_args(each.type)):
+            if "range" not in each.metadata or (
+                value is None and type(None) in get_args(each.type)
+            ):
                 continue
             (low, high), whole = each.metadata["range"], each.type is not float
             if not isinstance(value, int if whole else (int, float)) or not low <= value <= high:
                 noun = "a whole number" if whole else "a number"
-                raise RequestError(f"{name} must be {noun} from {low} to {high}, not {value!r}", name)
+                raise RequestError(
+                    f"{name} must be {noun} from {low} to {high}, not {value!r}", name
+                )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}", "min_tokens")
+            raise RequestError(
+                f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}",
+                "min_tokens",
+            )
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
-            raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
+            raise RequestError(
+                f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters",
+                "stop",
+            )
         if len(self.stop_token_ids) > MAX_STOPS:
             raise RequestError(f"stop_token_ids takes up to {MAX_STOPS} tokens", "stop_token_ids")
         if len(self.cache_salt) > MAX_SALT_LENGTH:
             raise RequestError(f"cache_salt takes up to {MAX_SALT_LENGTH} characters", "cache_salt")
-        if len(self.logit_bias) > MAX_BIAS_ENTRIES or not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+        if len(self.logit_bias) > MAX_BIAS_ENTRIES or not all(
+            -100 <= bias <= 100 for bias in self.logit_bias.values()
+        ):
             raise RequestError(
-                f"logit_bias takes up to {MAX_BIAS_ENTRIES} entries, each from -100 to 100", "logit_bias"
+                f"logit_bias takes up to {MAX_BIAS_ENTRIES} entries, each from -100 to 100",
+                "logit_bias",
             )

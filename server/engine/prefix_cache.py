@@ -30,7 +30,9 @@ class PrefixCache:
         for index in range(sequence.computed // BLOCK, computed // BLOCK) if self._enabled else ():
             self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
             if (key := _score_key(sequence, index)) and key not in self.scores:
-                self.scores[key] = _pack(sequence.prompt_logprobs[index * BLOCK : (index + 1) * BLOCK])
+                self.scores[key] = _pack(
+                    sequence.prompt_logprobs[index * BLOCK : (index + 1) * BLOCK]
+                )
                 if len(self.scores) > self._pool.total:
                     self.scores.popitem(last=False)
 
@@ -40,9 +42,17 @@ class PrefixCache:
         wanted = sequence.block_hash(index) if end <= sequence.first_logit else None
         key = _score_key(sequence, unscored)
         for other in running if self._enabled else ():
-            if wanted and other.computed < end <= len(other.tokens) and other.block_hash(index) == wanted:
+            if (
+                wanted
+                and other.computed < end <= len(other.tokens)
+                and other.block_hash(index) == wanted
+            ):
                 return True
-            if key and len(other.prompt_logprobs) // BLOCK <= unscored and _score_key(other, unscored) == key:
+            if (
+                key
+                and len(other.prompt_logprobs) // BLOCK <= unscored
+                and _score_key(other, unscored) == key
+            ):
                 return True
         return False
 
@@ -67,4 +77,6 @@ def _pack(block: list[Logprobs]) -> "array[float]":
 def _unpack(packed: "array[float]") -> list[Logprobs]:
     width = len(packed) // BLOCK
     rows = (packed[start : start + width] for start in range(0, len(packed), width))
-    return [Logprobs(row[0], list(zip(map(int, row[1::2]), row[2::2], strict=True))) for row in rows]
+    return [
+        Logprobs(row[0], list(zip(map(int, row[1::2]), row[2::2], strict=True))) for row in rows
+    ]

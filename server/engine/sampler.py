@@ -20,7 +20,11 @@ class Sampler:
     """For one position. It never changes, so looking past a draft leaves nothing to undo."""
 
     def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], end_tokens: Collection[int], grammar: "Grammar | None"
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        end_tokens: Collection[int],
+        grammar: "Grammar | None",
     ) -> None:
         self.params = params
         self.end_tokens = end_tokens
@@ -38,11 +42,17 @@ class Sampler:
         params = self.params
         added = dict(params.logit_bias)
         for token, count in self._counts.items():
-            added[token] = added.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
+            added[token] = (
+                added.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
+            )
         if self._index < params.min_tokens:
             added |= dict.fromkeys(self.end_tokens, DISCOURAGED)
         allowed = self._grammar.allowed() if self._grammar else None
-        edits = Edits(self._seen, params.repetition_penalty, added, allowed) if added or self._seen or allowed else None
+        edits = (
+            Edits(self._seen, params.repetition_penalty, added, allowed)
+            if added or self._seen or allowed
+            else None
+        )
         seeded = uniform(self._seed, self._index)
         settings = params.temperature, max(params.top_k, 0), params.top_p, params.min_p, seeded
         return Draw(settings, edits, params.logprobs)
@@ -70,7 +80,11 @@ class Sampler:
 
     def forced(self, limit: int, budget: Budget) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
-        return self.viable(islice(self._grammar.forced(budget), limit), budget) if self._grammar else []
+        return (
+            self.viable(islice(self._grammar.forced(budget), limit), budget)
+            if self._grammar
+            else []
+        )
 
     def viable(self, drafts: Iterable[int], budget: Budget) -> list[int]:
         """The drafts up to the first that the grammar forbids, or that nothing would follow."""

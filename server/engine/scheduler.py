@@ -74,7 +74,9 @@ class Scheduler:
         """
         if self.waiting or len(streams) < len(self.running):
             return False
-        return all(each.tokens_left > 1 and len(each.tokens) < len(each.blocks) * BLOCK for each in streams)
+        return all(
+            each.tokens_left > 1 and len(each.tokens) < len(each.blocks) * BLOCK for each in streams
+        )
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a running sequence the blocks for this many tokens, if there are enough."""

@@ -24,7 +24,9 @@ class Output(NamedTuple):
 class Sequence:
     """Other threads may read it: `outputs` only grows, and `finish_reason` is set after the last."""
 
-    def __init__(self, prompt: list[int], max_tokens: int, sampler: Sampler, detokenizer: Detokenizer) -> None:
+    def __init__(
+        self, prompt: list[int], max_tokens: int, sampler: Sampler, detokenizer: Detokenizer
+    ) -> None:
         self.prompt = prompt
         self.params: SamplingParams = sampler.params
         self.max_tokens = max_tokens

@@ -13,7 +13,7 @@ from llamita.model.runner import ForwardPass, Runner, StepResult
 from llamita.model.sampling import Draw, Logprobs
 from llamita.server.engine.sequence import Sequence
 
-NOT_DRAWN_YET = 0  # stands in for the input token of an overlapped step
+NOT_DRAWN_YET = 0  # a placeholder for the input token of an overlapped step
 
 
 class Work(NamedTuple):

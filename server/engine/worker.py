@@ -33,7 +33,8 @@ class Worker:
         self._makes_way = engine.runner.device.kind == "cpu" and engine.runner.device.threads > 1
         self._changed = threading.Condition()
         self._inbox: list[Sequence] = []
-        self._listeners: dict[Sequence, Callable[[Sequence], bool]] = {}  # of every unfinished sequence
+        # Of every unfinished sequence.
+        self._listeners: dict[Sequence, Callable[[Sequence], bool]] = {}
         self._step_started: float | None = None
         self._down: str | None = None
         self.death: str | None = None  # its cause. Only a new process can serve after that
@@ -68,7 +69,9 @@ class Worker:
             raise EngineDown(problem)
         # Sequences wait for a place in the batch, and also for KV blocks or their turn at prefill.
         queued = len(self.engine.scheduler.waiting)
-        if len(self._listeners) + count > batch + self._max_queue or (queued and queued + count > self._max_queue):
+        if len(self._listeners) + count > batch + self._max_queue or (
+            queued and queued + count > self._max_queue
+        ):
             raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
 
     def submit(self, sequences: list[Sequence], listener: Callable[[Sequence], bool]) -> None:
@@ -90,7 +93,8 @@ class Worker:
         with self._changed:
             self._down = self._down or "the server is shutting down"
             self._changed.notify()
-        if threading.current_thread() is not self._thread:  # the collector may call this on any thread
+        # The collector may call this on any thread.
+        if threading.current_thread() is not self._thread:
             self._thread.join(timeout=min(self._stall_seconds, 5))
 
     def _run(self) -> None:
@@ -101,7 +105,11 @@ class Worker:
                 self._step_started = None
                 woke_reader = False
                 for sequence in changed:
-                    listener = self._listeners.pop(sequence) if sequence.finish_reason else self._listeners[sequence]
+                    listener = (
+                        self._listeners.pop(sequence)
+                        if sequence.finish_reason
+                        else self._listeners[sequence]
+                    )
                     woke_reader |= listener(sequence)
                 if woke_reader and self._makes_way and self.engine.in_flight:
                     time.sleep(READER_SECONDS)

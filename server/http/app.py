@@ -23,13 +23,20 @@ from llamita.server.settings import Settings
 
 def create_app(engine: Engine, settings: Settings) -> FastAPI:
     # FastAPI's docs pages load from a CDN, so only /openapi.json is served.
-    app = FastAPI(title="llamita", version=version("llamita"), lifespan=_lifespan, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="llamita",
+        version=version("llamita"),
+        lifespan=_lifespan,
+        docs_url=None,
+        redoc_url=None,
+    )
     model = ServedModel(engine, settings, lambda: app.state.intake.preparing)
     app.state.models, app.state.settings = [model], settings
     app.state.intake = Intake(model.worker.problem, settings.stall_seconds)
 
     app.include_router(router)
-    app.router.redirect_slashes = False  # a redirect would be built from the client's own Host header
+    # A redirect would be built from the client's own Host header.
+    app.router.redirect_slashes = False
     app.router.default = _no_route
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -58,10 +65,13 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
-    traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle that could last for minutes
+    # They hold the body, in a cycle that could last for minutes.
+    traceback.clear_frames(error.__traceback__)
     if http.method == "POST":
         status, body = describe(error)
-        model_for(http).stats.record_refusal(http.scope["llamita.id"], status, body["error"]["param"])
+        model_for(http).stats.record_refusal(
+            http.scope["llamita.id"], status, body["error"]["param"]
+        )
     return error_response(error)
 
 

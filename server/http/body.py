@@ -10,7 +10,8 @@ from llamita.server.engine import RequestError
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Tokens, naming_fields
 from llamita.server.requests.messages import Conversation, Messages
 
-MAX_PARTS = 1 << 17  # arrays, objects and keys in a body. No other thread runs while they are parsed
+# Arrays, objects and keys in a body. No other thread runs while they are parsed.
+MAX_PARTS = 1 << 17
 MAX_DETOKENIZED = 1 << 18
 LONG_BYTES, BREAK_SECONDS = 1 << 20, 0.05
 
@@ -25,16 +26,30 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
     "top_n_sigma": (-1, 0),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
-    **dict.fromkeys(("use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("echo", "logprobs", "top_logprobs", "add_special_tokens", "background"), (False,)),
+    **dict.fromkeys(
+        ("use_beam_search", "continue_final_message", "include_stop_str_in_output"), (False,)
+    ),
+    **dict.fromkeys(
+        ("echo", "logprobs", "top_logprobs", "add_special_tokens", "background"), (False,)
+    ),
     **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
-    **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(
+        ("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)
+    ),
     **dict.fromkeys(("no_repeat_ngram_size", "n_probs", "return_tokens_as_token_ids"), (0,)),
-    **dict.fromkeys(("tools", "functions", "bad_words", "documents", "logits_processors", "lora"), ([],)),
-    **dict.fromkeys(("suffix", "grammar", "regex", "ebnf", "instructions", "previous_response_id"), ("",)),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "prompt_embeds", "prompt_logprobs"), ()),
+    **dict.fromkeys(
+        ("tools", "functions", "bad_words", "documents", "logits_processors", "lora"), ([],)
+    ),
+    **dict.fromkeys(
+        ("suffix", "grammar", "regex", "ebnf", "instructions", "previous_response_id"), ("",)
+    ),
+    **dict.fromkeys(
+        ("audio", "web_search_options", "chat_template", "prompt_embeds", "prompt_logprobs"), ()
+    ),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("json_schema", "allowed_token_ids", "truncate_prompt_tokens", "moderation"), ()),
+    **dict.fromkeys(
+        ("json_schema", "allowed_token_ids", "truncate_prompt_tokens", "moderation"), ()
+    ),
     **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), ()),
 }
 INSTEAD = {name: "structured_outputs" for name in HARMLESS if name.startswith("guided_")} | {
@@ -51,7 +66,9 @@ class Body(Fields):
     def parse(cls, body: bytes | bytearray) -> Self:
         """pydantic's JSON parser refuses bad UTF-8, lone surrogates and nesting past 200 levels."""
         if len(body) > MAX_PARTS and (count := _count_parts(body)) > MAX_PARTS:
-            raise RequestError(f"the body has {count} arrays, objects and keys, and the limit is {MAX_PARTS}")
+            raise RequestError(
+                f"the body has {count} arrays, objects and keys, and the limit is {MAX_PARTS}"
+            )
         with naming_fields():
             return cls.model_validate_json(body, context={"long": len(body) > LONG_BYTES})
 
@@ -82,9 +99,15 @@ class GenerationBody(Body):
     def _refuse_unsupported(cls, raw: Any) -> Any:
         if isinstance(raw, dict):
             for name, harmless in (HARMLESS | {"best_of": (1, raw.get("n"))}).items():
-                if raw.get(name) is not None and name not in cls.model_fields and raw[name] not in harmless:
+                if (
+                    raw.get(name) is not None
+                    and name not in cls.model_fields
+                    and raw[name] not in harmless
+                ):
                     advice = f"; use {INSTEAD[name]}" if name in INSTEAD else ""
-                    raise RequestError(f"{name} is not supported on this route{advice}", name, UNSUPPORTED)
+                    raise RequestError(
+                        f"{name} is not supported on this route{advice}", name, UNSUPPORTED
+                    )
         return raw
 
 

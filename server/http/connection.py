@@ -18,14 +18,17 @@ class Connection(H11Protocol):
         if between and not early:
             data = data.lstrip(b"\r\n")  # RFC 9112 lets empty lines come before a request
         if self._answering() and (not self.cycle.keep_alive or self._closing_after_reply(early)):
-            self.cycle.keep_alive = False  # a client must send again what it pipelined on a connection that closes
+            # A client must send again what it pipelined on a connection that closes.
+            self.cycle.keep_alive = False
         elif data:
             super().data_received(data)
         if self._answering():
             self.flow.resume_reading()
 
     def _answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.more_body and not self.cycle.response_complete
+        return (
+            self.cycle is not None and not self.cycle.more_body and not self.cycle.response_complete
+        )
 
     def _closing_after_reply(self, early: bytes) -> bool:
         return len(early) > MAX_EARLY_BYTES or self.conn.their_state is h11.MUST_CLOSE

@@ -1,4 +1,4 @@
-"""What stands between the network and the routes: the API key, checks on web pages, and an id for each request."""
+"""What lies between the network and the routes: the API key, checks on web pages, and an id for each request."""
 
 import hmac
 import ipaddress
@@ -25,7 +25,9 @@ class Guards:
         self._origins = settings.cors_origins
         self._hosts = (*settings.allowed_hosts, settings.host.lower())
         trusts_its_network = settings.api_key is None and _is_loopback(settings.host)
-        self._checks_hosts = (trusts_its_network or bool(settings.allowed_hosts)) and "*" not in self._hosts
+        self._checks_hosts = (
+            trusts_its_network or bool(settings.allowed_hosts)
+        ) and "*" not in self._hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -49,12 +51,20 @@ class Guards:
             from_page = origin is not None or (reads and self._api_key is None)
             if from_page and (name := self._foreign_name(headers)):
                 advice = "if the name is yours, add it to LLAMITA_ALLOWED_HOSTS"
-                return HTTPException(403, f"this server was reached by the name {name!r:.260}; {advice}")
+                return HTTPException(
+                    403, f"this server was reached by the name {name!r:.260}; {advice}"
+                )
             if origin is not None and not reads and not _is_same_origin(origin, headers):
                 advice = "if the page is yours, add it to LLAMITA_CORS_ORIGINS"
-                return HTTPException(403, f"the request comes from a page at {origin!r:.260}; {advice}")
+                return HTTPException(
+                    403, f"the request comes from a page at {origin!r:.260}; {advice}"
+                )
         if path not in OPEN_PATHS and not self._has_key(headers):
-            return HTTPException(401, "send the API key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
+            return HTTPException(
+                401,
+                "send the API key as `Authorization: Bearer KEY`",
+                {"www-authenticate": "Bearer"},
+            )
         return None
 
     def _foreign_name(self, headers: Headers) -> str | None:
@@ -74,7 +84,9 @@ class Guards:
 def _is_same_origin(origin: str, headers: Headers) -> bool:
     """Behind a proxy that rewrites Host, only the browser can tell, and no page can forge its word."""
     host = re.sub(r":(80|443)$", "", headers.get("host", "")).lower()
-    return headers.get("sec-fetch-site") == "same-origin" or origin.lower().partition("://")[2] == host
+    return (
+        headers.get("sec-fetch-site") == "same-origin" or origin.lower().partition("://")[2] == host
+    )
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

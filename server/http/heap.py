@@ -9,7 +9,9 @@ M_ARENA_MAX = -8
 
 def share_one_heap() -> None:
     """Before threads start. Each would get its own heap, and `return_memory` cannot reach the last 64 MiB of those."""
-    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if "MALLOC_ARENA_MAX" not in os.environ and (
+        mallopt := getattr(ctypes.CDLL(None), "mallopt", None)
+    ):
         mallopt(M_ARENA_MAX, 1)
 
 

@@ -21,7 +21,8 @@ MAX_BODY_BYTES = 4 << 20
 MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
 SMALL_BYTES, MEDIUM_BYTES = 64 << 10, 512 << 10
 HEALTH_CHECK_SECONDS = 0.5
-RETURN_MEMORY_SECONDS = 1  # after heavy work, by when its body, and work that was dropped, have been freed too
+# After heavy work, by when its body, and work that was dropped, have been freed too.
+RETURN_MEMORY_SECONDS = 1
 NICENESS = 5  # of the threads that do heavy work, and of their trials, so that steps go first
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -47,15 +48,20 @@ class Lane:
     async def run(self, work: Callable[[], T]) -> T:
         """If this is cancelled before the work starts, it never does."""
         if self.taken >= self._places:
-            raise QueueFull(f"{self._places} {self._kind} are already waiting to be read; try again shortly")
+            raise QueueFull(
+                f"{self._places} {self._kind} are already waiting to be read; try again shortly"
+            )
         self.taken += 1
-        held = [work]  # a cancelled item stays in the executor's queue, and must not keep a body alive there
+        # A cancelled item stays in the executor's queue, and must not keep a body alive there.
+        held = [work]
         try:
             return await asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
         finally:
             held.clear()
             if self._heavy and self.taken == 1:
-                asyncio.get_running_loop().call_later(RETURN_MEMORY_SECONDS, self._threads.submit, return_memory)
+                asyncio.get_running_loop().call_later(
+                    RETURN_MEMORY_SECONDS, self._threads.submit, return_memory
+                )
             self.taken -= 1
 
 
@@ -68,14 +74,19 @@ class Intake:
         self._grammars = Lane("requests with grammars", 2, 2048, heavy=False)
         self._new_grammars = Lane("requests with new grammars", 4, 256)
         self._medium = Lane(f"bodies over {SMALL_BYTES} bytes", 1, 256)
-        self._large = Lane(f"bodies over {MEDIUM_BYTES} bytes", 1, 16)  # one thread, since parsing takes much memory
-        self._large_new_grammars = Lane(f"bodies over {MEDIUM_BYTES} bytes with new grammars", 1, 16)
+        # One thread, since parsing takes much memory.
+        self._large = Lane(f"bodies over {MEDIUM_BYTES} bytes", 1, 16)
+        self._large_new_grammars = Lane(
+            f"bodies over {MEDIUM_BYTES} bytes with new grammars", 1, 16
+        )
 
     @property
     def preparing(self) -> int:
         return sum(lane.taken for lane in vars(self).values() if isinstance(lane, Lane))
 
-    async def handle(self, http: Request, kind: type[Parsed], work: Callable[[Parsed, Caller], T]) -> T:
+    async def handle(
+        self, http: Request, kind: type[Parsed], work: Callable[[Parsed, Caller], T]
+    ) -> T:
         """The work is dropped if the client hangs up or the server stops."""
         caller = Caller(may_wait=False)
         body = await self._while_serving(asyncio.create_task(self._read(http)))
@@ -86,14 +97,20 @@ class Intake:
             caller.gone = True
 
     async def _prepare(
-        self, body: bytearray, kind: type[Parsed], work: Callable[[Parsed, Caller], T], caller: Caller
+        self,
+        body: bytearray,
+        kind: type[Parsed],
+        work: Callable[[Parsed, Caller], T],
+        caller: Caller,
     ) -> T:
         with suppress(WouldWait):
             if len(body) > SMALL_BYTES:
                 lane = self._large if len(body) > MEDIUM_BYTES else self._medium
                 return await lane.run(lambda: work(kind.parse(body), caller))
             request = kind.parse(body)
-            return await (self._grammars if request.constrained else self._plain).run(lambda: work(request, caller))
+            return await (self._grammars if request.constrained else self._plain).run(
+                lambda: work(request, caller)
+            )
         caller.may_wait = True
         lane = self._new_grammars if len(body) <= MEDIUM_BYTES else self._large_new_grammars
         return await lane.run(lambda: work(kind.parse(body), caller))
@@ -101,7 +118,11 @@ class Intake:
     async def _while_serving(self, task: asyncio.Task[T], *hang_ups: asyncio.Task[None]) -> T:
         tasks = task, *hang_ups
         try:
-            while not (await asyncio.wait(tasks, timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+            while not (
+                await asyncio.wait(
+                    tasks, timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+            )[0]:
                 if problem := self._engine_problem():
                     raise EngineDown(problem)
             if not task.done():
@@ -115,7 +136,9 @@ class Intake:
         if (encoding := http.headers.get("content-encoding", "")).lower() not in ("", "identity"):
             message = f"the body has the Content-Encoding {encoding!r:.64}; send it uncompressed"
             raise HTTPException(415, message, {"accept-encoding": "identity"})
-        too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+        too_large = HTTPException(
+            413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes"
+        )
         if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         body = bytearray()
@@ -127,9 +150,13 @@ class Intake:
                     if len(body) > MAX_BODY_BYTES:
                         raise too_large
                     if len(body) > SMALL_BYTES and self._uploading > MAX_UPLOADING_BYTES:
-                        raise QueueFull("too many large bodies are being sent at once; try again shortly")
+                        raise QueueFull(
+                            "too many large bodies are being sent at once; try again shortly"
+                        )
         except TimeoutError:
-            raise HTTPException(408, f"the request body did not arrive within {self._stall_seconds:g} s") from None
+            raise HTTPException(
+                408, f"the request body did not arrive within {self._stall_seconds:g} s"
+            ) from None
         finally:
             self._uploading -= len(body)
         return body

@@ -47,7 +47,9 @@ def _takes(body: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def _generate(http: Request, kind: type[Parsed], protocol: type[Formatter[Parsed]]) -> Response:
+async def _generate(
+    http: Request, kind: type[Parsed], protocol: type[Formatter[Parsed]]
+) -> Response:
     arrived = time.perf_counter()
 
     def prepare(body: Parsed, caller: Caller) -> Response:
@@ -80,7 +82,9 @@ async def responses(http: Request) -> Response:
 @router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models")
 async def models(http: Request) -> Response:
-    cards = [each.card(name) for each in http.app.state.models for name in each.names if name != ANY_NAME]
+    cards = [
+        each.card(name) for each in http.app.state.models for name in each.names if name != ANY_NAME
+    ]
     return JSONResponse({"object": "list", "data": cards})
 
 
@@ -124,7 +128,9 @@ async def tokenizer_info(http: Request) -> Response:
     names = "bos_token", "eos_token", "pad_token", "unk_token"
     named = {name: model.text.tokenizer.named.get(name) for name in names}
     template = model.text.chat_template.source if model.text.chat_template else None
-    return JSONResponse({**named, "chat_template": template, "vocab_size": model.engine.runner.config.vocab})
+    return JSONResponse(
+        {**named, "chat_template": template, "vocab_size": model.engine.runner.config.vocab}
+    )
 
 
 @router.head("/health", include_in_schema=False)

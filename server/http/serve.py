@@ -58,7 +58,8 @@ def bind(settings: Settings) -> socket.socket:
         family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a reader that stalls, with its unsent reply
+        # Linux then drops a reader that stalls, with its unsent reply.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
             milliseconds = min(int(settings.stall_seconds * 1000), 2**31 - 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         listener.bind(address)
@@ -69,7 +70,9 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener: socket.socket) -> None:
+def serve(
+    engine: "Engine | Callable[[], Engine]", settings: Settings, listener: socket.socket
+) -> None:
     """The model loads on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
     entrance = WaitForModel()
     server = _Server(entrance, settings)
@@ -77,7 +80,8 @@ def serve(engine: "Engine | Callable[[], Engine]", settings: Settings, listener:
     usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     http.start()
     try:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # while loading, nothing needs finishing
+        # While loading, nothing needs finishing.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
         engine = engine() if callable(engine) else engine
         from llamita.server.http.app import create_app
 
@@ -140,10 +144,14 @@ def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> 
 
     if (served := served_context(engine.runner)) < engine.runner.max_context:
         advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
-        log.warning("The context is %d tokens and not %d, %s", served, engine.runner.max_context, advice)
+        log.warning(
+            "The context is %d tokens and not %d, %s", served, engine.runner.max_context, advice
+        )
     host, port = listener.getsockname()[:2]
     selection = engine.runner.selection
-    backends = ", ".join(f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items())
+    backends = ", ".join(
+        f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items()
+    )
     where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("Serving %s in %s on %s at %s", engine.name, selection.format, where, url)

@@ -20,9 +20,13 @@ class WaitForModel:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._app.done():
             if scope["path"] == "/health":
-                return await _unavailable("the model is loading", "model_loading")(scope, receive, send)
+                return await _unavailable("the model is loading", "model_loading")(
+                    scope, receive, send
+                )
             await asyncio.wrap_future(self._app)
-        app = self._app.result() or _unavailable("the server stopped before its model loaded", "engine_unavailable")
+        app = self._app.result() or _unavailable(
+            "the server stopped before its model loaded", "engine_unavailable"
+        )
         await app(scope, receive, send)
 
 

@@ -19,7 +19,27 @@ from llamita.server.requests.figures import model_bytes
 log = logging.getLogger(__name__)
 
 HISTORY = 256
-SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+SECONDS = (
+    0.001,
+    0.002,
+    0.003,
+    0.005,
+    0.0075,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    120,
+    300,
+)
 TOKEN_COUNTS = {
     "prompt": "prompt_n",
     "cached": "cache_n",
@@ -40,11 +60,14 @@ class Stats:
         self._outcomes = Counter(dict.fromkeys(("completed", "cancelled", "error"), 0))
         self._refusals: Counter[str] = Counter()  # by HTTP status
         self._tokens = Counter(dict.fromkeys(TOKEN_COUNTS, 0))
-        self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()  # oldest first; it holds no text
+        # Oldest first; it holds no text.
+        self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
         self._queue, self._first_token, self._between_tokens, self._latency = (
-            prometheus.Histogram(f"llamita_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
+            prometheus.Histogram(
+                f"llamita_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry
+            )
             for name, meaning in (
                 ("queue", "From a request's arrival to its first step"),
                 ("time_to_first_token", "From a request's arrival to its first token"),
@@ -65,7 +88,9 @@ class Stats:
             self._first_token.observe(timings["ttft_ms"] / 1000)
         if outcome == "completed":
             self._latency.observe(timings["total_ms"] / 1000)
-        known = (f"{name}={round(value, 1)}" for name, value in timings.items() if value is not None)
+        known = (
+            f"{name}={round(value, 1)}" for name, value in timings.items() if value is not None
+        )
         log.info("%s %s %s", id, outcome, " ".join(known))
 
     def record_gaps(self, outputs: list[Output], start: int) -> None:
@@ -116,31 +141,52 @@ class Stats:
         """Called by Prometheus at each scrape."""
         now = self.snapshot()
         sequences = {state: now["requests"][state] for state in ("running", "waiting")}
-        blocks = {state: now["kv"][f"blocks_{state}"] for state in ("total", "in_use", "cached")}
         memory = {kind.removesuffix("_bytes"): size for kind, size in now["memory"].items()}
-        # In `blocks` and `_tokens` some labels are parts of others. These add up.
-        unheld_cached = self._worker.engine.scheduler.pool.idle
-        places = {"in_use": blocks["in_use"], "reusable": min(unheld_cached, blocks["total"] - blocks["in_use"])}
-        places["empty"] = blocks["total"] - sum(places.values())
+        pool = self._worker.engine.scheduler.pool
+        places = {"in_use": pool.in_use, "reusable": min(pool.idle, pool.total - pool.in_use)}
+        places["empty"] = pool.total - sum(places.values())
         served = {kind: self._tokens[kind] for kind in ("prompt", "cached", "generated")}
-        drafts = {"accepted": self._tokens["accepted"], "rejected": self._tokens["drafted"] - self._tokens["accepted"]}
+        drafts = {
+            "accepted": self._tokens["accepted"],
+            "rejected": self._tokens["drafted"] - self._tokens["accepted"],
+        }
         for family_type, name, meaning, label, values in (
             (CounterMetricFamily, "requests", "Finished requests", "outcome", self._outcomes),
-            (CounterMetricFamily, "refusals", "Requests that were not accepted", "status", self._refusals),
-            (CounterMetricFamily, "tokens", "Tokens of finished requests", "kind", self._tokens),
-            (CounterMetricFamily, "served_tokens", "Tokens of finished requests, each once", "kind", served),
-            (CounterMetricFamily, "draft_tokens", "Speculated tokens of finished requests", "outcome", drafts),
+            (
+                CounterMetricFamily,
+                "refusals",
+                "Requests that were not accepted",
+                "status",
+                self._refusals,
+            ),
+            (
+                CounterMetricFamily,
+                "served_tokens",
+                "Tokens of finished requests, each once",
+                "kind",
+                served,
+            ),
+            (
+                CounterMetricFamily,
+                "draft_tokens",
+                "Speculated tokens of finished requests",
+                "outcome",
+                drafts,
+            ),
             (GaugeMetricFamily, "kv_pool_blocks", "KV blocks, each once", "state", places),
             (GaugeMetricFamily, "sequences", "Unfinished sequences", "state", sequences),
-            (GaugeMetricFamily, "kv_blocks", "KV blocks", "state", blocks),
             (GaugeMetricFamily, "memory_bytes", "Memory", "kind", memory),
         ):
             family = family_type(f"llamita_{name}", meaning, labels=[label])
             for key, value in values.items():
                 family.add_metric([key], value)
             yield family
-        yield CounterMetricFamily("llamita_preemptions", "Sequences that gave up their KV", now["kv"]["preemptions"])
-        steps = CounterMetricFamily("llamita_steps", "Steps by the backends that ran", labels=["op", "backend"])
+        yield CounterMetricFamily(
+            "llamita_preemptions", "Sequences that gave up their KV", now["kv"]["preemptions"]
+        )
+        steps = CounterMetricFamily(
+            "llamita_steps", "Steps by the backends that ran", labels=["op", "backend"]
+        )
         for labels, count in dict(self._worker.engine.steps).items():
             steps.add_metric(labels, count)
         yield steps

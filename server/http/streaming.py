@@ -23,11 +23,17 @@ T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
 KEEPALIVE = ": keep-alive\n\n"
-STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class JobResponse(Response):
-    def __init__(self, formatter: Formatter[Any], stream: bool, model: ServedModel, settings: Settings) -> None:
+    def __init__(
+        self, formatter: Formatter[Any], stream: bool, model: ServedModel, settings: Settings
+    ) -> None:
         super().__init__()
         self._job = formatter.job
         self._formatter = formatter
@@ -52,7 +58,10 @@ class JobResponse(Response):
             self._stats.record_gaps(sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
             self._failure = self._failure or self._job.error_of(sequence)
-            wakes = bool(sequence.finish_reason or (self._wants_tokens and sequence.outputs)) and not loop.is_closed()
+            wakes = (
+                bool(sequence.finish_reason or (self._wants_tokens and sequence.outputs))
+                and not loop.is_closed()
+            )
             if wakes:
                 loop.call_soon_threadsafe(self._changed.set)
             return wakes
@@ -62,7 +71,11 @@ class JobResponse(Response):
         watch = asyncio.create_task(hang_up(receive))
         try:
             while not (reply.done() or watch.done() or self._reader_stalled()):
-                await asyncio.wait((reply, watch), timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    (reply, watch),
+                    timeout=HEALTH_CHECK_SECONDS,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
                 if problem := self._worker.problem():  # an engine that hangs tells nobody
                     self._failure = self._failure or EngineDown(problem)
                     self._changed.set()
@@ -75,7 +88,10 @@ class JobResponse(Response):
             self._job.cancel()
 
     def _reader_stalled(self) -> bool:
-        return self._writing_since is not None and time.monotonic() - self._writing_since > self._stall_seconds
+        return (
+            self._writing_since is not None
+            and time.monotonic() - self._writing_since > self._stall_seconds
+        )
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -130,7 +146,9 @@ class JobResponse(Response):
                 return await write(self._formatter.fail(describe(error)[1]), end=True)
 
     def _until_keepalive(self) -> float | None:
-        return self._keepalive_seconds and max(self._written + self._keepalive_seconds - time.perf_counter(), 0)
+        return self._keepalive_seconds and max(
+            self._written + self._keepalive_seconds - time.perf_counter(), 0
+        )
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
@@ -139,13 +157,19 @@ class JobResponse(Response):
         self._changed.clear()
         if error := self._failure:
             self._record("error")
-            raise error if isinstance(error, EngineDown | RequestError) else StepFailed(f"the step failed: {error}")
+            raise (
+                error
+                if isinstance(error, EngineDown | RequestError)
+                else StepFailed(f"the step failed: {error}")
+            )
 
     def _record(self, outcome: str, summary: Summary | None = None) -> None:
         """Only a request's first outcome is filed."""
         if not self._recorded:
             self._recorded = True
-            self._stats.record(self._formatter.id, outcome, (summary or self._job.summary()).figures)
+            self._stats.record(
+                self._formatter.id, outcome, (summary or self._job.summary()).figures
+            )
 
 
 async def _off_loop_if(slow: bool, work: Callable[[], T]) -> T:

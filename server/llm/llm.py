@@ -13,8 +13,8 @@ from typing import Any, TypeGuard, overload
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
-from tqdm import tqdm
 
+from llamita.model.progress import Progress
 from llamita.server.engine import Engine, RequestError
 from llamita.server.engine import Sequence as EngineSequence
 from llamita.server.engine.worker import Worker
@@ -40,10 +40,14 @@ LONG_LIST = 16  # prompts
 class LLM:
     """Each method takes one prompt, or a list that it runs in batches. Threads may share an instance."""
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, *, progress: bool = True, **settings: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, progress: bool = True, **settings: Any
+    ) -> None:
         """`settings` are the fields of `Settings`. Like flags, they override the environment."""
         _check_names(settings, set(FIELDS))
-        self.settings = Settings.read(os.environ, Namespace(model=model and os.fspath(model), **settings))
+        self.settings = Settings.read(
+            os.environ, Namespace(model=model and os.fspath(model), **settings)
+        )
         self.engine = Engine.load(self.settings)
         assert self.engine.text
         self._maker = JobMaker(self.engine, self.engine.text, self.settings.reasoning)
@@ -53,9 +57,13 @@ class LLM:
         weakref.finalize(self, self._worker.stop)
 
     @overload
-    def generate(self, prompt: Prompt, *, schema: Schema[Parsed] = None, **options: Any) -> Reply[Parsed]: ...
+    def generate(
+        self, prompt: Prompt, *, schema: Schema[Parsed] = None, **options: Any
+    ) -> Reply[Parsed]: ...
     @overload
-    def generate(self, prompt: Prompts, *, schema: Schema[Parsed] = None, **options: Any) -> list[Reply[Parsed]]: ...
+    def generate(
+        self, prompt: Prompts, *, schema: Schema[Parsed] = None, **options: Any
+    ) -> list[Reply[Parsed]]: ...
     @overload
     def generate(
         self, prompt: Prompt | Prompts, *, n: int, schema: Schema[Parsed] = None, **options: Any
@@ -65,21 +73,34 @@ class LLM:
         return self._answer(Completion, prompt, options)
 
     @overload
-    def chat(self, messages: Messages, *, schema: Schema[Parsed] = None, **options: Any) -> Reply[Parsed]: ...
+    def chat(
+        self, messages: Messages, *, schema: Schema[Parsed] = None, **options: Any
+    ) -> Reply[Parsed]: ...
     @overload
     def chat(
         self, messages: Conversations, *, schema: Schema[Parsed] = None, **options: Any
     ) -> list[Reply[Parsed]]: ...
     @overload
     def chat(
-        self, messages: Messages | Conversations, *, n: int, schema: Schema[Parsed] = None, **options: Any
+        self,
+        messages: Messages | Conversations,
+        *,
+        n: int,
+        schema: Schema[Parsed] = None,
+        **options: Any,
     ) -> list[Reply[Parsed]]: ...
-    def chat(self, messages: Messages | Conversations, **options: Any) -> Reply[Any] | list[Reply[Any]]:
+    def chat(
+        self, messages: Messages | Conversations, **options: Any
+    ) -> Reply[Any] | list[Reply[Any]]:
         """Replies to a conversation, as /v1/chat/completions does."""
         return self._answer(Chat, messages, options)
 
     def stream(
-        self, prompt: Prompt | Prompts | Messages | Conversations, *, schema: Schema[Any] = None, **options: Any
+        self,
+        prompt: Prompt | Prompts | Messages | Conversations,
+        *,
+        schema: Schema[Any] = None,
+        **options: Any,
     ) -> Iterator[Chunk]:
         """Continues texts or replies to messages, a token at a time. Leaving the loop stops the work."""
         first = next(iter(_listed(prompt)), "")
@@ -87,19 +108,30 @@ class LLM:
         return self._chunks(self._jobs(kind, _listed(prompt), {**options, "schema": schema}))
 
     @overload
-    def score(self, text: Prompt, *, context: str = "", logprobs: int = 0, cache_salt: str = "") -> Score: ...
+    def score(
+        self, text: Prompt, *, context: str = "", logprobs: int = 0, cache_salt: str = ""
+    ) -> Score: ...
     @overload
-    def score(self, text: Prompts, *, context: str = "", logprobs: int = 0, cache_salt: str = "") -> list[Score]: ...
+    def score(
+        self, text: Prompts, *, context: str = "", logprobs: int = 0, cache_salt: str = ""
+    ) -> list[Score]: ...
     def score(
         self, text: Prompt | Prompts, *, context: str = "", logprobs: int = 0, cache_salt: str = ""
     ) -> Score | list[Score]:
         """How likely a text is, after `context`. A token that spans the two counts with the text."""
         encode, scores = self._maker.tokenizer.encode, []
         known = encode(context) if context else []
-        prompts = [encode(context + each) if isinstance(each, str) else [*known, *each] for each in _listed(text)]
-        replies = self.generate(prompts, echo=True, max_tokens=0, logprobs=logprobs, cache_salt=cache_salt)
+        prompts = [
+            encode(context + each) if isinstance(each, str) else [*known, *each]
+            for each in _listed(text)
+        ]
+        replies = self.generate(
+            prompts, echo=True, max_tokens=0, logprobs=logprobs, cache_salt=cache_salt
+        )
         for prompt, reply in zip(prompts, replies, strict=True):
-            start = next((at for at, token in enumerate(known) if prompt[at : at + 1] != [token]), len(known))
+            start = next(
+                (at for at, token in enumerate(known) if prompt[at : at + 1] != [token]), len(known)
+            )
             tokens = (reply.logprobs or [])[start:]
             scores.append(Score(sum(token.logprob or 0.0 for token in tokens), tokens))
         return scores[0] if _is_one(text) else scores
@@ -108,17 +140,22 @@ class LLM:
         self, kind: type[Chat | Completion], given: Any, options: dict[str, Any]
     ) -> Reply[Any] | list[Reply[Any]]:
         jobs, tokenizer = self._jobs(kind, _listed(given), options), self._maker.tokenizer
-        schema = next(filter(_is_class, (options.get("schema"), options.get("response_format"))), None)
+        schema = next(
+            filter(_is_class, (options.get("schema"), options.get("response_format"))), None
+        )
         replies: dict[Job, list[Reply[Any]]] = {}
         quiet = not self._progress or len(jobs) < LONG_LIST
         with (
-            tqdm(total=len(jobs), unit="prompt", disable=quiet, mininterval=0.1 if sys.stderr.isatty() else 10) as bar,
+            Progress(total=len(jobs), unit="prompt", leave=True, hidden=quiet) as bar,
             closing(self._run(jobs)) as changed,
         ):
             for job in changed:
                 if job.finished and job not in replies:
                     summary = job.summary()
-                    replies[job] = [reply_of(choice.whole(), summary, tokenizer, schema) for choice in job.choices]
+                    replies[job] = [
+                        reply_of(choice.whole(), summary, tokenizer, schema)
+                        for choice in job.choices
+                    ]
                     bar.update()
         ordered = [reply for job in jobs for reply in replies[job]]
         return ordered[0] if _is_one(given) and "n" not in options else ordered
@@ -131,7 +168,9 @@ class LLM:
                     if isinstance(event, Delta):
                         yield chunk_of(event, starts[job] + event.choice, self._maker.tokenizer)
 
-    def _jobs(self, kind: type[Chat | Completion], prompts: list[Any], options: dict[str, Any]) -> list[Job]:
+    def _jobs(
+        self, kind: type[Chat | Completion], prompts: list[Any], options: dict[str, Any]
+    ) -> list[Job]:
         """All are checked before any runs."""
         _check_names(options, {"schema", *kind.model_fields} - {kind.PROMPT_FIELD})
         body = {name: value for name, value in options.items() if name != "schema"}
@@ -142,11 +181,16 @@ class LLM:
         if schema is not None:
             body["response_format"] = {"type": "json_schema", "schema": schema}
         if kind is Chat:
-            prompts = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+            prompts = [
+                [{"role": "user", "content": each}] if isinstance(each, str) else each
+                for each in prompts
+            ]
         jobs = []
         for prompt in prompts:
             with naming_fields():
-                request = kind.model_validate(to_jsonable_python(body | {kind.PROMPT_FIELD: prompt}))
+                request = kind.model_validate(
+                    to_jsonable_python(body | {kind.PROMPT_FIELD: prompt})
+                )
             jobs.append(self._maker.make(request, Caller()))
         return jobs
 

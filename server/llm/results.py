@@ -46,7 +46,9 @@ class Reply(Generic[Parsed]):
     def parsed(self) -> Parsed:
         """The text as an instance of the schema's class."""
         if self.schema is None:
-            raise LlamitaError("there is nothing to parse: no pydantic class was given as the schema")
+            raise LlamitaError(
+                "there is nothing to parse: no pydantic class was given as the schema"
+            )
         if self.finish_reason == "length":
             raise LlamitaError("the reply was cut before its JSON ended; raise max_tokens")
         return cast(Parsed, self.schema.model_validate_json(self.text))
@@ -59,7 +61,9 @@ class Reply(Generic[Parsed]):
             for id, name, arguments in self.tool_calls
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": self.text} | {
+            key: value for key, value in optional.items() if value
+        }
 
 
 @dataclass(frozen=True)
@@ -80,20 +84,40 @@ class Score:
     tokens: list[Token]
 
 
-def reply_of(whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: type[BaseModel] | None) -> Reply:
-    calls = [ToolCall(each.id, each.name, each.arguments) for each in whole.calls if each.id and each.name]
+def reply_of(
+    whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: type[BaseModel] | None
+) -> Reply:
+    calls = [
+        ToolCall(each.id, each.name, each.arguments)
+        for each in whole.calls
+        if each.id and each.name
+    ]
     assert whole.finish_reason
     content = whole.text, whole.reasoning, calls, whole.finish_reason, _tokens(whole, tokenizer)
     return Reply(*content, summary.usage, **summary.figures, schema=schema)
 
 
 def chunk_of(delta: Delta, index: int, tokenizer: Tokenizer) -> Chunk:
-    return Chunk(index, delta.text, delta.reasoning, delta.calls, delta.finish_reason, _tokens(delta, tokenizer))
+    return Chunk(
+        index,
+        delta.text,
+        delta.reasoning,
+        delta.calls,
+        delta.finish_reason,
+        _tokens(delta, tokenizer),
+    )
 
 
 def _tokens(delta: Delta, tokenizer: Tokenizer) -> list[Token] | None:
-    def token(id: int, piece: bytes | None, logprob: float | None, top: list[tuple[int, float]]) -> Token:
-        return Token(id, tokenizer.name(id, piece), logprob, [token(each, None, its, []) for each, its in top])
+    def token(
+        id: int, piece: bytes | None, logprob: float | None, top: list[tuple[int, float]]
+    ) -> Token:
+        return Token(
+            id,
+            tokenizer.name(id, piece),
+            logprob,
+            [token(each, None, its, []) for each, its in top],
+        )
 
     if delta.scores is None:
         return None

@@ -46,11 +46,15 @@ class Chats:
     def form(self, chat: Chat, prompt: str) -> ReplyForm:
         content, functions = chat.content_rules(), chat.callable_functions
         if functions and content and content.kind != "json":
-            raise RequestError("beside tools, structured_outputs takes only json", "structured_outputs")
+            raise RequestError(
+                "beside tools, structured_outputs takes only json", "structured_outputs"
+            )
         return ReplyForm(
             content=None if chat.must_call else content,
             thinking=self._thinking(chat, prompt),
-            tools={each.name: Rules("arguments", each.parameters, each.strict) for each in functions},
+            tools={
+                each.name: Rules("arguments", each.parameters, each.strict) for each in functions
+            },
             syntax=self._prompt.syntax,
             must_call=chat.must_call,
             parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
@@ -61,7 +65,9 @@ class Chats:
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
         messages = [message.for_template() for message in chat.messages]
         tools = [tool.function.for_template() for tool in chat.tools]
-        variables = variables | {"add_generation_prompt": chat.opens_turn} | chat.chat_template_kwargs
+        variables = (
+            variables | {"add_generation_prompt": chat.opens_turn} | chat.chat_template_kwargs
+        )
         try:
             return self._prompt.render(messages, tools, variables, chat.continue_final_message)
         except LlamitaError as error:

@@ -10,7 +10,8 @@ class ScoredToken(NamedTuple):
     token: int
     offset: int  # where in the choice's text it starts
     logprobs: Logprobs | None  # None for a prompt's first token
-    piece: bytes | None = None  # the part of it that is in a chat's content, if that is not all of it
+    # The part of it that is in a chat's content, if that is not all of it.
+    piece: bytes | None = None
 
 
 class Delta(NamedTuple):

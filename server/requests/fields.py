@@ -56,7 +56,9 @@ def naming_fields() -> Iterator[None]:
 
 def check_schema_size(value: Any, field: str) -> None:
     if (size := len(json.dumps(value))) > MAX_SCHEMA_BYTES:
-        raise RequestError(f"{field} has {size} bytes to enforce, and the limit is {MAX_SCHEMA_BYTES}", field)
+        raise RequestError(
+            f"{field} has {size} bytes to enforce, and the limit is {MAX_SCHEMA_BYTES}", field
+        )
 
 
 def _reach(error: ErrorDetails) -> tuple[bool, int, list[int], bool]:

@@ -7,14 +7,18 @@ from llamita.model.runner import Runner
 from llamita.server.engine.sequence import Sequence
 
 
-def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = None) -> dict[str, Any]:
+def report(
+    sequences: list[Sequence], runner: Runner, draft: Runner | None = None
+) -> dict[str, Any]:
     """Over several sequences, counts add up and each time spans them all."""
     now = time.perf_counter()
     costs = [sequence.costs for sequence in sequences]
     arrived = min(each.arrived for each in costs)
     started = min(each.started or now for each in costs)
     prefilled = [each.prefilled or now for each in costs]
-    last_token = max((each.outputs[-1].time for each in sequences if each.outputs), default=min(prefilled))
+    last_token = max(
+        (each.outputs[-1].time for each in sequences if each.outputs), default=min(prefilled)
+    )
     prompt_seconds, predicted_seconds = max(prefilled) - started, last_token - min(prefilled)
     cache_n = sum(each.cached_tokens for each in costs)
     prompt_n = sum(map(_computed_prompt_tokens, sequences))
@@ -33,7 +37,9 @@ def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = Non
     return {
         "timings": {
             "queue_ms": _milliseconds(started - arrived),
-            "ttft_ms": _milliseconds(min(prefilled) - arrived) if any(each.prefilled for each in costs) else None,
+            "ttft_ms": _milliseconds(min(prefilled) - arrived)
+            if any(each.prefilled for each in costs)
+            else None,
             "total_ms": _milliseconds(now - arrived),
             "cache_n": cache_n,
             "prompt_n": prompt_n,
@@ -47,7 +53,9 @@ def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = Non
             **(by_model if draft else {}),
         },
         "memory": {
-            **model_bytes(runner, draft, min(sum(each.peak_blocks for each in costs), runner.kv.blocks)),
+            **model_bytes(
+                runner, draft, min(sum(each.peak_blocks for each in costs), runner.kv.blocks)
+            ),
             "activation_peak_bytes": max(each.activation_bytes for each in costs),
             "process_bytes": runner.device.process_bytes(),
         },
@@ -58,13 +66,20 @@ def report(sequences: list[Sequence], runner: Runner, draft: Runner | None = Non
 def model_bytes(runner: Runner, draft: Runner | None, blocks: int) -> dict[str, int]:
     """Of the weights, and of this many KV blocks. A draft model's count in both, and are also given alone."""
     weights, kv = (draft.parameters.nbytes, blocks * draft.kv.block_bytes) if draft else (0, 0)
-    totals = {"weights_bytes": runner.parameters.nbytes + weights, "kv_bytes": blocks * runner.kv.block_bytes + kv}
+    totals = {
+        "weights_bytes": runner.parameters.nbytes + weights,
+        "kv_bytes": blocks * runner.kv.block_bytes + kv,
+    }
     return totals | ({"draft_weights_bytes": weights, "draft_kv_bytes": kv} if draft else {})
 
 
 def _computed_prompt_tokens(sequence: Sequence) -> int:
     """A request that was cancelled may not have reached the end of its prompt."""
-    reached = len(sequence.prompt) if sequence.costs.prefilled else min(sequence.computed, len(sequence.prompt))
+    reached = (
+        len(sequence.prompt)
+        if sequence.costs.prefilled
+        else min(sequence.computed, len(sequence.prompt))
+    )
     return max(reached - sequence.costs.cached_tokens, 0)
 
 

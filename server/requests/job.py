@@ -17,7 +17,14 @@ FINISHED = ("stop", "length")  # as opposed to cancelled or failed
 class Choice:
     """A sequence, and how far it has been read. `echo` goes before a completion's text; a chat has none."""
 
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, form: ReplyForm, echo: str | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        form: ReplyForm,
+        echo: str | None,
+    ) -> None:
         self.index = index
         self.sequence = sequence
         self.opened = False
@@ -25,7 +32,11 @@ class Choice:
         self._tokenizer = tokenizer
         self._parser = ReplyParser(form)
         self._echo = echo or ""
-        self._scores = None if sequence.params.logprobs is None else HeldScores(len(self._echo), spell=echo is None)
+        self._scores = (
+            None
+            if sequence.params.logprobs is None
+            else HeldScores(len(self._echo), spell=echo is None)
+        )
         self._read = 0  # outputs
 
     def next(self) -> Delta | None:
@@ -54,23 +65,30 @@ class Choice:
             scores = self._scored_prompt() if first and params.score_prompt else []
             scores += held.take_scores(self._parser.text_start, len(parts.text), self.closed)
         text = (self._echo if first else "") + parts.text
-        return Delta(self.index, first, count, text, parts.reasoning, thinking, parts.calls, scores, reason)
+        return Delta(
+            self.index, first, count, text, parts.reasoning, thinking, parts.calls, scores, reason
+        )
 
     def _scored_prompt(self) -> list[ScoredToken]:
         decoder, offsets, spelled = Detokenizer(SamplingParams()), [], ""
         for token in self.sequence.prompt:
             offsets.append(decoder.offset)
             spelled += decoder.add(self._tokenizer.piece(token))
-        added = max(spelled.find(self._echo), 0)  # a BOS or a leading space that is not in the echoed text
+        # A BOS or a leading space that is not in the echoed text.
+        added = max(spelled.find(self._echo), 0)
         offsets = [min(max(offset - added, 0), len(self._echo)) for offset in offsets]
-        entries = zip(self.sequence.prompt, offsets, (None, *self.sequence.prompt_logprobs), strict=True)
+        entries = zip(
+            self.sequence.prompt, offsets, (None, *self.sequence.prompt_logprobs), strict=True
+        )
         return [ScoredToken(*entry) for entry in entries]
 
 
 class Job:
     """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
 
-    def __init__(self, choices: list[Choice], n: int, engine: Engine, lead_in: int, constraint_field: str) -> None:
+    def __init__(
+        self, choices: list[Choice], n: int, engine: Engine, lead_in: int, constraint_field: str
+    ) -> None:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]
         for sequence in self.sequences:
@@ -86,7 +104,11 @@ class Job:
 
     def error_of(self, sequence: Sequence) -> Exception | None:
         error = sequence.error
-        return RequestError(str(error), self.constraint_field) if isinstance(error, RequestError) else error
+        return (
+            RequestError(str(error), self.constraint_field)
+            if isinstance(error, RequestError)
+            else error
+        )
 
     @property
     def scored(self) -> bool:
@@ -94,7 +116,9 @@ class Job:
 
     @property
     def owes_prompt_scores(self) -> bool:
-        return self.sequences[0].params.score_prompt and not all(choice.opened for choice in self.choices)
+        return self.sequences[0].params.score_prompt and not all(
+            choice.opened for choice in self.choices
+        )
 
     def events(self, limit: int) -> list[Event]:
         """Up to `limit` deltas that have not been read. The summary comes with the last."""
@@ -102,7 +126,9 @@ class Job:
         for choice in self.choices:
             while len(events) < limit and (delta := choice.next()):
                 events.append(delta)
-        return [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
+        return (
+            [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
+        )
 
     def usage(self, completion_tokens: int) -> Usage:
         prompt_tokens = sum(len(sequence.prompt) - self._lead_in for sequence in self._prompts)
@@ -112,7 +138,10 @@ class Job:
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""
         generated = sum(len(sequence.outputs) for sequence in self.sequences)
-        return Summary(self.usage(generated), report(self.sequences, self._engine.runner, self._engine.draft_runner))
+        return Summary(
+            self.usage(generated),
+            report(self.sequences, self._engine.runner, self._engine.draft_runner),
+        )
 
     def cancel(self) -> None:
         for sequence in self.sequences:

@@ -34,7 +34,9 @@ class JobMaker:
         self._special = {tokenizer.piece(token).decode(): token for token in tokenizer.special}
         self._chats = None
         if template := text.chat_template:
-            self._chats = Chats(template, Markers(tokenizer, template.source, text.end_tokens), reasoning)
+            self._chats = Chats(
+                template, Markers(tokenizer, template.source, text.end_tokens), reasoning
+            )
 
     def make(self, request: Chat | Completion, caller: Caller) -> Job:
         try:
@@ -73,20 +75,26 @@ class JobMaker:
         self._check_length(rendered)
         form = chats.form(request, rendered)
         params = self._params(request, form)
-        grammar, labels = self._compile(request, form, caller) if form.constrained else (None, False)
+        grammar, labels = (
+            self._compile(request, form, caller) if form.constrained else (None, False)
+        )
         lead_in = []
         if labels and form.content and request.opens_turn:
             words = LEAD_IN if form.content.kind == "json" else f'{LEAD_IN} "'
             lead_in = self.tokenizer.encode(words, add_special_tokens=False)
         prompt = chats.encode(rendered, caller.check) + lead_in
         sequences = self._sequences([prompt], request.n, params, form, grammar, caller)
-        choices = [Choice(index, each, self.tokenizer, form, None) for index, each in enumerate(sequences)]
+        choices = [
+            Choice(index, each, self.tokenizer, form, None) for index, each in enumerate(sequences)
+        ]
         field = "tools" if form.tools else request.constraint_field
         return Job(choices, request.n, self._engine, len(lead_in), field)
 
     def _chats_for(self, chat: Conversation) -> Chats:
         if not self._chats:
-            raise RequestError("this model has no chat template; use /v1/completions", chat.PROMPT_FIELD)
+            raise RequestError(
+                "this model has no chat template; use /v1/completions", chat.PROMPT_FIELD
+            )
         return self._chats
 
     def _sequences(
@@ -104,7 +112,11 @@ class JobMaker:
         for prompt in prompts:
             for index in range(n):
                 caller.check()
-                seeded = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
+                seeded = (
+                    params
+                    if params.seed is None
+                    else replace(params, seed=(params.seed + index) % 2**64)
+                )
                 split = ReplyParser(form).split if has_parts else None
                 sequence = self._engine.create(prompt, seeded, grammar, split)
                 if params.logprobs is not None:
@@ -112,7 +124,9 @@ class JobMaker:
                     logprobs += (params.logprobs + 1) * scored
                 if logprobs > MAX_LOGPROBS:
                     advice = "lower n, max_tokens or the number of alternatives"
-                    raise RequestError(f"the reply could hold over {MAX_LOGPROBS} logprobs; {advice}", "logprobs")
+                    raise RequestError(
+                        f"the reply could hold over {MAX_LOGPROBS} logprobs; {advice}", "logprobs"
+                    )
                 yield sequence
 
     def _check_length(self, prompt: str) -> None:
@@ -123,14 +137,22 @@ class JobMaker:
             raise RequestError(message, "prompt", "context_length_exceeded")
 
     def _params(self, request: Chat | Completion, form: ReplyForm) -> SamplingParams:
-        params = SamplingParams(**self._defaults | request.sampling(), kept_tokens=self._marker_tokens(form))
+        params = SamplingParams(
+            **self._defaults | request.sampling(), kept_tokens=self._marker_tokens(form)
+        )
         # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
         spelled = {self._special[stop] for stop in params.stop if stop in self._special}
         spelled.difference_update(params.kept_tokens)
-        return replace(params, stop_token_ids=[*spelled, *params.stop_token_ids]) if spelled else params
+        return (
+            replace(params, stop_token_ids=[*spelled, *params.stop_token_ids])
+            if spelled
+            else params
+        )
 
     def _marker_tokens(self, form: ReplyForm) -> frozenset[int]:
-        return frozenset(self._special[marker] for marker in form.markers if marker in self._special)
+        return frozenset(
+            self._special[marker] for marker in form.markers if marker in self._special
+        )
 
     def _compile(self, request: Chat | Completion, form: ReplyForm, caller: Caller) -> Compiled:
         try:
@@ -140,4 +162,6 @@ class JobMaker:
                 field = request.constraint_field
                 raise RequestError(f"{field}: {error}", field) from error
             names = {f"arguments{index}": f"{name}: " for index, name in enumerate(form.tools)}
-            raise RequestError(f"tools: {names.get(str(error.part), '')}{error}", "tools") from error
+            raise RequestError(
+                f"tools: {names.get(str(error.part), '')}{error}", "tools"
+            ) from error

@@ -25,7 +25,9 @@ class TextPart(Fields):
         if not isinstance(raw, dict):
             return raw
         if (kind := raw.get("type")) not in (*TEXT_PARTS, "refusal"):
-            raise unsupported(f"a content part has the type {kind!r:.64}, and only text is supported")
+            raise unsupported(
+                f"a content part has the type {kind!r:.64}, and only text is supported"
+            )
         return {"type": "text", "text": raw.get("refusal" if kind == "refusal" else "text")}
 
 
@@ -41,7 +43,8 @@ def read_arguments(text: str) -> Any:
     try:
         return from_json(text.strip() or "{}", allow_inf_nan=False)
     except ValueError as error:
-        if not str(error).startswith("EOF"):  # a partial reading would also pass over what follows the end
+        # A partial reading would also pass over what follows the end.
+        if not str(error).startswith("EOF"):
             raise
         return from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
 
@@ -60,7 +63,7 @@ class CalledFunction(Fields):
         return arguments
 
 
-class ToolCall(Fields):
+class PastToolCall(Fields):
     id: str
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -71,7 +74,7 @@ class Message(Fields):
     content: Content
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[PastToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -80,15 +83,22 @@ class Message(Fields):
         if not isinstance(raw, dict):
             return raw
         if raw.get("function_call") or raw.get("role") == "function":
-            raise unsupported("function_call and the role function are not supported; use tool calls")
-        if isinstance(raw.get("reasoning"), str) and not raw.get("reasoning_content"):  # vLLM's name for it
+            raise unsupported(
+                "function_call and the role function are not supported; use tool calls"
+            )
+        # vLLM's name for it.
+        if isinstance(raw.get("reasoning"), str) and not raw.get("reasoning_content"):
             raw = raw | {"reasoning_content": raw["reasoning"]}
         silent = raw.get("role") == "assistant" and raw.get("content") is None  # OpenAI allows it
         return raw | {"content": raw.get("refusal") or ""} if silent else raw
 
     def for_template(self) -> Json:
         """Without empty keys, since templates test for a key's presence."""
-        optional = {name: value for name, value in self.model_dump(exclude={"role", "content"}).items() if value}
+        optional = {
+            name: value
+            for name, value in self.model_dump(exclude={"role", "content"}).items()
+            if value
+        }
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": text_of(self.content),
@@ -107,7 +117,9 @@ class Function(Fields):
     def _remember(cls, raw: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         function = handler(raw)
         if isinstance(raw, dict):
-            function._given = {key: raw[key] for key in raw if key in function.model_fields_set - {"type"}}
+            function._given = {
+                key: raw[key] for key in raw if key in function.model_fields_set - {"type"}
+            }
         return function
 
     @field_validator("parameters")
@@ -180,7 +192,9 @@ class TemplateOptions(Fields):
             raise RequestError(message, "continue_final_message")
         for name in ("messages", "tools", "chat_template", "continue_final_message"):
             if name in self.chat_template_kwargs:
-                raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}", "chat_template_kwargs"
+                )
         return self
 
 
@@ -212,7 +226,10 @@ class Conversation(TemplateOptions):
             case mode:
                 names = [] if mode == "none" else list(functions)
         if unknown := [name for name in names if name not in functions]:
-            raise RequestError(f"tool_choice names {unknown[0]!r:.130}, which is not among the tools", "tool_choice")
+            raise RequestError(
+                f"tool_choice names {unknown[0]!r:.130}, which is not among the tools",
+                "tool_choice",
+            )
         return [functions[name] for name in names]
 
     @model_validator(mode="after")
@@ -222,7 +239,9 @@ class Conversation(TemplateOptions):
             raise RequestError(f"tools: two have the name {repeated[0]!r}", "tools")
         check_schema_size([tool.function.parameters for tool in self.tools], "tools")
         if not self.callable_functions and self.must_call:
-            raise RequestError("tool_choice asks for a call, but there is no tool to call", "tool_choice")
+            raise RequestError(
+                "tool_choice asks for a call, but there is no tool to call", "tool_choice"
+            )
         return self
 
     @model_validator(mode="after")
@@ -230,11 +249,14 @@ class Conversation(TemplateOptions):
         calls: set[str] = set()
         for message in self.messages or ():
             if message.tool_calls and message.role != "assistant":
-                raise RequestError(f"a {message.role} message cannot have tool_calls", self.PROMPT_FIELD)
+                raise RequestError(
+                    f"a {message.role} message cannot have tool_calls", self.PROMPT_FIELD
+                )
             calls.update(call.id for call in message.tool_calls)
             if message.role == "tool" and message.tool_call_id not in calls:
                 cause = (
-                    f"a tool's result answers the call {message.tool_call_id!r:.64}, but no earlier call has that id"
+                    f"a tool's result answers the call {message.tool_call_id!r:.64}, "
+                    "but no earlier call has that id"
                 )
                 raise RequestError(cause, self.PROMPT_FIELD)
         return self

@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 from pydantic import Field, create_model, field_validator
 
 from llamita.model.text.grammar.rules import Rules
-from llamita.server.engine.params import MAX_BIAS_ENTRIES, MAX_TOP_LOGPROBS, RequestError, SamplingParams
+from llamita.server.engine.params import (
+    MAX_BIAS_ENTRIES,
+    MAX_TOP_LOGPROBS,
+    RequestError,
+    SamplingParams,
+)
 from llamita.server.requests.constraints import ResponseFormat, StructuredOutputs
 from llamita.server.requests.fields import Fields, Json, Texts, Tokens, check_schema_size
 from llamita.server.requests.messages import Conversation
@@ -23,7 +28,11 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 # SamplingParams declares the sampling fields, and checks their ranges. A request spells a few differently.
 SPELLED_OTHERWISE = ("max_tokens", "logprobs", "score_prompt", "kept_tokens")
-AS_JSON: dict[Any, Any] = {Sequence[str]: str | Texts, Sequence[int]: Tokens, Mapping[int, float]: dict[str, float]}
+AS_JSON: dict[Any, Any] = {
+    Sequence[str]: str | Texts,
+    Sequence[int]: Tokens,
+    Mapping[int, float]: dict[str, float],
+}
 SAMPLING_FIELDS: dict[str, Any] = {
     each.name: (AS_JSON.get(each.type, each.type) | None, None)
     for each in fields(SamplingParams)
@@ -79,15 +88,21 @@ class Generation(Sampling):
 
     def content_rules(self) -> Rules | None:
         if self.structured_outputs and self.response_format.type != "text":
-            raise RequestError("structured_outputs cannot be sent with a JSON format", "structured_outputs")
+            raise RequestError(
+                "structured_outputs cannot be sent with a JSON format", "structured_outputs"
+            )
         if rules := (self.structured_outputs or self.response_format).rules():
             check_schema_size(rules.body, self.constraint_field)
         return rules
 
     def _sampling(self, default_limit: int) -> Json:
         """The fields of SamplingParams that it sets."""
-        given = {name: value for name, value in self if name in SAMPLING_FIELDS and value is not None}
-        given["logit_bias"] = {int(token): bias for token, bias in given.get("logit_bias", {}).items()}
+        given = {
+            name: value for name, value in self if name in SAMPLING_FIELDS and value is not None
+        }
+        given["logit_bias"] = {
+            int(token): bias for token, bias in given.get("logit_bias", {}).items()
+        }
         if self.repeat_penalty is not None:
             given.setdefault("repetition_penalty", self.repeat_penalty)
         if not given.get("cache_salt") and (self.user or self.safety_identifier):
@@ -115,12 +130,17 @@ class Completion(Generation):
     @property
     def sequence_count(self) -> int:
         if (count := self.n * len(self.prompts)) > MAX_SEQUENCES:
-            raise RequestError(f"n times the number of prompts is {count}, and the limit is {MAX_SEQUENCES}", "n")
+            raise RequestError(
+                f"n times the number of prompts is {count}, and the limit is {MAX_SEQUENCES}", "n"
+            )
         return count
 
     def sampling(self) -> Json:
         limit = max(DEFAULT_COMPLETION_TOKENS, dict(self)["min_tokens"] or 0)
-        scores = {"logprobs": self.logprobs, "score_prompt": self.echo and self.logprobs is not None}
+        scores = {
+            "logprobs": self.logprobs,
+            "score_prompt": self.echo and self.logprobs is not None,
+        }
         return self._sampling(limit) | scores
 
 

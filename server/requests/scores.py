@@ -52,7 +52,9 @@ class HeldScores:
         content, scores = range(start or 0, (start or 0) + self._sent), []
         while self._held and (last or self._held[0].end <= content.stop):
             score, piece, places, _, is_end_token = self._held.popleft()
-            kept = bytes(byte for byte, place in zip(piece, places, strict=True) if place in content)
+            kept = bytes(
+                byte for byte, place in zip(piece, places, strict=True) if place in content
+            )
             if is_end_token or not self._spell or (kept and kept == piece):
                 scores.append(score)
             elif kept or not piece:  # a special token that is skipped has an entry with no text

@@ -8,19 +8,19 @@ from rich.table import Table
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import UNITS
-from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.model_files import is_downloaded
 from llamita.server.loading import open_origin, select
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
 from llamita.server.tools.models import default_format
+from llamita.server.tuning import TuningTable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     kernels = ("weights", "kv_format", "attention", "linear", "isa", "threads")
-    add_flags(parser, ("model", "adapter", "device", *kernels, "tuning_dir", "cache_dir"))
+    add_flags(parser, ("model", "adapter", "device", *kernels, "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,17 +29,26 @@ def run(args: argparse.Namespace) -> int:
     selection = select(settings, default_format(origin, settings, probe(settings.device)))
     device = selection.device
     reasons = {
-        kind: {name: name_variables(selection.unavailable(kind, name) or "") or None for name in names}
+        kind: {
+            name: name_variables(selection.unavailable(kind, name) or "") or None for name in names
+        }
         for kind, names in BACKENDS.items()
     }
-    tuning = TuningTable(settings.tuning_dir, selection, origin.config) if origin else None
+    tuning = TuningTable(settings.cache_dir, selection, origin.config) if origin else None
     tuned_by = str(tuning.path) if tuning and tuning.apply() else None
     if args.json:
         backends = {
-            kind: [{"name": name, "available": reason is None, "reason": reason} for name, reason in each.items()]
+            kind: [
+                {"name": name, "available": reason is None, "reason": reason}
+                for name, reason in each.items()
+            ]
             for kind, each in reasons.items()
         }
-        described = {"device": output.describe_device(device), "weights": selection.format, "backends": backends}
+        described = {
+            "device": output.describe_device(device),
+            "weights": selection.format,
+            "backends": backends,
+        }
         output.print_json(described | {"selection": selection.describe(), "tuning_table": tuned_by})
         return 0
 
@@ -49,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
         for name, reason in each.items():
             spans = zip(rule.names, (0, *rule.limits), (*rule.limits, None), strict=True)
             chosen = [
-                f"{low + 1} to {high}" if high else f"{low + 1} or more" for own, low, high in spans if own == name
+                f"{low + 1} to {high}" if high else f"{low + 1} or more"
+                for own, low, high in spans
+                if own == name
             ]
             lengths = f"{', '.join(chosen)} {UNITS[kind]}" if chosen else ""
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
@@ -60,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"No tuning table is in use for {model}; `llamita tune` makes one.")
         return 0
     print(f"{len(selection.tuned)} tuned choices for {model}, from {tuned_by}")
-    if rows := [(key, choice.backend, choice.config or "default") for key, choice in selection.tuned.items()]:
+    if rows := [
+        (key, choice.backend, choice.config or "default") for key, choice in selection.tuned.items()
+    ]:
         print(output.markdown(("op shape", "backend", "config"), rows, 3), end="")
     return 0

@@ -24,7 +24,9 @@ def run(args: argparse.Namespace) -> int:
         if args.clear:
             clear(root)
     except OSError as error:
-        raise LlamitaError(f"cannot {'clear' if args.clear else 'read'} {error.filename}: {error.strerror}") from error
+        raise LlamitaError(
+            f"cannot {'clear' if args.clear else 'read'} {error.filename}: {error.strerror}"
+        ) from error
     if entries and not args.clear:
         rows = [(entry.source, entry.form, f"{entry.nbytes / 1e6:,.1f}") for entry in entries]
         print(output.markdown(("model", "form", "MB"), rows, 2))

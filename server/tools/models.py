@@ -23,7 +23,9 @@ from llamita.server.tools.options import at_least, one_of
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = f"random weights in place of the model, so nothing is downloaded: {', '.join(SHAPES)}"
     parser.add_argument("--shape", type=one_of(SHAPES), metavar="NAME", help=shapes)
-    parser.add_argument("--layers", type=at_least(1), metavar="N", help="give --shape this many layers")
+    parser.add_argument(
+        "--layers", type=at_least(1), metavar="N", help="give --shape this many layers"
+    )
 
 
 class Shape(NamedTuple):
@@ -47,7 +49,9 @@ def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
         return open_origin(settings)
     config = SHAPES[args.shape]
     cut = f", {args.layers} layer{'s' * (args.layers > 1)}" if args.layers else ""
-    return Shape(f"{args.shape} (random weights{cut})", replace(config, layers=args.layers or config.layers))
+    return Shape(
+        f"{args.shape} (random weights{cut})", replace(config, layers=args.layers or config.layers)
+    )
 
 
 def default_format(model: Origin | Shape | None, settings: Settings, device: Device) -> str:
@@ -62,7 +66,18 @@ def kv_bytes(config: Config, tokens: int, kv_format: str) -> int:
 
 
 def capacity_for(
-    config: Config, context: int, rows: int, logit_rows: int, sequences: int = 1, kv_format: str = "f32"
+    config: Config,
+    context: int,
+    rows: int,
+    logit_rows: int,
+    sequences: int = 1,
+    kv_format: str = "f32",
 ) -> Capacity:
     """Just enough for this many sequences of this length."""
-    return Capacity(rows, logit_rows, sequences, context, sequences * kv_bytes(config, context, kv_format) / 2**20)
+    return Capacity(
+        rows,
+        logit_rows,
+        sequences,
+        context,
+        sequences * kv_bytes(config, context, kv_format) / 2**20,
+    )

@@ -28,7 +28,9 @@ def list_of(parse: Callable[[str], object]) -> dict[str, Any]:
     """Keywords for `add_argument`. A comma after a limit belongs to a rule: `naive:128,native,sdpa` is two items."""
 
     class Split(argparse.Action):
-        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        def __call__(
+            self, parser: Any, namespace: Any, values: Any, option_string: Any = None
+        ) -> None:
             items = re.findall(r"(?:[^,:]*:[^,]*,+)*[^,]+", ",".join(values)) or [""]
             try:
                 setattr(namespace, self.dest, list(dict.fromkeys(map(parse, items))))

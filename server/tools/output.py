@@ -1,19 +1,17 @@
-"""How the tools report: results on stdout, as Markdown tables or as JSON, and progress on stderr."""
+"""How the tools report: results on stdout, as Markdown tables or as JSON."""
 
 import json
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from llamita.kernels.device import Device
 
-T = TypeVar("T")
 FORMAT_VERSION = 1  # of the JSON documents; it rises when a field changes its meaning or goes
 
 
@@ -29,7 +27,9 @@ def name_device(device: "Device") -> str:
     if device.kind == "cuda":
         return f"{device.name}, {device.arch}"
     isa: str = describe_device(device)["isa"]
-    return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (isa != "auto")
+    return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (
+        isa != "auto"
+    )
 
 
 def print_json(document: Mapping[str, Any]) -> None:
@@ -38,7 +38,10 @@ def print_json(document: Mapping[str, Any]) -> None:
 
 def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
     """The first `labels` columns are words, and the rest figures. No line is wrapped, so that it can be pasted."""
-    heads = (Column(name, justify="left" if index < labels else "right") for index, name in enumerate(columns))
+    heads = (
+        Column(name, justify="left" if index < labels else "right")
+        for index, name in enumerate(columns)
+    )
     table = Table(*heads, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row)
@@ -46,21 +49,3 @@ def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]], labels: int 
     with console.capture() as captured:
         console.print(table)
     return f"\n{captured.get().strip()}\n"
-
-
-def track(items: Sequence[T], activity: str) -> Iterator[T]:
-    """A bar on a terminal and a line each elsewhere. It draws only between items, and so disturbs no timing."""
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-    )
-    quiet = not console.is_terminal
-    with progress.Progress(*columns, console=console, auto_refresh=False, transient=True, disable=quiet) as bar:
-        task = bar.add_task(activity, total=len(items))
-        for done, item in enumerate(items):
-            bar.update(task, completed=done, description=f"{activity} {item}", refresh=True)
-            if quiet:
-                print(f"[{done + 1}/{len(items)}] {activity} {item}", file=sys.stderr)
-            yield item

@@ -16,7 +16,9 @@ from llamita.server.settings import Settings, add_flags, add_model_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+    )
     layouts = "rotated is what CPUs read, and rows what GPUs read; each repacks the other (default: this machine's)"
     parser.add_argument("--layout", choices=("rotated", "rows"), help=layouts)
     add_flags(parser, ("model", "adapter", "weights", "device", "threads", "cache_dir"))
@@ -31,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         if out.exists() and any(out.iterdir()):
             raise LlamitaError(f"{out} is not empty: --out needs a new or empty folder")
-        TemporaryFile(dir=next(folder for folder in (out, *out.absolute().parents) if folder.exists())).close()
+        TemporaryFile(
+            dir=next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        ).close()
         origin = open_origin(settings)
         origin.text  # noqa: B018, so that a model that could not be served is refused here
         format = chosen_format(settings, origin, for_gpu)

@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 SUFFIXES = (".png", ".svg", ".pdf")
-COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")  # Okabe-Ito: colour-blind safe
+COLORS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#555555",
+)  # Okabe-Ito: colour-blind safe
 STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
@@ -32,7 +40,9 @@ STYLE: dict[Any, Any] = {
 def check(path: Path) -> None:
     """Call it before measuring, so that a run is not lost to a plot that cannot be drawn."""
     if find_spec("matplotlib") is None:
-        raise LlamitaError("plots need matplotlib, which is in the plot extra: pip install '.[plot]' in the clone")
+        raise LlamitaError(
+            "plots need matplotlib, which is in the plot extra: pip install '.[plot]' in the clone"
+        )
     if path.suffix.lower() not in SUFFIXES:
         raise LlamitaError(f"cannot draw {path}: the name must end in one of {', '.join(SUFFIXES)}")
     if not path.parent.is_dir():

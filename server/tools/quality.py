@@ -16,6 +16,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats import NAMES as FORMATS
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.loading import open_origin
@@ -27,18 +28,50 @@ from llamita.server.tools.text_file import read_text
 
 YARDSTICK = "f32"
 STEP_ROWS = 256
-CHARACTERS_PER_TOKEN = 64  # far more than any text needs, so only the start of a large corpus is read
+# Far more than any text needs, so only the start of a large corpus is read.
+CHARACTERS_PER_TOKEN = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text; its start is scored")
-    add("--windows", type=at_least(1), default=4, metavar="N", help="stretches of text to score (default: 4)")
-    add("--length", type=at_least(2), default=512, metavar="N", help="tokens in a window (default: 512)")
+    add(
+        "--windows",
+        type=at_least(1),
+        default=4,
+        metavar="N",
+        help="stretches of text to score (default: 4)",
+    )
+    add(
+        "--length",
+        type=at_least(2),
+        default=512,
+        metavar="N",
+        help="tokens in a window (default: 512)",
+    )
     formats = list_of(one_of(FORMATS))
-    add("--weights", **formats, dest="formats", metavar="FORMAT", help="(default: all that the backends read)")
+    add(
+        "--weights",
+        **formats,
+        dest="formats",
+        metavar="FORMAT",
+        help="(default: all that the backends read)",
+    )
     add("--json", action="store_true", help="print one JSON document")
-    add_flags(parser, ("model", "adapter", "device", "attention", "linear", "isa", "threads", "kv_format", "cache_dir"))
+    add_flags(
+        parser,
+        (
+            "model",
+            "adapter",
+            "device",
+            "attention",
+            "linear",
+            "isa",
+            "threads",
+            "kv_format",
+            "cache_dir",
+        ),
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,29 +81,38 @@ def run(args: argparse.Namespace) -> int:
     selections = {YARDSTICK: Selection(device, YARDSTICK, "sdpa", "reference")}
     backends = settings.attention, settings.linear, settings.kv_format
     selections |= {
-        format: Selection(device, format, *backends) for format in args.formats or readable(device, settings)
+        format: Selection(device, format, *backends)
+        for format in args.formats or readable(device, settings)
     }
     origin = open_origin(settings)
     if origin.format:
-        raise LlamitaError(f"{origin.name} is packed, and float32 needs the checkpoint that it was made from")
+        raise LlamitaError(
+            f"{origin.name} is packed, and float32 needs the checkpoint that it was made from"
+        )
     config = origin.config
     windows = cut_windows(origin.text.tokenizer, text, args.windows, args.length)
     if not windows:
         raise LlamitaError(f"{args.text} is too short to score: it needs at least two tokens")
     if len(windows[0]) > config.max_context:
-        raise LlamitaError(f"--length is {args.length}: this model allows 2 to {config.max_context}")
+        raise LlamitaError(
+            f"--length is {args.length}: this model allows 2 to {config.max_context}"
+        )
     targets = torch.tensor([token for window in windows for token in window[1:]])
     if (held := 4 * len(targets) * config.vocab) > probe("cpu").memory_bytes / 2:
-        raise LlamitaError(f"the float32 scores of {len(targets)} tokens take {held / 1e9:.0f} GB: lower --windows")
+        raise LlamitaError(
+            f"the float32 scores of {len(targets)} tokens take {held / 1e9:.0f} GB: lower --windows"
+        )
 
     capacity = capacity_for(config, len(windows[0]), rows=STEP_ROWS, logit_rows=STEP_ROWS)
     expected: list[Tensor] = []
     results = {}
-    for format in output.track(list(selections), "Scoring"):
+    for format in Progress(list(selections), "Scoring", leave=True):
         runner = Runner(origin.load(selections[format], keep=False), selections[format], capacity)
         if format == YARDSTICK:
             expected = list(logprobs(runner, windows))
-        figures = compare(expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets)
+        figures = compare(
+            expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets
+        )
         used = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
         results[format] = {"weights_bytes": runner.parameters.nbytes, "backends": used, **figures}
         del runner
@@ -81,7 +123,9 @@ def run(args: argparse.Namespace) -> int:
         output.print_json(where | scored | {"formats": results})
     else:
         print(f"{origin.name} on {output.name_device(device)}")
-        print(f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32")
+        print(
+            f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32"
+        )
         print(table(results))
     return 0
 
@@ -89,14 +133,20 @@ def run(args: argparse.Namespace) -> int:
 def readable(device: Device, settings: Settings) -> list[str]:
     selection = Selection(device, "fp8", settings.attention, settings.linear, settings.kv_format)
     backends = [(kind, name) for kind, rule in selection.rules.items() for name in rule.names]
-    return [each for each in FORMATS if not any(selection.registry.unavailable(*one, each) for one in backends)]
+    return [
+        each
+        for each in FORMATS
+        if not any(selection.registry.unavailable(*one, each) for one in backends)
+    ]
 
 
 def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:
     """Consecutive windows, each after BOS if the model uses one. A short text gives fewer, the last of them partial."""
     tokens, start = tokenizer.encode(text, add_special_tokens=False), tokenizer.encode("")[:1]
     stride = length - len(start)
-    windows = [start + tokens[first : first + stride] for first in range(0, len(tokens), stride)[:count]]
+    windows = [
+        start + tokens[first : first + stride] for first in range(0, len(tokens), stride)[:count]
+    ]
     return [window for window in windows if len(window) > 1]
 
 
@@ -109,9 +159,13 @@ def logprobs(runner: Runner, windows: Sequence[Sequence[int]]) -> Iterator[Tenso
             yield runner.logits([Chunk(tokens, start, blocks, len(tokens))]).log_softmax(dim=1)
 
 
-def compare(expected: Sequence[Tensor], actual: Iterator[Tensor], targets: Tensor) -> dict[str, float]:
+def compare(
+    expected: Sequence[Tensor], actual: Iterator[Tensor], targets: Tensor
+) -> dict[str, float]:
     divergences, agreed, loss = [], 0, 0.0
-    for p, q, target in zip(expected, actual, targets.split([len(part) for part in expected]), strict=True):
+    for p, q, target in zip(
+        expected, actual, targets.split([len(part) for part in expected]), strict=True
+    ):
         divergences.append((p - q).mul_(p.exp()).sum(dim=1))
         agreed += int((p.argmax(dim=1) == q.argmax(dim=1)).sum())
         loss -= float(q.gather(1, target[:, None]).sum())
@@ -139,4 +193,6 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         )
         for format, each in results.items()
     ]
-    return output.markdown(("weights", "MB", "mean KL", "p99 KL", "same top token", "perplexity", "change"), rows)
+    return output.markdown(
+        ("weights", "MB", "mean KL", "p99 KL", "same top token", "perplexity", "change"), rows
+    )

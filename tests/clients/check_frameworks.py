@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PYTHON = ROOT / "build/clients/bin/python"  # the frameworks pin many packages, so they have an environment of their own
+# The frameworks pin many packages, so they have an environment of their own.
+PYTHON = ROOT / "build/clients/bin/python"
 SECTIONS = ("The openai SDK", "instructor", "pydantic-ai", "The OpenAI Agents SDK", "LangChain")
-SHARED, *EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
+SHARED, *EXAMPLES = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL
+)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +24,9 @@ def test_an_example_of_the_manual(server, example, tmp_path):
     script.write_text(SHARED.replace("http://127.0.0.1:8000", server.url) + example)
     before = server.http.get("/stats").json()["requests"]
     # With no other variables, no framework finds a key, a proxy or an order to trace.
-    result = subprocess.run([PYTHON, script], env={"PATH": os.defpath}, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [PYTHON, script], env={"PATH": os.defpath}, capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 0, result.stderr
     after = server.http.get("/stats").json()["requests"]
     assert after["completed"] > before["completed"] and after["refused"] == before["refused"]

@@ -24,19 +24,34 @@ ENDLESS = CATS | {"max_tokens": 8000}
 @pytest.fixture(scope="module")
 def http(model_folder, tmp_path_factory):
     # Ray probes outside addresses, and leaves processes behind unless their namespace ends with this one.
-    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"], "use `make ray-check`"
+    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"], (
+        "use `make ray-check`"
+    )
     config = yaml.safe_load(CONFIG.read_text())
     # A drafter would guess the cats, and end the long requests too soon.
-    config["applications"][0]["runtime_env"]["env_vars"] |= {"LLAMITA_API_KEY": "secret", "LLAMITA_SPECULATE": "off"}
+    config["applications"][0]["runtime_env"]["env_vars"] |= {
+        "LLAMITA_API_KEY": "secret",
+        "LLAMITA_SPECULATE": "off",
+    }
     file = tmp_path_factory.mktemp("ray") / CONFIG.name
     file.write_text(yaml.safe_dump(config))
     head = ["--head", "--num-cpus=3", "--include-dashboard=false", "--disable-usage-stats"]
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
     options = {"env": environment() | variables, "cwd": file.parent, "check": True}
-    subprocess.run([BIN / "ray", "start", *head, f"--object-store-memory={100 << 20}"], timeout=300, **options)
-    subprocess.run([BIN / "serve", "run", "--address=auto", "--non-blocking", file], timeout=300, **options)
+    subprocess.run(
+        [BIN / "ray", "start", *head, f"--object-store-memory={100 << 20}"], timeout=300, **options
+    )
+    subprocess.run(
+        [BIN / "serve", "run", "--address=auto", "--non-blocking", file], timeout=300, **options
+    )
     headers = {"authorization": "Bearer secret"}
-    with httpx.Client(base_url="http://127.0.0.1:8000", headers=headers, timeout=300, trust_env=False) as client:
+    with httpx.Client(
+        base_url="http://127.0.0.1:8000", headers=headers, timeout=300, trust_env=False
+    ) as client:
         replica_stats(client)
         yield client
 
@@ -83,16 +98,24 @@ def test_both_replicas_stream_and_count_their_own_requests(http):
         with http.stream("POST", "/v1/completions", json=CATS | {"stream": True}) as reply:
             *events, done = [line.removeprefix("data: ") for line in reply.iter_lines() if line]
         events = [json.loads(event) for event in events]
-        assert ("".join(event["choices"][0]["text"] for event in events), done) == (" cat" * 8, "[DONE]")
+        assert ("".join(event["choices"][0]["text"] for event in events), done) == (
+            " cat" * 8,
+            "[DONE]",
+        )
         assert events[-1]["timings"]["predicted_n"] == 8
-        assert reply.headers.get_list("x-request-id")[0] == events[0]["id"]  # Ray's proxy adds a second
+        # Ray's proxy adds a second.
+        assert reply.headers.get_list("x-request-id")[0] == events[0]["id"]
         return reply.headers["x-replica-id"]
 
     before = replica_stats(http)
     with ThreadPoolExecutor(8) as pool:
         served = list(pool.map(stream, range(32)))
     for replica, stats in replica_stats(http).items():
-        assert stats["requests"]["completed"] - before[replica]["requests"]["completed"] == served.count(replica) > 0
+        assert (
+            stats["requests"]["completed"] - before[replica]["requests"]["completed"]
+            == served.count(replica)
+            > 0
+        )
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -105,7 +128,9 @@ def test_a_hang_up_reaches_the_engine(http, stream):
         with pytest.raises(httpx.ReadTimeout):
             http.post("/v1/completions", json=ENDLESS, timeout=3)
     wait_until(lambda: total(http, "requests", "cancelled") == cancelled + 1)
-    wait_until(lambda: total(http, "requests", "running") == total(http, "kv", "blocks_in_use") == 0, 10)
+    wait_until(
+        lambda: total(http, "requests", "running") == total(http, "kv", "blocks_in_use") == 0, 10
+    )
     # A proxy that held tokens back would have let the engine run on before the first one came.
     assert 0 < total(http, "tokens", "generated") - generated < ENDLESS["max_tokens"] / 4
 
@@ -125,6 +150,8 @@ def test_load_adds_a_replica(http):
     before = replica_stats(http)
     with ExitStack() as streams:
         for _ in range(24):  # three times the config's target for one replica
-            streams.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}))
+            streams.enter_context(
+                http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True})
+            )
         wait_until(lambda: http.get("/health").headers["x-replica-id"] not in before, 300)
         assert len(replica_processes()) == 3

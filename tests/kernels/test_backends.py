@@ -21,7 +21,11 @@ from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, RopeStor
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
 
-ANYWHERE = ("cublas", "cublaslt")  # they refuse to serve on a CPU, but their tensor logic runs there
+# They refuse to serve on a CPU, but their tensor logic runs there.
+ANYWHERE = (
+    "cublas",
+    "cublaslt",
+)
 
 
 class Subject:
@@ -54,9 +58,15 @@ class Subject:
             self.need("bf16", format)
         size = blocks * 2 * kv_heads * BLOCK * head_bytes(format, head_dim)
         for _ in range(copies):
-            memory = torch.zeros(size, dtype=torch.uint8, device=self.device.kind).view(DTYPES[format])
-            cache = layer_caches(memory, 2, kv_heads, head_dim, 2 if self.device.kind == "cpu" else 1)[1]
-            junk = torch.full((blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.device.kind)
+            memory = torch.zeros(size, dtype=torch.uint8, device=self.device.kind).view(
+                DTYPES[format]
+            )
+            cache = layer_caches(
+                memory, 2, kv_heads, head_dim, 2 if self.device.kind == "cpu" else 1
+            )[1]
+            junk = torch.full(
+                (blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.device.kind
+            )
             cache.write(torch.arange(blocks * BLOCK, device=self.device.kind), junk, junk)
             yield cache
 
@@ -73,11 +83,15 @@ class Subject:
         """
         balance, rows = op.weight.rotated.balance, int(op.live.host[0])
         width = len(balance)
-        simple = self.store.matrix(rotate(1 - 4 * torch.eye(width)) * signs(width), op.weight.format)
+        simple = self.store.matrix(
+            rotate(1 - 4 * torch.eye(width)) * signs(width), op.weight.format
+        )
         simple = replace(simple, rotated=simple.rotated._replace(balance=balance))
         out = torch.empty(len(op.x), width)
         self.run(Linear("test", op.x, simple, out, op.live, op.norm))
-        rounded = torch.linalg.solve(simple.dense_rotated(slice(0, width)).double(), out[:rows].double().T).T.float()
+        rounded = torch.linalg.solve(
+            simple.dense_rotated(slice(0, width)).double(), out[:rows].double().T
+        ).T.float()
         x = F.rms_norm(op.x, op.x.shape[1:], *op.norm) if op.norm else op.x
         exact = rotate(F.pad(x[:rows], (0, width - x.shape[1])) * balance)
         assert ((rounded - exact).abs() <= exact.abs().amax(dim=1, keepdim=True) / 59 + 1e-12).all()
@@ -103,10 +117,16 @@ class Subject:
 def subjects(kind):
     found = {}
     for name in BACKENDS[kind]:
-        isas = library.supported_isas(library.load()) if name == "native" and library.load() else ["auto"]
+        isas = (
+            library.supported_isas(library.load())
+            if name == "native" and library.load()
+            else ["auto"]
+        )
         for isa in isas:
             device = probe("cpu" if name == "native" else "auto", threads=3, isa=isa)
-            if name in ANYWHERE or (name != "reference" and not Registry(device).unavailable(kind, name, "fp8")):
+            if name in ANYWHERE or (
+                name != "reference" and not Registry(device).unavailable(kind, name, "fp8")
+            ):
                 found[name if isa == "auto" else f"{name}-{isa}"] = (kind, name, device)
     return found
 
@@ -126,7 +146,9 @@ def attention(request):
 def assert_close(actual, expected, rounding=2**-8):
     """Within what rounding the operands allows: a few times `rounding` of the values' typical size."""
     actual, expected = actual.float(), expected.float()
-    torch.testing.assert_close(actual, expected, rtol=4 * rounding, atol=4 * rounding * expected.square().mean() ** 0.5)
+    torch.testing.assert_close(
+        actual, expected, rtol=4 * rounding, atol=4 * rounding * expected.square().mean() ** 0.5
+    )
 
 
 def bucket(rows):
@@ -154,21 +176,29 @@ def test_the_native_kernels_were_built():
 def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
     join = interleave_gate_up if epilogue == "swiglu" else lambda halves: halves[0]
     values = join([torch.randn(outputs, inputs) / inputs**0.5 for _ in range(2)])
-    weight = linear.matrix(values, format, join([torch.randn(outputs) for _ in range(2)]) if bias else None)
+    weight = linear.matrix(
+        values, format, join([torch.randn(outputs) for _ in range(2)]) if bias else None
+    )
     x = linear.random(bucket(rows), inputs, dtype=torch.float32 if norm else None)
     x[rows:] = torch.nan
     norm = Norm(linear.store.vector(torch.rand(inputs) + 0.5), 1e-5) if norm else None
-    before = linear.random(bucket(rows), outputs, dtype=torch.float32 if epilogue == "add" else None)
+    before = linear.random(
+        bucket(rows), outputs, dtype=torch.float32 if epilogue == "add" else None
+    )
     live = linear.rows(rows).rows
 
     expected = Linear("test", x, weight, before.clone(), live, norm, epilogue)
     in_integers = weight.rotated and linear.backend.layout("fp8") == "rotated"
-    linear.run_reference(replace(expected, x=linear.rounded_inputs(expected), norm=None) if in_integers else expected)
+    linear.run_reference(
+        replace(expected, x=linear.rounded_inputs(expected), norm=None) if in_integers else expected
+    )
     for config in (None, *linear.backend.configs(expected)):
         op = Linear("test", x, weight, before.clone(), live, norm, epilogue)
         linear.run(op, config)
         # scaled_mm rounds the activations to FP8.
-        assert_close(op.out[:rows], expected.out[:rows], 2**-4 if linear.name == "scaled_mm" else 2**-8)
+        assert_close(
+            op.out[:rows], expected.out[:rows], 2**-4 if linear.name == "scaled_mm" else 2**-8
+        )
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "fp6"])
@@ -178,7 +208,12 @@ def test_every_code_is_read_exactly(linear, format, rows):
     if linear.backend.layout("fp8") == "rotated" and format != "fp8":
         pytest.skip("it reads them rotated, as the next test checks")
     codes = torch.arange(256, dtype=torch.uint8)
-    e2m3 = torch.tensor([step / 8 if step < 16 else step / 4 - 2 if step < 24 else step / 2 - 8 for step in range(32)])
+    e2m3 = torch.tensor(
+        [
+            step / 8 if step < 16 else step / 4 - 2 if step < 24 else step / 2 - 8
+            for step in range(32)
+        ]
+    )
     numbers, largest = {
         "fp8": (codes.view(torch.float8_e4m3fn).float().nan_to_num(0), E4M3_MAX),
         "int8": (codes.view(torch.int8).float().clamp(min=-127), 127),
@@ -189,19 +224,41 @@ def test_every_code_is_read_exactly(linear, format, rows):
     x = torch.eye(64, dtype=linear.dtype, device=linear.device.kind)[:rows]
     out = linear.random(rows, 256, dtype=torch.float32)
     linear.run(
-        Linear("test", x, linear.store.matrix(values, format, None, torch.ones(256)), out, linear.rows(rows).rows)
+        Linear(
+            "test",
+            x,
+            linear.store.matrix(values, format, None, torch.ones(256)),
+            out,
+            linear.rows(rows).rows,
+        )
     )
-    if linear.device.isa in ("avx2", "avx-vnni", "avx512-vnni"):  # their int16 weights count in steps of 1/32
+    if linear.device.isa in (
+        "avx2",
+        "avx-vnni",
+        "avx512-vnni",
+    ):  # their int16 weights count in steps of 1/32
         values = (values * 32 + 0.5).floor() / 32
     # scaled_mm's scale for the activations is 1/448, which float32 rounds.
-    torch.testing.assert_close(out.cpu(), values.T[:rows], rtol=1e-6 if linear.name == "scaled_mm" else 0, atol=0)
+    torch.testing.assert_close(
+        out.cpu(), values.T[:rows], rtol=1e-6 if linear.name == "scaled_mm" else 0, atol=0
+    )
 
 
 def hard_rows(width):
     """Rows that press on every limit of sums in 16 bits: few or clustered large values, of one sign or of both."""
     spikes = torch.arange(width) % 64
-    patterns = [torch.ones(width), (spikes < 8) | (spikes // 8 == 2), spikes % 16 == 0, spikes == 5, spikes < 0]
-    patterns += [(spikes < 8).float() - (spikes // 8 == 2).float(), torch.randn(width) ** 3, torch.randn(width)]
+    patterns = [
+        torch.ones(width),
+        (spikes < 8) | (spikes // 8 == 2),
+        spikes % 16 == 0,
+        spikes == 5,
+        spikes < 0,
+    ]
+    patterns += [
+        (spikes < 8).float() - (spikes // 8 == 2).float(),
+        torch.randn(width) ** 3,
+        torch.randn(width),
+    ]
     rows = torch.stack([each.float() for each in patterns])
     return torch.cat([rows, -rows])
 
@@ -214,14 +271,18 @@ def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, forma
     hard, flips = hard_rows(320), signs(320)
     weight = linear.store.matrix(rotate(torch.cat([hard, torch.randn(240, 320)])) * flips, format)
     dense = weight.dense_rotated(slice(0, 256))
-    assert {*(dense / weight.scale[:, None]).nan_to_num(0).round().unique().tolist()} == {*weight.levels.values, 0}
+    assert {*(dense / weight.scale[:, None]).nan_to_num(0).round().unique().tolist()} == {
+        *weight.levels.values,
+        0,
+    }
     for x in (rotate(hard) * flips).split(rows):
         op = Linear("test", x, weight, torch.empty(rows, 256), linear.rows(rows).rows)
         linear.run(op)
         rounded = rotate(linear.rounded_inputs(op) * flips)
         # A sum that saturated or wrapped would be off by thousands of steps, and a wrong level by tens.
         steps = rounded.abs().amax(dim=1, keepdim=True) / 127 * weight.scale
-        float_error = 2e-6 * rounded.abs() @ dense.abs().T  # this test's own, which on the largest sums is ten steps
+        # This test's own, which on the largest sums is ten steps.
+        float_error = 2e-6 * rounded.abs() @ dense.abs().T
         assert ((op.out - rounded.double() @ dense.double().T).abs() <= steps + float_error).all()
 
 
@@ -230,14 +291,20 @@ def test_integer_sums_are_exact_for_every_level_and_at_every_limit(linear, forma
 def test_an_input_that_is_not_finite_spoils_its_own_row_only(linear, format, bad):
     x, out = linear.random(4, 1088), linear.random(4, 32)
     x[2, 700] = bad
-    linear.run(Linear("test", x, linear.matrix(torch.randn(32, 1088), format), out, linear.rows(4).rows))
+    linear.run(
+        Linear("test", x, linear.matrix(torch.randn(32, 1088), format), out, linear.rows(4).rows)
+    )
     assert out.isfinite().sum(dim=1).tolist() == [32, 32, 0, 32]
 
 
-@pytest.mark.parametrize("format", sorted({formats.get(name).of("embedding") for name in formats.NAMES}))
+@pytest.mark.parametrize(
+    "format", sorted({formats.get(name).of("embedding") for name in formats.NAMES})
+)
 def test_embed_and_gather(linear, format):
     table = linear.matrix(torch.randn(75, 170), format)
-    batch = linear.batch([Chunk([74, 0, 31, 32, 5], 0, [0], 2), Chunk(list(range(40, 54)), 3, [1], 1)])
+    batch = linear.batch(
+        [Chunk([74, 0, 31, 32, 5], 0, [0], 2), Chunk(list(range(40, 54)), 3, [1], 1)]
+    )
     out, expected, last = (linear.random(rows, 170, dtype=torch.float32) for rows in (32, 32, 4))
     linear.run(Embed(table, out, batch))
     linear.run_reference(Embed(table, expected, batch))
@@ -263,7 +330,10 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim):
     linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
     for chunk, (_, context, blocks) in zip(chunks, batch.spans(), strict=True):
-        for pair in zip(*(each.cache.read(blocks, context, torch.float32) for each in (op, expected)), strict=True):
+        for pair in zip(
+            *(each.cache.read(blocks, context, torch.float32) for each in (op, expected)),
+            strict=True,
+        ):
             assert_close(*(stored[:, chunk.start :] for stored in pair))
             assert pair[0][:, : chunk.start].isnan().all()
 
@@ -282,25 +352,40 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim):
 def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
     free = torch.randperm(40).tolist()
     tables = [[free.pop() for _ in range(-(-context // BLOCK))] for _, context in sequences]
-    chunks = [Chunk([0] * new, total - new, table, 0) for (new, total), table in zip(sequences, tables, strict=True)]
+    chunks = [
+        Chunk([0] * new, total - new, table, 0)
+        for (new, total), table in zip(sequences, tables, strict=True)
+    ]
     batch, rows = attention.batch(chunks), sum(new for new, _ in sequences)
     (cache,) = attention.caches(kv_heads, head_dim, 40, kv_format)
-    query = (attention.random(bucket(rows), heads + 2, head_dim) * 2).bfloat16().to(attention.dtype)[:, :heads]
+    query = (
+        (attention.random(bucket(rows), heads + 2, head_dim) * 2)
+        .bfloat16()
+        .to(attention.dtype)[:, :heads]
+    )
 
     expected = []
     for span, context, blocks in batch.spans():
-        keys, values = (attention.random(context, kv_heads, head_dim, dtype=torch.bfloat16) for _ in range(2))
+        keys, values = (
+            attention.random(context, kv_heads, head_dim, dtype=torch.bfloat16) for _ in range(2)
+        )
         positions = torch.arange(context, device=keys.device)
         cache.write(blocks[positions // BLOCK] * BLOCK + positions % BLOCK, keys, values)
         if kv_format == "int8":  # how near that is to what was written is in test_formats.py
-            keys, values = (each.transpose(0, 1) for each in cache.read(blocks, context, torch.float32))
-        keys, values = (each.double().repeat_interleave(heads // kv_heads, dim=1) for each in (keys, values))
+            keys, values = (
+                each.transpose(0, 1) for each in cache.read(blocks, context, torch.float32)
+            )
+        keys, values = (
+            each.double().repeat_interleave(heads // kv_heads, dim=1) for each in (keys, values)
+        )
         scores = torch.einsum("qhd,khd->hqk", query[span].double(), keys) / head_dim**0.5
         scores.masked_fill_(positions > positions[context - len(query[span]) :, None], -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
 
     out = attention.random(bucket(rows), heads * head_dim)
-    op = Attention(query, cache, out, batch, bucket(max(256, *(context for _, context in sequences))))
+    op = Attention(
+        query, cache, out, batch, bucket(max(256, *(context for _, context in sequences)))
+    )
     for config in (None, *attention.backend.configs(op)):
         out.fill_(torch.nan)
         attention.run(op, config)
@@ -331,13 +416,22 @@ def sampled(subject, run, logits, settings):
 
 @pytest.mark.parametrize("vocab", [5, 1000, 8195])
 def test_sample(linear, vocab):
-    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 3, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.2), (1.3, 40, 0.6, 0.01)]
+    filters = [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 3, 1, 0),
+        (1, 0, 0.9, 0),
+        (2, 0, 1, 0.2),
+        (1.3, 40, 0.6, 0.01),
+    ]
     filters += [(1, 1, 1, 0), (1e-6, 0, 1, 0)]
     settings = [(*each, uniform) for each in filters for uniform in torch.rand(2).tolist()]
     logits = torch.randn(len(settings), vocab) * 3
     logits[:, 1] = -torch.inf
     kept = logits.clone()
-    ours, expected = (sampled(linear, run, logits, settings) for run in (linear.run, linear.run_reference))
+    ours, expected = (
+        sampled(linear, run, logits, settings) for run in (linear.run, linear.run_reference)
+    )
     assert ours == expected
     assert torch.equal(logits, kept)
 
@@ -349,7 +443,13 @@ def test_sample_at_the_edges(linear):
     logits[3, 9] = 1.0
     logits[7, 6] = -1.0
     top = 1 - 2**-24
-    settings = [(0, 0, 1, 0, 0.5), (1, 0, 1, 0, 0), (1, 0, 1, 0, top), (0, 0, 1, 0, 0), (1, 0, 1, 0, 0.5)]
+    settings = [
+        (0, 0, 1, 0, 0.5),
+        (1, 0, 1, 0, 0),
+        (1, 0, 1, 0, top),
+        (0, 0, 1, 0, 0),
+        (1, 0, 1, 0, 0.5),
+    ]
     settings += [(1, 0, 1, 0, 0.5), (1, 50, 0.5, 1, top), (1, 0, 0, 0, top)]
     for run in (linear.run, linear.run_reference):
         first, second, third, *rest = sampled(linear, run, logits, settings)

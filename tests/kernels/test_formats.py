@@ -16,17 +16,25 @@ from llamita.kernels.registry import Registry
 
 @pytest.fixture
 def values():
-    return torch.randn(70, 200, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 2, 70)[:, None]
+    return (
+        torch.randn(70, 200, generator=torch.Generator().manual_seed(0))
+        * torch.logspace(-4, 2, 70)[:, None]
+    )
 
 
 def dense(weight):
     return torch.cat([weight.dense(rows) for rows in weight.slices()])[: weight.outputs]
 
 
-@pytest.mark.parametrize(("format", "error"), [("bf16", 0.002), ("int8", 0.01), ("fp8", 0.032), ("fp6", 0.036)])
+@pytest.mark.parametrize(
+    ("format", "error"), [("bf16", 0.002), ("int8", 0.01), ("fp8", 0.032), ("fp6", 0.036)]
+)
 def test_both_layouts_hold_the_same_values_near_the_originals(values, format, error):
     values[5] = 0
-    rows, tiles = (dense(WeightStore(probe("cpu"), {layout}).matrix(values, format)) for layout in ("rows", "tiles"))
+    rows, tiles = (
+        dense(WeightStore(probe("cpu"), {layout}).matrix(values, format))
+        for layout in ("rows", "tiles")
+    )
     assert torch.equal(rows, tiles)
     assert ((rows - values).norm(dim=1) <= error * values.norm(dim=1)).all()
 
@@ -47,7 +55,9 @@ def test_fp8_is_e4m3_with_a_scale_for_each_row(values):
 
 def test_fp8_values_survive_and_their_codes_fill_the_range(values):
     scale = torch.full((70,), 0.7)
-    values = (values / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale[:, None]
+    values = (values / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale[
+        :, None
+    ]
     weight = recover(values, scale)
     assert torch.equal(formats.get("fp8").plain.dequantize(weight), values)
     peaks = weight.codes.float().abs().amax(dim=1)
@@ -68,7 +78,9 @@ def test_a_rotated_weight_takes_its_bits_and_reads_back_untransformed(format, bi
 
 
 def test_rotated_fp8_and_fp6_hold_only_values_of_their_formats():
-    e4m3, e2m3 = (torch.tensor([formats.get(name).levels.values]).float() for name in ("fp8", "fp6"))
+    e4m3, e2m3 = (
+        torch.tensor([formats.get(name).levels.values]).float() for name in ("fp8", "fp6")
+    )
     assert torch.equal(e4m3.to(torch.float8_e4m3fn).float(), e4m3)
     codec = formats.get("fp6").plain
     assert torch.equal(codec.dequantize(codec.quantize(e2m3 / 8)), e2m3 / 8)
@@ -78,7 +90,9 @@ def test_balancing_spends_precision_on_the_inputs_that_are_large():
     torch.manual_seed(0)
     values, sizes = torch.randn(64, 256), torch.ones(256).index_fill(0, torch.arange(4), 100)
     store, x = WeightStore(probe("cpu"), {"rotated"}), torch.randn(50, 256) * sizes
-    plain, balanced = (store.matrix(values, "int4", input_squares=each) for each in (None, sizes**2))
+    plain, balanced = (
+        store.matrix(values, "int4", input_squares=each) for each in (None, sizes**2)
+    )
     assert (x @ (dense(balanced) - values).T).norm() < 0.3 * (x @ (dense(plain) - values).T).norm()
 
 
@@ -91,17 +105,27 @@ def test_the_rotation_keeps_lengths_and_undoes_itself(width):
 
 
 def test_a_backend_that_does_not_declare_the_rotation_gets_the_matrix_as_it_is(values):
-    alone, beside = (WeightStore(probe("cpu"), each).matrix(values, "int8") for each in ({"rows"}, {"rows", "rotated"}))
-    assert torch.equal(alone.copies["rows"].data, beside.copies["rows"].data) and torch.equal(alone.scale, beside.scale)
+    alone, beside = (
+        WeightStore(probe("cpu"), each).matrix(values, "int8")
+        for each in ({"rows"}, {"rows", "rotated"})
+    )
+    assert torch.equal(alone.copies["rows"].data, beside.copies["rows"].data) and torch.equal(
+        alone.scale, beside.scale
+    )
 
 
 def test_a_backend_refuses_by_name_what_it_cannot_read():
     registry = Registry(probe("cpu"))
     assert registry.unavailable("linear", "native", "f32") == "it has no kernel for f32 weights"
     backend = registry.get("linear", "reference")  # which claims every format, as a user's own may
-    backend.layout, backend.kv_formats = "rows", ["bf16"]
-    assert registry.unavailable("linear", "reference", "int4") == "it has no kernel for int4 weights"
-    assert registry.unavailable("linear", "reference", "int8", "int8") == "it has no kernel for int8 KV"
+    backend.layout, backend.kv_formats = lambda format: "rows", ["bf16"]
+    assert (
+        registry.unavailable("linear", "reference", "int4") == "it has no kernel for int4 weights"
+    )
+    assert (
+        registry.unavailable("linear", "reference", "int8", "int8")
+        == "it has no kernel for int8 KV"
+    )
 
 
 @pytest.mark.parametrize("head_dim", [64, 80])
@@ -113,7 +137,9 @@ def test_the_int8_kv_takes_about_half_the_bytes_and_is_near_even_with_a_large_ch
     keys, values = torch.randn(2, 50, 3, head_dim)
     keys[..., 7] = 30
     cache.write(torch.arange(50), keys, values)
-    read_keys, read_values = (each.transpose(0, 1) for each in cache.read(torch.arange(2), 50, torch.float32))
+    read_keys, read_values = (
+        each.transpose(0, 1) for each in cache.read(torch.arange(2), 50, torch.float32)
+    )
     assert (read_keys - keys).std() < 0.02 and (read_values - values).std() < 0.007
 
 
@@ -123,5 +149,11 @@ def test_a_library_that_lacks_a_field_is_refused():
 
 
 def test_the_top_bit_of_a_six_bit_code_is_its_sign():
-    tables = [levels.values for name in formats.NAMES if (levels := formats.get(name).levels) and levels.bits == 6]
-    assert tables and all(values[32:] == tuple(-value for value in values[:32]) for values in tables)
+    tables = [
+        levels.values
+        for name in formats.NAMES
+        if (levels := formats.get(name).levels) and levels.bits == 6
+    ]
+    assert tables and all(
+        values[32:] == tuple(-value for value in values[:32]) for values in tables
+    )

@@ -19,7 +19,15 @@ CONVERTER = Path(__file__).parents[2] / "build/converter/convert_hf_to_gguf.py"
 
 
 def convert(folder, out, kind="f32"):
-    command = [sys.executable, CONVERTER, folder, "--outtype", kind, "--outfile", out / "model.gguf"]
+    command = [
+        sys.executable,
+        CONVERTER,
+        folder,
+        "--outtype",
+        kind,
+        "--outfile",
+        out / "model.gguf",
+    ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
     return out / "model.gguf"
@@ -30,17 +38,21 @@ def save(family, config, folder, tokenizer):
     random_llama(family, vocab_size=49152, **config).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer / name, folder / name)
-    if "layer_types" in config:  # as they are published. transformers 5 saves names that the converter misreads
+    # As they are published. transformers 5 saves names that the converter misreads.
+    if "layer_types" in config:
         edit_json(folder / "config.json", layer_types=config["layer_types"])
     return folder
 
 
 @pytest.mark.parametrize("family", ["llama", *RELATIVES])
 def test_each_family(tmp_path, model_folder, family):
-    config = RELATIVES.get(family, LLAMA) | ({"no_rope_layers": [1, 0, 1, 0]} if family == "smollm3" else {})
+    config = RELATIVES.get(family, LLAMA) | (
+        {"no_rope_layers": [1, 0, 1, 0]} if family == "smollm3" else {}
+    )
     folder = save(family, config, tmp_path / "model", model_folder)
     theirs = their_logits(folder)
-    if family == "qwen2":  # by which transformers would pick another tokenizer. The converter goes by the class
+    # By which transformers would pick another tokenizer. The converter goes by the class.
+    if family == "qwen2":
         edit_json(folder / "config.json", model_type="llama")
     assert_agree(our_logits(convert(folder, tmp_path)), theirs)
 
@@ -55,9 +67,15 @@ def test_a_granite_with_mamba_layers_is_refused(tmp_path, model_folder):
 def test_published_models(request, tmp_path, published):
     folder = request.getfixturevalue(published)
     file = convert(folder, tmp_path, "bf16")
-    ours, original = (TextFormat.of(ModelFiles(str(each), None).describe()["text"]) for each in (file, folder))
-    assert [ours.tokenizer.encode(each) for each in TEXTS] == [original.tokenizer.encode(each) for each in TEXTS]
+    ours, original = (
+        TextFormat.of(ModelFiles(str(each), None).describe()["text"]) for each in (file, folder)
+    )
+    assert [ours.tokenizer.encode(each) for each in TEXTS] == [
+        original.tokenizer.encode(each) for each in TEXTS
+    ]
     assert ours.chat_template.render(MESSAGES) == original.chat_template.render(MESSAGES)
     assert set(ours.end_tokens) >= set(original.end_tokens)
-    tokens = original.tokenizer.encode("The capital of Switzerland is Bern, and its largest city is Zürich.")
+    tokens = original.tokenizer.encode(
+        "The capital of Switzerland is Bern, and its largest city is Zürich."
+    )
     assert_agree(our_logits(file, tokens), their_logits(folder, tokens))

@@ -29,7 +29,10 @@ FORMS = {
     "trained biases": {"bias": "all"},
     "a saved head and norms": {"modules_to_save": ["lm_head", "input_layernorm"]},
     "a saved embedding": {"modules_to_save": ["embed_tokens"]},
-    "saved tables that stay tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "saved tables that stay tied": {
+        "modules_to_save": ["embed_tokens"],
+        "ensure_weight_tying": True,
+    },
     "LoRA on the embedding": {"target_modules": ["embed_tokens", "k_proj"]},
     "LoRA on the head": {"target_modules": ["lm_head"]},
     "LoRA on tied tables": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
@@ -101,24 +104,42 @@ def test_an_adapter_alone_goes_on_its_own_base(base, adapter, caplog):
     assert torch.equal(served_logits(engine), served_logits(load(base, adapter=adapter)))
 
 
-def test_a_base_whose_name_only_contains_the_adapters_gets_the_warning(base, adapter, tmp_path, caplog):
+def test_a_base_whose_name_only_contains_the_adapters_gets_the_warning(
+    base, adapter, tmp_path, caplog
+):
     ModelFiles(str(shutil.copytree(base, tmp_path / f"{base.name}-Instruct")), str(adapter))
     assert f"The adapter was trained on {base}" in caplog.text
 
 
 def test_an_adapter_for_granite_4(tmp_path):
     random_llama("granitemoehybrid", **DENSE_GRANITE_4).save_pretrained(tmp_path / "base")
-    theirs = their_logits(save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear"))
+    theirs = their_logits(
+        save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear")
+    )
     assert_agree(our_logits(tmp_path / "adapter"), theirs)
 
 
 def test_the_cache_and_a_packed_folder_follow_the_adapter(base, adapter, tmp_path):
-    plain, first = (served_logits(load(base, weights="int8", adapter=each)) for each in (None, adapter))
+    plain, first = (
+        served_logits(load(base, weights="int8", adapter=each)) for each in (None, adapter)
+    )
     theirs = their_logits(save_adapter(base, adapter), TOKENS[:32])
     second = served_logits(load(base, weights="int8", adapter=adapter))
     assert (second - theirs).norm() < 0.2 * min((each - theirs).norm() for each in (plain, first))
     packed = tmp_path / "packed"
-    assert main(["pack", str(base), f"--adapter={adapter}", "--weights=int8", "--device=cpu", f"--out={packed}"]) == 0
+    assert (
+        main(
+            [
+                "pack",
+                str(base),
+                f"--adapter={adapter}",
+                "--weights=int8",
+                "--device=cpu",
+                f"--out={packed}",
+            ]
+        )
+        == 0
+    )
     assert "an adapter needs the model that it was made from" in refusal(packed, adapter=adapter)
     shutil.rmtree(adapter)
     assert torch.equal(served_logits(load(packed)), second)

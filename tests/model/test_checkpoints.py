@@ -17,7 +17,11 @@ from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
 FORMS = {
-    "TinyLlama's: GQA and an untied head": {"num_attention_heads": 8, "num_key_value_heads": 1, "hidden_size": 64},
+    "TinyLlama's: GQA and an untied head": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "hidden_size": 64,
+    },
     "Llama 3.2's: a tied head and llama3 RoPE": {
         "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, **LLAMA3},
@@ -44,7 +48,10 @@ def folder(pristine, tmp_path):
 
 
 def test_the_real_model_agrees_with_transformers(model_folder):
-    question = {"role": "user", "content": "What is the capital of France, and which river runs through it?"}
+    question = {
+        "role": "user",
+        "content": "What is the capital of France, and which river runs through it?",
+    }
     tokens = encode_chat(load_text(model_folder), [question])
     assert_agree(our_logits(model_folder, tokens), their_logits(model_folder, tokens))
 
@@ -67,9 +74,16 @@ def test_shards_of_16_bit_floats(tmp_path, dtype):
     assert_agree(our_logits(tmp_path), their_logits(tmp_path))
 
 
-@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 4}, {"rope_type": "llama3", **LLAMA3}])
+@pytest.mark.parametrize(
+    "scaling", [None, {"type": "linear", "factor": 4}, {"rope_type": "llama3", **LLAMA3}]
+)
 def test_a_config_from_transformers_4(folder, scaling):
-    old = {"rope_theta": 500000, "rope_scaling": scaling, "torch_dtype": "float32", "transformers_version": "4.45.0"}
+    old = {
+        "rope_theta": 500000,
+        "rope_scaling": scaling,
+        "torch_dtype": "float32",
+        "transformers_version": "4.45.0",
+    }
     edit_json(folder / "config.json", "rope_parameters", "dtype", "head_dim", "mlp_bias", **old)
     assert_agree(our_logits(folder), their_logits(folder))
 
@@ -95,13 +109,43 @@ ALL = 1000  # more than any side of a matrix here
 FP8_FORMS = {  # the config, the scale's name, the block that a scale covers, and the dimensions that it is saved with
     "compressed-tensors": (compressed(strategy="channel"), "weight_scale", (1, ALL), 2),
     "compressed-tensors per tensor": (compressed(strategy="tensor"), "weight_scale", (ALL, ALL), 1),
-    "compressed-tensors in blocks": (compressed(block_structure=[16, 64]), "weight_scale", (16, 64), 2),
-    "compressed-tensors, a named group": (compressed(True, block_structure="16x64"), "weight_scale", (16, 64), 2),
-    "compressed-tensors in runs": (compressed(strategy="group", group_size=8), "weight_scale", (1, 8), 2),
+    "compressed-tensors in blocks": (
+        compressed(block_structure=[16, 64]),
+        "weight_scale",
+        (16, 64),
+        2,
+    ),
+    "compressed-tensors, a named group": (
+        compressed(True, block_structure="16x64"),
+        "weight_scale",
+        (16, 64),
+        2,
+    ),
+    "compressed-tensors in runs": (
+        compressed(strategy="group", group_size=8),
+        "weight_scale",
+        (1, 8),
+        2,
+    ),
     "fbgemm_fp8": ({"quant_method": "fbgemm_fp8"}, "weight_scale", (1, ALL), 2),
-    "fp8 per tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_scale", (ALL, ALL), 0),
-    "fp8 in blocks": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv", (128, 128), 2),
-    "fp8 in small blocks": ({"quant_method": "fp8", "weight_block_size": [8, 4]}, "weight_scale_inv", (8, 4), 2),
+    "fp8 per tensor": (
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        "weight_scale",
+        (ALL, ALL),
+        0,
+    ),
+    "fp8 in blocks": (
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "weight_scale_inv",
+        (128, 128),
+        2,
+    ),
+    "fp8 in small blocks": (
+        {"quant_method": "fp8", "weight_block_size": [8, 4]},
+        "weight_scale_inv",
+        (8, 4),
+        2,
+    ),
 }
 
 
@@ -114,15 +158,21 @@ def save_in_fp8(folder, form):
             codes, scales = [], []
             for band in module.weight.split(height):
                 blocks = band.split(width, dim=1)
-                scales.append([block.abs().max() / (448 * (1 - torch.rand(()) / 2)) for block in blocks])  # all differ
-                coded = [(block / s).to(torch.float8_e4m3fn) for block, s in zip(blocks, scales[-1], strict=True)]
+                scales.append(
+                    [block.abs().max() / (448 * (1 - torch.rand(()) / 2)) for block in blocks]
+                )  # all differ
+                coded = [
+                    (block / s).to(torch.float8_e4m3fn)
+                    for block, s in zip(blocks, scales[-1], strict=True)
+                ]
                 for block, code, scale in zip(blocks, coded, scales[-1], strict=True):
                     block.copy_(code.float() * scale)
                 codes.append(torch.cat(coded, dim=1))
             scale = torch.tensor(scales)
             tensors[f"{name}.weight"] = torch.cat(codes)
             tensors[f"{name}.{scale_name}"] = scale.reshape(scale.shape[:dimensions])
-            tensors[f"{name}.input_scale"] = torch.tensor(0.5)  # for FP8 activations, so unused here
+            # For FP8 activations, so unused here.
+            tensors[f"{name}.input_scale"] = torch.tensor(0.5)
     edit_tensors(folder, tensors)
     edit_json(folder / "config.json", quantization_config=config)
     return model
@@ -137,14 +187,21 @@ def test_fp8_checkpoints_agree_with_their_float32_weights(folder, form):
 @pytest.mark.parametrize("form", ["compressed-tensors", "fp8 per tensor"])
 def test_fp8_codes_with_row_scales_are_not_rounded_again(folder, form):
     attention = save_in_fp8(folder, form).model.layers[0].self_attn
-    expected = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
-    qkv = Engine.load(Settings(str(folder), "cpu", kv_cache_mb=1)).runner.parameters.weights["0.qkv"]
+    expected = torch.cat(
+        [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+    )
+    qkv = Engine.load(Settings(str(folder), "cpu", kv_cache_mb=1)).runner.parameters.weights[
+        "0.qkv"
+    ]
     assert list(qkv.copies) == ["tiles"] and not qkv.rotated
-    assert torch.equal(torch.cat([qkv.dense(rows) for rows in qkv.slices()])[: len(expected)], expected)
+    assert torch.equal(
+        torch.cat([qkv.dense(rows) for rows in qkv.slices()])[: len(expected)], expected
+    )
 
 
 def test_fp8_blocks_agree_with_the_loader_of_transformers(folder):
-    save_in_fp8(folder, "fp8 in small blocks")  # transformers takes only blocks that divide the matrix
+    # transformers takes only blocks that divide the matrix.
+    save_in_fp8(folder, "fp8 in small blocks")
     theirs = LlamaForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=FineGrainedFP8Config(dequantize=True)
     )
@@ -154,23 +211,45 @@ def test_fp8_blocks_agree_with_the_loader_of_transformers(folder):
 def test_a_sentencepiece_checkpoint_generates_with_its_leading_space(folder):
     engine = Engine.load(Settings(model=str(folder), kv_cache_mb=1))
     word = engine.text.tokenizer.encode("the", add_special_tokens=False)
-    reply = engine.generate("The capital is", SamplingParams(max_tokens=2, logit_bias={word[0]: 100}))
+    reply = engine.generate(
+        "The capital is", SamplingParams(max_tokens=2, logit_bias={word[0]: 100})
+    )
     assert (len(word), reply.text) == (1, " the the")
 
 
 @pytest.mark.parametrize(
     ("file", "changes", "words"),
     [
-        ("config", {"architectures": ["Qwen3MoeForCausalLM"]}, "is Qwen3MoeForCausalLM; supported are LlamaForCausal"),
+        (
+            "config",
+            {"architectures": ["Qwen3MoeForCausalLM"]},
+            "is Qwen3MoeForCausalLM; supported are LlamaForCausal",
+        ),
         ("config", {"model_type": "gemma"}, "the model is gemma"),
         ("config", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("config", {"is_causal": False}, "is_causal is False"),
-        ("config", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "the same for all layers"),
-        ("config", {"model_type": "mistral", "layer_types": ["mamba"] * 2}, "layer_types must list"),
-        ("config", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (
+            "config",
+            {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}},
+            "the same for all layers",
+        ),
+        (
+            "config",
+            {"model_type": "mistral", "layer_types": ["mamba"] * 2},
+            "layer_types must list",
+        ),
+        (
+            "config",
+            {"architectures": ["LlamaForSequenceClassification"]},
+            "LlamaForSequenceClassification",
+        ),
         ("config", {"architectures": None, "model_type": "gpt2"}, "the model is gpt2"),
         ("config", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ("config", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'; supported are default, linear"),
+        (
+            "config",
+            {"rope_scaling": {"type": "dynamic", "factor": 2}},
+            "'dynamic'; supported are default, linear",
+        ),
         ("config", {"rope_scaling": {"type": "linear"}}, "factor must be a positive number"),
         ("config", {"rope_parameters": "llama3"}, "RoPE parameters must be an object"),
         ("config", {"hidden_size": None}, "hidden_size must be a positive number"),
@@ -179,17 +258,41 @@ def test_a_sentencepiece_checkpoint_generates_with_its_leading_space(folder):
         ("config", {"rms_norm_eps": float("inf")}, "rms_norm_eps must be a positive number"),
         ("config", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ("config", {"num_key_value_heads": 4}, "num_key_value_heads must divide"),
-        ("config", {"intermediate_size": 128}, "has shape [136, 72], but config.json implies [128, 72]"),
+        (
+            "config",
+            {"intermediate_size": 128},
+            "has shape [136, 72], but config.json implies [128, 72]",
+        ),
         ("config", {"num_hidden_layers": 3}, "no tensor model.layers.2."),
         ("config", {"num_hidden_layers": 1}, "num_hidden_layers in config.json leaves out"),
         ("config", {"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ("config", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with bitsandbytes"),
-        ("config", {"quantization_config": compressed() | {"format": "pack-quantized"}}, "format pack-quantized"),
-        ("config", {"quantization_config": compressed() | {"transform_config": {"a": 1}}}, "transform_config"),
+        (
+            "config",
+            {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "quantized with bitsandbytes",
+        ),
+        (
+            "config",
+            {"quantization_config": compressed() | {"format": "pack-quantized"}},
+            "format pack-quantized",
+        ),
+        (
+            "config",
+            {"quantization_config": compressed() | {"transform_config": {"a": 1}}},
+            "transform_config",
+        ),
         ("config", {"quantization_config": compressed(block_structure=[0, 1])}, "block size"),
-        ("config", {"quantization_config": compressed(symmetric=False)}, "weights have symmetric False"),
+        (
+            "config",
+            {"quantization_config": compressed(symmetric=False)},
+            "weights have symmetric False",
+        ),
         ("config", {"quantization_config": compressed(type="int")}, "weights have type int"),
-        ("config", {"quantization_config": compressed(actorder="group")}, "weights have actorder group"),
+        (
+            "config",
+            {"quantization_config": compressed(actorder="group")},
+            "weights have actorder group",
+        ),
         ("config", {"quantization_config": "fp8"}, "quantization_config must be an object"),
         ("generation_config", {"eos_token_id": "</s>"}, "generation_config.json: eos_token_id"),
         ("generation_config", {"top_p": 7}, "generation_config.json: top_p"),
@@ -215,16 +318,28 @@ UP, CODES = "model.layers.0.mlp.up_proj", torch.ones(136, 72).to(torch.float8_e4
     ("changes", "words"),
     [
         ({"lm_head.weight": None}, "no tensor lm_head.weight"),
-        ({"model.norm.weight": torch.full((72,), torch.inf)}, "model.norm.weight holds NaN or infinity"),
+        (
+            {"model.norm.weight": torch.full((72,), torch.inf)},
+            "model.norm.weight holds NaN or infinity",
+        ),
         ({f"{UP}.weight": torch.ones(136, 72).fill_diagonal_(torch.nan)}, f"{UP}.weight holds NaN"),
         ({f"{UP}.bias": torch.ones(136)}, "mlp_bias in config.json leaves out"),
-        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(72)}, "attention_bias in config.json leaves out"),
-        ({"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, "model_type in config.json leaves out"),
+        (
+            {"model.layers.0.self_attn.o_proj.bias": torch.ones(72)},
+            "attention_bias in config.json leaves out",
+        ),
+        (
+            {"model.layers.0.self_attn.q_norm.weight": torch.ones(12)},
+            "model_type in config.json leaves out",
+        ),
         ({f"{UP}.weight": CODES.to(torch.int8)}, "is torch.int8"),
         ({f"{UP}.weight": CODES.to(torch.float8_e5m2)}, "is torch.float8_e5m2"),
         ({f"{UP}.weight": CODES}, f"no tensor {UP}.weight_scale"),
         ({f"{UP}.weight": CODES, f"{UP}.weight_scale": torch.ones(136, 3)}, "has shape [136, 3]"),
-        ({f"{UP}.weight": CODES, f"{UP}.weight_scale": torch.ones(1, dtype=torch.uint8)}, "is torch.uint8"),
+        (
+            {f"{UP}.weight": CODES, f"{UP}.weight_scale": torch.ones(1, dtype=torch.uint8)},
+            "is torch.uint8",
+        ),
     ],
 )
 def test_a_bad_tensor_is_refused_by_name(folder, changes, words):
@@ -232,12 +347,16 @@ def test_a_bad_tensor_is_refused_by_name(folder, changes, words):
     assert words in refusal(folder)
 
 
-@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors", "tokenizer.model"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors", "tokenizer.model"]
+)
 @pytest.mark.parametrize("damage", ["empty", "cut short", "a Git LFS pointer"])
 def test_a_damaged_file_is_named(folder, name, damage):
     content = (folder / name).read_bytes()
     pointer = b"version https://git-lfs.github.com/spec/v1\n"
-    (folder / name).write_bytes({"empty": b"", "cut short": content[: len(content) // 2]}.get(damage, pointer))
+    (folder / name).write_bytes(
+        {"empty": b"", "cut short": content[: len(content) // 2]}.get(damage, pointer)
+    )
     assert str(folder / name) in refusal(folder)
 
 
@@ -259,7 +378,9 @@ def test_a_deeply_nested_config_gives_a_message(folder, field):
 
 def test_a_missing_shard_is_named(folder):
     (folder / "model.safetensors").rename(folder / "1.safetensors")
-    index = {"weight_map": {"model.norm.weight": "1.safetensors", "lm_head.weight": "2.safetensors"}}
+    index = {
+        "weight_map": {"model.norm.weight": "1.safetensors", "lm_head.weight": "2.safetensors"}
+    }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert f"{folder / '2.safetensors'} is missing" in refusal(folder)
 

@@ -27,7 +27,10 @@ from llamita.model.text.format import TextFormat
 from llamita.model.text.from_gguf import SPLITTINGS, text_from_gguf
 from llamita.server.cli import main
 
-LLAMA = {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, **LLAMA3}, "attention_bias": True}
+LLAMA = {
+    "rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, **LLAMA3},
+    "attention_bias": True,
+}
 IN_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 
 
@@ -49,13 +52,23 @@ def byte_level(model_folder):
     original = json.loads((model_folder / "tokenizer.json").read_bytes())
     tokens = sorted(original["model"]["vocab"], key=original["model"]["vocab"].get)
     kinds = [3 if token < len(original["added_tokens"]) else 1 for token in range(len(tokens))]
-    stated = {"model": "gpt2", "pre": "smollm", "tokens": tokens, "token_type": kinds, "eos_token_id": 2}
+    stated = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": tokens,
+        "token_type": kinds,
+        "eos_token_id": 2,
+    }
     stated["merges"] = original["model"]["merges"]
     template = json.loads((model_folder / "tokenizer_config.json").read_bytes())["chat_template"]
-    return {f"tokenizer.ggml.{key}": value for key, value in stated.items()} | {"tokenizer.chat_template": template}
+    return {f"tokenizer.ggml.{key}": value for key, value in stated.items()} | {
+        "tokenizer.chat_template": template
+    }
 
 
-@pytest.mark.parametrize("family", ["llama", *(name for name in RELATIVES if name != "granitemoehybrid")])
+@pytest.mark.parametrize(
+    "family", ["llama", *(name for name in RELATIVES if name != "granitemoehybrid")]
+)
 def test_each_family_agrees_with_transformers(tmp_path, family):
     model = random_llama(family, **RELATIVES.get(family, LLAMA))
     assert_agree(our_logits(write_gguf(tmp_path / "model.gguf", model)), their_logits(model))
@@ -82,8 +95,14 @@ def test_a_file_in_parts_or_with_no_suffix(tmp_path):
 
 
 def test_a_sentencepiece_vocabulary(tmp_path, vocabulary, pieces):
-    more = {"general.sampling.temp": 0.6, "tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.padding_token_id": 300}
-    text = TextFormat.of(GgufModel(write_gguf(tmp_path / "model.gguf", random_llama(), vocabulary | more)).text())
+    more = {
+        "general.sampling.temp": 0.6,
+        "tokenizer.ggml.eot_token_id": 7,
+        "tokenizer.ggml.padding_token_id": 300,
+    }
+    text = TextFormat.of(
+        GgufModel(write_gguf(tmp_path / "model.gguf", random_llama(), vocabulary | more)).text()
+    )
     ours, theirs = text.tokenizer, sentencepiece.SentencePieceProcessor(model_file=str(pieces))
     for sample in (*PLAIN_TEXTS, " leading", ""):
         assert ours.encode(sample) == theirs.encode(sample, add_bos=True)
@@ -95,9 +114,13 @@ def test_a_sentencepiece_vocabulary(tmp_path, vocabulary, pieces):
 
 
 def test_pieces_with_one_score_merge_in_the_order_of_their_ids(vocabulary, pieces):
-    ours = TextFormat.of(text_from_gguf(vocabulary | {"tokenizer.ggml.scores": [-1000.0] * 400})).tokenizer
+    ours = TextFormat.of(
+        text_from_gguf(vocabulary | {"tokenizer.ggml.scores": [-1000.0] * 400})
+    ).tokenizer
     text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
-    assert ours.encode(text, False) == sentencepiece.SentencePieceProcessor(model_file=str(pieces)).encode(text)
+    assert ours.encode(text, False) == sentencepiece.SentencePieceProcessor(
+        model_file=str(pieces)
+    ).encode(text)
 
 
 @pytest.mark.parametrize("name", ["<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"])
@@ -110,7 +133,10 @@ def test_usual_end_tokens_end_a_reply_whatever_their_type(vocabulary, name):
 
 def test_a_checkpoints_code_tokens_end_a_reply_too(granite_folder):
     text = load_text(granite_folder)
-    assert {text.tokenizer.piece(token) for token in text.end_tokens} == {b"<|end_of_text|>", b"<|fim_pad|>"}
+    assert {text.tokenizer.piece(token) for token in text.end_tokens} == {
+        b"<|end_of_text|>",
+        b"<|fim_pad|>",
+    }
 
 
 def test_a_byte_level_vocabulary_is_as_the_original(byte_level, model_folder):
@@ -119,16 +145,30 @@ def test_a_byte_level_vocabulary_is_as_the_original(byte_level, model_folder):
         assert ours.tokenizer.encode(sample) == original.tokenizer.encode(sample)
     assert encode_chat(ours, MESSAGES) == encode_chat(original, MESSAGES)
     assert ours.tokenizer.special == original.tokenizer.special
-    assert all(ours.tokenizer.piece(token) == original.tokenizer.piece(token) for token in range(49152))
+    assert all(
+        ours.tokenizer.piece(token) == original.tokenizer.piece(token) for token in range(49152)
+    )
 
 
 def test_each_splitting_rule_keeps_the_text_and_qwens_is_that_of_transformers(byte_level):
-    tokens, merges = byte_level["tokenizer.ggml.tokens"][:3000], byte_level["tokenizer.ggml.merges"][:2000]
-    small = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges}
+    tokens, merges = (
+        byte_level["tokenizer.ggml.tokens"][:3000],
+        byte_level["tokenizer.ggml.merges"][:2000],
+    )
+    small = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": merges,
+    }
     sample = "It's THE 12345th\r\n\n  naïve (日本語) camelCase/\n"
-    made = {name: TextFormat.of(text_from_gguf(small | {"tokenizer.ggml.pre": name})).tokenizer for name in SPLITTINGS}
+    made = {
+        name: TextFormat.of(text_from_gguf(small | {"tokenizer.ggml.pre": name})).tokenizer
+        for name in SPLITTINGS
+    }
     assert {each.decode(each.encode(sample)) for each in made.values()} == {sample}
-    theirs = Qwen2Tokenizer({token: id for id, token in enumerate(tokens)}, [tuple(each.split()) for each in merges])
+    theirs = Qwen2Tokenizer(
+        {token: id for id, token in enumerate(tokens)}, [tuple(each.split()) for each in merges]
+    )
     assert made["qwen2"].encode(f"{sample}e\u0301") == theirs.encode(f"{sample}e\u0301")
 
 
@@ -137,7 +177,13 @@ def test_each_splitting_rule_keeps_the_text_and_qwens_is_that_of_transformers(by
     [
         ("smollm2-135m", 16, 269, None, None),
         ("smollm2-135m", 8.5, 143, "int8", "int8"),
-        ("smollm2-135m", 5.53, 104, "fp6", "fp6"),  # Q4_K_M, which has more bits where rows are not 256 wide
+        (
+            "smollm2-135m",
+            5.53,
+            104,
+            "fp6",
+            "fp6",
+        ),  # Q4_K_M, which has more bits where rows are not 256 wide
         ("smollm2-135m", 4.5, 90, "int5", "fp6"),
         ("llama-3.2-1b", 6.56, 1014, "int8", "int8"),
         ("llama-3.2-1b", 5.7, 904, "fp6", "fp6"),  # int8 would take more than 1.3 times the bytes
@@ -145,8 +191,13 @@ def test_each_splitting_rule_keeps_the_text_and_qwens_is_that_of_transformers(by
         ("llama-3.2-1b", 1.6, 360, "int4", "fp6"),
     ],
 )
-def test_the_default_format_has_bits_to_spare_within_its_allowance(shape, bits, megabytes, on_cpu, on_gpu):
-    chosen = [format_for(SHAPES[shape], Quantization(bits, megabytes * 10**6), gpu) for gpu in (False, True)]
+def test_the_default_format_has_bits_to_spare_within_its_allowance(
+    shape, bits, megabytes, on_cpu, on_gpu
+):
+    chosen = [
+        format_for(SHAPES[shape], Quantization(bits, megabytes * 10**6), gpu)
+        for gpu in (False, True)
+    ]
     assert chosen == [on_cpu, on_gpu]
 
 
@@ -158,7 +209,10 @@ def test_a_file_is_served_cached_packed_and_measured(tmp_path, vocabulary, caplo
     assert load(file, weights="fp8").runner.selection.format == "fp8"
     start = f"Engine.load(Settings({str(file)!r}, 'cpu')); print({{'gguf', 'transformers'}} & set(sys.modules))"
     imports = "import sys; from llamita.server.engine import Engine; from llamita.server.settings import Settings"
-    assert subprocess.check_output([sys.executable, "-c", f"{imports}; {start}"], text=True) == "set()\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", f"{imports}; {start}"], text=True)
+        == "set()\n"
+    )
 
     assert main(["backends", "--json", "--device=cpu", f"--model={file}"]) == 0
     assert json.loads(capsys.readouterr().out)["weights"] == "int8"
@@ -172,29 +226,51 @@ def test_a_file_is_served_cached_packed_and_measured(tmp_path, vocabulary, caplo
 @pytest.mark.parametrize(
     ("metadata", "tensors", "words"),
     [
-        ({"general.architecture": "gemma3"}, {}, "the model is gemma3; supported in GGUF are llama, qwen2"),
+        (
+            {"general.architecture": "gemma3"},
+            {},
+            "the model is gemma3; supported in GGUF are llama, qwen2",
+        ),
         ({"general.type": "adapter"}, {}, "its type is adapter"),
-        ({"llama.attention.head_count_kv": [2, 1]}, {}, "num_key_value_heads must be a positive number"),
+        (
+            {"llama.attention.head_count_kv": [2, 1]},
+            {},
+            "num_key_value_heads must be a positive number",
+        ),
         ({"llama.expert_count": 8}, {}, "llama.expert_count is 8"),
         ({"llama.rope.dimension_count": 6}, {}, "llama.rope.dimension_count is 6"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling is 'longrope'"),
         ({"llama.block_count": 1}, {}, "it has the tensor blk.1."),
         ({"llama.block_count": 2**30}, {}, "too few tensors"),
-        ({"llama.feed_forward_length": 128}, {}, "has shape [136, 72], but the metadata implies [128, 72]"),
+        (
+            {"llama.feed_forward_length": 128},
+            {},
+            "has shape [136, 72], but the metadata implies [128, 72]",
+        ),
         ({"llama.embedding_length": None}, {}, "hidden_size must be a positive number"),
         ({"tokenizer.ggml.model": "t5"}, {}, "tokenizer.ggml.model is 't5'"),
         ({"tokenizer.ggml.model": "gpt2"}, {}, "tokenizer.ggml.pre, which splits text, is missing"),
-        ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "viking"}, {}, "is 'viking'; supported are gpt-2"),
+        (
+            {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "viking"},
+            {},
+            "is 'viking'; supported are gpt-2",
+        ),
         ({"tokenizer.ggml.scores": [0.0]}, {}, "tokenizer.ggml.scores is missing or damaged"),
         ({"tokenizer.ggml.eos_token_id": 400}, {}, "eos_token_id is 400"),
         ({"general.sampling.top_p": 7.0}, {}, "top_p"),
         ({}, {"blk.1.ffn_up.weight": None}, "it has no tensor blk.1.ffn_up.weight"),
-        ({}, {"rope_freqs.weight": torch.zeros(6)}, "rope_freqs.weight must hold 6 positive numbers"),
+        (
+            {},
+            {"rope_freqs.weight": torch.zeros(6)},
+            "rope_freqs.weight must hold 6 positive numbers",
+        ),
         ({}, {"output_norm.weight": torch.full((72,), torch.nan)}, "output_norm.weight holds NaN"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, vocabulary, metadata, tensors, words):
-    assert words in refusal(write_gguf(tmp_path / "model.gguf", random_llama(), vocabulary | metadata, tensors))
+    assert words in refusal(
+        write_gguf(tmp_path / "model.gguf", random_llama(), vocabulary | metadata, tensors)
+    )
 
 
 def test_a_damaged_file_is_named(tmp_path, vocabulary):

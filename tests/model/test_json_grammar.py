@@ -16,13 +16,27 @@ from llamita.model.text.grammar.rules import Rules, grammar_source
 from llamita.model.text.grammar.trial import try_rules
 
 BYTES = llguidance.LLTokenizer("byte")
-WORDS = ["Zürich", "東京", "Αθήνα", "مرحبا", "a🦙b", 'say "hi"\\', "a/b", "tab\there\n", "\x7f", "Rome", "<b>"]
+WORDS = [
+    "Zürich",
+    "東京",
+    "Αθήνα",
+    "مرحبا",
+    "a🦙b",
+    'say "hi"\\',
+    "a/b",
+    "tab\there\n",
+    "\x7f",
+    "Rome",
+    "<b>",
+]
 
 
 def matcher_of(schema, kind="json", strict=True):
     """None if the schema is refused."""
     result = try_rules({"start": Rules(kind, schema, strict)})
-    return "error" not in result and llguidance.LLMatcher(BYTES, grammar_source(result["grammars"], False), log_level=0)
+    return "error" not in result and llguidance.LLMatcher(
+        BYTES, grammar_source(result["grammars"], False), log_level=0
+    )
 
 
 def accepts(schema, text, kind="json", strict=True):
@@ -39,11 +53,15 @@ def some_schema(dice, depth=0):
 
     small = lambda: dice.randint(0, 3)  # noqa: E731
     scalar = {
-        "type": lambda: dice.choice(["string", "integer", "number", ["null", "boolean"], ["string", "null"]]),
+        "type": lambda: dice.choice(
+            ["string", "integer", "number", ["null", "boolean"], ["string", "null"]]
+        ),
         "enum": lambda: dice.sample(["a", "bb", "é", 1, 2.5, True, None, [1], {"a": 1}], 3),
         "pattern": lambda: dice.choice(["^b", "a$", "^[a-c]{2}$", "é|^a", r"^\d+$"]),
         "multipleOf": lambda: dice.choice([2, 3]),
-        **dict.fromkeys(("minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum"), small),
+        **dict.fromkeys(
+            ("minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum"), small
+        ),
     }
     keywords = dice.choice(
         [scalar]
@@ -54,15 +72,23 @@ def some_schema(dice, depth=0):
                 "properties": lambda: {name: inner() for name in names()},
                 "required": names,
                 "additionalProperties": inner,
-                "patternProperties": lambda: {each: inner() for each in dice.sample(["^b", "b$", "^é$"], 2)},
+                "patternProperties": lambda: {
+                    each: inner() for each in dice.sample(["^b", "b$", "^é$"], 2)
+                },
                 "propertyNames": lambda: {
                     key: scalar[key]() for key in dice.sample(["enum", "maxLength", "pattern"], 2)
                 },
                 **dict.fromkeys(("minProperties", "maxProperties"), small),
             },
-            {"items": inner, "prefixItems": lambda: [inner(), inner()], "uniqueItems": lambda: dice.random() < 0.3}
+            {
+                "items": inner,
+                "prefixItems": lambda: [inner(), inner()],
+                "uniqueItems": lambda: dice.random() < 0.3,
+            }
             | dict.fromkeys(("minItems", "maxItems"), small),
-            scalar | dict.fromkeys(("anyOf", "allOf", "oneOf"), lambda: [inner(), inner()]) | {"not": inner},
+            scalar
+            | dict.fromkeys(("anyOf", "allOf", "oneOf"), lambda: [inner(), inner()])
+            | {"not": inner},
         ]
     )
     schema = {name: keywords[name]() for name in dice.sample(sorted(keywords), dice.randint(1, 3))}
@@ -91,10 +117,15 @@ def test_a_reply_that_ends_is_valid_once_parsed():
     for seed in range(1500):
         dice = random.Random(seed)
         schema = some_schema(dice)
-        matcher = matcher_of(schema, "arguments" if seed % 2 and schema.get("type") == "object" else "json")
+        matcher = matcher_of(
+            schema, "arguments" if seed % 2 and schema.get("type") == "object" else "json"
+        )
         outcomes["refused"] += not matcher
         for reply in filter(None, (some_reply(matcher, dice) for _ in range(4 if matcher else 0))):
-            assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(reply)), (schema, reply)
+            assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(reply)), (
+                schema,
+                reply,
+            )
             outcomes["valid"] += 1
     assert outcomes["valid"] > 3000 and outcomes["refused"] < 500
 
@@ -108,17 +139,29 @@ def spellings(value):
 @pytest.mark.parametrize("word", WORDS)
 def test_every_spelling_of_a_string(word):
     pattern = "^" + "".join(char if char.isalnum() else "[^a]" for char in word) + "$"
-    for keywords in ({}, {"maxLength": len(word)}, {"enum": WORDS}, {"pattern": pattern}, {"pattern": "[^#]"}):
+    for keywords in (
+        {},
+        {"maxLength": len(word)},
+        {"enum": WORDS},
+        {"pattern": pattern},
+        {"pattern": "[^#]"},
+    ):
         assert all(accepts({"type": "string", **keywords}, text) for text in spellings(word))
     assert not any(accepts({"maxLength": len(word) - 1}, text) for text in spellings(word))
-    for schema in ({}, {"properties": {word: {}}}, {"patternProperties": {pattern: {}}, "additionalProperties": False}):
+    for schema in (
+        {},
+        {"properties": {word: {}}},
+        {"patternProperties": {pattern: {}}, "additionalProperties": False},
+    ):
         assert all(accepts(schema, text) for text in spellings({word: 1}))
 
 
 def test_an_escape_neither_hides_a_key_nor_begins_where_it_cannot_end():
     schema = {"properties": {"a": {"type": "null"}}, "patternProperties": {"^b": {"type": "null"}}}
     assert accepts(schema, r'{"\u0063": 1}')
-    assert not any(accepts(schema, text) for text in (r'{"\u0061": 1}', r'{"\u0062": 1}', r'{"\ud83e": 1}'))
+    assert not any(
+        accepts(schema, text) for text in (r'{"\u0061": 1}', r'{"\u0062": 1}', r'{"\ud83e": 1}')
+    )
     for schema in ({"enum": ["Rome"]}, {"type": "string", "format": "date"}):
         assert not matcher_of(schema).consume_tokens(list(b'"\\'))
 
@@ -130,20 +173,38 @@ class Person(BaseModel):
 
 def test_an_object_has_only_the_properties_that_it_lists_and_an_empty_list_is_free_form():
     assert not accepts(Person.model_json_schema(), '{"name": "Al", "age": 3, "more": 1}')
-    assert accepts(Person.model_json_schema() | {"additionalProperties": True}, '{"name": "Al", "age": 3, "more": 1}')
-    assert accepts({"properties": {"it": {"type": "object", "properties": {}}}}, '{"it": {"a": [1]}}', "arguments")
+    assert accepts(
+        Person.model_json_schema() | {"additionalProperties": True},
+        '{"name": "Al", "age": 3, "more": 1}',
+    )
+    assert accepts(
+        {"properties": {"it": {"type": "object", "properties": {}}}},
+        '{"it": {"a": [1]}}',
+        "arguments",
+    )
     for empty in ({}, {"properties": {}}, {"properties": None}):
-        assert [accepts(empty, text, "arguments", False) for text in ("{}", '{"a": 1}')] == [True, False]
+        assert [accepts(empty, text, "arguments", False) for text in ("{}", '{"a": 1}')] == [
+            True,
+            False,
+        ]
 
 
 def test_arguments_come_in_any_order_each_once():
     schema = {"properties": {"days": {}, "city": {}}, "required": ["city"]}
-    texts = '{"city": 1, "days": 2}', '{"days": 2, "city": 1}', '{"city": 1, "city": 1}', '{"days": 2}'
+    texts = (
+        '{"city": 1, "days": 2}',
+        '{"days": 2, "city": 1}',
+        '{"city": 1, "city": 1}',
+        '{"days": 2}',
+    )
     assert [accepts(schema, text, "arguments") for text in texts] == [True, True, False, False]
 
 
 def test_a_pattern_that_javascript_accepts_is_enforced():
-    assert [accepts({"pattern": r"^[a-z[\]]+$"}, text) for text in ('"a[b]"', '"A"')] == [True, False]
+    assert [accepts({"pattern": r"^[a-z[\]]+$"}, text) for text in ('"a[b]"', '"A"')] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("published", ["model_folder", "granite_folder"])
@@ -158,13 +219,20 @@ def test_a_constraint_never_masks_a_token_of_a_reply_that_fits(request, publishe
         "days": ({"type": "integer", "minimum": -5, "maximum": 365}, [0, -5, 7, 365]),
         "mass": ({"type": "number", "minimum": 0}, [0.5, 3, 6.02e23, 1e-05, 10.0]),
         "any": ({}, [-0.0, 1e100, None, [1, "é"], {"é": True}, []]),
-        "stops": ({"type": "array", "items": {"properties": {"a": {}, "b": {}}}}, [[], [{"b": 1, "a": "é"}, {}]]),
+        "stops": (
+            {"type": "array", "items": {"properties": {"a": {}, "b": {}}}},
+            [[], [{"b": 1, "a": "é"}, {}]],
+        ),
     }
     schema = {"properties": {name: each for name, (each, _) in kinds.items()}, "required": ["city"]}
     start = grammar_of(compiler, schema, "arguments")
     for _ in range(60):
         names = dice.sample(sorted(kinds), len(kinds))
-        value = {name: dice.choice(kinds[name][1]) for name in names if name == "city" or dice.random() < 0.5}
+        value = {
+            name: dice.choice(kinds[name][1])
+            for name in names
+            if name == "city" or dice.random() < 0.5
+        }
         reply, grammar = dice.choice(spellings(value)), start
         for token in (*text.tokenizer.encode(reply, add_special_tokens=False), text.end_tokens[0]):
             assert grammar.allowed()[token], (reply, text.tokenizer.piece(token))

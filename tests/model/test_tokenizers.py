@@ -24,7 +24,15 @@ PLAIN_TEXTS = [
 ]
 TEXTS = [
     *PLAIN_TEXTS,
-    *("", " ", " leading", "  two leading", "<s>The work</s>\nand", "a</s> b</s></s>", "a <tool> b<tool>c"),
+    *(
+        "",
+        " ",
+        " leading",
+        "  two leading",
+        "<s>The work</s>\nand",
+        "a</s> b</s></s>",
+        "a <tool> b<tool>c",
+    ),
     "<|im_start|>user\nHi<|im_end|>\n",
 ]
 MESSAGES = [
@@ -48,7 +56,10 @@ USES_HELPERS = (
     "{% generation %}{{ m['content'] }}{% endgeneration %}{% if seen.n == 2 %}{% break %}{% endif %}{% endfor %}"
     "{{ tools is none }}{{ documents is none }}{{ pad_token is defined }}{{ unk_token }}{{ strftime_now('%%') }}"
 )
-PREPEND = {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+PREPEND = (
+    {"type": "Prepend", "prepend": "▁"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+)
 FORMS = ("model", "model, legacy", "model, no space", "json", "old json", "old json, legacy")
 
 
@@ -62,8 +73,17 @@ def folders(tmp_path_factory, model_folder):
     made = {form: tmp_path_factory.mktemp("tokenizer") for form in FORMS}
     source = made["model"]
     save_sentencepiece(source)
-    names = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "eos_token": "</s>", "unk_token": "<unk>"}
-    edit_json(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True, **names)
+    names = {
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+    }
+    edit_json(
+        source / "tokenizer_config.json",
+        tokenizer_class="LlamaTokenizer",
+        add_bos_token=True,
+        **names,
+    )
     edit_json(source / "added_tokens.json", **{"<tool>": 398})
     converted = AutoTokenizer.from_pretrained(source)
     for form, folder in made.items():
@@ -74,7 +94,10 @@ def folders(tmp_path_factory, model_folder):
         if "old" in form:  # as TinyLlama's and Llama 2's
             normalizer = {"type": "Sequence", "normalizers": PREPEND}
             edit_json(folder / "tokenizer.json", pre_tokenizer=None, normalizer=normalizer)
-        spaces = {"legacy": "legacy" in form, "add_prefix_space": False if "no space" in form else None}
+        spaces = {
+            "legacy": "legacy" in form,
+            "add_prefix_space": False if "no space" in form else None,
+        }
         edit_json(folder / "tokenizer_config.json", chat_template=WRITES_BOS, **spaces)
         edit_json(folder / "config.json", model_type="llama")
     return made | {"byte-level": model_folder}
@@ -105,12 +128,15 @@ def test_pieces_spell_a_continuation_with_its_leading_space(pair):
     for text in PLAIN_TEXTS:
         new = tokenizer.encode(f"The capital is {text}")[len(prompt) :]
         assert b"".join(map(tokenizer.piece, new)).decode() == f" {text}"
-    assert tokenizer.piece(100_000) == b""  # a model's vocabulary may be padded past its tokenizer's
+    # A model's vocabulary may be padded past its tokenizer's.
+    assert tokenizer.piece(100_000) == b""
 
 
 def test_special_and_end_tokens_are_those_of_transformers(pair):
     ours, theirs = pair
-    assert ours.tokenizer.special == {token for token, added in theirs.added_tokens_decoder.items() if added.special}
+    assert ours.tokenizer.special == {
+        token for token, added in theirs.added_tokens_decoder.items() if added.special
+    }
     assert ours.end_tokens == (theirs.eos_token_id,)
 
 
@@ -119,7 +145,10 @@ def test_chats_are_rendered_and_counted_as_in_transformers(pair):
     for messages in (MESSAGES, MESSAGES[1:2]):
         rendered = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         assert ours.chat_template.render(messages) == rendered
-        assert encode_chat(ours, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert (
+            encode_chat(ours, messages)
+            == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -150,16 +179,22 @@ def test_truncation_and_padding_saved_in_tokenizer_json_are_ignored(folder):
 
 
 def test_templates_get_the_helpers_of_transformers(folder):
-    (folder / "chat_template.jinja").write_text(USES_HELPERS)  # it overrides the one in tokenizer_config.json
+    # It overrides the one in tokenizer_config.json.
+    (folder / "chat_template.jinja").write_text(USES_HELPERS)
     rendered = load_text(folder).chat_template.render(MESSAGES)
-    assert rendered == AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES, tokenize=False)
+    assert rendered == AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        MESSAGES, tokenize=False
+    )
     assert '"Be <brief> & say é."' in rendered
     year = datetime.now().year
     assert int(ChatTemplate("{{ strftime_now('%Y') }}", {}).render([])) in (year, year + 1)
 
 
 def test_the_default_of_several_templates_is_used(folder):
-    templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    templates = [
+        {"name": "tool_use", "template": "tools"},
+        {"name": "default", "template": "plain"},
+    ]
     edit_json(folder / "tokenizer_config.json", chat_template=templates)
     assert load_text(folder).chat_template.render(MESSAGES) == "plain"
 
@@ -189,7 +224,13 @@ def test_a_template_stays_in_its_sandbox(source, reason):
 
 def test_end_tokens_and_sampling_defaults_come_from_the_checkpoint(folder):
     edit_json(folder / "config.json", eos_token_id=7)
-    edit_json(folder / "generation_config.json", eos_token_id=[5, 2], temperature=0.6, top_p=0.9, top_k=None)
+    edit_json(
+        folder / "generation_config.json",
+        eos_token_id=[5, 2],
+        temperature=0.6,
+        top_p=0.9,
+        top_k=None,
+    )
     text = load_text(folder)
     assert (text.end_tokens, text.sampling_defaults) == ((2, 5), {"temperature": 0.6, "top_p": 0.9})
     edit_json(folder / "generation_config.json", do_sample=False)
@@ -199,7 +240,9 @@ def test_end_tokens_and_sampling_defaults_come_from_the_checkpoint(folder):
 
 
 @pytest.mark.parametrize("form", ["model", "json"])
-def test_tokens_that_only_the_settings_add_or_name_are_those_of_transformers(folders, tmp_path, form):
+def test_tokens_that_only_the_settings_add_or_name_are_those_of_transformers(
+    folders, tmp_path, form
+):
     folder = shutil.copytree(folders[form], tmp_path / "copy")
     added = {399: {"content": "<|turn|>", "special": True, "normalized": False}}
     names = {"eos_token": "<|turn|>", "extra_special_tokens": {"tool_token": "<tool>"}}
@@ -209,7 +252,9 @@ def test_tokens_that_only_the_settings_add_or_name_are_those_of_transformers(fol
         edit_json(folder / "tokenizer_config.json", chat_template=template, **names, **more)
         ours, theirs = load_text(folder), AutoTokenizer.from_pretrained(folder)
         assert ours.tokenizer.encode("a<|turn|>b <tool>") == theirs.encode("a<|turn|>b <tool>")
-        assert ours.chat_template.render(MESSAGES) == theirs.apply_chat_template(MESSAGES, tokenize=False)
+        assert ours.chat_template.render(MESSAGES) == theirs.apply_chat_template(
+            MESSAGES, tokenize=False
+        )
         assert ours.end_tokens == (theirs.eos_token_id,)
     assert encode_chat(ours, MESSAGES)[:2] == [399, 398]
 
@@ -224,7 +269,9 @@ def test_a_bare_tokenizer_model_splits_around_special_tokens_as_in_transformers(
 
 def test_a_byte_level_file_keeps_its_own_splitting(model_folder):
     text = "Steps:\n\n1. Add  2"
-    as_trained = tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json")).encode(text).ids
+    as_trained = (
+        tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json")).encode(text).ids
+    )
     assert load_tokenizer(model_folder).encode(text) == as_trained
 
 

@@ -29,19 +29,64 @@ from llamita.server.tools.load.prompt_file import read_prompts
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 HANG_SECONDS = 20  # of CPU, for one case
-ODD = [None, True, 0, -1, 2**64, 10**400, 1e308, 0.5, "", "a", "#", "(", "\0", [], [[]], [None], [{}], {}, {"a": {}}]
-SPLINTERS = [*'"\\/{}[]()|*+?,:=<>@%#\n\0 é²', "9" * 5000, "(" * 300, "{99999999999}", "\\u", "::=", "-1", "\ufeff"]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    2**64,
+    10**400,
+    1e308,
+    0.5,
+    "",
+    "a",
+    "#",
+    "(",
+    "\0",
+    [],
+    [[]],
+    [None],
+    [{}],
+    {},
+    {"a": {}},
+]
+SPLINTERS = [
+    *'"\\/{}[]()|*+?,:=<>@%#\n\0 é²',
+    "9" * 5000,
+    "(" * 300,
+    "{99999999999}",
+    "\\u",
+    "::=",
+    "-1",
+    "\ufeff",
+]
 SCHEMA = {
     "type": "object",
     "$defs": {"Key": {"enum": ["a", "b"]}},
     "properties": {
-        "map": {"propertyNames": {"$ref": "#/$defs/Key"}, "additionalProperties": {"type": "integer", "minimum": 1}},
-        "either": {"anyOf": [{"type": "string", "pattern": "^(?!a)", "format": "uuid4"}, {"const": 3}, {"not": {}}]},
-        "list": {"type": "array", "items": {"allOf": [{"format": "path"}, {"maximum": 9}]}, "uniqueItems": False},
+        "map": {
+            "propertyNames": {"$ref": "#/$defs/Key"},
+            "additionalProperties": {"type": "integer", "minimum": 1},
+        },
+        "either": {
+            "anyOf": [
+                {"type": "string", "pattern": "^(?!a)", "format": "uuid4"},
+                {"const": 3},
+                {"not": {}},
+            ]
+        },
+        "list": {
+            "type": "array",
+            "items": {"allOf": [{"format": "path"}, {"maximum": 9}]},
+            "uniqueItems": False,
+        },
     },
     "required": ["map"],
 }
-GRAMMARS = ['root ::= a+ ("," [^0-9]{1,3})? # c\na ::= "\\x41" | .', 'start: A ("," b)*\nb[lazy]: /x+/\nA: "a".."z"']
+GRAMMARS = [
+    'root ::= a+ ("," [^0-9]{1,3})? # c\na ::= "\\x41" | .',
+    'start: A ("," b)*\nb[lazy]: /x+/\nA: "a".."z"',
+]
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 RECORDS = [
     {"body": {"messages": TURNS}},
@@ -62,7 +107,11 @@ def garbled(dice, text):
 def mutated(dice, value):
     """With one value, at any depth, dropped or replaced."""
     if not (value and isinstance(value, dict | list)) or dice.random() < 0.15:
-        return garbled(dice, value) if isinstance(value, str) and dice.random() < 0.5 else dice.choice(ODD)
+        return (
+            garbled(dice, value)
+            if isinstance(value, str) and dice.random() < 0.5
+            else dice.choice(ODD)
+        )
     value = value.copy()
     key = dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
     if dice.random() < 0.1:
@@ -122,7 +171,9 @@ def test_schemas_and_grammars_as_far_as_their_masks(pristine):
     def walk(dice):
         grammar = compiler.compile({"start": some_rules(dice)}).grammar
         for _ in range(20):
-            grammar = grammar.after(dice.choice([token for token, mark in enumerate(grammar.allowed()) if mark]))
+            grammar = grammar.after(
+                dice.choice([token for token, mark in enumerate(grammar.allowed()) if mark])
+            )
 
     assert len(fuzz(25, walk)) == 2
 
@@ -136,7 +187,9 @@ def test_tool_calls():
         syntax = dice.choice([QWEN, LLAMA3, GRANITE, SMOLLM2])
         calls = syntax.write([{"name": "say", "arguments": {"a": ['"}\\', {"b": "é"}]}}] * 2)
         text = garbled(dice, dice.choice(["", "So ", "<think>a</think>\n"]) + calls)
-        form = ReplyForm(None, dice.choice(list(Thinking)), {"say": {}}, syntax, dice.random() < 0.5)
+        form = ReplyForm(
+            None, dice.choice(list(Thinking)), {"say": {}}, syntax, dice.random() < 0.5
+        )
         parser, size = ReplyParser(form), dice.choice([3, 7, 1000])
         for start in range(0, len(text), size):
             parser.add(text[start : start + size], last=start + size >= len(text))
@@ -147,10 +200,16 @@ def test_tool_calls():
 
 def test_prompt_files(tmp_path):
     def read(dice):
-        records = [mutated(dice, each) if dice.random() < 0.5 else each for each in dice.sample(RECORDS, 2)]
+        records = [
+            mutated(dice, each) if dice.random() < 0.5 else each for each in dice.sample(RECORDS, 2)
+        ]
         text = dice.choice([json.dumps(records), "\n".join(map(json.dumps, records))])
         file = tmp_path / dice.choice(["prompts.jsonl", "prompts.txt"])
-        file.write_bytes((garbled(dice, text) if dice.random() < 0.5 else text).encode()[: dice.choice([None, 61])])
+        file.write_bytes(
+            (garbled(dice, text) if dice.random() < 0.5 else text).encode()[
+                : dice.choice([None, 61])
+            ]
+        )
         assert read_prompts(file)
 
     assert len(fuzz(2000, read)) == 2
@@ -170,7 +229,13 @@ def test_packed_folders(pristine, tmp_path):
         elif dice.random() < 0.1:
             file.unlink()
         else:
-            file.write_bytes(content[:at] + dice.choice([b"", dice.randbytes(1) + content[at + 1 :]]))
-        assert Engine.load(Settings(str(folder), "cpu", threads=1, kv_cache_mb=1)).generate("A").outputs
+            file.write_bytes(
+                content[:at] + dice.choice([b"", dice.randbytes(1) + content[at + 1 :]])
+            )
+        assert (
+            Engine.load(Settings(str(folder), "cpu", threads=1, kv_cache_mb=1))
+            .generate("A")
+            .outputs
+        )
 
     assert len(fuzz(200, serve)) == 2

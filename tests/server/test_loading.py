@@ -37,7 +37,9 @@ def held_up(tmp_path):
     with (
         FileLock(next(tmp_path.glob("converted/*/")) / "lock") as lock,
         log.open("w") as file,
-        subprocess.Popen([*LLAMITA, "serve"], env=variables, stderr=file, preexec_fn=heed_interrupts) as process,
+        subprocess.Popen(
+            [*LLAMITA, "serve"], env=variables, stderr=file, preexec_fn=heed_interrupts
+        ) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
     ):
         try:
@@ -50,9 +52,14 @@ def held_up(tmp_path):
 def test_health_says_so_and_other_requests_wait(held_up):
     http, lock, _ = held_up
     with ThreadPoolExecutor() as clients:
-        early = clients.submit(http.post, "/v1/completions", json={"prompt": "The", "max_tokens": 1})
+        early = clients.submit(
+            http.post, "/v1/completions", json={"prompt": "The", "max_tokens": 1}
+        )
         health = http.get("/health")
-        assert (health.status_code, health.json()["error"]["message"]) == (503, "the model is loading")
+        assert (health.status_code, health.json()["error"]["message"]) == (
+            503,
+            "the model is loading",
+        )
         assert not wait([early], timeout=0.2).done
         lock.release()
         assert early.result().status_code == http.get("/health").status_code == 200
@@ -72,17 +79,27 @@ def test_a_signal_turns_away_those_who_wait(held_up, number, status):
 def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(terminal, monkeypatch, capsys, caplog):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    with caplog.at_level(logging.INFO, "llamita"), progress.Progress(total=4, desc="Converting") as bar:
+    with (
+        caplog.at_level(logging.INFO, "llamita"),
+        progress.Progress(total=4, desc="Converting") as bar,
+    ):
         bar.n = 1
         bar.refresh()
-    assert ("25%|" in capsys.readouterr().err, caplog.messages) == (terminal, [] if terminal else ["Converting: 25%"])
+    assert ("25%|" in capsys.readouterr().err, caplog.messages) == (
+        terminal,
+        [] if terminal else ["Converting: 25%"],
+    )
 
 
 @pytest.mark.parametrize("value", ["auto", "true"])
 def test_a_cpu_checks_itself_and_warms_up_only_when_asked(pristine, monkeypatch, value):
     called = []
-    monkeypatch.setattr("llamita.model.self_check.check", lambda runner: called.append(("check", runner)))
-    monkeypatch.setattr("llamita.server.loading.warm_up", lambda runner: called.append(("warm", runner)))
+    monkeypatch.setattr(
+        "llamita.model.self_check.check", lambda runner: called.append(("check", runner))
+    )
+    monkeypatch.setattr(
+        "llamita.server.loading.warm_up", lambda runner: called.append(("warm", runner))
+    )
     engine = load(pristine, draft_model=str(pristine), self_check=value, warm_up=value)
     everything = [("check", engine.runner), ("warm", engine.runner), ("warm", engine.draft_runner)]
     assert called == (everything if value == "true" else [])

@@ -21,7 +21,9 @@ PAGE = (ROOT / "docs" / "settings.md").read_text()
 def read(*flags, **variables):
     parser = argparse.ArgumentParser()
     add_flags(parser)
-    return Settings.read({variable(name): value for name, value in variables.items()}, parser.parse_args(flags))
+    return Settings.read(
+        {variable(name): value for name, value in variables.items()}, parser.parse_args(flags)
+    )
 
 
 def test_the_page_lists_every_setting_as_the_code_has_it():
@@ -30,7 +32,9 @@ def test_the_page_lists_every_setting_as_the_code_has_it():
         text = str(each.default).lower() if isinstance(each.default, bool) else each.default
         default = "unset" if each.default in (None, ()) else f"`{text}`"
         rows.append(f"| `{variable(name)}` | {default} | {each.title} | {each.description} |")
-    assert re.findall(r"^\| `LLAMITA_.*", PAGE, re.MULTILINE) == rows, "The rows should be:\n" + "\n".join(rows)
+    assert re.findall(r"^\| `LLAMITA_.*", PAGE, re.MULTILINE) == rows, (
+        "The rows should be:\n" + "\n".join(rows)
+    )
 
 
 def test_the_page_lists_every_backend():
@@ -40,30 +44,50 @@ def test_the_page_lists_every_backend():
 
 def test_the_manual_and_the_deployment_files_name_only_settings_and_rules_that_exist():
     known = {variable(each.name) for each in fields(Settings)}
-    for file in (*ROOT.glob("docs/*.md"), ROOT / "README.md", ROOT / "Dockerfile", ROOT / "server/replicas.yaml"):
+    for file in (
+        *ROOT.glob("docs/*.md"),
+        ROOT / "README.md",
+        ROOT / "Dockerfile",
+        ROOT / "server/replicas.yaml",
+    ):
         assert set(re.findall(r"LLAMITA_[A-Z_]+", file.read_text())) <= known, file
-    for kind, rule in re.findall(r"(?:--|LLAMITA_)(attention|linear)[ =]([\w:,]+)", PAGE, re.IGNORECASE):
+    for kind, rule in re.findall(
+        r"(?:--|LLAMITA_)(attention|linear)[ =]([\w:,]+)", PAGE, re.IGNORECASE
+    ):
         assert Rule.parse(kind.lower(), rule).names
 
 
 def test_a_flag_beats_its_variable_and_a_variable_the_default():
-    settings = read("--max-batch", "3", "--prefix-cache", max_batch="nonsense", port="81", prefix_cache="off")
-    assert (settings.max_batch, settings.port, settings.prefix_cache, settings.max_queue) == (3, 81, True, 256)
+    settings = read(
+        "--max-batch", "3", "--prefix-cache", max_batch="nonsense", port="81", prefix_cache="off"
+    )
+    assert (settings.max_batch, settings.port, settings.prefix_cache, settings.max_queue) == (
+        3,
+        81,
+        True,
+        256,
+    )
 
 
 def test_names_ignore_case_and_surrounding_spaces():
-    settings = read(weights=" BF16 ", device="CPU", prefix_cache="False\r", cors_origins="http://a, http://b,")
+    settings = read(
+        weights=" BF16 ", device="CPU", prefix_cache="False\r", cors_origins="http://a, http://b,"
+    )
     assert (settings.weights, settings.device, settings.prefix_cache) == ("bf16", "cpu", False)
     assert settings.cors_origins == ("http://a", "http://b")
 
 
 def test_an_empty_variable_is_unset():
-    assert read(**{each.name: "" for each in fields(Settings) if each.name != "api_key"}) == Settings()
+    assert (
+        read(**{each.name: "" for each in fields(Settings) if each.name != "api_key"}) == Settings()
+    )
     assert read(weights=" ").weights is None
 
 
 def test_origins_are_read_as_browsers_send_them():
-    origins = read(cors_origins="http://localhost:3000/, HTTPS://A:443, http://b:80, https://c:80, *").cors_origins
+    origins = read(
+        cors_origins="http://localhost:3000/, HTTPS://A:443, http://b:80, https://c:80, *"
+    ).cors_origins
     assert origins == ("http://localhost:3000", "https://a", "http://b", "https://c:80", "*")
 
 
@@ -78,13 +102,21 @@ def test_origins_are_read_as_browsers_send_them():
         ("kv_cache_mb", "nan", "a number from 0 up"),
         ("shutdown_seconds", "inf", "a number from 0 up"),
         ("prefix_cache", "maybe", "true or false"),
-        ("port", "tcp://127.0.0.1:8000", "a whole number from 0 to 65535"),  # from a Kubernetes service named llamita
+        (
+            "port",
+            "tcp://127.0.0.1:8000",
+            "a whole number from 0 to 65535",
+        ),  # from a Kubernetes service named llamita
         ("cors_origins", "localhost:3000", ORIGINS.description),
         ("cors_origins", "http://a/chat", ORIGINS.description),
         ("cors_origins", "https://*.a", ORIGINS.description),
         ("allowed_hosts", "https://a.example", HOSTS.description),
         ("api_key", "", "text that is not empty"),
-        ("api_key", " ", "text that is not empty"),  # a secret that failed to load must not open the server
+        (
+            "api_key",
+            " ",
+            "text that is not empty",
+        ),  # a secret that failed to load must not open the server
     ],
 )
 def test_a_bad_value_names_the_setting_and_the_valid_values(name, value, valid):
@@ -95,7 +127,9 @@ def test_a_bad_value_names_the_setting_and_the_valid_values(name, value, valid):
 
 def test_an_unknown_variable_gets_a_warning(caplog):
     assert read(max_bacth="3") == Settings()
-    assert caplog.messages == ["LLAMITA_MAX_BACTH is not a setting and is ignored; is it LLAMITA_MAX_BATCH?"]
+    assert caplog.messages == [
+        "LLAMITA_MAX_BACTH is not a setting and is ignored; is it LLAMITA_MAX_BATCH?"
+    ]
 
 
 V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
@@ -109,7 +143,11 @@ V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
         ("0::/", {"cpu.max": "50000 100000"}, 1),
         ("0::/", {"cpu.max": "9900000 100000"}, 64),
         ("0::/pod/app", {"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 100000"}, 2),
-        ("5:memory:/docker/a\n4:cpu,cpuacct:/docker/a", {V1_QUOTA: "400000", V1_PERIOD: "100000"}, 4),
+        (
+            "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a",
+            {V1_QUOTA: "400000", V1_PERIOD: "100000"},
+            4,
+        ),
         ("4:cpu,cpuacct:/", {V1_QUOTA: "-1", V1_PERIOD: "100000"}, 64),
     ],
 )

@@ -34,7 +34,9 @@ def save_sentencepiece(folder, **options):
     """A tokenizer.model with the options of Llama 2's, trained on the licence."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(" ".join(line.split()) for line in (Path(__file__).parents[2] / "LICENSE").open()),
+        sentence_iterator=iter(
+            " ".join(line.split()) for line in (Path(__file__).parents[2] / "LICENSE").open()
+        ),
         model_writer=model,
         model_type="bpe",
         vocab_size=SHAPE["vocab_size"] - 2,  # room for added tokens
@@ -50,4 +52,6 @@ def save_sentencepiece(folder, **options):
 
 def edit_json(path, *without, **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps({key: value for key, value in content.items() if key not in without} | changes))
+    path.write_text(
+        json.dumps({key: value for key, value in content.items() if key not in without} | changes)
+    )

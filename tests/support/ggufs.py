@@ -24,7 +24,11 @@ KEYS = {
 
 def sentencepiece_vocabulary(file):
     model = sentencepiece.SentencePieceProcessor(model_file=str(file))
-    tests = {TokenType.UNKNOWN: model.is_unknown, TokenType.CONTROL: model.is_control, TokenType.BYTE: model.is_byte}
+    tests = {
+        TokenType.UNKNOWN: model.is_unknown,
+        TokenType.CONTROL: model.is_control,
+        TokenType.BYTE: model.is_byte,
+    }
     ids = range(len(model))
     kinds = [next((int(kind) for kind, test in tests.items() if test(token)), 1) for token in ids]
     return {
@@ -39,13 +43,19 @@ def write_gguf(file, model, metadata=None, tensors=None, stored="F32", **splitti
     """`metadata` and `tensors` add to or replace the model's own, and None removes one."""
     config, rope = model.config, model.config.rope_parameters
     architecture = config.model_type.replace("mistral", "llama")
-    own = {key: getattr(config, name, None) for key, name in KEYS.items()} | {"rope.freq_base": rope["rope_theta"]}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    own = {key: getattr(config, name, None) for key, name in KEYS.items()} | {
+        "rope.freq_base": rope["rope_theta"]
+    }
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
+    )
     weights = {}
     for name, values in model.named_parameters():  # which lists a tied pair once
         if not architecture.startswith("qwen") and name.split(".")[-2] in ("q_proj", "k_proj"):
             heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
-            values = torch.stack(values.unflatten(0, (heads, -1)).chunk(2, dim=1), dim=2).flatten(0, 2)
+            values = torch.stack(values.unflatten(0, (heads, -1)).chunk(2, dim=1), dim=2).flatten(
+                0, 2
+            )
         weights[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)

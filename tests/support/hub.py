@@ -14,7 +14,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        owner, name, action, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), "info"]
+        owner, name, action, *rest = [
+            *path.removeprefix("/api/models").strip("/").split("/"),
+            "info",
+        ]
         folder = hub.repositories.get(f"{owner}/{name}")
         if folder is None:
             return self.reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
@@ -25,8 +28,15 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(403, b"{}")
             return self.reply(200, (folder / rest[1]).read_bytes())
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        tree = [{"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()]
-        info = {"id": f"{owner}/{name}", "sha": hub.newest, "siblings": [{"rfilename": name} for name in files]}
+        tree = [
+            {"type": "file", "path": name, "size": len(data), "oid": _oid(data)}
+            for name, data in files.items()
+        ]
+        info = {
+            "id": f"{owner}/{name}",
+            "sha": hub.newest,
+            "siblings": [{"rfilename": name} for name in files],
+        }
         self.reply(200, json.dumps(tree if action == "tree" else info).encode())
 
     do_HEAD = do_GET

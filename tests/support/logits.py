@@ -17,19 +17,35 @@ from llamita.model.sources.model_files import ModelFiles
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 
-TOKENS = torch.randint(SHAPE["vocab_size"], (100,), generator=torch.Generator().manual_seed(0)).tolist()
-LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+TOKENS = torch.randint(
+    SHAPE["vocab_size"], (100,), generator=torch.Generator().manual_seed(0)
+).tolist()
+LLAMA3 = {
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
-def our_logits(path, tokens=TOKENS, format="f32", attention="sdpa", linear="reference", adapter=None):
+def our_logits(
+    path, tokens=TOKENS, format="f32", attention="sdpa", linear="reference", adapter=None
+):
     """Of every position: a prefill, then three decode steps over its KV."""
     capacity = Capacity(rows=128, logit_rows=128, context=len(tokens), kv_megabytes=16)
-    selection = Selection(probe("auto" if linear == "triton" else "cpu", 1), format, attention, linear)
+    selection = Selection(
+        probe("auto" if linear == "triton" else "cpu", 1), format, attention, linear
+    )
     source = ModelFiles(str(path), adapter and str(adapter)).source
     runner = Runner(uncalibrated(source, selection), selection, capacity)
     ends, blocks = range(len(tokens) - 3, len(tokens) + 1), list(range(-(-len(tokens) // BLOCK)))
     spans = zip((0, *ends), ends, strict=False)
-    return torch.cat([runner.logits([Chunk(tokens[start:end], start, blocks, end - start)]) for start, end in spans])
+    return torch.cat(
+        [
+            runner.logits([Chunk(tokens[start:end], start, blocks, end - start)])
+            for start, end in spans
+        ]
+    )
 
 
 def their_logits(model, tokens=TOKENS):

@@ -16,7 +16,11 @@ LLAMITA = [sys.executable, "-m", "llamita.server.cli"]
 
 
 def environment(**settings):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMITA_", "TRITON_"))}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("LLAMITA_", "TRITON_"))
+    }
     return inherited | {f"LLAMITA_{name.upper()}": str(value) for name, value in settings.items()}
 
 
@@ -40,7 +44,9 @@ class Server:
 def serving(command=(*LLAMITA, "serve"), **settings):
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
-        process = subprocess.Popen(command, env=environment(port=0, **settings), stdout=file, stderr=file)
+        process = subprocess.Popen(
+            command, env=environment(port=0, **settings), stdout=file, stderr=file
+        )
 
         def address():
             assert process.poll() is None, log.read_text()
@@ -48,7 +54,11 @@ def serving(command=(*LLAMITA, "serve"), **settings):
 
         try:
             url = wait_until(address, 300)[1]
-            headers = {"authorization": f"Bearer {settings['api_key']}".encode()} if "api_key" in settings else {}
+            headers = (
+                {"authorization": f"Bearer {settings['api_key']}".encode()}
+                if "api_key" in settings
+                else {}
+            )
             with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
                 http.get("/health")
                 yield Server(url, process, log, http)

@@ -9,11 +9,27 @@ from llamita.model.kv import block_bytes
 from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
 
-SMALL = Config(vocab=75, hidden=72, intermediate=300, layers=2, heads=6, kv_heads=2, head_dim=24, max_context=1024)
+SMALL = Config(
+    vocab=75,
+    hidden=72,
+    intermediate=300,
+    layers=2,
+    heads=6,
+    kv_heads=2,
+    head_dim=24,
+    max_context=1024,
+)
 
 
 def small_runner(
-    format="fp8", isa="auto", threads=2, attention="auto", linear="auto", blocks=256, kv_format="bf16", **capacity
+    format="fp8",
+    isa="auto",
+    threads=2,
+    attention="auto",
+    linear="auto",
+    blocks=256,
+    kv_format="bf16",
+    **capacity,
 ):
     selection = Selection(probe("cpu", threads, isa), format, attention, linear, kv_format)
     capacity = Capacity(kv_megabytes=blocks * block_bytes(SMALL, kv_format) / 2**20, **capacity)
@@ -24,8 +40,14 @@ def guessing_at_random(engine, chance):
     """The lengths of the draft model's guesses follow the clock, which a test must not."""
 
     def choose(rates, rows):
-        counts = {stream: min(chance.choice([0, 1, 3, 8]), limit) for stream, (_, limit) in rates.items()}
-        return {stream: count for stream, count in counts.items() if count > 0} if chance.random() < 0.7 else {}
+        counts = {
+            stream: min(chance.choice([0, 1, 3, 8]), limit) for stream, (_, limit) in rates.items()
+        }
+        return (
+            {stream: count for stream, count in counts.items() if count > 0}
+            if chance.random() < 0.7
+            else {}
+        )
 
     engine.speculator._guessers[-1].lengths.choose = choose
     return engine

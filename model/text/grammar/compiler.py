@@ -48,7 +48,8 @@ class GrammarCompiler:
         self._vocab = vocab
         self._tokenizer = cache(self._make_tokenizer)
         self._threads = MaskThreads()
-        self._known: OrderedDict[bytes, bytes] = OrderedDict()  # trials' results, least recent first
+        # Trials' results, least recent first.
+        self._known: OrderedDict[bytes, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
     def compile(
@@ -86,13 +87,18 @@ class GrammarCompiler:
         with self._lock:
             self._known[key] = output
             self._known.move_to_end(key)
-            while len(self._known) > REMEMBERED or sum(map(len, self._known.values())) > REMEMBERED_BYTES:
+            while (
+                len(self._known) > REMEMBERED
+                or sum(map(len, self._known.values())) > REMEMBERED_BYTES
+            ):
                 self._known.popitem(last=False)
 
     def _make_tokenizer(self, markers: frozenset[int]) -> llguidance.LLTokenizer:
         ends = [token for token in self._text.end_tokens if 0 <= token < self._vocab]
         if not ends:
-            raise GrammarError("this model has no end token, so it cannot follow a schema or a grammar")
+            raise GrammarError(
+                "this model has no end token, so it cannot follow a schema or a grammar"
+            )
         vocabulary = _Vocabulary(self._text.tokenizer, self._vocab, ends, markers)
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends)
 
@@ -125,7 +131,9 @@ def _trial(given: bytes, waiting: Callable[[], None]) -> bytes:
 class _Vocabulary:
     """A tokenizer in the form that llguidance asks for."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, ends: list[int], markers: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab: int, ends: list[int], markers: frozenset[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._special = (tokenizer.special - markers) | set(ends)
         self._lead_tokens = len(tokenizer.encode(LEAD, add_special_tokens=False))
@@ -133,13 +141,21 @@ class _Vocabulary:
         self.bos_token_id = None
         self.tokens = [tokenizer.piece(token) for token in range(vocab)]
         self.special_token_ids = sorted(token for token in self._special if token < vocab)
-        self._byte_tokens = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+        self._byte_tokens = {
+            piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1
+        }
 
     def __call__(self, text: str) -> list[int]:
         """Tokens that spell exactly this, in the middle of a reply."""
         tokens = self._tokenizer.encode(LEAD + text, add_special_tokens=False)[self._lead_tokens :]
-        if self._special.isdisjoint(tokens) and b"".join(map(self._tokenizer.piece, tokens)) == text.encode():
+        if (
+            self._special.isdisjoint(tokens)
+            and b"".join(map(self._tokenizer.piece, tokens)) == text.encode()
+        ):
             return tokens
         # A schema's "<|im_end|>" is text: as the token, it would end the reply. Normalizers must not change it either.
         # At a byte that has no token this stops short, and the matcher reports that nothing can follow.
-        return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, text.encode())]
+        return [
+            self._byte_tokens[byte]
+            for byte in takewhile(self._byte_tokens.__contains__, text.encode())
+        ]

@@ -37,7 +37,9 @@ class _State(NamedTuple):
 class Grammar:
     """One sequence's position in a grammar."""
 
-    def __init__(self, matchers: Callable[[], Matchers], piece: Callable[[int], bytes], queue: MaskQueue) -> None:
+    def __init__(
+        self, matchers: Callable[[], Matchers], piece: Callable[[int], bytes], queue: MaskQueue
+    ) -> None:
         self._piece = piece
         self._queue = queue
         self._state = _State(matchers)
@@ -62,7 +64,8 @@ class Grammar:
         if self._state.mask is None and budget.seconds > 0:
             try:
                 self._queue.run(self._settle, budget)
-            except RuntimeError as error:  # no thread could start, which must fail only this request
+            # No thread could start, which must fail only this request.
+            except RuntimeError as error:
                 self._state = self._state._replace(mask=str(error))
         return self._state.mask is not None
 
@@ -77,7 +80,9 @@ class Grammar:
     def forced(self, budget: Budget) -> Iterator[int]:
         """The next tokens, for as long as only one is allowed. Once the text is complete, that is the end token."""
         grammar = self
-        while (mask := grammar._mask_within(budget)) and (token := mask.find(ALLOWED)) == mask.rfind(ALLOWED) >= 0:
+        while (mask := grammar._mask_within(budget)) and (
+            token := mask.find(ALLOWED)
+        ) == mask.rfind(ALLOWED) >= 0:
             yield token
             grammar = grammar.after(token)
 
@@ -86,13 +91,17 @@ class Grammar:
         grammar = self
         for token in tokens:
             mask = grammar._mask_within(budget)
-            if not (mask and mask[token] and (grammar := grammar.after(token))._mask_within(budget)):
+            if not (
+                mask and mask[token] and (grammar := grammar.after(token))._mask_within(budget)
+            ):
                 return
             yield token
 
     def _mask_within(self, budget: Budget) -> bytes | None:
         """A failure is raised only when the sequence gets there."""
-        return mask if self.prepare(budget) and isinstance(mask := self._state.mask, bytes) else None
+        return (
+            mask if self.prepare(budget) and isinstance(mask := self._state.mask, bytes) else None
+        )
 
     def _settle(self) -> None:
         try:
@@ -137,8 +146,11 @@ class Grammar:
 def _mask_of(matcher: LLMatcher) -> bytes:
     start, mask = time.thread_time(), matcher.compute_logit_bias()
     if matcher.is_error():
-        reason = " ".join(re.split("<state>|<backtrace>", matcher.get_error())[0].split())  # without its debug dumps
-        raise LlamitaError(reason.replace("NoExtensionBias", "it reaches a point that no token can follow"))
+        # Without its debug dumps.
+        reason = " ".join(re.split("<state>|<backtrace>", matcher.get_error())[0].split())
+        raise LlamitaError(
+            reason.replace("NoExtensionBias", "it reaches a point that no token can follow")
+        )
     if time.thread_time() - start > MAX_MASK_SECONDS:
         raise LlamitaError(f"finding the tokens that may come next takes over {MAX_MASK_SECONDS} s")
     return mask

@@ -26,9 +26,21 @@ from llamita.model.text.grammar.schemas import (
 )
 
 # With free whitespace, a tiny model can spend its whole budget on newlines.
-ONE_LINE = {"OPEN": '"{"', "CLOSE": '"}"', "BEGIN": '"["', "END": '"]"', "COMMA": '", "', "COLON": '": "'}
+ONE_LINE = {
+    "OPEN": '"{"',
+    "CLOSE": '"}"',
+    "BEGIN": '"["',
+    "END": '"]"',
+    "COMMA": '", "',
+    "COLON": '": "',
+}
 GAP = r"(\n[ \t]{0,32}| )?"
-INDENTED = {"OPEN": rf"/\{{{GAP}/", "CLOSE": rf"/{GAP}\}}/", "BEGIN": rf"/\[{GAP}/", "END": rf"/{GAP}\]/"}
+INDENTED = {
+    "OPEN": rf"/\{{{GAP}/",
+    "CLOSE": rf"/{GAP}\}}/",
+    "BEGIN": rf"/\[{GAP}/",
+    "END": rf"/{GAP}\]/",
+}
 INDENTED |= {"COMMA": f"/,{GAP}/", "COLON": "/: ?/"}
 SEPARATOR = 'comma::_: "" %if eq(_, 0) | COMMA %if gt(_, 0)'
 ANY_KEY = {"type": "string"}
@@ -41,7 +53,8 @@ class JsonGrammar:
         self._any_order = any_order
         layout = INDENTED if indented else ONE_LINE
         self._lines = [SEPARATOR, *(f"{name}: {text}" for name, text in layout.items())]
-        self._rules: dict[tuple[int, ...], tuple[Parts, str | LlamitaError]] = {}  # by the parts' ids
+        # Keyed by the parts' ids.
+        self._rules: dict[tuple[int, ...], tuple[Parts, str | LlamitaError]] = {}
         self._scalars: dict[str, str] = {}
 
     def add(self, name: str, schema: Schema, strict: bool, *also: Schema) -> None:
@@ -56,7 +69,11 @@ class JsonGrammar:
     def _value(self, schemas: Iterable[Any]) -> str:
         options = self._reader.alternatives(schemas)
         # A Decimal is a number, or a string whose pattern looks ahead. The number will do.
-        regular = [parts for parts in options if not any(map(strings.is_irregular, values_of(parts, "pattern")))]
+        regular = [
+            parts
+            for parts in options
+            if not any(map(strings.is_irregular, values_of(parts, "pattern")))
+        ]
         if any(types_of(parts) != {"null"} for parts in regular):
             options = regular
         return self._define(_possible(self._alternative, options))
@@ -80,7 +97,9 @@ class JsonGrammar:
         for part in parts:
             if "not" in part and not reader.disjoint([parts], reader.alternatives([part["not"]])):
                 reader.cannot_enforce("it has the keyword not")
-            if "if" in part and not all(reader.allows_anything(part.get(name, True)) for name in ("then", "else")):
+            if "if" in part and not all(
+                reader.allows_anything(part.get(name, True)) for name in ("then", "else")
+            ):
                 reader.cannot_enforce("it has the keyword if")
             for name in part.keys() & {"$dynamicRef", "$recursiveRef"}:
                 reader.cannot_enforce(f"it has the keyword {name}")
@@ -102,10 +121,14 @@ class JsonGrammar:
                 return self._array(parts)
             case "object":
                 return self._object(parts)
-        return " | ".join(map(self._scalar, scalars.numbers(parts, kind == "integer", self._reader)))
+        return " | ".join(
+            map(self._scalar, scalars.numbers(parts, kind == "integer", self._reader))
+        )
 
     def _constants(self, parts: Parts, constants: list[Any]) -> str:
-        others = tuple({name: part[name] for name in part if name not in ("const", "enum")} for part in parts)
+        others = tuple(
+            {name: part[name] for name in part if name not in ("const", "enum")} for part in parts
+        )
         terminals, rules = [], []
         for value in constants:
             with suppress(Unsatisfiable):
@@ -123,7 +146,10 @@ class JsonGrammar:
         if isinstance(value, str):
             allowed, terminal = [scalars.string(parts, self._reader)], strings.fixed_string(value)
         else:
-            allowed, terminal = scalars.numbers(parts, False, self._reader), scalars.fixed_number(value)
+            allowed, terminal = (
+                scalars.numbers(parts, False, self._reader),
+                scalars.fixed_number(value),
+            )
         return terminal if any(scalars.accepts(each, value) for each in allowed) else None
 
     def _array(self, parts: Parts) -> str:
@@ -133,7 +159,11 @@ class JsonGrammar:
         items: list[str] = []  # the last goes on for the rest
         for index in range(longest + 1 if most is None else min(longest + 1, most)):
             try:
-                items.append(self._value(first[index] if index < len(first) else rest for first, rest in shapes))
+                items.append(
+                    self._value(
+                        first[index] if index < len(first) else rest for first, rest in shapes
+                    )
+                )
             except Unsatisfiable:
                 if index < least:
                     raise
@@ -157,7 +187,8 @@ class JsonGrammar:
             if "contains" in part and (part.get("minContains", 1) or "maxContains" in part):
                 reader.cannot_enforce("it has the keyword contains")
             if not (
-                reader.allows_anything(part.get("unevaluatedItems", True)) or isinstance(part.get("items"), dict | bool)
+                reader.allows_anything(part.get("unevaluatedItems", True))
+                or isinstance(part.get("items"), dict | bool)
             ):
                 reader.cannot_enforce("it has the keyword unevaluatedItems")
 
@@ -182,7 +213,9 @@ class JsonGrammar:
         self._check_object(parts, required, None if free else members)
 
         if free and least > len(members) + 1:
-            self._reader.cannot_enforce("minProperties counts keys that are not listed, which could repeat")
+            self._reader.cannot_enforce(
+                "minProperties counts keys that are not listed, which could repeat"
+            )
             least = len(members) + 1
         if least > len(members) + bool(free) or (most is not None and most < len(required)):
             raise Unsatisfiable("no object has as many properties as it asks for")
@@ -195,7 +228,10 @@ class JsonGrammar:
         """`names` are the only keys that can be written, if there is such a list."""
         reader = self._reader
         for part in parts:
-            if not (reader.allows_anything(part.get("unevaluatedProperties", True)) or "additionalProperties" in part):
+            if not (
+                reader.allows_anything(part.get("unevaluatedProperties", True))
+                or "additionalProperties" in part
+            ):
                 reader.cannot_enforce("it has the keyword unevaluatedProperties")
             for keyword in DEPENDENCIES:
                 for name, needs in part.get(keyword, {}).items():
@@ -214,7 +250,11 @@ class JsonGrammar:
 
         if not any(map(fits, key_forms)):
             raise Unsatisfiable(f"propertyNames forbids the key {name!r:.60}")
-        matched = [each for each, terminal in self._patterns(parts).items() if scalars.accepts(terminal, name)]
+        matched = [
+            each
+            for each, terminal in self._patterns(parts).items()
+            if scalars.accepts(terminal, name)
+        ]
         try:
             value = self._value(_property_schemas(parts, name, matched))
         except Unsatisfiable:
@@ -233,7 +273,9 @@ class JsonGrammar:
             limits = [patterns[pattern]] if pattern is not None else []
             limits += [f"~({' | '.join(taken)})"] if taken else []
             with suppress(Unsatisfiable):
-                value = self._value(_property_schemas(parts, None, [] if pattern is None else [pattern]))
+                value = self._value(
+                    _property_schemas(parts, None, [] if pattern is None else [pattern])
+                )
                 keys = _possible(lambda form: self._free_key(form, limits), forms)  # noqa: B023
                 choices.append(f"{self._define(keys)} COLON {value}")
         return self._define(" | ".join(choices)) if choices else None
@@ -249,7 +291,9 @@ class JsonGrammar:
 
     def _patterns(self, parts: Parts) -> dict[str, str]:
         stated = (pattern for each in values_of(parts, "patternProperties") for pattern in each)
-        return {each: terminal for each in stated if (terminal := scalars.matching(each, self._reader))}
+        return {
+            each: terminal for each in stated if (terminal := scalars.matching(each, self._reader))
+        }
 
     def _scalar(self, expression: str) -> str:
         if expression not in self._scalars:
@@ -301,7 +345,11 @@ def _item_schemas(part: Schema) -> tuple[list[Any], Any]:
 def _property_schemas(parts: Parts, name: str | None, matched: list[str]) -> list[Any]:
     schemas = []
     for part in parts:
-        own = [schema for pattern, schema in part.get("patternProperties", {}).items() if pattern in matched]
+        own = [
+            schema
+            for pattern, schema in part.get("patternProperties", {}).items()
+            if pattern in matched
+        ]
         if name in part.get("properties", ()):
             own.append(part["properties"][name])
         schemas += own or [part.get("additionalProperties", True)]

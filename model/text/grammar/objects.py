@@ -9,7 +9,8 @@ class Members(NamedTuple):
     """Each member is the rule for a key, a colon and a value."""
 
     listed: list[tuple[str, bool]]  # and whether it is required
-    free: str | None  # for keys that are not listed. They could repeat, so they count as one at most
+    # For keys that are not listed. They could repeat, so they count as one at most.
+    free: str | None
     least: int
     most: int | None
 

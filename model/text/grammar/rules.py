@@ -19,7 +19,9 @@ class Rules(NamedTuple):
 def grammar_source(larks: dict[str, str], forces: bool) -> str:
     """Named Lark grammars, as llguidance takes them."""
     larks = larks if forces else larks | {"no forcing": NO_FORCING}
-    return json.dumps({"grammars": [{"name": name, "lark_grammar": lark} for name, lark in larks.items()]})
+    return json.dumps(
+        {"grammars": [{"name": name, "lark_grammar": lark} for name, lark in larks.items()]}
+    )
 
 
 def literal(text: str) -> str:

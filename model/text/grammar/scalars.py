@@ -22,11 +22,23 @@ INTEGER = "/-?(0|[1-9][0-9]*)/"
 NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 EXPONENTS = range(100)
 EXACT = 2**53
-FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+FORMATS = (
+    "date-time",
+    "date",
+    "time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+)
 IDLE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 # pydantic's own formats, as a part of each that llguidance knows.
 NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
-    f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} for version in range(1, 9)
+    f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"}
+    for version in range(1, 9)
 }
 
 
@@ -87,7 +99,9 @@ def string(parts: Parts, reader: SchemaReader) -> str:
     if formats:  # they are in ASCII, so no escape is ever begun
         lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
         others = [lengths, *({"pattern": each} for each in patterns)]
-        if formatted := _checked(_through_llguidance({"type": "string", "allOf": formats + others}), reader):
+        if formatted := _checked(
+            _through_llguidance({"type": "string", "allOf": formats + others}), reader
+        ):
             return formatted
     if not patterns:
         return strings.any_string(least, most)

@@ -29,8 +29,12 @@ KEYWORDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("enum", "required", "prefixItems", "allOf", "anyOf", "oneOf"), list),
     **dict.fromkeys(("properties", "patternProperties", *DEPENDENCIES), dict),
     **dict.fromkeys((*COUNTS, *BOUNDS, "minContains", "maxContains"), NUMBER),
-    **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames", "contains"), SCHEMA),
-    **dict.fromkeys(("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"), SCHEMA),
+    **dict.fromkeys(
+        ("additionalProperties", "additionalItems", "propertyNames", "contains"), SCHEMA
+    ),
+    **dict.fromkeys(
+        ("not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"), SCHEMA
+    ),
 }
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 DISJOINT_DEPTH = 3  # of the properties that may tell two objects apart
@@ -61,7 +65,9 @@ class SchemaReader:
     def allows_anything(self, schema: Any) -> bool:
         return () in self._alternatives(schema)
 
-    def disjoint(self, first: list[Parts], second: list[Parts], depth: int = DISJOINT_DEPTH) -> bool:
+    def disjoint(
+        self, first: list[Parts], second: list[Parts], depth: int = DISJOINT_DEPTH
+    ) -> bool:
         """Whether it is plain that no value satisfies both."""
         return all(self._contradict(one, other, depth) for one in first for other in second)
 
@@ -203,7 +209,9 @@ def count_range(parts: Parts, noun: str) -> tuple[int, int | None]:
 
 def _combined(factors: Iterable[list[Parts]]) -> list[Parts]:
     choices = product(*factors)
-    return [tuple({id(part): part for parts in each for part in parts}.values()) for each in choices]
+    return [
+        tuple({id(part): part for parts in each for part in parts}.values()) for each in choices
+    ]
 
 
 def _is_well_formed(name: str, value: Any) -> bool:

@@ -48,7 +48,9 @@ def lists_words(pattern: str) -> bool:
     """Whether it only chooses among fixed texts, as `yes|no` does."""
     inside = regex.sub(r"^\^?(\((\?:)?)?|(?<!\\)\)?\$?$", "", pattern)
     words = inside.split("|")
-    return len(words) > 1 and all(regex.fullmatch(r"\^?(\\\W|[^\\.*+?()\[\]{}^$])+\$?", word) for word in words)
+    return len(words) > 1 and all(
+        regex.fullmatch(r"\^?(\\\W|[^\\.*+?()\[\]{}^$])+\$?", word) for word in words
+    )
 
 
 def any_string(least: int = 0, most: int | None = None) -> str:
@@ -60,7 +62,9 @@ def fixed_string(text: str, every_spelling: bool = False) -> str:
     if NEVER_ESCAPED.issuperset(text) and not every_spelling:
         return json.dumps(f'"{text}"')
     spelled = (
-        f"\\x{ord(char):02x}" if char in NEVER_ESCAPED and not every_spelling else _spellings(((ord(char), ord(char)),))
+        f"\\x{ord(char):02x}"
+        if char in NEVER_ESCAPED and not every_spelling
+        else _spellings(((ord(char), ord(char)),))
         for char in text
     )
     return f'/"{"".join(spelled)}"/'
@@ -75,7 +79,9 @@ def matching_string(pattern: str) -> str:
         kind = str(token.lastgroup)
         text = token[kind]
         if kind == "irregular":
-            raise LlamitaError("a pattern has a look-ahead, other lookarounds, \\b or a back-reference")
+            raise LlamitaError(
+                "a pattern has a look-ahead, other lookarounds, \\b or a back-reference"
+            )
         if kind == "unclosed" or (kind == "close" and len(flags) == 1):
             raise LlamitaError(f"a pattern has an unmatched {text}")
         if kind == "repeat" and parts[-1:] in ([], ['"']):
@@ -177,7 +183,9 @@ def _hex(numbers: Ranges, digits: int = 4) -> str:
     options = []
     for remainders, firsts in _by_remainder(numbers, 16 ** (digits - 1)).items():
         letters = "".join(sorted({each for first in firsts for each in f"{first:x}{first:X}"}))
-        options.append((letters if len(letters) == 1 else f"[{letters}]") + _hex(remainders, digits - 1))
+        options.append(
+            (letters if len(letters) == 1 else f"[{letters}]") + _hex(remainders, digits - 1)
+        )
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
 
 

@@ -49,7 +49,9 @@ def to_lark(rules: Rules) -> tuple[str, bool]:
 def _add_arguments(grammar: JsonGrammar, name: str, rules: Rules) -> None:
     schema = rules.body
     lists_none = not schema or ("properties" in schema and not schema["properties"])
-    allows_others = "additionalProperties" in schema or any(map(schema.get, ("patternProperties", "required", *JOINS)))
+    allows_others = "additionalProperties" in schema or any(
+        map(schema.get, ("patternProperties", "required", *JOINS))
+    )
     also = [OBJECT, NO_ARGUMENTS] if lists_none and not allows_others else [OBJECT]
     try:
         grammar.add(name, schema, rules.strict, *also)
@@ -62,7 +64,9 @@ def _add_arguments(grammar: JsonGrammar, name: str, rules: Rules) -> None:
 def _lists_literals(lark: str) -> bool:
     """Whether every rule only chooses among literals and other rules."""
     bare = re.sub(
-        r'"(\\.|[^"\\])*"|(?P<comment>(//|#|%llguidance).*)', lambda found: "" if found["comment"] else "x", lark
+        r'"(\\.|[^"\\])*"|(?P<comment>(//|#|%llguidance).*)',
+        lambda found: "" if found["comment"] else "x",
+        lark,
     )
     _, *bodies = re.split(r"(?m)^\s*\w+\s*:", bare)
     options = [option.strip("() \t\r\n") for body in bodies for option in body.split("|")]
@@ -72,7 +76,9 @@ def _lists_literals(lark: str) -> bool:
 def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
     """The first may refer to the others: to tools' arguments as rules, and to the rest as `@name`."""
     grammars, labels = {}, []
-    arguments = JsonGrammar(any_order=True, indented=any(rules.indented for rules in named.values()))
+    arguments = JsonGrammar(
+        any_order=True, indented=any(rules.indented for rules in named.values())
+    )
     for name, rules in named.items():
         try:
             if rules.kind == "arguments":

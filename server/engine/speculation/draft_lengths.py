@@ -12,8 +12,16 @@ Key = TypeVar("Key")
 LONGEST_DRAFT = 8
 LEAST_GAIN = 1.2  # over no guesses at all. Times are noisy, and the best of many estimates is a flattering one
 SAMPLES, STALE_STEPS = 5, 256  # for each number of rows: how many times are kept, and for how long
-PRIOR, PRIOR_WEIGHT = 0.6, 2  # the acceptance rate before any evidence, and how many guesses that counts for
-KEPT_BY_GUESS, KEPT_BY_TICK = 0.93, 0.995  # of the evidence. It fades even without guesses, so they are tried again
+# The acceptance rate before any evidence, and how many guesses that counts for.
+PRIOR, PRIOR_WEIGHT = (
+    0.6,
+    2,
+)
+# The evidence fades even without guesses, so they are tried again.
+KEPT_BY_GUESS, KEPT_BY_TICK = (
+    0.93,
+    0.995,
+)
 
 
 class AcceptanceRate:
@@ -29,7 +37,10 @@ class AcceptanceRate:
 
     def learn(self, accepted: int, guessed: int, now: int) -> None:
         kept = KEPT_BY_GUESS * KEPT_BY_TICK ** (now - self._last_guess)
-        self._hits, self._trials = self._hits * kept + accepted, self._trials * kept + min(accepted + 1, guessed)
+        self._hits, self._trials = (
+            self._hits * kept + accepted,
+            self._trials * kept + min(accepted + 1, guessed),
+        )
         self._last_guess = now
 
 
@@ -44,7 +55,9 @@ class StepTimes:
     def add(self, rows: int, seconds: float) -> None:
         self._samples.setdefault(rows, deque(maxlen=SAMPLES)).append(seconds)
         self._last_step[rows] = self.steps = self.steps + 1
-        for stale in [each for each, step in self._last_step.items() if step < self.steps - STALE_STEPS]:
+        for stale in [
+            each for each, step in self._last_step.items() if step < self.steps - STALE_STEPS
+        ]:
             del self._samples[stale], self._last_step[stale]
 
     def table(self, most: int) -> list[float]:
@@ -56,7 +69,10 @@ class StepTimes:
         if not known:
             return [0.0] * (most + 1)
         seconds = [median(self._samples[rows]) for rows in known]
-        points = [0, *known, 2 * known[-1], 2 * known[-1] * most], [0, *seconds, seconds[-1], seconds[-1] * most]
+        points = (
+            [0, *known, 2 * known[-1], 2 * known[-1] * most],
+            [0, *seconds, seconds[-1], seconds[-1] * most],
+        )
         return list(accumulate(np.interp(np.arange(most + 1), *points).tolist(), max))
 
 
@@ -65,7 +81,10 @@ class DraftLengths:
         self.target, self.draft = StepTimes(), StepTimes()
 
     def choose(self, rates: dict[Key, tuple[float, int]], rows: int) -> dict[Key, int]:
-        """`rates` has each stream's acceptance rate and its most guesses. Guesses join the step, the likeliest first."""
+        """`rates` has each stream's acceptance rate and its most guesses.
+
+        Guesses join the step, the likeliest first.
+        """
         guesses = [
             (rate**depth, depth, stream)
             for stream, (rate, limit) in rates.items()

@@ -53,7 +53,9 @@ class ModelProposer(Proposer):
         }
         samplers = {each: reduce(Sampler.after, prefixes[each], each.sampler) for each in guesses}
         while samplers:
-            chunks = self._chunks({each: each.tokens + prefixes[each] + guesses[each] for each in samplers})
+            chunks = self._chunks(
+                {each: each.tokens + prefixes[each] + guesses[each] for each in samplers}
+            )
             drawing = [each for each, chunk in chunks.items() if chunk.logits]
             tokens = self._step(chunks, [self._draw(samplers[each]) for each in drawing])
             before, samplers = samplers, {}
@@ -127,7 +129,9 @@ class ModelProposer(Proposer):
         try:
             result = self._runner.step(list(chunks.values()), draws)
         except Exception:
-            log.exception("A step of the draft model failed, so its streams go on without those guesses")
+            log.exception(
+                "A step of the draft model failed, so its streams go on without those guesses"
+            )
             return [-1] * len(draws)
         self.lengths.draft.add(sum(len(chunk.tokens) for chunk in chunks.values()), result.seconds)
         for sequence, chunk in chunks.items():

@@ -44,12 +44,21 @@ class PromptLookup:
 
     def continuation(self, tokens: list[int], limit: int, others: int = 0) -> list[int]:
         """With `others` streams in the step a spare row costs more, so a match must be longer to earn it."""
-        history = self._history = self._history[: len(tokens)] + "".join(map(chr, tokens[len(self._history) :]))
+        history = self._history = self._history[: len(tokens)] + "".join(
+            map(chr, tokens[len(self._history) :])
+        )
         length, end = 0, len(history) - 1  # of the longest match, and of the latest among those
-        while length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0:
+        while (
+            length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0
+        ):
             length, end = length + 1, start + length + 1
-        count = min(limit, DRAFT_LENGTHS[min(max(length + self._trust - others, 0), LONGEST_MATCH)]) if length else 0
-        return [ord(token) for token in (history[end : end + count] * count)[:count]]  # a short period goes round again
+        count = (
+            min(limit, DRAFT_LENGTHS[min(max(length + self._trust - others, 0), LONGEST_MATCH)])
+            if length
+            else 0
+        )
+        # A short period goes round again.
+        return [ord(token) for token in (history[end : end + count] * count)[:count]]
 
     def learn(self, accepted: int) -> None:
         self._trust = min(max(self._trust + (2 * accepted or -1), TRUST[0]), TRUST[-1])

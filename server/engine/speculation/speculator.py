@@ -22,7 +22,9 @@ class Speculator:
             self._guessers.append(ModelProposer(draft, target))
         self._guessed: dict[Sequence, tuple[Proposer, int]] = {}  # in this step: by whom, how many
 
-    def propose(self, schedule: Schedule, reserve: Callable[[Sequence, int], bool], masks: Budget) -> Drafts:
+    def propose(
+        self, schedule: Schedule, reserve: Callable[[Sequence, int], bool], masks: Budget
+    ) -> Drafts:
         """A forced token is worth any spare row. Beside a prompt, rows cost too much for a guess."""
         streams, self._guessed = schedule.streams, {}
         room = Room(len(streams), len(streams), schedule.spare_rows, reserve, masks)
@@ -30,7 +32,11 @@ class Speculator:
         forced |= _reserved(self._grammar.propose(forced, room), forced, room)
         drafts = dict(forced)
         for guesser in [] if schedule.prefills else self._guessers:
-            prefixes = {each: prefix for each, prefix in forced.items() if len(drafts[each]) - len(prefix) < CONFIDENT}
+            prefixes = {
+                each: prefix
+                for each, prefix in forced.items()
+                if len(drafts[each]) - len(prefix) < CONFIDENT
+            }
             rows = sum(1 + len(tokens) for tokens in (drafts | prefixes).values())
             guesses = guesser.propose(prefixes, room._replace(rows=rows))
             for each, tokens in _reserved(guesses, prefixes, room).items():

@@ -15,7 +15,8 @@ from llamita.server.requests.request import Chat, Completion
 
 Parsed = TypeVar("Parsed", bound=GenerationBody)
 
-dump = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, since some clients split lines at U+2028
+# ASCII, since some clients split lines at U+2028.
+dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Formatter(ABC, Generic[Parsed]):
@@ -63,9 +64,15 @@ class ChoicesFormatter(Formatter[Parsed]):
         """A choice, but for its index and finish reason."""
 
     def whole(self, summary: Summary) -> str:
-        reply = self._head | {"choices": self.job.choices, "usage": _usage(summary.usage)} | summary.figures
+        reply = (
+            self._head
+            | {"choices": self.job.choices, "usage": _usage(summary.usage)}
+            | summary.figures
+        )
         # The encoder asks for each choice in turn, so only one's logprobs are objects at a time.
-        return json.dumps(reply, separators=(",", ":"), default=lambda choice: self._choice(choice.whole()))
+        return json.dumps(
+            reply, separators=(",", ":"), default=lambda choice: self._choice(choice.whole())
+        )
 
     def stream(self, events: list[Event]) -> str:
         chunks: list[Json] = []
@@ -92,7 +99,11 @@ class ChoicesFormatter(Formatter[Parsed]):
         self._streamed_tokens += delta.tokens
         if not options.include_usage:
             return chunk
-        usage = _usage(self.job.usage(self._streamed_tokens)) if options.continuous_usage_stats else None
+        usage = (
+            _usage(self.job.usage(self._streamed_tokens))
+            if options.continuous_usage_stats
+            else None
+        )
         return chunk | {"usage": usage}
 
     def _choice(self, delta: Delta) -> Json:

@@ -24,7 +24,10 @@ class ChatFormatter(ChoicesFormatter[ChatRequest]):
     def _split(self, delta: Delta) -> list[Delta]:
         """The openai SDK counts twice the logprobs in the chunk that opens a further choice."""
         if delta.first and delta.scores is not None and self._body.n > 1:
-            return [Delta(delta.choice, True, 0, "", "", False, [], None, None), delta._replace(first=False)]
+            return [
+                Delta(delta.choice, True, 0, "", "", False, [], None, None),
+                delta._replace(first=False),
+            ]
         return [delta]
 
     def _content(self, delta: Delta) -> Json:
@@ -32,19 +35,25 @@ class ChatFormatter(ChoicesFormatter[ChatRequest]):
         message: Json = {"role": "assistant"} if delta.first else {}
         if not stream:
             message["content"] = delta.text or (None if delta.calls else "")
-        elif delta.text or ((delta.tokens or delta.first) and not (delta.thinking or self._body.tools)):
-            message["content"] = delta.text  # an empty one would tell some clients that a text has begun
+        elif delta.text or (
+            (delta.tokens or delta.first) and not (delta.thinking or self._body.tools)
+        ):
+            # An empty one would tell some clients that a text has begun.
+            message["content"] = delta.text
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
-            message["tool_calls"] = [({"index": each.index} if stream else {}) | _call(each) for each in delta.calls]
+            message["tool_calls"] = [
+                ({"index": each.index} if stream else {}) | _call(each) for each in delta.calls
+            ]
         return {"delta" if stream else "message": message, "logprobs": self._logprobs(delta)}
 
     def _logprobs(self, delta: Delta) -> Json | None:
         if delta.scores is None:
             return None
         entries = [
-            self._entry(token, logprobs.chosen, piece) | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
+            self._entry(token, logprobs.chosen, piece)
+            | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
             for token, _, logprobs, piece in delta.scores
             if logprobs
         ]
@@ -52,10 +61,18 @@ class ChatFormatter(ChoicesFormatter[ChatRequest]):
 
     def _entry(self, token: int, logprob: float, piece: bytes | None = None) -> Json:
         piece = self._tokenizer.piece(token) if piece is None else piece
-        return {"token": self._tokenizer.name(token, piece), "logprob": logprob, "bytes": list(piece)}
+        return {
+            "token": self._tokenizer.name(token, piece),
+            "logprob": logprob,
+            "bytes": list(piece),
+        }
 
 
 def _call(piece: CallPiece) -> Json:
     if piece.id is None:
         return {"function": {"arguments": piece.arguments}}
-    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
+    return {
+        "id": piece.id,
+        "type": "function",
+        "function": {"name": piece.name, "arguments": piece.arguments},
+    }

@@ -26,13 +26,19 @@ class CompletionFormatter(ChoicesFormatter[CompletionRequest]):
         logprobs = {
             "tokens": [self._tokenizer.name(each.token) for each in delta.scores],
             "token_logprobs": [each.logprobs and each.logprobs.chosen for each in delta.scores],
-            "top_logprobs": [each.logprobs and self._top(each.token, each.logprobs) for each in delta.scores],
+            "top_logprobs": [
+                each.logprobs and self._top(each.token, each.logprobs) for each in delta.scores
+            ],
             "text_offset": [each.offset for each in delta.scores],
         }
         return {"text": delta.text, "logprobs": logprobs}
 
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for each, logprob in logprobs.top:  # two tokens can have one name, and the likelier is first
+        # Two tokens can have one name, and the likelier is first.
+        for (
+            each,
+            logprob,
+        ) in logprobs.top:
             top.setdefault(self._tokenizer.name(each), logprob)
         return top | {self._tokenizer.name(token): logprobs.chosen}

@@ -5,7 +5,13 @@ import time
 
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import Formatter, dump
-from llamita.server.http.protocols.responses_items import CustomCall, FunctionCall, Item, Reasoning, Text
+from llamita.server.http.protocols.responses_items import (
+    CustomCall,
+    FunctionCall,
+    Item,
+    Reasoning,
+    Text,
+)
 from llamita.server.http.protocols.responses_request import ResponsesRequest
 from llamita.server.http.protocols.responses_tools import CustomTool, HostedTool, offered
 from llamita.server.requests.events import Delta, Event, Summary
@@ -25,7 +31,12 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         super().__init__(body, job, model, tokenizer)
         self._tools = {each.full_name: each for each in offered(body.tools)}
         params = job.sequences[0].params
-        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+        }
         self._head |= _repeated(body) | {"temperature": params.temperature, "top_p": params.top_p}
         self._items: list[Item] = []
         self._events: list[Json] = []  # not yet sent
@@ -33,7 +44,9 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         self._reasoning_tokens = 0
         self._cut = False
         for kind in ("created", "in_progress"):
-            self._events.append({"type": f"response.{kind}", "response": self._response("in_progress")})
+            self._events.append(
+                {"type": f"response.{kind}", "response": self._response("in_progress")}
+            )
 
     def whole(self, summary: Summary) -> str:
         for event in self.job.events(sys.maxsize):
@@ -47,14 +60,21 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
                 self._read(event)
             else:
                 response = self._final(event)
-                self._events.append({"type": f"response.{response['status']}", "response": response})
+                self._events.append(
+                    {"type": f"response.{response['status']}", "response": response}
+                )
         return self._flush()
 
     def fail(self, error: Json) -> str:
         details = error["error"]
         code = "server_error" if details["type"] == "server_error" else "invalid_prompt"
-        response = self._response("failed") | {"error": {"code": code, "message": details["message"]}}
-        self._events += [details | error | {"type": "error"}, {"type": "response.failed", "response": response}]
+        response = self._response("failed") | {
+            "error": {"code": code, "message": details["message"]}
+        }
+        self._events += [
+            details | error | {"type": "error"},
+            {"type": "response.failed", "response": response},
+        ]
         return self._flush()
 
     def _read(self, delta: Delta) -> None:
@@ -92,14 +112,23 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         self._events += (event | {"output_index": len(self._items) - 1} for event in events)
 
     def _flush(self) -> str:
-        numbered = [event | {"sequence_number": number} for number, event in enumerate(self._events, self._sent)]
+        numbered = [
+            event | {"sequence_number": number}
+            for number, event in enumerate(self._events, self._sent)
+        ]
         self._events, self._sent = [], self._sent + len(numbered)
         return "".join(f"event: {event['type']}\ndata: {dump(event)}\n\n" for event in numbered)
 
     def _response(self, status: str) -> Json:
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         output = [item.json() for item in self._items]
-        state = {"status": status, "incomplete_details": details, "error": None, "output": output, "usage": None}
+        state = {
+            "status": status,
+            "incomplete_details": details,
+            "error": None,
+            "output": output,
+            "usage": None,
+        }
         return self._head | state
 
     def _final(self, summary: Summary) -> Json:
@@ -111,7 +140,11 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt_tokens + completion_tokens,
         }
-        return self._response("incomplete" if self._cut else "completed") | {"usage": usage} | summary.figures
+        return (
+            self._response("incomplete" if self._cut else "completed")
+            | {"usage": usage}
+            | summary.figures
+        )
 
 
 def _repeated(request: ResponsesRequest) -> Json:
@@ -121,8 +154,14 @@ def _repeated(request: ResponsesRequest) -> Json:
     tools = [tool for tool in request.tools if not isinstance(tool, HostedTool)]
     repeated["tools"] = [tool.model_dump(mode="json") for tool in tools]
     choice = request.tool_choice
-    repeated["tool_choice"] = choice if isinstance(choice, str) else choice.model_dump(exclude_none=True)
+    repeated["tool_choice"] = (
+        choice if isinstance(choice, str) else choice.model_dump(exclude_none=True)
+    )
     format = request.text.format
-    stated = {"name": format.name, "schema": format.stated_schema} if format.type == "json_schema" else {}
+    stated = (
+        {"name": format.name, "schema": format.stated_schema}
+        if format.type == "json_schema"
+        else {}
+    )
     repeated["text"] = {"format": {"type": format.type, **stated}}
     return repeated | {"previous_response_id": None, "store": False, "truncation": "disabled"}

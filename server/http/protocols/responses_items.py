@@ -36,21 +36,31 @@ class Item(ABC):
 class CallOutput(Item):
     def __init__(self, call_id: str, name: str, namespace: str | None) -> None:
         super().__init__()
-        self._call = {"call_id": call_id, "name": name} | ({"namespace": namespace} if namespace else {})
+        self._call = {"call_id": call_id, "name": name} | (
+            {"namespace": namespace} if namespace else {}
+        )
 
 
 class FunctionCall(CallOutput):
     ID_PREFIX = "fc"
 
     def json(self) -> Json:
-        return {"id": self.id, "type": "function_call", "status": self.status, **self._call, "arguments": self.text}
+        return {
+            "id": self.id,
+            "type": "function_call",
+            "status": self.status,
+            **self._call,
+            "arguments": self.text,
+        }
 
     def add(self, text: str) -> list[Json]:
         self.text += text
         return [self._event("function_call_arguments.delta", delta=text)]
 
     def close(self, status: str) -> list[Json]:
-        done = self._event("function_call_arguments.done", name=self._call["name"], arguments=self.text)
+        done = self._event(
+            "function_call_arguments.done", name=self._call["name"], arguments=self.text
+        )
         return [done, *super().close(status)]
 
 
@@ -61,7 +71,13 @@ class CustomCall(CallOutput):
     _input = ""
 
     def json(self) -> Json:
-        return {"id": self.id, "type": "custom_tool_call", "status": self.status, **self._call, "input": self._input}
+        return {
+            "id": self.id,
+            "type": "custom_tool_call",
+            "status": self.status,
+            **self._call,
+            "input": self._input,
+        }
 
     def add(self, text: str) -> list[Json]:
         self.text += text
@@ -70,7 +86,11 @@ class CustomCall(CallOutput):
     def close(self, status: str) -> list[Json]:
         self._input = read_arguments(self.text).get("input", "")
         delta = self._event("custom_tool_call_input.delta", delta=self._input)
-        return [delta, self._event("custom_tool_call_input.done", input=self._input), *super().close(status)]
+        return [
+            delta,
+            self._event("custom_tool_call_input.done", input=self._input),
+            *super().close(status),
+        ]
 
 
 class TextItem(Item):
@@ -85,15 +105,28 @@ class TextItem(Item):
         return {"id": self.id, **self.FIELDS, "status": self.status, "content": content}
 
     def open(self) -> list[Json]:
-        return [*super().open(), self._event("content_part.added", content_index=0, part=self._part())]
+        return [
+            *super().open(),
+            self._event("content_part.added", content_index=0, part=self._part()),
+        ]
 
     def add(self, text: str) -> list[Json]:
         self.text += text
-        return [self._event(f"{self.PART['type']}.delta", content_index=0, delta=text, **self.IN_TEXT_EVENTS)]
+        return [
+            self._event(
+                f"{self.PART['type']}.delta", content_index=0, delta=text, **self.IN_TEXT_EVENTS
+            )
+        ]
 
     def close(self, status: str) -> list[Json]:
-        done = self._event(f"{self.PART['type']}.done", content_index=0, text=self.text, **self.IN_TEXT_EVENTS)
-        return [done, self._event("content_part.done", content_index=0, part=self._part()), *super().close(status)]
+        done = self._event(
+            f"{self.PART['type']}.done", content_index=0, text=self.text, **self.IN_TEXT_EVENTS
+        )
+        return [
+            done,
+            self._event("content_part.done", content_index=0, part=self._part()),
+            *super().close(status),
+        ]
 
     def _part(self) -> Json:
         return self.PART | {"text": self.text}

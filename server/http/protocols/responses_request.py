@@ -9,7 +9,14 @@ from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.responses_tools import AnyTool, ToolChoice, full_name, offered
 from llamita.server.requests.constraints import ResponseFormat
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Json, Texts, naming_fields
-from llamita.server.requests.messages import MAX_MESSAGES, MAX_TOOLS, CalledFunction, Content, TemplateOptions, text_of
+from llamita.server.requests.messages import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    CalledFunction,
+    Content,
+    TemplateOptions,
+    text_of,
+)
 from llamita.server.requests.request import Chat, Count, Sampling
 
 STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -49,7 +56,9 @@ class ResultItem(Fields):
 def _item_type(item: Any) -> Any:
     kind = (item.get("type") or "message") if isinstance(item, dict) else "message"
     if kind == "item_reference":
-        raise RequestError(f"input: an item_reference is not supported: {NO_STORE}", "input", UNSUPPORTED)
+        raise RequestError(
+            f"input: an item_reference is not supported: {NO_STORE}", "input", UNSUPPORTED
+        )
     return str(kind)[:64].replace("custom_tool_call", "function_call")
 
 
@@ -76,7 +85,12 @@ class ResponsesChat(Chat):
 
 
 class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
-    input: str | Annotated[list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES - 1, fail_fast=True)]
+    input: (
+        str
+        | Annotated[
+            list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES - 1, fail_fast=True)
+        ]
+    )
     instructions: str | None = None
     max_output_tokens: Count | None = None
     text: TextOptions = TextOptions()
@@ -100,7 +114,9 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
 
     def as_chat(self) -> Chat:
         if "message.output_text.logprobs" in self.include:
-            raise RequestError("include: logprobs are given by /v1/chat/completions", "include", UNSUPPORTED)
+            raise RequestError(
+                "include: logprobs are given by /v1/chat/completions", "include", UNSUPPORTED
+            )
         tools, choice = list(offered(self.tools)), self.tool_choice
         shared = {name: value for name, value in self if name in Chat.model_fields}
         translated = {
@@ -115,7 +131,9 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
 
     def _messages(self) -> list[Json]:
         """The reasoning, text and calls of one reply are items here, and one message in a chat."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Json] = (
+            [{"role": "system", "content": self.instructions}] if self.instructions else []
+        )
 
         def reply(*without: str) -> Json:
             """The assistant's last message, or a new one if that already has any of these keys."""
@@ -123,11 +141,18 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
-        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        for item in (
+            [MessageItem(role="user", content=self.input)]
+            if isinstance(self.input, str)
+            else self.input
+        ):
             match item:
                 case ReasoningItem():
                     message = reply("content", "tool_calls")
-                    thoughts = message.get("reasoning_content"), text_of(item.content or item.summary)
+                    thoughts = (
+                        message.get("reasoning_content"),
+                        text_of(item.content or item.summary),
+                    )
                     message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
                 case MessageItem(role="assistant"):
                     reply("content")["content"] = text_of(item.content)
@@ -136,5 +161,11 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 case CallItem():
                     reply().setdefault("tool_calls", []).append(item.for_chat())
                 case ResultItem():
-                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+                    messages.append(
+                        {
+                            "role": "tool",
+                            "tool_call_id": item.call_id,
+                            "content": text_of(item.output),
+                        }
+                    )
         return messages

@@ -57,7 +57,9 @@ class HostedTool(Fields):
 
 def _tool_kind(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return kind if kind in ("custom", "namespace") else "function" if kind in ("function", None) else "hosted"
+    if kind in ("custom", "namespace", "function", None):
+        return kind or "function"
+    return "hosted"
 
 
 AnyTool = Annotated[
@@ -80,7 +82,9 @@ class Offered(NamedTuple):
     def for_chat(self) -> Json:
         function = self.tool.as_function() | {"name": self.full_name}
         if self.namespace and self.namespace.description:
-            function["description"] = f"{self.namespace.description} {self.tool.description or ''}".strip()
+            function["description"] = (
+                f"{self.namespace.description} {self.tool.description or ''}".strip()
+            )
         return {"type": "function", "function": function}
 
 
@@ -111,7 +115,11 @@ class ToolChoice(Fields):
         several = self.type == "allowed_tools"
         if several and (self.mode is None or self.tools is None):
             raise RequestError("tool_choice: allowed_tools needs mode and tools", "tool_choice")
-        names = [name for each in (self.tools or () if several else [self]) for name in each._names(tools)]
+        names = [
+            name
+            for each in (self.tools or () if several else [self])
+            for name in each._names(tools)
+        ]
         mode = self.mode if several else "required"
         if not names and mode == "required":
             message = "tool_choice needs a tool that is not offered, or a hosted one; this server runs none"
@@ -123,7 +131,11 @@ class ToolChoice(Fields):
 
     def _names(self, tools: list[Offered]) -> list[str]:
         if self.type == "namespace":
-            return [each.full_name for each in tools if each.namespace and each.namespace.name == self.name]
+            return [
+                each.full_name
+                for each in tools
+                if each.namespace and each.namespace.name == self.name
+            ]
         if self.type not in ("function", "custom"):
             return []
         wanted = full_name(self.namespace, self.name or "")

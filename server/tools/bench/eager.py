@@ -10,7 +10,7 @@ from torch import Tensor
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.plan import Bound
-from llamita.kernels.dispatch.selection import Choice, Selection
+from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.kernels.memory.weights import GATE_RUN, Weight
 from llamita.kernels.ops import Linear, Op
 from llamita.model.config import Config
@@ -26,30 +26,45 @@ def eager_format(device: Device) -> str:
 class Eager(Selection):
     """Unfused, Q, K, V, gate and up are a product each, and the norm is spelt out in elementwise calls."""
 
-    def __init__(self, device: Device, format: str, attention: str, name: str, config: Config) -> None:
+    def __init__(
+        self, device: Device, format: str, attention: str, name: str, config: Config
+    ) -> None:
         super().__init__(device, format, attention, "reference")
         self.name, self.config = name, config
         self._dtype = torch.bfloat16 if format == "bf16" else torch.float32
         self._parts: dict[Weight, Sequence[tuple[Tensor, Tensor | None]]] = {}
 
-    def bind_one(self, op: Op, choice: Choice) -> Bound:
+    def bind_one(self, op: Op, choice: KernelChoice) -> Bound:
         if not isinstance(op, Linear):
             return super().bind_one(op, choice)
         if op.weight not in self._parts:
-            values, bias = torch.cat([op.weight.dense(rows) for rows in op.weight.slices()]), op.weight.bias
+            values, bias = (
+                torch.cat([op.weight.dense(rows) for rows in op.weight.slices()]),
+                op.weight.bias,
+            )
             matrices = self._split(op, values)
             biases = [None] * len(matrices) if bias is None else self._split(op, bias)
             self._parts[op.weight] = list(zip(matrices, biases, strict=True))
-        return Bound(op, self.name, partial(_linear, op, self._parts[op.weight], self.name == "fused"), False)
+        return Bound(
+            op, self.name, partial(_linear, op, self._parts[op.weight], self.name == "fused"), False
+        )
 
     def _split(self, op: Linear, rows: Tensor) -> list[Tensor]:
         """Back to the checkpoint's matrices, and then, if fused, stacked as one."""
         width, keys = op.out.shape[1], self.config.kv_heads * self.config.head_dim
         if op.epilogue == "swiglu":
-            parts = [half.flatten(0, 1)[:width] for half in rows.view(-1, 2, GATE_RUN, *rows.shape[1:]).unbind(1)]
+            parts = [
+                half.flatten(0, 1)[:width]
+                for half in rows.view(-1, 2, GATE_RUN, *rows.shape[1:]).unbind(1)
+            ]
         else:
-            parts = list(rows[:width].split([width - 2 * keys, keys, keys] if op.name == "qkv" else width))
-        return [part.to(self._dtype).contiguous() for part in ([torch.cat(parts)] if self.name == "fused" else parts)]
+            parts = list(
+                rows[:width].split([width - 2 * keys, keys, keys] if op.name == "qkv" else width)
+            )
+        return [
+            part.to(self._dtype).contiguous()
+            for part in ([torch.cat(parts)] if self.name == "fused" else parts)
+        ]
 
 
 def _linear(op: Linear, parts: Sequence[tuple[Tensor, Tensor | None]], fused: bool) -> int:

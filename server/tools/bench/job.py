@@ -12,7 +12,7 @@ from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
-from llamita.server.tools.bench.work import Work, total, work_of
+from llamita.server.tools.bench.work import OpCost, total, work_of
 from llamita.server.tools.models import capacity_for
 
 Step = list[Chunk]
@@ -32,7 +32,7 @@ class Point(NamedTuple):
         return capacity_for(config, context, rows, self.batch, self.batch, kv_format)
 
 
-class Job:
+class TimedRun:
     """Its tokens are random and fixed beforehand, so every setup does the same work."""
 
     def __init__(self, runner: Runner, point: Point) -> None:
@@ -46,16 +46,28 @@ class Job:
             tokens = draw.choices(range(runner.config.vocab), k=context)
             blocks = list(range(sequence * span, (sequence + 1) * span))
             spans = [(start, min(start + chunk, length)) for start in range(0, length, chunk)]
-            self.prompts.append([[Chunk(tokens[start:end], start, blocks, int(end == length))] for start, end in spans])
+            self.prompts.append(
+                [
+                    [Chunk(tokens[start:end], start, blocks, int(end == length))]
+                    for start, end in spans
+                ]
+            )
             for position, step in enumerate(self.decode, length):
                 step.append(Chunk([tokens[position]], position, blocks, 1))
-        self.phases = {"prefill": self.prompts[0], "decode": self.decode}  # the other prompts only fill the KV
+        # The other prompts only fill the KV.
+        self.phases = {
+            "prefill": self.prompts[0],
+            "decode": self.decode,
+        }
         self.backends: dict[str, dict[str, list[str]]] = {}
         self.activation_bytes = 0
 
     def run_whole(self) -> None:
         """Also binds every plan and touches every page, so that later runs are warm."""
-        for phase, steps in (*(("prefill", prompt) for prompt in self.prompts), ("decode", self.decode)):
+        for phase, steps in (
+            *(("prefill", prompt) for prompt in self.prompts),
+            ("decode", self.decode),
+        ):
             used = self.backends.setdefault(phase, {"attention": [], "linear": []})
             for step in steps:
                 result = self.runner.step(step, draws(step))
@@ -71,8 +83,10 @@ class Job:
             self.runner.step(step, draws(step))
         return time.perf_counter() - start
 
-    def work(self, steps: Sequence[Step]) -> Work:
-        return total(work_of(bound.op) for step in steps for bound in self.runner.prepare(step).whole.steps)
+    def work(self, steps: Sequence[Step]) -> OpCost:
+        return total(
+            work_of(bound.op) for step in steps for bound in self.runner.prepare(step).whole.steps
+        )
 
 
 def draws(step: Step) -> list[Draw]:

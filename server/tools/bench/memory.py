@@ -23,7 +23,8 @@ class PeakMemory:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc keeps freed pages resident, and their reuse would not show
         try:
-            Path("/proc/self/clear_refs").write_text("5")  # Linux's way to reset the high-water mark
+            # Linux's way to reset the high-water mark.
+            Path("/proc/self/clear_refs").write_text("5")
             self._start = _high_water_mark()
         except OSError:
             self._start = None
@@ -32,7 +33,9 @@ class PeakMemory:
         """None on a system that keeps no high-water mark that can be reset."""
         if self._start is None:
             return None
-        peak = torch.cuda.max_memory_allocated() if self.device.kind == "cuda" else _high_water_mark()
+        peak = (
+            torch.cuda.max_memory_allocated() if self.device.kind == "cuda" else _high_water_mark()
+        )
         return max(0, peak - self._start)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.sampling import Draw
-from llamita.server.tools.bench.job import Job, Step
-from llamita.server.tools.bench.work import op_name, work_of
 from llamita.kernels.memory.paged import blocks_for
+from llamita.model.sampling import Draw
+from llamita.server.tools.bench.job import Step, TimedRun
+from llamita.server.tools.bench.work import op_name, work_of
 
 GAP_NS = 2  # between neighbours, which a viewer that rounds could otherwise see overlapping
 
@@ -31,7 +31,7 @@ class Profiler:
                 f"--profile needs a folder to write in, and {folder} is not: {error.strerror}"
             ) from error
 
-    def record(self, job: Job, title: str) -> dict[str, list[dict[str, Any]]]:
+    def record(self, job: TimedRun, title: str) -> dict[str, list[dict[str, Any]]]:
         """Runs a warm job again, and returns each phase's sums by op and backend, slowest first."""
         self._process += 1
         self._add("M", "process_name", 0, {"name": title})
@@ -42,20 +42,36 @@ class Profiler:
             for step in steps:
                 clock = self._step(job, phase, step, clock, sums)
             ranked = sorted(sums.items(), key=lambda item: item[1]["nanoseconds"], reverse=True)
-            tables[phase] = [{"op": op, "backend": backend, **figures} for (op, backend), figures in ranked]
+            tables[phase] = [
+                {"op": op, "backend": backend, **figures} for (op, backend), figures in ranked
+            ]
         return tables
 
     def save(self, tables: str) -> None:
         try:
             (self.folder / "ops.md").write_text(tables, encoding="utf-8")
-            (self.folder / "trace.json").write_text(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
+            (self.folder / "trace.json").write_text(
+                json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"})
+            )
         except OSError as error:
-            raise LlamitaError(f"cannot write {error.filename or self.folder}: {error.strerror}") from error
+            raise LlamitaError(
+                f"cannot write {error.filename or self.folder}: {error.strerror}"
+            ) from error
 
-    def _step(self, job: Job, phase: str, step: Step, start: int, sums: dict[tuple[str, str], Counter[str]]) -> int:
+    def _step(
+        self,
+        job: TimedRun,
+        phase: str,
+        step: Step,
+        start: int,
+        sums: dict[tuple[str, str], Counter[str]],
+    ) -> int:
         """Ops are laid end to end, after the time that filling the batch took. Returns the step's end."""
         runner, began = job.runner, time.perf_counter_ns()
-        rows, logit_rows = sum(len(chunk.tokens) for chunk in step), sum(chunk.logits for chunk in step)
+        rows, logit_rows = (
+            sum(len(chunk.tokens) for chunk in step),
+            sum(chunk.logits for chunk in step),
+        )
         runner.batch.sampling.host[:] = Draw().settings
         plan = runner.prepare(step).whole
         clock = start + time.perf_counter_ns() - began
@@ -64,7 +80,11 @@ class Profiler:
         context = step[0].start + len(step[0].tokens)
         kv = len(step) * blocks_for(context) * runner.kv.block_bytes
         buffers = rows * runner.buffers.row_bytes + logit_rows * runner.buffers.logit_row_bytes
-        held = {"weights": runner.parameters.nbytes, "kv": kv, "process": runner.device.process_bytes()}
+        held = {
+            "weights": runner.parameters.nbytes,
+            "kv": kv,
+            "process": runner.device.process_bytes(),
+        }
         for name, nbytes in held.items():
             self._add("C", name, start, {"bytes": nbytes})
         durations = [round(timing.seconds * 1e9) for timing in timings]
@@ -79,6 +99,8 @@ class Profiler:
             clock += nanoseconds
         return clock + 2 * GAP_NS
 
-    def _add(self, kind: str, name: str, nanoseconds: int, args: dict[str, Any], **fields: float) -> None:
+    def _add(
+        self, kind: str, name: str, nanoseconds: int, args: dict[str, Any], **fields: float
+    ) -> None:
         where = {"pid": self._process, "tid": self._process, "ts": nanoseconds / 1000}
         self._events.append({"ph": kind, "name": name, **where, "args": args, **fields})

@@ -9,7 +9,6 @@ import torch
 
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.dispatch.tuning import TuningTable
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.registry import Registry
 from llamita.model.convert.origin import Origin
@@ -18,10 +17,11 @@ from llamita.model.runner import Runner
 from llamita.server.settings import Settings
 from llamita.server.tools.bench.ceilings import Ceilings
 from llamita.server.tools.bench.eager import EAGER, Eager
-from llamita.server.tools.bench.job import Job, Point
+from llamita.server.tools.bench.job import Point, TimedRun
 from llamita.server.tools.bench.memory import PeakMemory
 from llamita.server.tools.bench.profile import Profiler
 from llamita.server.tools.models import Shape
+from llamita.server.tuning import TuningTable
 
 Result = dict[str, Any]
 HOLD_ALL_SCORES = ("naive", "cublaslt")
@@ -41,8 +41,11 @@ class Setup(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, model: Origin | Shape, device: Device, settings: Settings, profiler: Profiler | None) -> None:
-        self.config = replace(model.config, max_context=2**31)  # speed does not depend on what it was trained for
+    def __init__(
+        self, model: Origin | Shape, device: Device, settings: Settings, profiler: Profiler | None
+    ) -> None:
+        # Speed does not depend on what it was trained for.
+        self.config = replace(model.config, max_context=2**31)
         self.model, self.device, self.settings, self.profiler = model, device, settings, profiler
         self._weights: dict[tuple[str, frozenset[Layout]], PackedModel] = {}
         self._selections: dict[Setup, Selection] = {}
@@ -51,8 +54,12 @@ class Sweep:
         """Runs a token too, so that what libraries set up on first use is not counted against the first point."""
         device, settings = self.device, self.settings
         eager = setup.linear in EAGER
-        selection = Eager(device, *setup, self.config) if eager else setup.selection(device, settings.kv_format)
-        TuningTable(settings.tuning_dir, selection, self.config).apply()
+        selection = (
+            Eager(device, *setup, self.config)
+            if eager
+            else setup.selection(device, settings.kv_format)
+        )
+        TuningTable(settings.cache_dir, selection, self.config).apply()
         if (key := (setup.weights, frozenset(selection.layouts))) not in self._weights:
             self._weights[key] = replace(
                 self.model.load(selection, settings.share_weights, keep=False), config=self.config
@@ -72,9 +79,17 @@ class Sweep:
             except torch.OutOfMemoryError:
                 result["skipped"] = "out of memory"
                 continue
-            result |= {"backends": jobs[setup].backends, "tuned_choices": len(jobs[setup].runner.selection.tuned)}
-        for phase, tokens in (("prefill", point.length), ("decode", point.batch * point.output_tokens)):
-            turns = [[job.seconds(job.phases[phase]) for job in jobs.values()] for _ in range(rounds)]
+            result |= {
+                "backends": jobs[setup].backends,
+                "tuned_choices": len(jobs[setup].runner.selection.tuned),
+            }
+        for phase, tokens in (
+            ("prefill", point.length),
+            ("decode", point.batch * point.output_tokens),
+        ):
+            turns = [
+                [job.seconds(job.phases[phase]) for job in jobs.values()] for _ in range(rounds)
+            ]
             for (setup, job), seconds in zip(jobs.items(), zip(*turns, strict=True), strict=False):
                 work, typical = job.work(job.phases[phase]), statistics.median(seconds)
                 results[setup][phase] = {
@@ -88,7 +103,7 @@ class Sweep:
                 results[setup]["ops"] = self.profiler.record(job, f"{setup}: {point}")
         return list(results.values())
 
-    def _first_run(self, setup: Setup, point: Point) -> tuple[Job, Result]:
+    def _first_run(self, setup: Setup, point: Point) -> tuple[TimedRun, Result]:
         peak = PeakMemory(self.device)
         job = self._job(setup, point)
         job.run_whole()
@@ -101,20 +116,28 @@ class Sweep:
             "activation_peak_bytes": job.activation_bytes,
         }
 
-    def _job(self, setup: Setup, point: Point) -> Job:
+    def _job(self, setup: Setup, point: Point) -> TimedRun:
         """On new KV, buffers and scratch, so that no page is left over from another point."""
         selection = copy.copy(self._selections[setup])
         selection.registry = Registry(self.device)
         weights = self._weights[setup.weights, frozenset(selection.layouts)]
-        return Job(Runner(weights, selection, point.capacity(self.config, selection.kv_format)), point)
+        return TimedRun(
+            Runner(weights, selection, point.capacity(self.config, selection.kv_format)), point
+        )
 
     def _least_bytes(self, setup: Setup, point: Point) -> float:
         """A CPU that runs out of memory kills the process, and every result with it, so the big parts are foreseen."""
         config, selection = self.config, self._selections[setup]
         capacity, rule = point.capacity(config, selection.kv_format), selection.rules["attention"]
         itemsize = 4 if self.device.kind == "cpu" else 2
-        scores = 2 * config.heads * point.chunk * point.length if rule.pick(point.length) in HOLD_ALL_SCORES else 0
-        buffers = capacity.rows * (3 * config.hidden + config.intermediate) + point.batch * config.vocab
+        scores = (
+            2 * config.heads * point.chunk * point.length
+            if rule.pick(point.length) in HOLD_ALL_SCORES
+            else 0
+        )
+        buffers = (
+            capacity.rows * (3 * config.hidden + config.intermediate) + point.batch * config.vocab
+        )
         weights = sum(each.nbytes for each in self._weights.values())
         return weights + capacity.kv_megabytes * 2**20 + (scores + buffers) * itemsize
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
 
 
-class Work(NamedTuple):
+class OpCost(NamedTuple):
     bytes: int
     flops: int = 0
 
 
-def total(works: Iterable[Work]) -> Work:
-    return Work(*map(sum, zip(Work(0), *works, strict=True)))
+def total(works: Iterable[OpCost]) -> OpCost:
+    return OpCost(*map(sum, zip(OpCost(0), *works, strict=True)))
 
 
 def op_name(op: Op) -> str:
@@ -21,26 +21,33 @@ def op_name(op: Op) -> str:
     return "rope_store" if isinstance(op, RopeStore) else type(op).__name__.lower()
 
 
-def work_of(op: Op) -> Work:
+def work_of(op: Op) -> OpCost:
     """For the step that is in the batch now."""
     match op:
         case Embed(table, out, batch):
-            return Work(int(batch.rows.host[0]) * (table.copy_bytes // table.outputs + out[0].nbytes))
+            return OpCost(
+                int(batch.rows.host[0]) * (table.copy_bytes // table.outputs + out[0].nbytes)
+            )
         case Linear(_, x, weight, out, live, _, epilogue):
             rows = int(live.host[0])
             row_bytes = x[0].nbytes + out[0].nbytes * (2 if epilogue == "add" else 1)
             weight_bytes = weight.copy_bytes if rows else 0
-            return Work(weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs)
+            return OpCost(
+                weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs
+            )
         case RopeStore(qkv, _, cache, batch):
             stored = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
-            return Work(int(batch.rows.host[0]) * (qkv[0].nbytes + qkv[0, : -2 * cache.kv_heads].nbytes + stored))
+            return OpCost(
+                int(batch.rows.host[0])
+                * (qkv[0].nbytes + qkv[0, : -2 * cache.kv_heads].nbytes + stored)
+            )
         case Attention(query, cache, out, batch):
             token_bytes = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
             spans = [(rows.stop - rows.start, context) for rows, context, _ in batch.spans()]
             moved = sum(context * token_bytes + 2 * rows * out[0].nbytes for rows, context in spans)
             unmasked = sum(rows * context - rows * (rows - 1) // 2 for rows, context in spans)
-            return Work(moved, 4 * unmasked * query[0].numel())
+            return OpCost(moved, 4 * unmasked * query[0].numel())
         case Gather(_, out, batch):
-            return Work(2 * int(batch.logit_rows.host[0]) * out[0].nbytes)
+            return OpCost(2 * int(batch.logit_rows.host[0]) * out[0].nbytes)
         case Sample(logits, batch):
-            return Work(int(batch.logit_rows.host[0]) * logits[0].nbytes)
+            return OpCost(int(batch.logit_rows.host[0]) * logits[0].nbytes)

@@ -28,8 +28,11 @@ def open_session(headers: dict[str, str]) -> aiohttp.ClientSession:
     tracing.on_connection_reuseconn.append(mark_kept)
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        cookie_jar=aiohttp.CookieJar(unsafe=True),  # a balancer's cookies count for a bare address too
-        headers={"content-type": "application/json", "accept-encoding": "identity"} | headers,  # gzip delays tokens
+        cookie_jar=aiohttp.CookieJar(
+            unsafe=True
+        ),  # a balancer's cookies count for a bare address too
+        headers={"content-type": "application/json", "accept-encoding": "identity"}
+        | headers,  # gzip delays tokens
         timeout=aiohttp.ClientTimeout(),
         trace_configs=[tracing],
     )
@@ -37,7 +40,10 @@ def open_session(headers: dict[str, str]) -> aiohttp.ClientSession:
 
 @asynccontextmanager
 async def request(
-    session: aiohttp.ClientSession, url: URL, body: str | None, on_resend: Callable[[], None] = lambda: None
+    session: aiohttp.ClientSession,
+    url: URL,
+    body: str | None,
+    on_resend: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """A POST, or without a body a GET. Raises Failure, also for what goes wrong while the reply is read."""
     try:
@@ -52,7 +58,9 @@ async def request(
     except aiohttp.ClientPayloadError as error:
         raise Failure("disconnect", "the server hung up in the middle of its reply") from error
     except aiohttp.ClientResponseError as error:
-        raise Failure("bad_response", f"the reply is not HTTP/1.1: {one_line(error.message)}") from error
+        raise Failure(
+            "bad_response", f"the reply is not HTTP/1.1: {one_line(error.message)}"
+        ) from error
     except aiohttp.ClientError as error:
         raise Failure("disconnect", _reason(error)) from error
 
@@ -64,7 +72,9 @@ async def _send(
     while True:
         connection = {"kept": False}
         try:
-            return await session.request(method, url, data=body, allow_redirects=False, trace_request_ctx=connection)
+            return await session.request(
+                method, url, data=body, allow_redirects=False, trace_request_ctx=connection
+            )
         except aiohttp.ClientConnectionError:
             # llama-server closes a connection that it offered to keep, often just as the next request goes out.
             if not connection["kept"]:
@@ -73,8 +83,10 @@ async def _send(
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, OSError) and error.errno and not isinstance(error, SSLError | gaierror):  # their own codes
-        return os.strerror(error.errno)  # since asyncio's words for every cause are "Connect call failed"
+    # Their own codes.
+    if isinstance(error, OSError) and error.errno and not isinstance(error, SSLError | gaierror):
+        # Asyncio's words for every cause are "Connect call failed".
+        return os.strerror(error.errno)
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 

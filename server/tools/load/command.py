@@ -3,21 +3,19 @@
 import argparse
 import json
 import os
-import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 import uvloop
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.progress import Progress
 from llamita.server.tools import plots
 from llamita.server.tools.load.options import Run, runs_of
 from llamita.server.tools.load.plot import draw
 from llamita.server.tools.load.prompt_file import Prompt, read_prompts
-from llamita.server.tools.load.stream import Reply
+from llamita.server.tools.load.stream import TimedReply
 from llamita.server.tools.load.summary import Measurement, caveats, summarize
 from llamita.server.tools.load.tables import print_tables
 from llamita.server.tools.load.target import Json, Target
@@ -48,49 +46,61 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _sweep(
-    target: Target, runs: list[Run], file: list[Prompt], args: argparse.Namespace, measurements: list[Measurement]
+    target: Target,
+    runs: list[Run],
+    file: list[Prompt],
+    args: argparse.Namespace,
+    measurements: list[Measurement],
 ) -> None:
     async with target.session:
         await target.identify()
         for each in runs:
             bodies = await make_bodies(target, each, each.requests + args.warmup, file, args)
-            await closed_loop(target, bodies[each.requests :], each.concurrency or 1, lambda reply: None)
+            await closed_loop(
+                target, bodies[each.requests :], each.concurrency or 1, lambda reply: None
+            )
             measurements.append(await _measure(target, each, bodies[: each.requests], args.seed))
 
 
 async def _measure(target: Target, run: Run, bodies: list[Json], seed: int) -> Measurement:
-    replies: list[Reply] = []
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    console = Console(file=sys.stderr)
-    with Progress(*columns, console=console, refresh_per_second=2, auto_refresh=console.is_terminal) as progress:
-        bar = progress.add_task(f"{run.load()}, {run.lengths()}", total=len(bodies))
+    replies: list[TimedReply] = []
+    with Progress(desc=f"{run.load()}, {run.lengths()}", total=len(bodies), leave=True) as bar:
 
-        def on_reply(reply: Reply) -> None:
+        def on_reply(reply: TimedReply) -> None:
             replies.append(reply)
-            progress.advance(bar)
+            bar.update()
 
         start, cpu_start = time.perf_counter(), time.process_time()
         if run.rate:
             await open_loop(target, bodies, poisson_offsets(len(bodies), run.rate, seed), on_reply)
         else:
             await closed_loop(target, bodies, run.concurrency or 1, on_reply)
-        return Measurement(run, replies, time.perf_counter() - start, time.process_time() - cpu_start)
+        return Measurement(
+            run, replies, time.perf_counter() - start, time.process_time() - cpu_start
+        )
 
 
-def _report(target: Target, runs: list[Run], measurements: list[Measurement], args: argparse.Namespace) -> Json:
+def _report(
+    target: Target, runs: list[Run], measurements: list[Measurement], args: argparse.Namespace
+) -> Json:
     lengths_vary = len({each.lengths() for each in runs}) > 1
     return {
         "format_version": FORMAT_VERSION,
         "url": target.url,
         "model": target.model,
         "llamita": target.setup,
-        "options": {name: getattr(args, name) for name in ("seed", "temperature", "allow_eos", "warmup", "extra_body")}
+        "options": {
+            name: getattr(args, name)
+            for name in ("seed", "temperature", "allow_eos", "warmup", "extra_body")
+        }
         | {"chat": target.chat, "prompts": args.prompts and args.prompts.name},
         "runs_planned": len(runs),
         **summarize(measurements),
         "runs": [
             {
-                "name": f"{each.run.load()}, {each.run.lengths()}" if lengths_vary else each.run.load(),
+                "name": f"{each.run.load()}, {each.run.lengths()}"
+                if lengths_vary
+                else each.run.load(),
                 "asked": asdict(each.run),
                 **summarize([each]),
                 "notes": caveats(each, ignore_eos=not args.allow_eos),

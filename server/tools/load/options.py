@@ -26,10 +26,16 @@ class Run:
     output_tokens: int
 
     def load(self) -> str:
-        return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} stream{'s' * (self.concurrency != 1)}"
+        return (
+            f"{self.rate:g}/s"
+            if self.rate
+            else f"{self.concurrency} stream{'s' * (self.concurrency != 1)}"
+        )
 
     def lengths(self) -> str:
-        return f"{f'{self.prompt_tokens} in, ' if self.prompt_tokens else ''}{self.output_tokens} out"
+        return (
+            f"{f'{self.prompt_tokens} in, ' if self.prompt_tokens else ''}{self.output_tokens} out"
+        )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,40 +46,102 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="default: the first that the server lists")
     add("--api-key", metavar="KEY", help="Bearer token (default: LLAMITA_API_KEY)")
     add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
-    add("--timeout", type=_one(float, 0.001), default=300, metavar="SECONDS", help="for a whole request")
+    add(
+        "--timeout",
+        type=_one(float, 0.001),
+        default=300,
+        metavar="SECONDS",
+        help="for a whole request",
+    )
 
-    load = parser.add_argument_group("load", "A list, such as 1,4,16, is a sweep: one run for each combination.")
-    load.add_argument("--requests", type=count, metavar="N", help="in each run (default: 32, or 4 a stream if more)")
-    load.add_argument("--warmup", type=_one(int, 0), default=0, metavar="N", help="unmeasured requests before each")
+    load = parser.add_argument_group(
+        "load", "A list, such as 1,4,16, is a sweep: one run for each combination."
+    )
+    load.add_argument(
+        "--requests",
+        type=count,
+        metavar="N",
+        help="in each run (default: 32, or 4 a stream if more)",
+    )
+    load.add_argument(
+        "--warmup",
+        type=_one(int, 0),
+        default=0,
+        metavar="N",
+        help="unmeasured requests before each",
+    )
     add = load.add_mutually_exclusive_group().add_argument
-    add("--concurrency", type=counts, metavar="N,...", help="streams, each sending as its last reply ends (default: 1)")
-    add("--rate", type=rates, metavar="R,...", help="requests a second, as Poisson arrivals that wait for no reply")
+    add(
+        "--concurrency",
+        type=counts,
+        metavar="N,...",
+        help="streams, each sending as its last reply ends (default: 1)",
+    )
+    add(
+        "--rate",
+        type=rates,
+        metavar="R,...",
+        help="requests a second, as Poisson arrivals that wait for no reply",
+    )
 
     requests = parser.add_argument_group("requests")
     add = requests.add_mutually_exclusive_group().add_argument
     add(
-        "--prompt-tokens", type=counts, metavar="N,...", help=f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})"
+        "--prompt-tokens",
+        type=counts,
+        metavar="N,...",
+        help=f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})",
     )
-    add("--prompts", type=Path, metavar="FILE", help="text with a prompt a line, or JSON Lines; by default, each once")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="text with a prompt a line, or JSON Lines; by default, each once",
+    )
     add = requests.add_argument
-    add("--output-tokens", type=counts, default=[128], metavar="N,...", help="of each reply (default: 128)")
+    add(
+        "--output-tokens",
+        type=counts,
+        default=[128],
+        metavar="N,...",
+        help="of each reply (default: 128)",
+    )
     add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
     add("--temperature", type=_one(float, 0), default=1.0, metavar="T", help="default: 1")
-    add("--extra-body", type=_object, default={}, metavar="JSON", help="more request fields; null leaves a field out")
+    add(
+        "--extra-body",
+        type=_object,
+        default={},
+        metavar="JSON",
+        help="more request fields; null leaves a field out",
+    )
     add("--seed", type=int, default=0, help="of prompts, arrivals and sampling (default: 0)")
 
     add = parser.add_argument_group("report").add_argument
     add("--json", action="store_true", help="print one JSON document")
     add("--save", type=Path, metavar="FILE", help="write the JSON document to a file")
-    add("--plot", type=Path, metavar="FILE", help="draw latency against throughput, as .png, .svg or .pdf")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw latency against throughput, as .png, .svg or .pdf",
+    )
 
 
 def runs_of(args: argparse.Namespace, prompts_in_file: int) -> list[Run]:
-    loads = [(None, rate) for rate in args.rate] if args.rate else [(each, None) for each in args.concurrency or [1]]
+    loads = (
+        [(None, rate) for rate in args.rate]
+        if args.rate
+        else [(each, None) for each in args.concurrency or [1]]
+    )
     prompt_lengths = [None] if prompts_in_file else args.prompt_tokens or [DEFAULT_PROMPT_TOKENS]
     runs = []
     for prompt, output, (streams, rate) in product(prompt_lengths, args.output_tokens, loads):
-        requests = args.requests or prompts_in_file or max(DEFAULT_REQUESTS, DEFAULT_REQUESTS_A_STREAM * (streams or 0))
+        requests = (
+            args.requests
+            or prompts_in_file
+            or max(DEFAULT_REQUESTS, DEFAULT_REQUESTS_A_STREAM * (streams or 0))
+        )
         runs.append(Run(requests, streams, rate, prompt, output))
     return runs
 

@@ -33,7 +33,12 @@ def draw(report: Json, path: Path) -> None:
         for axes, (key, heading) in zip(panels, PANELS.items(), strict=True):
             axes.set(title=heading, xlabel="Throughput (output tokens/s)", ylabel="ms")
             for name, line in lines.items():
-                _draw_line(axes, name, [(label, run) for label, run in line if run[key]["p50"] is not None], key)
+                _draw_line(
+                    axes,
+                    name,
+                    [(label, run) for label, run in line if run[key]["p50"] is not None],
+                    key,
+                )
             _frame(axes)
         panels[0].legend(loc="best")
 
@@ -45,9 +50,14 @@ def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
     axes.fill_between(rates, medians, tails, color=color, alpha=0.1, linewidth=0)
     axes.vlines(rates, medians, tails, color=color, alpha=0.4, linewidth=1)
     for (label, _), rate, median in zip(line, rates, medians, strict=True):
-        _, following = min((each for each in zip(rates, medians, strict=True) if each[0] > rate), default=(0, median))
+        _, following = min(
+            (each for each in zip(rates, medians, strict=True) if each[0] > rate),
+            default=(0, median),
+        )
         beside = (5, 4 if following < 0.9 * median else -9)  # clear of the line
-        axes.annotate(label, (rate, median), beside, textcoords="offset points", fontsize=8, color=color)
+        axes.annotate(
+            label, (rate, median), beside, textcoords="offset points", fontsize=8, color=color
+        )
 
 
 def _frame(axes: "Axes") -> None:

@@ -14,7 +14,15 @@ Prompt = str | list[int] | Messages
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
-PROMPT_KEYS = ("messages", "conversations", "prompt", "instruction", "question", "text", "input")  # first found wins
+PROMPT_KEYS = (
+    "messages",
+    "conversations",
+    "prompt",
+    "instruction",
+    "question",
+    "text",
+    "input",
+)  # first found wins
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks inside
@@ -22,7 +30,9 @@ BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order
 
 def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in TABLE_SUFFIXES:
-        raise LlamitaError(f"{path} is a table: save its prompts as text, one a line, or as JSON Lines")
+        raise LlamitaError(
+            f"{path} is a table: save its prompts as text, one a line, or as JSON Lines"
+        )
     text = read_text(path)
     prompts: list[Prompt] = []
     if path.suffix.lower() in JSON_SUFFIXES or STARTS_AS_JSON.match(text):
@@ -50,14 +60,18 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError) as error:  # too long a number, or too deep a nesting
             raise LlamitaError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list) and not _is_list_prompt(value):
-            yield from ((f"item {index} of the list at line {line}", item) for index, item in enumerate(value, 1))
+            yield from (
+                (f"item {index} of the list at line {line}", item)
+                for index, item in enumerate(value, 1)
+            )
         else:
             yield f"line {line}", value
 
 
 def _is_list_prompt(value: list[Any]) -> bool:
     return bool(value) and (
-        all(type(item) is int for item in value) or all(isinstance(item, dict) and "role" in item for item in value)
+        all(type(item) is int for item in value)
+        or all(isinstance(item, dict) and "role" in item for item in value)
     )
 
 
@@ -67,27 +81,41 @@ def _prompt_of(record: Any) -> Prompt:
         match fields:
             case {"body": dict(body)}:  # OpenAI's batch files
                 return _prompt_of(body)
-            case {"instruction": str(instruction), "input": str(context)} if "prompt" not in fields:  # Alpaca
+            case {"instruction": str(instruction), "input": str(context)} if (
+                "prompt" not in fields
+            ):  # Alpaca
                 record = f"{instruction}\n\n{context}".strip()
-            case {"conversations": list(turns)} if all(isinstance(turn, dict) and "from" in turn for turn in turns):
+            case {"conversations": list(turns)} if all(
+                isinstance(turn, dict) and "from" in turn for turn in turns
+            ):
                 record = [
-                    {"role": SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
+                    {
+                        "role": SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]),
+                        "content": turn.get("value"),
+                    }
                     for turn in turns
                 ]
             case _ if key := next((key for key in PROMPT_KEYS if key in fields), None):
                 record = fields[key]
             case _:
-                raise ValueError(f"no prompt among the keys with a value, {list(fields)}: use {', '.join(PROMPT_KEYS)}")
+                raise ValueError(
+                    f"no prompt among the keys with a value, {list(fields)}: use {', '.join(PROMPT_KEYS)}"
+                )
 
     if isinstance(record, str) and record.strip():
         return record
     if not isinstance(record, list) or not _is_list_prompt(record):
-        raise ValueError(f"{json.dumps(record):.60} is not a prompt: use text, token ids or a list of messages")
+        raise ValueError(
+            f"{json.dumps(record):.60} is not a prompt: use text, token ids or a list of messages"
+        )
     # A training example ends with its answer, which is the server's to write.
     while record and isinstance(record[-1], dict) and record[-1]["role"] == "assistant":
         record = record[:-1]
     if not record:
         raise ValueError("all the messages are the assistant's")
-    if any(isinstance(each, dict) and each["role"] != "assistant" and not each.get("content") for each in record):
+    if any(
+        isinstance(each, dict) and each["role"] != "assistant" and not each.get("content")
+        for each in record
+    ):
         raise ValueError("a message has no content")
     return list(record)

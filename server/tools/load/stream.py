@@ -12,7 +12,7 @@ OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
 @dataclass
-class Reply:
+class TimedReply:
     planned: float  # every latency counts from here
     sent: float
     ended: float = 0.0
@@ -22,9 +22,9 @@ class Reply:
     failure: Failure | None = None
 
 
-async def send(target: Target, body: Json, planned: float | None = None) -> Reply:
+async def send(target: Target, body: Json, planned: float | None = None) -> TimedReply:
     now = time.perf_counter()
-    reply = Reply(planned or now, now)
+    reply = TimedReply(planned or now, now)
     try:
         async with asyncio.timeout(target.timeout):
             await _exchange(target, body, reply)
@@ -36,7 +36,7 @@ async def send(target: Target, body: Json, planned: float | None = None) -> Repl
     return reply
 
 
-async def _exchange(target: Target, body: Json, reply: Reply) -> None:
+async def _exchange(target: Target, body: Json, reply: TimedReply) -> None:
     def on_resend() -> None:
         reply.resent = True
 
@@ -53,7 +53,7 @@ async def _exchange(target: Target, body: Json, reply: Reply) -> None:
 class EventReader:
     """Splits bytes, not text: a reader of lines of text would also break a line at a U+2028 in the model's output."""
 
-    def __init__(self, reply: Reply, every_chunk_is_a_token: bool) -> None:
+    def __init__(self, reply: TimedReply, every_chunk_is_a_token: bool) -> None:
         self._reply = reply
         # Other servers send empty chunks before any token exists. llamita's are tokens with no text of their own.
         self._every_chunk_is_a_token = every_chunk_is_a_token
@@ -69,7 +69,10 @@ class EventReader:
     def close(self, content_type: str) -> None:
         self.feed(b"\n", time.perf_counter())
         if not self._started:
-            raise Failure("bad_response", f"the reply ({one_line(content_type)}) is not a stream of completion chunks")
+            raise Failure(
+                "bad_response",
+                f"the reply ({one_line(content_type)}) is not a stream of completion chunks",
+            )
         if not self._finished:
             raise Failure("disconnect", "the stream ended with neither a finish reason nor [DONE]")
 
@@ -80,11 +83,16 @@ class EventReader:
         try:
             event = json.loads(payload.decode(errors="replace"))
             if error := event.get("error"):
-                raise Failure("stream_error", one_line(str(error.get("message") if isinstance(error, dict) else error)))
+                raise Failure(
+                    "stream_error",
+                    one_line(str(error.get("message") if isinstance(error, dict) else error)),
+                )
             for choice in event.get("choices") or ():
                 self._choice(choice, now)
         except (ValueError, AttributeError, TypeError):
-            raise Failure("bad_response", f"not a completion chunk: {one_line(repr(payload)[1:])}") from None
+            raise Failure(
+                "bad_response", f"not a completion chunk: {one_line(repr(payload)[1:])}"
+            ) from None
         for name in ("usage", "timings", "memory", "backends"):
             if isinstance(event.get(name), dict):
                 self._reply.figures[name] = event[name]
@@ -98,6 +106,8 @@ class EventReader:
         if self._every_chunk_is_a_token:
             is_token = not reason
         else:
-            is_token = bool(choice.get("text")) or any(map((choice.get("delta") or {}).get, OUTPUT_FIELDS))
+            is_token = bool(choice.get("text")) or any(
+                map((choice.get("delta") or {}).get, OUTPUT_FIELDS)
+            )
         if is_token:
             self._reply.token_times.append(now)

@@ -8,11 +8,15 @@ from itertools import pairwise
 from statistics import fmean, quantiles
 
 from llamita.server.tools.load.options import Run
-from llamita.server.tools.load.stream import Reply
+from llamita.server.tools.load.stream import TimedReply
 from llamita.server.tools.load.target import Json
 
 PERCENTILES = (50, 90, 99)
-PHASES = {"queue_ms": "queue_ms", "prefill_ms": "prompt_ms", "decode_ms": "predicted_ms"}  # to the names in `timings`
+PHASES = {
+    "queue_ms": "queue_ms",
+    "prefill_ms": "prompt_ms",
+    "decode_ms": "predicted_ms",
+}  # to the names in `timings`
 MEMORY = ("weights_bytes", "kv_bytes", "activation_peak_bytes", "process_bytes")
 BUSY_CLIENT = 0.5  # of a core
 
@@ -20,7 +24,7 @@ BUSY_CLIENT = 0.5  # of a core
 @dataclass
 class Measurement:
     run: Run
-    replies: list[Reply]
+    replies: list[TimedReply]
     seconds: float
     cpu_seconds: float  # the client's own
 
@@ -44,7 +48,9 @@ def summarize(measurements: list[Measurement]) -> Json:
         "requests_per_second": round(len(done) / seconds, 3),
         "output_tokens_per_second": round(output_tokens / seconds, 2),
         "ttft_ms": spread(1000 * (reply.token_times[0] - reply.planned) for reply in answered),
-        "itl_ms": spread(1000 * (late - early) for reply in done for early, late in pairwise(reply.token_times)),
+        "itl_ms": spread(
+            1000 * (late - early) for reply in done for early, late in pairwise(reply.token_times)
+        ),
         "tpot_ms": spread(
             1000 * (reply.token_times[-1] - reply.token_times[0]) / (_output_tokens(reply) - 1)
             for reply in answered
@@ -66,7 +72,9 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
     done = [reply for reply in measurement.replies if not reply.failure]
     prompts = _numbers(done, "usage", "prompt_tokens")
     if len(_numbers(done, "usage", "completion_tokens")) < len(done):
-        notes.append("The server sent no usage, so output tokens are counted as chunks and prompt lengths are unknown.")
+        notes.append(
+            "The server sent no usage, so output tokens are counted as chunks and prompt lengths are unknown."
+        )
     if run.prompt_tokens and set(prompts) - {run.prompt_tokens}:
         low, high = min(prompts), max(prompts)
         span = f"{low} to {high}" if low < high else low
@@ -74,7 +82,9 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
     if ignore_eos and any(_output_tokens(reply) < run.output_tokens for reply in done):
         notes.append(f"Some replies had fewer than {run.output_tokens} tokens, despite ignore_eos.")
     if sum(len(reply.token_times) for reply in done) < 0.9 * sum(map(_output_tokens, done)):
-        notes.append("Chunks held several tokens, so inter-token time is between chunks. tpot_ms is by token.")
+        notes.append(
+            "Chunks held several tokens, so inter-token time is between chunks. tpot_ms is by token."
+        )
     if run.concurrency and run.requests < run.concurrency:
         notes.append(f"{run.requests} requests cannot fill {run.concurrency} streams.")
     if measurement.seconds > 1 and measurement.cpu_seconds > BUSY_CLIENT * measurement.seconds:
@@ -87,40 +97,46 @@ def spread(values: Iterable[float]) -> dict[str, float | None]:
     samples, names = list(values), (*(f"p{percent}" for percent in PERCENTILES), "mean", "max")
     if not samples:
         return dict.fromkeys(names)
-    cuts = quantiles(samples * 2 if len(samples) == 1 else samples, n=100, method="inclusive")  # it needs two
+    # It needs two.
+    cuts = quantiles(samples * 2 if len(samples) == 1 else samples, n=100, method="inclusive")
     figures = (*(cuts[percent - 1] for percent in PERCENTILES), fmean(samples), max(samples))
     return {name: round(value, 3) for name, value in zip(names, figures, strict=True)}
 
 
-def _server_figures(done: list[Reply]) -> Json | None:
+def _server_figures(done: list[TimedReply]) -> Json | None:
     """llama.cpp also sends `timings`, without the queue."""
     if not any("timings" in reply.figures for reply in done):
         return None
-    figures: Json = {name: spread(_numbers(done, "timings", own_name)) for name, own_name in PHASES.items()}
+    figures: Json = {
+        name: spread(_numbers(done, "timings", own_name)) for name, own_name in PHASES.items()
+    }
     figures["drafted_tokens"] = _total(done, "timings", "draft_n")
     figures["accepted_tokens"] = _total(done, "timings", "draft_n_accepted")
     if all(len(_numbers(done, "memory", name)) == len(done) for name in MEMORY):  # llamita's
         used = [reply.figures.get("backends", {}) for reply in done]
         figures["memory"] = {name: max(_numbers(done, "memory", name)) for name in MEMORY}
         figures["backends"] = {
-            phase: {op: list(dict.fromkeys(name for each in used for name in each[phase][op])) for op in ops}
+            phase: {
+                op: list(dict.fromkeys(name for each in used for name in each[phase][op]))
+                for op in ops
+            }
             for phase, ops in used[0].items()
         }
     return figures
 
 
-def _output_tokens(reply: Reply) -> int:
+def _output_tokens(reply: TimedReply) -> int:
     counted = _numbers([reply], "usage", "completion_tokens")
     return int(counted[0]) if counted else len(reply.token_times)
 
 
-def _total(replies: list[Reply], *path: str) -> float | None:
+def _total(replies: list[TimedReply], *path: str) -> float | None:
     """None unless every reply has the figure."""
     numbers = _numbers(replies, *path)
     return sum(numbers) if len(numbers) == len(replies) > 0 else None
 
 
-def _numbers(replies: list[Reply], *path: str) -> list[float]:
+def _numbers(replies: list[TimedReply], *path: str) -> list[float]:
     numbers = []
     for reply in replies:
         value: object = reply.figures

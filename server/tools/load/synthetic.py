@@ -38,9 +38,13 @@ async def _cut_to_length(target: Target, text: str, tokens: int) -> Prompt:
     """By the server's own tokenizer. The count takes in BOS and the chat template, as `usage.prompt_tokens` does."""
     if not target.chat:
         return list((await target.ask("tokenize", {"prompt": text}))["tokens"][:tokens])
-    whole = (await target.ask("tokenize", {"messages": [{"role": "user", "content": text}]}))["count"]
+    whole = (await target.ask("tokenize", {"messages": [{"role": "user", "content": text}]}))[
+        "count"
+    ]
     own = (await target.ask("tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"]
     template = whole - len(own)
     if tokens <= template:
-        raise LlamitaError(f"--prompt-tokens is {tokens}, but the chat template alone takes {template} tokens")
+        raise LlamitaError(
+            f"--prompt-tokens is {tokens}, but the chat template alone takes {template} tokens"
+        )
     return str((await target.ask("detokenize", {"tokens": own[: tokens - template]}))["prompt"])

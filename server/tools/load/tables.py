@@ -20,7 +20,10 @@ def print_tables(report: Json) -> None:
     _table(
         "Latency in ms (p50 / p90 / p99)",
         ["first token", "inter-token", "total"],
-        [[run["name"], *(_spread(run[name]) for name in ("ttft_ms", "itl_ms", "latency_ms"))] for run in runs],
+        [
+            [run["name"], *(_spread(run[name]) for name in ("ttft_ms", "itl_ms", "latency_ms"))]
+            for run in runs
+        ],
     )
     _table(
         "The server's own times in ms (p50 / p90 / p99)",
@@ -41,10 +44,16 @@ def print_tables(report: Json) -> None:
 
     notes = list(dict.fromkeys(note for run in runs for note in run["notes"]))
     if report["server"] and (accepted := report["server"]["accepted_tokens"]):
-        notes.append(f"{accepted:,} of {report['output_tokens']:,} output tokens came from speculative drafts.")
+        notes.append(
+            f"{accepted:,} of {report['output_tokens']:,} output tokens came from speculative drafts."
+        )
     if resent := report["client"]["resent"]:
-        notes.append(f"{resent:,} of the requests met a kept connection that was closing, and went again on another.")
-    notes.append(f"This client used at most {max(run['client']['cpu_share'] for run in runs):.1%} of a core.")
+        notes.append(
+            f"{resent:,} of the requests met a kept connection that was closing, and went again on another."
+        )
+    notes.append(
+        f"This client used at most {max(run['client']['cpu_share'] for run in runs):.1%} of a core."
+    )
     for note in notes:
         print(f"- {note}")
 
@@ -53,7 +62,11 @@ def describe_server(report: Json) -> str:
     name = report["model"] or "An unnamed model"
     if setup := report["llamita"]:
         device = setup["device"]
-        threads = f", {device['threads']} thread{'s' * (device['threads'] > 1)}" if device["kind"] == "cpu" else ""
+        threads = (
+            f", {device['threads']} thread{'s' * (device['threads'] > 1)}"
+            if device["kind"] == "cpu"
+            else ""
+        )
         name += f" in {setup['weights']} on {device['name']}{threads}"
     return one_line(name)
 
@@ -66,17 +79,24 @@ def _table(title: str, headers: Row, rows: list[Row], labels: int = 1) -> None:
 def _throughput(run: Json) -> Row:
     done = run["completed"]
     totals = (run[f"{kind}_tokens"] for kind in ("prompt", "cached", "output"))
-    means = ["-" if total is None or not done else f"{total / done:.1f}".removesuffix(".0") for total in totals]
+    means = [
+        "-" if total is None or not done else f"{total / done:.1f}".removesuffix(".0")
+        for total in totals
+    ]
     rates = [f"{run['requests_per_second']:.2f}", f"{run['output_tokens_per_second']:.1f}"]
     return [str(done), str(run["failed"]), *means, *rates]
 
 
 def _spread(figures: Json) -> str:
     values = [figures[f"p{percent}"] for percent in PERCENTILES]
-    return "-" if None in values else " / ".join(f"{value:.{int(value < 99.95)}f}" for value in values)
+    return (
+        "-" if None in values else " / ".join(f"{value:.{int(value < 99.95)}f}" for value in values)
+    )
 
 
 def _resources(server: Json) -> Row:
     phases = server["backends"].values()
-    backends = (" / ".join("+".join(phase[op]) or "-" for phase in phases) for op in ("attention", "linear"))
+    backends = (
+        " / ".join("+".join(phase[op]) or "-" for phase in phases) for op in ("attention", "linear")
+    )
     return [*(f"{server['memory'][name] / 2**20:.1f}" for name in MEMORY), *backends]

@@ -25,7 +25,9 @@ class Answer(NamedTuple):
 
 
 class Target:
-    def __init__(self, url: str, api_key: str | None, model: str | None, chat: bool, timeout: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, model: str | None, chat: bool, timeout: float
+    ) -> None:
         try:
             address = URL(url.strip() if "://" in url else f"http://{url.strip()}")
         except ValueError as error:
@@ -39,7 +41,10 @@ class Target:
         base = base if base != path or re.search(r"/v\d", base) else f"{base}/v1"
         self._base = address.with_path(base, keep_query=True)
         self.url = str(self._base.with_user(None).with_query(None))  # fit to publish
-        self.completions_url, self.chat_url = self._route("completions"), self._route("chat/completions")
+        self.completions_url, self.chat_url = (
+            self._route("completions"),
+            self._route("chat/completions"),
+        )
         self.model = model
         self.chat = chat or path.endswith("/chat/completions")
         self.timeout = timeout
@@ -60,7 +65,9 @@ class Target:
         """Learns the model's name and whether this is llamita. Not every server lists its models."""
         answer = await self._send("models")
         if answer.status == 401:
-            raise LlamitaError(f"{self.url} wants a valid API key: pass --api-key, or set LLAMITA_API_KEY")
+            raise LlamitaError(
+                f"{self.url} wants a valid API key: pass --api-key, or set LLAMITA_API_KEY"
+            )
         match answer.document:
             case {"data": [{"id": str(name)} as card, *_]}:
                 self.model = self.model or name
@@ -72,7 +79,9 @@ class Target:
             case {"weights": weights, "device": device, "selection": selection}:
                 self.setup = {"weights": weights, "device": device, "selection": selection}
             case _:  # a proxy that passes only /v1
-                log.warning("llamita's /stats is out of reach, so it is tested like any other server")
+                log.warning(
+                    "llamita's /stats is out of reach, so it is tested like any other server"
+                )
 
     async def ask(self, name: str, body: Json | None = None) -> Json:
         """Calls one of llamita's own routes, which lie beside /v1."""
@@ -89,7 +98,9 @@ class Target:
         try:
             async with (
                 asyncio.timeout(self.timeout),
-                request(self.session, self._route(name), json.dumps(body) if body else None) as response,
+                request(
+                    self.session, self._route(name), json.dumps(body) if body else None
+                ) as response,
             ):
                 return await read_answer(response)
         except TimeoutError:
@@ -105,6 +116,10 @@ async def read_answer(response: ClientResponse) -> Answer:
     except ValueError:
         document = None
     match document:
-        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+        case (
+            {"error": {"message": str(message)}}
+            | {"error": str(message)}
+            | {"message": str(message)}
+        ):
             text = message
     return Answer(response.status, document, one_line(text or response.reason or ""))

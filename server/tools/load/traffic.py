@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from itertools import accumulate
 
-from llamita.server.tools.load.stream import Reply, send
+from llamita.server.tools.load.stream import TimedReply, send
 from llamita.server.tools.load.target import Json, Target
 
-OnReply = Callable[[Reply], None]
+OnReply = Callable[[TimedReply], None]
 
 
 async def closed_loop(target: Target, bodies: list[Json], streams: int, on_reply: OnReply) -> None:
@@ -24,7 +24,9 @@ async def closed_loop(target: Target, bodies: list[Json], streams: int, on_reply
             group.create_task(stream())
 
 
-async def open_loop(target: Target, bodies: list[Json], offsets: list[float], on_reply: OnReply) -> None:
+async def open_loop(
+    target: Target, bodies: list[Json], offsets: list[float], on_reply: OnReply
+) -> None:
     """Waits for no reply, and times each request from its planned send: a delay on either side shows as latency."""
 
     async def arrival(body: Json, planned: float) -> None:

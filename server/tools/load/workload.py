@@ -11,13 +11,17 @@ from llamita.server.tools.load.synthetic import synthetic_prompt
 from llamita.server.tools.load.target import Json, Target
 
 
-async def make_bodies(target: Target, run: Run, count: int, file: list[Prompt], args: argparse.Namespace) -> list[Json]:
+async def make_bodies(
+    target: Target, run: Run, count: int, file: list[Prompt], args: argparse.Namespace
+) -> list[Json]:
     draw = random.Random(f"requests {args.seed}")
     salt = secrets.token_hex(8)
     bodies = []
     for index in range(count):
         prompt = (
-            await synthetic_prompt(target, run.prompt_tokens, draw) if run.prompt_tokens else file[index % len(file)]
+            await synthetic_prompt(target, run.prompt_tokens, draw)
+            if run.prompt_tokens
+            else file[index % len(file)]
         )
         body = {
             "model": target.model,
@@ -32,7 +36,9 @@ async def make_bodies(target: Target, run: Run, count: int, file: list[Prompt], 
         if target.is_llamita:
             # A file's prompts may share a prefix on purpose, so they share a salt, but only for one pass through it.
             body["cache_salt"] = f"{salt}-{index // (len(file) or 1)}"
-        bodies.append({name: value for name, value in (body | args.extra_body).items() if value is not None})
+        bodies.append(
+            {name: value for name, value in (body | args.extra_body).items() if value is not None}
+        )
     return bodies
 
 

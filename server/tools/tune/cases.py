@@ -7,9 +7,8 @@ import torch
 
 from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
 from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.paged import BLOCK, blocks_for
 from llamita.model.runner import Runner
-from llamita.kernels.memory.paged import blocks_for
 
 Step = list[Chunk]
 
@@ -26,7 +25,9 @@ class Case(NamedTuple):
         return self.context if self.kind == "attention" else self.rows
 
     def __str__(self) -> str:
-        return f"{self.kind}, {self.rows} rows" + f", context {self.context}" * (self.kind == "attention")
+        return f"{self.kind}, {self.rows} rows" + f", context {self.context}" * (
+            self.kind == "attention"
+        )
 
 
 def cases(runner: Runner) -> list[Case]:
@@ -37,14 +38,17 @@ def cases(runner: Runner) -> list[Case]:
         span, logits = blocks_for(context), min(rows, capacity.logit_rows)
         tables = [list(range(first * span, (first + 1) * span)) for first in range(sequences)]
         return [
-            Chunk(draw.choices(range(runner.config.vocab), k=rows), context - rows, each, logits) for each in tables
+            Chunk(draw.choices(range(runner.config.vocab), k=rows), context - rows, each, logits)
+            for each in tables
         ]
 
     row_counts = doubling(1, min(capacity.rows, longest))
     found = [Case("linear", rows, rows, [step(1, rows, rows)]) for rows in row_counts]
     for context in doubling(MIN_CONTEXT_BUCKET, longest):
         for rows in (rows for rows in row_counts if rows <= context):
-            streams_fit = 1 < rows <= min(capacity.sequences, runner.kv.blocks // blocks_for(context))
+            streams_fit = (
+                1 < rows <= min(capacity.sequences, runner.kv.blocks // blocks_for(context))
+            )
             streams = [step(rows, 1, context)] if streams_fit else []
             found.append(Case("attention", rows, context, [step(1, rows, context), *streams]))
     return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.dispatch.plan import Plan
-from llamita.kernels.dispatch.selection import Choice, Selection
+from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.kernels.ops import Attention, Linear
 
 # A row's error over its size. Rounding activations to bf16 leaves about 0.003, and rounding them to FP8 about 0.04.
@@ -20,18 +20,24 @@ class Check(NamedTuple):
     same_bits: bool  # as the first candidate, which is the default
 
 
-def check(selection: Selection, op: Linear | Attention, candidates: Sequence[Choice]) -> dict[Choice, Check]:
+def check(
+    selection: Selection, op: Linear | Attention, candidates: Sequence[KernelChoice]
+) -> dict[KernelChoice, Check]:
     """On the rows that are live in the batch now."""
     exact: Linear | Attention
     if isinstance(op, Linear):
         op.x.normal_()
-        rows, exact, reference = int(op.live.host[0]), op, Choice("reference")
+        rows, exact, reference = int(op.live.host[0]), op, KernelChoice("reference")
     else:
         op.query.normal_()
-        rows, exact, reference = int(op.batch.rows.host[0]), replace(op, query=op.query.float()), Choice("naive")
+        rows, exact, reference = (
+            int(op.batch.rows.host[0]),
+            replace(op, query=op.query.float()),
+            KernelChoice("naive"),
+        )
     before = torch.randn_like(op.out) / 4
 
-    def output(op: Linear | Attention, choice: Choice) -> Tensor:
+    def output(op: Linear | Attention, choice: KernelChoice) -> Tensor:
         op.out.copy_(before)
         Plan([selection.bind_one(op, choice)], selection.device).run()
         return op.out[:rows].to(torch.float32, copy=True)

@@ -9,7 +9,7 @@ from typing import Any
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.dispatch.tuning import TuningTable
+from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.server.loading import serving_capacity
 from llamita.server.settings import Settings, add_flags
@@ -19,16 +19,23 @@ from llamita.server.tools.options import at_least
 from llamita.server.tools.tune.cases import cases, fill_kv
 from llamita.server.tools.tune.rules import Ratios, backend_ratios, faster_rule
 from llamita.server.tools.tune.trial import Finding, Trial, name_of
+from llamita.server.tuning import TuningTable
 
 LONGEST_CONTEXT = 8192  # unless --max-context asks for more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument("--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)")
-    parser.add_argument("--json", action="store_true", help="print one JSON document, with every measurement")
+    parser.add_argument(
+        "--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON document, with every measurement"
+    )
     limits = ("max_context", "max_batch")
-    add_flags(parser, ("model", "adapter", "device", "weights", "isa", "threads", *limits, "tuning_dir", "cache_dir"))
+    add_flags(
+        parser, ("model", "adapter", "device", "weights", "isa", "threads", *limits, "cache_dir")
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     origin = open_model(args, settings)
     selection = Selection(device, default_format(origin, settings, device))
     model = origin.name
-    table = TuningTable(settings.tuning_dir, selection, origin.config)
+    table = TuningTable(settings.cache_dir, selection, origin.config)
     table.check_writable()
     context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
     usable = settings.max_batch * kv_bytes(origin.config, context, selection.kv_format) / 2**20
@@ -47,13 +54,17 @@ def run(args: argparse.Namespace) -> int:
     fill_kv(runner)
 
     findings: dict[str, Finding] = {}
-    for case in output.track(cases(runner), "Tuning"):
+    for case in Progress(cases(runner), "Tuning", leave=True):
         findings |= Trial(runner, case, args.rounds, findings).run()
     choices = {key: finding.chosen for key, finding in findings.items() if finding.chosen}
     table.save(choices)
 
     ratios = {kind: backend_ratios(findings.values(), kind) for kind in ("linear", "attention")}
-    rules = {kind: found for kind in ratios if (found := faster_rule(ratios[kind], selection.rules[kind].names[0]))}
+    rules = {
+        kind: found
+        for kind in ratios
+        if (found := faster_rule(ratios[kind], selection.rules[kind].names[0]))
+    }
     if args.json:
         output.print_json(
             {
@@ -70,16 +81,32 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print(f"{model} on {output.name_device(device)}, {selection.format} weights")
     for kind, each in ratios.items():
-        print(f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}", end="")
+        print(
+            f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}",
+            end="",
+        )
     if choices:
-        print(f"\nChoices, and their speed as a multiple of the default's\n{_choice_table(findings)}", end="")
+        print(
+            f"\nChoices, and their speed as a multiple of the default's\n{_choice_table(findings)}",
+            end="",
+        )
     checks = [check for finding in findings.values() for check in finding.checks.values()]
-    print(f"\n{len(checks)} candidates checked; the largest error against the reference is {max(checks).error:.2%}.")
-    print(f"{len(choices)} of {len(findings)} op shapes have a choice that beats the default. Saved as {table.path}")
-    reason = "it gives other bits" if device.kind == "cpu" else "it is less exact, or did not win in whole steps"
+    print(
+        f"\n{len(checks)} candidates checked; the largest error against the reference is {max(checks).error:.2%}."
+    )
+    print(
+        f"{len(choices)} of {len(findings)} op shapes have a choice that beats the default. Saved as {table.path}"
+    )
+    reason = (
+        "it gives other bits"
+        if device.kind == "cpu"
+        else "it is less exact, or did not win in whole steps"
+    )
     for kind, (rule, speedups) in rules.items():
         gains = ", ".join(f"{speedup:.2f}x at {length:,}" for length, speedup in speedups.items())
-        print(f"Passed over, because {reason}: LLAMITA_{kind.upper()}={rule} ({gains} {UNITS[kind]})")
+        print(
+            f"Passed over, because {reason}: LLAMITA_{kind.upper()}={rule} ({gains} {UNITS[kind]})"
+        )
     if not rules:
         print("No length rule is faster than auto.")
     return 0
@@ -101,7 +128,12 @@ def _ratio_table(kind: str, ratios: Ratios) -> str:
 
 def _choice_table(findings: Mapping[str, Finding]) -> str:
     rows = [
-        (key, name_of(finding.chosen), f"{1 / finding.ratio(finding.chosen):.2f}", f"{1 / finding.step_ratio:.3f}")
+        (
+            key,
+            name_of(finding.chosen),
+            f"{1 / finding.ratio(finding.chosen):.2f}",
+            f"{1 / finding.step_ratio:.3f}",
+        )
         for key, finding in findings.items()
         if finding.chosen and finding.step_ratio
     ]

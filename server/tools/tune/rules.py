@@ -22,7 +22,9 @@ def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
     """Each backend's time, as a rule would run it, over that of `auto` as tuned. Step shapes count equally."""
     totals: dict[tuple[int, int, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     findings = [finding for finding in findings if finding.case.kind == kind]
-    timed = [{choice for choice in finding.seconds if choice.config is None} for finding in findings]
+    timed = [
+        {choice for choice in finding.seconds if choice.config is None} for finding in findings
+    ]
     for finding in findings:
         named = {choice.backend: choice for choice in set.intersection(*timed)}
         for name, choice in (named | {"auto": finding.chosen or finding.default}).items():
@@ -32,17 +34,24 @@ def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
     for length, keys in groupby(sorted(totals), lambda key: key[0]):
         steps = [totals[key] for key in keys]
         names = sorted(steps[0].keys() - {"auto"})
-        ratios[length] = {name: geometric_mean(step[name] / step["auto"] for step in steps) for name in names}
+        ratios[length] = {
+            name: geometric_mean(step[name] / step["auto"] for step in steps) for name in names
+        }
     return ratios
 
 
 def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: str) -> FasterRule | None:
     best = {length: min(each, key=each.__getitem__) for length, each in ratios.items()}
-    better = {length: name for length, name in best.items() if name != default and ratios[length][name] < WORTH_A_RULE}
+    better = {
+        length: name
+        for length, name in best.items()
+        if name != default and ratios[length][name] < WORTH_A_RULE
+    }
     if not better:
         return None
     *limited, (last, _) = [
-        (name, max(run)) for name, run in groupby(ratios, lambda length: better.get(length, default))
+        (name, max(run))
+        for name, run in groupby(ratios, lambda length: better.get(length, default))
     ]
     rule = ",".join([*(f"{name}:{limit}" for name, limit in limited), last])
     return FasterRule(rule, {length: 1 / ratios[length][name] for length, name in better.items()})

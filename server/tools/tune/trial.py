@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from llamita.kernels.dispatch.plan import Plan
-from llamita.kernels.dispatch.selection import Choice, kind_of, tuning_key
+from llamita.kernels.dispatch.selection import KernelChoice, kind_of, tuning_key
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Attention, Linear, Op
 from llamita.kernels.registry import BACKENDS
@@ -33,18 +33,23 @@ class Finding:
     """About the ops that share a tuning key."""
 
     case: Case
-    checks: dict[Choice, Check]  # the default first
-    seconds: dict[Choice, list[float]] = field(default_factory=lambda: defaultdict(list))  # in each of the case's steps
-    chosen: Choice | None = None
-    step_ratio: float | None = None  # a whole step with the case's winners, over one with the defaults
+    checks: dict[KernelChoice, Check]  # the default first
+    # In each of the case's steps.
+    seconds: dict[KernelChoice, list[float]] = field(default_factory=lambda: defaultdict(list))
+    chosen: KernelChoice | None = None
+    # A whole step with the case's winners, over one with the defaults.
+    step_ratio: float | None = None
 
     @property
-    def default(self) -> Choice:
+    def default(self) -> KernelChoice:
         return next(iter(self.checks))
 
-    def ratio(self, choice: Choice) -> float:
+    def ratio(self, choice: KernelChoice) -> float:
         """In the step that suits it least."""
-        return max(own / default for own, default in zip(self.seconds[choice], self.seconds[self.default], strict=True))
+        return max(
+            own / default
+            for own, default in zip(self.seconds[choice], self.seconds[self.default], strict=True)
+        )
 
 
 class Trial:
@@ -61,15 +66,20 @@ class Trial:
         for step in self.case.steps[1:]:
             self._check_again(step)
         for key, finding in self.findings.items():
-            for choice in (choice for choice, result in finding.checks.items() if result.error > WRONG):
+            for choice in (
+                choice for choice, result in finding.checks.items() if result.error > WRONG
+            ):
                 problem = f"{name_of(choice)} is off by {finding.checks[choice].error:.0%} of the reference for {key}"
                 if choice == finding.default:
                     raise LlamitaError(f"{problem}, which is a fault in llamita. Nothing was saved")
                 log.warning("%s, and is left out", problem)
         for step in self.case.steps if self.findings else ():
             self._time(step)
-        winners = {key: best for key, finding in self.findings.items() if (best := self._winner(finding))}
-        if winners:  # the best of many noisy timings flatters itself, so it must win again, on new ones
+        winners = {
+            key: best for key, finding in self.findings.items() if (best := self._winner(finding))
+        }
+        # The best of many noisy timings flatters itself, so it must win again, on new ones.
+        if winners:
             ratios = [self._step_ratios(step, winners) for step in self.case.steps]
             for key, choice in winners.items():
                 self.findings[key].step_ratio = max(map(median, ratios))
@@ -79,12 +89,15 @@ class Trial:
     def _load(self, step: Step) -> list[Op]:
         return [bound.op for bound in self.runner.prepare(step).forward.steps]
 
-    def _candidates(self, op: Linear | Attention) -> list[Choice]:
+    def _candidates(self, op: Linear | Attention) -> list[KernelChoice]:
         """The default, and then every backend that is worth timing, with each of its configs."""
         selection, kind = self.selection, self.case.kind
-        found = [Choice(selection.rules[kind].names[0])]
+        found = [KernelChoice(selection.rules[kind].names[0])]
         for name in filter(self._is_worth_timing, BACKENDS[kind]):
-            found += [Choice(name, config) for config in (None, *selection.registry.get(kind, name).configs(op))]
+            found += [
+                KernelChoice(name, config)
+                for config in (None, *selection.registry.get(kind, name).configs(op))
+            ]
         return list(dict.fromkeys(found))
 
     def _is_worth_timing(self, name: str) -> bool:
@@ -95,37 +108,53 @@ class Trial:
         interpreted = selection.device.kind == "cpu" and name in ("triton", "scaled_mm")
         if interpreted or name == "cublas" or selection.unavailable(kind, name):
             return False
-        return kind == "attention" or selection.registry.get(kind, name).layout(selection.format) in (None, *selection.layouts)
+        return kind == "attention" or selection.registry.get(kind, name).layout(
+            selection.format
+        ) in (None, *selection.layouts)
 
     def _check_again(self, step: Step) -> None:
         op = next(op for op in self._load(step) if isinstance(op, Attention))
         if finding := self.findings.get(tuning_key(op)):
-            for choice, (error, same_bits) in check(self.selection, op, list(finding.checks)).items():
+            for choice, (error, same_bits) in check(
+                self.selection, op, list(finding.checks)
+            ).items():
                 earlier = finding.checks[choice]
-                finding.checks[choice] = Check(max(error, earlier.error), same_bits and earlier.same_bits)
+                finding.checks[choice] = Check(
+                    max(error, earlier.error), same_bits and earlier.same_bits
+                )
 
-    def _plan(self, ops: Sequence[Op], choices: Mapping[str, Choice]) -> Plan:
-        def choice(op: Op) -> Choice:
-            return choices.get(_key(op)) or Choice(self.selection.rules[kind_of(op)].names[0])
+    def _plan(self, ops: Sequence[Op], choices: Mapping[str, KernelChoice]) -> Plan:
+        def choice(op: Op) -> KernelChoice:
+            return choices.get(_key(op)) or KernelChoice(self.selection.rules[kind_of(op)].names[0])
 
         return self.selection.plan([self.selection.bind_one(op, choice(op)) for op in ops])
 
     def _time(self, step: Step) -> None:
         ops, scale = self._load(step), 1.0
-        if self.case.kind == "attention":  # which has no weights, and at long contexts is too slow to run whole
+        # Attention has no weights, and at long contexts is too slow to run whole.
+        if self.case.kind == "attention":
             layers = [op for op in ops if isinstance(op, Attention)]
             layers[0].query.normal_()
-            ops = list(layers[: max(1, ATTENTION_SCORES // ((self.case.rows + 16 * len(step)) * self.case.context))])
+            ops = list(
+                layers[
+                    : max(
+                        1,
+                        ATTENTION_SCORES // ((self.case.rows + 16 * len(step)) * self.case.context),
+                    )
+                ]
+            )
             scale = len(layers) / len(ops)
-        offers: dict[Choice, dict[str, Choice]] = defaultdict(dict)
+        offers: dict[KernelChoice, dict[str, KernelChoice]] = defaultdict(dict)
         for key, finding in self.findings.items():
-            for choice in (choice for choice, result in finding.checks.items() if result.error <= WRONG):
+            for choice in (
+                choice for choice, result in finding.checks.items() if result.error <= WRONG
+            ):
                 offers[choice][key] = choice
         plans = {choice: self._plan(ops, choices) for choice, choices in offers.items()}
         default = next(iter(plans))
         plans[default].run()
 
-        rounds: dict[Choice, list[dict[str, float]]] = defaultdict(list)
+        rounds: dict[KernelChoice, list[dict[str, float]]] = defaultdict(list)
         for turn in range(self.rounds):
             for choice in list(plans)[:: -1 if turn % 2 else 1]:
                 rounds[choice].append(_seconds_by_key(plans[choice]))
@@ -141,11 +170,14 @@ class Trial:
                 break
         for choice, keys in offers.items():
             for key in keys:
-                ratios = [own[key] / base[key] for own, base in zip(rounds[choice], rounds[default], strict=False)]
+                ratios = [
+                    own[key] / base[key]
+                    for own, base in zip(rounds[choice], rounds[default], strict=False)
+                ]
                 typical = median(base[key] for base in rounds[default])
                 self.findings[key].seconds[choice].append(median(ratios) * typical * scale)
 
-    def _winner(self, finding: Finding) -> Choice | None:
+    def _winner(self, finding: Finding) -> KernelChoice | None:
         exact = self.runner.device.kind == "cpu"
         allowed = [
             choice
@@ -153,9 +185,13 @@ class Trial:
             if result.error <= CLOSE and (result.same_bits or not exact)
             if not self.selection.untunable(self.case.kind, choice.backend)
         ]
-        return min((choice for choice in allowed if finding.ratio(choice) < WINS), key=finding.ratio, default=None)
+        return min(
+            (choice for choice in allowed if finding.ratio(choice) < WINS),
+            key=finding.ratio,
+            default=None,
+        )
 
-    def _step_ratios(self, step: Step, winners: Mapping[str, Choice]) -> list[float]:
+    def _step_ratios(self, step: Step, winners: Mapping[str, KernelChoice]) -> list[float]:
         """Whole plans, as the server runs them: on a GPU, one op that cannot be captured costs the step its graph."""
         ops, device = self._load(step), self.runner.device
         default, tuned = self._plan(ops, {}), self._plan(ops, winners)
@@ -174,7 +210,8 @@ class Trial:
         for turn in range(turns):
             spent = {plan: seconds(plan) for plan in (default, tuned)[:: -1 if turn % 2 else 1]}
             ratios.append(spent[tuned] / spent[default])
-            if not beyond_chance(ratios + [0.0] * (turns - len(ratios))):  # even if it won all the rest
+            # Even if it won all the rest.
+            if not beyond_chance(ratios + [0.0] * (turns - len(ratios))):
                 break
         return ratios
 
@@ -185,7 +222,7 @@ def beyond_chance(ratios: Sequence[float]) -> bool:
     return bool(2 * wins - count >= 1.64 * count**0.5)
 
 
-def name_of(choice: Choice) -> str:
+def name_of(choice: KernelChoice) -> str:
     return " ".join(filter(None, choice))
 
 

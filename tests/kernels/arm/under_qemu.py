@@ -25,7 +25,13 @@ def native_is_arm(monkeypatch, tmp_path):
             start = tensor.storage_offset() * tensor.itemsize
             end = (
                 start
-                + (sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)) + 1)
+                + (
+                    sum(
+                        (size - 1) * step
+                        for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+                    )
+                    + 1
+                )
                 * tensor.itemsize
             )
             end += 2 * BLOCK * 4 * (name == "values")  # the int8 KV's scales follow them
@@ -38,11 +44,18 @@ def native_is_arm(monkeypatch, tmp_path):
         file = tmp_path / "op"
         file.write_bytes(content)
         pointers = [str(getattr(Args, name).offset) for name in tensors]
-        subprocess.run(["qemu-aarch64", "build/arm/run_op", backend.isa, file, *pointers], check=True)
-        before, after = (torch.frombuffer(each, dtype=torch.uint8) for each in (content, bytearray(file.read_bytes())))
+        subprocess.run(
+            ["qemu-aarch64", "build/arm/run_op", backend.isa, file, *pointers], check=True
+        )
+        before, after = (
+            torch.frombuffer(each, dtype=torch.uint8)
+            for each in (content, bytearray(file.read_bytes()))
+        )
         for name, memory in spans.items():  # tensors overlap, so only what changed goes back
             old, new = (each[offsets[name] :][: len(memory)] for each in (before, after))
             memory.copy_(new.where(new != old, memory))
         return 0
 
-    monkeypatch.setattr(Native, "bind", lambda self, op, config=None: lambda: run(self, self.describe(op, config)))
+    monkeypatch.setattr(
+        Native, "bind", lambda self, op, config=None: lambda: run(self, self.describe(op, config))
+    )

@@ -29,9 +29,14 @@ TARGETS = {
 }
 MODEL = Config(64, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
 SOURCES = (Path(__file__).parents[3] / "kernels/gpu").glob("*.py")
-KERNELS = {name for file in SOURCES for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)}
+KERNELS = {
+    name
+    for file in SOURCES
+    for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
+}
 PRODUCTS = ("linear_kernel", "attention_kernel")
-MOST_FP8_INSTRUCTIONS = 6  # for each weight in a decode loop. Widening them one at a time takes 6.7 or more
+# For each weight in a decode loop. Widening them one at a time takes 6.7 or more.
+MOST_FP8_INSTRUCTIONS = 6
 
 
 def named_ops(device, format, rows, config=MODEL, kv_format="bf16"):
@@ -43,17 +48,26 @@ def cases(device):
     """Labels and launches."""
 
     def bound(label, op, backend=Triton, config=None):
-        return f"{label} {getattr(op, 'name', '')} {config or 'default'}", backend(device).bind(op, config)
+        return f"{label} {getattr(op, 'name', '')} {config or 'default'}", backend(device).bind(
+            op, config
+        )
 
     def tiled(label, op, both=False):
         """A count of splits is only a grid size, so two stands for all. Its code includes that of one."""
-        unsplit, split = ([each for each in Triton(device).configs(op) if each.endswith(end)] for end in ("/1", "/2"))
-        return [bound(label, op, config=each) for each in (unsplit + split if both else split or unsplit)]
+        unsplit, split = (
+            [each for each in Triton(device).configs(op) if each.endswith(end)]
+            for end in ("/1", "/2")
+        )
+        return [
+            bound(label, op, config=each)
+            for each in (unsplit + split if both else split or unsplit)
+        ]
 
     for format, rows in product(formats.NAMES, (16, 128, 512)):
         ops = named_ops(device, format, rows)
         yield bound(format, ops["Embed"])
-        for name in ("gate_up", "down", "head") if format == "fp8" else ("gate_up",):  # the three epilogues
+        # The three epilogues.
+        for name in ("gate_up", "down", "head") if format == "fp8" else ("gate_up",):
             yield from tiled(format, ops[name], both=format == "fp8")
         if format == "fp8":
             yield from (bound(format, op) for op in ops.values())
@@ -61,7 +75,10 @@ def cases(device):
         if format == "int5":
             yield bound(format, ops["head"])  # which is rotated fp6
     for kv_format, head_dim, rows in product(("bf16", "int8"), (64, 128, 256), (16, 512)):
-        config, label = replace(MODEL, head_dim=head_dim, head_norms=head_dim > 64), f"{kv_format} KV of {head_dim}"
+        config, label = (
+            replace(MODEL, head_dim=head_dim, head_norms=head_dim > 64),
+            f"{kv_format} KV of {head_dim}",
+        )
         _, qkv, rope, attention, *_ = named_ops(device, "fp8", rows, config, kv_format).values()
         yield from (bound(label, rope), *tiled(label, attention, both=head_dim == 64))
         if fused := Triton(device).bind_both(qkv, rope):
@@ -71,14 +88,19 @@ def cases(device):
     if device.arch == "sm_90":
         chained = Triton(AbsentGpu("sm_90", dependent_launch=True))
         yield "fp8 qkv, dependent", chained.bind_both(ops["qkv"], ops["RopeStore"])
-        yield from ((f"fp8 {name}, dependent", chained.bind(ops[name])) for name in ("Attention", "gate_up", "down"))
+        yield from (
+            (f"fp8 {name}, dependent", chained.bind(ops[name]))
+            for name in ("Attention", "gate_up", "down")
+        )
 
 
 def check(arch):
     """Prints each distinct kernel, and returns what is wrong with any."""
     target, shared_limit = TARGETS[arch]
     driver = SimpleNamespace(
-        get_current_device=lambda: arch, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: arch,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
     seen, faults = {}, []
@@ -89,10 +111,12 @@ def check(arch):
                 continue
             is_new, seen[binary.hash] = binary.name not in seen.values(), binary.name
             label = f"Triton {triton.__version__} {arch} {binary.name} {case}"
-            print(f"{label}: {binary.metadata.shared} bytes of shared memory\n", end="", flush=True)  # in one write
+            # In one write.
+            print(f"{label}: {binary.metadata.shared} bytes of shared memory\n", end="", flush=True)
             if binary.metadata.shared > shared_limit:
                 faults.append(f"{label} needs more than {shared_limit} bytes of shared memory")
-            if binary.name in PRODUCTS or (is_new and arch == "sm_90"):  # disassembling is as slow as compiling
+            # Disassembling is as slow as compiling.
+            if binary.name in PRODUCTS or (is_new and arch == "sm_90"):
                 inspect = amd_faults if arch == "gfx942" else nvidia_faults
                 faults += [f"{label} {fault}" for fault in inspect(binary, kernel, arch)]
     return faults + [f"{arch} {name} was never compiled" for name in KERNELS - set(seen.values())]
@@ -114,7 +138,11 @@ def nvidia_faults(binary, kernel, arch):
     given = dict(zip(kernel.function.arg_names, kernel.args, strict=False)) | kernel.constants
     loop = machine_code.product_loop(code)
     names = [instruction.name for instruction in loop]
-    if arch == "sm_90" and given.get("PAIRS", 64) >= 64 and not any(name.startswith("HGMMA") for name in names):
+    if (
+        arch == "sm_90"
+        and given.get("PAIRS", 64) >= 64
+        and not any(name.startswith("HGMMA") for name in names)
+    ):
         yield "does not use wgmma"
     if binary.name == "attention_kernel":
         wanted = 2 * given["KEYS"] * given["DIMS"] * given["keys"].itemsize
@@ -122,12 +150,18 @@ def nvidia_faults(binary, kernel, arch):
         weights, codes = given["OUTPUTS"] * given["DEPTH"], given["matrix"][0]
         wanted = weights * codes.itemsize
         each = len(loop) * 32 * given["num_warps"] / weights
-        if codes.dtype in (torch.uint8, torch.float8_e4m3fn) and given["ROWS"] == 16 and each > MOST_FP8_INSTRUCTIONS:
+        if (
+            codes.dtype in (torch.uint8, torch.float8_e4m3fn)
+            and given["ROWS"] == 16
+            and each > MOST_FP8_INSTRUCTIONS
+        ):
             yield f"takes {each:.1f} instructions for each weight"
     else:
         return
     activations = given["ROWS"] * given["DEPTH"] * given["x"].itemsize if "x" in given else 0
-    copied = 32 * given["num_warps"] * sum(size for size in machine_code.copy_sizes(loop) if size == 16)
+    copied = (
+        32 * given["num_warps"] * sum(size for size in machine_code.copy_sizes(loop) if size == 16)
+    )
     if copied < wanted + activations:
         yield f"copies {copied} of its {wanted + activations} bytes a step asynchronously, 16 at a time"
 
@@ -136,6 +170,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", action="append", choices=TARGETS, help="all of them by default")
     targets = parser.parse_args().target or TARGETS
-    with ProcessPoolExecutor(len(targets), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with ProcessPoolExecutor(
+        len(targets), initializer=torch.set_num_threads, initargs=(1,)
+    ) as pool:
         faults = [fault for found in pool.map(check, targets) for fault in found]
     raise SystemExit("\n".join(faults) or 0)

@@ -21,7 +21,11 @@ class Instruction(NamedTuple):
     def written(self):
         """The numbers of the registers that get its result."""
         first = next((each for each in self.operands[:2] if not re.fullmatch(r"U?P\w", each)), "")
-        if not re.fullmatch(r"R\d+", first) or "SETP" in self.name or self.name.startswith(("R2P", "HGMMA")):
+        if (
+            not re.fullmatch(r"R\d+", first)
+            or "SETP" in self.name
+            or self.name.startswith(("R2P", "HGMMA"))
+        ):
             return set()
         count = (
             4
@@ -37,14 +41,20 @@ def disassemble(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        return parse(subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True))
+        return parse(
+            subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True
+            )
+        )
 
 
 def parse(listing):
     """The instructions, by address."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+) ?(.*?) ?;", listing)
     return {
-        int(address, 16): Instruction(name, operands.split(", "), bool(guard) or name == "BRA.DIV" or "P" in operands)
+        int(address, 16): Instruction(
+            name, operands.split(", "), bool(guard) or name == "BRA.DIV" or "P" in operands
+        )
         for address, guard, name, operands in lines
     }
 
@@ -76,8 +86,16 @@ def overwritten_operands(code):
 
 def product_loop(code):
     """The instructions of the longest loop that uses the tensor cores and holds no other."""
-    spans = [(each.target, end) for end, each in code.items() if each.target is not None and each.target < end]
-    inner = [(start, end) for start, end in spans if not any(start <= other < last < end for other, last in spans)]
+    spans = [
+        (each.target, end)
+        for end, each in code.items()
+        if each.target is not None and each.target < end
+    ]
+    inner = [
+        (start, end)
+        for start, end in spans
+        if not any(start <= other < last < end for other, last in spans)
+    ]
     loops = [[code[address] for address in range(start, end + 16, 16)] for start, end in inner]
     return max((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len)
 
@@ -91,4 +109,7 @@ def copy_sizes(instructions):
 def waits_before_touching_memory(code):
     """Whether griddepcontrol.wait comes before every branch, exit, and load or store of global memory."""
     names = (instruction.name for instruction in code.values())
-    return next(name for name in names if re.match("ACQBULK|LDG|STG|ATOM|RED|BRA|EXIT", name)) == "ACQBULK"
+    return (
+        next(name for name in names if re.match("ACQBULK|LDG|STG|ATOM|RED|BRA|EXIT", name))
+        == "ACQBULK"
+    )

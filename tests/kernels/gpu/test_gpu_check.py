@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 import time
@@ -19,13 +18,12 @@ from servers import wait_until
 from llamita.kernels.device import probe
 
 ROOT = Path(__file__).parents[3]
-SCRIPT = ROOT / "benchmarks/gpu_check"
 
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPT)
-    return import_module
+    monkeypatch.chdir(ROOT)
+    return lambda name: import_module(f"benchmarks.gpu_check.{name}")
 
 
 def with_dependencies(names):
@@ -34,7 +32,11 @@ def with_dependencies(names):
         if (name := canonicalize_name(waiting.pop())) not in found:
             found.add(name)
             needs = map(Requirement, distribution(name).requires or ())
-            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+            waiting += [
+                need.name
+                for need in needs
+                if not need.marker or need.marker.evaluate({"extra": ""})
+            ]
     return found
 
 
@@ -43,23 +45,43 @@ def bare_box(tmp_path_factory):
     """An environment that can import only torch, Triton, transformers, pytest and what they depend on."""
     allowed = with_dependencies(["torch", "triton", "transformers", "pytest"]) | {"llamita"}
     owners = packages_distributions()
-    hidden = [module for module, names in owners.items() if allowed.isdisjoint(map(canonicalize_name, names))]
+    hidden = [
+        module
+        for module, names in owners.items()
+        if allowed.isdisjoint(map(canonicalize_name, names))
+    ]
     assert "fastapi" in hidden
     folder = tmp_path_factory.mktemp("bare")
-    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))")
-    path = os.pathsep.join([str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]).rstrip(os.pathsep)
-    return os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({hidden}))"
+    )
+    path = os.pathsep.join(
+        [str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    ).rstrip(os.pathsep)
+    return os.environ | {
+        "PYTHONPATH": path,
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
 
 
 def test_a_rehearsal_on_a_bare_box(bare_box, tmp_path):
     report = tmp_path / "report.json"
-    command = [sys.executable, SCRIPT, "--rehearse", "--report", report]
-    done = subprocess.run(command, env=bare_box, capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks", "gpu-check", "--rehearse", "--report", report]
+    done = subprocess.run(command, cwd=ROOT, env=bare_box, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(report.read_text())["results"]
-    assert {entry["section"] for entry in results} == {"linear", "attention", "bandwidth", "decode", "engine"}
+    assert {entry["section"] for entry in results} == {
+        "linear",
+        "attention",
+        "bandwidth",
+        "decode",
+        "engine",
+    }
     assert "Skipped: the server needs" in done.stdout
-    assert all(entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth")
+    assert all(
+        entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth"
+    )
 
 
 def test_a_rehearsal_of_http(script, tmp_path):
@@ -68,16 +90,26 @@ def test_a_rehearsal_of_http(script, tmp_path):
     assert entry.get("tokens_per_second", 0) > 0, entry
     wait_until(
         lambda: (
-            not any(str(tmp_path) in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
+            not any(
+                str(tmp_path) in " ".join(each.info["cmdline"] or ())
+                for each in psutil.process_iter(["cmdline"])
+            )
         )
     )
 
 
 def test_its_tests_load_on_a_bare_box(bare_box, script):
-    files = {
-        word for group in runpy.run_path(SCRIPT / "__main__.py")["TESTS"].values() for word in group if "/" in word
-    }
-    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *files]
+    files = {word for group in script("command").TESTS.values() for word in group if "/" in word}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--collect-only",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        *files,
+    ]
     done = subprocess.run(command, cwd=ROOT, env=bare_box, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -108,10 +140,13 @@ def works():
 def test_one_failing_job_does_not_hide_the_others(script):
     jobs = script("jobs")
     work = [jobs.Job("linear", cases.__name__, cases) for cases in (raises, dies, hangs, works)]
-    (group,), entries = jobs.run({"broken": ["--noconftest", "--unknown"]}, work, seconds=600, turn_seconds=5)
+    (group,), entries = jobs.run(
+        {"broken": ["--noconftest", "--unknown"]}, work, seconds=600, turn_seconds=5
+    )
     assert "--unknown" in group["error"]
     assert [
-        (each["contender"], each.get("case"), each.get("error", "").strip().split("\n")[-1]) for each in entries
+        (each["contender"], each.get("case"), each.get("error", "").strip().split("\n")[-1])
+        for each in entries
     ] == [
         ("raises", None, "RuntimeError: does not compile"),
         ("raises", "before", ""),
@@ -130,7 +165,9 @@ def test_the_table_judges_the_targets_and_shows_failures(script):
 
     def sampled(section, streams, rates):
         case = {"section": section, "case": f"llama-3.2-1b streams={streams}"}
-        return [case | {"contender": name, "tokens_per_second": rate} for name, rate in rates.items()]
+        return [
+            case | {"contender": name, "tokens_per_second": rate} for name, rate in rates.items()
+        ]
 
     decode = {"section": "decode", "case": "llama-3.2-1b", "contender": "llamita fp8"}
     results = [
@@ -146,6 +183,11 @@ def test_the_table_judges_the_targets_and_shows_failures(script):
     ]
     report = {"rehearsal": True, "versions": {}, "tests": [], "results": results}
     text = script("tables").render(report)
-    for expected in ("1B shapes: 1.50, met", "tokens/s: 10.00, missed", "10 (25%)", "FAILED: attention cublaslt"):
+    for expected in (
+        "1B shapes: 1.50, met",
+        "tokens/s: 10.00, missed",
+        "10 (25%)",
+        "FAILED: attention cublaslt",
+    ):
         assert expected in text
     assert "HTTP: 1600.00, met" in text and "batch size: 0.90, missed" in text

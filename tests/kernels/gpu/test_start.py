@@ -26,7 +26,11 @@ FAST, SPARE = ("triton", "cublas") if DEVICE.kind == "cuda" else ("native", "ref
 
 def make_runner(attention=FAST, linear=FAST, **capacity):
     selection = Selection(DEVICE, "fp8", attention, linear)
-    return Runner(uncalibrated(RandomWeights(CONFIG), selection), selection, Capacity(**{"kv_megabytes": 1} | capacity))
+    return Runner(
+        uncalibrated(RandomWeights(CONFIG), selection),
+        selection,
+        Capacity(**{"kv_megabytes": 1} | capacity),
+    )
 
 
 def spoil(monkeypatch, runner, afterwards):
@@ -77,9 +81,15 @@ def no_compiler(op):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (wrong_in_prefill, f"^the {FAST} linear backend failed .* off by \\d+% .* Use `linear`={SPARE}$"),
+        (
+            wrong_in_prefill,
+            f"^the {FAST} linear backend failed .* off by \\d+% .* Use `linear`={SPARE}$",
+        ),
         (wrong_in_decode, f"^the {FAST} attention backend failed .* Use `attention`=sdpa$"),
-        (wrong_token, f"^the {FAST} linear backend failed .* draws other tokens .* Use `linear`={SPARE}$"),
+        (
+            wrong_token,
+            f"^the {FAST} linear backend failed .* draws other tokens .* Use `linear`={SPARE}$",
+        ),
         (no_compiler, f"Failed to find C compiler. Use `attention`=sdpa with `linear`={SPARE}$"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import Choice, Selection
+from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.gpu.launch import Launches, capability
@@ -31,9 +31,18 @@ GREEDY = Draw()
 needs_gpu = pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
 
 
-def make_runner(attention="triton", linear="triton", format="fp8", kv_format="bf16", config=CONFIG, device=DEVICE):
+def make_runner(
+    attention="triton",
+    linear="triton",
+    format="fp8",
+    kv_format="bf16",
+    config=CONFIG,
+    device=DEVICE,
+):
     selection = Selection(device, format, attention, linear, kv_format)
-    return Runner(uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=1))
+    return Runner(
+        uncalibrated(RandomWeights(config), selection), selection, Capacity(kv_megabytes=1)
+    )
 
 
 def decode(runner, position, draw=GREEDY):
@@ -46,16 +55,24 @@ def test_steps_of_every_kind_give_the_references_logits(format, kv_format):
     steps = [
         [Chunk(range(20), 0, [2], 0)],
         [Chunk(range(50, 70), 20, [2, 0], 1), Chunk([3, 4, 5], 0, [1], 3)],
-        [Chunk([9], 40, [2, 0], 1), Chunk([8], 3, [1], 1), Chunk([7], 0, [3], 1), Chunk([6], 0, [4], 1)],
+        [
+            Chunk([9], 40, [2, 0], 1),
+            Chunk([8], 3, [1], 1),
+            Chunk([7], 0, [3], 1),
+            Chunk([6], 0, [4], 1),
+        ],
         [Chunk([1], 4, [1], 1), Chunk([2, 3], 41, [2, 0], 2)],
     ]
     triton, reference = (
-        make_runner(*each, format, kv_format) for each in (("triton", "triton"), ("sdpa", "reference"))
+        make_runner(*each, format, kv_format)
+        for each in (("triton", "triton"), ("sdpa", "reference"))
     )
     for chunks in steps:
         # Where the two round a value of the int8 KV apart, it moves by a whole step.
         tolerance = 0.1 if DEVICE.kind == "cuda" else 0.03 if kv_format == "int8" else 0.01
-        torch.testing.assert_close(triton.logits(chunks), reference.logits(chunks), rtol=0, atol=tolerance)
+        torch.testing.assert_close(
+            triton.logits(chunks), reference.logits(chunks), rtol=0, atol=tolerance
+        )
 
 
 @pytest.mark.parametrize(
@@ -68,15 +85,22 @@ def test_steps_of_every_kind_give_the_references_logits(format, kv_format):
     ],
 )
 def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, kv_format, fused):
-    config, chunks = replace(CONFIG, layers=1, **changes), [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)]
+    config, chunks = (
+        replace(CONFIG, layers=1, **changes),
+        [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)],
+    )
     runner, stored = make_runner(kv_format=kv_format, config=config), []
     _, product, rope, *_ = steps = runner.prepare(chunks).forward.steps
     assert isinstance(rope.launch, Launches) != fused
-    apart = [runner.selection.bind_one(step.op, Choice("reference")) for step in (product, rope)]
+    apart = [
+        runner.selection.bind_one(step.op, KernelChoice("reference")) for step in (product, rope)
+    ]
     for pair in ((product, rope), apart):
         for step in (steps[0], *pair):
             step.launch()
-        keys, values = runner.kv.layers[0].read(torch.tensor([1], device=DEVICE.kind), 3, torch.float32)
+        keys, values = runner.kv.layers[0].read(
+            torch.tensor([1], device=DEVICE.kind), 3, torch.float32
+        )
         stored.append((runner.buffers.qkv[:5, : config.heads].float().clone(), keys, values))
     torch.testing.assert_close(*stored, rtol=0.02, atol=0.04)
 
@@ -108,8 +132,14 @@ def generate(runner, prompts, params):
 @pytest.mark.skipif(DEVICE.kind == "cuda", reason="bf16 activations can turn a near tie")
 def test_the_engine_generates_the_references_tokens():
     prompts = [list(range(3, 40)), [5, 6, 7, 5, 6], [9]]
-    params = [SamplingParams(6, temperature=0), SamplingParams(4, temperature=0), SamplingParams(5, top_k=9, seed=1)]
-    assert generate(make_runner(), prompts, params) == generate(make_runner("naive", "reference"), prompts, params)
+    params = [
+        SamplingParams(6, temperature=0),
+        SamplingParams(4, temperature=0),
+        SamplingParams(5, top_k=9, seed=1),
+    ]
+    assert generate(make_runner(), prompts, params) == generate(
+        make_runner("naive", "reference"), prompts, params
+    )
 
 
 def test_each_greedy_token_is_the_references_best_within_rounding():
@@ -123,14 +153,17 @@ def test_each_greedy_token_is_the_references_best_within_rounding():
 def test_a_draft_model_in_another_format_is_heard_and_changes_no_token():
     config, count = replace(CONFIG, layers=1), 40 if DEVICE.kind == "cuda" else 5
     target, draft = make_runner(config=config), make_runner(format="int5", config=config)
-    draft.selection.registry = target.selection.registry  # as when serving, so that they share their scratch
+    # As when serving, so that they share their scratch.
+    draft.selection.registry = target.selection.registry
     engine = Engine(target, draft=draft)
     engine.speculator._guessers[-1].lengths.choose = lambda rates, rows: {
         each: min(2, most) for each, (_, most) in rates.items()
     }
     sequence = engine.generate([5, 6, 7], SamplingParams(count, temperature=0))
     assert sequence.costs.model_accepted > 0
-    logits = make_runner("sdpa", "reference", config=config).logits([Chunk(sequence.tokens[:-1], 0, [0, 1], count)])
+    logits = make_runner("sdpa", "reference", config=config).logits(
+        [Chunk(sequence.tokens[:-1], 0, [0, 1], count)]
+    )
     assert (logits.amax(1) - logits[range(count), sequence.tokens[-count:]]).max() < (
         0.1 if DEVICE.kind == "cuda" else 0.01
     )
@@ -140,9 +173,18 @@ def test_a_step_asks_nothing_about_the_device(monkeypatch):
     """Neither a replay, nor a step that binds a new plan to kernels that are already compiled."""
     runner, fresh, queries = make_runner(), make_runner(), []
     decode(runner, 0)
-    for name in ("get_device_properties", "get_device_capability", "get_device_name", "mem_get_info"):
+    for name in (
+        "get_device_properties",
+        "get_device_capability",
+        "get_device_name",
+        "mem_get_info",
+    ):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: queries.append(name))
-    assert decode(runner, 1).backends == decode(fresh, 0).backends == {"attention": ["triton"], "linear": ["triton"]}
+    assert (
+        decode(runner, 1).backends
+        == decode(fresh, 0).backends
+        == {"attention": ["triton"], "linear": ["triton"]}
+    )
     assert queries == []
 
 
@@ -156,7 +198,10 @@ def test_blocks_past_two_billion_values_into_the_pool():
     batch.fill([Chunk([0], 0, [last], 0)])
     batch.upload()
     dtype = torch.bfloat16 if DEVICE.kind == "cuda" else torch.float32
-    qkv, rotation = torch.randn(1, 3, 32).bfloat16().to(DEVICE.kind, dtype), torch.ones(1, 2, 16, device=DEVICE.kind)
+    qkv, rotation = (
+        torch.randn(1, 3, 32).bfloat16().to(DEVICE.kind, dtype),
+        torch.ones(1, 2, 16, device=DEVICE.kind),
+    )
     out, backend = torch.empty_like(qkv[:, 0]), Triton(DEVICE)
     backend.bind(RopeStore(qkv, rotation, cache, batch))()
     backend.bind(Attention(qkv[:, :1], cache, out, batch, 256))()
@@ -184,7 +229,8 @@ def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
 
 @needs_gpu
 def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
-    x = torch.randn(16, 8192, device="cuda").bfloat16()  # a long sum, which cuBLAS splits through its workspace
+    # A long sum, which cuBLAS splits through its workspace.
+    x = torch.randn(16, 8192, device="cuda").bfloat16()
     out = torch.empty(16, 16, dtype=torch.bfloat16, device="cuda")
 
     def multiply():
@@ -248,7 +294,10 @@ def test_a_long_sum_is_exact_in_every_tile(format, rows):
     batch = Batch(DEVICE, rows, 1, 1, rows)
     batch.fill([Chunk([0] * rows, 0, [0] * -(-rows // BLOCK), 0)])
     batch.upload()
-    x, out = torch.randint(-7, 8, (rows, 16384), device="cuda").bfloat16(), torch.empty(rows, 2048, device="cuda")
+    x, out = (
+        torch.randint(-7, 8, (rows, 16384), device="cuda").bfloat16(),
+        torch.empty(rows, 2048, device="cuda"),
+    )
     backend, op, expected = (
         Triton(DEVICE),
         Linear("test", x, weight, out, batch.rows),
@@ -265,6 +314,11 @@ def test_dependent_launches_give_the_bits_of_ordinary_ones():
     """Over many replays with new inputs, so that a kernel that read too early would see the last step's."""
     runners = [make_runner(device=replace(DEVICE, dependent_launch=each)) for each in (False, True)]
     for position in range(200):
-        chunks, draws = [Chunk([position], position, range(7), 1)], [Draw((1, 20, 0.9, 0, position / 200))]
+        chunks, draws = (
+            [Chunk([position], position, range(7), 1)],
+            [Draw((1, 20, 0.9, 0, position / 200))],
+        )
         ordinary, dependent = (runner.step(chunks, draws).tokens for runner in runners)
-        assert ordinary == dependent and torch.equal(*(runner.buffers.logits[0] for runner in runners))
+        assert ordinary == dependent and torch.equal(
+            *(runner.buffers.logits[0] for runner in runners)
+        )

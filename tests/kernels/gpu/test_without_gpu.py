@@ -24,7 +24,9 @@ from llamita.kernels.reference import Reference
 from llamita.kernels.torch_attention import Sdpa
 from llamita.model.config import Config
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run for real")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="with a GPU, the kernels run for real"
+)
 
 
 @pytest.fixture
@@ -39,7 +41,9 @@ def bf16_dot(monkeypatch):
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     monkeypatch.setattr(
-        InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+        InterpreterBuilder,
+        "create_dot",
+        lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest),
     )
 
 
@@ -59,7 +63,8 @@ def bf16_dot(monkeypatch):
 def test_a_step_with_a_gpus_types_layout_and_splits(
     bf16_dot, monkeypatch, arch, backend, format, kv_format, prompt, tolerance
 ):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AMX it takes FP8 products, but not AMD's FP8
+    # With AMX it takes FP8 products, but not AMD's FP8.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     device, config = AbsentGpu(arch), Config(100, 96, 512, 1, 3, 1, 32, 512)
 
     def logits(linear, attention):
@@ -77,9 +82,13 @@ def test_a_step_with_a_gpus_types_layout_and_splits(
     assert (logits(backend(device), Triton(device)) - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize(("format", "rows"), [("fp8", 16), ("fp8", 128), ("int8", 128), ("fp8", 256)])
+@pytest.mark.parametrize(
+    ("format", "rows"), [("fp8", 16), ("fp8", 128), ("int8", 128), ("fp8", 256)]
+)
 @pytest.mark.parametrize("name", ["gate_up", "down"])  # with a norm and without
-def test_every_tile_on_sm_90_reorders_weights_and_activations_alike(bf16_dot, monkeypatch, format, rows, name):
+def test_every_tile_on_sm_90_reorders_weights_and_activations_alike(
+    bf16_dot, monkeypatch, format, rows, name
+):
     """Neither width is a whole run of 64, and whatever the kernels do not write in their scratch memory is NaN."""
     device, live = AbsentGpu("sm_90"), rows - 7
     ops = step_ops(device, Config(100, 24, 528, 1, 3, 1, 32, 512), format, rows)
@@ -94,7 +103,9 @@ def test_every_tile_on_sm_90_reorders_weights_and_activations_alike(bf16_dot, mo
 
     expected, backend = product(Reference(device).bind(op)), Triton(device)
     take = backend.scratch.take
-    monkeypatch.setattr(backend.scratch, "take", lambda *arguments: take(*arguments).fill_(torch.nan))
+    monkeypatch.setattr(
+        backend.scratch, "take", lambda *arguments: take(*arguments).fill_(torch.nan)
+    )
     for config in backend.configs(op):
         got = product(backend.bind(op, config))
         assert ((got - expected).norm(dim=1) < 0.03 * expected.norm(dim=1))[:live].all(), config
@@ -122,7 +133,13 @@ def test_backends_say_why_a_gpu_cannot_run_them(monkeypatch, arch, backend, form
 
 
 @pytest.mark.parametrize(
-    "request_", [{"attention": "cublaslt"}, {"attention": "triton"}, {"linear": "scaled_mm"}, {"linear": "cublas"}]
+    "request_",
+    [
+        {"attention": "cublaslt"},
+        {"attention": "triton"},
+        {"linear": "scaled_mm"},
+        {"linear": "cublas"},
+    ],
 )
 def test_asking_for_a_gpu_backend_on_a_cpu_is_an_error(monkeypatch, request_):
     monkeypatch.delenv("TRITON_INTERPRET")
@@ -135,7 +152,11 @@ def test_auto_takes_cublas_on_an_old_gpu_or_without_triton(monkeypatch, caplog, 
     monkeypatch.delenv("TRITON_INTERPRET")
     if arch == "sm_90":
         monkeypatch.setitem(sys.modules, "triton", None)
-        for name in [name for name in sys.modules if re.match(r"llamita\.kernels\.gpu\.(backend|cublas)", name)]:
+        for name in [
+            name
+            for name in sys.modules
+            if re.match(r"llamita\.kernels\.gpu\.(backend|cublas)", name)
+        ]:
             monkeypatch.delitem(sys.modules, name)
     assert Selection(AbsentGpu(arch), "int4").pick(1, 1) == ("sdpa", "cublas")
     assert "Using the slower cublas linear backend, because triton cannot run" in caplog.text
@@ -150,14 +171,18 @@ def test_cublas_holds_one_copy_of_a_weight_and_survives_massive_activations():
     first, second = backend.bind(op), backend.bind(op)
     assert first.args[1] is second.args[1]
     first()
-    torch.testing.assert_close(op.out[0], op.weight.dense(slice(0, 96))[:, 7] * 2**19, rtol=2**-10, atol=1)
+    torch.testing.assert_close(
+        op.out[0], op.weight.dense(slice(0, 96))[:, 7] * 2**19, rtol=2**-10, atol=1
+    )
 
 
 def test_sdpa_keeps_cudnn_out_on_a_gpu(monkeypatch):
     attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
 
     def spy(*arguments, **options):
-        allowed.append((torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled()))
+        allowed.append(
+            (torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled())
+        )
         return attend(*arguments, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
@@ -179,16 +204,30 @@ def test_the_ptx_that_widens_fp8_gives_every_code_its_value():
     def prmt(low, high, selector):
         picks = [selector >> 4 * place & 15 for place in range(4)]
         chosen = [(high << 32 | low) >> 8 * (pick & 7) & 255 for pick in picks]
-        signed = [(byte >> 7) * 255 if pick & 8 else byte for pick, byte in zip(picks, chosen, strict=True)]
+        signed = [
+            (byte >> 7) * 255 if pick & 8 else byte
+            for pick, byte in zip(picks, chosen, strict=True)
+        ]
         return int.from_bytes(bytes(signed), "little")
 
     def halves(word):
         return torch.tensor([word], dtype=torch.uint32).view(torch.bfloat16)
 
     def fma(a, b, c):
-        return (halves(a).double() * halves(b).double() + halves(c).double()).bfloat16().view(torch.uint32).item()
+        return (
+            (halves(a).double() * halves(b).double() + halves(c).double())
+            .bfloat16()
+            .view(torch.uint32)
+            .item()
+        )
 
-    does = {"mov": int, "prmt": prmt, "shl": lambda a, b: a << b & 2**32 - 1, "and": int.__and__, "fma": fma}
+    does = {
+        "mov": int,
+        "prmt": prmt,
+        "shl": lambda a, b: a << b & 2**32 - 1,
+        "and": int.__and__,
+        "fma": fma,
+    }
     for code in range(256):
         codes = torch.tensor([code, code ^ 0x80, code * 5 % 256, 255 - code], dtype=torch.uint8)
         registers = {"$2": codes.view(torch.uint32).item()}

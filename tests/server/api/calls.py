@@ -28,7 +28,11 @@ def complete(server, **body):
 
 
 def text_of(choice):
-    return choice["text"] if "text" in choice else (choice.get("message") or choice["delta"]).get("content", "")
+    return (
+        choice["text"]
+        if "text" in choice
+        else (choice.get("message") or choice["delta"]).get("content", "")
+    )
 
 
 def say(server, **body):
@@ -53,7 +57,9 @@ def join(choices):
     """Whole choices or their chunks, as one record for each index."""
     joined = {}
     for choice in choices:
-        whole = joined.setdefault(choice["index"], {"text": "", "logprobs": {}, "finish_reason": None})
+        whole = joined.setdefault(
+            choice["index"], {"text": "", "logprobs": {}, "finish_reason": None}
+        )
         assert whole["finish_reason"] is None, "a chunk came after its choice had finished"
         whole["text"] += text_of(choice)
         whole["finish_reason"] = choice["finish_reason"]
@@ -83,7 +89,9 @@ def error_of(response, status=400):
 
 
 def tokenize(server, prompt):
-    return server.http.post("/tokenize", json={"prompt": prompt, "add_special_tokens": False}).json()["tokens"]
+    return server.http.post(
+        "/tokenize", json={"prompt": prompt, "add_special_tokens": False}
+    ).json()["tokens"]
 
 
 def stats(server):
@@ -93,13 +101,22 @@ def stats(server):
 def metrics(server):
     """Values by a sample's name and its labels' values."""
     families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    return {
+        (each.name, *each.labels.values()): each.value
+        for family in families
+        for each in family.samples
+    }
 
 
 def wait_until_idle(server):
     def idle():
         now = stats(server)
-        return now["requests"]["running"] == now["requests"]["waiting"] == now["kv"]["blocks_in_use"] == 0
+        return (
+            now["requests"]["running"]
+            == now["requests"]["waiting"]
+            == now["kv"]["blocks_in_use"]
+            == 0
+        )
 
     wait_until(idle)
 
@@ -113,12 +130,19 @@ def raw_request(server, body, declared_length=None):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(60)
         connection.connect((url.host, url.port))
-        connection.sendall(f"{head}Authorization: {server.http.headers.get('authorization')}\r\n\r\n{content}".encode())
+        connection.sendall(
+            f"{head}Authorization: {server.http.headers.get('authorization')}\r\n\r\n{content}".encode()
+        )
         yield connection
 
 
 def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
 
 
 def function(name, parameters=None, **more):
@@ -133,8 +157,14 @@ def chat_both_ways(server, **body):
     replies, ids = [], []
     for choice in complete(server, **body)["choices"]:
         message = choice["message"]
-        calls = [(each["function"]["name"], each["function"]["arguments"]) for each in message.get("tool_calls", [])]
-        texts = {"reasoning": message.get("reasoning_content", ""), "content": message["content"] or ""}
+        calls = [
+            (each["function"]["name"], each["function"]["arguments"])
+            for each in message.get("tool_calls", [])
+        ]
+        texts = {
+            "reasoning": message.get("reasoning_content", ""),
+            "content": message["content"] or "",
+        }
         replies.append(texts | {"calls": calls, "finish_reason": choice["finish_reason"]})
     joined = [{"reasoning": "", "content": "", "calls": []} for _ in replies]
     for choice in (choice for event in stream(server, **body) for choice in event["choices"]):

@@ -37,15 +37,26 @@ def obey(folder):
     from llamita.model.runner import Runner
     from llamita.server.engine.step import Step
 
-    order, real_plans, real_start, real_finish = folder / "order", Runner._plans, Runner._start, Step.finish
+    order, real_plans, real_start, real_finish = (
+        folder / "order",
+        Runner._plans,
+        Runner._start,
+        Step.finish,
+    )
 
     def strike(chunks, *kinds):
         try:
             kind, position = json.loads(order.read_text())
         except FileNotFoundError:
             return None, None, None
-        victim = next((chunk for chunk in chunks if chunk.start + len(chunk.tokens) >= position), None)
-        return (kind, victim, order.rename(folder / f"struck-{position}")) if victim and kind in kinds else (None,) * 3
+        victim = next(
+            (chunk for chunk in chunks if chunk.start + len(chunk.tokens) >= position), None
+        )
+        return (
+            (kind, victim, order.rename(folder / f"struck-{position}"))
+            if victim and kind in kinds
+            else (None,) * 3
+        )
 
     def plans(runner, chunks):
         runner.latest_chunks = chunks
@@ -58,10 +69,14 @@ def obey(folder):
         return real_start(runner, plans)
 
     def lose(device):
-        raise RuntimeError("CUDA error: an illegal memory access was encountered\nSome advice on debugging")
+        raise RuntimeError(
+            "CUDA error: an illegal memory access was encountered\nSome advice on debugging"
+        )
 
     def finish(step, overlap):
-        kind, _, struck = strike([work.chunk for work in step.batch], "hold", "raise", "die", "lose")
+        kind, _, struck = strike(
+            [work.chunk for work in step.batch], "hold", "raise", "die", "lose"
+        )
         match kind:
             case "hold":
                 while struck.exists():

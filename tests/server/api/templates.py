@@ -13,7 +13,9 @@ text_of = cache(load_text)
 
 def chats_for(source, folder, reasoning="auto"):
     text = text_of(folder)
-    return Chats(ChatTemplate(source, {}), Markers(text.tokenizer, source, text.end_tokens), reasoning)
+    return Chats(
+        ChatTemplate(source, {}), Markers(text.tokenizer, source, text.end_tokens), reasoning
+    )
 
 
 TURNS = """\
@@ -24,7 +26,9 @@ TURNS = """\
 
 def template(call="", offer=""):
     calls = "{% for call in message.tool_calls %}" + call + "{% endfor %}" if call else ""
-    named = calls.replace("NAME", "{{ call.function.name }}").replace("ARGS", "{{ call.function.arguments | tojson }}")
+    named = calls.replace("NAME", "{{ call.function.name }}").replace(
+        "ARGS", "{{ call.function.arguments | tojson }}"
+    )
     return TURNS.replace("CALLS", named).replace("OFFER", offer)
 
 

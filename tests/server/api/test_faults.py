@@ -32,7 +32,11 @@ STREAMED = pytest.mark.parametrize("stream", [False, True], ids=["whole", "strea
 
 def steps(server):
     counts = metrics(server).items()
-    return sum(count for (name, *labels), count in counts if name == "llamita_steps_total" and "attention" in labels)
+    return sum(
+        count
+        for (name, *labels), count in counts
+        if name == "llamita_steps_total" and "attention" in labels
+    )
 
 
 def requests(server, state):
@@ -48,7 +52,13 @@ def failure_of(response, stream, status):
 @pytest.mark.parametrize(("prompt", "position"), [(3000, 600), (3, 50)], ids=["prefill", "decode"])
 def test_a_hang_up_stops_the_work_within_two_steps(tiny, prompt, position, stream):
     cancelled = requests(tiny, "cancelled")
-    body = LONG | {"prompt": [9] * prompt, "max_tokens": 1000, "n": 2, "stream": stream, "cache_salt": str(stream)}
+    body = LONG | {
+        "prompt": [9] * prompt,
+        "max_tokens": 1000,
+        "n": 2,
+        "stream": stream,
+        "cache_salt": str(stream),
+    }
     with fault(tiny, "hold", position) as struck:
         with raw_request(tiny, body):
             wait_until(struck)
@@ -74,7 +84,9 @@ def test_a_hang_up_in_the_queue_costs_no_step(tiny, background, stream):
 
 
 @pytest.mark.parametrize(
-    "extra", [b"\r\n", b"GET /health HTTP/1.1\r\n", b"a" * 500_000], ids=["line", "request", "flood"]
+    "extra",
+    [b"\r\n", b"GET /health HTTP/1.1\r\n", b"a" * 500_000],
+    ids=["line", "request", "flood"],
 )
 def test_a_hang_up_is_seen_after_more_bytes(tiny, extra):
     cancelled = requests(tiny, "cancelled")
@@ -88,7 +100,9 @@ def test_a_hang_up_is_seen_after_more_bytes(tiny, extra):
 def test_a_request_may_follow_an_empty_line_before_the_last_is_answered(tiny):
     with fault(tiny, "hold") as struck, raw_request(tiny, SHORT) as connection:
         wait_until(struck)
-        connection.sendall(b"\r\nGET /health HTTP/1.1\r\nHost: llamita\r\nConnection: close\r\n\r\n")
+        connection.sendall(
+            b"\r\nGET /health HTTP/1.1\r\nHost: llamita\r\nConnection: close\r\n\r\n"
+        )
         with fault(tiny, "hold", 10**6):
             assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
 
@@ -144,8 +158,12 @@ def test_a_stream_that_fails_before_its_first_token_gets_a_status(tiny):
 
 
 @STREAMED
-@pytest.mark.parametrize("options", [{}, {"logprobs": 2, "top_k": 0, "top_p": 0.5}], ids=["plain", "scored"])
-def test_nan_fails_one_request_and_poisons_neither_cache_nor_pool(tiny, background, options, stream):
+@pytest.mark.parametrize(
+    "options", [{}, {"logprobs": 2, "top_k": 0, "top_p": 0.5}], ids=["plain", "scored"]
+)
+def test_nan_fails_one_request_and_poisons_neither_cache_nor_pool(
+    tiny, background, options, stream
+):
     body = SHORT | options | {"prompt": list(range(100, 200))}
     expected = say(tiny, **SHORT), say(tiny, **body)
     with fault(tiny, "hold", 103) as struck:
@@ -171,14 +189,24 @@ def test_health_answers_while_a_huge_prompt_and_32_streams_are_in_progress(serve
 
 @pytest.fixture(scope="module")
 def impatient(tiny_model, tmp_path_factory):
-    with serving_with_faults(tmp_path_factory.mktemp("orders"), model=tiny_model, threads=1, stall_seconds=2) as server:
+    with serving_with_faults(
+        tmp_path_factory.mktemp("orders"), model=tiny_model, threads=1, stall_seconds=2
+    ) as server:
         yield server
 
 
 def test_stalled_clients_hold_up_nobody_and_are_dropped(impatient):
     cancelled = requests(impatient, "cancelled")
-    flood = LONG | {"stream": True, "n": 8, "max_tokens": 8000, "logprobs": 20}  # far more than sockets hold
-    with raw_request(impatient, flood), raw_request(impatient, SHORT, declared_length=1000) as slow_writer:
+    flood = LONG | {
+        "stream": True,
+        "n": 8,
+        "max_tokens": 8000,
+        "logprobs": 20,
+    }  # far more than sockets hold
+    with (
+        raw_request(impatient, flood),
+        raw_request(impatient, SHORT, declared_length=1000) as slow_writer,
+    ):
         wait_until(lambda: requests(impatient, "running") == 8)
         assert complete(impatient, **SHORT)["usage"]["completion_tokens"] == 20
         wait_until(lambda: requests(impatient, "cancelled") == cancelled + 1)
@@ -199,19 +227,32 @@ def test_a_hung_engine_gives_503_until_it_recovers(impatient):
 
 def test_a_silent_stream_gets_comments_and_then_its_events_or_its_error(tiny_model, tmp_path):
     def after_two_comments(path, body, then):
-        with fault(server, "hold"), server.http.stream("POST", path, json=body | {"stream": True}) as response:
+        with (
+            fault(server, "hold"),
+            server.http.stream("POST", path, json=body | {"stream": True}) as response,
+        ):
             lines = filter(None, response.iter_lines())
             assert response.status_code == 200
-            assert list(islice((line for line in lines if line.startswith(":")), 2)) == [": keep-alive"] * 2
+            assert (
+                list(islice((line for line in lines if line.startswith(":")), 2))
+                == [": keep-alive"] * 2
+            )
             with fault(server, then, 40):
                 return [line for line in lines if not line.startswith(":")]
 
-    with serving_with_faults(tmp_path, model=tiny_model, threads=1, keepalive_seconds=0.1) as server:
+    with serving_with_faults(
+        tmp_path, model=tiny_model, threads=1, keepalive_seconds=0.1
+    ) as server:
         *chunks, done = after_two_comments(TEXT, SHORT, "raise")  # which ends before that fault
-        assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in chunks) == say(server, **SHORT)
+        assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in chunks) == say(
+            server, **SHORT
+        )
         assert done == "data: [DONE]"
         assert "an injected fault" in after_two_comments(TEXT, LONG, "raise")[-2]
-        assert "response.failed" in after_two_comments("/v1/responses", {"input": "A", "ignore_eos": True}, "raise")[-1]
+        assert (
+            "response.failed"
+            in after_two_comments("/v1/responses", {"input": "A", "ignore_eos": True}, "raise")[-1]
+        )
 
 
 def test_silence_counts_from_a_requests_arrival(tiny_model, tmp_path):
@@ -236,24 +277,37 @@ def test_a_dead_engine_fails_its_requests_and_ends_the_process(tiny_model, tmp_p
         with fault(server, "die", 200):
             assert "died" in events_of(post(server, stream=True, **LONG))[-1]["error"]["message"]
         assert server.process.wait(60) == 1
-        assert server.log.read_text().endswith("llamita: the engine died: SystemExit('an injected death')\n")
+        assert server.log.read_text().endswith(
+            "llamita: the engine died: SystemExit('an injected death')\n"
+        )
 
 
 def test_a_lost_device_fails_its_requests_and_ends_the_process(tiny_model, tmp_path):
     with serving_with_faults(tmp_path, model=tiny_model, threads=1) as server:
         with fault(server, "lose", 200):
-            assert "illegal memory access" in events_of(post(server, stream=True, **LONG))[-1]["error"]["message"]
+            assert (
+                "illegal memory access"
+                in events_of(post(server, stream=True, **LONG))[-1]["error"]["message"]
+            )
         assert server.process.wait(60) == 1
-        assert server.log.read_text().endswith("again: CUDA error: an illegal memory access was encountered\n")
+        assert server.log.read_text().endswith(
+            "again: CUDA error: an illegal memory access was encountered\n"
+        )
 
 
 def test_sigterm_during_an_upload_gives_the_error_object(tiny_model):
-    with serving(model=tiny_model, threads=1, shutdown_seconds=0) as server, raw_request(server, SHORT, 1000) as upload:
+    with (
+        serving(model=tiny_model, threads=1, shutdown_seconds=0) as server,
+        raw_request(server, SHORT, 1000) as upload,
+    ):
         stats(server)  # by now it has read what was sent before
         server.process.send_signal(signal.SIGTERM)
         response = http.client.HTTPResponse(upload)
         response.begin()
-        assert (response.status, json.load(response)["error"]["code"]) == (503, "engine_unavailable")
+        assert (response.status, json.load(response)["error"]["code"]) == (
+            503,
+            "engine_unavailable",
+        )
         assert server.process.wait(60) == 0
 
 

@@ -13,7 +13,12 @@ FIGURES = ("timings", "memory", "backends")
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
-    body = {"prompt": list(range(900, 960)), "max_tokens": 8, "ignore_eos": True, "cache_salt": f"figures {streamed}"}
+    body = {
+        "prompt": list(range(900, 960)),
+        "max_tokens": 8,
+        "ignore_eos": True,
+        "cache_salt": f"figures {streamed}",
+    }
     *earlier, reply = stream(server, **body) if streamed else [complete(server, **body)]
     assert not any(name in event for event in earlier for name in FIGURES)
     timings, memory, backends = (reply[name] for name in FIGURES)
@@ -21,7 +26,9 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
     assert timings["queue_ms"] + timings["prompt_ms"] == pytest.approx(timings["ttft_ms"], abs=0.01)
     assert timings["ttft_ms"] + timings["predicted_ms"] <= timings["total_ms"]
     assert timings["prompt_per_second"] == pytest.approx(60_000 / timings["prompt_ms"], rel=0.01)
-    assert timings["predicted_per_second"] == pytest.approx(7000 / timings["predicted_ms"], rel=0.01)
+    assert timings["predicted_per_second"] == pytest.approx(
+        7000 / timings["predicted_ms"], rel=0.01
+    )
 
     now = stats(server)
     assert memory["kv_bytes"] == 3 * 32 * (30 * 2 * 3 * 64 * 2)  # 3 blocks of 32 tokens, in bf16
@@ -29,7 +36,9 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
     assert 0 < memory["activation_peak_bytes"] <= now["memory"]["activation_peak_bytes"]
     chosen = {kind: [now["selection"][kind][0]["backend"]] for kind in ("attention", "linear")}
     if now["device"]["kind"] == "cpu":
-        assert memory["process_bytes"] == pytest.approx(psutil.Process(server.process.pid).memory_info().rss, rel=0.1)
+        assert memory["process_bytes"] == pytest.approx(
+            psutil.Process(server.process.pid).memory_info().rss, rel=0.1
+        )
         assert now["device"]["isa"] in ISAS
         assert backends == {"prefill": chosen, "decode": chosen}
     filed = server.http.get(f"/stats/requests/{reply['id']}").json()
@@ -45,9 +54,6 @@ def test_metrics_count_what_happened(tiny):
     grown = {
         ("llamita_requests_total", "completed"): 2,
         ("llamita_refusals_total", "400"): 1,
-        ("llamita_tokens_total", "prompt"): 48,
-        ("llamita_tokens_total", "cached"): 32,
-        ("llamita_tokens_total", "generated"): 10,
         ("llamita_served_tokens_total", "prompt"): 48,
         ("llamita_served_tokens_total", "cached"): 32,
         ("llamita_served_tokens_total", "generated"): 10,
@@ -57,15 +63,18 @@ def test_metrics_count_what_happened(tiny):
         ("llamita_inter_token_seconds_count",): 8,
     }
     assert {key: after[key] - before.get(key, 0) for key in grown} == grown
-    assert (after["llamita_kv_blocks", "total"], after["llamita_kv_blocks", "in_use"]) == (128, 0)
+    assert after["llamita_kv_pool_blocks", "in_use"] == 0
     totals = Counter()
     for (name, *_), value in after.items():
         totals[name] += value
     assert totals["llamita_kv_pool_blocks"] == 128
-    assert after["llamita_kv_pool_blocks", "reusable"] == after["llamita_kv_blocks", "cached"] > 0
-    assert totals["llamita_draft_tokens_total"] == after["llamita_tokens_total", "drafted"]
+    assert after["llamita_kv_pool_blocks", "reusable"] == stats(tiny)["kv"]["blocks_cached"] > 0
+    assert totals["llamita_draft_tokens_total"] == stats(tiny)["tokens"]["drafted"]
     assert after["llamita_memory_bytes", "kv_pool"] == 2 << 20
-    assert any(key[0] == "llamita_steps_total" and count > before.get(key, 0) for key, count in after.items())
+    assert any(
+        key[0] == "llamita_steps_total" and count > before.get(key, 0)
+        for key, count in after.items()
+    )
 
 
 def test_each_request_logs_one_line_and_no_text_is_kept(tiny):

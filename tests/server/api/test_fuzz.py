@@ -10,7 +10,9 @@ from api.calls import both_ways
 from llamita.server.engine import SamplingParams
 from llamita.server.engine.detokenizer import Detokenizer
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+SEEDED = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 LETTERS = "ab é語🦙"
 
 
@@ -29,7 +31,9 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
             if isinstance(case.body, dict):
                 case.body.pop("model", None)  # or nearly all would stop at the 404
                 case.body.setdefault("max_tokens", 4)  # or a chat would fill the context
-            response = case.call(base_url=tiny.url, headers={"authorization": tiny.http.headers["authorization"]})
+            response = case.call(
+                base_url=tiny.url, headers={"authorization": tiny.http.headers["authorization"]}
+            )
             case.validate_response(response, checks=[not_a_server_error])
             statuses.add(response.status_code)
 
@@ -39,7 +43,9 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
 
 @settings(SEEDED, max_examples=500)
 @given(
-    st.lists(st.sampled_from([*(letter.encode() for letter in LETTERS), b"\xf0\x9f", b"\x80"])).map(b"".join),
+    st.lists(st.sampled_from([*(letter.encode() for letter in LETTERS), b"\xf0\x9f", b"\x80"])).map(
+        b"".join
+    ),
     st.lists(st.text(LETTERS + "\ufffd", min_size=1, max_size=4), max_size=3),
     st.sets(st.integers(0, 40)),
 )
@@ -79,7 +85,11 @@ def test_any_request_means_the_same_streamed_or_whole(tiny):
     }
     prompts = st.text(max_size=40), st.lists(st.integers(0, 399), min_size=1, max_size=70)
     prompt = st.one_of(*prompts, *(st.lists(each, min_size=1, max_size=2) for each in prompts))
-    required = {"prompt": prompt, "seed": st.integers(-(2**63), 2**64 - 1), "max_tokens": st.integers(1, 30)}
+    required = {
+        "prompt": prompt,
+        "seed": st.integers(-(2**63), 2**64 - 1),
+        "max_tokens": st.integers(1, 30),
+    }
 
     @settings(SEEDED, max_examples=100)
     @given(st.fixed_dictionaries(required, optional=optional))

@@ -15,7 +15,16 @@ from api.calls import CHAT, HELLO, TEXT, complete, error_of, post, raw_request, 
 
 MAX_BODY = 4 << 20
 BAD_FIELDS = {
-    "logit_bias": [{"49152": 1}, {"x": 1}, {"-1": 1}, {"²": 1}, {"9" * 5000: 1}, {"5": 101}, {"5": "1"}, [[5, 1]]],
+    "logit_bias": [
+        {"49152": 1},
+        {"x": 1},
+        {"-1": 1},
+        {"²": 1},
+        {"9" * 5000: 1},
+        {"5": 101},
+        {"5": "1"},
+        [[5, 1]],
+    ],
     "stop_token_ids": [[49152], [-1], [2**70], [1.5], 5, [1] * 257],
     "temperature": [-0.1, 1e39, 10**400, float("nan"), float("inf"), "0.5", True],
     "top_p": [-0.1, 1.1, float("nan")],
@@ -43,7 +52,21 @@ BAD_FIELDS = {
     "model": [5],
 }
 BAD_TEXT = {
-    "prompt": ["", [], [[]], [""], ["a", ""], [49152], [-1], [[5], [2**64]], [5, "a"], [True], {}, 5, None],
+    "prompt": [
+        "",
+        [],
+        [[]],
+        [""],
+        ["a", ""],
+        [49152],
+        [-1],
+        [[5], [2**64]],
+        [5, "a"],
+        [True],
+        {},
+        5,
+        None,
+    ],
     "logprobs": [21, -1],
     "tools": [[{"type": "function", "function": {"name": "look"}}]],
     "n": [0],
@@ -76,7 +99,9 @@ BAD_CHAT = {
 def test_a_bad_value_gets_a_400_that_names_its_field(server, given, name, values):
     for value in values:
         for stream in (False, True):
-            error = error_of(post(server, **given | {"max_tokens": 2, "stream": stream, name: value}))
+            error = error_of(
+                post(server, **given | {"max_tokens": 2, "stream": stream, name: value})
+            )
             assert error["param"] == name, error
             assert name in error["message"] or name == "messages"
 
@@ -93,18 +118,34 @@ def test_the_list_of_models_may_end_in_a_slash(server):
 @pytest.mark.parametrize("path", [TEXT, CHAT, "/v1/responses", "/tokenize", "/detokenize"])
 def test_a_body_that_is_not_a_request_gets_a_400(server, path):
     nested = b'{"prompt": "A", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"
-    broken = b"", b"{", b"null", b"[]", b"{}", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', "{}".encode("utf-16")
+    broken = (
+        b"",
+        b"{",
+        b"null",
+        b"[]",
+        b"{}",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        "{}".encode("utf-16"),
+    )
     for content in (*broken, nested, b'{"n": ' + b"9" * 100_000 + b"}"):
         error_of(server.http.post(path, content=content))
 
 
 def test_bad_tokens_cannot_be_detokenized(server):
     for token in (-1, 49152, 2**64):
-        assert error_of(server.http.post("/detokenize", json={"tokens": [token]}))["param"] == "tokens"
+        assert (
+            error_of(server.http.post("/detokenize", json={"tokens": [token]}))["param"] == "tokens"
+        )
 
 
 def test_wrong_paths_and_methods_get_error_objects(server):
-    for path in ("/v1/embeddings", "/v1/models/other", "/stats/requests/absent", "/v1/models/%ff%00"):
+    for path in (
+        "/v1/embeddings",
+        "/v1/models/other",
+        "/stats/requests/absent",
+        "/v1/models/%ff%00",
+    ):
         error_of(server.http.get(path), 404)
     assert error_of(server.http.get(CHAT), 405)["message"] == f"'{CHAT}' takes POST, not GET"
     message = error_of(server.http.post("/api/chat"), 404)["message"]
@@ -116,13 +157,19 @@ def test_a_model_answers_to_its_other_names(thinker):
     assert others == ["small", "gpt-4o"]
     assert complete(thinker, model="gpt-4o", prompt="A", max_tokens=1)["model"] == loaded
     assert thinker.http.get("/v1/models/small").json()["root"] == loaded
-    assert "LLAMITA_MODEL_NAMES" in error_of(post(thinker, model="large", prompt="A"), 404)["message"]
+    assert (
+        "LLAMITA_MODEL_NAMES" in error_of(post(thinker, model="large", prompt="A"), 404)["message"]
+    )
 
 
 def test_a_star_accepts_any_name_and_is_not_listed(tiny_model):
     with serving(model=tiny_model, threads=1, model_names="*") as server:
-        assert complete(server, model="anything", prompt="A", max_tokens=1)["model"] == str(tiny_model)
-        assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == [str(tiny_model)]
+        assert complete(server, model="anything", prompt="A", max_tokens=1)["model"] == str(
+            tiny_model
+        )
+        assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == [
+            str(tiny_model)
+        ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -139,13 +186,18 @@ def test_a_star_accepts_any_name_and_is_not_listed(tiny_model):
 def test_an_overflow_is_refused_with_both_sizes(server, body, sizes, stream):
     error = error_of(post(server, stream=stream, **body))
     assert error["code"] == "context_length_exceeded"
-    assert all(words in error["message"] for words in ("maximum context length is 8192", *sizes)), error
+    assert all(words in error["message"] for words in ("maximum context length is 8192", *sizes)), (
+        error
+    )
 
 
 def test_the_context_that_is_advertised_is_the_one_that_the_pool_holds(tiny):
     assert tiny.http.get("/v1/models").json()["data"][0]["max_model_len"] == 4096
     assert tiny.http.post("/tokenize", json={"prompt": "A"}).json()["max_model_len"] == 4096
-    assert any("4096" in line and "LLAMITA_KV_CACHE_MB" in line for line in tiny.log.read_text().splitlines())
+    assert any(
+        "4096" in line and "LLAMITA_KV_CACHE_MB" in line
+        for line in tiny.log.read_text().splitlines()
+    )
 
 
 def test_what_could_never_run_is_refused_and_not_left_waiting(tiny):
@@ -155,14 +207,23 @@ def test_what_could_never_run_is_refused_and_not_left_waiting(tiny):
 
 def test_a_reply_that_would_be_too_large_is_refused(server):
     assert "258" in error_of(post(server, prompt=["A", "B"], n=129))["message"]
-    assert error_of(post(server, messages=HELLO, n=100, logprobs=True, top_logprobs=20))["param"] == "logprobs"
-    assert "4096" in error_of(post(server, prompt="A", logit_bias=dict.fromkeys(range(4097), 1)))["message"]
+    assert (
+        error_of(post(server, messages=HELLO, n=100, logprobs=True, top_logprobs=20))["param"]
+        == "logprobs"
+    )
+    assert (
+        "4096"
+        in error_of(post(server, prompt="A", logit_bias=dict.fromkeys(range(4097), 1)))["message"]
+    )
 
 
 def test_requests_at_the_limits_are_served(server):
     stops = [f"{number:03}" + "a" * 1021 for number in range(256)]
     bias = dict.fromkeys(range(4096), -100) | {2644: 100}
-    assert say(server, prompt="A", max_tokens=1, stop=stops, logit_bias=bias, cache_salt="a" * 1024) == " cat"
+    assert (
+        say(server, prompt="A", max_tokens=1, stop=stops, logit_bias=bias, cache_salt="a" * 1024)
+        == " cat"
+    )
     assert len(complete(server, prompt="A", n=256, max_tokens=1)["choices"]) == 256
     padded = json.dumps({"prompt": "A", "max_tokens": 1}).ljust(MAX_BODY)
     assert server.http.post(TEXT, content=padded).status_code == 200
@@ -187,13 +248,25 @@ def test_endless_headers_are_cut_off(tiny):
 
 
 def test_the_api_key_guards_all_but_health_and_the_page(tiny):
-    paths = {*tiny.http.get("/openapi.json").json()["paths"], "/openapi.json", "/absent", "/health/../stats"}
+    paths = {
+        *tiny.http.get("/openapi.json").json()["paths"],
+        "/openapi.json",
+        "/absent",
+        "/health/../stats",
+    }
     with httpx.Client(base_url=tiny.url, trust_env=False) as stranger:
         assert stranger.get("/health").status_code == stranger.get("/").status_code == 200
         for path in paths - {"/health"}:
             for method in ("GET", "POST"):
                 assert error_of(stranger.request(method, path), 401)["code"] == "invalid_api_key"
-        for wrong in ("Bearer sesam", "Bearer sesame2", "Bearer", "sesame", "Basic sesame", "Bearer sésame"):
+        for wrong in (
+            "Bearer sesam",
+            "Bearer sesame2",
+            "Bearer",
+            "sesame",
+            "Basic sesame",
+            "Bearer sésame",
+        ):
             error_of(stranger.get("/stats", headers={"authorization": wrong.encode()}), 401)
         assert stranger.get("/stats", headers={"authorization": "bearer sesame"}).status_code == 200
 
@@ -221,16 +294,27 @@ def test_a_page_cannot_reach_a_keyless_server_by_a_foreign_name(server, tiny):
     for host in ("page.example:8000", "localhost.example", "127.0.0.1.example"):
         assert status_for(server, host, f"http://{host}") == status_for(server, host, "null") == 403
         assert status_for(server, host, None) == status_for(tiny, host, f"http://{host}") == 200
-    for host in ("localhost:8000", "LOCALHOST", "app.localhost", "127.0.0.1:1", "[::1]:8000", "[::1]"):
+    for host in (
+        "localhost:8000",
+        "LOCALHOST",
+        "app.localhost",
+        "127.0.0.1:1",
+        "[::1]:8000",
+        "[::1]",
+    ):
         assert status_for(server, host, f"http://{host}") == 200
 
 
 def test_a_rebound_page_reads_nothing_but_health(server, tiny):
     rebound = {"host": "page.example:8000"}
     for path in ("/stats", "/stats/requests", "/metrics", "/v1/models", "/"):
-        assert "LLAMITA_ALLOWED_HOSTS" in error_of(server.http.get(path, headers=rebound), 403)["message"]
+        assert (
+            "LLAMITA_ALLOWED_HOSTS"
+            in error_of(server.http.get(path, headers=rebound), 403)["message"]
+        )
     assert (
-        server.http.get("/health", headers=rebound).is_success and tiny.http.get("/stats", headers=rebound).is_success
+        server.http.get("/health", headers=rebound).is_success
+        and tiny.http.get("/stats", headers=rebound).is_success
     )
 
 
@@ -246,21 +330,33 @@ def test_a_foreign_page_cannot_post_blind(server, tiny):
 
 
 def test_a_compressed_body_is_refused_by_its_encoding(server):
-    response = server.http.post(TEXT, content=gzip.compress(b'{"prompt": "A"}'), headers={"content-encoding": "gzip"})
+    response = server.http.post(
+        TEXT, content=gzip.compress(b'{"prompt": "A"}'), headers={"content-encoding": "gzip"}
+    )
     assert "gzip" in error_of(response, 415)["message"]
 
 
 def test_users_share_no_prefix_unless_they_send_one_salt(tiny):
     def cached(**who):
-        return complete(tiny, prompt=[77] * 40, max_tokens=1, **who)["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return complete(tiny, prompt=[77] * 40, max_tokens=1, **who)["usage"][
+            "prompt_tokens_details"
+        ]["cached_tokens"]
 
-    senders = [{}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "c"}, {"user": "a", "safety_identifier": "d"}]
+    senders = [
+        {},
+        {"user": "a"},
+        {"user": "b"},
+        {"safety_identifier": "c"},
+        {"user": "a", "safety_identifier": "d"},
+    ]
     assert [cached(**each) for each in senders * 2] == [0] * 5 + [32] * 5
     assert [cached(user=user, cache_salt="ours") for user in "ab"] == [0, 32]
 
 
 def test_allowed_hosts_and_cors_origins_let_a_page_in(tiny_model):
-    with serving(model=tiny_model, threads=1, allowed_hosts="Mine.example", cors_origins="http://ui.example") as server:
+    with serving(
+        model=tiny_model, threads=1, allowed_hosts="Mine.example", cors_origins="http://ui.example"
+    ) as server:
         assert status_for(server, "mine.example:443", "https://mine.example") == 200
         assert status_for(server, "other.example", "http://ui.example") == 200
         assert status_for(server, "other.example", "http://other.example") == 403
@@ -270,7 +366,9 @@ def test_it_listens_on_loopback_and_a_busy_port_gives_one_message(server):
     assert httpx.URL(server.url).host == "127.0.0.1"
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = environment(port=taken.getsockname()[1])
-        result = subprocess.run([*LLAMITA, "serve"], env=settings, capture_output=True, text=True, timeout=120)
+        result = subprocess.run(
+            [*LLAMITA, "serve"], env=settings, capture_output=True, text=True, timeout=120
+        )
     (message,) = result.stderr.splitlines()
     assert result.returncode != 0
     assert "LLAMITA_PORT" in message

@@ -26,7 +26,9 @@ def llm():
 def test_generate_gives_the_texts_and_logprobs_of_http(llm, server):
     prompts, options = ["One, two,", "Roses are"], SAMPLED | {"n": 2, "logprobs": 2}
     replies = llm.generate(prompts, **options)
-    for reply, choice in zip(replies, complete(server, prompt=prompts, **options)["choices"], strict=True):
+    for reply, choice in zip(
+        replies, complete(server, prompt=prompts, **options)["choices"], strict=True
+    ):
         assert (reply.text, reply.finish_reason) == (choice["text"], choice["finish_reason"])
         assert [token.logprob for token in reply.logprobs] == choice["logprobs"]["token_logprobs"]
     assert llm.generate(prompts[0], **SAMPLED).text == replies[0].text
@@ -35,7 +37,11 @@ def test_generate_gives_the_texts_and_logprobs_of_http(llm, server):
 
 def test_chat_gives_the_reply_of_http_for_each_form_of_input(llm, server):
     expected = complete(server, messages=HELLO, **SAMPLED)
-    replies = [llm.chat(HELLO, **SAMPLED), llm.chat("Hello", **SAMPLED), *llm.chat([HELLO, HELLO], **SAMPLED)]
+    replies = [
+        llm.chat(HELLO, **SAMPLED),
+        llm.chat("Hello", **SAMPLED),
+        *llm.chat([HELLO, HELLO], **SAMPLED),
+    ]
     assert [reply.message for reply in replies] == [expected["choices"][0]["message"]] * 4
     assert replies[0].usage.prompt_tokens == expected["usage"]["prompt_tokens"]
     assert replies[0].timings.keys() == expected["timings"].keys()
@@ -47,14 +53,20 @@ def test_a_pydantic_class_is_a_schema(llm):
         age: int
 
     for given in ({"schema": Person}, {"response_format": Person}):
-        assert llm.chat("As JSON: Alice is 31.", temperature=0, **given).parsed == Person(name="Alice", age=31)
+        assert llm.chat("As JSON: Alice is 31.", temperature=0, **given).parsed == Person(
+            name="Alice", age=31
+        )
     with pytest.raises(LlamitaError, match="max_tokens"):
         _ = llm.chat("As JSON: Alice is 31.", schema=Person, max_tokens=2).parsed
 
 
 def test_a_call_goes_back_into_the_conversation(llm):
     messages = [{"role": "user", "content": "What's the weather in Paris?"}]
-    options = {"tools": [function("get_weather", record(city={"type": "string"}))], "temperature": 0, "max_tokens": 60}
+    options = {
+        "tools": [function("get_weather", record(city={"type": "string"}))],
+        "temperature": 0,
+        "max_tokens": 60,
+    }
     reply = llm.chat(messages, tool_choice="required", **options)
     (call,) = reply.tool_calls
     assert (call.name, call.arguments) == ("get_weather", '{"city": "Paris"}')
@@ -63,7 +75,10 @@ def test_a_call_goes_back_into_the_conversation(llm):
 
 
 def test_chunks_join_to_the_replies(llm):
-    for method, prompts in ((llm.generate, ["One, two,", "Roses are"]), (llm.chat, [HELLO, HELLO * 2])):
+    for method, prompts in (
+        (llm.generate, ["One, two,", "Roses are"]),
+        (llm.chat, [HELLO, HELLO * 2]),
+    ):
         texts = [""] * 4
         for chunk in llm.stream(prompts, n=2, **SAMPLED):
             texts[chunk.index] += chunk.text
@@ -79,16 +94,22 @@ def test_leaving_a_stream_stops_its_work(llm):
 
 def test_threads_may_share_it(llm):
     with ThreadPoolExecutor(3) as pool:
-        texts = list(pool.map(lambda seed: llm.generate("A", seed=seed, max_tokens=6).text, range(3)))
+        texts = list(
+            pool.map(lambda seed: llm.generate("A", seed=seed, max_tokens=6).text, range(3))
+        )
     assert texts == [reply.text for reply in llm.generate("A", seed=0, n=3, max_tokens=6)]
 
 
 def test_scores_are_those_of_http(llm, server):
     context = "The capital of France is"
     paris, rome = llm.score([" Paris", " Rome"], context=context)
-    echoed = complete(server, prompt=f"{context} Paris", echo=True, logprobs=0, max_tokens=0)["choices"][0]["logprobs"]
+    echoed = complete(server, prompt=f"{context} Paris", echo=True, logprobs=0, max_tokens=0)[
+        "choices"
+    ][0]["logprobs"]
     assert paris.logprob == echoed["token_logprobs"][-1] > rome.logprob
-    assert [token.logprob for token in llm.score(f"{context} Paris").tokens] == echoed["token_logprobs"]
+    assert [token.logprob for token in llm.score(f"{context} Paris").tokens] == echoed[
+        "token_logprobs"
+    ]
     assert llm.score("is", context=f"{context} Par") == paris
 
 
@@ -117,7 +138,10 @@ def test_mistakes_are_named_before_anything_runs(llm):
 
 def test_many_prompts_with_a_schema_share_a_thread_and_hold_no_matchers_while_they_wait(tiny_model):
     llm, process = LLM(tiny_model, max_batch=4, threads=1), psutil.Process()
-    options = {"schema": record(word={"type": "string", "pattern": "^[a-z]{1,5}$"}), "max_tokens": 3}
+    options = {
+        "schema": record(word={"type": "string", "pattern": "^[a-z]{1,5}$"}),
+        "max_tokens": 3,
+    }
     llm.chat("Hello", **options)
     threads, resident = process.num_threads(), process.memory_info().rss
     for _ in llm.stream([HELLO] * 1000, **options):
@@ -138,7 +162,10 @@ def test_interrupts_are_never_swallowed_and_lose_no_block(tiny_model):
 
     llm, long = LLM(tiny_model, threads=1), {"max_tokens": 8000, "ignore_eos": True}
     expected, usual = llm.generate("A", seed=0).text, signal.signal(signal.SIGALRM, interrupt)
-    runs = lambda: llm.generate(["A"] * 8, **long), lambda: llm.engine.generate("A", SamplingParams(**long))
+    runs = (
+        lambda: llm.generate(["A"] * 8, **long),
+        lambda: llm.engine.generate("A", SamplingParams(**long)),
+    )
     try:
         for attempt in range(60):
             with pytest.raises(KeyboardInterrupt):
@@ -172,12 +199,16 @@ os.wait()
 
 
 def test_a_forked_child_can_load_its_own_and_is_told_so_if_it_uses_its_parents():
-    out = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=120).stdout
+    out = subprocess.run(
+        [sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=120
+    ).stdout
     assert out.startswith("[True, True]\nthe model was loaded before this process forked")
 
 
 def test_importing_the_package_loads_no_torch():
-    subprocess.run([sys.executable, "-c", "import llamita, sys; assert 'torch' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import llamita, sys; assert 'torch' not in sys.modules"], check=True
+    )
 
 
 def test_a_message_outside_a_list_is_refused_by_name(llm):

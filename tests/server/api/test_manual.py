@@ -11,14 +11,15 @@ CURL = re.compile(r"curl http://127.0.0.1:8000(\S+) [^{]*-d '(.*?)'\n```", re.DO
 
 
 @pytest.mark.parametrize(
-    ("page", "answers"),
+    ("page", "model", "answers"),
     [
-        ("api.md", ["Paris", "Paris"]),
-        ("constrained-output.md", ['"positive"']),
-        ("tool-calls.md", ['{"city": "Paris"}']),
+        ("api.md", "server", ["Paris", "Paris"]),
+        ("constrained-output.md", "server", ['"positive"']),
+        ("tool-calls.md", "granite", ['{"city": "Zürich"}']),
     ],
 )
-def test_requests(server, page, answers):
+def test_requests(request, page, model, answers):
+    server = request.getfixturevalue(model)
     for (route, body), answer in zip(CURL.findall((DOCS / page).read_text()), answers, strict=True):
         reply = server.http.post(route, content=body).json()
         assert json.dumps(answer)[1:-1] in json.dumps(reply.get("choices") or reply["output"])

@@ -7,10 +7,25 @@ import psutil
 import pytest
 from servers import wait_until
 
-from api.calls import CAT, HELLO, TEXT, complete, error_of, function, post, raw_request, record, stats, wait_until_idle
+from api.calls import (
+    CAT,
+    HELLO,
+    TEXT,
+    complete,
+    error_of,
+    function,
+    post,
+    raw_request,
+    record,
+    stats,
+    wait_until_idle,
+)
 from llamita.server.http.body import MAX_PARTS
 
-ENDLESS = record(first={"type": "boolean"}, rest={"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000})
+ENDLESS = record(
+    first={"type": "boolean"},
+    rest={"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000},
+)
 BRIEF = {"prompt": "A", "max_tokens": 2}
 
 
@@ -31,24 +46,33 @@ def requests(server, state):
 def test_a_grammar_that_turns_costly_fails_alone(server, field, value):
     before = stats(server)["memory"]["process_bytes"]
     options = {"tool_choice": "required"} if field == "tools" else {}
-    error = error_of(post(server, messages=HELLO, max_tokens=500, **{field: value}, **options, **CAT))
+    error = error_of(
+        post(server, messages=HELLO, max_tokens=500, **{field: value}, **options, **CAT)
+    )
     assert error["param"] == field and "cannot be enforced" in error["message"]
     assert stats(server)["memory"]["process_bytes"] - before < 300e6
 
 
 def test_a_long_constant_is_still_written(tiny):
     text = "the cat sat " * 200
-    reply = complete(tiny, prompt="A", max_tokens=4000, structured_outputs={"json": {"const": text}})
+    reply = complete(
+        tiny, prompt="A", max_tokens=4000, structured_outputs={"json": {"const": text}}
+    )
     assert json.loads(reply["choices"][0]["text"]) == text
 
 
 def test_new_schemas_hold_up_no_known_one_and_stop_when_their_clients_go(server):
-    known, process = BRIEF | {"response_format": {"type": "json_object"}}, psutil.Process(server.process.pid)
+    known, process = (
+        BRIEF | {"response_format": {"type": "json_object"}},
+        psutil.Process(server.process.pid),
+    )
     complete(server, **known)
     with ExitStack() as connections:
         for number in range(12):
             schema = {"type": "string", "pattern": f"^{'a?' * 30_000}{number}$"}
-            connections.enter_context(raw_request(server, BRIEF | {"structured_outputs": {"json": schema}}))
+            connections.enter_context(
+                raw_request(server, BRIEF | {"structured_outputs": {"json": schema}})
+            )
         wait_until(lambda: requests(server, "preparing") == 12 and len(process.children()) == 4)
         trials = process.children()
         for trial in trials:
@@ -60,7 +84,9 @@ def test_new_schemas_hold_up_no_known_one_and_stop_when_their_clients_go(server)
 
 def test_a_gbnf_that_is_slow_to_convert_is_under_the_limits_and_ends_with_its_client(tiny):
     rules = [f'r{number} ::= "a" r{number + 1}' for number in range(2400)]
-    body = BRIEF | {"structured_outputs": {"grammar": "\n".join(["root ::= r0", *rules, 'r2400 ::= "a"'])}}
+    body = BRIEF | {
+        "structured_outputs": {"grammar": "\n".join(["root ::= r0", *rules, 'r2400 ::= "a"'])}
+    }
     process = psutil.Process(tiny.process.pid)
     with raw_request(tiny, body), raw_request(tiny, body):
         wait_until(process.children)
@@ -74,7 +100,11 @@ def test_many_grammars_take_few_threads(server):
     before = process.num_threads()
     with ExitStack() as connections:
         for _ in range(120):
-            body = {"prompt": "A", "max_tokens": 900, "structured_outputs": {"regex": "[a-z ]{4000}"}}
+            body = {
+                "prompt": "A",
+                "max_tokens": 900,
+                "structured_outputs": {"regex": "[a-z ]{4000}"},
+            }
             connections.enter_context(raw_request(server, body))
         wait_until(lambda: requests(server, "running") + requests(server, "waiting") == 120)
         wait_until(lambda: requests(server, "running") == 64)

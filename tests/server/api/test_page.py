@@ -10,14 +10,20 @@ from playwright.sync_api import expect, sync_playwright
 from servers import LLAMITA, serving, wait_until
 
 CAT = {"logit_bias": {"2644": 100}}  # forces " cat"
-NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+NO_BACKGROUND_TRAFFIC = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+]
 
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    chromium = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if not chromium:
         pytest.skip("there is no chromium on PATH")
     with sync_playwright() as playwright:
@@ -82,11 +88,19 @@ def test_a_reply_comes_with_the_servers_figures(page, server):
 
     id = page.locator("#request-id").inner_text()
     record = server.http.get(f"/stats/requests/{id}").json()
-    widths = [page.locator(f"#bar .{name}").bounding_box()["width"] for name in ("queue", "prefill", "decode")]
+    widths = [
+        page.locator(f"#bar .{name}").bounding_box()["width"]
+        for name in ("queue", "prefill", "decode")
+    ]
     times = [record["timings"][name] for name in ("queue_ms", "prompt_ms", "predicted_ms")]
-    assert [width / sum(widths) for width in widths] == pytest.approx([time / sum(times) for time in times], abs=0.02)
+    assert [width / sum(widths) for width in widths] == pytest.approx(
+        [time / sum(times) for time in times], abs=0.02
+    )
     cells = page.locator("#phases tr", has_text="decode").locator("td").all_inner_texts()
-    assert cells[3:] == [*record["backends"]["decode"]["attention"], *record["backends"]["decode"]["linear"]]
+    assert cells[3:] == [
+        *record["backends"]["decode"]["attention"],
+        *record["backends"]["decode"]["linear"],
+    ]
     for name, size in record["memory"].items():
         assert number(page.locator(f"#{name}")) == pytest.approx(size / 2**20, abs=0.06, rel=0.005)
     expect(page.locator("#recent tr").first).to_have_attribute("data-id", id)
@@ -113,7 +127,8 @@ def test_it_streams_shows_live_kv_and_stops(page, server):
     button(page, "Stop").click()
     expect(page.locator("#recent tr[aria-current=true]")).to_contain_text("cancelled")
     expect(page.locator("#kv-now")).to_have_text("0.0 MiB")
-    assert number(page.locator("#kv_bytes")) > 0  # from the history, since the stream never got to its figures
+    # From the history, since the stream never got to its figures.
+    assert number(page.locator("#kv_bytes")) > 0
     expect(page.locator(".figures")).to_have_text(re.compile("first in .* stopped"))
     expect(page.locator("#error")).to_be_empty()
 
@@ -124,7 +139,11 @@ def test_a_follow_up_has_the_turns_before_it_until_a_new_chat(page, server):
     finish(page)
     follow_up = run(page, "Two", 3, **CAT)
     finish(page)
-    assert roles_and_texts(follow_up) == [("user", "One"), ("assistant", " cat cat"), ("user", "Two")]
+    assert roles_and_texts(follow_up) == [
+        ("user", "One"),
+        ("assistant", " cat cat"),
+        ("user", "Two"),
+    ]
     expect(page.locator(".turn > p")).to_have_text(["One", "cat cat", "Two", "cat cat cat"])
     expect(page.locator(".figures")).to_contain_text(["2 tokens · first in", "3 tokens · first in"])
     expect(page.get_by_label("Prompt")).to_be_empty()
@@ -138,11 +157,16 @@ def test_a_follow_up_has_the_turns_before_it_until_a_new_chat(page, server):
 
 
 def test_reasoning_is_set_apart_and_not_sent_back(page, server):
-    deltas = ({"role": "assistant", "reasoning_content": "Let me"}, {"reasoning_content": " see."}, {"content": "Yes."})
+    deltas = (
+        {"role": "assistant", "reasoning_content": "Let me"},
+        {"reasoning_content": " see."},
+        {"content": "Yes."},
+    )
     events = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
     reply = {"body": f"{events}data: [DONE]\n\n", "headers": {"x-request-id": "scripted"}}
     page.goto(server.url)
-    page.route("**/completions", lambda route: route.fulfill(**reply), times=1)  # the default model never reasons
+    # The default model never reasons.
+    page.route("**/completions", lambda route: route.fulfill(**reply), times=1)
     page.get_by_label("Prompt").fill("One")
     button(page, "Run").click()
     expect(page.locator(".reply")).to_have_text("Yes.")
@@ -156,7 +180,8 @@ def test_a_double_click_acts_once(page, server):
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request))
     page.goto(server.url)
-    page.get_by_label("Mode").select_option("Completion")  # which keeps its prompt, so that Run could run again
+    # It keeps its prompt, so that Run could run again.
+    page.get_by_label("Mode").select_option("Completion")
     page.get_by_label("Max tokens").fill("8000")
     add_fields(page, ignore_eos=True)
     button(page, "Run").dblclick(delay=60)
@@ -175,7 +200,8 @@ def test_a_double_click_acts_once(page, server):
 
 
 def test_the_chart_has_the_peak_of_requests_that_last_one_step(page, server):
-    wait_until(lambda: not server.http.get("/stats").json()["kv"]["blocks_recent_peak"])  # of an earlier test
+    # Of an earlier test.
+    wait_until(lambda: not server.http.get("/stats").json()["kv"]["blocks_recent_peak"])
     page.goto(server.url)
     expect(page.locator("#health")).to_have_text("live")
     body = {"prompt": [[token] for token in range(40)], "max_tokens": 1}
@@ -226,12 +252,16 @@ def test_a_clicked_row_is_tied_to_its_own_text_or_to_none(page, server):
     expect(page.locator("#subject")).to_have_text("Time and memory of turn 1")
     expect(page.locator(".turn[aria-current=true] .reply")).to_have_text("cat cat")
     page.locator(".figures").last.click()
-    expect(page.locator("#phases tr", has_text="decode").locator("td").nth(2)).to_have_text(re.compile("^3"))
+    expect(page.locator("#phases tr", has_text="decode").locator("td").nth(2)).to_have_text(
+        re.compile("^3")
+    )
 
 
 def test_a_row_keeps_a_key_press_and_a_selection_while_other_requests_end(page, server):
     def listed_request():
-        id = server.http.post("/v1/completions", json={"prompt": [5] * 7, "max_tokens": 1}).json()["id"]
+        id = server.http.post("/v1/completions", json={"prompt": [5] * 7, "max_tokens": 1}).json()[
+            "id"
+        ]
         expect(page.locator("#recent tr").first).to_have_attribute("data-id", id)
         return id
 
@@ -249,22 +279,31 @@ def test_a_row_keeps_a_key_press_and_a_selection_while_other_requests_end(page, 
     assert page.locator("#request-id").text_content() == id
 
     ids = [listed_request() for _ in range(8)]
-    assert page.locator("#recent tr").evaluate_all("rows => rows.map(row => row.dataset.id)") == ids[::-1]
+    assert (
+        page.locator("#recent tr").evaluate_all("rows => rows.map(row => row.dataset.id)")
+        == ids[::-1]
+    )
 
 
 def test_another_clients_request_is_listed_and_fits_a_phone(page, server):
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(server.url)
-    id = server.http.post("/v1/completions", json={"prompt": [5] * 7, "max_tokens": 3, **CAT}).json()["id"]
+    id = server.http.post(
+        "/v1/completions", json={"prompt": [5] * 7, "max_tokens": 3, **CAT}
+    ).json()["id"]
     row = page.locator(f"#recent tr[data-id='{id}']")
     row.get_by_role("button").press("Enter")
     assert row.locator("td").all_text_contents()[1:3] == ["7", "3"]
     expect(page.locator("#request-id")).to_have_text(id)
     run(page, **CAT)
     finish(page)
-    expect(page.locator("#recent tr").nth(1)).to_have_attribute("data-id", id)  # the last change to the list
+    # The last change to the list.
+    expect(page.locator("#recent tr").nth(1)).to_have_attribute("data-id", id)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert min(page.get_by_role("button").evaluate_all("all => all.map(each => each.offsetHeight)")) >= 44
+    assert (
+        min(page.get_by_role("button").evaluate_all("all => all.map(each => each.offsetHeight)"))
+        >= 44
+    )
     assert page.locator("#transcript").bounding_box()["height"] >= 350
 
 
@@ -278,12 +317,18 @@ def test_a_refusal_is_shown_and_keeps_the_prompt_and_the_last_reply(page, server
     assert page.get_by_label("Prompt").input_value() == "word " * 9000
     expect(page.locator(".turn > p")).to_have_text(["One", "cat cat"])
     expect(page.locator("#request-id")).to_have_text(id)
-    assert roles_and_texts(run(page, "Two", **CAT)) == [("user", "One"), ("assistant", " cat cat"), ("user", "Two")]
+    assert roles_and_texts(run(page, "Two", **CAT)) == [
+        ("user", "One"),
+        ("assistant", " cat cat"),
+        ("user", "Two"),
+    ]
     expect(page.locator(".reply").last).to_have_text("cat cat cat cat")
     expect(page.locator("#error")).to_be_empty()
 
 
-def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(page, model_folder, tiny_model):
+def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(
+    page, model_folder, tiny_model
+):
     with serving(api_key="sésame") as server:
         page.goto(server.url)
         key = page.get_by_label("API key")

@@ -36,7 +36,10 @@ def test_a_block_goes_to_reasoning_content(thinker, thinking):
 
 def test_a_schema_and_a_forced_call_start_after_the_block(thinker, thinking):
     chosen = chat_both_ways(thinker, structured_outputs={"choice": ["yes", "no"]}, **thinking)
-    assert {(each["content"], each["finish_reason"]) for each in chosen} <= {("yes", "stop"), ("no", "stop")}
+    assert {(each["content"], each["finish_reason"]) for each in chosen} <= {
+        ("yes", "stop"),
+        ("no", "stop"),
+    }
     called = chat_both_ways(thinker, tools=[function("f")], tool_choice="required", **thinking)
     assert {(each["content"], each["calls"][0]) for each in called} == {("", ("f", "{}"))}
     assert any(each["reasoning"] for each in chosen) and any(each["reasoning"] for each in called)
@@ -45,7 +48,10 @@ def test_a_schema_and_a_forced_call_start_after_the_block(thinker, thinking):
 def test_a_completion_is_never_parted(thinker):
     (end,) = tokenize(thinker, "</think>")
     options = {"prompt": "<think>", "logit_bias": {end: 100}, "max_tokens": 1}
-    assert (say(thinker, **options), say(thinker, skip_special_tokens=False, **options)) == ("", "</think>")
+    assert (say(thinker, **options), say(thinker, skip_special_tokens=False, **options)) == (
+        "",
+        "</think>",
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,10 +67,25 @@ def test_a_completion_is_never_parted(thinker):
         ("has a switch", "auto", {}, Thinking.ALLOWED),
         ("has a switch", "auto", {"reasoning_effort": "high"}, Thinking.ALLOWED),
         ("has a switch", "auto", {"reasoning_effort": "none"}, Thinking.NEVER),
-        ("has a switch", "auto", {"chat_template_kwargs": {"enable_thinking": False}}, Thinking.NEVER),
-        ("has a switch", "auto", {"messages": [{"role": "user", "content": "<think>"}]}, Thinking.ALLOWED),
+        (
+            "has a switch",
+            "auto",
+            {"chat_template_kwargs": {"enable_thinking": False}},
+            Thinking.NEVER,
+        ),
+        (
+            "has a switch",
+            "auto",
+            {"messages": [{"role": "user", "content": "<think>"}]},
+            Thinking.ALLOWED,
+        ),
         *(
-            ("has a switch", "auto", {"messages": [message], "continue_final_message": True}, expected)
+            (
+                "has a switch",
+                "auto",
+                {"messages": [message], "continue_final_message": True},
+                expected,
+            )
             for message, expected in (
                 ({"role": "assistant", "content": "<think>So"}, Thinking.BEGUN),
                 ({"role": "assistant", "content": "<think>So</think>It"}, Thinking.NEVER),
@@ -73,7 +94,10 @@ def test_a_completion_is_never_parted(thinker):
     ],
 )
 def test_when_a_reply_may_think(tiny_model, template, setting, options, expected):
-    chats, request = chats_for(TEMPLATES[template], tiny_model, setting), Chat(**{"messages": HELLO} | options)
+    chats, request = (
+        chats_for(TEMPLATES[template], tiny_model, setting),
+        Chat(**{"messages": HELLO} | options),
+    )
     prompt = chats.render(request)
     assert chats.form(request, prompt).thinking is expected
     assert prompt.count("</think>") <= 1
@@ -89,21 +113,38 @@ def test_stops_apply_to_the_answer_only(thinker, thinking):
         assert (stopped["reasoning"], stopped["content"]) == (reply["reasoning"], answer)
 
 
-@pytest.mark.parametrize("options", [{"add_generation_prompt": False}, {"continue_final_message": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"add_generation_prompt": False}, {"continue_final_message": True}], ids=str
+)
 def test_template_options_give_the_tokens_of_transformers(server, model_folder, options):
     messages = [*HELLO, {"role": "assistant", "content": "The capital of France is "}]
-    expected = AutoTokenizer.from_pretrained(model_folder).apply_chat_template(messages, **options).input_ids
-    assert server.http.post("/tokenize", json={"messages": messages, **options}).json()["tokens"] == expected
+    expected = (
+        AutoTokenizer.from_pretrained(model_folder)
+        .apply_chat_template(messages, **options)
+        .input_ids
+    )
+    assert (
+        server.http.post("/tokenize", json={"messages": messages, **options}).json()["tokens"]
+        == expected
+    )
 
 
 def test_a_final_message_is_continued(server):
     messages = [*HELLO, {"role": "assistant", "content": "The capital of France is"}]
-    assert say(server, messages=messages, continue_final_message=True, temperature=0, max_tokens=1) == " Paris"
+    assert (
+        say(server, messages=messages, continue_final_message=True, temperature=0, max_tokens=1)
+        == " Paris"
+    )
 
 
 def test_a_template_that_trims_is_continued_without_the_space():
-    template = ChatTemplate("{% for message in messages %}{{ message.content | trim }};{% endfor %}", {})
-    assert template.render_unfinished([*HELLO, {"role": "assistant", "content": "It is "}]) == "Hello;It is"
+    template = ChatTemplate(
+        "{% for message in messages %}{{ message.content | trim }};{% endfor %}", {}
+    )
+    assert (
+        template.render_unfinished([*HELLO, {"role": "assistant", "content": "It is "}])
+        == "Hello;It is"
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,4 +162,7 @@ def test_template_options_that_make_no_sense_are_refused(tiny, options):
 
 def test_special_tokens_are_kept_on_request(server):
     options = {"messages": HELLO, "logit_bias": {1: 100}, "max_tokens": 1}
-    assert (say(server, **options), say(server, skip_special_tokens=False, **options)) == ("", "<|im_start|>")
+    assert (say(server, **options), say(server, skip_special_tokens=False, **options)) == (
+        "",
+        "<|im_start|>",
+    )

@@ -8,11 +8,24 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from api.calls import CAT, HELLO, both_ways, complete, error_of, events_of, post, record, say, tokenize
+from api.calls import (
+    CAT,
+    HELLO,
+    both_ways,
+    complete,
+    error_of,
+    events_of,
+    post,
+    record,
+    say,
+    tokenize,
+)
 
 
 def following(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+    }
 
 
 class Cat(BaseModel, extra="forbid"):
@@ -30,7 +43,10 @@ class Owner(BaseModel, extra="forbid"):
 
 SCHEMAS = {
     "label": {"enum": ["the work", " spaced", "naïve 🦙"]},
-    "record": record(name={"type": "string", "maxLength": 4}, age={"type": "integer", "minimum": 7, "maximum": 99}),
+    "record": record(
+        name={"type": "string", "maxLength": 4},
+        age={"type": "integer", "minimum": 7, "maximum": 99},
+    ),
     "list": {"type": "array", "items": {"type": ["boolean", "null"]}, "minItems": 2, "maxItems": 3},
     "pattern": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{2}$"},
     "date": {"type": "string", "format": "date"},
@@ -50,14 +66,23 @@ SCHEMAS = {
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_even_random_weights_follow_a_schema(tiny, name):
-    choices, _ = both_ways(tiny, messages=HELLO, n=4, seed=0, top_k=0, temperature=5, **following(SCHEMAS[name]))
+    choices, _ = both_ways(
+        tiny, messages=HELLO, n=4, seed=0, top_k=0, temperature=5, **following(SCHEMAS[name])
+    )
     for choice in choices:
         assert choice["finish_reason"] == "stop"
         jsonschema_rs.validate(SCHEMAS[name], json.loads(choice["text"]), validate_formats=True)
 
 
 @pytest.mark.parametrize(
-    "options", [CAT, {"ignore_eos": True}, {"min_tokens": 40}, {"logit_bias": {2: 100}}, {"logit_bias": {2: -100}}]
+    "options",
+    [
+        CAT,
+        {"ignore_eos": True},
+        {"min_tokens": 40},
+        {"logit_bias": {2: 100}},
+        {"logit_bias": {2: -100}},
+    ],
 )
 def test_other_options_cannot_break_a_schema(server, options):
     reply = say(server, prompt="A", max_tokens=40, **following({"const": "a<|im_end|>"}), **options)
@@ -69,7 +94,10 @@ def test_other_options_cannot_break_a_schema(server, options):
     [
         ({"not": False}, {"not": {"maxItems": 0}}),
         ({"unevaluatedProperties": True, "unevaluatedItems": {}}, {"unevaluatedProperties": False}),
-        ({"dependencies": {}, "dependentRequired": {}, "dependentSchemas": {}}, {"dependentRequired": {"if": ["a"]}}),
+        (
+            {"dependencies": {}, "dependentRequired": {}, "dependentSchemas": {}},
+            {"dependentRequired": {"if": ["a"]}},
+        ),
         ({"minContains": 2, "maxContains": 3}, {"contains": {"const": 1}, "minContains": 2}),
         ({"if": {"const": 1}, "then": True}, {"if": {"const": 1}, "then": False}),
         ({"then": False, "else": False}, {"if": {"const": 1}, "else": False}),
@@ -79,15 +107,27 @@ def test_other_options_cannot_break_a_schema(server, options):
         ({"contains": {"const": 1}, "minContains": 0}, {"contains": {"const": 1}}),
     ],
 )
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_it_forbids_something(tiny, idle, forbidding):
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_it_forbids_something(
+    tiny, idle, forbidding
+):
     assert say(tiny, messages=HELLO, **following({"const": []} | idle)) == "[]"
-    assert "cannot be enforced" in error_of(post(tiny, messages=HELLO, **following(forbidding)))["message"]
+    assert (
+        "cannot be enforced"
+        in error_of(post(tiny, messages=HELLO, **following(forbidding)))["message"]
+    )
 
 
 def test_json_object_gives_an_object(server):
     # Greedy, since a draw may open a key, which the bias then fills with braces to the end of the context.
-    closes = {"logit_bias": dict.fromkeys(tokenize(server, "}"), 100), "temperature": 0, "max_tokens": 8}
-    assert json.loads(say(server, messages=HELLO, response_format={"type": "json_object"}, **closes)) == {}
+    closes = {
+        "logit_bias": dict.fromkeys(tokenize(server, "}"), 100),
+        "temperature": 0,
+        "max_tokens": 8,
+    }
+    assert (
+        json.loads(say(server, messages=HELLO, response_format={"type": "json_object"}, **closes))
+        == {}
+    )
 
 
 def test_a_reply_cut_short_says_so(tiny):
@@ -95,7 +135,9 @@ def test_a_reply_cut_short_says_so(tiny):
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
-CHAIN = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(3400)} | {"d3400": {"type": "null"}}
+CHAIN = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(3400)} | {
+    "d3400": {"type": "null"}
+}
 BAD_SCHEMAS = {
     "unknown type": {"type": "nonsense"},
     "bad pattern": {"type": "string", "pattern": "("},
@@ -104,7 +146,10 @@ BAD_SCHEMAS = {
     "unsatisfiable": {"type": "integer", "minimum": 2, "maximum": 1},
     "unenforceable keyword": {"type": "array", "uniqueItems": True},
     "asks for leniency": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
-    "overflows the compiler's stack": {"$defs": CHAIN, "allOf": [{"$ref": "#/$defs/d0"}, {"type": "null"}]},
+    "overflows the compiler's stack": {
+        "$defs": CHAIN,
+        "allOf": [{"$ref": "#/$defs/d0"}, {"type": "null"}],
+    },
     "too large": {"enum": [str(number) for number in range(30000)]},
     "not an object": "a string",
     "absent": None,
@@ -138,7 +183,9 @@ def test_a_schema_that_fails_while_decoding_ends_in_an_error(tiny):
     assert error_of(post(tiny, messages=HELLO, **endless))["param"] == "response_format"
     response = post(tiny, messages=HELLO, stream=True, **endless)
     begun = response.status_code == 200  # if its first token was sent before the failure
-    assert (events_of(response)[-1]["error"] if begun else error_of(response))["param"] == "response_format"
+    assert (events_of(response)[-1]["error"] if begun else error_of(response))[
+        "param"
+    ] == "response_format"
 
 
 def test_what_the_vocabulary_cannot_spell_is_escaped_in_json_and_refused_elsewhere(server):
@@ -152,8 +199,14 @@ def test_what_the_vocabulary_cannot_spell_is_escaped_in_json_and_refused_elsewhe
 def test_references_are_never_fetched(tiny, tmp_path):
     (tmp_path / "schema.json").write_text('{"type": "null"}')
     with socket.create_server(("127.0.0.1", 0)) as mock:
-        for target in (f"http://127.0.0.1:{mock.getsockname()[1]}/schema.json", (tmp_path / "schema.json").as_uri()):
-            assert error_of(post(tiny, messages=HELLO, **following({"$ref": target})))["param"] == "response_format"
+        for target in (
+            f"http://127.0.0.1:{mock.getsockname()[1]}/schema.json",
+            (tmp_path / "schema.json").as_uri(),
+        ):
+            assert (
+                error_of(post(tiny, messages=HELLO, **following({"$ref": target})))["param"]
+                == "response_format"
+            )
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
             mock.accept()

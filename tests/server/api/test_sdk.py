@@ -26,19 +26,37 @@ def model(client):
 
 def test_a_chat_is_answered_sensibly(client, model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    reply = client.chat.completions.create(model=model, messages=messages, temperature=0, max_completion_tokens=12)
+    reply = client.chat.completions.create(
+        model=model, messages=messages, temperature=0, max_completion_tokens=12
+    )
     assert "Paris" in reply.choices[0].message.content
     assert reply._request_id == reply.id
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
 def test_replies_and_chunks_are_valid_by_the_sdks_own_types(server, model):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", _strict_response_validation=True) as strict:
-        options = {"model": model, "messages": HELLO, "max_tokens": 2, "logprobs": True, "top_logprobs": 2, **CAT}
-        assert strict.chat.completions.create(**options).choices[0].logprobs.content[1].bytes == list(b" cat")
-        chunks = strict.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    with openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="unused", _strict_response_validation=True
+    ) as strict:
+        options = {
+            "model": model,
+            "messages": HELLO,
+            "max_tokens": 2,
+            "logprobs": True,
+            "top_logprobs": 2,
+            **CAT,
+        }
+        assert strict.chat.completions.create(**options).choices[0].logprobs.content[
+            1
+        ].bytes == list(b" cat")
+        chunks = strict.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        )
         assert [chunk.object for chunk in chunks] == ["chat.completion.chunk"] * 4
-        assert strict.completions.create(model=model, prompt="A", max_tokens=2, **CAT).choices[0].text == " cat cat"
+        assert (
+            strict.completions.create(model=model, prompt="A", max_tokens=2, **CAT).choices[0].text
+            == " cat cat"
+        )
 
 
 def test_the_stream_helper_builds_the_whole_reply(client, model):
@@ -54,9 +72,15 @@ def test_the_stream_helper_builds_the_whole_reply(client, model):
 @pytest.mark.parametrize("stop", ["dog", "t dog"], ids=["sent at once", "held back"])
 def test_the_stream_helper_counts_each_logprob_once(client, model, n, stop):
     options = {"model": model, "messages": HELLO, "n": n, "stop": stop, "logprobs": True}
-    options |= {"logit_bias": {"2644": 60, "2": 100}, "extra_body": {"min_tokens": 2}}  # " cat cat" and the end
+    # " cat cat" and the end.
+    options |= {
+        "logit_bias": {"2644": 60, "2": 100},
+        "extra_body": {"min_tokens": 2},
+    }
     with client.chat.completions.stream(**options) as events:
-        assert [len(each.logprobs.content) for each in events.get_final_completion().choices] == [3] * n
+        assert [len(each.logprobs.content) for each in events.get_final_completion().choices] == [
+            3
+        ] * n
 
 
 class Mood(Enum):
@@ -77,8 +101,12 @@ class Note(BaseModel):
 
 def test_parse_fills_a_pydantic_model(client, model):
     messages = [{"role": "user", "content": "As JSON: Alice is 31 and glad."}]
-    reply = client.chat.completions.parse(model=model, messages=messages, response_format=Note, temperature=0)
-    assert reply.choices[0].message.parsed == Note.model_validate_json(reply.choices[0].message.content)
+    reply = client.chat.completions.parse(
+        model=model, messages=messages, response_format=Note, temperature=0
+    )
+    assert reply.choices[0].message.parsed == Note.model_validate_json(
+        reply.choices[0].message.content
+    )
 
 
 def test_refusals_become_the_right_exceptions(client, model):

@@ -16,7 +16,20 @@ from llamita.server.requests.job import Choice
 
 END, START = 0, 1
 CALL = '{"name": "say", "arguments": {"a": "é}"}}'
-WORDS = ["a", "b", " ", "\n", "é", "🦙", "<", "<think>", "</think>", "<tool_call>", f"[{CALL}", CALL]
+WORDS = [
+    "a",
+    "b",
+    " ",
+    "\n",
+    "é",
+    "🦙",
+    "<",
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    f"[{CALL}",
+    CALL,
+]
 FORMS = st.builds(
     ReplyForm,
     content=st.none(),
@@ -39,7 +52,9 @@ class Pieces:
 def reply(pieces, params, form, ends=True):
     """The deltas of a stream, and the whole. None among the pieces is the special token."""
     vocabulary = Pieces(pieces)
-    tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)] + [END] * ends
+    tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)] + [
+        END
+    ] * ends
     sequence = Sequence([START], params, len(tokens), {END}, vocabulary)
     streamed, whole = (Choice(0, sequence, vocabulary, form, None) for _ in range(2))
     deltas = []
@@ -61,13 +76,20 @@ def joined(deltas):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=1000)
-@given(st.data(), st.lists(st.sampled_from(WORDS), min_size=1, max_size=10).map("".join), FORMS, st.booleans())
+@given(
+    st.data(),
+    st.lists(st.sampled_from(WORDS), min_size=1, max_size=10).map("".join),
+    FORMS,
+    st.booleans(),
+)
 def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text, form, ends):
     encoded = text.encode()
     cuts = sorted(data.draw(st.sets(st.integers(1, len(encoded)))) | {0, len(encoded)})
     pieces = [encoded[start:end] for start, end in pairwise(cuts)]
     near = st.tuples(st.integers(0, len(text)), st.integers(1, 5), st.sampled_from(["", "z"]))
-    stops = [text[at : at + size] + miss for at, size, miss in data.draw(st.lists(near, max_size=3))]
+    stops = [
+        text[at : at + size] + miss for at, size, miss in data.draw(st.lists(near, max_size=3))
+    ]
     params = SamplingParams(stop=stops, logprobs=0)
 
     deltas, whole, vocabulary = reply(pieces, params, form, ends)
@@ -77,7 +99,9 @@ def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text
     spelled, sent = b"", ""
     for delta in deltas:
         sent += delta.text
-        spelled += b"".join(each.piece or vocabulary.piece(each.token) for each in delta.scores if each.token != END)
+        spelled += b"".join(
+            each.piece or vocabulary.piece(each.token) for each in delta.scores if each.token != END
+        )
         assert sent.encode().startswith(spelled)
         if form.thinking is Thinking.NEVER and not form.tools:
             assert len(sent.encode()) - len(spelled) < 4  # a token may finish a character and go on
@@ -104,7 +128,9 @@ def test_a_stop_string_may_name_a_special_token(stop, pieces, text, reason):
 
 def test_a_stop_string_matches_the_real_models_special_token(server):
     options = {"logit_bias": {1: 100}, "temperature": 0}
-    (choice,), usage = both_ways(server, messages=HELLO, max_tokens=5, stop="<|im_start|><|im_start|>", **options)
+    (choice,), usage = both_ways(
+        server, messages=HELLO, max_tokens=5, stop="<|im_start|><|im_start|>", **options
+    )
     assert (choice["text"], choice["finish_reason"], usage["completion_tokens"]) == ("", "stop", 2)
 
 
@@ -114,13 +140,18 @@ def test_a_stop_string_matches_the_real_models_special_token(server):
 )
 def test_an_entry_travels_with_its_text(server, stop, chunks):
     choices = [
-        event["choices"][0] for event in stream(server, messages=HELLO, max_tokens=3, logprobs=True, stop=stop, **CAT)
+        event["choices"][0]
+        for event in stream(server, messages=HELLO, max_tokens=3, logprobs=True, stop=stop, **CAT)
     ]
     assert [each["delta"].get("content", "") for each in choices] == chunks
-    assert ["".join(entry["token"] for entry in each["logprobs"]["content"]) for each in choices] == chunks
+    assert [
+        "".join(entry["token"] for entry in each["logprobs"]["content"]) for each in choices
+    ] == chunks
 
 
 def test_a_chats_entry_is_cut_with_its_text(server):
     (choice,), usage = both_ways(server, messages=HELLO, logprobs=True, stop="t cat", **CAT)
-    assert [(each["token"], bytes(each["bytes"])) for each in choice["logprobs"]["content"]] == [(" ca", b" ca")]
+    assert [(each["token"], bytes(each["bytes"])) for each in choice["logprobs"]["content"]] == [
+        (" ca", b" ca")
+    ]
     assert (choice["text"], usage["completion_tokens"]) == (" ca", 2)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from api.calls import HELLO, both_ways, complete, error_of, post, say, tokenize
-from api.reviews import NEGATIVE, POSITIVE
+from benchmarks.classify.reviews import NEGATIVE, POSITIVE
 
 LABELS = ["positive", "negative"]
 GBNF = 'root ::= digit "+" digit\ndigit ::= [0-9]'
@@ -29,7 +29,9 @@ LARK = 'start: DIGIT "+" DIGIT\nDIGIT: /[0-9]/'
 def test_even_random_weights_follow_each_kind(tiny, given, constraint, pattern):
     options = {"n": 4, "seed": 0, "top_k": 0, "temperature": 5, "max_tokens": 30}
     choices, _ = both_ways(tiny, structured_outputs=constraint, **given, **options)
-    assert all(re.fullmatch(pattern, each["text"]) and each["finish_reason"] == "stop" for each in choices)
+    assert all(
+        re.fullmatch(pattern, each["text"]) and each["finish_reason"] == "stop" for each in choices
+    )
 
 
 BAD = [
@@ -53,17 +55,29 @@ BAD = [
 
 def test_a_bad_constraint_gets_a_400_that_names_the_field(tiny):
     bodies = [{"structured_outputs": value} for value in BAD]
-    bodies.append({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}})
+    bodies.append(
+        {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}
+    )
     for body in bodies:
         error = error_of(post(tiny, messages=HELLO, max_tokens=1, **body))
-        assert error["param"] == "structured_outputs" and "structured_outputs" in error["message"], error
+        assert (
+            error["param"] == "structured_outputs" and "structured_outputs" in error["message"]
+        ), error
 
 
 @pytest.mark.parametrize(
     ("constraint", "read"),
     [
         ({"structured_outputs": {"choice": LABELS}}, str),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": LABELS}}}}, json.loads),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"enum": LABELS}},
+                }
+            },
+            json.loads,
+        ),
     ],
     ids=["choice", "enum"],
 )
@@ -73,7 +87,11 @@ def test_the_default_model_classifies_plain_reviews(server, background, constrai
         return read(say(server, messages=messages, temperature=0, **constraint)) == label
 
     assert is_right("I loved it.", "positive")
-    cases = [(review, label) for reviews, label in zip((POSITIVE, NEGATIVE), LABELS, strict=True) for review in reviews]
+    cases = [
+        (review, label)
+        for reviews, label in zip((POSITIVE, NEGATIVE), LABELS, strict=True)
+        for review in reviews
+    ]
     right = sum(future.result() for future in [background(is_right, *case) for case in cases])
     assert len(cases) == 100 and right >= 90
 
@@ -81,9 +99,15 @@ def test_the_default_model_classifies_plain_reviews(server, background, constrai
 @pytest.mark.parametrize(
     ("usual", "equal"),
     [
-        ({"json": {"enum": LABELS}}, {"json": {"$ref": "#/$defs/Label", "$defs": {"Label": {"enum": LABELS}}}}),
+        (
+            {"json": {"enum": LABELS}},
+            {"json": {"$ref": "#/$defs/Label", "$defs": {"Label": {"enum": LABELS}}}},
+        ),
         ({"json": {"enum": LABELS}}, {"json": {"anyOf": [{"const": label} for label in LABELS]}}),
-        ({"json": {"enum": LABELS}}, {"json": {"type": "string", "pattern": "^(positive|negative)$"}}),
+        (
+            {"json": {"enum": LABELS}},
+            {"json": {"type": "string", "pattern": "^(positive|negative)$"}},
+        ),
         ({"choice": LABELS}, {"regex": "positive|negative"}),
         ({"choice": LABELS}, {"regex": "^(?:positive|negative)$"}),
         ({"choice": LABELS}, {"grammar": 'root ::= "positive" | "negative"'}),
@@ -95,7 +119,8 @@ def test_equal_forms_classify_equally(server, usual, equal):
     for review in (*POSITIVE[:2], *NEGATIVE[:2]):
         messages = [{"role": "user", "content": f"Is this review positive or negative? {review}"}]
         first, second = (
-            say(server, messages=messages, temperature=0, structured_outputs=each) for each in (usual, equal)
+            say(server, messages=messages, temperature=0, structured_outputs=each)
+            for each in (usual, equal)
         )
         assert first == second
 
@@ -111,5 +136,7 @@ def test_the_lead_in_is_computed_but_is_not_the_users_prompt(server):
 
 def test_any_end_token_ends_a_complete_value(thinker):
     options = {"structured_outputs": {"json": {"type": "integer", "minimum": 1}}, "max_tokens": 9}
-    (choice,), usage = both_ways(thinker, prompt="A", logit_bias={1: 100, 2: -100}, seed=0, **options)
+    (choice,), usage = both_ways(
+        thinker, prompt="A", logit_bias={1: 100, 2: -100}, seed=0, **options
+    )
     assert (choice["finish_reason"], usage["completion_tokens"]) == ("stop", 2)

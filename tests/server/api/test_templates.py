@@ -26,4 +26,6 @@ def test_tools_choose_the_tool_use_template(tiny_model, tmp_path, form):
         assert (folder / "additional_chat_templates").is_dir()
     ours = load_text(folder).chat_template
     for tools in (None, [function("café")]):
-        assert ours.render(HELLO, tools) == theirs.apply_chat_template(HELLO, tools=tools, tokenize=False)
+        assert ours.render(HELLO, tools) == theirs.apply_chat_template(
+            HELLO, tools=tools, tokenize=False
+        )

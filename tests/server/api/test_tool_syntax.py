@@ -38,14 +38,21 @@ SAID = ("say", '{"text": "é"}')
         ("llama", LLAMA3, '{"name": "say", "parameters": {"text": "é"}}'),
         ("granite", GRANITE, f"<|tool_call|>[{CALL}]"),
         ("mistral", MISTRAL, f"[TOOL_CALLS][{CALL[:-1]}"),
-        *((name, SMOLLM2, f"<tool_call>[{CALL}]</tool_call>") for name in ("unknown syntax", "no tools", "no system")),
+        *(
+            (name, SMOLLM2, f"<tool_call>[{CALL}]</tool_call>")
+            for name in ("unknown syntax", "no tools", "no system")
+        ),
     ],
 )
-def test_a_prompt_has_the_tools_the_past_call_and_its_results_once_each(tiny_model, name, syntax, written):
+def test_a_prompt_has_the_tools_the_past_call_and_its_results_once_each(
+    tiny_model, name, syntax, written
+):
     chats, chat = chats_for(TEMPLATES[name], tiny_model), Chat(messages=HISTORY, tools=[SAY])
     prompt = unescape(chats.render(chat))
     assert chats.form(chat, prompt).syntax == syntax
-    assert [prompt.count(each) for each in (json.dumps([SAY]), written, "first", "second")] == [1] * 4
+    assert [prompt.count(each) for each in (json.dumps([SAY]), written, "first", "second")] == [
+        1
+    ] * 4
     assert ("<tools>" in prompt) == (syntax == SMOLLM2)
 
 
@@ -56,8 +63,11 @@ def accepts(model_folder):
 
     def check(form, reply):
         tokens = [*text.tokenizer.encode(reply), text.end_tokens[0]]
-        matcher = compiler.compile(form.rules()).grammar._state.matchers()[0]  # which takes forced text in any tokens
-        return matcher.consume_tokens(tokens[:-1]) and bool(matcher.compute_logit_bias()[tokens[-1]])
+        # It takes forced text in any tokens.
+        matcher = compiler.compile(form.rules()).grammar._state.matchers()[0]
+        return matcher.consume_tokens(tokens[:-1]) and bool(
+            matcher.compute_logit_bias()[tokens[-1]]
+        )
 
     return check
 
@@ -93,32 +103,58 @@ REPLIES = [
     *((changes, reply, ("", reply, [], "stop")) for changes, reply in CONTENT),
     ({"syntax": QWEN}, f"Wait. {IN_QWEN}", ("", "Wait.", [SAID], "tool_calls")),
     ({"syntax": MISTRAL}, f"So[TOOL_CALLS][{CALL}]", ("", "So", [SAID], "tool_calls")),
-    ({"syntax": GRANITE}, f"<tool_call>[{BACKWARDS}, {CALL}, {BACKWARDS}]", ("", "", [SAID] * 3, "tool_calls")),
+    (
+        {"syntax": GRANITE},
+        f"<tool_call>[{BACKWARDS}, {CALL}, {BACKWARDS}]",
+        ("", "", [SAID] * 3, "tool_calls"),
+    ),
     ({"syntax": LLAMA3}, '{"type": "function", ' + BARE[1:], ("", "", [SAID], "tool_calls")),
-    ({"syntax": LLAMA3}, INDENTED, ("", "", [("say", '{\n        "text": "é"\n    }')], "tool_calls")),
+    (
+        {"syntax": LLAMA3},
+        INDENTED,
+        ("", "", [("say", '{\n        "text": "é"\n    }')], "tool_calls"),
+    ),
     ({}, "a < b <tool_ c\n", ("", "a < b <tool_ c\n", [], "stop")),
-    ({}, f"Wait.\n<tool_call>[{CALL}, {CALL}]</tool_call>", ("", "Wait.", [SAID] * 2, "tool_calls")),
+    (
+        {},
+        f"Wait.\n<tool_call>[{CALL}, {CALL}]</tool_call>",
+        ("", "Wait.", [SAID] * 2, "tool_calls"),
+    ),
     ({"syntax": QWEN}, f"{IN_QWEN}\n{IN_QWEN}", ("", "", [SAID] * 2, "tool_calls")),
     ({"syntax": GRANITE}, f"<|tool_call|>[{CALL}]", ("", "", [SAID], "tool_calls")),
     ({"syntax": LLAMA3}, f" {BARE}", ("", "", [SAID], "tool_calls")),
     ({"syntax": LLAMA3}, f"So <|python_tag|>{BARE}", ("", "So", [SAID], "tool_calls")),
     ({"syntax": LLAMA3, "must_call": True}, BARE, ("", "", [SAID], "tool_calls")),
-    ({"syntax": LLAMA3}, '{"age": 3} or {"name": 4}', ("", '{"age": 3} or {"name": 4}', [], "stop")),
+    (
+        {"syntax": LLAMA3},
+        '{"age": 3} or {"name": 4}',
+        ("", '{"age": 3} or {"name": 4}', [], "stop"),
+    ),
     ({"syntax": LLAMA3, **NAMED}, '{"name": "say"}', ("", '{"name": "say"}', [], "stop")),
     (NAMED, '{"name": "<tool_call>"}', ("", '{"name": "<tool_call>"}', [], "stop")),
     (NUMBER, f"<tool_call>[{CALL}]</tool_call>", ("", "", [SAID], "tool_calls")),
-    (THINKS, "\n<think>\nUse <tool_call>?\n</think>\n\nNo.", ("Use <tool_call>?", "No.", [], "stop")),
+    (
+        THINKS,
+        "\n<think>\nUse <tool_call>?\n</think>\n\nNo.",
+        ("Use <tool_call>?", "No.", [], "stop"),
+    ),
     (THINKS, " <thin> <think>", ("", " <thin> <think>", [], "stop")),
     (THINKS | {"syntax": QWEN}, f"<think>a</think>\n\n{IN_QWEN}", ("a", "", [SAID], "tool_calls")),
     (THINKS | {"syntax": LLAMA3}, f"<think>a</think>\n{BARE}", ("a", "", [SAID], "tool_calls")),
-    (THINKS | {"syntax": QWEN, "must_call": True}, f"<think>a</think>{IN_QWEN}", ("a", "", [SAID], "tool_calls")),
+    (
+        THINKS | {"syntax": QWEN, "must_call": True},
+        f"<think>a</think>{IN_QWEN}",
+        ("a", "", [SAID], "tool_calls"),
+    ),
     (THINKS | NUMBER | {"tools": {}}, "<think>1, 2</think>\n\n3", ("1, 2", "3", [], "stop")),
     (THINKS | NUMBER | {"tools": {}}, "3", ("", "3", [], "stop")),
     (BEGUN | NUMBER | {"tools": {}}, "a\n</think>\n3", ("a", "3", [], "stop")),
 ]
 
 
-@pytest.mark.parametrize(("changes", "reply", "parts"), REPLIES, ids=[reply for _, reply, _ in REPLIES])
+@pytest.mark.parametrize(
+    ("changes", "reply", "parts"), REPLIES, ids=[reply for _, reply, _ in REPLIES]
+)
 def test_a_reply_is_allowed_and_read_the_same_however_it_is_split(accepts, changes, reply, parts):
     form = replace(FORM, **changes)
     assert accepts(form, reply)
@@ -151,7 +187,20 @@ def test_a_reply_is_forbidden(accepts, changes, reply):
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(st.data())
 def test_any_text_gives_the_same_parts_in_any_pieces(data):
-    words = ["<think>", "</think>", "<tool_call>", '{"name": "', "<", " ", "\n", "a", '"', "\\", "{", "}"]
+    words = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        '{"name": "',
+        "<",
+        " ",
+        "\n",
+        "a",
+        '"',
+        "\\",
+        "{",
+        "}",
+    ]
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=16)))
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
     form = replace(FORM, **data.draw(st.sampled_from([changes for changes, _, _ in REPLIES])))
@@ -159,4 +208,7 @@ def test_any_text_gives_the_same_parts_in_any_pieces(data):
     assert parse(form, *pieces) == parse(form, text)
     parser = ReplyParser(form)
     splits = [*(parser.split(piece, False) for piece in pieces), parser.split("", True)]
-    assert "".join(map("".join, splits)) == text and "".join(each[1] for each in splits) == parse(form, text)[1]
+    assert (
+        "".join(map("".join, splits)) == text
+        and "".join(each[1] for each in splits) == parse(form, text)[1]
+    )

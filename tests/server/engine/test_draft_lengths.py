@@ -2,7 +2,12 @@
 
 import random
 
-from llamita.server.engine.speculation.draft_lengths import STALE_STEPS, AcceptanceRate, DraftLengths, StepTimes
+from llamita.server.engine.speculation.draft_lengths import (
+    STALE_STEPS,
+    AcceptanceRate,
+    DraftLengths,
+    StepTimes,
+)
 
 
 def target_seconds(rows):
@@ -15,7 +20,9 @@ def speed_up(streams, chance_of_a_hit, steps=300):
     lengths.target.add(40, target_seconds(40))  # a prompt
     records, tokens, seconds = [AcceptanceRate() for _ in range(streams)], 0, 0.0
     for step in range(steps):
-        counts = lengths.choose({index: (each.rate(step), 8) for index, each in enumerate(records)}, streams)
+        counts = lengths.choose(
+            {index: (each.rate(step), 8) for index, each in enumerate(records)}, streams
+        )
         for depth in range(max(counts.values(), default=0)):
             rows = sum(count > depth for count in counts.values())
             lengths.draft.add(rows, target_seconds(rows) / 10)

@@ -39,7 +39,9 @@ def test_a_model_that_drafts_for_itself_never_misses(params):
     """So the draft has the target's context, penalties and noise, in a crowd and from a cached prefix too."""
     engine = drafting()
     requests = [([*PROMPT, ending], replace(params, seed=ending)) for ending in range(4)]
-    for sequence, request in zip(engine.run(engine.create(*each) for each in requests), requests, strict=True):
+    for sequence, request in zip(
+        engine.run(engine.create(*each) for each in requests), requests, strict=True
+    ):
         assert answer(sequence) == plain(*request)
         assert sequence.costs.model_accepted == sequence.costs.model_drafted > 0
 
@@ -56,7 +58,9 @@ def test_a_cached_prefix_is_not_read_again():
     engine = drafting()
     engine.generate(PROMPT, SEEDED)
     starts, step = [], engine.draft_runner.step
-    engine.draft_runner.step = lambda chunks, draws: starts.append(chunks[0].start) or step(chunks, draws)
+    engine.draft_runner.step = lambda chunks, draws: (
+        starts.append(chunks[0].start) or step(chunks, draws)
+    )
     engine.generate(PROMPT, SEEDED)
     assert min(starts) == 3 * BLOCK
 
@@ -68,7 +72,11 @@ def test_a_rougher_model_agrees_on_most_draws():
     }
     sequence = engine.generate(PROMPT, replace(SEEDED, max_tokens=400, temperature=1))
     assert answer(sequence) == plain(PROMPT, sequence.params)
-    assert 0.7 * sequence.costs.model_drafted < sequence.costs.model_accepted < sequence.costs.model_drafted
+    assert (
+        0.7 * sequence.costs.model_drafted
+        < sequence.costs.model_accepted
+        < sequence.costs.model_drafted
+    )
 
 
 def test_guesses_end_with_the_drafts_own_context():
@@ -84,8 +92,14 @@ def test_a_draft_that_fails_costs_only_its_guesses(caplog):
 
 
 def test_the_real_model_is_drafted_for_under_a_schema(real_engine):
-    engine = guessing_at_random(Engine.load(Settings(device="cpu", draft_model=Settings.model)), random.Random(0))
-    schema = {"type": "object", "properties": {"about_the_sea": {"type": "string"}}, "required": ["about_the_sea"]}
+    engine = guessing_at_random(
+        Engine.load(Settings(device="cpu", draft_model=Settings.model)), random.Random(0)
+    )
+    schema = {
+        "type": "object",
+        "properties": {"about_the_sea": {"type": "string"}},
+        "required": ["about_the_sea"],
+    }
     grammar = engine_grammar(engine, schema)
     request = "A sentence about the sea, as JSON:", replace(PENALIZED, max_tokens=30), grammar
     expected, sequence = (each.run([each.create(*request)])[0] for each in (real_engine, engine))
@@ -106,19 +120,31 @@ def pair(tmp_path_factory):
 def test_a_reply_shows_the_drafts_memory_and_counts(pair):
     body = {"prompt": "The licence", "max_tokens": 40, "seed": 1, "ignore_eos": True}
     with serving(model=pair[0], draft_model=pair[1], draft_weights="int4") as server:
-        reply, stats = server.http.post("/v1/completions", json=body).json(), server.http.get("/stats").json()
+        reply, stats = (
+            server.http.post("/v1/completions", json=body).json(),
+            server.http.get("/stats").json(),
+        )
     target, draft = (
-        Engine.load(Settings(str(model), weights=format)) for model, format in zip(pair, ("fp8", "int4"), strict=True)
+        Engine.load(Settings(str(model), weights=format))
+        for model, format in zip(pair, ("fp8", "int4"), strict=True)
     )
     memory, timings = reply["memory"], reply["timings"]
-    assert memory["draft_weights_bytes"] == stats["memory"]["draft_weights_bytes"] == draft.runner.parameters.nbytes
-    assert memory["weights_bytes"] == target.runner.parameters.nbytes + memory["draft_weights_bytes"]
+    assert (
+        memory["draft_weights_bytes"]
+        == stats["memory"]["draft_weights_bytes"]
+        == draft.runner.parameters.nbytes
+    )
+    assert (
+        memory["weights_bytes"] == target.runner.parameters.nbytes + memory["draft_weights_bytes"]
+    )
     assert memory["kv_bytes"] == 13 * memory["draft_kv_bytes"] > 0
     assert timings["draft_model_n_accepted"] <= timings["draft_model_n"] <= timings["draft_n"]
 
 
 def test_another_vocabulary_is_refused_at_start_up(pair, tmp_path):
-    with pytest.raises(LlamitaError, match=r"LLAMITA_DRAFT_MODEL: .* another vocabulary .* token 0 is"):
+    with pytest.raises(
+        LlamitaError, match=r"LLAMITA_DRAFT_MODEL: .* another vocabulary .* token 0 is"
+    ):
         Engine.load(Settings(draft_model=str(pair[1])))
     random_llama().save_pretrained(tmp_path)
     save_sentencepiece(tmp_path, user_defined_symbols=["<new>"])
@@ -135,10 +161,14 @@ def test_vocabularies_may_differ_in_their_padding(tmp_path, sizes):
         save_sentencepiece(tmp_path / str(size))
     target, draft = (str(tmp_path / str(size)) for size in sizes)
     plain = Engine.load(Settings(target, "cpu", speculate="off"))
-    drafted = guessing_at_random(Engine.load(Settings(target, "cpu", draft_model=draft)), random.Random(0))
+    drafted = guessing_at_random(
+        Engine.load(Settings(target, "cpu", draft_model=draft)), random.Random(0)
+    )
     params = replace(PENALIZED, max_tokens=100, logit_bias={sizes[0] - 1: 2}, ignore_eos=True)
     for grammar in (None, engine_grammar(plain, {"type": "string", "minLength": 200})):
-        expected, sequence = (each.run([each.create("The", params, grammar)])[0] for each in (plain, drafted))
+        expected, sequence = (
+            each.run([each.create("The", params, grammar)])[0] for each in (plain, drafted)
+        )
         assert answer(sequence) == answer(expected) and sequence.costs.model_accepted
 
 

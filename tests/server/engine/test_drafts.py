@@ -2,7 +2,11 @@ from llamita.server.engine.speculation.ngram import PromptLookup
 
 
 def test_the_longest_match_wins_over_the_latest():
-    assert PromptLookup().continuation([1, 2, 3, 4, 5, 6, 7, 9, 3, 4, 8, 1, 2, 3, 4], 7) == [5, 6, 7]
+    assert PromptLookup().continuation([1, 2, 3, 4, 5, 6, 7, 9, 3, 4, 8, 1, 2, 3, 4], 7) == [
+        5,
+        6,
+        7,
+    ]
 
 
 def test_a_short_period_goes_round_again_up_to_the_limit():

@@ -38,14 +38,18 @@ def test_a_stop_string_ends_the_text_before_it(real_engine):
 
 def test_the_end_token_stops_unless_it_is_ignored(real_engine):
     ending = replace(GREEDY, logit_bias={next(iter(real_engine.text.end_tokens)): 100})
-    stopped, ignored = (real_engine.generate(COUNTING, replace(ending, ignore_eos=flag)) for flag in (False, True))
+    stopped, ignored = (
+        real_engine.generate(COUNTING, replace(ending, ignore_eos=flag)) for flag in (False, True)
+    )
     assert (len(stopped.outputs), stopped.finish_reason) == (1, "stop")
     assert (len(ignored.outputs), ignored.finish_reason) == (12, "length")
 
 
 def test_drafts_cut_the_steps_of_a_copy(real_engine):
     engine = Engine(real_engine.runner, real_engine.text)
-    line = "Order 4471 leaves Gdansk on Tuesday with nineteen crates of pickled walnuts and a tuba.\n"
+    line = (
+        "Order 4471 leaves Gdansk on Tuesday with nineteen crates of pickled walnuts and a tuba.\n"
+    )
     sequence = engine.generate(line * 3, replace(GREEDY, max_tokens=48))
     assert sequence.text.startswith(line)
     assert engine.steps["linear", "native"] == 48 - sequence.costs.accepted < 16
@@ -57,10 +61,15 @@ def test_seeds_draw_from_the_filtered_distribution(filters):
     chances = (engine.runner.logits([Chunk([3], 0, [0], 1)])[0] / 0.6).softmax(0)
     ranked = chances.sort(descending=True).values
     nucleus = ranked[(ranked.cumsum(0) < filters.get("top_p", 1) - 1e-6).sum()]
-    chances *= chances >= max(ranked[filters.get("top_k", 0) - 1], nucleus, ranked[0] * filters.get("min_p", 0))
+    chances *= chances >= max(
+        ranked[filters.get("top_k", 0) - 1], nucleus, ranked[0] * filters.get("min_p", 0)
+    )
     expected = 2000 * chances / chances.sum()
 
-    requests = (engine.create([3], SamplingParams(1, temperature=0.6, seed=seed, **filters)) for seed in range(2000))
+    requests = (
+        engine.create([3], SamplingParams(1, temperature=0.6, seed=seed, **filters))
+        for seed in range(2000)
+    )
     counts = Counter(sequence.output_tokens[0] for sequence in engine.run(requests))
     drawn = torch.tensor([counts[token] for token in range(SMALL.vocab)])
     assert not drawn[expected == 0].any()
@@ -70,7 +79,11 @@ def test_seeds_draw_from_the_filtered_distribution(filters):
 def test_a_sequence_that_grows_past_a_boundary_switches_backend():
     runner = small_runner(attention="naive:40,sdpa:45,native", linear="native:4,reference")
     engine = Engine(runner, speculate=False)
-    prompt = [*tokens(36), 4, 41]  # after which no two tokens come close enough for rounding to choose
+    prompt = [
+        *tokens(36),
+        4,
+        41,
+    ]  # after which no two tokens come close enough for rounding to choose
     sequence = engine.generate(prompt, GREEDY)
     assert report([sequence], runner)["backends"] == {
         "prefill": {"attention": ["naive"], "linear": ["reference"]},
@@ -82,7 +95,10 @@ def test_a_sequence_that_grows_past_a_boundary_switches_backend():
 
 def test_a_long_prompt_does_not_stall_a_stream():
     engine = Engine(small_runner(), speculate=False)
-    stream, long = engine.create([1], replace(GREEDY, max_tokens=50)), engine.create(tokens(1000), GREEDY)
+    stream, long = (
+        engine.create([1], replace(GREEDY, max_tokens=50)),
+        engine.create(tokens(1000), GREEDY),
+    )
     engine.add(stream)
     engine.step()
     engine.add(long)
@@ -94,7 +110,10 @@ def test_a_long_prompt_does_not_stall_a_stream():
 def test_whole_blocks_of_a_prefix_are_reused_under_the_same_salt():
     engine = Engine(small_runner())
     requests = [(100, ""), (100, ""), (96, ""), (100, "other"), (70, "other")]
-    runs = [engine.generate(tokens(length), replace(GREEDY, cache_salt=salt)) for length, salt in requests]
+    runs = [
+        engine.generate(tokens(length), replace(GREEDY, cache_salt=salt))
+        for length, salt in requests
+    ]
     assert [run.costs.cached_tokens for run in runs] == [0, 96, 64, 0, 64]
     assert report([runs[1]], engine.runner)["timings"]["prompt_n"] == 4
 
@@ -125,7 +144,9 @@ def allocator_peak(action):
     with profile(profile_memory=True) as recorded:
         result = action()
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)), result
+    return max(
+        accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0)
+    ), result
 
 
 def test_a_decode_step_is_one_native_call_that_allocates_nothing():
@@ -142,12 +163,16 @@ def test_a_decode_step_is_one_native_call_that_allocates_nothing():
 def test_the_activation_figure_agrees_with_the_allocator(attention, linear, monkeypatch):
     """Buffers are mapped outside the allocator, so here they come from it, sized to just this step."""
     runner = small_runner(attention=attention, linear=linear, logit_rows=1)
-    monkeypatch.setattr(type(runner.device), "reserve", lambda _, nbytes: torch.zeros(nbytes, dtype=torch.uint8))
+    monkeypatch.setattr(
+        type(runner.device), "reserve", lambda _, nbytes: torch.zeros(nbytes, dtype=torch.uint8)
+    )
 
     rotations = runner.buffers.rotations
 
     def step():
-        runner.buffers = type(runner.buffers)(SMALL, runner.device, torch.float32, StepShape(512, 1, 512))
+        runner.buffers = type(runner.buffers)(
+            SMALL, runner.device, torch.float32, StepShape(512, 1, 512)
+        )
         runner.buffers.rotations = rotations
         return runner.step([Chunk(tokens(512), 0, range(16), 1)], [Draw()])
 

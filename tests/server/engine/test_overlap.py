@@ -82,7 +82,9 @@ def test_masks_are_made_beside_the_step_when_nothing_is_drafted(real_engine):
     params = replace(SEEDED, max_tokens=12, min_tokens=12)
     sequence = early.create("Say hello:", params, grammar)
     assert steps_begun_early(early, sequence) > 0
-    assert sequence.tokens == in_turn(late).run([late.create("Say hello:", params, grammar)])[0].tokens
+    assert (
+        sequence.tokens == in_turn(late).run([late.create("Say hello:", params, grammar)])[0].tokens
+    )
 
 
 def test_an_engine_may_be_dropped_in_mid_step():
@@ -106,6 +108,8 @@ engine.step(), engine.step()
 assert engine.in_flight
 """
     ended = subprocess.run(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[2] / "support", capture_output=True
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[2] / "support",
+        capture_output=True,
     )
     assert (ended.returncode, ended.stderr) == (0, b"")

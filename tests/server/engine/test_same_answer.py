@@ -18,7 +18,9 @@ EVENTS = ("cached", "preempted", "accepted", "rejected", "modelled", "ahead", "d
 
 
 def answer(sequence):
-    return [(output.token, output.logprobs) for output in sequence.outputs], sequence.prompt_logprobs
+    return [
+        (output.token, output.logprobs) for output in sequence.outputs
+    ], sequence.prompt_logprobs
 
 
 def alone(engine, requests):
@@ -68,7 +70,9 @@ def random_requests(chance):
         yield shared + [chance.randrange(SMALL.vocab) for _ in range(chance.randint(1, 12))], params
 
 
-@pytest.mark.parametrize(("format", "kv_format"), [*((name, "bf16") for name in formats.NAMES), ("int4", "int8")])
+@pytest.mark.parametrize(
+    ("format", "kv_format"), [*((name, "bf16") for name in formats.NAMES), ("int4", "int8")]
+)
 @pytest.mark.parametrize("isa", ISAS)
 def test_any_load_gives_the_plain_answer(isa, format, kv_format):
     chance = random.Random(f"{isa} {format}")
@@ -81,7 +85,12 @@ def test_any_load_gives_the_plain_answer(isa, format, kv_format):
         requests = list(random_requests(chance))
         expected = alone(plain, requests)
         rows = chance.choice([9, 33, 150, 512])
-        sizes = {"blocks": chance.choice([21, 22, 256]), "rows": rows, "logit_rows": 9, "sequences": 8}
+        sizes = {
+            "blocks": chance.choice([21, 22, 256]),
+            "rows": rows,
+            "logit_rows": 9,
+            "sequences": 8,
+        }
         draft = small_runner("int4", isa, 1, **sizes) if rounds % 2 else None
         engine = Engine(make_runner(chance.randint(1, 4), **sizes), draft=draft)
         count_overlap(guessing_at_random(engine, chance) if draft else engine, seen)
@@ -89,25 +98,37 @@ def test_any_load_gives_the_plain_answer(isa, format, kv_format):
             sequences = in_a_crowd(engine, requests, chance)
             assert list(map(answer, sequences)) == expected
             for costs in (sequence.costs for sequence in sequences):
-                seen.update(cached=costs.cached_tokens, preempted=costs.preemptions, accepted=costs.accepted)
+                seen.update(
+                    cached=costs.cached_tokens, preempted=costs.preemptions, accepted=costs.accepted
+                )
                 seen.update(rejected=costs.drafted - costs.accepted, modelled=costs.model_accepted)
     pytest.fail(f"some kind of load never occurred: {seen}")
 
 
 def test_the_real_model_gives_the_plain_answer(real_engine):
-    passage = "The lighthouse keeper counted eleven ships before dawn, and wrote each name in a green book. " * 5
-    params = SamplingParams(max_tokens=40, temperature=0.8, top_p=0.95, seed=7, logprobs=2, ignore_eos=True)
+    passage = (
+        "The lighthouse keeper counted eleven ships before dawn, and wrote each name in a green book. "
+        * 5
+    )
+    params = SamplingParams(
+        max_tokens=40, temperature=0.8, top_p=0.95, seed=7, logprobs=2, ignore_eos=True
+    )
     requests = [
         (passage, replace(params, temperature=0)),
         (passage + "Nobody knew why, until", params),
         ("Once upon a time", params),
         ("def fibonacci(n):", replace(params, score_prompt=True)),
     ]
-    expected = alone(Engine(real_engine.runner, real_engine.text, prefix_cache=False, speculate=False), requests)
+    expected = alone(
+        Engine(real_engine.runner, real_engine.text, prefix_cache=False, speculate=False), requests
+    )
     tight = Engine.load(Settings(device="cpu", threads=3, kv_cache_mb=6))
     costs = []
     for seed in range(2):
         sequences = in_a_crowd(tight, requests, random.Random(seed))
         assert list(map(answer, sequences)) == expected
         costs += [sequence.costs for sequence in sequences]
-    assert all(any(getattr(each, event) for each in costs) for event in ("cached_tokens", "preemptions", "accepted"))
+    assert all(
+        any(getattr(each, event) for each in costs)
+        for event in ("cached_tokens", "preemptions", "accepted")
+    )

@@ -30,7 +30,9 @@ def together(sequences):
 
 
 class Traffic(RuleBasedStateMachine):
-    @initialize(blocks=st.integers(4, 9), rows=st.sampled_from([4, 40, 200]), prefix_cache=st.booleans())
+    @initialize(
+        blocks=st.integers(4, 9), rows=st.sampled_from([4, 40, 200]), prefix_cache=st.booleans()
+    )
     def start(self, blocks, rows, prefix_cache):
         self.pool = BlockPool(blocks)
         self.capacity = Capacity(rows=rows, logit_rows=4, sequences=4)
@@ -41,7 +43,9 @@ class Traffic(RuleBasedStateMachine):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     @rule(
-        runs=st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 30, 32])), min_size=1, max_size=2),
+        runs=st.lists(
+            st.tuples(st.integers(0, 1), st.sampled_from([1, 30, 32])), min_size=1, max_size=2
+        ),
         max_tokens=st.sampled_from([1, 3, 35, 64]),
         salt=st.sampled_from(["", "private"]),
         n=st.sampled_from([1, 1, 2, 5]),
@@ -50,11 +54,14 @@ class Traffic(RuleBasedStateMachine):
         prompt = [token for token, count in runs for _ in range(count)]
         params = SamplingParams(cache_salt=salt)
         self.scheduler.waiting += together(
-            Sequence(prompt, max_tokens, Sampler(params, (), (), None), Detokenizer(params)) for _ in range(n)
+            Sequence(prompt, max_tokens, Sampler(params, (), (), None), Detokenizer(params))
+            for _ in range(n)
         )
 
     @precondition(live)
-    @rule(tokens=st.lists(st.integers(0, 1), min_size=1, max_size=3), steps=st.sampled_from([1, 10]))
+    @rule(
+        tokens=st.lists(st.integers(0, 1), min_size=1, max_size=3), steps=st.sampled_from([1, 10])
+    )
     def run(self, tokens, steps):
         for step in range(steps):
             self.step(tokens[step % len(tokens)])
@@ -75,7 +82,11 @@ class Traffic(RuleBasedStateMachine):
         assert batch or not self.live(), "there is work, but none was scheduled"
         assert sum(len(work.chunk.tokens) for work in batch) <= self.capacity.rows
         assert sum(work.chunk.logits for work in batch) <= self.capacity.logit_rows
-        assert all(any(work.sequence is each for work in batch) for each in self.scheduler.running if each.decoding)
+        assert all(
+            any(work.sequence is each for work in batch)
+            for each in self.scheduler.running
+            if each.decoding
+        )
         for work in batch:
             (sequence, chunk), drafts = work, work.drafts
             tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
@@ -121,7 +132,9 @@ TestTraffic.settings = settings(SEEDED, max_examples=60, stateful_step_count=30)
     arrival=st.integers(0, 60),
     prefix_cache=st.booleans(),
 )
-def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(sizes, blocks, arrival, prefix_cache):
+def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(
+    sizes, blocks, arrival, prefix_cache
+):
     def create(engine, seed, max_tokens):
         return engine.create([seed % 7, 8, 9], SamplingParams(max_tokens, seed=seed, logprobs=0))
 
@@ -130,7 +143,11 @@ def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(siz
 
     engine = Engine(small_runner(threads=1, blocks=blocks, sequences=8), prefix_cache=prefix_cache)
     seeds = iter(range(100))
-    large = [each for size in sizes for each in together(create(engine, next(seeds), 70) for _ in range(size))]
+    large = [
+        each
+        for size in sizes
+        for each in together(create(engine, next(seeds), 70) for _ in range(size))
+    ]
     engine.scheduler.waiting += large
     for _ in range(arrival):
         engine.step()
@@ -141,7 +158,9 @@ def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(siz
     engine.run([])
     assert engine.scheduler.pool.in_use == 0
     roomy = Engine(small_runner(threads=1))
-    expected = roomy.run([*(create(roomy, seed, 70) for seed in range(len(large))), create(roomy, 99, 1)])
+    expected = roomy.run(
+        [*(create(roomy, seed, 70) for seed in range(len(large))), create(roomy, 99, 1)]
+    )
     assert answers([*large, small]) == answers(expected)
 
 
@@ -150,7 +169,9 @@ def test_a_small_request_starts_within_four_steps_and_nobodys_answer_changes(siz
 def test_requests_come_to_hold_even_shares_of_the_batch(sizes, gap):
     engine, requests = Engine(small_runner(threads=1, sequences=12)), []
     for size in sizes:
-        requests.append(together(engine.create([1], SamplingParams(900, seed=seed)) for seed in range(size)))
+        requests.append(
+            together(engine.create([1], SamplingParams(900, seed=seed)) for seed in range(size))
+        )
         engine.scheduler.waiting += requests[-1]
         for _ in range(gap):
             engine.step()
@@ -158,7 +179,9 @@ def test_requests_come_to_hold_even_shares_of_the_batch(sizes, gap):
         engine.step()
     shares = [sum(each in engine.scheduler.running for each in request) for request in requests]
     assert sum(shares) == min(sum(sizes), 12)
-    assert all(share == size or share >= max(shares) - 1 for share, size in zip(shares, sizes, strict=True))
+    assert all(
+        share == size or share >= max(shares) - 1 for share, size in zip(shares, sizes, strict=True)
+    )
     preemptions = engine.scheduler.preemptions
     engine.step()
     assert engine.scheduler.preemptions == preemptions

@@ -30,7 +30,9 @@ def test_choices_compute_their_shared_prompt_once(shared, cached, together):
     assert [sequence.prompt_logprobs for sequence in sequences] == list(map(scored_alone, prompts))
 
 
-@pytest.mark.parametrize("other", [{"cache_salt": "other"}, {"logprobs": 5}, {"score_prompt": False}])
+@pytest.mark.parametrize(
+    "other", [{"cache_salt": "other"}, {"logprobs": 5}, {"score_prompt": False}]
+)
 def test_scores_serve_only_the_same_salt_and_number_of_alternatives(other):
     engine = Engine(small_runner())
     engine.generate(tokens(100), replace(SCORE, **other))

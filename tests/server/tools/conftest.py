@@ -50,8 +50,14 @@ def llamita(tiny, tmp_path, monkeypatch, capsys):
     """On the tiny model and one CPU thread, and never on the user's own tuning tables."""
     for name in [name for name in os.environ if name.startswith("LLAMITA_")]:
         monkeypatch.delenv(name)
-    for name, value in {"MODEL": tiny, "TUNING_DIR": tmp_path / "tables", "DEVICE": "cpu", "THREADS": 1}.items():
+    for name, value in {
+        "MODEL": tiny,
+        "CACHE_DIR": tmp_path / "tables",
+        "DEVICE": "cpu",
+        "THREADS": 1,
+    }.items():
         monkeypatch.setenv(f"LLAMITA_{name}", str(value))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
     monkeypatch.setenv("COLUMNS", "200")
     # Tests hold the bandwidth probe to no figure.
     monkeypatch.setattr("llamita.server.tools.bench.ceilings.READ_BYTES", {"cpu": 8 << 20})

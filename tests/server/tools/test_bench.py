@@ -25,25 +25,48 @@ PNG = b"\x89PNG"
 
 
 def test_every_combination_is_measured(llamita, tmp_path):
-    sweep = "--lengths", "8,300", "--batch", 1, 3, "--weights", "FP8,fp6", "--attention", "naive:8,sdpa,auto"
+    sweep = (
+        "--lengths",
+        "8,300",
+        "--batch",
+        1,
+        3,
+        "--weights",
+        "FP8,fp6",
+        "--attention",
+        "naive:8,sdpa,auto",
+    )
     document = llamita.json(*QUICK, *sweep, "--plot", tmp_path / "sweep.png")
-    results = {(r["length"], r["batch"], r["weights"], r["attention"]): r for r in document["results"]}
-    assert list(results) == list(product((8, 300), (1, 3), ("fp8", "fp6"), ("naive:8,sdpa", "auto")))
+    results = {
+        (r["length"], r["batch"], r["weights"], r["attention"]): r for r in document["results"]
+    }
+    assert list(results) == list(
+        product((8, 300), (1, 3), ("fp8", "fp6"), ("naive:8,sdpa", "auto"))
+    )
     backends = results[8, 1, "fp8", "naive:8,sdpa"]["backends"]
-    assert (backends["prefill"]["attention"], backends["decode"]["attention"]) == (["naive"], ["sdpa"])
+    assert (backends["prefill"]["attention"], backends["decode"]["attention"]) == (
+        ["naive"],
+        ["sdpa"],
+    )
     assert results[300, 3, "fp8", "auto"]["memory"]["kv_bytes"] == 3 * 320 * 2 * 2 * 2 * 32 * 2
 
     decode, ceilings = results[8, 3, "fp8", "auto"]["decode"], document["ceilings"]
     flops_per_token = 2 * (2 * LAYER_WEIGHTS + 72 * 400) + 2 * 4 * 72 * 9.5
-    assert decode["flops_per_second"] / decode["tokens_per_second"] == pytest.approx(flops_per_token, rel=0.04)
+    assert decode["flops_per_second"] / decode["tokens_per_second"] == pytest.approx(
+        flops_per_token, rel=0.04
+    )
     assert decode["compute_share"] == decode["flops_per_second"] / ceilings["flops_per_second"]
     assert decode["bandwidth_share"] == decode["bytes_per_second"] / ceilings["bytes_per_second"]
     assert (tmp_path / "sweep.png").read_bytes().startswith(PNG)
 
 
 def test_the_profile_counts_each_op_and_its_trace_nests(llamita, tmp_path):
-    (result,) = llamita.json(*QUICK, "--lengths", 40, "--chunk", 32, "--profile", tmp_path / "new")["results"]
-    prefill, decode = ({op["op"]: op for op in result["ops"][phase]} for phase in ("prefill", "decode"))
+    (result,) = llamita.json(*QUICK, "--lengths", 40, "--chunk", 32, "--profile", tmp_path / "new")[
+        "results"
+    ]
+    prefill, decode = (
+        {op["op"]: op for op in result["ops"][phase]} for phase in ("prefill", "decode")
+    )
     assert set(decode) == {
         "embed",
         "qkv",
@@ -57,29 +80,50 @@ def test_the_profile_counts_each_op_and_its_trace_nests(llamita, tmp_path):
         "sample",
     }
     assert prefill["qkv"]["flops"] == 2 * 2 * 40 * 72 * 120
-    assert prefill["down"]["flops"] == 2 * (40 + 1) * 136 * 72  # the last layer needs only the last row
+    # The last layer needs only the last row.
+    assert prefill["down"]["flops"] == 2 * (40 + 1) * 136 * 72
     assert prefill["head"]["flops"] == 2 * 72 * 400
     assert prefill["attention"]["flops"] == 2 * 4 * 72 * sum(range(41))
     assert decode["attention"]["bytes"] == 2 * ((41 + 42) * 2 * 24 * 2 + 2 * 2 * 72 * 4)
     assert "| gate_up " in (tmp_path / "new" / "ops.md").read_text()
 
     events = json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
-    assert {event["name"] for event in events if event["ph"] == "C"} == {"weights", "kv", "activations", "process"}
-    spans = [(event["name"], event["ts"], event["ts"] + event["dur"]) for event in events if event["ph"] == "X"]
-    steps, ops = ([span for span in spans if (span[0] in result["ops"]) == is_step] for is_step in (True, False))
+    assert {event["name"] for event in events if event["ph"] == "C"} == {
+        "weights",
+        "kv",
+        "activations",
+        "process",
+    }
+    spans = [
+        (event["name"], event["ts"], event["ts"] + event["dur"])
+        for event in events
+        if event["ph"] == "X"
+    ]
+    steps, ops = (
+        [span for span in spans if (span[0] in result["ops"]) == is_step]
+        for is_step in (True, False)
+    )
     assert [name for name, *_ in steps] == ["prefill", "prefill", "decode", "decode"]
     assert len(ops) == sum(op["calls"] for op in (*prefill.values(), *decode.values()))
     assert all(first[2] <= second[1] for level in (steps, ops) for first, second in pairwise(level))
     assert all(any(step[1] <= op[1] and op[2] <= step[2] for step in steps) for op in ops)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a high-water mark that can be reset")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="only Linux has a high-water mark that can be reset"
+)
 def test_measured_memory_is_quadratic_only_for_naive(llamita, tmp_path):
-    document = llamita.json("bench", "--memory", "--lengths", "2048,1024", "--plot", tmp_path / "memory.png")
-    grown = {(r["attention"], r["length"]): r["memory"]["working_bytes"] for r in document["results"]}
-    scores = {length: 2 * 6 * length**2 * 4 for length in (1024, 2048)}  # before and after the softmax
+    document = llamita.json(
+        "bench", "--memory", "--lengths", "2048,1024", "--plot", tmp_path / "memory.png"
+    )
+    grown = {
+        (r["attention"], r["length"]): r["memory"]["working_bytes"] for r in document["results"]
+    }
+    # Before and after the softmax.
+    scores = {length: 2 * 6 * length**2 * 4 for length in (1024, 2048)}
     assert scores[2048] < grown["naive", 2048] < 2 * scores[2048]
-    assert scores[1024] < grown["naive", 1024] < scores[2048]  # the larger point before it left nothing behind
+    # The larger point before it left nothing behind.
+    assert scores[1024] < grown["naive", 1024] < scores[2048]
     assert 0 < grown["sdpa", 2048] < scores[1024] and 0 < grown["auto", 2048] < scores[1024]
     assert (tmp_path / "memory.png").read_bytes().startswith(PNG)
 
@@ -92,19 +136,31 @@ def test_a_point_that_cannot_fit_is_skipped_and_the_rest_kept(llamita):
 
 def test_fusion_compares_both_baselines_with_the_plan(llamita, tmp_path):
     printed = llamita.text(*QUICK, "--fusion", "--lengths", 16, "--plot", tmp_path / "fusion.svg")
-    rows = [[cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "x)" in line]
-    assert [row[2:4] for row in rows] == [["naive", "unfused"], ["sdpa", "fused"], *[["native", "native"]] * 2]
+    rows = [
+        [cell.strip() for cell in line.split("|")] for line in printed.splitlines() if "x)" in line
+    ]
+    assert [row[2:4] for row in rows] == [
+        ["naive", "unfused"],
+        ["sdpa", "fused"],
+        *[["native", "native"]] * 2,
+    ]
     assert rows[0][6].endswith("(1.00x)") and "<svg" in (tmp_path / "fusion.svg").read_text()
 
 
 @pytest.mark.parametrize(("name", "products"), [("unfused", 2 * 7 + 1), ("fused", 2 * 4 + 1)])
 def test_the_baselines_compute_the_same_model(tiny, monkeypatch, name, products):
-    source, device, chunks = Checkpoint(tiny), probe("cpu", torch.get_num_threads()), [Chunk(range(20), 0, [0], 20)]
+    source, device, chunks = (
+        Checkpoint(tiny),
+        probe("cpu", torch.get_num_threads()),
+        [Chunk(range(20), 0, [0], 20)],
+    )
     plain = Selection(device, "f32", "naive", "reference")
     expected = Runner(model := uncalibrated(source, plain), plain, Capacity()).logits(chunks)
     runner = Runner(model, Eager(device, "f32", "sdpa", name, source.config), Capacity())
     calls, linear = [], torch.nn.functional.linear
-    monkeypatch.setattr(torch.nn.functional, "linear", lambda *operands: (calls.append(1), linear(*operands))[1])
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda *operands: (calls.append(1), linear(*operands))[1]
+    )
     torch.testing.assert_close(runner.logits(chunks), expected, atol=1e-4, rtol=1e-4)
     assert len(calls) == products
 
@@ -138,9 +194,26 @@ def test_a_bad_option_fails_before_anything_is_loaded(llamita, arguments, cause)
 
 def test_a_named_shape_needs_no_hub_and_no_web_framework(tmp_path):
     absent = "sys.modules.update(dict.fromkeys(['fastapi', 'pydantic', 'huggingface_hub', 'matplotlib', 'tokenizers']))"
-    command = [sys.executable, "-c", f"import sys; {absent}; from llamita.server.cli import main; sys.exit(main())"]
-    arguments = [*map(str, QUICK), "--shape", "smollm2-135m", "--layers", "1", "--lengths", "8", "--json"]
-    done = subprocess.run([*command, *arguments], env=environment(tuning_dir=tmp_path, threads=1), capture_output=True)
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; {absent}; from llamita.server.cli import main; sys.exit(main())",
+    ]
+    arguments = [
+        *map(str, QUICK),
+        "--shape",
+        "smollm2-135m",
+        "--layers",
+        "1",
+        "--lengths",
+        "8",
+        "--json",
+    ]
+    done = subprocess.run(
+        [*command, *arguments], env=environment(cache_dir=tmp_path, threads=1), capture_output=True
+    )
     assert done.returncode == 0, done.stderr
     weights = 49152 * 576 + 576 * (960 + 576 + 3 * 1536)
-    assert json.loads(done.stdout)["results"][0]["memory"]["weights_bytes"] == pytest.approx(weights, rel=0.02)
+    assert json.loads(done.stdout)["results"][0]["memory"]["weights_bytes"] == pytest.approx(
+        weights, rel=0.02
+    )

@@ -49,7 +49,13 @@ def cache(tmp_path):
 
 @pytest.fixture
 def settings(source, cache):
-    return {"model": str(source), "cache_dir": str(cache), "device": "cpu", "threads": 1, "kv_cache_mb": 1}
+    return {
+        "model": str(source),
+        "cache_dir": str(cache),
+        "device": "cpu",
+        "threads": 1,
+        "kv_cache_mb": 1,
+    }
 
 
 @pytest.fixture
@@ -67,7 +73,9 @@ def work(monkeypatch):
     done = []
     for module, name in ((origin, "calibrate"), (quantize, "quantize")):
         step = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *given, step=step, name=name: done.append(name) or step(*given))
+        monkeypatch.setattr(
+            module, name, lambda *given, step=step, name=name: done.append(name) or step(*given)
+        )
     return done
 
 
@@ -87,31 +95,45 @@ def weights_file(cache, format="fp8"):
 
 
 @pytest.mark.parametrize(
-    "given", [{}, {"weights": "int4"}, {"weights": "bf16"}, {"linear": "reference", "weights": "fp6"}]
+    "given",
+    [{}, {"weights": "int4"}, {"weights": "bf16"}, {"linear": "reference", "weights": "fp6"}],
 )
 def test_a_later_start_converts_nothing_and_gives_the_same_bits(start, work, given):
     first = start(**given)
     work.clear()
     assert start(**given) == start(share_weights=False, **given) == first and not work
-    assert start(cache_dir="off", threads=3 if "linear" not in given else 1, **given) == first and "quantize" in work
+    assert (
+        start(cache_dir="off", threads=3 if "linear" not in given else 1, **given) == first
+        and "quantize" in work
+    )
 
 
 def test_shared_weights_are_the_pages_of_the_file(settings, cache):
     data = Engine.load(Settings(**settings)).runner.parameters.weights["head"].rotated.data
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(weights_file(cache)) in line]
-    assert any(int(low, 16) <= data.data_ptr() < int(high, 16) for low, high in spans) and data.data_ptr() % 64 == 0
+    assert (
+        any(int(low, 16) <= data.data_ptr() < int(high, 16) for low, high in spans)
+        and data.data_ptr() % 64 == 0
+    )
 
 
-def test_a_source_is_calibrated_once_and_its_bytes_do_not_depend_on_threads(start, work, cache, tmp_path):
+def test_a_source_is_calibrated_once_and_its_bytes_do_not_depend_on_threads(
+    start, work, cache, tmp_path
+):
     start(), start(weights="int5")
     assert work == ["calibrate", "quantize", "quantize"]
     start(weights="int5", threads=3, cache_dir=str(tmp_path / "other"))
-    assert weights_file(cache, "int5").read_bytes() == weights_file(tmp_path / "other", "int5").read_bytes()
+    assert (
+        weights_file(cache, "int5").read_bytes()
+        == weights_file(tmp_path / "other", "int5").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("change", ["source", "converter"])
-def test_a_change_converts_again_and_removes_what_it_outdates(start, work, source, cache, monkeypatch, change):
+def test_a_change_converts_again_and_removes_what_it_outdates(
+    start, work, source, cache, monkeypatch, change
+):
     first, _ = start(), start(weights="int8")
     assert forms(cache) == ["about", "calibration", "fp8-rotated", "int8-rotated"]
     if change == "source":  # to the same size, and with the same time of last change
@@ -130,13 +152,17 @@ def test_a_change_converts_again_and_removes_what_it_outdates(start, work, sourc
 
 def test_a_source_that_changes_while_it_is_read_is_not_kept(start, source, cache, monkeypatch):
     real = quantize.quantize
-    monkeypatch.setattr(quantize, "quantize", lambda *given: (source / "model.safetensors").touch() or real(*given))
+    monkeypatch.setattr(
+        quantize, "quantize", lambda *given: (source / "model.safetensors").touch() or real(*given)
+    )
     with pytest.raises(LlamitaError, match="changed while they were being read"):
         start()
     assert "fp8-rotated" not in forms(cache)
 
 
-@pytest.mark.parametrize("damage", ["cut short", "a bit flipped", "no manifest", "an empty manifest"])
+@pytest.mark.parametrize(
+    "damage", ["cut short", "a bit flipped", "no manifest", "an empty manifest"]
+)
 def test_damaged_entries_are_converted_again(start, work, cache, damage):
     first = start()
     for file in cache.glob("converted/*/*/weights.safetensors"):
@@ -157,14 +183,23 @@ def test_a_kill_in_mid_conversion_leaves_nothing_that_is_used(start, settings, c
 
 
 def test_a_full_disk_gives_a_warning_and_the_answer(start, settings, cache):
-    process = start_process(settings, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000,) * 2))
+    process = start_process(
+        settings, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000,) * 2)
+    )
     out, log = process.communicate()
-    assert out.strip() == start(cache_dir="off") and "Cannot write to the cache" in log and "File too large" in log
+    assert (
+        out.strip() == start(cache_dir="off")
+        and "Cannot write to the cache" in log
+        and "File too large" in log
+    )
     assert not list(cache.glob("converted/*/*-fp8-rotated/*"))
 
 
 def test_two_starts_at_once_convert_once(start, settings):
-    results = [process.communicate() for process in [start_process(settings, "time.sleep(2)") for _ in range(2)]]
+    results = [
+        process.communicate()
+        for process in [start_process(settings, "time.sleep(2)") for _ in range(2)]
+    ]
     assert [out.strip() for out, _ in results] == [start(cache_dir="off")] * 2
     assert sum("converted" in log for _, log in results) == 1
 
@@ -190,7 +225,11 @@ def test_the_command_lists_entries_and_clears_only_them(llamita, start, source, 
     for file in others:
         file.parent.mkdir(exist_ok=True)
         file.write_text("kept")
-    (row,) = [line for line in llamita.text("cache", "--cache-dir", cache).splitlines() if "fp8-rotated" in line]
+    (row,) = [
+        line
+        for line in llamita.text("cache", "--cache-dir", cache).splitlines()
+        if "fp8-rotated" in line
+    ]
     assert str(source) in row and f"{weights_file(cache).stat().st_size / 1e6:.1f}" in row
     assert "Removed 3 entries" in llamita.text("cache", "--clear", "--cache-dir", cache)
     assert sorted(file for file in cache.rglob("*") if file.is_file()) == sorted(others)

@@ -19,7 +19,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.server.cli import main
 from llamita.server.tools.load import traffic
 from llamita.server.tools.load.prompt_file import read_prompts
-from llamita.server.tools.load.stream import EventReader, Reply
+from llamita.server.tools.load.stream import EventReader, TimedReply
 from llamita.server.tools.load.summary import spread
 
 
@@ -44,21 +44,44 @@ def load(capsys, monkeypatch):
 
 def test_report_agrees_with_the_server(load, server):
     before = server.http.get("/stats").json()["tokens"]
-    status, report = load(server.url, "--requests 5 --concurrency 3 --prompt-tokens 20 --output-tokens 6 --warmup 1")
+    status, report = load(
+        server.url, "--requests 5 --concurrency 3 --prompt-tokens 20 --output-tokens 6 --warmup 1"
+    )
     stats = server.http.get("/stats").json()
 
     assert (status, report["completed"], report["failed"], report["errors"]) == (0, 5, 0, {})
-    assert (report["prompt_tokens"], report["output_tokens"], report["runs"][0]["notes"]) == (100, 30, [])
-    assert stats["tokens"]["generated"] - before["generated"] == 36  # the warm-up ran, and was not counted
+    assert (report["prompt_tokens"], report["output_tokens"], report["runs"][0]["notes"]) == (
+        100,
+        30,
+        [],
+    )
+    # The warm-up ran, and was not counted.
+    assert stats["tokens"]["generated"] - before["generated"] == 36
     assert report["output_tokens_per_second"] == pytest.approx(30 / report["seconds"], rel=0.05)
     for name in ("ttft_ms", "itl_ms", "latency_ms"):
-        assert 0 <= report[name]["p50"] <= report[name]["p90"] <= report[name]["p99"] <= report[name]["max"]
+        assert (
+            0
+            <= report[name]["p50"]
+            <= report[name]["p90"]
+            <= report[name]["p99"]
+            <= report[name]["max"]
+        )
 
     records = server.http.get("/stats/requests").json()["data"][:5]
-    for ours, theirs in (("queue_ms", "queue_ms"), ("prefill_ms", "prompt_ms"), ("decode_ms", "predicted_ms")):
-        assert report["server"][ours]["p50"] == statistics.median(each["timings"][theirs] for each in records)
-    assert report["ttft_ms"]["p50"] > statistics.median(each["timings"]["ttft_ms"] for each in records)
-    assert report["server"]["memory"]["kv_bytes"] == max(each["memory"]["kv_bytes"] for each in records)
+    for ours, theirs in (
+        ("queue_ms", "queue_ms"),
+        ("prefill_ms", "prompt_ms"),
+        ("decode_ms", "predicted_ms"),
+    ):
+        assert report["server"][ours]["p50"] == statistics.median(
+            each["timings"][theirs] for each in records
+        )
+    assert report["ttft_ms"]["p50"] > statistics.median(
+        each["timings"]["ttft_ms"] for each in records
+    )
+    assert report["server"]["memory"]["kv_bytes"] == max(
+        each["memory"]["kv_bytes"] for each in records
+    )
     assert report["server"]["backends"] == records[0]["backends"]
 
 
@@ -93,19 +116,39 @@ def test_a_file_shares_prefixes_only_within_one_pass(load, server, tmp_path):
 
 def test_refused_requests_fail_the_command(load, server):
     status, report = load(server.url, "--requests 2 --prompt-tokens 9000")
-    assert (status, report["completed"], report["failed"], report["errors"]) == (1, 0, 2, {"http_400": 2})
+    assert (status, report["completed"], report["failed"], report["errors"]) == (
+        1,
+        0,
+        2,
+        {"http_400": 2},
+    )
     assert "maximum context length" in report["error_examples"]["http_400"]
     assert report["ttft_ms"]["p50"] is None
 
 
 def test_sweep_prints_markdown_saves_and_plots_without_torch(server, tmp_path):
     flags = "--requests 2 --concurrency 1,2 --prompt-tokens 4,8 --output-tokens 2 --save a.json --plot a.svg"
-    command = [sys.executable, "-X", "importtime", *LLAMITA[1:], "load", "--url", server.url, *flags.split()]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True)
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        *LLAMITA[1:],
+        "load",
+        "--url",
+        server.url,
+        *flags.split(),
+    ]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True
+    )
 
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "aiohttp" in imported and "torch" not in imported
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if line[:1] == "|"]
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in done.stdout.splitlines()
+        if line[:1] == "|"
+    ]
     assert rows[0][:6] == ["run", "done", "failed", "prompt", "cached", "output"]
     assert rows[5][:6] == ["2 streams, 8 in, 2 out", "2", "0", "8", "0", "2"]
     report = json.loads((tmp_path / "a.json").read_text())
@@ -163,23 +206,56 @@ def other():
 @pytest.mark.parametrize(
     ("script", "kind", "message"),
     [
-        (lambda http: http.answer(429, b'{"error": {"message": "queue full"}}'), "http_429", "queue full"),
+        (
+            lambda http: http.answer(429, b'{"error": {"message": "queue full"}}'),
+            "http_429",
+            "queue full",
+        ),
         (lambda http: http.answer(502, b"Bad\r\n\x1b[2Jgateway"), "http_502", "Bad [2Jgateway"),
-        (lambda http: http.wfile.write(b"HTTP/1.0 307 Moved\r\nLocation: /\r\n\r\n"), "http_307", "Moved"),
+        (
+            lambda http: http.wfile.write(b"HTTP/1.0 307 Moved\r\nLocation: /\r\n\r\n"),
+            "http_307",
+            "Moved",
+        ),
         (lambda http: http.answer(200, TOKEN), "disconnect", "neither a finish reason"),
         (lambda http: None, "disconnect", "without a reply"),
-        (lambda http: http.wfile.write(CHUNKED_HEAD + chunk(TOKEN + END)), "disconnect", "in the middle"),
+        (
+            lambda http: http.wfile.write(CHUNKED_HEAD + chunk(TOKEN + END)),
+            "disconnect",
+            "in the middle",
+        ),
         (lambda http: http.wfile.write(b"+OK ready\r\n"), "bad_response", "not HTTP/1.1"),
-        (lambda http: http.answer(200, TOKEN + event({"error": {"message": "oom"}}) + END), "stream_error", "oom"),
-        (lambda http: http.answer(200, event({"choices": [{"finish_reason": "abort"}]})), "stream_error", "abort"),
-        (lambda http: http.answer(200, b'{"choices": [{"text": "whole"}]}'), "bad_response", "not a stream"),
-        (lambda http: http.answer(200, b"data: [1, 2]\n\n"), "bad_response", "not a completion chunk"),
+        (
+            lambda http: http.answer(200, TOKEN + event({"error": {"message": "oom"}}) + END),
+            "stream_error",
+            "oom",
+        ),
+        (
+            lambda http: http.answer(200, event({"choices": [{"finish_reason": "abort"}]})),
+            "stream_error",
+            "abort",
+        ),
+        (
+            lambda http: http.answer(200, b'{"choices": [{"text": "whole"}]}'),
+            "bad_response",
+            "not a stream",
+        ),
+        (
+            lambda http: http.answer(200, b"data: [1, 2]\n\n"),
+            "bad_response",
+            "not a completion chunk",
+        ),
     ],
 )
 def test_a_failure_is_counted_by_kind_and_adds_no_tokens(load, other, script, kind, message):
     other.script = lambda http: script(http) if len(other.bodies) == 2 else http.answer()
     status, report = load(other.url, "--requests 3")
-    assert (status, report["completed"], report["errors"], report["output_tokens"]) == (1, 2, {kind: 1}, 4)
+    assert (status, report["completed"], report["errors"], report["output_tokens"]) == (
+        1,
+        2,
+        {kind: 1},
+        4,
+    )
     assert message in report["error_examples"][kind]
 
 
@@ -196,7 +272,9 @@ def test_a_connection_is_kept_between_requests(load, other):
         ports.add(http.client_address[1])
         http.close_connection = False
         early_hints = b"HTTP/1.1 103 Early Hints\r\n\r\n"
-        http.wfile.write(early_hints + CHUNKED_HEAD + b"".join(map(chunk, (TOKEN, TOKEN, END, b""))))
+        http.wfile.write(
+            early_hints + CHUNKED_HEAD + b"".join(map(chunk, (TOKEN, TOKEN, END, b"")))
+        )
 
     other.script = script
     assert (load(other.url, "--requests 3")[1]["output_tokens"], len(ports)) == (6, 1)
@@ -209,7 +287,12 @@ def test_a_kept_connection_that_closes_unanswered_is_no_failure(load, other):
 
     other.script = script
     status, report = load(other.url, "--requests 3")
-    assert (status, report["completed"], report["client"]["resent"], len(other.bodies)) == (0, 3, 2, 3)
+    assert (status, report["completed"], report["client"]["resent"], len(other.bodies)) == (
+        0,
+        3,
+        2,
+        3,
+    )
 
 
 def test_a_closed_port_is_named(load):
@@ -255,7 +338,11 @@ def test_arrivals_are_poisson_and_follow_the_seed():
     offsets = traffic.poisson_offsets(20_000, 50, seed=1)
     gaps = [late - early for early, late in pairwise(offsets)]
     assert (np.mean(gaps), np.std(gaps)) == pytest.approx((0.02, 0.02), rel=0.03)
-    assert offsets[:9] == traffic.poisson_offsets(9, 50, seed=1) != traffic.poisson_offsets(9, 50, seed=2)
+    assert (
+        offsets[:9]
+        == traffic.poisson_offsets(9, 50, seed=1)
+        != traffic.poisson_offsets(9, 50, seed=2)
+    )
 
 
 def test_a_seed_repeats_all_but_the_start_of_another_servers_prompts(load, other):
@@ -277,11 +364,18 @@ def test_a_seed_repeats_all_but_the_start_of_another_servers_prompts(load, other
     ],
 )
 def test_url_forms_and_the_key(load, other, path, route):
-    _, report = load(other.url + path, "--requests 1 --api-key sesame --extra-body", '{"seed": null, "top_k": 3}')
+    _, report = load(
+        other.url + path, "--requests 1 --api-key sesame --extra-body", '{"seed": null, "top_k": 3}'
+    )
     assert other.calls[-1] == (route, "Bearer sesame")
     assert "sesame" not in json.dumps(report)
     [body] = other.bodies
-    assert (body["model"], body["top_k"], "seed" in body, "cache_salt" in body) == ("other", 3, False, False)
+    assert (body["model"], body["top_k"], "seed" in body, "cache_salt" in body) == (
+        "other",
+        3,
+        False,
+        False,
+    )
 
 
 def test_a_login_in_the_url_is_sent_and_not_reported(load, other):
@@ -289,7 +383,9 @@ def test_a_login_in_the_url_is_sent_and_not_reported(load, other):
     assert (other.calls[-1][1], report["url"]) == ("Basic YWRhOnNlc2FtZQ==", f"{other.url}/v1")
 
 
-@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:99999", "127.0.0.1:port", "http://[::1"])
+@pytest.mark.parametrize(
+    "url", ["ftp://127.0.0.1", "http://", "127.0.0.1:99999", "127.0.0.1:port", "http://[::1"]
+)
 def test_a_bad_url_is_named(load, url):
     status, said = load(url)
     assert status == 2 and said.startswith("llamita: --url ")
@@ -308,15 +404,27 @@ def test_llamita_behind_a_proxy_that_passes_only_v1(load, other, caplog):
 
 def test_a_run_that_differs_from_the_one_asked_for_says_so(load, other):
     other.script = lambda http: http.answer(200, TOKEN + END)
-    _, report = load(other.url, "--requests 1 --concurrency 2 --prompt-tokens 100 --output-tokens 5")
-    phrases = ("128 tokens, not 100", "fewer than 5 tokens", "several tokens", "cannot fill 2 streams")
-    assert all(phrase in note for phrase, note in zip(phrases, report["runs"][0]["notes"], strict=True))
+    _, report = load(
+        other.url, "--requests 1 --concurrency 2 --prompt-tokens 100 --output-tokens 5"
+    )
+    phrases = (
+        "128 tokens, not 100",
+        "fewer than 5 tokens",
+        "several tokens",
+        "cannot fill 2 streams",
+    )
+    assert all(
+        phrase in note for phrase, note in zip(phrases, report["runs"][0]["notes"], strict=True)
+    )
 
 
 def test_tokens_are_timed_wherever_the_bytes_are_cut():
-    role, word = (event({"choices": [{"delta": delta}]}) for delta in ({"role": "assistant"}, {"content": "é\u2028"}))
+    role, word = (
+        event({"choices": [{"delta": delta}]})
+        for delta in ({"role": "assistant"}, {"content": "é\u2028"})
+    )
     head = (b": ping\n\n" + role + word).replace(b"\n", b"\r\n")
-    reply = Reply(0, 0)
+    reply = TimedReply(0, 0)
     reader = EventReader(reply, every_chunk_is_a_token=False)
     for now, byte in enumerate(head + END, 1):
         reader.feed(bytes([byte]), now)
@@ -366,12 +474,24 @@ HI = [{"role": "user", "content": "Hi"}]
         ("a.txt", "\ufeffcafé\r\n\r\n  two \rthree\u2028four", ["café", "two", "three\u2028four"]),
         ("a.txt", '"Quoted" words\n[Note] {braces}', ['"Quoted" words', "[Note] {braces}"]),
         ("a.txt", '{"prompt": "a"}\n{"prompt": "b"}', ["a", "b"]),
-        ("a.JSONL", '\ufeff{"Prompt": " a\\n", "id": 1},\r\n\r\n\ufeff{"text": "b", "prompt": null}', [" a\n", "b"]),
+        (
+            "a.JSONL",
+            '\ufeff{"Prompt": " a\\n", "id": 1},\r\n\r\n\ufeff{"text": "b", "prompt": null}',
+            [" a\n", "b"],
+        ),
         ("a.jsonl", '"a"\n[1, 2]\n{"question": "b"}', ["a", [1, 2], "b"]),
         ("a.json", json.dumps([{"prompt": "a"}, "b"], indent=2), ["a", "b"]),
-        ("a.jsonl", json.dumps({"messages": [*HI, {"role": "assistant", "content": "Hello"}]}), [HI]),
+        (
+            "a.jsonl",
+            json.dumps({"messages": [*HI, {"role": "assistant", "content": "Hello"}]}),
+            [HI],
+        ),
         ("a.jsonl", json.dumps({"custom_id": "1", "body": {"messages": HI}}), [HI]),
-        ("a.json", json.dumps([{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt"}]}]), [HI]),
+        (
+            "a.json",
+            json.dumps([{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt"}]}]),
+            [HI],
+        ),
         (
             "a.jsonl",
             '{"instruction": "Add", "input": "1, 2"}\n{"instruction": "Hi", "input": ""}',
@@ -391,8 +511,16 @@ def test_prompt_files(tmp_path, name, text, prompts):
         ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
         ("a.txt", "Hi".encode("utf-16-le"), "save it as UTF-8"),
         ("a.csv", b"id,prompt\n1,Hi", "is a table"),
-        ("a.jsonl", b'"a"\n\n{"prompt": "b', "not valid JSON: Unterminated string starting at: line 3"),
-        ("a.jsonl", b'"a"\n{"id": 2, "prompt": null}', r"line 2: no prompt among the keys with a value, \['id'\]"),
+        (
+            "a.jsonl",
+            b'"a"\n\n{"prompt": "b',
+            "not valid JSON: Unterminated string starting at: line 3",
+        ),
+        (
+            "a.jsonl",
+            b'"a"\n{"id": 2, "prompt": null}',
+            r"line 2: no prompt among the keys with a value, \['id'\]",
+        ),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a message has no content"),
         ("a.jsonl", b'{"prompt": ""}', 'line 1: "" is not a prompt'),
         ("a.json", b'["a", 7]', "item 2 of the list at line 1: 7 is not a prompt"),

@@ -45,21 +45,33 @@ def test_a_packed_folder_serves_alone_in_its_own_format(llamita, tiny, tmp_path)
     moved = (tmp_path / "packed").rename(tmp_path / "moved")
     assert torch.equal(logits(moved), logits(tiny, weights="int5"))
     with serving((*LLAMITA, "serve", str(moved)), cache_dir="off", device="cpu") as server:
-        reply = server.http.post("/v1/completions", json={"prompt": "The", "max_tokens": 3, "ignore_eos": True})
-        assert reply.json()["usage"]["completion_tokens"] == 3 and " in int5 " in server.log.read_text()
+        reply = server.http.post(
+            "/v1/completions", json={"prompt": "The", "max_tokens": 3, "ignore_eos": True}
+        )
+        assert (
+            reply.json()["usage"]["completion_tokens"] == 3
+            and " in int5 " in server.log.read_text()
+        )
 
 
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_asking_for_another_format_names_both_even_if_it_is_the_default(packed, format):
-    assert f"is packed in int8, and {format} was asked for. Leave LLAMITA_WEIGHTS" in refusal(packed, weights=format)
+    assert f"is packed in int8, and {format} was asked for. Leave LLAMITA_WEIGHTS" in refusal(
+        packed, weights=format
+    )
 
 
 @pytest.mark.parametrize(("format", "error"), [("int8", 0.08), ("fp8", 0.08), ("bf16", 0.03)])
 def test_a_backend_repacks_the_other_layout(llamita, tiny, tmp_path, caplog, format, error):
     llamita.text("pack", tiny, "--weights", format, "--layout=rows", "--out", tmp_path / "rows")
     expected = logits(tiny, weights=format, linear="reference")
-    assert torch.equal(logits(tmp_path / "rows", linear="reference"), expected) and "Repacking" not in caplog.text
-    assert (logits(tmp_path / "rows") - expected).norm() < error * expected.norm() and "Repacking" in caplog.text
+    assert (
+        torch.equal(logits(tmp_path / "rows", linear="reference"), expected)
+        and "Repacking" not in caplog.text
+    )
+    assert (
+        logits(tmp_path / "rows") - expected
+    ).norm() < error * expected.norm() and "Repacking" in caplog.text
 
 
 def test_a_backend_that_reads_rows_gets_them_untransformed(packed, tiny, monkeypatch):
@@ -74,7 +86,9 @@ def test_a_backend_that_reads_rows_gets_them_untransformed(packed, tiny, monkeyp
 @pytest.mark.parametrize("damage", ["missing", "cut short", "changed"])
 def test_a_damaged_file_is_named(packed, name, damage):
     content = (packed / name).read_bytes()
-    (packed / name).write_bytes(content[: len(content) // 2] if damage == "cut short" else content[:-2] + b"x\n")
+    (packed / name).write_bytes(
+        content[: len(content) // 2] if damage == "cut short" else content[:-2] + b"x\n"
+    )
     if damage == "missing":
         (packed / name).unlink()
     assert str(packed / name) in refusal(packed)
@@ -98,22 +112,36 @@ def test_pack_loses_nothing_and_says_what_is_wrong(llamita, packed, tiny):
     assert "is not empty" in llamita.refusal("pack", tiny, "--out", packed)
     assert "cannot write to" in llamita.refusal("pack", tiny, "--out", packed / "text.json/inside")
     assert "give one of them" in llamita.refusal("pack", tiny, "--model=other", "--out", packed)
-    assert "only the rotated" in llamita.refusal("pack", "--weights=int4", "--layout=rows", "--out", packed)
+    assert "only the rotated" in llamita.refusal(
+        "pack", "--weights=int4", "--layout=rows", "--out", packed
+    )
     assert {file: file.read_bytes() for file in packed.iterdir()} == before
 
 
 @pytest.mark.parametrize(
-    ("name", "linear", "error"),  # the stored logits are the reference's, and native rounds activations to 8 bits
+    (
+        "name",
+        "linear",
+        "error",
+    ),  # the stored logits are the reference's, and native rounds activations to 8 bits
     [
         ("v1-fp6-rows", "reference", 0.005),
-        *((name, *each) for name in ROTATED_SAMPLES for each in (("reference", 0.005), ("native", 0.1))),
+        *(
+            (name, *each)
+            for name in ROTATED_SAMPLES
+            for each in (("reference", 0.005), ("native", 0.1))
+        ),
     ],
 )
 def test_each_version_gives_the_logits_that_it_gave_when_it_was_written(name, linear, error):
     stored = json.loads((SAMPLES / "expected.json").read_text())
     expected = torch.tensor(stored[name])
-    assert load(SAMPLES / name, linear=linear).text.tokenizer.encode("The licence") == stored["tokens"]
-    assert (logits(SAMPLES / name, linear=linear)[-1, :32] - expected).norm() < error * expected.norm()
+    assert (
+        load(SAMPLES / name, linear=linear).text.tokenizer.encode("The licence") == stored["tokens"]
+    )
+    assert (
+        logits(SAMPLES / name, linear=linear)[-1, :32] - expected
+    ).norm() < error * expected.norm()
 
 
 def test_packing_version_1_again_gives_version_2_with_the_same_answers(llamita, tmp_path):

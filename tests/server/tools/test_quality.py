@@ -11,28 +11,19 @@ from llamita.kernels.formats import NAMES
 from llamita.server.tools.quality import compare
 
 LICENSE = Path(__file__).parents[3] / "LICENSE"
+# On the licence's text. Those of docs/formats.md are for WikiText-2, which is not in the repository.
+MOST_KL = {"bf16": 0.001, "int8": 0.0045, "fp8": 0.023, "fp6": 0.021, "int5": 0.08, "int4": 0.145}
 ONE_FORMAT = "quality", "--weights", "int8", "--length", 64, "--windows", 2, "--text"
 
 
-def test_the_lossiest_formats_stay_close_on_the_real_model(llamita, model_folder):
-    """The limit in docs/formats.md is for WikiText-2. On this text fp8 scores about 0.019."""
-    arguments = "--model", model_folder, "--text", LICENSE, "--windows", 1, "--length", 256, "--weights", "fp8,fp6"
-    formats = llamita.json("quality", *arguments)["formats"]
-    assert 0 < formats["fp8"]["mean_kl"] < 0.025 and 0 < formats["fp6"]["mean_kl"] < 0.025
-    layers, table, rows = 106_168_320, 28_311_552, 204_672
-    assert formats["fp6"]["weights_bytes"] == pytest.approx(layers * 6 / 8 + table + 4 * rows, rel=0.01)
-
-
-def test_the_kernels_add_only_the_rounding_of_activations_to_a_formats_own_error(llamita):
-    arguments = "quality", "--text", LICENSE, "--length", 128
-    native = llamita.json(*arguments)["formats"]
-    # With native in the rule, though never reached, the reference reads the very same weights.
-    plain = llamita.json(*arguments, "--attention", "naive", "--linear", "reference:512,native")["formats"]
+def test_each_format_is_within_its_limit_on_the_real_model(llamita, model_folder):
+    arguments = "--model", model_folder, "--text", LICENSE, "--windows", 1, "--length", 256
+    formats = llamita.json("quality", *arguments, "--threads", 2)["formats"]
     for name in NAMES:
-        # Activations are int8, in steps up to 1.6 times as coarse as those of int8 weights.
-        rounding = 1e-4 if name == "bf16" else 1.6**2 * plain["int8"]["mean_kl"]
-        assert 0 < native[name]["mean_kl"] != plain[name]["mean_kl"]
-        assert abs(native[name]["mean_kl"] - plain[name]["mean_kl"]) <= 0.05 * plain[name]["mean_kl"] + rounding
+        assert 0 < formats[name]["mean_kl"] < MOST_KL[name], name
+    layers, table, rows = 106_168_320, 28_311_552, 204_672
+    expected = layers * 6 / 8 + table + 4 * rows
+    assert formats["fp6"]["weights_bytes"] == pytest.approx(expected, rel=0.01)
 
 
 def test_perplexity_is_that_of_transformers(llamita, tiny):

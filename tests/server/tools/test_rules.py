@@ -39,12 +39,16 @@ def test_a_limit_belongs_to_the_backend_before_it():
     ids=lambda text: text[:30],
 )
 def test_a_bad_rule_names_the_setting_the_cause_and_the_backends(text, cause):
-    with pytest.raises(LlamitaError, match=f"LLAMITA_ATTENTION .*{cause}.* {', '.join(BACKENDS['attention'])}"):
+    with pytest.raises(
+        LlamitaError, match=f"LLAMITA_ATTENTION .*{cause}.* {', '.join(BACKENDS['attention'])}"
+    ):
         Engine.load(Settings(attention=text))
 
 
 def test_what_was_asked_for_by_name_is_never_replaced():
-    with pytest.raises(LlamitaError, match="asks for cublaslt, which cannot run here: it needs a GPU"):
+    with pytest.raises(
+        LlamitaError, match="asks for cublaslt, which cannot run here: it needs a GPU"
+    ):
         Selection(probe("cpu"), "fp8", "native:4096,cublaslt")
     with pytest.raises(LlamitaError, match="this CPU has only"):
         Selection(probe("cpu", isa="avx2" if platform.machine() == "aarch64" else "neon"), "fp8")
@@ -58,8 +62,11 @@ def test_auto_says_why_it_is_slow_without_the_extension(monkeypatch, caplog):
 
 def test_a_growing_sequence_switches_backend_at_the_limit(llamita, tiny):
     rules = {"attention": "naive:12,sdpa:14,native", "linear": "native:1,reference"}
-    engine = Engine.load(Settings(model=str(tiny), device="cpu", threads=1, speculate="off", **rules))
-    engine.generate(list(range(10)), SamplingParams(max_tokens=8, ignore_eos=True))  # contexts of 10 to 17
+    engine = Engine.load(
+        Settings(model=str(tiny), device="cpu", threads=1, speculate="off", **rules)
+    )
+    # Contexts of 10 to 17.
+    engine.generate(list(range(10)), SamplingParams(max_tokens=8, ignore_eos=True))
     attention = {("attention", "naive"): 3, ("attention", "sdpa"): 2, ("attention", "native"): 3}
     assert engine.steps == attention | {("linear", "reference"): 1, ("linear", "native"): 7}
 
@@ -75,9 +82,13 @@ def test_backends_shows_reasons_and_lengths(llamita):
     document = llamita.json(*arguments)
     assert [each["up_to"] for each in document["selection"]["attention"]] == [128, 1024, None]
     assert document["selection"]["linear"] == [{"backend": "native", "up_to": None}]
-    assert {each["name"]: each["available"] for each in document["backends"]["linear"]}["scaled_mm"] is False
+    assert {each["name"]: each["available"] for each in document["backends"]["linear"]}[
+        "scaled_mm"
+    ] is False
 
 
 def test_backends_downloads_nothing(llamita):
     assert llamita.json("backends", "--model", "nobody/never-downloaded")["tuning_table"] is None
-    assert "LLAMITA_MODEL is '/no/such/folder'" in llamita.refusal("backends", "--model", "/no/such/folder")
+    assert "LLAMITA_MODEL is '/no/such/folder'" in llamita.refusal(
+        "backends", "--model", "/no/such/folder"
+    )

@@ -4,19 +4,18 @@ llama.cpp quantizes the F16 file, and the results are kept beside it.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.llama_cpp_peer.client import QUANTS, Peer, llama_cpp, quantize
+from benchmarks.rounds import alternate
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
@@ -30,11 +29,8 @@ from llamita.server.tools.models import capacity_for
 from llamita.server.tools.output import markdown
 from llamita.server.tools.quality import STEP_ROWS, compare, cut_windows, logprobs
 
-QUANTS = ("Q8_0", "Q4_K_M", "Q4_0")
 WINDOWS, LENGTH = 4, 512
 PROMPT, DECODED = 128, 64
-
-Peer = Callable[..., Any]
 
 
 def main() -> None:
@@ -43,26 +39,16 @@ def main() -> None:
     parser.add_argument("f16", type=Path, help="the original, written as GGUF in F16")
     parser.add_argument("--original", default=Settings.model)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--peer", type=Path, default=Path("build/peer"), help="a venv with llama-cpp-python")
+    parser.add_argument(
+        "--peer", type=Path, default=Path("build/peer"), help="a venv with llama-cpp-python"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     start_logging()
-    command = [options.peer / "bin/python", Path(__file__).with_name("peer.py"), str(options.threads)]
-    environment = os.environ | {"OMP_PROC_BIND": "true"}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
-    ) as process:
-
-        def peer(*request: object) -> Any:
-            assert process.stdin and process.stdout
-            print(json.dumps(request, default=str), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        files = {quant: options.f16.with_suffix(f".{quant}.gguf") for quant in QUANTS}
-        for quant, file in files.items():
-            if not file.exists() and peer("quantize", options.f16, quant, file):
-                raise SystemExit(f"llama.cpp could not make {file}")
+    files = {quant: options.f16.with_suffix(f".{quant}.gguf") for quant in QUANTS}
+    quantize(options, options.f16, files)
+    with llama_cpp(options) as peer:
         if options.measure == "quality":
             header = ("file", "MB", "weights", "MB", "mean KL", "llama.cpp's")
             rows = list(quality({"F16": options.f16} | files, peer, options))
@@ -73,15 +59,21 @@ def main() -> None:
 
 
 def settings_for(model: object, options: argparse.Namespace) -> Settings:
-    return Settings(str(model), "cpu", threads=options.threads, cache_dir=os.environ.get("LLAMITA_CACHE_DIR"))
+    return Settings(
+        str(model), "cpu", threads=options.threads, cache_dir=os.environ.get("LLAMITA_CACHE_DIR")
+    )
 
 
-def quality(files: dict[str, Path], peer: Peer, options: argparse.Namespace) -> Iterator[tuple[str, ...]]:
+def quality(
+    files: dict[str, Path], peer: Peer, options: argparse.Namespace
+) -> Iterator[tuple[str, ...]]:
     original, text = Origin(options.original, None), options.text.read_text(encoding="utf-8")
     windows = cut_windows(original.text.tokenizer, text, WINDOWS, LENGTH)
     targets = torch.tensor([token for window in windows for token in window[1:]])
     capacity = capacity_for(original.config, LENGTH, STEP_ROWS, STEP_ROWS)
-    exact = Selection(select(settings_for(options.original, options), "fp8").device, "f32", "sdpa", "reference")
+    exact = Selection(
+        select(settings_for(options.original, options), "fp8").device, "f32", "sdpa", "reference"
+    )
     expected = list(logprobs(Runner(original.load(exact), exact, capacity), windows))
 
     def ours(runner: Runner) -> tuple[str, str, str]:
@@ -91,9 +83,9 @@ def quality(files: dict[str, Path], peer: Peer, options: argparse.Namespace) -> 
 
     def theirs(file: Path) -> Iterator[torch.Tensor]:
         with TemporaryDirectory() as folder:
-            for window in windows:
-                peer("save_logits", file, window[:-1], out := Path(folder, "logits.npy"))
-                yield from torch.from_numpy(np.load(out)).log_softmax(dim=1).split(STEP_ROWS)
+            peer("save_logits", file, windows, out := Path(folder, "logits.npy"))
+            for window in torch.from_numpy(np.load(out)).split(LENGTH - 1):
+                yield from window.log_softmax(dim=1).split(STEP_ROWS)
 
     yield "the original", "", *ours(load_engine(settings_for(options.original, options)).runner), ""
     for quant, file in files.items():
@@ -109,26 +101,27 @@ def speed(quant: str, file: Path, peer: Peer, options: argparse.Namespace) -> tu
     """Ours draws greedily, and llama.cpp does not draw. The first round only warms up."""
     engine = load_engine(settings_for(file, options))
     runner, text = engine.runner, engine.text
-    (tokens,) = cut_windows(text.tokenizer, options.text.read_text(encoding="utf-8"), 1, PROMPT + DECODED)
+    (tokens,) = cut_windows(
+        text.tokenizer, options.text.read_text(encoding="utf-8"), 1, PROMPT + DECODED
+    )
     blocks = range(blocks_for(len(tokens)))
 
-    def ours() -> float:
+    def ours(_: int) -> float:
         runner.step([Chunk(tokens[:PROMPT], 0, blocks, 1)], [Draw()])
         start = time.perf_counter()
         for position in range(PROMPT, len(tokens)):
             runner.step([Chunk([tokens[position]], position, blocks, 1)], [Draw()])
         return DECODED / (time.perf_counter() - start)
 
-    def rested(run: Callable[[], float]) -> float:
-        time.sleep(0.2)  # so that the other side's threads have stopped spinning
-        return run()
-
-    sides = ours, lambda: peer("decode_rate", file, tokens[:PROMPT], tokens[PROMPT:])
-    rounds = [[rested(side) for side in sides] for _ in range(options.rounds + 1)][1:]
-    ratios = [mine / other for mine, other in rounds]
-    rates = (f"{median(side):.0f}" for side in zip(*rounds, strict=True))
-    return quant, runner.selection.format, *rates, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
-
-
-if __name__ == "__main__":
-    main()
+    sides = alternate(
+        options.rounds, ours, lambda _: peer("rates", file, tokens[:PROMPT], DECODED)[1]
+    )
+    ratios = [mine / other for mine, other in zip(*sides, strict=True)]
+    rates = (f"{median(side):.0f}" for side in sides)
+    return (
+        quant,
+        runner.selection.format,
+        *rates,
+        f"{median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+    )

@@ -16,11 +16,22 @@ class Row(NamedTuple):
 
     def cells(self) -> list[str]:
         ratios = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
-        figures = (f"{median(side):,.{int(median(side) < 100)}f} {self.unit}" for side in (self.ours, self.theirs))
-        return [self.work, self.against, *figures, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        figures = (
+            f"{median(side):,.{int(median(side) < 100)}f} {self.unit}"
+            for side in (self.ours, self.theirs)
+        )
+        return [
+            self.work,
+            self.against,
+            *figures,
+            f"{median(ratios):.2f}",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+        ]
 
 
-def row(work: str, against: str, ours: Iterable[float], theirs: Iterable[float], unit: str = "tok/s") -> Row:
+def row(
+    work: str, against: str, ours: Iterable[float], theirs: Iterable[float], unit: str = "tok/s"
+) -> Row:
     result = Row(work, against, unit, list(ours), list(theirs))
     print(*result.cells(), sep=" | ", file=sys.stderr)
     return result

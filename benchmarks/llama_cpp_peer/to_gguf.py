@@ -31,8 +31,12 @@ def write_gguf(folder: Path, out: Path, kind: str = "Q8_0") -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([kinds.CONTROL if i in special else kinds.NORMAL for i in range(len(tokens))])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_token_types(
+        [kinds.CONTROL if i in special else kinds.NORMAL for i in range(len(tokens))]
+    )
+    writer.add_token_merges(
+        [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
+    )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
@@ -43,9 +47,12 @@ def write_gguf(folder: Path, out: Path, kind: str = "Q8_0") -> None:
     stored = gguf.GGMLQuantizationType[kind]
     for name, tensor in load_file(folder / "model.safetensors").items():
         weight = tensor.float().numpy()
-        if "q_proj" in name or "k_proj" in name:  # GGUF rotates adjacent pairs, the hub rotates halves
+        # GGUF rotates adjacent pairs, the hub rotates halves.
+        if "q_proj" in name or "k_proj" in name:
             groups = heads if "q_proj" in name else kv_heads
-            weight = weight.reshape(groups, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            weight = (
+                weight.reshape(groups, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            )
         target = names.get_name(name, try_suffixes=(".weight",))
         if weight.ndim == 1:
             writer.add_tensor(target, weight)

@@ -1,11 +1,6 @@
 """A minimal, fast inference server for tiny Llama models. In Python, start with `from llamita import LLM`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-# This folder installs as `llamita`. An editable install leaves it here, two levels below the folders that it heads.
-if (_here := Path(__file__).parent).name != "llamita":
-    __path__.append(str(_here.parents[1]))
 
 __all__ = ["LLM"]
 

@@ -9,16 +9,10 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-import attention
-import decode
-import engine
-import jobs
-import linear
-import serving
-import tables
 import torch
 import triton
 
+from benchmarks.gpu_check import attention, decode, engine, jobs, linear, serving, tables
 from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.registry import Registry
@@ -30,8 +24,14 @@ TESTS = {
     "model, graphs and large pools": [STEPS, "-k", "not (dependent or famil or draft)"],
     "families and drafts": [STEPS, "-k", "famil or draft"],
     "dependent launch": [STEPS, "-k", "dependent"],
-    "sampling and the self-check": ["tests/kernels/gpu/test_sample.py", "tests/kernels/gpu/test_start.py"],
-    **{f"triton linear, {name}": [SHARED, "-k", f"triton and {name} and not {KV}"] for name in formats.NAMES},
+    "sampling and the self-check": [
+        "tests/kernels/gpu/test_sample.py",
+        "tests/kernels/gpu/test_start.py",
+    ],
+    **{
+        f"triton linear, {name}": [SHARED, "-k", f"triton and {name} and not {KV}"]
+        for name in formats.NAMES
+    },
     "triton, attention and KV": [SHARED, "-k", f"triton and {KV}"],
     "triton, other ops": [SHARED, "-k", f"triton and not ({' or '.join([*formats.NAMES, KV])})"],
     "scaled_mm": [SHARED, "-k", "scaled_mm"],
@@ -43,18 +43,29 @@ TESTS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("build/gpu-check.json"))
-    parser.add_argument("--seconds", type=float, default=440, help="stop whatever has not finished by then")
-    parser.add_argument("--rehearse", action="store_true", help="try this script on toy shapes, with no tests or GPU")
+    parser.add_argument(
+        "--seconds", type=float, default=440, help="stop whatever has not finished by then"
+    )
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="try this script on toy shapes, with no tests or GPU",
+    )
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         sys.exit(f"gpu-check needs a GPU, and torch {torch.__version__} sees none")
 
     device = probe(threads=2)
     groups = {} if options.rehearse else dict(TESTS)
-    if reason := Registry(device).unavailable("linear", "scaled_mm", "fp8"):  # no fault: this GPU is too old for it
+    # No fault: this GPU is too old for it.
+    if reason := Registry(device).unavailable("linear", "scaled_mm", "fp8"):
         groups.pop("scaled_mm", None)
     multiprocessing.set_forkserver_preload(["torch", "triton"])
-    work = [job for section in (linear, attention, decode, engine) for job in section.jobs(device, options.rehearse)]
+    work = [
+        job
+        for section in (linear, attention, decode, engine)
+        for job in section.jobs(device, options.rehearse)
+    ]
     missing = serving.missing_package()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         work += [] if missing else serving.jobs(device, options.rehearse, Path(folder))
@@ -64,7 +75,11 @@ def main() -> int:
     report = {
         "rehearsal": options.rehearse,
         "device": asdict(device),
-        "versions": {"torch": torch.__version__, "triton": triton.__version__, "transformers": version("transformers")},
+        "versions": {
+            "torch": torch.__version__,
+            "triton": triton.__version__,
+            "transformers": version("transformers"),
+        },
         "tests": tests,
         "results": results,
         "http_skipped": missing and f"the server needs {missing}, which is not installed",
@@ -73,7 +88,3 @@ def main() -> int:
     options.report.write_text(json.dumps(report, indent=1))
     print(tables.render(report), f"The report is in {options.report}.", sep="\n\n")
     return int(any("error" in entry for entry in (*tests, *results)))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -4,16 +4,12 @@ import argparse
 import json
 import sys
 from functools import partial
-from pathlib import Path
 
 import jsonschema_rs
-from toolbox import NEEDS_NO_TOOL, REQUESTS, name_of, tool
 
+from benchmarks.rounds import alternate, row
+from benchmarks.tool_calls.toolbox import NEEDS_NO_TOOL, REQUESTS, name_of, tool
 from llamita import LLM
-from llamita.model.text.tool_prompt import ToolPrompt
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "speed"))
-from rounds import alternate, row
 
 SAMPLES = 20  # for each tool
 
@@ -22,19 +18,34 @@ def validity(llm, options):
     """Calls under `required`, drawn at a temperature of 1 with no filter."""
     finished = valid = 0
     for model, requests in REQUESTS.items():
-        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "n": SAMPLES, "max_tokens": 256}
+        sampling = {
+            "temperature": 1,
+            "top_k": 0,
+            "top_p": 1,
+            "seed": 0,
+            "n": SAMPLES,
+            "max_tokens": 256,
+        }
         replies = llm.chat(requests[0], tools=[tool(model)], tool_choice="required", **sampling)
         whole = [reply for reply in replies if reply.finish_reason == "tool_calls"]
-        fits = jsonschema_rs.validator_for(model.model_json_schema(), validate_formats=True).is_valid
-        good = sum(all(fits(json.loads(call.arguments)) for call in reply.tool_calls) for reply in whole)
+        fits = jsonschema_rs.validator_for(
+            model.model_json_schema(), validate_formats=True
+        ).is_valid
+        good = sum(
+            all(fits(json.loads(call.arguments)) for call in reply.tool_calls) for reply in whole
+        )
         print(f"{name_of(model)}: {len(whole)} finished, {good} valid", file=sys.stderr)
         finished, valid = finished + len(whole), valid + good
-    print(f"Of {SAMPLES * len(REQUESTS)} forced calls, {finished} finished within 256 tokens; {valid} were valid")
+    print(
+        f"Of {SAMPLES * len(REQUESTS)} forced calls, {finished} finished within 256 tokens; {valid} were valid"
+    )
 
 
 def choice(llm, options):
     """Greedy, under `auto`, with all the tools on offer."""
-    wanted = {request: [name_of(model)] for model, requests in REQUESTS.items() for request in requests}
+    wanted = {
+        request: [name_of(model)] for model, requests in REQUESTS.items() for request in requests
+    }
     wanted |= {request: [] for request in NEEDS_NO_TOOL}
     replies = llm.chat(list(wanted), tools=list(map(tool, REQUESTS)), temperature=0, max_tokens=96)
     right = set()
@@ -45,36 +56,44 @@ def choice(llm, options):
         else:
             print(f"{request} -> {called or repr(reply.text)}", file=sys.stderr)
     quiet = len(right & set(NEEDS_NO_TOOL))
-    print(f"The right tool, and no other: {len(right) - quiet} of {len(wanted) - len(NEEDS_NO_TOOL)}")
+    print(
+        f"The right tool, and no other: {len(right) - quiet} of {len(wanted) - len(NEEDS_NO_TOOL)}"
+    )
     print(f"No call where none is needed: {quiet} of {len(NEEDS_NO_TOOL)}")
 
 
 def speed(llm, options):
-    """Decoding alone. Free text continues the same prompts, with no grammar, for as long as a typical call."""
+    """Decoding alone. Free text continues the same prompts for as long as a typical call."""
     sampling = {"temperature": 0.8, "top_p": 0.95, "max_tokens": 32}
     asks = [(requests[0], [tool(model)]) for model, requests in list(REQUESTS.items())[::3]]
-    template = llm.engine.text.chat_template
+    speculator = llm.engine.speculator
 
     def forced(request, tools, seed):
         return llm.chat(request, tools=tools, tool_choice="required", seed=seed, **sampling)
 
     def free(request, tools, seed):
-        prompt = template.render(*ToolPrompt(template).fit([{"role": "user", "content": request}], tools))
-        return llm.generate(prompt, add_special_tokens=False, ignore_eos=True, seed=seed, **sampling)
+        return llm.chat(
+            request, tools=tools, tool_choice="none", ignore_eos=True, seed=seed, **sampling
+        )
 
     def rate(answer, number):
         timings = [answer(*ask, number).timings for ask in asks]
-        return 1000 * sum(each["predicted_n"] - 1 for each in timings) / sum(each["predicted_ms"] for each in timings)
+        return (
+            1000
+            * sum(each["predicted_n"] - 1 for each in timings)
+            / sum(each["predicted_ms"] for each in timings)
+        )
 
     for speculate in (True, False):
-        llm.engine.scheduler.speculate = speculate
+        llm.engine.speculator = speculator if speculate else None
         rates = alternate(options.rounds, partial(rate, forced), partial(rate, free))
         row(f"Forced calls, {'with' if speculate else 'without'} speculation", "free text", *rates)
 
 
-benchmarks = {"validity": validity, "choice": choice, "speed": speed}
-parser = argparse.ArgumentParser(prog="python benchmarks/tool_calls", description=__doc__)
-parser.add_argument("name", choices=benchmarks)
-parser.add_argument("--rounds", type=int, default=7, help="of speed")
-options = parser.parse_args()
-benchmarks[options.name](LLM(progress=False), options)
+def main() -> None:
+    benchmarks = {"validity": validity, "choice": choice, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=benchmarks)
+    parser.add_argument("--rounds", type=int, default=7, help="of speed")
+    options = parser.parse_args()
+    benchmarks[options.name](LLM(progress=False), options)

@@ -1,0 +1,89 @@
+"""llama.cpp in process, with no sampling. The peer's own Python runs this file.
+
+Each line of its input is a JSON list of a job's name and arguments, and gets one line in answer.
+"""
+
+import json
+import sys
+import time
+from functools import lru_cache
+
+import llama_cpp
+import numpy as np
+
+THREADS = int(sys.argv[1])
+STREAMS = 16
+
+
+@lru_cache(maxsize=1)
+def load(file: str, all_logits: bool = False) -> llama_cpp.Llama:
+    options = {"n_ctx": 768, "n_threads": THREADS, "n_threads_batch": THREADS, "flash_attn": True}
+    return llama_cpp.Llama(file, logits_all=all_logits, verbose=False, **options)
+
+
+@lru_cache(maxsize=1)
+def batch_context(file: str) -> tuple[object, llama_cpp.llama_batch]:
+    model = load(file)
+    options = model.context_params
+    options.n_seq_max, options.n_ctx, options.kv_unified = STREAMS, STREAMS * 256, False
+    context = llama_cpp.llama_init_from_model(model.model, options)
+    return context, llama_cpp.llama_batch_init(512, 0, 1)
+
+
+def quantize(file: str, format: str, out: str) -> None:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
+    if llama_cpp.llama_model_quantize(file.encode(), out.encode(), options):
+        sys.exit(f"llama.cpp could not make {out}")
+
+
+def save_logits(file: str, windows: list[list[int]], out: str) -> None:
+    """For all but the last token of each window, as .npy."""
+    model, logits = load(file, all_logits=True), []
+    for window in windows:
+        model.reset()
+        model.eval(window[:-1])
+        logits.append(model.scores[: len(window) - 1].copy())
+    np.save(out, np.concatenate(logits))
+
+
+def rates(file: str, prompt: list[int], steps: int) -> tuple[float, float]:
+    """Tokens a second in prefill and in decode."""
+    model = load(file)
+    model.reset()
+    start = time.perf_counter()
+    model.eval(prompt)
+    prefilled = time.perf_counter()
+    for step in range(steps):
+        model.eval([prompt[step % len(prompt)]])
+    return len(prompt) / (prefilled - start), steps / (time.perf_counter() - prefilled)
+
+
+def batch_rate(file: str, prompts: list[list[int]], steps: int) -> float:
+    """Tokens a second while all the prompts decode together."""
+    context, batch = batch_context(file)
+
+    def decode(rows: list[tuple[int, int, int]], scored: bool) -> None:
+        batch.n_tokens = len(rows)
+        for row, (sequence, position, token) in enumerate(rows):
+            batch.token[row], batch.pos[row] = token, position
+            batch.logits[row] = scored or row == len(rows) - 1
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+        if status := llama_cpp.llama_decode(context, batch):
+            sys.exit(f"llama_decode returned {status}")
+
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+    for sequence, prompt in enumerate(prompts):
+        decode([(sequence, *each) for each in enumerate(prompt)], scored=False)
+    start = time.perf_counter()
+    for step in range(steps):
+        rows = [(at, len(each) + step, each[step % len(each)]) for at, each in enumerate(prompts)]
+        decode(rows, scored=True)
+    return len(prompts) * steps / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (quantize, save_logits, rates, batch_rate)}
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(jobs[name](*arguments)), flush=True)
