@@ -15,7 +15,7 @@ CURL = re.compile(r"curl http://127.0.0.1:8000(\S+) [^{]*-d '(.*?)'\n```", re.DO
     [
         ("api.md", "server", ["Paris", "Paris"]),
         ("constrained-output.md", "server", ['"positive"']),
-        ("tool-calls.md", "granite", ['{"city": "Zürich"}']),
+        ("tool-calls.md", "granite", ['{"city": "Paris"}']),
     ],
 )
 def test_requests(request, page, model, answers):
