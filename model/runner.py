@@ -108,12 +108,12 @@ class Runner:
         return plans
 
     def launch_staged(self, plans: Plans) -> ForwardPass:
-        """After `sample`. Each row's input is the token that it has just drawn."""
+        """After `sample`. Each row's input is the token that it has just drawn, or 0 if that failed."""
         self.batch.take_staged(self._staged)
         return self._start(plans)
 
     def abandon(self) -> None:
-        """Stops the forward pass, if one is running."""
+        """Stops the forward pass, if one is running. On a GPU it runs to its end."""
         if self._launched:
             self._launched.forward.wait(abandon=True)
 

@@ -62,7 +62,7 @@ class TuningTable:
         try:
             self.selection.use_tuned(self._choices(json.loads(self.path.read_bytes())))
             return True
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError as error:
             problem = f"it cannot be read ({error.strerror})"

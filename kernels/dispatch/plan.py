@@ -26,20 +26,20 @@ class Timing(NamedTuple):
 
 class Plan:
     def __init__(
-        self, steps: Sequence[Bound], device: Device, recorder: Recorder | None = None
+        self, bound_ops: Sequence[Bound], device: Device, recorder: Recorder | None = None
     ) -> None:
-        """With a recorder, steps that can all be captured are replayed as one CUDA graph."""
-        self.steps = steps
+        """With a recorder, ops that can all be captured are replayed as one CUDA graph."""
+        self.bound_ops = bound_ops
         self.device = device
         self.backends = {
             kind: list(
-                dict.fromkeys(step.backend for step in steps if isinstance(step.op, op_type))
+                dict.fromkeys(each.backend for each in bound_ops if isinstance(each.op, op_type))
             )
             for kind, op_type in (("attention", Attention), ("linear", Linear))
         }
         self.calls: list[Callable[[], int]] = []
         for native, launches in groupby(
-            (step.launch for step in steps), lambda launch: isinstance(launch, Record)
+            (each.launch for each in bound_ops), lambda launch: isinstance(launch, Record)
         ):
             if native:
                 self.calls.append(
@@ -47,7 +47,7 @@ class Plan:
                 )
             else:
                 self.calls += [launch for launch in launches if not isinstance(launch, Record)]
-        if recorder and all(step.capturable for step in steps):
+        if recorder and all(each.capturable for each in bound_ops):
             self.calls = [Graph(self.calls, recorder)]
         # Whether it needs no Python once it has started.
         self.asynchronous = len(self.calls) == 1 and isinstance(self.calls[0], Program | Graph)
@@ -83,4 +83,6 @@ class Plan:
             held = call()
             self.device.synchronize()
             measured.append((time.perf_counter() - start, held))
-        return [Timing(step, *figures) for step, figures in zip(self.steps, measured, strict=True)]
+        return [
+            Timing(each, *figures) for each, figures in zip(self.bound_ops, measured, strict=True)
+        ]

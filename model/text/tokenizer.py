@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-import tokenizers
+if TYPE_CHECKING:
+    import tokenizers
 
 # Tokenizing takes up to 350 bytes a character, so a long text goes in windows, which overlap by about two margins.
 WINDOW, MARGIN = 1 << 16, 1 << 10  # characters
@@ -17,6 +19,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, serialized: str, named: dict[str, str]) -> None:
+        import tokenizers  # here, since a model with random weights runs without it
+
         self.named = named  # bos_token, eos_token and so on
         self.inner = tokenizers.Tokenizer.from_str(serialized)
         self._added = self.inner.get_added_tokens_decoder()
@@ -56,7 +60,7 @@ class Tokenizer:
 
 
 def encode_text(
-    inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool, check: Callable[[], None]
+    inner: "tokenizers.Tokenizer", text: str, add_special_tokens: bool, check: Callable[[], None]
 ) -> list[int]:
     """`check` is called along a long text, and may raise to stop the work."""
     if len(text) > WINDOW and (tokens := _encode_in_windows(inner, text, check)) is not None:
@@ -70,7 +74,7 @@ def encode_text(
 
 
 def _encode_in_windows(
-    inner: tokenizers.Tokenizer, text: str, check: Callable[[], None]
+    inner: "tokenizers.Tokenizer", text: str, check: Callable[[], None]
 ) -> list[int] | None:
     """Each starts at a word of the last. None if there is no such word, or if the two disagree on what follows."""
     tokens: list[int] = []

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 0.001  # while every sequence waits for a slow mask
+IDLE_SECONDS = 0.001  # while every sequence waits for a slow grammar mask
 
 
 class Engine:
@@ -108,7 +108,7 @@ class Engine:
         return changed + sequences
 
     def _resume(self) -> Step | None:
-        """The step in flight, without the sequences that have ended since or have no mask yet."""
+        """The step in flight, without the sequences that have ended since or await a grammar mask."""
         step, self.in_flight = self.in_flight, None
         if not step:
             return None
@@ -130,6 +130,7 @@ class Engine:
 
     def _may_overlap(self, batch: list[Work]) -> bool:
         """Whether the next step is already known, but for the token that each stream draws now."""
+        # After a step with drafts, the next position is not known.
         streams = [each for each, chunk in batch if each.decoding and len(chunk.tokens) == 1]
         if not self.scheduler.would_repeat(streams):
             return False
@@ -156,10 +157,10 @@ class Engine:
         """A draft is accepted only if it is the very token that the row before it drew.
 
         At the first that is not, the drawn token takes its place and the later rows are ignored.
-        Their KV lies past `computed`, so the next step writes over it.
+        Their KV lies past `computed`, so nothing reads it until it is written over.
         """
         sequence, drafts = work.sequence, work.drafts
-        computed = work.chunk.start + len(work.chunk.tokens) - len(drafts)
+        before_drafts = work.chunk.start + len(work.chunk.tokens) - len(drafts)
         accepted, reason = 0, None
         for token, logprobs in zip(*outcome, strict=True):
             if token < 0:
@@ -174,12 +175,13 @@ class Engine:
             accepted += 1
         if self.speculator and drafts:
             self.speculator.observe(sequence, len(drafts), accepted)
-        self.scheduler.advance(sequence, computed + accepted)
+        self.scheduler.advance(sequence, before_drafts + accepted)
         if reason:
             self._finish(sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
-        self.scheduler.remove(sequence, trust_kv=error is None)
+        model_failed = error is not None and not isinstance(error, RequestError)
+        self.scheduler.remove(sequence, trust_kv=not model_failed)
         sequence.finish(reason, error)
 
     def generate(self, prompt: str | list[int], params: SamplingParams | None = None) -> Sequence:

@@ -16,7 +16,7 @@ from llamita.server.engine.prefix_cache import PrefixCache
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.step import Work
 
-# Prompt tokens beside one stream, so that it keeps its pace. Each other stream adds one.
+# Prompt or draft rows beside one stream, so that it keeps its pace. Each other stream adds one.
 PREFILL_BESIDE_STREAMS = 64
 
 
@@ -99,7 +99,7 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
 
     def _admit(self, may_preempt: bool = False) -> Sequence | None:
-        """Starts the next waiting sequence if all its tokens fit, with a spare block for each other."""
+        """Starts the next waiting sequence if all its tokens fit, with a block to spare for each that runs."""
         if not self.waiting or (self._is_full() and not may_preempt):
             return None
         sequence = self._next_in_line()

@@ -40,7 +40,7 @@ class Sequence:
         self.costs = Costs()
 
         self.request = object()  # the same for the sequences of one request
-        self.blocks: list[int] = []
+        self.blocks: list[int] = []  # it has some exactly while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
         self._detokenizer = detokenizer
         self._hashes = [root_hash(self.params.cache_salt)]

@@ -42,6 +42,7 @@ class Work(NamedTuple):
         """One for each row of logits. After a draft, it is the draw that would follow that token."""
         sequence, chunk = self.sequence, self.chunk
         end = chunk.start + len(chunk.tokens)
+        # Only when a prompt is scored: the row at a position scores the prompt's next token.
         to_score = sequence.prompt[end - chunk.logits + 1 : end + 1]
         draws = [Draw(top_logprobs=sequence.params.logprobs or 0, known=each) for each in to_score]
         if len(draws) < chunk.logits:
@@ -63,7 +64,8 @@ class Outcome(NamedTuple):
 class Step:
     def __init__(self, runner: Runner, batch: list[Work], forward: ForwardPass) -> None:
         self.batch = batch
-        self.dropped: set[Sequence] = set()  # their rows are computed, and then ignored
+        # Their rows are computed and then ignored. Only a later pass can reuse their blocks.
+        self.dropped: set[Sequence] = set()
         self.failures: dict[Sequence, LlamitaError] = {}  # of their grammars
         self._runner = runner
         self._forward = forward

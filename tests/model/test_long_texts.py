@@ -59,7 +59,7 @@ def test_windows_give_the_tokens_of_the_whole_text(model_folder, monkeypatch, ki
             )
     if kind in ("as it is", "digits in threes"):
         assert all(
-            tokenizer._encode_in_windows(text, lambda: None)
+            module._encode_in_windows(whole, text, lambda: None)
             for text in ("1234567890" * 300, *texts[:5])
         )
         with pytest.raises(StopIteration):  # at the fourth window

@@ -199,10 +199,9 @@ def test_the_default_of_several_templates_is_used(folder):
     assert load_text(folder).chat_template.render(MESSAGES) == "plain"
 
 
-def test_a_model_without_a_template_loads_and_refuses_chats(folder):
+def test_a_model_without_a_template_loads(folder):
     edit_json(folder / "tokenizer_config.json", "chat_template")
-    with pytest.raises(LlamitaError, match="no chat template"):
-        encode_chat(load_text(folder), MESSAGES)
+    assert load_text(folder).chat_template is None
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ class Room(NamedTuple):
     """What a step can give to drafts."""
 
     streams: int
-    rows: int  # that it has without this proposer's tokens
+    rows: int  # the step's so far
     spare_rows: int  # for each stream
     reserve: Callable[[Sequence, int], bool]  # blocks for this many tokens, if there are enough
     masks: Budget
 
     def limit(self, sequence: Sequence) -> int:
+        """The most drafts for a stream, its prefix included."""
         return min(self.spare_rows, sequence.tokens_left - 1)
 
 

@@ -31,6 +31,7 @@ class Speculator:
         forced: Drafts = {each: [] for each in streams}
         forced |= _reserved(self._grammar.propose(forced, room), forced, room)
         drafts = dict(forced)
+        # A later guesser's tokens replace an earlier one's.
         for guesser in [] if schedule.prefills else self._guessers:
             prefixes = {
                 each: prefix

@@ -85,7 +85,9 @@ class TimedRun:
 
     def work(self, steps: Sequence[Step]) -> OpCost:
         return total(
-            work_of(bound.op) for step in steps for bound in self.runner.prepare(step).whole.steps
+            work_of(bound.op)
+            for step in steps
+            for bound in self.runner.prepare(step).whole.bound_ops
         )
 
 

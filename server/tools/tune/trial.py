@@ -87,7 +87,7 @@ class Trial:
         return self.findings
 
     def _load(self, step: Step) -> list[Op]:
-        return [bound.op for bound in self.runner.prepare(step).forward.steps]
+        return [bound.op for bound in self.runner.prepare(step).forward.bound_ops]
 
     def _candidates(self, op: Linear | Attention) -> list[KernelChoice]:
         """The default, and then every backend that is worth timing, with each of its configs."""

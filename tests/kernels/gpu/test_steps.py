@@ -90,7 +90,7 @@ def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, k
         [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)],
     )
     runner, stored = make_runner(kv_format=kv_format, config=config), []
-    _, product, rope, *_ = steps = runner.prepare(chunks).forward.steps
+    _, product, rope, *_ = steps = runner.prepare(chunks).forward.bound_ops
     assert isinstance(rope.launch, Launches) != fused
     apart = [
         runner.selection.bind_one(step.op, KernelChoice("reference")) for step in (product, rope)
@@ -223,7 +223,7 @@ def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
     assert torch.equal(runner.logits(chunks), launched)
     timings = runner.prepare(chunks).forward.profile()
     assert torch.cuda.max_memory_allocated() == before
-    assert [timing.bound for timing in timings] == runner.prepare(chunks).forward.steps
+    assert [timing.bound for timing in timings] == runner.prepare(chunks).forward.bound_ops
     assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
 
 

@@ -1,5 +1,7 @@
 """`from llamita import LLM` gives what the server gives."""
 
+import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -122,6 +124,18 @@ def test_a_long_list_runs_in_batches_and_shows_progress(tiny_model, capsys):
     assert "40/40" in capsys.readouterr().err
     llm.generate(prompts[:2])
     assert capsys.readouterr().err == ""
+
+
+def test_a_model_without_a_template_completes_and_refuses_chats(tiny_model, tmp_path):
+    folder = shutil.copytree(
+        tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja")
+    )
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
+    llm = LLM(folder, threads=1)
+    assert llm.generate("Hello", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+    with pytest.raises(RequestError, match="no chat template"):
+        llm.chat("Hello")
 
 
 def test_mistakes_are_named_before_anything_runs(llm):

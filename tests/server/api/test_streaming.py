@@ -12,6 +12,8 @@ from llamita.model.sampling import Logprobs
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.server.engine import SamplingParams, Sequence
+from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.sampler import Sampler
 from llamita.server.requests.job import Choice
 
 END, START = 0, 1
@@ -52,14 +54,14 @@ class Pieces:
 def reply(pieces, params, form, ends=True):
     """The deltas of a stream, and the whole. None among the pieces is the special token."""
     vocabulary = Pieces(pieces)
-    tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)] + [
-        END
-    ] * ends
-    sequence = Sequence([START], params, len(tokens), {END}, vocabulary)
+    tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)]
+    tokens += [END] * ends
+    sampler = Sampler(params, [START], {END}, None)
+    sequence = Sequence([START], len(tokens), sampler, Detokenizer(params, vocabulary, None))
     streamed, whole = (Choice(0, sequence, vocabulary, form, None) for _ in range(2))
     deltas = []
     for token in tokens:
-        sequence.finish_reason = sequence.append(token, Logprobs(-1, []), 0)
+        sequence.finish_reason = sequence.append(token, Logprobs(-1, []))
         deltas += iter(streamed.next, None)
         if sequence.finish_reason:
             break

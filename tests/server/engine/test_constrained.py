@@ -109,8 +109,9 @@ def test_a_dead_end_after_forced_text_fails_at_the_same_token(real_engine, compi
     for speculate in (False, True):
         engine = Engine(real_engine.runner, real_engine.text, speculate=speculate)
         with pytest.raises(RequestError, match="no token can follow"):
-            engine.run([sequence := engine.create(PROMPT, GREEDY, grammar)])
+            engine.run([sequence := engine.create(PROMPT * 2, GREEDY, grammar)])
         texts.append(sequence.text)
+        assert engine.scheduler.pool.cached > 0  # the grammar failed, and not the model
     assert texts[0] == texts[1]
     assert texts[0].startswith('"one two three')
 

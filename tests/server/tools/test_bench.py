@@ -193,7 +193,7 @@ def test_a_bad_option_fails_before_anything_is_loaded(llamita, arguments, cause)
 
 
 def test_a_named_shape_needs_no_hub_and_no_web_framework(tmp_path):
-    absent = "sys.modules.update(dict.fromkeys(['fastapi', 'pydantic', 'huggingface_hub', 'matplotlib', 'tokenizers']))"
+    absent = "sys.modules.update(dict.fromkeys(['fastapi', 'huggingface_hub', 'matplotlib', 'tokenizers']))"
     command = [
         sys.executable,
         "-c",

@@ -76,7 +76,7 @@ def test_a_backend_repacks_the_other_layout(llamita, tiny, tmp_path, caplog, for
 
 def test_a_backend_that_reads_rows_gets_them_untransformed(packed, tiny, monkeypatch):
     expected = logits(tiny, weights="int8", linear="reference")
-    monkeypatch.setattr("llamita.kernels.reference.Reference.layout", "rows")
+    monkeypatch.setattr("llamita.kernels.reference.Reference.layout", lambda *_: "rows")
     weights = load(packed, linear="reference").runner.parameters.weights.values()
     assert all(list(weight.copies) == ["rows"] and not weight.rotated for weight in weights)
     assert (logits(packed, linear="reference") - expected).norm() < 0.08 * expected.norm()
