@@ -14,6 +14,7 @@ native = Extension(
         "-O3",
         "-g0",
         "-ffp-contract=off",
+        "-falign-loops=64",  # or an unrelated edit moves the inner loops, and prefill by 5%
         "-fvisibility=hidden",
         "-pthread",
     ],
