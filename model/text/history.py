@@ -1,6 +1,7 @@
 """Rewritings of a chat's messages, for templates that would refuse them or leave some out."""
 
 import hashlib
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -16,31 +17,48 @@ NO_RESULT = "(no result)"
 def results_in_order(messages: list[Message]) -> list[Message]:
     """Few templates write a call's id, so only its place says which call a result answers."""
     ordered: list[Message] = []
-    calls: list[str] = []  # their ids, which some clients use again in each turn
-    latest: dict[str, int] = {}
+    calls: list[str] = []  # their ids, which some clients use again
+    places: dict[str, list[int]] = {}  # of each id, in the latest turn that has it
     answered = {message.get("tool_call_id") for message in messages}
-    turn_start = 0
+    next_place = 0
     for from_assistant, group in groupby(messages, lambda message: message["role"] == "assistant"):
         stretch = list(group)
         if from_assistant:
-            turn_start = len(calls)
+            next_place = len(calls)
             calls += [call["id"] for message in stretch for call in message.get("tool_calls", ())]
-            latest |= {id: place for place, id in enumerate(calls[turn_start:], turn_start)}
+            places |= {id: [] for id in calls[next_place:]}
+            for place in range(next_place, len(calls)):
+                places[calls[place]].append(place)
             ordered += stretch
             continue
-        results = [message for message in stretch if message["role"] == "tool"]
-        results.sort(key=lambda result: latest[result["tool_call_id"]], reverse=True)
+        results = _one_for_each_call(stretch, places)
+        unwritten = sorted(results, reverse=True)
         for message in stretch:
-            if message["role"] == "tool":
-                message = results.pop()
-                place = latest[message["tool_call_id"]]
-                skipped = [id for id in calls[turn_start:place] if id not in answered]
-                ordered += [
-                    {"role": "tool", "content": NO_RESULT, "tool_call_id": id} for id in skipped
-                ]
-                turn_start = max(turn_start, place)
-            ordered.append(message)
+            if message["role"] != "tool":
+                ordered.append(message)
+            elif unwritten:
+                place = unwritten.pop()
+                for id in calls[next_place:place]:
+                    if id not in answered:
+                        ordered.append({"role": "tool", "content": NO_RESULT, "tool_call_id": id})
+                ordered.append(results[place])
+                next_place = max(next_place, place)
     return ordered
+
+
+def _one_for_each_call(messages: list[Message], places: dict[str, list[int]]) -> dict[int, Message]:
+    """The results, by their calls' places. Calls that share an id take its results in turn."""
+    parts: dict[int, list[Message]] = {}
+    seen: Counter[str] = Counter()
+    for message in messages:
+        if message["role"] == "tool":
+            id = message["tool_call_id"]
+            parts.setdefault(places[id][min(seen[id], len(places[id]) - 1)], []).append(message)
+            seen[id] += 1
+    return {
+        place: same[0] | {"content": _join("\n", *(each["content"] for each in same))}
+        for place, same in parts.items()
+    }
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:

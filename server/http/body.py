@@ -97,6 +97,12 @@ class GenerationBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, raw: Any) -> Any:
+        match raw:
+            case {"text": {"format": {"type": kind}}} if (
+                kind != "text" and "text" not in cls.model_fields
+            ):
+                message = "text.format is not supported on this route; use response_format"
+                raise RequestError(message, "text", UNSUPPORTED)
         if isinstance(raw, dict):
             for name, harmless in (HARMLESS | {"best_of": (1, raw.get("n"))}).items():
                 if (

@@ -178,6 +178,10 @@ class LLM:
             raise TypeError("give schema or response_format, not both")
         if _is_class(format := schema or options.get("response_format")):
             schema = format.model_json_schema()
+        elif isinstance(format, type):
+            raise RequestError(
+                f"schema must be a pydantic class or a JSON Schema, not {format}", "schema"
+            )
         if schema is not None:
             body["response_format"] = {"type": "json_schema", "schema": schema}
         if kind is Chat:

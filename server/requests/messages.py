@@ -253,6 +253,8 @@ class Conversation(TemplateOptions):
                     f"a {message.role} message cannot have tool_calls", self.PROMPT_FIELD
                 )
             calls.update(call.id for call in message.tool_calls)
+            if message.role == "tool" and message.tool_call_id is None:
+                raise RequestError("a tool message needs a tool_call_id", self.PROMPT_FIELD)
             if message.role == "tool" and message.tool_call_id not in calls:
                 cause = (
                     f"a tool's result answers the call {message.tool_call_id!r:.64}, "

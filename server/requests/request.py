@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from pydantic import Field, create_model, field_validator
 
@@ -16,7 +16,14 @@ from llamita.server.engine.params import (
     SamplingParams,
 )
 from llamita.server.requests.constraints import ResponseFormat, StructuredOutputs
-from llamita.server.requests.fields import Fields, Json, Texts, Tokens, check_schema_size
+from llamita.server.requests.fields import (
+    Fields,
+    Json,
+    Texts,
+    Tokens,
+    check_schema_size,
+    unsupported,
+)
 from llamita.server.requests.messages import Conversation
 
 MAX_SEQUENCES = 256  # n times prompts
@@ -147,7 +154,14 @@ class Completion(Generation):
 class Chat(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: Literal[False] = False
+    echo: bool = False
+
+    @field_validator("echo")
+    @classmethod
+    def _refuse_echo(cls, echo: bool) -> bool:
+        if echo:
+            raise unsupported("only a completion can repeat its prompt")
+        return echo
 
     @property
     def constrained(self) -> bool:

@@ -147,6 +147,8 @@ def test_mistakes_are_named_before_anything_runs(llm):
         llm.stream("A", top_p=2)
     with pytest.raises(RequestError, match="no tokens"):
         llm.generate(["A", ""])
+    with pytest.raises(RequestError, match="pydantic class"):
+        llm.chat("A", schema=int)
     assert not llm.engine.busy
 
 

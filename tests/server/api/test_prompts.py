@@ -1,6 +1,7 @@
 """What reaches the model: every message, in order, and as text."""
 
 import random
+import re
 import shutil
 
 import pytest
@@ -97,6 +98,22 @@ def test_a_template_that_loses_a_message_whatever_is_done_is_refused(tiny_model)
 def test_a_result_never_takes_the_place_of_one_that_is_missing(tiny_model):
     histories = ([*HELLO, calls("Oslo", "Rome"), result(city, "Snow")] for city in ("Oslo", "Rome"))
     assert len({prompt_of(TEMPLATES["qwen"], tiny_model, messages=each) for each in histories}) == 2
+
+
+@pytest.mark.parametrize(
+    ("cities", "sent", "expected"),
+    [
+        (["Oslo", "Rome"], [("Oslo", "1"), ("Rome", "2"), ("Oslo", "3")], ["1\n3", "2"]),
+        (["Oslo", "Rome"], [("Rome", "1"), ("Rome", "2")], ["(no result)", "1\n2"]),
+        (["Oslo", "Oslo", "Rome"], [("Rome", "1"), ("Oslo", "2"), ("Oslo", "3")], ["2", "3", "1"]),
+    ],
+)
+def test_a_repeated_id_moves_no_result_to_another_call(granite_folder, cities, sent, expected):
+    messages = [*HELLO, calls(*cities), *(result(*each) for each in sent)]
+    source = text_of(granite_folder).chat_template.source
+    prompt = prompt_of(source, granite_folder, messages=messages)
+    found = re.findall(r"<tool_response>\s*(.*?)\s*</tool_response>", prompt, re.DOTALL)
+    assert found == expected
 
 
 def tokens_of(folder, source=None, **fields):

@@ -140,3 +140,9 @@ def test_any_end_token_ends_a_complete_value(thinker):
         thinker, prompt="A", logit_bias={1: 100, 2: -100}, seed=0, **options
     )
     assert (choice["finish_reason"], usage["completion_tokens"]) == ("stop", 2)
+
+
+@pytest.mark.parametrize("field", [{"text": {"format": {"type": "json_object"}}}, {"echo": True}])
+def test_a_chat_refuses_another_routes_field(tiny, field):
+    error = error_of(post(tiny, messages=HELLO, **field))
+    assert (error["param"], error["code"]) == (*field, "unsupported_parameter")
