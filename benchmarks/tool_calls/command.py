@@ -10,6 +10,8 @@ import jsonschema_rs
 from benchmarks.rounds import alternate, row
 from benchmarks.tool_calls.toolbox import NEEDS_NO_TOOL, REQUESTS, name_of, tool
 from llamita import LLM
+from llamita.server.requests.caller import Caller
+from llamita.server.requests.messages import Conversation
 
 SAMPLES = 20  # for each tool
 
@@ -72,9 +74,10 @@ def speed(llm, options):
         return llm.chat(request, tools=tools, tool_choice="required", seed=seed, **sampling)
 
     def free(request, tools, seed):
-        return llm.chat(
-            request, tools=tools, tool_choice="none", ignore_eos=True, seed=seed, **sampling
-        )
+        # Not `tool_choice: "none"`, which has a grammar of its own.
+        chat = Conversation(messages=[{"role": "user", "content": request}], tools=tools)
+        prompt = llm._maker.chat_tokens(chat, Caller())
+        return llm.generate(prompt, ignore_eos=True, seed=seed, **sampling)
 
     def rate(answer, number):
         timings = [answer(*ask, number).timings for ask in asks]
