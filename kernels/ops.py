@@ -14,6 +14,7 @@ from torch import Tensor
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.memory.rough_head import RoughHead
 from llamita.kernels.memory.weights import Layout, Weight
 
 
@@ -77,8 +78,27 @@ class Gather:
 
 
 @dataclass(eq=False)
+class BoundLogits:
+    """head.out = an upper bound of each of the head's logits. Only the native backend is given this."""
+
+    head: Linear
+    rough: RoughHead
+
+
+class SecondStage(NamedTuple):
+    """For a draw in which a token's logit is the lesser of its bound and the head's. Only for the native backend."""
+
+    bounds: BoundLogits
+    holds_bounds: (
+        bool  # which of the two the logits are. The other is computed where it could matter
+    )
+    edited: Tensor  # int32 [rows]: whether a row has edits
+    edits: Tensor  # [rows, 2, vocab]: each token's repetition penalty, and what is then added
+
+
+@dataclass(eq=False)
 class Sample:
-    """batch.sampled = a token from each row of logits, by batch.sampling. Leaves the logits as they are.
+    """batch.sampled = a token from each row of logits, by batch.sampling. Only a second stage changes them.
 
     Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
     turn, and ties are kept. The draw is by Gumbel-max: the kept token with the most weight for its `reference.noise`.
@@ -87,9 +107,10 @@ class Sample:
 
     logits: Tensor
     batch: Batch
+    second_stage: SecondStage | None = None
 
 
-Op = Embed | Linear | RopeStore | Attention | Gather | Sample
+Op = Embed | Linear | RopeStore | Attention | Gather | BoundLogits | Sample
 
 Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
 

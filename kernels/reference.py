@@ -72,19 +72,24 @@ def finish_linear(op: Linear, y: Tensor, first_output: int = 0) -> None:
 
 def rope_store(op: RopeStore) -> int:
     rows, kv_heads = int(op.batch.rows.host[0]), op.cache.kv_heads
-    qkv = op.qkv[:rows]
-    cos, sin = op.rotation[op.batch.positions.device[:rows], None].unbind(2)
-    heads = qkv[:, :-kv_heads].float()
+    qkv, rotated = op.qkv[:rows], rotated_heads(op, op.batch.positions.device[:rows])
+    qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+    op.cache.write(op.batch.slots.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])
+    return 2 * rotated.nbytes + rows * op.rotation[0].nbytes
+
+
+def rotated_heads(op: RopeStore, positions: Tensor) -> Tensor:
+    """The queries and keys of the first rows, as they would be at these positions."""
+    kv_heads = op.cache.kv_heads
+    heads = op.qkv[: len(positions), :-kv_heads].float()
     if norm := op.norm:
         parts = zip(heads.tensor_split([-kv_heads], dim=1), norm.gain.chunk(2), strict=True)
         heads = torch.cat(
             [F.rms_norm(part, gain.shape, gain, norm.epsilon) for part, gain in parts], dim=1
         )
+    cos, sin = op.rotation[positions, None].unbind(2)
     low, high = heads.chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
-    op.cache.write(op.batch.slots.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])
-    return 2 * rotated.nbytes + 2 * cos.nbytes
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def gather(op: Gather) -> int:

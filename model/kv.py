@@ -2,6 +2,8 @@
 
 import math
 
+from torch import Tensor
+
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK, DTYPES, head_bytes, layer_caches
@@ -25,9 +27,17 @@ def count_blocks(config: Config, device: Device, format: str, megabytes: float) 
 
 
 class KVPool:
-    def __init__(self, config: Config, device: Device, format: str, megabytes: float) -> None:
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        format: str,
+        megabytes: float,
+        key_transform: Tensor | None = None,
+    ) -> None:
+        self.format = format
         self.block_bytes = block_bytes(config, format)
         self.blocks = count_blocks(config, device, format, megabytes)
         memory = device.reserve(self.blocks * self.block_bytes).view(DTYPES[format])
-        pack = 2 if device.kind == "cpu" else 1
-        self.layers = layer_caches(memory, *family_of(config).cache_shape(config), pack)
+        shape = family_of(config).cache_shape(config)
+        self.layers = layer_caches(memory, *shape, device.kind, key_transform)

@@ -10,9 +10,10 @@ from torch import Tensor
 from llamita.kernels.dispatch.buckets import Buckets, Plans
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.ops import Op, Sample
+from llamita.kernels.ops import BoundLogits, Op
 from llamita.model.capacity import Capacity, StepShape
 from llamita.model.families import family_of
+from llamita.model.head import TwoStageHead, WholeHead
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
 from llamita.model.sampling import Draw, Logprobs, Scores
@@ -44,7 +45,8 @@ class Runner:
         self.device = device = selection.device
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
-        self.kv = KVPool(config, device, selection.kv_format, capacity.kv_megabytes)
+        kv_format = selection.kv_format_for(parameters.kv_format)
+        self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, parameters.key_transform)
         self._family = family_of(config)
         in_bf16 = device.kind == "cuda" and selection.format != "f32"
         dtype = torch.bfloat16 if in_bf16 else torch.float32
@@ -53,7 +55,13 @@ class Runner:
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch = Batch(device, *sizes)  # which the kernels read
         self._staged = Batch(device, *sizes)  # the next step's, while they do
+        self._head = WholeHead(self.buffers.logits, self.batch)
+        if parameters.rough_head and selection.all_native:
+            self._head = TwoStageHead(
+                self.buffers.logits, self.batch, parameters.rough_head, device
+            )
         self._buckets = Buckets(selection)
+        self._head_buckets = Buckets(selection)
         self._launched: Plans | None = None
         self._last_result = 0.0
         torch.set_num_threads(device.threads)
@@ -73,13 +81,11 @@ class Runner:
         if draws:
             batch.set_sampling([draw.settings for draw in draws])
         scores = {}
+        if scored := [row for row, draw in enumerate(draws) if draw.top_logprobs is not None]:
+            plans = self._exact_logits(plans)
+            scores = {row: Scores(logits[row], draws[row]) for row in scored}
         for row, draw in enumerate(draws):
-            if draw.edits or draw.top_logprobs is not None:
-                plans.forward.wait()  # Python needs the logits. The Sample op waits by itself
-            if draw.top_logprobs is not None:
-                scores[row] = Scores(logits[row], draw)
-            if draw.edits:
-                draw.edits.apply(logits[row])
+            self._head.edit(row, draw.edits, plans.forward.wait)
         sample_bytes = plans.sample.run() + len(scores) * 4 * self.config.vocab
         for row, score in scores.items():
             score.download(batch.sampled.device[row])
@@ -93,9 +99,8 @@ class Runner:
             peak = held + max(forward.temporary_bytes, sample_bytes)
             began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
             self._last_result = time.perf_counter()
-            return StepResult(
-                tokens, logprobs, plans.forward.backends, peak, self._last_result - began
-            )
+            backends = forward.plans.forward.backends
+            return StepResult(tokens, logprobs, backends, peak, self._last_result - began)
 
         return read
 
@@ -119,7 +124,7 @@ class Runner:
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Runs the chunks and returns a copy of the logits that they ask for."""
-        self.prepare(chunks).forward.run()
+        self._exact_logits(self.launch(chunks).plans)
         return self.buffers.logits[: sum(chunk.logits for chunk in chunks)].to("cpu", copy=True)
 
     def prepare(self, chunks: Sequence[Chunk]) -> Plans:
@@ -133,11 +138,19 @@ class Runner:
     def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
         model, buffers, batch = self.parameters, self.buffers, self.batch
         shape = StepShape(rows, logit_rows, context)
-        return [
-            *self._family.forward(model, buffers, self.kv.layers, batch, shape),
-            self._family.head(model, buffers, batch, logit_rows),
-            Sample(buffers.logits[:logit_rows], batch),
-        ]
+        ops = self._family.forward(model, buffers, self.kv.layers, batch, shape)
+        head = self._family.head(model, buffers, batch, logit_rows)
+        return ops + self._head.ops(head, whole=False)
+
+    def _exact_logits(self, plans: Plans) -> Plans:
+        """Waits for the forward pass. If that gave only bounds, runs the whole head, and returns its plans."""
+        plans.forward.wait()
+        last = plans.forward.bound_ops[-1].op
+        if isinstance(last, BoundLogits):
+            head, rows = last.head, len(last.head.out)
+            plans = self._head_buckets.plans(rows, rows, 0, lambda *_: self._head.ops(head, True))
+            plans.forward.run()
+        return plans
 
     def _plans(self, chunks: Sequence[Chunk]) -> Plans:
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks)

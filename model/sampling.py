@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -24,6 +25,15 @@ class Edits:
         added = {token: amount for token, amount in self.added.items() if token < vocab}
         allowed = self.allowed and self.allowed[:vocab].ljust(vocab, b"\0")
         return Edits(repeated, self.repetition_penalty, added, allowed)
+
+    def spell_out(self, penalties: NDArray[np.float32], added: NDArray[np.float32]) -> None:
+        """With a value for every token, for a kernel to apply."""
+        penalties.fill(1)
+        penalties[list(self.repeated)] = self.repetition_penalty
+        added.fill(0)
+        added[list(self.added)] = list(self.added.values())
+        if self.allowed is not None:
+            np.copyto(added, -np.inf, where=np.frombuffer(self.allowed, np.uint8) == 0)
 
     def apply(self, logits: Tensor) -> None:
         def upload(values: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def _steps(runner: Runner) -> list[Chunk]:
 
 def _twin(runner: Runner, attention: str, linear: str) -> Runner:
     selection = Selection(
-        runner.device, runner.selection.format, attention, linear, runner.selection.kv_format
+        runner.device, runner.selection.format, attention, linear, runner.kv.format
     )
     context = min(sum(STEP_ROWS), runner.max_context)
     megabytes = -(-context // BLOCK) * runner.kv.block_bytes / 2**20
@@ -93,6 +93,7 @@ def _error(logits: Tensor, expected: Tensor, steps: Sequence[Chunk]) -> float:
 
 def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
     (token,) = runner.step([step._replace(logits=1)], [draw]).tokens
+    runner.logits([step._replace(logits=1)])  # a head in two stages left most as bounds
     reference.sample(Sample(runner.buffers.logits[:1], runner.batch))
     return int(runner.batch.sampled.device[0]) == token
 

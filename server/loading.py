@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from llamita.kernels.device import Device, probe
+from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.launch import capability
@@ -59,7 +59,7 @@ def _load(settings: Settings) -> Engine:
     device, origin = selection.device, open_origin(settings)
     if (format := chosen_format(settings, origin, device.kind == "cuda")) != selection.format:
         selection = select(settings, format)
-    _check_against_model(settings, origin, device)
+    _check_against_model(settings, origin, selection)
     draft = _load_draft(settings, origin, selection)
 
     table = TuningTable(settings.cache_dir, selection, origin.config)
@@ -122,7 +122,7 @@ def serving_capacity(settings: Settings) -> Capacity:
     )
 
 
-def _check_against_model(settings: Settings, origin: Origin, device: Device) -> None:
+def _check_against_model(settings: Settings, origin: Origin, selection: Selection) -> None:
     try:
         SamplingParams(**origin.text.sampling_defaults)
     except RequestError as error:
@@ -135,7 +135,8 @@ def _check_against_model(settings: Settings, origin: Origin, device: Device) -> 
         )
     serving_capacity(settings).context_for(config)
     if settings.kv_cache_mb is not None:
-        count_blocks(config, device, settings.kv_format, settings.kv_cache_mb)
+        smallest = selection.kv_format_for("int8")
+        count_blocks(config, selection.device, smallest, settings.kv_cache_mb)
 
 
 def _fit_pool(selection: Selection, model: PackedModel, draft: PackedModel | None) -> int:
@@ -145,7 +146,7 @@ def _fit_pool(selection: Selection, model: PackedModel, draft: PackedModel | Non
     if selection.device.kind == "cpu":  # `held` leaves mapped weights out
         held += sum(each.nbytes for each in models)
     free = (limit - held) >> 20
-    sizes = [block_bytes(each.config, selection.kv_format) for each in models]
+    sizes = [block_bytes(each.config, selection.kv_format_for(each.kv_format)) for each in models]
     fitted = max(free - SPARE_MEGABYTES, free // 2, 0) * sizes[0] // sum(sizes)
     if fitted < DEFAULT_KV_MEGABYTES:
         advice = "LLAMITA_KV_CACHE_MB sets its size"
@@ -208,7 +209,8 @@ def _check_vocabulary(draft: Origin, target: Origin) -> None:
 
 def _runner_beside(target: Runner, model: PackedModel, selection: Selection) -> Runner:
     """Its KV pool has as many blocks as the target's, so one table of blocks serves both."""
-    megabytes = target.kv.blocks * block_bytes(model.config, selection.kv_format) / 2**20
+    kv_format = selection.kv_format_for(model.kv_format)
+    megabytes = target.kv.blocks * block_bytes(model.config, kv_format) / 2**20
     context = min(target.max_context, model.config.max_context)
     return Runner(
         model, selection, replace(target.capacity, context=context, kv_megabytes=megabytes)

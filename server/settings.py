@@ -139,7 +139,11 @@ class Settings:
     share_weights: bool = setting(
         True, BOOLEAN, "Map a CPU's weights from their file, so that servers share them"
     )
-    kv_format: Name = setting("bf16", one_of("bf16", "int8"), "Format of the KV cache")
+    kv_format: Name = setting(
+        "auto",
+        one_of("auto", "bf16", "int8"),
+        "Format of the KV cache. `auto` is `int8` on the CPU kernels, if that suits the model",
+    )
     model_names: Several[str] = setting(
         (), NAMES, "More names that the model answers to; * accepts any"
     )

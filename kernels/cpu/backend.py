@@ -11,13 +11,14 @@ from llamita.kernels import formats
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.library import EPILOGUES, KINDS, Pool
 from llamita.kernels.device import Device
-from llamita.kernels.memory.paged import LayerCache, padded_head_dim
+from llamita.kernels.memory.paged import Int8Cache, LayerCache, padded_head_dim
 from llamita.kernels.memory.rotated import level_bytes
 from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import (
     Attention,
     Backend,
+    BoundLogits,
     Embed,
     Gather,
     Launch,
@@ -90,9 +91,9 @@ class Native(Backend):
 
     def describe(self, op: Op, config: str | None) -> dict[str, Any]:
         """The op's fields of Args, with tensors where the pointers go."""
-        fields = _fields(op)
+        fields: dict[str, Any] = _fields(op) | SPREAD | {"threads": self.device.threads}
         if isinstance(op, Linear):
-            fields |= SPREAD | {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
+            fields |= {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
             fields |= LINEAR_CONFIGS[config] if config else {}
         if name := fields.get("format"):
             fields["format"] = self.pool.library.llamita_find_format(name.encode())
@@ -146,9 +147,17 @@ def _fields(op: Op) -> dict[str, Any]:
             return _rows("gather", x, batch.logit_rows.device, out) | {
                 "index": batch.logit_index.device
             }
-        case Sample(logits, batch):
+        case BoundLogits(head, rough):
+            fields = {"rough": rough.data, "rough_terms": rough.terms}
+            fields |= {"centre": rough.centre, "mean_row": rough.mean_row}
+            return _fields(head) | fields | {"kind": KINDS.index("bound_logits")}
+        case Sample(logits, batch, second):
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
-            return _rows("sample", logits, batch.logit_rows.device, logits) | fields
+            if not second:
+                return _rows("sample", logits, batch.logit_rows.device, logits) | fields
+            fields |= {"edited": second.edited, "edits": second.edits}
+            fields |= {"holds_bounds": second.holds_bounds, "kind": KINDS.index("sample")}
+            return _fields(second.bounds) | fields
 
 
 def _rows(kind: str, x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:
@@ -181,7 +190,7 @@ def _weight(weight: Weight) -> dict[str, Any]:
 
 def _cache(cache: LayerCache, heads: int) -> dict[str, Any]:
     keys = cache.keys
-    assert (keys.dtype, cache.pack) in ((torch.bfloat16, 2), (torch.int8, 1))
+    assert (keys.dtype, cache.pack) in ((torch.bfloat16, 2), (torch.int8, 4))
     shape = {
         "heads": heads,
         "kv_heads": cache.kv_heads,
@@ -192,8 +201,8 @@ def _cache(cache: LayerCache, heads: int) -> dict[str, Any]:
         "block_stride": keys.stride(0) * keys.itemsize,
         "head_stride": keys.stride(1) * keys.itemsize,
     }
-    return (
-        {"keys": keys, "values": cache.values, "mix": mixing(padded_head_dim(cache.head_dim))}
-        | shape
-        | strides
-    )
+    fields: dict[str, Any] = {"keys": keys, "values": cache.values} | shape | strides
+    if isinstance(cache, Int8Cache):
+        mix = mixing(padded_head_dim(cache.head_dim))
+        fields |= {"centre": cache.centre, "balance": cache.balance, "mix": mix}
+    return fields

@@ -13,7 +13,8 @@ from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
 
 EPILOGUES = ("store", "add", "swiglu")
-KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample")
+KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample", "bound_logits")
+MOST_TRACED = 1 << 19  # tasks
 
 
 def load() -> ctypes.CDLL | None:
@@ -21,7 +22,7 @@ def load() -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    if not hasattr(library, "llamita_fields"):
+    if not hasattr(library, "llamita_encode"):
         raise _stale(library)
     library.llamita_fields.restype = c_char_p
     library.llamita_supports.argtypes = library.llamita_find_format.argtypes = (c_char_p,)
@@ -38,6 +39,10 @@ def load() -> ctypes.CDLL | None:
         c_void_p,
         c_void_p,
     )
+    library.llamita_trace.argtypes = (*library.llamita_run.argtypes, c_int64)
+    library.llamita_trace.restype = c_int64
+    shape = (c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_float, c_float)
+    library.llamita_encode.argtypes = (*shape, *[c_void_p] * 4)
     library.llamita_finish.argtypes = (c_void_p, c_bool)
     library.llamita_read_bandwidth.argtypes = (c_void_p, c_void_p, c_int64, c_bool)
     library.llamita_peak_flops.argtypes = (c_void_p,)
@@ -159,6 +164,17 @@ class Program:
             for spent, record in zip(seconds, self._records, strict=True)
         ]
 
-    def _hand_to(self, function: Callable[..., None], seconds: object) -> None:
+    def trace(self) -> list["TaskTime"]:
+        """Runs on this thread alone, in the tasks that the pool's threads would share, and times each."""
+        times = (TaskTime * MOST_TRACED)()
+        count = self._hand_to(self._pool.library.llamita_trace, times, MOST_TRACED)
+        assert count <= MOST_TRACED
+        return list(times[:count])
+
+    def _hand_to(self, function: Callable[..., int], *more: object) -> int:
         pool = self._pool
-        function(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
+        return function(pool.handle, self._args, len(self._records), pool.scratch_address, *more)
+
+
+class TaskTime(ctypes.Structure):
+    _fields_ = (("op", c_int64), ("round", c_int64), ("seconds", c_double))

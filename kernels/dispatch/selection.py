@@ -41,11 +41,13 @@ class Selection:
         format: str,
         attention: str = "auto",
         linear: str = "auto",
-        kv_format: str = "bf16",
+        kv_format: str = "auto",
     ) -> None:
         self.device = device
         self.format = format
-        self.kv_format = "f32" if format == "f32" else kv_format
+        self._kv_is_automatic = kv_format == "auto" and format != "f32"
+        # Until there is a model, the one that every backend reads.
+        self.kv_format = "f32" if format == "f32" else kv_format.replace("auto", "bf16")
         self.registry = Registry(device)
         requested = {"attention": attention, "linear": linear}
         self.automatic = [
@@ -67,6 +69,14 @@ class Selection:
         """Empty if any will do."""
         backends = (self.registry.get("linear", name) for name in self.rules["linear"].names)
         return {layout for backend in backends if (layout := backend.layout(self.format))}
+
+    @property
+    def all_native(self) -> bool:
+        return all(set(rule.names) == {"native"} for rule in self.rules.values())
+
+    def kv_format_for(self, smallest_suitable: str) -> str:
+        """`auto` takes the int8 KV only where it is also faster."""
+        return smallest_suitable if self._kv_is_automatic and self.all_native else self.kv_format
 
     def unavailable(self, kind: str, name: str) -> str | None:
         return self.registry.unavailable(kind, name, self.format, self.kv_format)

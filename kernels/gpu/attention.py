@@ -84,7 +84,8 @@ def attention_kernel(
     query, query_stride, out, scale,
     live_sequences, query_start, contexts,
     block_table, table_stride, parts, part_weights, counters,
-    scales, key_rotation, keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
+    scales, key_rotation, centre, balance,
+    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
     GROUP: tl.constexpr, SEQUENCES: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
@@ -121,9 +122,8 @@ def attention_kernel(
     if scales is None:
         q = tl.load(heads[:, None] + dim[None, :], inside, 0.0)
     else:
-        q = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, None).to(
-            query.dtype.element_ty
-        )
+        q = load_rotated(heads, alive, kv_head, key_rotation, None, balance, HEAD_DIM, DIMS, None)
+        q = q.to(query.dtype.element_ty)
 
     peak, total = tl.full((PAIRS,), LOWEST, tl.float32), tl.full((PAIRS,), 0.0, tl.float32)
     mixed = tl.full((PAIRS, DIMS), 0.0, tl.float32)

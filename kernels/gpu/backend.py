@@ -85,6 +85,7 @@ class Triton(Backend):
                 return [gather(op)]
             case Sample():
                 return sample(op, self.scratch)
+        raise TypeError(f"triton does not run {type(op).__name__}")
 
     def _launches(self, calls: Sequence[Callable[[], object]]) -> Launches:
         for call in calls:

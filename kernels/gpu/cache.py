@@ -14,6 +14,7 @@ from llamita.kernels.ops import RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)
 ROWS = tl.constexpr(16)
+LARGEST_CODE, LONGEST_CODES = tl.constexpr(paged.LARGEST_CODE), tl.constexpr(paged.LONGEST_CODES)
 
 
 def cache_arguments(cache: paged.LayerCache) -> tuple[object, ...]:
@@ -28,14 +29,13 @@ def cache_arguments(cache: paged.LayerCache) -> tuple[object, ...]:
     )
 
 
-def int8_arguments(
-    cache: paged.LayerCache, scratch: Scratch
-) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """The scales, and the matrix that keys are rotated by."""
+def int8_arguments(cache: paged.LayerCache, scratch: Scratch) -> tuple[Tensor | None, ...]:
+    """The scales, the matrix that keys are rotated by, and their centre and balance."""
     if not isinstance(cache, paged.Int8Cache):
-        return None, None
+        return None, None, None, None
     width = paged.padded_head_dim(cache.head_dim)
-    return cache.scales, scratch.constant(("head", width), lambda: rotate(torch.eye(width)))
+    rotation = scratch.constant(("head", width), lambda: rotate(torch.eye(width)))
+    return cache.scales, rotation, cache.centre, cache.balance
 
 
 def head_tile(head_dim: int) -> int:
@@ -55,9 +55,10 @@ def value_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
 
 @triton.jit
 def load_rotated(
-    heads, alive, key_rotation, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PRECISION: tl.constexpr
-):
-    """The heads at these pointers, padded, and rotated as the keys of the int8 KV are."""
+    heads, alive, kv_head, key_rotation, centre, balance,
+    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The keys at these pointers as the int8 KV rounds them, or with no centre, queries to match."""
     WIDTH: tl.constexpr = (HEAD_DIM + 31) // 32 * 32
     dim, rotated = tl.arange(0, DIMS)[None, :], tl.full((heads.shape[0], DIMS), 0.0, tl.float32)
     for first in tl.range(0, WIDTH, 32, num_stages=1):  # the whole matrix may not fit shared memory
@@ -65,8 +66,15 @@ def load_rotated(
         values = tl.load(
             heads[:, None] + each[None, :], alive[:, None] & (each < HEAD_DIM)[None, :], 0.0
         )
+        factors = tl.load(balance + kv_head * WIDTH + each)[None, :]
+        if centre is None:
+            values = values.to(tl.float32) * factors
+        else:
+            values = (
+                values.to(tl.float32) - tl.load(centre + kv_head * WIDTH + each)[None, :]
+            ) / factors
         matrix = tl.load(key_rotation + each[:, None] * WIDTH + dim, dim < WIDTH, 0.0)
-        rotated = tl.dot(values.to(tl.float32), matrix, rotated, input_precision=PRECISION)
+        rotated = tl.dot(values, matrix, rotated, input_precision=PRECISION)
     return rotated
 
 
@@ -196,7 +204,7 @@ def rope_and_store(
 
 @triton.jit
 def store_int8_kernel(
-    qkv, all_heads, slots, live_rows, scales, key_rotation,
+    qkv, all_heads, slots, live_rows, scales, key_rotation, centre, balance,
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
@@ -216,11 +224,17 @@ def store_int8_kernel(
         exact = tl.load(heads[:, None] + dim, alive[:, None] & (dim < HEAD_DIM), 0.0).to(tl.float32)
         target = values + base[:, None] + value_offset(token[:, None], dim, HEAD_DIM, PACK)
     else:
-        exact = load_rotated(heads, alive, key_rotation, HEAD_DIM, DIMS, "ieee")
+        exact = load_rotated(
+            heads, alive, kv_head, key_rotation, centre, balance, HEAD_DIM, DIMS, "ieee"
+        )
         target = keys + base[:, None] + key_offset(token[:, None], dim, PACK)
     # So that NaN is not lost.
     peak = tl.max(tl.where(exact == exact, tl.abs(exact), float("inf")), 1)
-    scale = tl.maximum(peak, 1e-30) / 127
+    scale = tl.maximum(peak, 1e-15) / LARGEST_CODE
+    if PACK == 4:  # a CPU's layout, whose kernels need short keys
+        squares = tl.sum(tl.sum(tl.reshape(exact * exact, (ROWS, DIMS // 16, 4, 2, 2)), 4), 2)
+        length = tl.sqrt(tl.max(tl.max(squares, 2), 1)) / LONGEST_CODES
+        scale = tl.where((is_value == 0) & (length > scale), length, scale)
     # Rounded, in the mantissa of 1.5 * 2^23.
     codes = (exact / scale[:, None] + 12582912.0).to(tl.int32, bitcast=True)
     tl.store(target, codes.to(tl.int8), alive[:, None] & (dim < (HEAD_DIM + 31) // 32 * 32))

@@ -10,6 +10,8 @@ from llamita.kernels.memory.rotation import rotate
 
 BLOCK = 32  # tokens in a KV block
 DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "f32": torch.float32}
+# Of the int8 KV. The length is that of the codes of a key that AVX2 adds in 16 bits: see ops/head_codes.h.
+LARGEST_CODE, LONGEST_CODES = 120, 188
 
 
 def padded_head_dim(head_dim: int) -> int:
@@ -25,9 +27,9 @@ def head_bytes(format: str, head_dim: int) -> int:
 class LayerCache:
     """One layer's view of the pool. Only the block and head dimensions are strided.
 
-    `pack` neighbours along the summed dimension lie together: 2 on a CPU, whose bf16 dot product takes pairs, and 1
-    on a GPU and in int8. D is the padded head dimension; its padding stays zero. Slots past a context may hold
-    anything.
+    `pack` neighbours along the summed dimension lie together: on a CPU, the 2 in bf16 or the 4 in int8 that its dot
+    products take, and on a GPU 1. D is the padded head dimension; its padding stays zero. Slots past a context may
+    hold anything.
     """
 
     keys: Tensor  # [blocks, kv_heads, D / pack, BLOCK, pack]
@@ -68,23 +70,33 @@ class LayerCache:
 
 @dataclass(frozen=True, eq=False)
 class Int8Cache(LayerCache):
-    """Each key and each value has a scale. Keys have a few large channels, so they are stored padded and rotated."""
+    """Each key and each value has a scale. A key's codes are those of rotate((key - centre) / balance).
+
+    So queries are multiplied by the balance and rotated too. The centre adds the same to all of a query's scores.
+    """
 
     scales: Tensor  # float32 [blocks, kv_heads, 2, BLOCK]: of the keys, then of the values
+    centre: Tensor  # float32 [kv_heads, D]
+    balance: Tensor
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         keys, values = (F.pad(each.float(), (0, -self.head_dim % 32)) for each in (keys, values))
-        both = torch.stack([rotate(keys), values], dim=2)
-        scales = both.abs().amax(dim=3).clamp(min=1e-30) / 127
+        keys = rotate((keys - self.centre) / self.balance)
+        both = torch.stack([keys, values], dim=2)
+        scales = both.abs().amax(dim=3).clamp(min=1e-15) / LARGEST_CODE
+        lengths = keys.square().unflatten(2, (-1, 4, 2, 2)).sum(dim=(3, 5)).amax(dim=(2, 3)).sqrt()
+        scales[:, :, 0].clamp_(min=lengths / LONGEST_CODES)
         self.scales[slots // BLOCK, :, :, slots % BLOCK] = scales
         self._codes.write(slots, *(both / scales[..., None]).round().nan_to_num(0).unbind(2))
 
     def read(self, blocks: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The keys are left centred, which keeps their precision in any dtype."""
         keys, values = self._codes.read(blocks, length, torch.float32)
         key_scales, value_scales = (
             self.scales[blocks].permute(2, 1, 0, 3).flatten(2)[..., :length, None]
         )
-        keys, values = rotate(keys.mul_(key_scales)), values.mul_(value_scales)
+        keys = rotate(keys.mul_(key_scales)).mul_(self.balance[:, None])
+        values = values.mul_(value_scales)
         return keys[..., : self.head_dim].to(dtype), values[..., : self.head_dim].to(dtype)
 
     @property
@@ -93,18 +105,30 @@ class Int8Cache(LayerCache):
 
 
 def layer_caches(
-    memory: Tensor, layers: int, kv_heads: int, head_dim: int, pack: int
+    memory: Tensor,
+    layers: int,
+    kv_heads: int,
+    head_dim: int,
+    device: str,
+    key_transform: Tensor | None = None,
 ) -> list[LayerCache]:
-    """Views of flat `memory`, by its dtype. A block's layers lie together, so a pool in light use touches few pages."""
+    """Views of flat `memory`, by its dtype. A block's layers lie together, so a pool in light use touches few pages.
+
+    `key_transform` is [layers, 2, kv_heads, D]: the centres and balances of the int8 KV.
+    """
     width, scaled = padded_head_dim(head_dim), memory.dtype == torch.int8
-    size, pack = BLOCK * width, 1 if scaled else pack
+    size, pack = BLOCK * width, 1 if device != "cpu" else 4 if scaled else 2
+    if key_transform is None:
+        key_transform = torch.zeros(layers, 2, kv_heads, width, device=memory.device)
+        key_transform[:, 1] = 1
     caches: list[LayerCache] = []
-    for heads in memory.view(-1, layers, kv_heads, 2 * size + scaled * 2 * BLOCK * 4).unbind(1):
+    by_layer = memory.view(-1, layers, kv_heads, 2 * size + scaled * 2 * BLOCK * 4).unbind(1)
+    for heads, transform in zip(by_layer, key_transform, strict=True):
         keys = heads[..., :size].unflatten(-1, (width // pack, BLOCK, pack))
         values = heads[..., size : 2 * size].unflatten(-1, (BLOCK // pack, width, pack))
         if scaled:
             scales = heads[..., 2 * size :].view(torch.float32).unflatten(-1, (2, BLOCK))
-            caches.append(Int8Cache(keys, values, head_dim, scales))
+            caches.append(Int8Cache(keys, values, head_dim, scales, *transform))
         else:
             caches.append(LayerCache(keys, values, head_dim))
     return caches

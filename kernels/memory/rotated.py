@@ -6,6 +6,7 @@ one scale for each row is enough for each.
 Codes are [N / 32, K / 32, bits, 128]: for each tile of outputs and each run of inputs, the lines of formats/levels.h.
 """
 
+import ctypes
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.formats.base import GROUP, Levels
-from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.memory.rotation import mixing, rotate
 
 TILE = 32  # outputs are padded to this
 ZERO = 120  # the byte for level 0
@@ -46,7 +47,7 @@ def signs(width: int) -> Tensor:
 
 def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
     """Whole tiles of padded rows to their lines and scales."""
-    rows = _by_step(rotate(values / balance))
+    rows = by_step(rotate(values / balance))
     if levels.spread:
         step = rows.square().mean(dim=1).sqrt() / levels.spread
     else:
@@ -65,6 +66,25 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
     return _pack(codes, levels.bits), torch.where(
         overlap > 0, rows.square().sum(dim=1) / overlap, 0
     )
+
+
+def encode_natively(
+    library: ctypes.CDLL, values: Tensor, balance: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor]:
+    """The same but for the order of float additions, and several times as fast."""
+    balanced, (rows, width), mix = (
+        (values / balance).float().contiguous(),
+        values.shape,
+        mixing(len(balance)),
+    )
+    data = torch.empty(rows // TILE, width // 32, levels.bits, 4 * TILE, dtype=torch.uint8)
+    scale, tables = torch.empty(rows), (_nearest_codes(levels), level_bytes(levels))
+    library.llamita_encode(
+        *(balanced.data_ptr(), rows, width, None if mix is None else mix.data_ptr()),
+        *(levels.bits, SUM_STEPS[levels.bits], levels.spread or 0, max(levels.values)),
+        *(each.data_ptr() for each in (*tables, data, scale)),
+    )
+    return data, scale
 
 
 def decode(data: Tensor, scale: Tensor, levels: Levels) -> Tensor:
@@ -86,7 +106,7 @@ def level_bytes(levels: Levels) -> Tensor:
     return torch.tensor(values, dtype=torch.uint8)
 
 
-def _by_step(rows: Tensor) -> Tensor:
+def by_step(rows: Tensor) -> Tensor:
     """Puts side by side the four inputs of a step, which lie a quarter of a group apart."""
     return rows.view(len(rows), -1, 4, GROUP // 4).transpose(2, 3).flatten(1)
 

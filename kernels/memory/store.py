@@ -1,7 +1,9 @@
 """Quantizes matrices into weights, and keeps them one after another, so that a decode step reads in one sweep."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -9,10 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels import formats
+from llamita.kernels.cpu import library
 from llamita.kernels.device import Device
 from llamita.kernels.formats.base import GROUP, Codec, Levels
 from llamita.kernels.formats.fp8 import recover
-from llamita.kernels.memory.rotated import TILE, Rotated, balance_for, encode, signs
+from llamita.kernels.memory.rotated import (
+    TILE,
+    Rotated,
+    balance_for,
+    encode,
+    encode_natively,
+    signs,
+)
 from llamita.kernels.memory.weights import Layout, Packed, Weight, lay_out, row_slices
 
 T = TypeVar("T")
@@ -24,6 +34,10 @@ class WeightStore:
         self.device = device
         self.layouts = layouts
         self._slab = torch.empty(0, dtype=torch.uint8)
+
+    @cached_property
+    def _library(self) -> ctypes.CDLL | None:
+        return library.load()
 
     def matrix(
         self,
@@ -97,25 +111,31 @@ class WeightStore:
         balance = signs(inputs + -inputs % GROUP)
         if input_squares is not None:
             columns = sum(
-                self._by_slice(values, lambda padded, _: padded.float().square().sum(dim=0)),
+                self._by_slice(
+                    values,
+                    lambda padded, _: padded.to(torch.float32, copy=True).square_().sum(dim=0),
+                ),
                 balance * 0,
             )
             balance[:inputs] *= balance_for(input_squares, columns[:inputs])
-        data, scales = zip(
-            *self._by_slice(values, lambda padded, _: encode(padded, balance, levels)), strict=True
-        )
+        encoder = partial(encode_natively, self._library) if self._library else encode
+        parts = self._by_slice(values, lambda padded, _: encoder(padded, balance, levels))
+        data, scales = zip(*parts, strict=True)
         return Rotated(self.keep(*data), self.keep(*scales), self.keep(balance))
 
-    def _by_slice(self, values: Tensor, work: Callable[[Tensor, slice], T]) -> Iterator[T]:
-        """Of padded rows. Slices have a fixed size and each takes one thread, so no byte depends on their number."""
-        outputs, inputs = values.shape
-
-        def run(rows: slice) -> T:
-            return work(
-                F.pad(values[rows], (0, -inputs % GROUP, 0, max(0, rows.stop - outputs))), rows
-            )
-
+    def map(self, work: Callable[[slice], T], slices: list[slice]) -> Iterator[T]:
+        """Slices have a fixed size and each takes one thread, so no byte depends on the number of threads."""
         with ThreadPoolExecutor(
             self.device.threads, initializer=torch.set_num_threads, initargs=(1,)
         ) as threads:
-            yield from threads.map(run, row_slices(outputs + -outputs % TILE, inputs))
+            yield from threads.map(work, slices)
+
+    def _by_slice(self, values: Tensor, work: Callable[[Tensor, slice], T]) -> Iterator[T]:
+        """Of padded rows."""
+        outputs, inputs = values.shape
+
+        def run(rows: slice) -> T:
+            padding = 0, -inputs % GROUP, 0, max(0, rows.stop - outputs)
+            return work(F.pad(values[rows], padding) if any(padding) else values[rows], rows)
+
+        return self.map(run, row_slices(outputs + -outputs % TILE, inputs))

@@ -1,70 +1,138 @@
-"""How large each input of each matrix tends to be, on a text that comes with llamita.
+"""Conversion for the integer kernels, which must know how large each input of each matrix tends to be.
 
-The model runs in bf16 and one layer at a time, so that only that layer is in memory.
+A text that comes with llamita runs through the model as it is converted: each matrix is balanced for the inputs that
+reach it, and then multiplies them.
 """
 
+import logging
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.device import Device
+from llamita.kernels import formats
+from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
+from llamita.kernels.memory.rough_head import RoughHead, rough_head
 from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.ops import Linear, Norm
+from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.ops import Linear, Norm, RopeStore
 from llamita.kernels.registry import Registry
 from llamita.model.capacity import StepShape
 from llamita.model.convert.fuse import FloatModel
+from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_statistics
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
 from llamita.model.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 TEXT = Path(__file__).with_name("calibration.txt")
 WINDOWS, WINDOW = 4, 256
 MOST_ENERGY = 4  # times the median row's: a text's first token has huge activations, which would drown the rest
+MOST_ROUGH_SHARE = 0.15  # of the model's bytes, that the head's rough copy may add
 
 
-def calibrate(model: FloatModel, tokenizer: Tokenizer, cpu: Device) -> dict[str, Tensor]:
-    config, family = model.config, family_of(model.config)
-    chunks = _windows(tokenizer, config.vocab)
-    tokens = [token for chunk in chunks for token in chunk.tokens]
-    backends = (
-        ("sdpa", "reference")
-        if Registry(cpu).unavailable("linear", "native", "bf16")
-        else ("native", "native")
-    )
-    selection = Selection(cpu, "bf16", *backends)
-    batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW)
-    batch.fill(chunks)
-    _, kv_heads, head_dim = family.cache_shape(config)
-    memory = cpu.reserve(WINDOWS * WINDOW * kv_heads * head_bytes("bf16", head_dim))
-    (cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, pack=2)
-    shape, matrices = StepShape(len(tokens), 1, WINDOW), family.matrices(config)
-
+def calibrated(
+    model: FloatModel,
+    tokenizer: Tokenizer,
+    format: str,
+    layouts: Collection[Layout],
+    device: Device,
+) -> PackedModel:
     with one_torch_thread():
-        buffers = family.Activations(config, cpu, torch.float32, shape)
-        x, squares = buffers.residual, {}
-        vectors = {name: model.vector(name) for name in family.vectors(config)}
-        x.copy_(model.matrix("head" if config.tied else "embedding").values[tokens])
-        for index in Progress(range(config.layers), "Calibrating"):
-            store, weights = WeightStore(cpu, selection.layouts), {}
-            for name in (name for name in matrices if name.startswith(f"{index}.")):
-                values, bias, _ = model.matrix(name)
-                weights[name] = store.matrix(values, "bf16", bias)
-            part = PackedModel(config, "bf16", frozenset(selection.layouts), weights, vectors)
-            ops = family.layer(part, index, buffers, cache, batch, shape)
-            for op, _, launch, _ in selection.bind(ops, *backends):
-                if isinstance(op, Linear):
-                    squares[f"{index}.{op.name}"] = _mean_squares(op.x, op.norm)
-                launch()
-        return squares | {
-            "head": _mean_squares(x, Norm(vectors["final_norm"], config.norm_epsilon))
-        }
+        conversion = Conversion(model, tokenizer, format, WeightStore(device, layouts))
+        for index in Progress(range(model.config.layers), f"Converting to {format}"):
+            conversion.add_layer(index)
+        return conversion.finish()
+
+
+class Conversion:
+    def __init__(
+        self, model: FloatModel, tokenizer: Tokenizer, format: str, store: WeightStore
+    ) -> None:
+        self._model, self._format, self._store = model, format, store
+        config = self._config = model.config
+        family = self._family = family_of(config)
+        cpu = self._cpu = probe("cpu", store.device.threads, store.device.isa)
+        lacks_native = Registry(cpu).unavailable("linear", "native", format)
+        self._backends = ("sdpa", "reference") if lacks_native else ("native", "native")
+        self._selection = Selection(cpu, format, *self._backends)
+
+        chunks = _windows(tokenizer, config.vocab)
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        self._batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW)
+        self._batch.fill(chunks)
+        self._shape = StepShape(len(tokens), 1, WINDOW)
+        positions = max(WINDOW, min(POSITIONS, config.max_context))
+        largest = self._shape._replace(context=positions)
+        self._buffers = family.Activations(config, cpu, torch.float32, largest)
+        _, kv_heads, head_dim = family.cache_shape(config)
+        memory = cpu.reserve(WINDOWS * WINDOW * kv_heads * head_bytes("bf16", head_dim))
+        (self._cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, "cpu")
+
+        self._vectors = {name: model.vector(name) for name in family.vectors(config)}
+        self._weights: dict[str, Weight] = {}
+        self._keys: list[KeyStatistics] = []
+        table = model.matrix("head" if config.tied else "embedding")
+        self._buffers.residual.copy_(table.values[tokens])
+        if not config.tied:
+            self._weights["embedding"] = self._quantize("embedding", None, store)
+
+    def add_layer(self, index: int) -> None:
+        # The ops are listed before their weights exist.
+        pending = Weight(self._format, 0, 0, {}, torch.empty(0), None)
+        weights = dict.fromkeys(self._family.matrices(self._config), pending)
+        part = PackedModel(self._config, self._format, frozenset(), weights, self._vectors)
+        for op in self._family.layer(
+            part, index, self._buffers, self._cache, self._batch, self._shape
+        ):
+            if isinstance(op, RopeStore):
+                self._keys.append(key_statistics(op))
+            if isinstance(op, Linear):
+                name, squares = f"{index}.{op.name}", _mean_squares(_normed(op.x, op.norm))
+                op.weight = self._weights[name] = self._quantize(name, squares, self._store)
+                if self._store.device.kind != "cpu":
+                    op.weight = self._quantize(name, squares, WeightStore(self._cpu, {"rotated"}))
+            (bound,) = self._selection.bind([op], *self._backends)
+            bound.launch()
+
+    def finish(self) -> PackedModel:
+        store, config = self._store, self._config
+        x = _normed(self._buffers.residual, Norm(self._vectors["final_norm"], config.norm_epsilon))
+        self._weights["head"] = self._quantize("head", _mean_squares(x), store)
+        vectors = {name: store.vector(each) for name, each in self._vectors.items()}
+        model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
+        suits_int8 = all(each.suits_int8 for each in self._keys)
+        if not suits_int8:
+            log.info(
+                "The KV cache stays in bf16 by default, since int8 would blur this model's attention"
+            )
+        return replace(
+            model,
+            rough_head=self._rough_head(model, x.nan_to_num(0, 0, 0).mean(dim=0)),
+            key_transform=store.keep(*(each.transform[None] for each in self._keys)),
+            kv_format="int8" if suits_int8 else "bf16",
+        )
+
+    def _rough_head(self, model: PackedModel, mean_input: Tensor) -> RoughHead | None:
+        head = model.weights["head"]
+        if self._store.device.kind != "cpu" or not head.rotated:
+            return None
+        rough = rough_head(head, mean_input, self._store)
+        return rough if rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None
+
+    def _quantize(self, name: str, input_squares: Tensor | None, store: WeightStore) -> Weight:
+        values, bias, fp8_scale = self._model.matrix(name)
+        format = formats.get(self._format).of(name.rpartition(".")[2])
+        return store.matrix(values, format, bias, fp8_scale, input_squares)
 
 
 def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
@@ -83,8 +151,12 @@ def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
     ]
 
 
-def _mean_squares(x: Tensor, norm: Norm | None) -> Tensor:
-    squares = (F.rms_norm(x, x.shape[1:], *norm) if norm else x).square().nan_to_num_(0, 0)
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return F.rms_norm(x, x.shape[1:], *norm) if norm else x
+
+
+def _mean_squares(x: Tensor) -> Tensor:
+    squares = x.square().nan_to_num_(0, 0)
     energy = squares.sum(dim=1, keepdim=True)
     return squares.mul_(
         (MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)

@@ -7,9 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
-from safetensors.torch import load_file, save
-from torch import Tensor
-
 from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
@@ -19,7 +16,7 @@ from llamita.model.config import Config
 from llamita.model.convert import folder as packed_folder
 from llamita.model.convert import quantize as converter
 from llamita.model.convert.cache import SourceCache
-from llamita.model.convert.calibrate import calibrate
+from llamita.model.convert.calibrate import calibrated
 from llamita.model.convert.folder import (
     MANIFEST,
     TEXT,
@@ -51,7 +48,6 @@ class Origin:
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
         self._cache = SourceCache(cache, self._files.label, stamp)
         self.format: str | None = None
-        self._squares: dict[str, Tensor] | None = None
         self._about_is_kept = True
         if is_packed(self.path):
             if self._files.adapter:
@@ -141,21 +137,12 @@ class Origin:
             floats = Unpacked(load_model(self.path / WEIGHTS, probe("cpu")))
         else:
             floats = Fused(self._files.source)
-        balanced = "rotated" in layouts and formats.get(format).levels
-        squares = self._calibration(floats, device) if balanced else None
-        model = converter.quantize(floats, format, layouts, device, squares)
+        if "rotated" in layouts and formats.get(format).levels:
+            model = calibrated(floats, self.text.tokenizer, format, layouts, device)
+        else:
+            model = converter.quantize(floats, format, layouts, device)
         self._check_unchanged()
         return model
-
-    def _calibration(self, floats: FloatModel, device: Device) -> dict[str, Tensor]:
-        self._squares = self._squares or self._cache.read("calibration", load_file)
-        if not self._squares:
-            self._squares = squares = calibrate(
-                floats, self.text.tokenizer, probe("cpu", device.threads, device.isa)
-            )
-            self._check_unchanged()
-            self._cache.write("calibration", lambda file: file.write_bytes(save(squares)))
-        return self._squares
 
     def _keep_about(self) -> None:
         if not self._about_is_kept and not self._cache.read("about", read_about):

@@ -1,10 +1,9 @@
 """From float tensors to a packed model."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
@@ -18,7 +17,7 @@ from llamita.model.progress import Progress
 from llamita.model.sources.source import Source
 
 # Rises with every change to the bytes that a conversion gives, so that caches convert again.
-VERSION = 2
+VERSION = 3
 
 
 def quantize(
@@ -26,16 +25,13 @@ def quantize(
     format: str,
     layouts: Collection[Layout],
     device: Device,
-    input_squares: Mapping[str, Tensor] | None = None,
 ) -> PackedModel:
-    """`input_squares` are the calibration, by matrix."""
-    store, squares = WeightStore(device, layouts), input_squares or {}
+    """With no calibration."""
+    store = WeightStore(device, layouts)
 
     def weight(name: str) -> Weight:
         values, bias, fp8_scale = model.matrix(name)
-        return store.matrix(
-            values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale, squares.get(name)
-        )
+        return store.matrix(values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale)
 
     config, family = model.config, family_of(model.config)
     with one_torch_thread():

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.memory.rotated import Rotated, with_sign_bit
+from llamita.kernels.memory.rough_head import RoughHead
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Packed, Weight
 from llamita.model.config import Config
@@ -46,6 +47,9 @@ def save_model(model: PackedModel, file: Path) -> None:
             f"{name}.scale": weight.scale if weight.copies else None,
             f"{name}.bias": weight.bias,
         }
+    tensors["key_transform"] = model.key_transform
+    if model.rough_head:
+        tensors |= {f"rough_head.{part}": each for part, each in model.rough_head._asdict().items()}
     weights = {
         name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()
     }
@@ -53,6 +57,7 @@ def save_model(model: PackedModel, file: Path) -> None:
         "config": asdict(model.config),
         "format": model.format,
         "layouts": sorted(model.layouts),
+        "kv_format": model.kv_format,
     }
     kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     _write(file, kept, {"llamita": json.dumps(about | {"weights": weights, "version": VERSION})})
@@ -105,7 +110,12 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
     weights = {name: weight(name, *shape) for name, shape in about["weights"].items()}
     config = about["config"]
     vectors = {name: tensors[name] for name in family_of(config).vectors(config)}
-    return PackedModel(config, about["format"], frozenset(about["layouts"]), weights, vectors)
+    rough = None
+    if "rough_head.data" in tensors:
+        rough = RoughHead(*(tensors[f"rough_head.{part}"] for part in RoughHead._fields))
+    calibrated = rough, tensors.get("key_transform"), about.get("kv_format", "bf16")
+    layouts = frozenset(about["layouts"])
+    return PackedModel(config, about["format"], layouts, weights, vectors, *calibrated)
 
 
 def _views(pages: mmap.mmap) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.paged import LayerCache
-from llamita.kernels.ops import Op
+from llamita.kernels.ops import Linear, Op
 from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.packed import PackedModel
@@ -62,7 +62,7 @@ class Family(Protocol):
         shape: StepShape,
     ) -> list[Op]: ...
 
-    def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Op: ...
+    def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Linear: ...
 
     def layer(
         self,

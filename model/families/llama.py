@@ -67,7 +67,7 @@ def forward(
     return ops + _feed_forward(model, last, last_x, last_attended, buffers.gated, batch.logit_rows)
 
 
-def head(model: PackedModel, buffers: Activations, batch: Batch, rows: int) -> Op:
+def head(model: PackedModel, buffers: Activations, batch: Batch, rows: int) -> Linear:
     x, logits = buffers.last_residual[:rows], buffers.logits[:rows]
     norm = model.norm("final_norm")
     return Linear("head", x, model.weights["head"], logits, batch.logit_rows, norm)

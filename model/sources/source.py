@@ -45,6 +45,7 @@ def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def finite(name: str, values: Tensor) -> Tensor:
-    if not (values.amax().isfinite() and values.amin().isfinite()):
+    # A sum is several times as quick, but may overflow.
+    if not (values.sum().isfinite() or values.isfinite().all()):
         raise LlamitaError(f"the model is corrupt: {name} holds NaN or infinity")
     return values

@@ -12,7 +12,14 @@ from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.formats.fp8 import E4M3_MAX
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, DTYPES, head_bytes, layer_caches
+from llamita.kernels.memory.paged import (
+    BLOCK,
+    DTYPES,
+    Int8Cache,
+    head_bytes,
+    layer_caches,
+    padded_head_dim,
+)
 from llamita.kernels.memory.rotated import signs
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.store import WeightStore
@@ -57,13 +64,16 @@ class Subject:
         if format != "bf16":
             self.need("bf16", format)
         size = blocks * 2 * kv_heads * BLOCK * head_bytes(format, head_dim)
+        width = padded_head_dim(head_dim)
+        transform = torch.randn(2, 2, kv_heads, width) / 2
+        transform[:, 0, :, head_dim:] = 0
+        transform[:, 1] = (transform[:, 1] / 2).exp() * signs(width)
+        transform = transform.to(self.device.kind)
         for _ in range(copies):
             memory = torch.zeros(size, dtype=torch.uint8, device=self.device.kind).view(
                 DTYPES[format]
             )
-            cache = layer_caches(
-                memory, 2, kv_heads, head_dim, 2 if self.device.kind == "cpu" else 1
-            )[1]
+            cache = layer_caches(memory, 2, kv_heads, head_dim, self.device.kind, transform)[1]
             junk = torch.full(
                 (blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.device.kind
             )
@@ -96,6 +106,19 @@ class Subject:
         exact = rotate(F.pad(x[:rows], (0, width - x.shape[1])) * balance)
         assert ((rounded - exact).abs() <= exact.abs().amax(dim=1, keepdim=True) / 59 + 1e-12).all()
         return rotate(rounded) / balance
+
+    def rounded_queries(self, query, cache):
+        """The native kernels round them to 8 bits for the int8 KV, within the limits of their sums."""
+        if self.name != "native" or not isinstance(cache, Int8Cache):
+            return query
+        balance = cache.balance.repeat_interleave(query.shape[1] // cache.kv_heads, dim=0)
+        exact = rotate(F.pad(query, (0, -query.shape[2] % 32)) * balance)
+        unit, steps = exact.abs().amax(dim=2) / 127, exact.unflatten(2, (-1, 4, 2, 2))
+        if self.device.isa in ("avx2", "portable"):
+            unit = unit.maximum(steps.sum(dim=5).abs().amax(dim=(2, 3, 4)) / 135)
+            unit = unit.maximum(steps.norm(dim=(3, 5)).amax(dim=(2, 3)) / 169)
+        rounded = (exact / unit[..., None]).round() * unit[..., None]
+        return (rotate(rounded) / balance)[..., : query.shape[2]]
 
     def need(self, format, kv_format="bf16"):
         reason = Registry(self.device).unavailable(self.kind, self.name, format, kv_format)
@@ -378,7 +401,8 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
         keys, values = (
             each.double().repeat_interleave(heads // kv_heads, dim=1) for each in (keys, values)
         )
-        scores = torch.einsum("qhd,khd->hqk", query[span].double(), keys) / head_dim**0.5
+        seen = attention.rounded_queries(query[span], cache).double()
+        scores = torch.einsum("qhd,khd->hqk", seen, keys) / head_dim**0.5
         scores.masked_fill_(positions > positions[context - len(query[span]) :, None], -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
 
@@ -390,6 +414,29 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
         out.fill_(torch.nan)
         attention.run(op, config)
         assert_close(out[:rows], torch.cat(expected), 2**-7)
+
+
+def test_attention_on_the_int8_kv_cannot_overflow(attention):
+    """Queries and keys at every limit of their sums, and all the weight of a span on the largest values."""
+    (cache,) = attention.caches(1, 64, 8, "int8")
+    spikes = torch.arange(64)
+    patterns = [spikes >= 0, spikes < 16, spikes % 4 < 2, spikes < 2, spikes == 5, spikes % 16 < 2]
+    hard = torch.stack([sign * each.float() for each in patterns for sign in (1, -1)])
+    hard, kind = rotate(hard)[:, None].to(attention.device.kind), attention.device.kind
+    keys = hard.repeat(22, 1, 1)[:256] * cache.balance + cache.centre
+    values = torch.tensor([1.0, -1.0], device=kind).repeat(256, 1, 32)
+    values[..., :32] *= torch.arange(256, device=kind)[:, None, None] % 3 - 1
+    cache.write(torch.arange(256, device=kind), keys, values)
+    query = F.pad(torch.cat([hard / cache.balance, hard * 0]), (0, 0, 0, 0, 0, 8)).to(
+        attention.dtype
+    )
+    batch = attention.batch([Chunk([0] * 24, 232, range(8), 0)])
+    out = attention.random(32, 64)
+    attention.run(Attention(query, cache, out, batch, 256))
+    stored = cache.read(torch.arange(8, device=kind), 256, torch.float32)
+    visible = torch.ones(24, 256, dtype=torch.bool, device=kind).tril(232)
+    exact = F.scaled_dot_product_attention(query[:24].transpose(0, 1).float(), *stored, visible)
+    assert_close(out[:24], exact[0], 2**-7)
 
 
 @pytest.mark.parametrize("name", ["naive", "sdpa", "cublaslt"])

@@ -1,5 +1,7 @@
 """What each weight format keeps, and how many bytes it takes."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats.fp8 import recover
 from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
+from llamita.kernels.memory.rotated import decode, encode, encode_natively, signs
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.registry import Registry
@@ -133,7 +136,7 @@ def test_the_int8_kv_takes_about_half_the_bytes_and_is_near_even_with_a_large_ch
     assert head_bytes("int8", head_dim) < 0.54 * head_bytes("bf16", head_dim)
     torch.manual_seed(0)
     memory = torch.zeros(2 * 3 * BLOCK * head_bytes("int8", head_dim), dtype=torch.int8)
-    (cache,) = layer_caches(memory, 1, 3, head_dim, 2)
+    (cache,) = layer_caches(memory, 1, 3, head_dim, "cpu")
     keys, values = torch.randn(2, 50, 3, head_dim)
     keys[..., 7] = 30
     cache.write(torch.arange(50), keys, values)
@@ -157,3 +160,18 @@ def test_the_top_bit_of_a_six_bit_code_is_its_sign():
     assert tables and all(
         values[32:] == tuple(-value for value in values[:32]) for values in tables
     )
+
+
+@pytest.mark.parametrize("format", [name for name in formats.NAMES if formats.get(name).levels])
+@pytest.mark.parametrize("width", [64, 576, 2048, 17 * 64])
+def test_the_native_encoder_gives_torchs_codes(format, width):
+    torch.manual_seed(0)
+    levels, balance = formats.get(format).levels, signs(width) * (torch.rand(width) + 0.5)
+    values = torch.randn(64, width)
+    values[0], values[1] = 0, rotate(torch.randn(width) ** 3) * balance
+    ours, theirs = (
+        decode(*encoder(values, balance, levels), levels)
+        for encoder in (partial(encode_natively, library.load()), encode)
+    )
+    # Only a value on the edge between two levels may differ.
+    assert (~torch.isclose(ours, theirs, rtol=1e-3, atol=0)).sum() <= ours.numel() / 2000

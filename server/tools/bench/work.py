@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import Attention, BoundLogits, Embed, Gather, Linear, Op, RopeStore, Sample
 
 
 class OpCost(NamedTuple):
@@ -18,6 +18,8 @@ def total(works: Iterable[OpCost]) -> OpCost:
 def op_name(op: Op) -> str:
     if isinstance(op, Linear):
         return op.name
+    if isinstance(op, BoundLogits):
+        return "rough_head"
     return "rope_store" if isinstance(op, RopeStore) else type(op).__name__.lower()
 
 
@@ -49,5 +51,9 @@ def work_of(op: Op) -> OpCost:
             return OpCost(moved, 4 * unmasked * query[0].numel())
         case Gather(_, out, batch):
             return OpCost(2 * int(batch.logit_rows.host[0]) * out[0].nbytes)
+        case BoundLogits(head, rough):
+            rows, whole = int(head.live.host[0]), work_of(head)
+            saved = head.weight.copy_bytes - rough.nbytes if rows else 0
+            return OpCost(whole.bytes - saved, whole.flops)
         case Sample(logits, batch):
             return OpCost(int(batch.logit_rows.host[0]) * logits[0].nbytes)

@@ -193,7 +193,7 @@ def test_blocks_past_two_billion_values_into_the_pool():
     block_values = 2 * BLOCK * 32
     last = 2**31 // block_values + 5
     memory = DEVICE.reserve(2 * (last + 1) * block_values).view(torch.bfloat16)
-    (cache,) = layer_caches(memory, 1, 1, 32, pack=1)
+    (cache,) = layer_caches(memory, 1, 1, 32, "cuda")
     batch = Batch(DEVICE, 1, 1, 1, BLOCK)
     batch.fill([Chunk([0], 0, [last], 0)])
     batch.upload()

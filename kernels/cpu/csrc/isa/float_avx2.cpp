@@ -13,10 +13,6 @@ namespace {
 
 #include "float_pairs.h"
 
-INLINE Floats widen_int8(const uint8_t* from) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
-}
-
 // E4M3 is multiplied as pairs of int16, at twice the rate of floats.
 struct E4m3Dot {
     using Vector = Ints;

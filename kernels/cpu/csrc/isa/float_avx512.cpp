@@ -34,8 +34,6 @@ namespace {
 
 #include "strip.h"
 
-INLINE Floats widen_int8(const uint8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
-
 // A lane of weights is a pair of bf16.
 struct Bf16Dot {
     using Vector = Floats;
@@ -78,7 +76,7 @@ INLINE Strip widen_e4m3(const uint8_t* pairs, bool) {
 
 #include "amx.h"
 
-#include "../ops/amx_attention.h"
+#include "../ops/amx_float_span.h"
 
 }  // namespace
 END_TARGET

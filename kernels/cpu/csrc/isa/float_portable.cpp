@@ -9,12 +9,6 @@ namespace {
 
 #include "float_pairs.h"
 
-INLINE Floats widen_int8(const uint8_t* from) {
-    const Bytes bytes = Bytes(Words{load<uint32_t>(from)});
-    const Halves twice = Halves(__builtin_shufflevector(bytes, bytes, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
-    return __builtin_convertvector(Ints(__builtin_shufflevector(twice, twice, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24, Floats);
-}
-
 using E4m3Dot = FloatDot;
 constexpr float kE4m3Unit = 1;
 

@@ -22,7 +22,15 @@ struct ByteDot {
         return sum;
     }
 
-    static INLINE Words add_halves(Words sum) { return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+    static INLINE Words product(Bytes weights, Words operand) {
+        Words sum;
+        asm volatile("vpmaddubsw %2, %1, %0" : "=x"(sum) : "x"(weights), "x"(operand));
+        return sum;
+    }
+
+    static INLINE Words add_halves(Words sum, uint32_t factors = 0x10001) {
+        return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi32(factors)));
+    }
 };
 
 #include "../ops/integer_kernels.h"

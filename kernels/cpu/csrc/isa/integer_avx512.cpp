@@ -24,6 +24,7 @@ struct ByteDot {
 
 #include "amx.h"
 
+#include "../ops/amx_integer_span.h"
 #include "../ops/amx_linear.h"
 
 }  // namespace

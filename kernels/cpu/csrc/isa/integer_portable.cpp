@@ -18,7 +18,11 @@ struct ByteDot {
         return sum;
     }
 
-    static INLINE Words add_halves(Words sum) { return Words((Ints(sum << 16) >> 16) + (Ints(sum) >> 16)); }
+    static INLINE Words product(Bytes weights, Words operand) { return dot(Words{}, weights, operand); }
+
+    static INLINE Words add_halves(Words sum, uint32_t factors = 0x10001) {
+        return Words(Ints(sum << 16) >> 16) * (factors & 0xffff) + Words(Ints(sum) >> 16) * (factors >> 16);
+    }
 };
 
 #include "../ops/integer_kernels.h"

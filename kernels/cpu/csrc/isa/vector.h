@@ -49,6 +49,14 @@ INLINE Vector exchange(Vector value) {
     return exchange<kDistance>(value, std::make_integer_sequence<int, kLanes>());
 }
 
+// Gives each lane the total of the kCount that it is among, or of all. It adds only lanes kDistance or more apart.
+template <int kCount, int kDistance = 1, class Vector>
+INLINE Vector add_lanes(Vector value) {
+    if constexpr (kDistance < std::min(kCount, kLanes))
+        return add_lanes<kCount, 2 * kDistance>(value + exchange<kDistance>(value));
+    return value;
+}
+
 INLINE Ints lane_numbers() {
     constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<Ints>(kNumbers);

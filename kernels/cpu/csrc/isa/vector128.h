@@ -12,6 +12,15 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// The low byte of each of 32 lanes.
+INLINE void store_bytes(void* to, const Words (&lanes)[8]) {
+    const auto narrow = [](auto a, auto b) {
+        return __builtin_shufflevector(Bytes(a), Bytes(b), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    };
+    UNROLL for (int i = 0; i < 8; i += 4)
+        store(static_cast<uint8_t*>(to) + 4 * i, narrow(narrow(lanes[i], lanes[i + 1]), narrow(lanes[i + 2], lanes[i + 3])));
+}
+
 template <int kBits>
 struct Table {
     alignas(16) uint8_t levels[1 << kBits];

@@ -6,6 +6,13 @@ constexpr int kLanes = 8, kMaxRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// The low byte of each of 32 lanes.
+INLINE void store_bytes(void* to, const Words (&lanes)[4]) {
+    const auto pair = [&](int i) { return _mm256_packus_epi32(__m256i(lanes[i] & 255), __m256i(lanes[i + 1] & 255)); };
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(pair(0), pair(2)), order));
+}
+
 // In assembly, since from the intrinsic GCC first spreads each mask's top bit over its byte.
 INLINE __m256i blend(__m256i unset, __m256i set, Bytes mask) {
     __m256i result;

@@ -6,6 +6,13 @@ constexpr int kLanes = 16, kMaxRows = 12;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+// The low byte of each of 32 lanes.
+INLINE void store_bytes(void* to, const Words (&lanes)[2]) {
+    using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+    UNROLL for (int i = 0; i < 2; ++i)
+        store(static_cast<uint8_t*>(to) + kLanes * i, __builtin_convertvector(lanes[i], Narrow));
+}
+
 template <int kBits>
 struct Table {
     __m512i parts[1 << (kBits - 4)];

@@ -9,8 +9,8 @@ constexpr int kPassRows = 2 * amx::kRows, kGroupSteps = kGroup / 4, kGroupRuns =
 constexpr int kGroupBytes = kGroup * kTile;
 constexpr int kLeastRows = 9;  // fewer are as fast on vectors
 static_assert(kLeastRows > kMostOwnRows);
-using Upper = amx::Sums<false, 0>;
-using Lower = amx::Sums<false, 1>;
+using Upper = amx::Sums<amx::kUnsigned, 0>;
+using Lower = amx::Sums<amx::kUnsigned, 1>;
 
 // A register is loaded whole, so the last pass reads past the block's rows. Their sums are dropped.
 Scratch scratch(const Args& op) {
@@ -69,9 +69,11 @@ double multiply_in_registers() {
 }
 
 void run(const Args& op, int64_t task, Worker& worker) {
-    if (op.kind != kLinear || *op.live < kLeastRows) return integer::run(op, task, worker);
-    const auto in_format = op.bits == 4 ? linear<4> : op.bits == 5 ? linear<5> : op.bits == 6 ? linear<6> : linear<8>;
-    in_format(op, LinearTask(op, task), worker);
+    if (op.kind == kAttention && op.max_rows > attention::kSplitRows)
+        return attention::run<attention::IntegerSpan<attention::AmxIntegerProducts>>(op, task, worker);
+    if (op.kind != kLinear || *op.live < kLeastRows || is_staging_round(op, worker.round))
+        return integer::run(op, task, worker);
+    with_bits(op.bits, [&]<int kBits>() { on_amx::linear<kBits>(op, LinearTask(op, task), worker); });
 }
 
 }  // namespace integer::on_amx

@@ -3,22 +3,47 @@
 //
 // The context is cut into spans at fixed positions. Each span gets a softmax of its own and the spans are merged in
 // order, so the bits are the same whether one task walks them (prefill) or each is a task (decode).
+//
+// A Span class does the arithmetic for one format of KV. It is made for each task, and has:
+//
+//   bytes     the scratch that it needs
+//   stage     takes the query of one row
+//   attend    gives the results of one Pass
 #pragma once
 
+#include "attention_tasks.h"
 #include "linear_ends.h"
-#include "span.h"
 
 namespace attention {
+
+// Some rows of a task against one span.
+// A row's result is `width` weighted sums of the values, then the largest score, then the sum of the weights.
+struct Pass {
+    Blocks keys, values;
+    Cursor values_ahead, keys_ahead;  // scoring fetches the span's values, and mixing the next span's keys
+    int64_t first_row, rows;
+    int64_t visible[kMaxRows], length;  // tokens of the span that each row sees, and the most of them
+    float* results;
+};
+
+inline void merge(float* total, const float* part, int64_t width, bool first) {
+    if (first) return void(std::memcpy(total, part, 4 * (width + 2)));
+    const float peak = std::max(total[width], part[width]);
+    const Floats old = exp2(splat(total[width] - peak)), added = exp2(splat(part[width] - peak));
+    for (int64_t i = 0; i < width; i += kLanes) store(total + i, fma(load(total + i), old, load(part + i) * added));
+    total[width] = peak;
+    total[width + 1] = total[width + 1] * old[0] + part[width + 1] * added[0];
+}
 
 // Shared scratch, when spans are split off: a count of finished spans for each task's rows, then every span's results.
 inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * op.kv_heads, 64); }
 
-inline Scratch scratch(const Args& op) {
+template <class Span>
+Scratch scratch(const Args& op) {
     const Shape shape(op);
-    const int64_t pass = kMaxRows * (2 * kSpan + shape.result), rows = shape.task_rows;
-    const int64_t each = pass + 2 * shape.width + rows * shape.result + Passes<FloatDot>::operands(rows, shape.width);
+    const int64_t each = 4 * (kMaxRows + shape.task_rows) * shape.result + Span::bytes(shape);
     const int64_t results = op.max_rows * op.heads * shape.max_spans * shape.result;
-    return {4 * each, shape.split ? counter_bytes(op) + 4 * results : 0};
+    return {each, shape.split ? counter_bytes(op) + 4 * results : 0};
 }
 
 inline int64_t begin(const Args& op, uint8_t* shared) {
@@ -28,44 +53,36 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
     return find_task(op, shape, INT64_MAX, none);
 }
 
-template <class Kv>
+template <class Span>
 void run(const Args& op, int64_t number, Worker& worker) {
-    using Dot = typename Kv::Dot;
     const Shape shape(op);
     Task task{}, next{};  // threads mostly take tasks in order
     find_task(op, shape, number, task), find_task(op, shape, number + 1, next);
-    bool fetched = std::exchange(worker.staged, number + 1) == number;
+    const bool follows = std::exchange(worker.staged, number + 1) == number;
     const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.first_position + task.tokens;
-    const Passes<Dot> passes(rows, width);
-    if constexpr (requires { Kv::prepare(0); }) Kv::prepare(passes.height);
+    const int64_t height = pass_height(rows);
     const auto token = [&](int row) { return row / int(shape.group); };
     const auto head = [&](int row) { return task.kv_head * shape.group + row % int(shape.group); };
     const auto output = [&](int row) {
         return op.out + (task.first_token + token(row)) * op.outputs + head(row) * op.head_dim;
     };
-
-    Pass pass;
-    pass.width = width, pass.result_stride = shape.result, pass.group_stride = passes.group_stride();
-    pass.scores = reinterpret_cast<float*>(worker.scratch);
-    pass.weights = reinterpret_cast<Operand*>(pass.scores + kMaxRows * kSpan);
-    pass.results = pass.scores + 2 * kMaxRows * kSpan;
-    float *room = pass.results + kMaxRows * shape.result, *totals = room + 2 * width;
-    Operand* queries = reinterpret_cast<Operand*>(totals + shape.task_rows * shape.result);
     const auto shared_result = [&](int row, int64_t span) {
         const int64_t query = (task.first_token + token(row)) * op.heads + head(row);
         float* results = reinterpret_cast<float*>(worker.shared + counter_bytes(op));
         return results + (query * shape.max_spans + span) * shape.result;
     };
 
-    for (int64_t row = 0; row < rows; ++row) {
+    Pass pass;
+    pass.results = reinterpret_cast<float*>(worker.scratch);
+    float* totals = pass.results + kMaxRows * shape.result;
+    Span span(shape, rows, totals + shape.task_rows * shape.result);
+
+    if (!follows) Blocks(op, op.keys, task, task.span * kSpan).fetch();
+    const bool staged = follows && task.span > 0;  // by the task of the span before
+    for (int64_t row = 0; row < rows && !staged; ++row) {
         const float* query = op.x + (task.first_token + token(row)) * op.x_stride + head(row) * op.head_dim;
         if (token(row) + 4 < task.tokens) prefetch_row(query + 4 * op.x_stride, op.head_dim);
-        if constexpr (Kv::kScaled) query = rotate_head(op, query, room);
-        const int64_t size = Kv::kScaled ? width : op.head_dim;
-        Operand* to = queries + passes.row_offset(row);
-        for (int64_t i = 0; i < width; i += kStripWidth)
-            Dot::stage(to + passes.input_offset(i), load_part(query + i, size - i),
-                       load_part(query + i + kLanes, size - i - kLanes));
+        span.stage(op, task.kv_head, row, query);
     }
 
     const bool alone = task.spans == 1;
@@ -75,25 +92,18 @@ void run(const Args& op, int64_t number, Worker& worker) {
         const Blocks next_keys(op, op.keys, last ? next : task, last ? next.span * kSpan : start + kSpan);
         pass.keys = Blocks(op, op.keys, task, start), pass.values = Blocks(op, op.values, task, start);
         pass.values_ahead = {&pass.values}, pass.keys_ahead = {&next_keys};
-        if (!std::exchange(fetched, true)) Cursor{&pass.keys}.fetch(pass.keys.count * pass.keys.bytes);
-        for (int64_t token = 0; Kv::kScaled && token < pass.values.count * kBlock; token += 16)
-            prefetch(pass.values.key_scales(token)), prefetch(pass.values.value_scales(token));
-        const auto visible = [&](int row) {
-            return std::clamp<int64_t>(task.first_position + token(row) + 1 - start, 0, kSpan);
-        };
-        for (int64_t first = 0; first < rows; first += passes.height) {
-            const int64_t height = std::min(passes.height, rows - first);
-            if (!(pass.length = visible(first + height - 1))) continue;
-            pass.queries = queries + passes.row_offset(first);
-            for (int64_t row = first; alone && last && row < first + height; ++row)
+        for (int64_t first = 0; first < rows; first += height) {
+            pass.first_row = first, pass.rows = std::min(height, rows - first);
+            for (int64_t i = 0; i < pass.rows; ++i)
+                pass.visible[i] = std::clamp<int64_t>(task.first_position + token(first + i) + 1 - start, 0, kSpan);
+            if (!(pass.length = pass.visible[pass.rows - 1])) continue;
+            for (int64_t row = first; alone && last && row < first + pass.rows; ++row)
                 for (int64_t i = 0; i < op.head_dim; i += 16) __builtin_prefetch(output(row) + i, 1);
-            score<Kv>(pass, height);
-            for (int64_t row = 0; row < height; ++row) softmax<Kv>(pass, row, visible(first + row), shape.scale);
-            mix<Kv>(pass, height);
-            for (int64_t row = first; row < first + height; ++row) {
-                if (!visible(row)) continue;
-                float* total = alone ? totals + row * shape.result : shared_result(row, task.span);
-                merge(total, pass.results + (row - first) * shape.result, width, !alone || start == 0);
+            span.attend(pass);
+            for (int64_t i = 0; i < pass.rows; ++i) {
+                if (!pass.visible[i]) continue;
+                float* total = alone ? totals + (first + i) * shape.result : shared_result(first + i, task.span);
+                merge(total, pass.results + i * shape.result, width, !alone || start == 0);
             }
         }
         pass.keys_ahead.fetch(pass.keys_ahead.left);
@@ -103,8 +113,8 @@ void run(const Args& op, int64_t number, Worker& worker) {
         int32_t* finished = reinterpret_cast<int32_t*>(worker.shared) + task.first_token * op.kv_heads + task.kv_head;
         if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.spans) return;
         for (int64_t row = 0; row < rows; ++row)
-            for (int64_t span = 0; span * kSpan <= task.first_position + token(row); ++span)
-                merge(totals + row * shape.result, shared_result(row, span), width, span == 0);
+            for (int64_t each = 0; each * kSpan <= task.first_position + token(row); ++each)
+                merge(totals + row * shape.result, shared_result(row, each), width, each == 0);
     }
     for (int64_t row = 0; row < rows; ++row) {
         const float *total = totals + row * shape.result, inverse = 1 / total[width + 1];

@@ -4,8 +4,14 @@
 namespace attention {
 
 constexpr int kSpan = 256;      // tokens of context under one softmax
-constexpr int kTaskRows = 96;   // query heads times tokens
+constexpr int kTaskRows = 96, kLeastTaskRows = 24;  // query heads times tokens
 constexpr int kSplitRows = 16;  // a step with no more tokens than this has too few tasks unless spans are split off
+
+inline int64_t rows_in_a_task(const Args& op) {
+    int64_t rows = kTaskRows;
+    while (rows > kLeastTaskRows && op.max_rows * op.heads < rows * kTasksPerThread * op.threads) rows /= 2;
+    return rows;
+}
 
 struct Shape {
     int64_t group, width, result, task_tokens, task_rows, max_spans;
@@ -14,7 +20,7 @@ struct Shape {
 
     explicit Shape(const Args& op)
         : group(op.heads / op.kv_heads), width(padded_head_dim(op)), result(width + 16),
-          task_tokens(std::clamp<int64_t>(kTaskRows / group, 1, op.max_rows)), task_rows(task_tokens * group),
+          task_tokens(std::clamp<int64_t>(rows_in_a_task(op) / group, 1, op.max_rows)), task_rows(task_tokens * group),
           max_spans(ceil_div(op.max_context, kSpan)), split(op.max_rows <= kSplitRows),
           scale(kLog2E / std::sqrt(float(op.head_dim))) {}
 };
@@ -31,7 +37,8 @@ inline int64_t find_task(const Args& op, const Shape& shape, int64_t number, Tas
         const int64_t pieces = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
         const int64_t spans = shape.split ? ceil_div(op.context[sequence], kSpan) : 1;
         if (const int64_t local = number - passed; local < op.kv_heads * pieces * spans) {
-            const int64_t offset = local / spans % pieces * shape.task_tokens;
+            // Later tokens take longer, so they come first, and what is left to steal at the end is short.
+            const int64_t offset = (pieces - 1 - local / spans % pieces) * shape.task_tokens;
             task = {sequence, local / spans / pieces, start + offset, std::min(shape.task_tokens, tokens - offset),
                     op.context[sequence] - tokens + offset, local % spans, spans};
             break;
@@ -52,6 +59,12 @@ struct Blocks {
           bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
         const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kBlock;
         for (int64_t i = 0; i < count; ++i) list[i] = pool + table[i] * op.block_stride + task.kv_head * op.head_stride;
+        std::fill(list + count, list + kSpan / kBlock, count ? list[0] : pool);
+    }
+
+    void fetch() const {
+        for (int64_t offset = 0; offset < bytes; offset += 64)
+            for (int64_t i = 0; i < count; ++i) prefetch(list[i] + offset);
     }
 
     // In the int8 KV, these follow the values.
@@ -71,6 +84,16 @@ struct Cursor {
             prefetch(blocks->list[block] + offset);
             if (++block == blocks->count) block = 0, offset += 64;
         }
+    }
+
+    // The same with no branch, for an inner loop: this for each place in the list, and then `pass_lines`.
+    template <int kLines>
+    INLINE void fetch_lines(int place) const {
+        UNROLL for (int line = 0; line < kLines; ++line) prefetch(blocks->list[place] + offset + 64 * line);
+    }
+
+    INLINE void pass_lines(int lines) {
+        if ((left -= 64 * lines * blocks->count) > 0) offset += 64 * lines;
     }
 };
 

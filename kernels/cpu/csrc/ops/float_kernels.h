@@ -1,4 +1,4 @@
-// Every op but those on rotated weights, written once. Each float layer includes this after vector.h, strip.h and:
+// Every op but those of integer_kernels.h, written once. Each float layer includes this after vector.h, strip.h and:
 //
 //   kMaxRows           rows whose sums fit in registers
 //   fma                a * b + c
@@ -10,16 +10,14 @@
 //     totals           sums to floats, in the order of their outputs
 //   widen_pairs        pairs of bf16 to weights; at a depth of 1, the first or the second of each pair
 //   widen_e4m3         pairs of codes likewise, in units of kE4m3Unit
-//   widen_int8         bytes to floats
 #pragma once
 
 #include "../formats/formats.h"
-#include "../formats/kv.h"
 #include "fetch.h"
 #include "product.h"
-#include "rotate.h"
 
-#include "attention.h"
+#include "float_span.h"
+#include "head_codes.h"
 #include "linear.h"
 #include "rows.h"
 #include "sample.h"
@@ -27,14 +25,15 @@
 Scratch scratch(const Args& op) {
     switch (op.kind) {
         case kLinear: return linear::scratch(op);
-        case kAttention: return attention::scratch(op);
+        case kAttention: return attention::scratch<attention::FloatSpan<>>(op);
         case kRopeStore: return rows::rope_scratch(op);
         case kSample: return sample::scratch(op);
         default: return {};
     }
 }
 
-int64_t begin(const Args& op, uint8_t* shared) {
+int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
+    if (round) return 0;
     switch (op.kind) {
         case kLinear: return LinearTask::count(op);
         case kAttention: return attention::begin(op, shared);
@@ -48,12 +47,14 @@ void run(const Args& op, int64_t task, Worker& worker) {
         case kEmbed: return rows::run<rows::embed>(op, task, worker);
         case kGather: return rows::run<rows::gather>(op, task, worker);
         case kRopeStore: return rows::run<rows::rope_store>(op, task, worker);
-        case kAttention: return (op.kv_bits == 8 ? attention::run<Int8Kv> : attention::run<Bf16Kv>)(op, task, worker);
+        case kAttention: return attention::run<attention::FloatSpan<>>(op, task, worker);
         case kSample: return sample::run(op, task, worker);
         case kLinear:
             for_formats([&]<class Format>(Format, int number) {
                 if (number == op.format) linear::run<Format>(op, task, worker);
             });
+            break;
+        case kBoundLogits: break;  // its head is rotated
     }
 }
 

@@ -1,4 +1,4 @@
-// The ops on rotated weights, written once. Each integer layer includes this after vector.h and:
+// The ops on rotated weights and on the int8 KV, written once. Each integer layer includes this after vector.h and:
 //
 //   kMaxRows        rows whose sums fit in registers
 //   fma             a * b + c
@@ -6,7 +6,8 @@
 //                   and their sixth bits on top
 //   ByteDot         the dot product of four unsigned weights and four signed operands in each lane. It has
 //     kSubtracted   what must first be taken from the weights, if it wants them signed
-//     kShortSums    if a lane's sum is two halves of 16 bits, which add_halves must join every few steps
+//     kShortSums    if a lane's sum is two halves of 16 bits, which add_halves must join every few steps.
+//                   It can give each a factor. `product` starts such a sum
 #pragma once
 
 #include "../formats/levels.h"
@@ -16,6 +17,8 @@
 #include "rotate.h"
 
 #include "integer_linear.h"
+#include "integer_span.h"
+#include "settled_sample.h"
 
 namespace integer {
 
@@ -36,23 +39,34 @@ void embed(const Args& op, int64_t row, float* room) {
 }
 
 Scratch scratch(const Args& op) {
-    return op.kind == kLinear ? Sizes(op).scratch() : Scratch{4 * 2 * round_up(op.inputs, kGroup)};
+    switch (op.kind) {
+        case kLinear: return Sizes(op).scratch();
+        case kAttention: return attention::scratch<attention::IntegerSpan<>>(op);
+        case kBoundLogits: return head::bound_scratch(op);
+        case kSample: return head::sample_scratch(op);
+        default: return {4 * 2 * round_up(op.inputs, kGroup)};
+    }
 }
 
-int64_t begin(const Args& op, uint8_t* shared) {
-    if (op.kind != kLinear) return *op.live;
-    if (const Sizes sizes(op); sizes.shared) std::memset(shared, 0, sizes.progress);
-    return LinearTask::count(op);
-}
-
-template <int kBits>
-void run_in(const Args& op, int64_t task, Worker& worker) {
-    if (op.kind == kLinear) linear<kBits>(op, task, worker);
-    else embed<kBits>(op, task, reinterpret_cast<float*>(worker.scratch));
+int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
+    switch (op.kind) {
+        case kLinear: return linear_tasks(op, round);
+        case kAttention: return round ? 0 : attention::begin(op, shared);
+        case kBoundLogits: return round ? 0 : head::bound_tasks(op);
+        case kSample: return head::sample_tasks(op, shared, round);
+        default: return round ? 0 : *op.live;
+    }
 }
 
 void run(const Args& op, int64_t task, Worker& worker) {
-    (op.bits == 4 ? run_in<4> : op.bits == 5 ? run_in<5> : op.bits == 6 ? run_in<6> : run_in<8>)(op, task, worker);
+    float* room = reinterpret_cast<float*>(worker.scratch);
+    switch (op.kind) {
+        case kLinear: return with_bits(op.bits, [&]<int kBits>() { linear<kBits>(op, task, worker); });
+        case kAttention: return attention::run<attention::IntegerSpan<>>(op, task, worker);
+        case kBoundLogits: return head::run_bounds(op, task, worker);
+        case kSample: return head::run_sample(op, task, worker);
+        default: return with_bits(op.bits, [&]<int kBits>() { embed<kBits>(op, task, room); });
+    }
 }
 
 // The ceiling that benchmarks hold prefill to: the dot product with nothing to load.

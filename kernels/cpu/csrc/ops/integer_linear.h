@@ -86,25 +86,24 @@ template <int kSumSteps>
 INLINE bool prepare(const Args& op, const LinearTask& task, const Memory& memory, Worker& worker) {
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + task.tile * kTile + line);
     if (std::exchange(worker.staged, task.block) == task.block) return false;
-    prefetch_row(op.x + task.first_row * op.x_stride, op.inputs), prefetch_row(op.balance, op.inputs);
-    if (op.gain) prefetch_row(op.gain, op.inputs);
+    const bool own_rows = op.max_rows <= kMostOwnRows;
+    if (own_rows) prefetch_row(op.x, op.inputs), prefetch_row(op.balance, op.inputs);
+    if (own_rows && op.gain) prefetch_row(op.gain, op.inputs);
     for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(op.weight + task.tile * op.tile_bytes + line);
-    stage_block<kSumSteps>(op, task, memory);
+    if (own_rows) stage_rows<kSumSteps>(op, task, memory, 0, task.rows);
     return true;
 }
 
+// Its rows are staged.
 template <int kBits>
-void linear(const Args& op, int64_t task, Worker& worker) {
+void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory, int64_t lookahead) {
     constexpr int kSumSteps = sum_steps(kBits);
-    const LinearTask where(op, task);
-    const auto [block, tile, first_row, rows] = where;
-    const Memory memory(op, where, worker);
+    const auto [block, tile, first_row, rows] = task;
     const auto totals = memory.totals;
     const Operands* operands = memory.operands;
     const Row* staged = memory.rows;
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
 
-    prepare<kSumSteps>(op, where, memory, worker);
     for (int64_t row = 0; row < rows; ++row)
         UNROLL for (int column = 0; column < kTile; column += kLanes)
             store(totals[row] + column, Ints{} + staged[row].start);
@@ -116,7 +115,7 @@ void linear(const Args& op, int64_t task, Worker& worker) {
     pass.ahead_step = round_up(ceil_div(run_bytes, passes), 4);
     for (int64_t run = 0; run < runs; run += kSlabRuns, operands += rows) {
         pass.runs = std::min<int64_t>(kSlabRuns, runs - run);
-        pass.weights = weights + run * run_bytes, pass.ahead = pass.weights + op.lookahead;
+        pass.weights = weights + run * run_bytes, pass.ahead = pass.weights + lookahead;
         if (kBits < 8 && !streamed) {
             unpack<kBits>(op, pass.weights, pass.runs, memory.panel);
             pass.weights = memory.panel;
@@ -135,6 +134,23 @@ void linear(const Args& op, int64_t task, Worker& worker) {
             });
         }
     }
+}
+
+template <int kBits>
+void linear(const Args& op, int64_t number, Worker& worker) {
+    if (is_staging_round(op, worker.round)) return run_staging<sum_steps(kBits)>(op, number, worker);
+    const LinearTask task(op, number);
+    const Memory memory(op, task, worker);
+    prepare<sum_steps(kBits)>(op, task, memory, worker);
+    multiply_tile<kBits>(op, task, memory, op.lookahead);
+}
+
+// Calls visit<bits>().
+INLINE void with_bits(int64_t bits, auto visit) {
+    if (bits == 4) visit.template operator()<4>();
+    else if (bits == 5) visit.template operator()<5>();
+    else if (bits == 6) visit.template operator()<6>();
+    else visit.template operator()<8>();
 }
 
 }  // namespace integer

@@ -25,14 +25,6 @@ struct Row {
     int32_t start;  // of long sums: minus what kZero adds
 };
 
-// Gives each lane the total of the kCount that it is among, or of all.
-template <int kCount, int kDistance = 1, class Vector>
-INLINE Vector add_lanes(Vector value) {
-    if constexpr (kDistance < std::min(kCount, kLanes))
-        return add_lanes<kCount, 2 * kDistance>(value + exchange<kDistance>(value));
-    return value;
-}
-
 INLINE Floats load_steps(const float* x, uint64_t step, int input) {
     constexpr int kApart = kGroup / 4;
     return load(x + step / kApart * kGroup + step % kApart + input * kApart);

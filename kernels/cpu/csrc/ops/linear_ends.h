@@ -5,11 +5,21 @@
 struct LinearTask {
     int64_t block, tile, first_row, rows;
 
-    static int64_t count(const Args& op) { return ceil_div(*op.live, op.row_block) * op.tiles; }
+    static constexpr int kLeastRows = 32;  // of a block that is cut only to keep more threads busy
 
-    LinearTask(const Args& op, int64_t task) : block(task / op.tiles), tile(task % op.tiles) {
-        const int64_t blocks = ceil_div(*op.live, op.row_block);
-        first_row = *op.live * block / blocks, rows = *op.live * (block + 1) / blocks - first_row;
+    static int64_t blocks(const Args& op) {
+        int64_t count = ceil_div(*op.live, op.row_block);
+        while (count && count * op.tiles < kTasksPerThread * op.threads && *op.live >= 2 * count * kLeastRows) count *= 2;
+        return count;
+    }
+
+    static int64_t count(const Args& op) { return blocks(op) * op.tiles; }
+
+    LinearTask(const Args& op, int64_t task) : block(0), tile(task), first_row(0), rows(*op.live) {
+        if (rows <= kLeastRows) return;  // in decode, the divisions would be a good part of a task
+        const int64_t count = blocks(op);
+        block = task / op.tiles, tile = task % op.tiles;
+        first_row = *op.live * block / count, rows = *op.live * (block + 1) / count - first_row;
     }
 };
 

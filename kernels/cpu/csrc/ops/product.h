@@ -19,7 +19,7 @@ struct Passes {
     int64_t count, height, groups;
 
     Passes(int64_t rows, int64_t inputs)
-        : count(ceil_div(rows, kMaxRows)), height(ceil_div(rows, count)), groups(ceil_div(inputs, kGroup)) {}
+        : count(ceil_div(rows, kMaxRows)), height(pass_height(rows)), groups(ceil_div(inputs, kGroup)) {}
     int64_t group_stride() const { return height * kRowStride; }
     int64_t row_offset(int64_t row) const { return row / height * groups * group_stride() + row % height * kRowStride; }
     int64_t input_offset(int64_t input) const { return input / kGroup * group_stride() + input % kGroup / Dot::kDepth; }

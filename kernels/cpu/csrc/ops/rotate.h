@@ -61,11 +61,3 @@ inline float* rotate(float* x, int64_t width, const float* mix) {
 }
 
 inline float rotation_scale(int64_t width) { return 1 / std::sqrt(float(width & -width)); }
-
-// The same for a head, which is first padded into `room`.
-inline float* rotate_head(const Args& op, const float* head, float* room) {
-    const int64_t width = padded_head_dim(op);
-    for (int64_t i = 0; i < width; i += kLanes)
-        store(room + i, load_part(head + i, op.head_dim - i) * rotation_scale(width));
-    return rotate(room, width, op.mix);
-}

@@ -49,26 +49,30 @@ inline void store_bf16(const Args& op, const float* key, const float* value, int
     }
 }
 
-// Writes the codes `stride` apart and returns their scale, which is NaN if any value is not finite.
-inline float round_to_int8(const float* x, int64_t size, uint8_t* codes, int64_t stride) {
-    Floats peak = splat(1e-30f), spoilt = {};
-    for (int64_t i = 0; i < size; i += kLanes) {
-        const Floats value = load_part(x + i, size - i);
-        peak = max(abs(value), peak), spoilt += value * 0;
-    }
-    const float scale = max_of(peak) / 127;
-    for (int64_t i = 0; i < size; i += kLanes) {
-        const Ints rounded = to_ints(load_part(x + i, size - i) / scale);
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) codes[(i + lane) * stride] = rounded[lane];
-    }
-    return scale + sum_of(spoilt);
-}
+// A key is multiplied as a rotated weight is, so it keeps to the same limits. Its length leaves room for rounding.
+constexpr CodeLimits kKeyLimits = {120, INFINITY, 188}, kValueLimits = {120, INFINITY, INFINITY};
 
-inline void store_int8(const Args& op, const float* key, const float* value, int64_t base, int64_t token, float* room) {
-    const int64_t width = padded_head_dim(op);
+inline void store_int8(const Args& op, const float* key, const float* value, int64_t head, int64_t base, int64_t token,
+                       float* room) {
+    const int64_t size = op.head_dim, width = padded_head_dim(op);
     float* scales = reinterpret_cast<float*>(op.values + base + kBlock * width) + token;
-    scales[0] = round_to_int8(rotate_head(op, key, room), width, op.keys + base + token, kBlock);
-    scales[kBlock] = round_to_int8(value, op.head_dim, op.values + base + token * width, 1);
+    const float* rotated = rotate_head(op, room, [&](int64_t i) {
+        return (load_part(key + i, size - i) - load(op.centre + head * width + i)) / load(op.balance + head * width + i);
+    });
+    const float key_unit = scales[0] = head_unit(rotated, width, kKeyLimits);
+    uint8_t* keys = op.keys + base + 4 * token;
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Ints codes = to_ints(load(rotated + i) / key_unit);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane / 4 * 4) * kBlock + lane % 4] = codes[lane];
+    }
+
+    for (int64_t i = 0; i < width; i += kLanes) store(room + i, load_part(value + i, size - i));
+    const float value_unit = scales[kBlock] = head_unit(room, width, kValueLimits);
+    uint8_t* values = op.values + base + token / 4 * 4 * width + token % 4;
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Ints codes = to_ints(load(room + i) / value_unit);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) values[4 * (i + lane)] = codes[lane];
+    }
 }
 
 inline Scratch rope_scratch(const Args& op) { return {op.kv_bits == 8 ? 4 * 2 * padded_head_dim(op) : 0}; }
@@ -77,8 +81,8 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
     const int64_t size = op.head_dim, block = op.slots[row] / kBlock * op.block_stride, token = op.slots[row] % kBlock;
     float* qkv = op.x + row * op.x_stride;
     for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
-        for (int64_t i = 0; i < size; i += 2)
-            prefetch(op.keys + block + head * op.head_stride + (i * kBlock + 2 * token) * op.kv_bits / 8);
+        for (int64_t word = 0; word < size * op.kv_bits / 32; ++word)
+            prefetch(op.keys + block + head * op.head_stride + 4 * (word * kBlock + token));
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
         if (op.gain) normalize(qkv + head * size, op.gain + (head < op.heads ? 0 : size), size, op.epsilon);
         turn(qkv + head * size, op.rotation + op.index[row] * size, size / 2);
@@ -86,7 +90,7 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
     for (int64_t head = 0; head < op.kv_heads; ++head) {
         const int64_t base = block + head * op.head_stride;
         const float *key = qkv + (op.heads + head) * size, *value = key + op.kv_heads * size;
-        if (op.kv_bits == 8) store_int8(op, key, value, base, token, reinterpret_cast<float*>(worker.scratch));
+        if (op.kv_bits == 8) store_int8(op, key, value, head, base, token, reinterpret_cast<float*>(worker.scratch));
         else store_bf16(op, key, value, base, token);
     }
 }

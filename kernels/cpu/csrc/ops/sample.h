@@ -114,21 +114,30 @@ INLINE Words mix(Words bits) {
 
 INLINE Floats chances(Words bits) { return __builtin_convertvector(Ints(bits >> 1 | 1), Floats) * 0x1p-31f; }
 
-// The token with the most weight for its noise, which is -log(1 - chance) and so at least `chance`. That bound rules
-// out nearly every token with no logarithm and no power taken.
+// Each token's noise is -log(1 - chance), from a hash of the draw and the token's id.
+struct Noise {
+    Words keys;
+
+    explicit INLINE Noise(float uniform)
+        : keys(mix(Words{} + uint32_t(uniform * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1) {}
+    INLINE Words hashes(uint32_t token) const { return mix(keys + token * 0x9e3779b1); }
+    INLINE Floats chances(uint32_t token) const { return sample::chances(hashes(token)); }
+};
+
+// The token with the most weight for its noise, which is at least `chance`. That bound rules out nearly every token
+// with no logarithm and no power taken.
 inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t winner) {
-    const Words keys = mix(Words{} + uint32_t(uniform * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1;
-    const auto hashes = [&](uint32_t i) { return mix(keys + i * 0x9e3779b1); };
+    const Noise noise(uniform);
     float best = 0;
     row.for_segments(floor, [&](int64_t start, float power) {
         Words least = ~Words{};
         UNROLL for (int i = 0; i < kSegment; i += kLanes) {
-            const Words bits = hashes(start + i);
+            const Words bits = noise.hashes(start + i);
             least = bits < least ? bits : least;
         }
         if (max_of(power - rough_log2(chances(least) * best)) < 0) return;
         for (int64_t i = start; i < start + kSegment; i += kLanes) {
-            const Floats weights = row.weights(i), chance = chances(hashes(i));
+            const Floats weights = row.weights(i), chance = noise.chances(i);
             for (int lane = 0; lane < kLanes; ++lane) {
                 if (weights[lane] < floor || weights[lane] <= best * chance[lane]) continue;
                 const float score = weights[lane] / -std::log1p(-chance[lane]);
@@ -139,7 +148,12 @@ inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t wi
     return winner;
 }
 
-inline int32_t draw(Row row, const float* settings, float* list) {
+// Each segment's largest logit, then a list of weights.
+inline int64_t room_bytes(int64_t vocab) { return 4 * (ceil_div(vocab, kSegment) + round_up(vocab, kRun)); }
+
+inline int32_t draw(const float* logits, int64_t vocab, const float* settings, float* room) {
+    Row row = {logits, vocab, room};
+    float* list = room + ceil_div(vocab, kSegment);
     const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
     const int32_t first_largest = row.scan();
     if (first_largest < 0 || temperature <= 0 || top_k == 1) return first_largest;
@@ -152,12 +166,11 @@ inline int32_t draw(Row row, const float* settings, float* list) {
     return gumbel_max(row, floor, settings[4], first_largest);
 }
 
-// Each segment's largest logit, then a list of weights.
-inline Scratch scratch(const Args& op) { return {4 * (ceil_div(op.inputs, kSegment) + round_up(op.inputs, kRun))}; }
+inline Scratch scratch(const Args& op) { return {room_bytes(op.inputs)}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
-    float *highest = reinterpret_cast<float*>(worker.scratch), *list = highest + ceil_div(op.inputs, kSegment);
-    op.index[row] = draw({op.x + row * op.x_stride, op.inputs, highest}, op.sampling + 5 * row, list);
+    float* room = reinterpret_cast<float*>(worker.scratch);
+    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, room);
 }
 
 }  // namespace sample

@@ -12,23 +12,26 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 #include <utility>
 #ifdef __aarch64__
 #include <arm_neon.h>
 #endif
 
-enum Kind : int64_t { kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample };
+enum Kind : int64_t { kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kBoundLogits };
 enum Epilogue : int64_t { kStore, kAdd, kSwiglu };
 
 constexpr int kTile = 32;   // outputs in a weight tile
 constexpr int kGroup = 64;  // a weight's inputs are padded to this
 constexpr int kBlock = 32;  // tokens in a KV block
+constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much of the last
 
 // The fields of Args. library.py builds its structure from the same list.
 // The ops are described in ops.py, and the layouts in memory/.
 #define ARGS(F) \
     F(Kind, kind) F(int64_t, max_rows) F(int64_t, inputs) F(int64_t, outputs) F(int64_t, x_stride) \
+    F(int64_t, threads) /* that its tasks are cut for */ \
     F(const int32_t*, live) /* rows in this step; for attention, sequences */ \
     F(float*, x) F(float*, out) \
     F(int32_t*, index) /* for each row: its token, position, source row or sampled token */ \
@@ -38,6 +41,9 @@ constexpr int kBlock = 32;  // tokens in a KV block
     F(int64_t, row_block) F(int64_t, lookahead) F(int64_t, spread) \
     F(const uint8_t*, weight) F(const uint8_t*, levels) F(const float*, scale) \
     F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
+    F(const float*, centre) /* of the int8 KV's keys, or of the head's inputs */ \
+    F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, holds_bounds) \
+    F(const int32_t*, edited) F(const float*, edits) \
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) \
     F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
     F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
@@ -56,12 +62,14 @@ struct Scratch {
 // A thread's view of the op that it is working on.
 struct Worker {
     uint8_t *scratch, *shared;
+    int64_t round = 0;
     int64_t staged = -1;  // what its last task made ready for the next: a block of rows, or a task's first keys
 };
 
 struct Kernels {
     Scratch (*scratch)(const Args&);
-    int64_t (*begin)(const Args&, uint8_t* shared);  // returns the number of tasks, which may run in any order
+    // Returns the number of tasks in a round, which may run in any order. The op ends at the first round with none.
+    int64_t (*begin)(const Args&, int64_t round, uint8_t* shared);
     void (*run)(const Args&, int64_t task, Worker&);
 };
 
@@ -70,7 +78,7 @@ struct FloatKernels : Kernels {
     void (*read)(const uint8_t* memory, int64_t bytes, bool spread);
 };
 
-// For the ops on rotated weights.
+// For the ops on rotated weights, and attention on the int8 KV.
 struct IntegerKernels : Kernels {
     double (*multiply_in_registers)();  // returns the operations that it did
 };

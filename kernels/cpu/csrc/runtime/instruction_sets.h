@@ -16,7 +16,10 @@ struct InstructionSet {
     const FloatKernels* floats = nullptr;
     const IntegerKernels* integers = nullptr;
 
-    const Kernels& kernels(const Args& op) const { return op.bits ? static_cast<const Kernels&>(*integers) : *floats; }
+    const Kernels& kernels(const Args& op) const {
+        if (op.bits || (op.kind == kAttention && op.kv_bits == 8)) return *integers;
+        return *floats;
+    }
 };
 
 // Linux hands out AMX's registers only to a process that asks.

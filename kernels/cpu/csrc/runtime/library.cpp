@@ -16,43 +16,54 @@ struct alignas(64) Thread {
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-// A list of ops, one a stage. Scratch is the op's shared part, then each thread's own.
+struct TaskTime {
+    int64_t op, round;
+    double seconds;
+};
+
+// A list of ops. Each round of each is a stage. Scratch is the op's shared part, then each thread's own.
 class Ops : public Job {
 public:
     std::atomic<bool> abandoned{false};
+    double* seconds = nullptr;               // receives each op's time
+    std::vector<TaskTime>* trace = nullptr;  // and this each task's, in a pool of one thread
 
-    Ops(const InstructionSet& isa, std::vector<Thread>& threads, const Args* ops, int64_t count, uint8_t* scratch,
-        double* seconds)
-        : isa_(isa), ops_(ops), count_(count), scratch_(scratch), seconds_(seconds), threads_(threads) {
+    Ops(const InstructionSet& isa, std::vector<Thread>& threads, const Args* ops, int64_t count, uint8_t* scratch)
+        : isa_(isa), ops_(ops), count_(count), scratch_(scratch), threads_(threads) {
         for (Thread& thread : threads_) thread.stage = -1;
     }
 
-    int64_t begin(int64_t stage) override {
-        if (seconds_) {
-            const double time = now();
-            if (stage) seconds_[stage - 1] = time - std::exchange(started_, time);
-            else started_ = time;
+    int64_t begin() override {
+        if (++stage_ == 0 && seconds) started_ = now();
+        for (++round_; op_ < count_ && !abandoned.load(std::memory_order_relaxed); ++op_, round_ = 0) {
+            if (const int64_t tasks = isa_.kernels(ops_[op_]).begin(ops_[op_], round_, scratch_)) return tasks;
+            if (seconds) {
+                const double time = now();
+                seconds[op_] = time - std::exchange(started_, time);
+            }
         }
-        if (stage == count_ || abandoned.load(std::memory_order_relaxed)) return -1;
-        return isa_.kernels(ops_[stage]).begin(ops_[stage], scratch_);
+        return -1;
     }
 
-    void run(int64_t stage, int64_t task, int thread) override {
+    void run(int64_t task, int thread) override {
+        const Args& op = ops_[op_];
         Thread& self = threads_[thread];
-        if (std::exchange(self.stage, stage) != stage) {
-            const Scratch size = isa_.kernels(ops_[stage]).scratch(ops_[stage]);
-            self.worker = {scratch_ + round_up(size.shared, 64) + thread * round_up(size.each, 64), scratch_};
+        if (std::exchange(self.stage, stage_) != stage_) {
+            const Scratch size = isa_.kernels(op).scratch(op);
+            self.worker = {scratch_ + round_up(size.shared, 64) + thread * round_up(size.each, 64), scratch_, round_};
         }
-        isa_.kernels(ops_[stage]).run(ops_[stage], task, self.worker);
+        const double start = trace ? now() : 0;
+        isa_.kernels(op).run(op, task, self.worker);
+        if (trace) trace->push_back({op_, round_, now() - start});
     }
 
     // The start of this thread's share of the next weights.
-    Bytes upcoming(int64_t stage, int thread) override {
-        const Args* op = std::find_if(ops_ + stage + 1, ops_ + count_, [](auto& op) { return op.kind == kLinear; });
+    Bytes upcoming(int thread) override {
+        const Args* op = std::find_if(ops_ + op_ + 1, ops_ + count_, [](auto& op) { return op.kind == kLinear; });
         if (op == ops_ + count_) return {};
         const int64_t threads = threads_.size(), bytes = op->tile_bytes;
         const uint8_t* first = op->weight + op->tiles * thread / threads * bytes;
-        return {first, first + std::min(kUpcomingBytes, op->tiles / threads * bytes)};
+        return {first, first + std::min(kUpcomingBytes, ceil_div(op->tiles, threads) * bytes)};
     }
 
 private:
@@ -60,8 +71,9 @@ private:
     const Args* ops_;
     int64_t count_;
     uint8_t* scratch_;
-    double *seconds_, started_ = 0;
     std::vector<Thread>& threads_;
+    int64_t stage_ = -1, op_ = 0, round_ = -1;
+    double started_ = 0;
 };
 
 struct Runtime {
@@ -78,8 +90,8 @@ double time_tasks(Pool& pool, int64_t tasks, Body body) {
         int64_t tasks;
         Body& body;
         Loop(int64_t tasks, Body& body) : tasks(tasks), body(body) {}
-        int64_t begin(int64_t stage) override { return stage ? -1 : tasks; }
-        void run(int64_t, int64_t task, int) override { body(task); }
+        int64_t begin() override { return std::exchange(tasks, -1); }
+        void run(int64_t task, int) override { body(task); }
     } loop(tasks, body);
     pool.finish();
     const double start = now();
@@ -124,12 +136,24 @@ int64_t llamita_scratch_bytes(Runtime* runtime, const Args* op) {
 // `seconds`, unless null, receives each op's time.
 void llamita_start(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds) {
     runtime->pool.finish();
-    runtime->pool.start(runtime->ops.emplace(runtime->isa, runtime->threads, ops, count, scratch, seconds));
+    runtime->ops.emplace(runtime->isa, runtime->threads, ops, count, scratch).seconds = seconds;
+    runtime->pool.start(*runtime->ops);
 }
 
 void llamita_run(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds) {
     llamita_start(runtime, ops, count, scratch, seconds);
     runtime->pool.finish();
+}
+
+// Runs the ops on the caller alone, and writes the first `room` tasks' times. Returns how many tasks there were.
+int64_t llamita_trace(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, TaskTime* out, int64_t room) {
+    runtime->pool.finish();
+    std::vector<TaskTime> trace;
+    Ops job(runtime->isa, runtime->threads, ops, count, scratch);
+    job.trace = &trace;
+    Pool(1).run(job);
+    std::copy_n(trace.begin(), std::min<int64_t>(trace.size(), room), out);
+    return trace.size();
 }
 
 double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes, bool spread) {

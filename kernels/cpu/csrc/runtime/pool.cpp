@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int kSpins = 256;                              // some microseconds, before it offers its core to others
+constexpr int kNeighbours = 3;                           // lanes that a thread steals from before it has spun
 constexpr auto kAwake = std::chrono::microseconds(500);  // longer than the gap between two steps
 
 INLINE void relax() {
@@ -32,94 +33,100 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
     stopping_ = true;
-    for (Lane& lane : lanes_) lane.generation += 1u << 31, lane.generation.notify_all();
+    ++alarm_, alarm_.notify_all();
     for (auto& worker : workers_) worker.join();
 }
 
 void Pool::start(Job& job) {
     job_ = &job;
-    running_ = true, joined_ = workers_.empty();
+    joined_ = workers_.empty();
     avoid_shared_core(0);
-    advance(0, 0);
+    advance(0);
 }
 
 void Pool::finish() {
     joined_ = true;
     avoid_shared_core(0);
-    for (Bytes upcoming;;) {
-        const uint32_t seen = lanes_[0].generation.load(std::memory_order_acquire);
-        if (!running_.load(std::memory_order_acquire)) return;
-        work(0, upcoming);
-        wait(0, seen, upcoming, false);
-    }
+    for (Bytes upcoming; stage_.load(std::memory_order_acquire).tasks;) work_and_wait(0, upcoming);
 }
 
 void Pool::serve(int thread) {
-    for (Bytes upcoming;;) {
-        const uint32_t seen = lanes_[thread].generation.load(std::memory_order_acquire);
-        if (stopping_) return;
-        avoid_shared_core(thread);
-        work(thread, upcoming);
-        wait(thread, seen, upcoming, true);
+    Bytes upcoming;
+    for (uint64_t turn = 0; !stopping_; ++turn) {
+        if (turn % threads() == 0) avoid_shared_core(thread);  // which reads every lane
+        work_and_wait(thread, upcoming);
     }
 }
 
-void Pool::work(int thread, Bytes& upcoming) {
-    int64_t done = 0, stage = 0;
-    for (int64_t task; claim(thread, stage, task); ++done) job_->run(stage, task, thread);
+// If every idle thread looked at every lane, they would keep taking the lanes' cache lines from their owners.
+void Pool::work_and_wait(int thread, Bytes& upcoming) {
+    const Stage stage = stage_.load(std::memory_order_acquire);
+    if (!thread && !stage.tasks) return;
+    work(stage, thread, kNeighbours, upcoming);
+    if (spin(stage, upcoming)) return;
+    work(stage, thread, threads(), upcoming);
+
+    const auto deadline = std::chrono::steady_clock::now() + kAwake;
+    while (!is_over(stage) && !stopping_) {
+        if (!thread || std::chrono::steady_clock::now() < deadline) {
+            sched_yield();
+            continue;
+        }
+        const uint32_t alarm = alarm_;
+        ++sleepers_;
+        if (stage_.load().generation == stage.generation && !stopping_) alarm_.wait(alarm);
+        --sleepers_;
+    }
+}
+
+void Pool::work(Stage stage, int thread, int victims, Bytes& upcoming) {
+    int64_t done = 0;
+    for (int offset = 0; offset <= std::min(victims, threads() - 1); ++offset) {
+        const int lane = thread + offset - (thread + offset < threads() ? 0 : threads());
+        for (int64_t task; claim(stage, lane, !offset, task); ++done) job_->run(task, thread);
+    }
     if (!done) return;
-    upcoming = job_->upcoming(stage, thread);
-    if (unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) advance(thread, stage + 1);
+    upcoming = job_->upcoming(thread);
+    if (unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) advance(thread);
 }
 
-void Pool::advance(int thread, int64_t stage) {
+void Pool::advance(int thread) {
     int64_t tasks;
-    for (; (tasks = job_->begin(stage)) == 0 || tasks == 1; ++stage)
-        if (tasks) job_->run(stage, 0, thread);  // not worth telling the others
-    const uint32_t generation = ++generation_;
-    if (tasks < 0) running_.store(false, std::memory_order_release);
-    else unfinished_.store(tasks, std::memory_order_relaxed);
-    // The last lane always gets a task, so this stage cannot end before every lane has its range.
-    const int64_t absent = !joined_.load(std::memory_order_relaxed), count = threads() - absent;
-    for (int64_t index = -absent; index < count; ++index) {
-        Lane& lane = lanes_[index + absent];
-        if (tasks > 0 && index >= 0) {
-            lane.stage = stage;
-            lane.tasks.store(tasks * (index + 1) / count << 32 | tasks * index / count, std::memory_order_release);
-        }
-        lane.generation.store(generation, std::memory_order_release);
-    }
-    std::atomic_thread_fence(std::memory_order_seq_cst);  // else a thread that is just going to sleep could be missed
-    for (Lane& lane : lanes_) lane.generation.notify_all();
+    while ((tasks = job_->begin()) == 0 || tasks == 1)
+        if (tasks) job_->run(0, thread);  // not worth telling the others
+    tasks = std::max<int64_t>(tasks, 0);
+    unfinished_.store(tasks, std::memory_order_relaxed);
+    Stage stage = stage_.load(std::memory_order_relaxed);
+    ++stage.generation, stage.tasks = tasks, stage.without_caller = !joined_.load(std::memory_order_relaxed);
+    stage_.store(stage);
+    if (sleepers_) ++alarm_, alarm_.notify_all();
 }
 
-bool Pool::claim(int thread, int64_t& stage, int64_t& task) {
-    for (int offset = 0, index = thread; offset < threads(); ++offset, index = index + 1 < threads() ? index + 1 : 0) {
-        Lane& lane = lanes_[index];
-        for (uint64_t range = lane.tasks.load(std::memory_order_relaxed); uint32_t(range) < range >> 32;) {
-            const uint64_t rest = offset ? range - (1ull << 32) : range + 1;
-            if (!lane.tasks.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-            stage = lane.stage, task = offset ? rest >> 32 : uint32_t(range);
-            return true;
+bool Pool::claim(Stage stage, int lane, bool front, int64_t& task) {
+    const int64_t index = lane - int(stage.without_caller), count = threads() - int(stage.without_caller);
+    if (index < 0) return false;
+    const int64_t first = int64_t(stage.tasks) * index / count, end = int64_t(stage.tasks) * (index + 1) / count;
+    for (Taken seen = lanes_[lane].taken.load(std::memory_order_acquire);;) {
+        Taken next = seen;
+        if (seen.generation != stage.generation) {
+            if (is_over(stage)) return false;
+            next = {stage.generation, 0, 0};
         }
+        if (first + int64_t(next.front + next.back) >= end) return false;
+        task = front ? first + next.front++ : end - ++next.back;
+        if (lanes_[lane].taken.compare_exchange_weak(seen, next, std::memory_order_acq_rel)) return true;
     }
-    return false;
 }
 
-void Pool::wait(int thread, uint32_t seen, Bytes& upcoming, bool may_sleep) {
-    const auto& generation = lanes_[thread].generation;
-    const auto waiting = [&] { return generation.load(std::memory_order_acquire) == seen; };
-    for (int spin = 0; spin < kSpins; ++spin) {
-        if (!waiting()) return;
+// Returns whether the stage is over.
+bool Pool::spin(Stage stage, Bytes& upcoming) {
+    for (int turn = 0; turn < kSpins; ++turn) {
+        if (is_over(stage)) return true;
         if (upcoming.begin >= upcoming.end) relax();
         for (int line = 0; line < 8 && upcoming.begin < upcoming.end; ++line, upcoming.begin += 64)
             prefetch(upcoming.begin);
     }
-    const auto deadline = std::chrono::steady_clock::now() + kAwake;
-    while (waiting()) {
-        if (may_sleep && std::chrono::steady_clock::now() > deadline) generation.wait(seen);
-        else sched_yield();
-    }
+    return false;
 }
 
 // The scheduler can leave two busy threads on one core for seconds while another core idles. Pinning would fight with

@@ -1,0 +1,55 @@
+// Attention's two products on the int8 KV with AMX. They give integer_span_products.h's sums exactly.
+#pragma once
+
+namespace attention {
+
+// A product is one chunk deep, since a block's values are no deeper.
+struct AmxIntegerProducts {
+    static constexpr int kProductBytes = kChunk * kTile;
+    static constexpr amx::Sums<amx::kSigned, 0> kFirst = {};
+    static constexpr amx::Sums<amx::kSigned, 1> kSecond = {};
+
+    static INLINE void prepare(int rows) { amx::configure(rows, kChunk); }
+
+    // Two blocks by turns, so that neither waits for its last product.
+    static void score(Pass& pass, IntegerBuffers& in) {
+        const auto sum = [&](auto sums, int64_t block) {
+            sums.clear();
+            for (int64_t chunk = 0; chunk < in.width / kChunk; ++chunk) {
+                pass.values_ahead.fetch(kProductBytes);
+                sums.add(in.queries + chunk * kMaxRows, sizeof(QueryChunk),
+                         pass.keys.list[block] + chunk * kProductBytes, 4 * kBlock);
+            }
+        };
+        for (int64_t block = 0; block * kBlock < pass.length; block += 2) {
+            const bool both = (block + 1) * kBlock < pass.length;
+            sum(kFirst, block);
+            if (both) sum(kSecond, block + 1);
+            kFirst.write(in.scores[0] + block * kBlock, sizeof in.scores[0]);
+            if (both) kSecond.write(in.scores[0] + (block + 1) * kBlock, sizeof in.scores[0]);
+        }
+    }
+
+    // The weights' high and low bytes share each load of the values.
+    static void mix(Pass& pass, IntegerBuffers& in) {
+        for (int64_t column = 0; column < in.width; column += kTile) {
+            kFirst.clear(), kSecond.clear();
+            for (int64_t block = 0; block * kBlock < pass.length; ++block) {
+                const WeightChunk* x = in.weights[block];
+                pass.keys_ahead.fetch(kProductBytes);
+                kFirst.add(x->steps, sizeof *x, pass.values.list[block] + 4 * column, 4 * in.width);
+                kSecond.add(x->rest, sizeof *x);
+            }
+            alignas(64) uint32_t high[kMaxRows][kTile], low[kMaxRows][kTile];
+            kFirst.write(high, sizeof *high), kSecond.write(low, sizeof *low);
+            for (int64_t row = 0; row < pass.rows; ++row)
+                UNROLL for (int i = 0; i < kTile; i += kLanes) {
+                    const Ints sums = Ints((load<Words>(high[row] + i) << 8) + load<Words>(low[row] + i));
+                    store(pass.results + row * in.result_stride + column + i,
+                          __builtin_convertvector(sums, Floats) * in.weight_units[row]);
+                }
+        }
+    }
+};
+
+}  // namespace attention

@@ -1,0 +1,122 @@
+// Upper bounds of the logits, from the head's 2-bit copy. memory/rough_head.py has the layout and the reasoning.
+#pragma once
+
+#include "integer_linear.h"
+
+namespace head {
+
+constexpr int kBoundTaskTiles = 16;
+constexpr int kRoughGroupBytes = kGroup * kTile / 4;
+
+// What the bounds of one row share.
+struct RowTerms {
+    float codes_sum;  // of its operands, times the code that stands for zero
+    float shift;      // the logit of the head's mean row
+    float distance;   // from the usual input
+};
+
+// The op for one of its rows alone, staged in a thread's own scratch. It serves the real weights and the copy alike.
+class OneRow {
+public:
+    static int64_t bytes(const Args& op) { return round_up(integer::Sizes(narrow(op, 0)).scratch().each, 64) + 64; }
+
+    OneRow(const Args& op, int64_t row, uint8_t* scratch, bool staged)
+        : op_(narrow(op, row)), task_(op_, 0), memory_(op_, task_, {scratch + 64, nullptr}),
+          terms_(*reinterpret_cast<RowTerms*>(scratch)) {
+        if (!staged) stage();
+    }
+
+    // `next` is the tile that will be asked for after this one.
+    void write_exact(int64_t tile, int64_t next) {
+        task_.tile = tile;
+        integer::with_bits(op_.bits, [&]<int kBits>() {
+            integer::multiply_tile<kBits>(op_, task_, memory_, (next - tile) * op_.tile_bytes);
+        });
+    }
+
+    template <class Dot = ByteDot>
+    void write_bounds(int64_t tile, int64_t lookahead) const {
+        constexpr int kVectors = kTile / kLanes;
+        const int64_t groups = ceil_div(op_.inputs, kGroup);
+        const uint8_t* lines = op_.rough + tile * rough_tile_bytes();
+        const Fetch fetch(op_.spread);
+        Words totals[kVectors] = {};
+        for (uint64_t group = 0; group < uint64_t(groups); ++group) {
+            const uint32_t* x = memory_.operands[group / 4].steps + group % 4 * (kGroup / 4);
+            Words sums[kVectors] = {};
+            UNROLL for (int line = 0; line < 4; ++line, lines += kLineBytes) {
+                fetch(lines + lookahead), fetch(lines + lookahead + 64);
+                UNROLL for (int step = 0; step < 4; ++step)
+                    UNROLL for (int i = 0; i < kVectors; ++i) {
+                        const Bytes codes = Bytes(load<Halves>(lines + 4 * kLanes * i) >> 2 * step) & 3;
+                        sums[i] = Dot::dot(sums[i], codes, Words{} + x[4 * line + step]);
+                    }
+            }
+            UNROLL for (int i = 0; i < kVectors; ++i) {
+                if constexpr (Dot::kShortSums) totals[i] += Dot::add_halves(sums[i]);
+                else totals[i] += sums[i];
+            }
+        }
+        const float* terms = op_.rough_terms + tile * 3 * kTile;  // scales, offsets and margins
+        UNROLL for (int i = 0; i < kTile; i += kLanes) {
+            const Floats sum = __builtin_convertvector(Ints(totals[i / kLanes]), Floats) - terms_.codes_sum;
+            const Floats rough = fma(sum * memory_.rows->unit, load(terms + i), load(terms + kTile + i) + terms_.shift);
+            const Floats bound = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
+            store_part(op_.out + tile * kTile + i, bound, op_.outputs - tile * kTile - i);
+        }
+    }
+
+    int64_t rough_tile_bytes() const { return ceil_div(op_.inputs, kGroup) * kRoughGroupBytes; }
+
+private:
+    static Args narrow(Args op, int64_t row) {
+        static constexpr int32_t kOne = 1;
+        op.x += row * op.x_stride, op.out += row * op.outputs;
+        op.live = &kOne, op.max_rows = op.row_block = 1;
+        return op;
+    }
+
+    void stage() {
+        integer::with_bits(op_.bits, [&]<int kBits>() {
+            integer::stage_rows<integer::sum_steps(kBits)>(op_, task_, memory_, 0, 1);
+        });
+        const int64_t inputs = op_.inputs, width = round_up(inputs, kGroup);
+        int32_t sum = 0;
+        for (int64_t first = 0; first < width; first += kGroup) {
+            const int64_t step = first / 4;
+            const uint32_t* steps = memory_.operands[step / integer::kSlabSteps].steps + step % integer::kSlabSteps;
+            for (int i = 0; i < kGroup; ++i) sum += reinterpret_cast<const int8_t*>(steps)[i];
+        }
+        const float norm = inverse_rms(op_.x, inputs, op_.epsilon);
+        Floats shift = {}, squares = {};
+        for (int64_t i = 0; i < width; i += kLanes) {
+            const Floats x = load_part(op_.x + i, inputs - i) * load_part(op_.gain + i, inputs - i) * norm;
+            const Floats away = (x - load(op_.centre + i)) * load(op_.balance + i);
+            shift = fma(x, load(op_.mean_row + i), shift), squares = fma(away, away, squares);
+        }
+        terms_ = {1.5f * sum, sum_of(shift), std::sqrt(sum_of(squares))};
+    }
+
+    Args op_;
+    LinearTask task_;
+    integer::Memory memory_;
+    RowTerms& terms_;
+};
+
+inline Scratch bound_scratch(const Args& op) { return {op.max_rows * OneRow::bytes(op)}; }
+
+inline int64_t bound_tasks(const Args& op) { return *op.live ? ceil_div(op.tiles, kBoundTaskTiles) : 0; }
+
+inline void run_bounds(const Args& op, int64_t task, Worker& worker) {
+    const bool staged = std::exchange(worker.staged, 0) == 0;
+    const int64_t first = task * kBoundTaskTiles, end = std::min(op.tiles, first + kBoundTaskTiles);
+    for (int64_t row = 0; row < *op.live; ++row) {
+        const OneRow one(op, row, worker.scratch + row * OneRow::bytes(op), staged);
+        for (int64_t tile = first; tile < end; ++tile) {
+            for (int line = 0; line < 3 * kTile; line += 16) prefetch(op.rough_terms + (tile + 2) * 3 * kTile + line);
+            one.write_bounds(tile, op.lookahead);
+        }
+    }
+}
+
+}  // namespace head
