@@ -33,6 +33,15 @@ INLINE void store_part(float* to, Floats value, int64_t count) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// For min and max, which against a known constant GCC turns into a comparison and a blend.
+INLINE Floats unknown(float constant) {
+    Floats value = splat(constant);
+    asm("" : VECTOR_REGISTER(value));
+    return value;
+}
+
 INLINE Floats abs(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
 // The nearest integers, for values below 2^22.
@@ -67,10 +76,11 @@ INLINE float reduce(Floats value) {
     using Quad = float __attribute__((vector_size(16)));
     Quad quads[kLanes / 4];
     store(quads, value);
+    const auto join = [](Quad a, Quad b) { return kMax ? (a > b ? a : b) : a + b; };
     Quad quad = quads[0];
-    UNROLL for (int i = 1; i < kLanes / 4; ++i) quad = kMax ? (quad > quads[i] ? quad : quads[i]) : quad + quads[i];
-    if (kMax) return std::max(std::max(quad[0], quad[1]), std::max(quad[2], quad[3]));
-    return (quad[0] + quad[1]) + (quad[2] + quad[3]);
+    UNROLL for (int i = 1; i < kLanes / 4; ++i) quad = join(quad, quads[i]);
+    quad = join(quad, __builtin_shufflevector(quad, quad, 1, 0, 3, 2));
+    return join(quad, __builtin_shufflevector(quad, quad, 2, 3, 0, 1))[0];
 }
 
 INLINE float sum_of(Floats value) { return reduce<false>(value); }
@@ -86,8 +96,8 @@ constexpr float kLog2E = 1.44269504f;
 
 INLINE Floats fma(Floats a, Floats b, Floats c);
 
-// 2 to the x, for x up to 127, within 2e-7. Exactly 1 at 0, exactly 0 below -126, and NaN stays NaN.
-INLINE Floats exp2(Floats x) {
+// 2 to the x, for x from -126 to 127, within 2e-7. Exactly 1 at 0, and NaN stays NaN.
+INLINE Floats exp2_within(Floats x) {
     constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the nearest integer, biased, in the low bits
     const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
     Floats power = splat(1.32647272e-3f);
@@ -96,5 +106,7 @@ INLINE Floats exp2(Floats x) {
     power = fma(power, fraction, splat(2.40222421e-1f));
     power = fma(power, fraction, splat(6.93146978e-1f));
     power = fma(power, fraction, splat(1));
-    return x < -126 ? Floats{} : power * Floats(Words(shifted) << 23);
+    return power * Floats(Words(shifted) << 23);
 }
+
+INLINE Floats exp2(Floats x) { return x < -126 ? Floats{} : exp2_within(x); }

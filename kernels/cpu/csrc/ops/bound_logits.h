@@ -42,7 +42,7 @@ public:
         const Fetch fetch(op_.spread);
         Words totals[kVectors] = {};
         for (uint64_t group = 0; group < uint64_t(groups); ++group) {
-            const uint32_t* x = memory_.operands[group / 4].steps + group % 4 * (kGroup / 4);
+            const uint32_t* x = operands_of(group);
             Words sums[kVectors] = {};
             UNROLL for (int line = 0; line < 4; ++line, lines += kLineBytes) {
                 fetch(lines + lookahead), fetch(lines + lookahead + 64);
@@ -76,17 +76,19 @@ private:
         return op;
     }
 
+    INLINE const uint32_t* operands_of(uint64_t group) const {
+        const uint64_t step = group * (kGroup / 4);
+        return memory_.operands[step / integer::kSlabSteps].steps + step % integer::kSlabSteps;
+    }
+
     void stage() {
         integer::with_bits(op_.bits, [&]<int kBits>() {
             integer::stage_rows<integer::sum_steps(kBits)>(op_, task_, memory_, 0, 1);
         });
         const int64_t inputs = op_.inputs, width = round_up(inputs, kGroup);
         int32_t sum = 0;
-        for (int64_t first = 0; first < width; first += kGroup) {
-            const int64_t step = first / 4;
-            const uint32_t* steps = memory_.operands[step / integer::kSlabSteps].steps + step % integer::kSlabSteps;
-            for (int i = 0; i < kGroup; ++i) sum += reinterpret_cast<const int8_t*>(steps)[i];
-        }
+        for (int64_t group = 0; group < width / kGroup; ++group)
+            for (int i = 0; i < kGroup; ++i) sum += reinterpret_cast<const int8_t*>(operands_of(group))[i];
         const float norm = inverse_rms(op_.x, inputs, op_.epsilon);
         Floats shift = {}, squares = {};
         for (int64_t i = 0; i < width; i += kLanes) {

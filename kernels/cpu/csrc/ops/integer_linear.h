@@ -8,6 +8,7 @@
 namespace integer {
 
 constexpr int kMostStreamedRows = 6;
+constexpr int kLeastPassesApart = 8;  // with this many, each has so little to fetch that it does so before its loop
 
 // Some rows against one slab of a tile.
 struct Pass {
@@ -19,7 +20,12 @@ struct Pass {
     int64_t ahead_step;  // bytes to fetch for each run
 };
 
-template <int kBits, int kSumSteps, class Dot = ByteDot>
+// From the Operands of a pass's first row, on to those of another.
+INLINE Words of_row(const uint8_t* words, int row, int word) {
+    return Words{} + load<uint32_t>(words + row * sizeof(Operands) + 4 * word);
+}
+
+template <int kBits, int kSumSteps, bool kFetches = true, class Dot = ByteDot>
 struct Multiply {
     static constexpr int kLoopRuns = ceil_div(kSumSteps, kRunSteps), kLoopSteps = kLoopRuns * kRunSteps;
 
@@ -27,20 +33,21 @@ struct Multiply {
     static __attribute__((noinline)) void run(const Args& op, Pass& pass) {
         constexpr int kVectors = std::min(kTile / kLanes, 2 * kRows <= kMaxRows ? 4 : 2), kWidth = kVectors * kLanes;
         const Levels<kBits> levels(op);
-        const Operands* x = pass.x;
         const uint8_t* ahead = pass.ahead;
         const Fetch fetch(op.spread);
         const uint64_t steps = pass.runs * kRunSteps, ahead_step = kLoopRuns * pass.ahead_step / (kTile / kWidth);
         for (int column = 0; column < kTile; column += kWidth) {
             const uint8_t* weights = pass.weights + 4 * column;
             int32_t* totals = pass.totals[0] + column;
+            const uint8_t *x = reinterpret_cast<const uint8_t*>(pass.x->steps), *starts = x + offsetof(Operands, starts);
             Words sums[kRows][kVectors];
 #define EACH_SUM UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int i = 0; i < kVectors; ++i)
 #define TOTAL (totals + row * kTile + i * kLanes)
             if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
             PRAGMA(GCC unroll 1)
             for (uint64_t first = 0; first < steps; first += kLoopSteps) {
-                for (uint64_t line = 0; kBits == 8 && line < ahead_step; line += 64) fetch(ahead + line);
+                asm("" : "+r"(totals), "+r"(x), "+r"(starts));  // else GCC keeps each address, and spills them
+                for (uint64_t line = 0; kFetches && kBits == 8 && line < ahead_step; line += 64) fetch(ahead + line);
                 UNROLL for (int step = 0; step < kLoopSteps; ++step) {
                     // Unpacking takes long enough for memory to idle after a burst, so these go a line at a time.
                     constexpr int kStepBytes = kBits < 8 ? kBits * kWidth / 2 : 0;
@@ -48,21 +55,24 @@ struct Multiply {
                         if (const int at = round_up(step * kStepBytes, 64) + line; at < (step + 1) * kStepBytes)
                             fetch(ahead + at);
                     if (Dot::kShortSums && step % kSumSteps == 0)
-                        EACH_SUM sums[row][i] = Words{} + x[row].starts[first / kSumSteps + step / kSumSteps];
+                        EACH_SUM sums[row][i] = of_row(starts, row, step / kSumSteps);
                     UNROLL for (int pair = 0; pair < kVectors; pair += 2) {
                         const Bytes low = levels.read(weights, step, pair * kLanes) - Dot::kSubtracted;
                         const Bytes high = levels.read(weights, step, (pair + 1) * kLanes) - Dot::kSubtracted;
                         UNROLL for (int row = 0; row < kRows; ++row) {
-                            const Words operand = Words{} + x[row].steps[first + step];
+                            const Words operand = of_row(x, row, step);
                             sums[row][pair] = Dot::dot(sums[row][pair], low, operand);
                             sums[row][pair + 1] = Dot::dot(sums[row][pair + 1], high, operand);
                         }
                     }
                     if constexpr (Dot::kShortSums)
-                        if ((step + 1) % kSumSteps == 0)
+                        if ((step + 1) % kSumSteps == 0) {
                             EACH_SUM store(TOTAL, load<Words>(TOTAL) + Dot::add_halves(sums[row][i]));
+                            asm volatile("" ::: "memory");  // else GCC keeps copies of the totals, and spills them
+                        }
                 }
                 weights += kLoopRuns * levels.kRunBytes, ahead += ahead_step;
+                x += 4 * kLoopSteps, starts += 4 * (kLoopSteps / kSumSteps);
             }
             if constexpr (!Dot::kShortSums) EACH_SUM store(TOTAL, sums[row][i]);
 #undef EACH_SUM
@@ -104,10 +114,6 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
     const Row* staged = memory.rows;
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
 
-    for (int64_t row = 0; row < rows; ++row)
-        UNROLL for (int column = 0; column < kTile; column += kLanes)
-            store(totals[row] + column, Ints{} + staged[row].start);
-
     const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = kBits * kLineBytes;
     const int64_t passes = ceil_div(rows, kMaxRows), height = ceil_div(rows, passes);
     const bool streamed = kBits < 8 && rows <= kMostStreamedRows;
@@ -124,9 +130,18 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
         for (int64_t row = 0; row < rows; row += height) {
             const int64_t count = std::min(height, rows - row);
             if (last) claim_outputs(op, tile, first_row + row, count);
+            for (int64_t each = row; !run && each < row + count; ++each)
+                UNROLL for (int column = 0; column < kTile; column += kLanes)
+                    store(totals[each] + column, Ints{} + staged[each].start);
             pass.x = operands + row, pass.totals = totals + row;
             if (streamed) with_rows<Multiply<kBits, kSumSteps>, kMostStreamedRows>(count, op, pass);
-            else with_rows<Multiply<8, kSumSteps>>(count, op, pass);
+            else if (passes < kLeastPassesApart) with_rows<Multiply<8, kSumSteps>>(count, op, pass);
+            else {
+                const uint8_t* end = pass.ahead + pass.runs * pass.ahead_step;
+                for (const Fetch fetch(op.spread); pass.ahead < end; pass.ahead += 64) fetch(pass.ahead);
+                with_rows<Multiply<8, kSumSteps, false>>(count, op, pass);
+                pass.ahead = end;
+            }
             if (!last) continue;
             finish(op, tile, first_row + row, count, [&](int64_t within, int column) {
                 return __builtin_convertvector(load<Ints>(totals[row + within] + column), Floats) *

@@ -15,10 +15,9 @@ constexpr float kLargestWeight = 32000;  // both of its bytes can be signed, wit
 template <int kCount>
 INLINE void rough_exp2(Floats (&x)[kCount]) {
     constexpr float kBiased = 0x1.8p23f + 127;
-    Floats least = splat(-60), shifted[kCount], power[kCount];
-    asm("" : VECTOR_REGISTER(least));  // against a constant, GCC compares and blends
+    Floats shifted[kCount], power[kCount];
 #define EACH UNROLL for (int i = 0; i < kCount; ++i)
-    EACH x[i] = max(least, x[i]);
+    EACH x[i] = max(unknown(-60), x[i]);
     EACH shifted[i] = x[i] + kBiased;
     EACH x[i] -= shifted[i] - kBiased;
     EACH power[i] = fma(splat(5.50089e-2f), x[i], splat(2.42211e-1f));

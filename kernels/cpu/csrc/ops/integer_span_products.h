@@ -73,9 +73,12 @@ struct IntegerScore {
                             EACH_SUM sums[row][i] = Words{} + x[row].starts[step / kHeadSumSteps];
                         add_bytes(sums, keys, x, step);
                         if constexpr (Dot::kShortSums)
-                            if ((step + 1) % kHeadSumSteps == 0) EACH_SUM {
-                                const Words before = first && step < kHeadSumSteps ? Words{} : load<Words>(SCORE);
-                                store(SCORE, before + Dot::add_halves(sums[row][i]));
+                            if ((step + 1) % kHeadSumSteps == 0) {
+                                EACH_SUM {
+                                    const Words before = first && step < kHeadSumSteps ? Words{} : load<Words>(SCORE);
+                                    store(SCORE, before + Dot::add_halves(sums[row][i]));
+                                }
+                                asm volatile("" ::: "memory");  // else GCC keeps copies of the scores, and spills them
                             }
                     }
                     ahead.pass_lines(lines_for(kVectors));

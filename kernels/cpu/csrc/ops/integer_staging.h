@@ -55,7 +55,10 @@ template <int kSumSteps, int kStepsAtOnce = std::max(kLanes, kSumSteps)>
 Row stage_row(const Args& op, const float* x, float* room, Operands* to, int64_t slab_stride) {
     const int64_t inputs = op.inputs, width = round_up(inputs, kGroup);
     const float *gain = op.gain, *balance = op.balance;
-    for (int64_t i = 0; i < width; i += kLanes) {
+    const int64_t whole = inputs / kLanes * kLanes;
+    if (gain) for (int64_t i = 0; i < whole; i += kLanes) store(room + i, load(x + i) * load(balance + i) * load(gain + i));
+    else for (int64_t i = 0; i < whole; i += kLanes) store(room + i, load(x + i) * load(balance + i));
+    for (int64_t i = whole; i < width; i += kLanes) {
         const Floats value = load_part(x + i, inputs - i) * load(balance + i);
         store(room + i, gain ? value * load_part(gain + i, inputs - i) : value);
     }

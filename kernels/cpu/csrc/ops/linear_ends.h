@@ -24,16 +24,16 @@ struct LinearTask {
 };
 
 inline float inverse_rms(const float* x, int64_t size, float epsilon) {
-    Floats squares[2] = {};
-    for (int64_t i = 0; i < size; i += 2 * kLanes)
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const Floats value = load_part(x + i + half * kLanes, size - i - half * kLanes);
-            squares[half] = fma(value, value, squares[half]);
-        }
-    return 1 / std::sqrt(sum_of(squares[0] + squares[1]) / size + epsilon);
+    Floats squares[4] = {};
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+        UNROLL for (int j = 0; j < 4; ++j) squares[j] = fma(load(x + i + j * kLanes), load(x + i + j * kLanes), squares[j]);
+    for (; i < size; i += kLanes) squares[0] = fma(load_part(x + i, size - i), load_part(x + i, size - i), squares[0]);
+    return 1 / std::sqrt(sum_of((squares[0] + squares[1]) + (squares[2] + squares[3])) / size + epsilon);
 }
 
-INLINE Floats silu(Floats x) { return x / (1 + exp2(-max(splat(-126), x * kLog2E))); }
+// Within these limits, 2 to the power is a normal float.
+INLINE Floats silu(Floats x) { return x / (1 + exp2_within(max(unknown(-126), min(unknown(126), x * -kLog2E)))); }
 
 // Activations were last in another core's cache. Asked for early, their lines travel side by side and during the work.
 INLINE void prefetch_row(const float* row, int64_t length) {
@@ -47,24 +47,32 @@ INLINE void claim_outputs(const Args& op, int64_t tile, int64_t first_row, int64
 }
 
 // Scales `sums(row, column)`, adds the bias, and applies the epilogue.
-template <class Sums>
-INLINE void finish(const Args& op, int64_t tile, int64_t first_row, int64_t rows, Sums sums) {
-    const int width = op.epilogue == kSwiglu ? kTile / 2 : kTile;
-    const int64_t outputs = op.outputs;
-    for (int column = 0; column < width; column += kLanes) {
-        Floats scale[2], bias[2];  // of this column, and of its up column
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const int64_t at = tile * kTile + column + half * (kTile - width);
-            scale[half] = load(op.scale + at);
-            bias[half] = op.bias ? load(op.bias + at) : Floats{};
-        }
-        const int64_t first = tile * width + column;
-        float* out = op.out + first_row * outputs + first;
-        for (int64_t row = 0; row < rows; ++row, out += outputs) {
-            Floats y = fma(sums(row, column), scale[0], bias[0]);
-            if (op.epilogue == kSwiglu) y = silu(y) * fma(sums(row, column + width), scale[1], bias[1]);
-            if (op.epilogue == kAdd) y += load_part(out, outputs - first);
-            store_part(out, y, outputs - first);
-        }
+template <Epilogue kEpilogue, bool kWhole>
+INLINE void finish_as(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
+    constexpr int kWidth = kEpilogue == kSwiglu ? kTile / 2 : kTile;
+    Floats scale[kTile / kLanes], bias[kTile / kLanes];
+    UNROLL for (int i = 0; i < kTile; i += kLanes) {
+        scale[i / kLanes] = load(op.scale + tile * kTile + i);
+        bias[i / kLanes] = op.bias ? load(op.bias + tile * kTile + i) : Floats{};
     }
+    const int64_t outputs = op.outputs, left = kWhole ? kWidth : outputs - tile * kWidth;
+    float* out = op.out + first_row * outputs + tile * kWidth;
+    for (int64_t row = 0; row < rows; ++row, out += outputs)
+        UNROLL for (int column = 0; column < kWidth; column += kLanes) {
+            const auto value = [&](int at) { return fma(sums(row, at), scale[at / kLanes], bias[at / kLanes]); };
+            Floats y = value(column);
+            if constexpr (kEpilogue == kSwiglu) y = silu(y) * value(column + kWidth);
+            if constexpr (kEpilogue == kAdd) y += load_part(out + column, left - column);
+            store_part(out + column, y, left - column);
+        }
+}
+
+INLINE void finish(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
+    const auto run = [&]<bool kWhole>() __attribute__((always_inline)) {
+        if (op.epilogue == kSwiglu) finish_as<kSwiglu, kWhole>(op, tile, first_row, rows, sums);
+        else if (op.epilogue == kAdd) finish_as<kAdd, kWhole>(op, tile, first_row, rows, sums);
+        else finish_as<kStore, kWhole>(op, tile, first_row, rows, sums);
+    };
+    if (op.outputs % kTile == 0 || tile + 1 < op.tiles) run.template operator()<true>();
+    else run.template operator()<false>();
 }

@@ -35,11 +35,12 @@ public:
           shortlist_(logits_, op.outputs, op.sampling + 5 * row, tiles_) {}
 
     void start() {
-        bool ordered = true;
-        for (int64_t tile = 0; tile < op_.tiles; ++tile) edit(tile), ordered &= shortlist_.survey(tile);
+        for (int64_t tile = 0; op_.edited[row_] && tile < op_.tiles; ++tile) edit(tile);
+        const Shortlist own = shortlist_;  // which no store can alias
+        for (int64_t tile = 0; tile < op_.tiles; ++tile) own.survey(tile);
         std::fill_n(tiles_.settled, op_.tiles, false);
         state_ = {};
-        if (!ordered) finish(-1);
+        if (!shortlist_.is_finite()) finish(-1);
     }
 
     // Until it has drawn, or has listed too many tiles for one thread.
@@ -94,8 +95,9 @@ private:
     // Lists the unsettled tiles that reach the bar. One that is masked whole has nothing to settle.
     bool list(const float* values, float bar) {
         bar = std::max(bar, std::numeric_limits<float>::lowest());
-        for (int64_t tile = 0; tile < op_.tiles; ++tile)
-            if (values[tile] >= bar && !tiles_.settled[tile]) list_[state_.listed++] = tile;
+        shortlist_.for_tiles_from(values, bar, [&](int64_t tile) {
+            if (!tiles_.settled[tile]) list_[state_.listed++] = tile;
+        });
         return state_.listed;
     }
 

@@ -28,27 +28,43 @@ public:
           heat_(settings[0] <= 0 || top_k_ == 1 ? 0 : std::max(settings[0] / kLog2E, 1e-30f)),
           slack_(1e-4f * (1 + heat_)), noise_(settings[4]) {}
 
-    // Returns false if the tile holds a NaN.
-    INLINE bool survey(int64_t tile) const {
+    // A NaN makes the tile's top infinite.
+    INLINE void survey(int64_t tile) const {
         Floats top = splat(-INFINITY), luck = top;
-        Ints unordered = {};
-        UNROLL for (int i = 0; i < kTile; i += kLanes) {
-            const Floats logits = at(tile * kTile + i);
-            top = max(logits, top), unordered |= logits != logits;
-            if (heat_) luck = max(score_bounds(logits, tile * kTile + i), luck);
+        const bool whole = (tile + 1) * kTile <= vocab_;
+        UNROLL for (int within = 0; within < kTile; within += kLanes) {
+            const int64_t i = tile * kTile + within;
+            const Floats logits = whole ? load(logits_ + i) : at(i);
+            top = max(min(logits, unknown(INFINITY)), top);
+            if (heat_) luck = max(score_bounds(logits, i), luck);
         }
         tiles_.top[tile] = max_of(top);
         tiles_.luck[tile] = heat_ ? max_of(luck) : tiles_.top[tile];
-        return !add_lanes<kLanes>(unordered)[0];
     }
 
-    int64_t luckiest() const { return std::max_element(tiles_.luck, tiles_.luck + tiles_.count) - tiles_.luck; }
+    bool is_finite() const { return largest(tiles_.top) < INFINITY; }
+
+    int64_t luckiest() const {
+        const float most = largest(tiles_.luck);
+        int64_t found = 0;
+        for_tiles_from(tiles_.luck, most, [&](int64_t tile) { found = tile; });
+        return found;
+    }
+
+    // Visits those whose value, of `top` or of `luck`, reaches the bar.
+    INLINE void for_tiles_from(const float* values, float bar, auto visit) const {
+        for (int64_t first = 0; first < tiles_.count; first += kStride) {
+            if (largest_of_stride(values, first) < bar) continue;
+            for (int64_t tile = first; tile < std::min(first + kStride, tiles_.count); ++tile)
+                if (values[tile] >= bar) visit(tile);
+        }
+    }
 
     // Among the settled tiles.
     Winner winner() const {
         Winner best;
-        for (int64_t tile = 0; tile < tiles_.count; ++tile) {
-            if (!tiles_.settled[tile] || tiles_.luck[tile] < bar(best)) continue;
+        const auto search = [&](int64_t tile) {
+            if (!tiles_.settled[tile] || tiles_.luck[tile] < bar(best)) return;
             for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
                 const Floats logits = at(i), bounds = score_bounds(logits, i), chances = noise_.chances(i);
                 for (int lane = 0; lane < kLanes; ++lane) {
@@ -58,7 +74,10 @@ public:
                     if (score > best.score) best.token = i + lane, best.logit = logits[lane], best.score = score;
                 }
             }
-        }
+        };
+        const int64_t likeliest = luckiest();  // it raises the bar for the rest
+        search(likeliest);
+        for_tiles_from(tiles_.luck, bar(best), [&](int64_t tile) { tile == likeliest ? void() : search(tile); });
         return best;
     }
 
@@ -78,8 +97,8 @@ public:
         int64_t heavier = -1, known = 0;
         double heavier_mass = -1;
         float peak = winner.logit;
-        for (int64_t tile = 0; tile < tiles_.count; ++tile) {
-            if (tiles_.top[tile] < (tiles_.settled[tile] ? below : above)) continue;
+        for_tiles_from(tiles_.top, below, [&](int64_t tile) {
+            if (tiles_.top[tile] < above && !tiles_.settled[tile]) return;
             peak = std::max(peak, tiles_.top[tile]);
             for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
                 const Floats logits = at(i), weights = exp2(-max((winner.logit - logits) * sharpness, splat(-100)));
@@ -89,7 +108,7 @@ public:
                 UNROLL for (int lane = 0; lane < kLanes; ++lane)
                     lighter[known] = weights[lane], known += (logits[lane] < above) & (logits[lane] >= below);
             }
-        }
+        });
         if (!heavier) return true;
         if (by_count && heavier >= top_k_) return false;
         if (std::exp2((winner.logit - peak) * sharpness) < min_p_ * 1.001f) return false;
@@ -102,6 +121,22 @@ public:
     }
 
 private:
+    static constexpr int kStride = 4 * kLanes;  // tiles that are passed over together
+
+    INLINE float largest_of_stride(const float* values, int64_t first) const {
+        Floats most = splat(-INFINITY);
+        UNROLL for (int i = 0; i < kStride; i += kLanes)
+            most = max(load_part(values + first + i, tiles_.count - first - i, most), most);
+        return max_of(most);
+    }
+
+    float largest(const float* values) const {
+        float most = -INFINITY;
+        for (int64_t first = 0; first < tiles_.count; first += kStride)
+            most = std::max(most, largest_of_stride(values, first));
+        return most;
+    }
+
     INLINE Floats at(int64_t i) const { return load_part(logits_ + i, vocab_ - i, splat(-INFINITY)); }
 
     // The noise is -log(1 - chance), so at least `chance`.
