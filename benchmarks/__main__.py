@@ -9,6 +9,8 @@ BENCHMARKS = {
     "speed": "speed.command",
     "gguf": "gguf_race",
     "start": "start",
+    "many-cores": "many_cores",
+    "head": "head",
     "applications": "applications",
     "tool-calls": "tool_calls.command",
     "classify": "classify.command",

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from benchmarks.llama_cpp_peer.client import QUANTS, Peer, llama_cpp, quantize
+from benchmarks.peers.client import QUANTS, Peer, llama_cpp, quantize
 from benchmarks.rounds import alternate
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk

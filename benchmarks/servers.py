@@ -63,7 +63,10 @@ def serving(command: Sequence[object], environment: Mapping[str, str]) -> Iterat
             process.kill()
 
 
-def llamita(threads: int | None, **settings: object) -> AbstractContextManager[Server]:
+def llamita(
+    threads: int | None, source: Path | None = None, **settings: object
+) -> AbstractContextManager[Server]:
+    """`source` holds another build's package."""
     settings = {
         "device": "cpu",
         "threads": threads,
@@ -76,13 +79,14 @@ def llamita(threads: int | None, **settings: object) -> AbstractContextManager[S
         for name, value in settings.items()
         if value is not None
     }
+    environment |= {"PYTHONPATH": str(source)} if source else {}
     return serving([sys.executable, "-m", "llamita.server.cli", "serve"], environment)
 
 
 @cache
-def prompt(tokens: int, number: int) -> str:
+def prompt(tokens: int, number: int, model: str = Settings.model) -> str:
     """Prose of exactly this many tokens. Each number starts differently, so that no cache helps."""
-    tokenizer = Tokenizer.from_file(str(locate(Settings.model) / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(locate(model) / "tokenizer.json"))
     words = (Path(__file__).parents[1] / "LICENSE").read_text().split() * 8
     text = tokenizer.decode(
         tokenizer.encode(f"{number % 10}. {' '.join(words[37 * number % 1000 :])}").ids[:tokens]
@@ -96,12 +100,13 @@ def stream(
     prompt_tokens: int,
     number: int,
     max_tokens: int = OUTPUT_TOKENS,
+    tokenizer_of: str = Settings.model,
     **extra: object,
 ) -> Timed:
     """Prefill runs to the first chunk, and decode from there to the last. Only a full-length reply counts."""
     while True:
         body = {
-            "prompt": prompt(prompt_tokens, number),
+            "prompt": prompt(prompt_tokens, number, tokenizer_of),
             "stream": True,
             "seed": number,
             **SAMPLING,

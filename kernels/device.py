@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from llamita.kernels.cpu.cores import DEVICES, fast_cores
 from llamita.kernels.errors import LlamitaError
 
 HUGE_PAGE = 2 << 20
@@ -94,13 +95,18 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
 
 
-def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    """The cores that affinity and every enclosing cgroup's quota allow. More threads than that only get throttled."""
+def usable_cores(
+    cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP, devices: Path = DEVICES
+) -> int:
+    """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
     if not membership.exists():
         return os.cpu_count() or 1
     quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
     return min(
-        [len(os.sched_getaffinity(0)), *(max(1, quota // period) for quota, period in quotas)]
+        [
+            fast_cores(os.sched_getaffinity(0), devices),
+            *(max(1, quota // period) for quota, period in quotas),
+        ]
     )
 
 

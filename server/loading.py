@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from llamita.kernels.device import probe
+from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.launch import capability
+from llamita.kernels.memory.rotated import TILE
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
+from llamita.model.config import Config
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
 from llamita.model.convert.origin import Origin
@@ -56,9 +58,11 @@ def load_engine(settings: Settings | None) -> Engine:
 def _load(settings: Settings) -> Engine:
     """Whatever can be checked is checked before the download, or else before the conversion."""
     selection = select(settings, early_format(settings))
-    device, origin = selection.device, open_origin(settings)
-    if (format := chosen_format(settings, origin, device.kind == "cuda")) != selection.format:
-        selection = select(settings, format)
+    origin = open_origin(settings)
+    device = device_for(settings, origin.config)
+    format = chosen_format(settings, origin, device.kind == "cuda")
+    if (format, device.threads) != (selection.format, selection.device.threads):
+        selection = select(settings, format, origin.config)
     _check_against_model(settings, origin, selection)
     draft = _load_draft(settings, origin, selection)
 
@@ -102,8 +106,16 @@ def chosen_format(settings: Settings, origin: Origin, for_gpu: bool) -> str:
     return settings.weights or origin.own_format(for_gpu) or DEFAULT_WEIGHTS
 
 
-def select(settings: Settings, format: str) -> Selection:
+def device_for(settings: Settings, config: Config | None) -> Device:
+    """In decode, a layer's smallest product has a task for each tile. Further threads would only add to the waiting."""
     device = probe(settings.device, settings.threads, settings.isa)
+    if settings.threads or not config:
+        return device
+    return replace(device, threads=min(device.threads, max(2, config.hidden // TILE)))
+
+
+def select(settings: Settings, format: str, config: Config | None = None) -> Selection:
+    device = device_for(settings, config)
     if settings.dependent_launch:
         if capability(device) < 90:
             found = device.arch or "a CPU"

@@ -102,7 +102,9 @@ class Settings:
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
     isa: Name = setting("auto", one_of("auto", *ISAS), "Instruction set of the native backends")
     threads: int | None = setting(
-        None, between(1, 1024), "CPU threads; unset, the cores that the process may use"
+        None,
+        between(1, 1024),
+        "CPU threads; unset, [as many as help](performance.md#many-cores)",
     )
     max_context: int | None = setting(
         None, between(1), "Prompt plus output, in tokens; unset, the model's"

@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import harmonic_mean
 
-from benchmarks.llama_cpp_peer.client import llama_cpp, peer_files
+from benchmarks.peers.client import llama_cpp, peer_files
 from benchmarks.rounds import Row, alternate, row
 from benchmarks.servers import OUTPUT_TOKENS, llamita, prompt, stream, together
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.config import Config
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin
 from llamita.model.kv import block_bytes
-from llamita.server.settings import Settings
+from llamita.model.packed import PackedModel
+from llamita.server.settings import DEFAULT_WEIGHTS, Settings
 
 
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
@@ -47,11 +49,9 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
 
 
 def one_stream(options: Namespace) -> Iterator[Row]:
-    config, read = Origin(Settings.model, cache_root(None)).config, read_burst(options)
+    model = Origin(Settings.model, cache_root(None)).load(Selection(probe("cpu"), DEFAULT_WEIGHTS))
+    nbytes, read = token_bytes(model, 512, OUTPUT_TOKENS), read_burst(options)
     with llamita(options.threads) as server:
-        nbytes = token_bytes(
-            config, server.http.get("/stats").json()["memory"]["weights_bytes"], 512, OUTPUT_TOKENS
-        )
         ours, ceilings = alternate(
             options.rounds,
             lambda number: stream(server, 512, number, ignore_eos=True).decode,
@@ -65,9 +65,11 @@ def read_burst(options: Namespace) -> Callable[[], float]:
     return partial(Native(device).pool.read_bandwidth, device.reserve(512 << 20).fill_(1))
 
 
-def token_bytes(config: Config, weight_bytes: int, prompt_tokens: int, steps: int) -> float:
-    """What a decode step reads, on average, of a model with a tied head."""
-    return weight_bytes + block_bytes(config, "bf16") / BLOCK * (prompt_tokens + steps / 2)
+def token_bytes(model: PackedModel, prompt_tokens: int, steps: int) -> float:
+    """The least that a decode step reads, on average, of a model with a tied head. It leaves out settled tiles."""
+    unread = model.weights["head"].nbytes if model.rough_head else 0
+    kv = block_bytes(model.config, model.kv_format) / BLOCK * (prompt_tokens + steps / 2)
+    return model.nbytes - unread + kv
 
 
 def bursts(burst: Callable[[], float]) -> list[float]:

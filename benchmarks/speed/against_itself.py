@@ -62,7 +62,7 @@ def int8_kv(options: Namespace) -> Iterator[Row]:
     def decode(server: Server, _: int) -> float:
         return stream(server, 4096, 0, 32, ignore_eos=True).decode
 
-    with big(kv_format="int8") as eight, big() as sixteen:
+    with big(kv_format="int8") as eight, big(kv_format="bf16") as sixteen:
         rates = alternate(options.rounds, partial(decode, eight), partial(decode, sixteen))
     yield row("Decode after 4,096, 1.7B in int4, int8 KV", "itself with bf16 KV", *rates)
 

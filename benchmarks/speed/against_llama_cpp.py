@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from benchmarks.llama_cpp_peer.to_gguf import write_gguf
+from benchmarks.peers.to_gguf import write_gguf
 from benchmarks.rounds import Row, alternate, row
 from benchmarks.servers import Server, Timed, llamita, serving, stream
 from llamita.model.sources.hub import locate

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.speed import (
+    against_build,
     against_ceilings,
     against_itself,
     against_llama_cpp,
@@ -28,6 +29,7 @@ COMPARISONS = {
     "two-servers": against_itself.two_servers,
     "speculation": against_itself.speculation,
     "draft": draft.draft,
+    "build": against_build.build,
 }
 
 
@@ -41,6 +43,15 @@ def main() -> None:
     )
     parser.add_argument(
         "--peer-avx2", type=Path, default="build/peer-avx2", help="the same, built for AVX2 only"
+    )
+    parser.add_argument(
+        "--runtimes",
+        type=Path,
+        default="build/runtimes",
+        help="a venv with the other peers",
+    )
+    parser.add_argument(
+        "--build", type=Path, help="for build: another checkout, with its kernels built"
     )
     parser.add_argument("--text", type=Path, help="for curve: the text that quality is measured on")
     parser.add_argument(
@@ -58,7 +69,7 @@ def main() -> None:
     rows = [
         row
         for name, compare in COMPARISONS.items()
-        if {name, "all"} & {*options.names}
+        if name in options.names or ("all" in options.names and name != "build")
         for row in compare(options)
     ]
     if options.json:

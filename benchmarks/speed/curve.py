@@ -1,19 +1,21 @@
-"""Speed against quality: each of our formats over HTTP, and llama.cpp's forward pass in each of its own."""
+"""Speed against quality: each of our formats over HTTP, and the peers in process, in their own."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from statistics import harmonic_mean, median
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.llama_cpp_peer.client import llama_cpp, peer_files
+from benchmarks.peers.client import QUANTS, converted, running
 from benchmarks.rounds import Row, alternate, row
-from benchmarks.servers import Timed, llamita, prompt, stream
+from benchmarks.servers import Server, Timed, llamita, prompt, stream
 from benchmarks.speed.against_ceilings import bursts, read_burst, token_bytes
 from benchmarks.speed.curve_plot import Point, draw
 from llamita.kernels.device import probe
@@ -26,29 +28,49 @@ from llamita.server.tools.models import capacity_for
 from llamita.server.tools.output import markdown, name_device
 from llamita.server.tools.text_file import read_text
 
-PEER_OF = {"int8": "Q8_0", "fp8": "Q8_0", "fp6": "Q4_K_M", "int5": "Q4_K_M", "int4": "Q4_0"}
+
+class Peer(NamedTuple):
+    runtime: str
+    format: str
+
+    def __str__(self) -> str:
+        return f"{self.runtime} {self.format}"
+
+
+FORMATS = ("int8", "fp8", "int5", "int4")
+PEERS = (
+    *(Peer("llama.cpp", quant) for quant in QUANTS),
+    Peer("OpenVINO", "int8"),
+    Peer("OpenVINO", "int4"),
+    Peer("ONNX Runtime", "int4"),
+)
 DECODE_STEPS = {"135M": 128, "1.7B": 32}
 PROMPT, WINDOWS = 512, 4
 
+Side = str | Peer  # one of our formats, or a peer
+
 
 def curve(options: Namespace) -> Iterator[Row]:
+    """Our 8-bit formats race the fastest 8-bit peer, and the narrower ones the fastest of all."""
     if not options.text:
         sys.exit("curve needs --text")
     points: dict[str, list[Point]] = {}
     for size in options.sizes:
         origin = Origin(f"HuggingFaceTB/SmolLM2-{size}-Instruct", cache_root(None))
-        files = peer_files(options, origin, size)
-        divergence, nbytes = _score(options, origin, files)
+        files = {peer: converted(options, origin, size, *peer) for peer in PEERS}
+        divergence = _score(options, origin, files)
         rates, bandwidth = _time(options, origin, files, DECODE_STEPS[size])
-        for phase, work in (("prefill", "Prefill of"), ("decode", "Decode after")):
-            for ours, theirs in PEER_OF.items():
-                sides = ([getattr(run, phase) for run in rates[name]] for name in (ours, theirs))
-                yield row(f"{work} {PROMPT}, {size} in {ours}", f"llama.cpp in {theirs}", *sides)
-        for ours in PEER_OF:
-            ceiling = (
-                rate / token_bytes(origin.config, nbytes[ours], PROMPT, DECODE_STEPS[size])
-                for rate in bandwidth
-            )
+        medians = {
+            side: Timed(*map(median, zip(*runs, strict=True))) for side, runs in rates.items()
+        }
+        for ours in FORMATS:
+            rivals = [peer for peer in PEERS if "8" in peer.format or "8" not in ours]
+            for phase, work in enumerate(("Prefill of", "Decode after")):
+                _, best = max((medians[peer][phase], peer) for peer in rivals)
+                sides = ([run[phase] for run in rates[side]] for side in (ours, best))
+                yield row(f"{work} {PROMPT}, {size} in {ours}", str(best), *sides)
+            model = origin.load(Selection(probe("cpu"), ours))
+            ceiling = (rate / token_bytes(model, PROMPT, DECODE_STEPS[size]) for rate in bandwidth)
             decode = (run.decode for run in rates[ours])
             yield row(
                 f"Decode after {PROMPT}, {size} in {ours}",
@@ -57,87 +79,74 @@ def curve(options: Namespace) -> Iterator[Row]:
                 ceiling,
             )
         points[f"SmolLM2-{size}"] = [
-            Point(name, name in PEER_OF, divergence[name], *map(median, zip(*runs, strict=True)))
-            for name, runs in rates.items()
+            Point(*(side if isinstance(side, Peer) else ("llamita", side)), divergence[side], *each)
+            for side, each in medians.items()
         ]
         cells = [
-            (name, f"{nbytes[name] / 1e6:,.0f}", f"{divergence[name]:.4f}") for name in divergence
+            (str(side), f"{divergence[side]:.4f}", f"{each.prefill:,.0f}", f"{each.decode:.1f}")
+            for side, each in medians.items()
         ]
-        print(markdown((size, "MB", "mean KL"), cells), file=sys.stderr)
+        print(markdown((size, "mean KL", "prefill", "decode"), cells), file=sys.stderr)
     if options.plot:
         draw(options.plot, name_device(probe("cpu", options.threads)), points)
 
 
-def _score(
-    options: Namespace, origin: Origin, files: dict[str, Path]
-) -> tuple[dict[str, float], dict[str, int]]:
-    """Mean KL and bytes. Float32's and the peer's logits are slow to get, so they are kept beside the peer too."""
+def _score(options: Namespace, origin: Origin, files: dict[Peer, Path]) -> dict[Side, float]:
+    """Mean KL. Float32's and the peers' logits are slow to get, so they are kept beside llama.cpp."""
     device = probe("cpu", options.threads)
-    windows = quality.cut_windows(
-        origin.text.tokenizer, read_text(options.text, 1 << 17), WINDOWS, PROMPT
-    )
+    text = read_text(options.text, 1 << 17)
+    windows = quality.cut_windows(origin.text.tokenizer, text, WINDOWS, PROMPT)
     targets = torch.tensor([token for window in windows for token in window[1:]])
     capacity = capacity_for(origin.config, PROMPT, quality.STEP_ROWS, quality.STEP_ROWS)
     stamp = f"{origin.path.name[:8]}-{hash(tuple(targets.tolist())):x}"
-    nbytes = {format: file.stat().st_size for format, file in files.items()}
 
-    def ours(name: str, selection: Selection) -> torch.Tensor:
-        model = origin.load(selection, keep=name in PEER_OF)
-        nbytes[name] = model.nbytes
+    def ours(selection: Selection) -> torch.Tensor:
+        model = origin.load(selection, keep=selection.format in FORMATS)
         return torch.cat(list(quality.logprobs(Runner(model, selection, capacity), windows)))
 
     if not (exact := options.peer / f"{stamp}-f32.npy").exists():
-        np.save(exact, ours("f32", Selection(device, "f32", "sdpa", "reference")).numpy())
+        np.save(exact, ours(Selection(device, "f32", "sdpa", "reference")).numpy())
     expected = torch.from_numpy(np.load(exact))
 
     def mean_kl(logprobs: torch.Tensor) -> float:
         return quality.compare([expected], iter([logprobs]), targets)["mean_kl"]
 
-    divergence = {format: mean_kl(ours(format, Selection(device, format))) for format in PEER_OF}
-    divergence["int8, int8 KV"] = mean_kl(
-        ours("int8, int8 KV", Selection(device, "int8", kv_format="int8"))
-    )
-    for format, file in files.items():
-        if not (logits := options.peer / f"{stamp}-{format}.npy").exists():
-            with llama_cpp(options) as peer:
-                peer("save_logits", file, windows, logits)
-        divergence[format] = mean_kl(torch.from_numpy(np.load(logits)).log_softmax(dim=1))
-    return divergence, nbytes
+    divergence: dict[Side, float] = {
+        each: mean_kl(ours(Selection(device, each))) for each in FORMATS
+    }
+    for peer, file in files.items():
+        if not (logits := options.peer / f"{stamp}-{peer}.npy").exists():
+            with running(options, peer.runtime) as ask:
+                ask("save_logits", file, windows, logits)
+        divergence[peer] = mean_kl(torch.from_numpy(np.load(logits)).log_softmax(dim=1))
+    return divergence
 
 
 def _time(
-    options: Namespace, origin: Origin, files: dict[str, Path], steps: int
-) -> tuple[dict[str, list[Timed]], list[float]]:
-    """Each format's rates, and the bytes a second that the machine reads, by round."""
+    options: Namespace, origin: Origin, files: dict[Peer, Path], steps: int
+) -> tuple[dict[Side, list[Timed]], list[float]]:
+    """Each side's rates, and the bytes a second that the machine reads, by round. Round 0 only warms up."""
 
-    def request(server: object, number: int) -> Timed:
-        return stream(server, PROMPT, number, steps, ignore_eos=True)
+    def ours(server: Server, number: int) -> Timed:
+        return stream(server, PROMPT if number else 64, number, steps, ignore_eos=True)
+
+    def theirs(ask: Callable[..., list[float]], file: Path, number: int) -> Timed:
+        tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))
+        return Timed(*ask("rates", file, tokens, steps))
 
     read = read_burst(options)
-    sides: dict[str, Callable[[int], Timed]] = {}
-    with ExitStack() as running:
-        for peer, file in files.items():  # each of ours runs next to its peer
-            for format in (format for format, its_peer in PEER_OF.items() if its_peer == peer):
-                server = running.enter_context(
+    sides: dict[Side, Callable[[int], Timed]] = {}
+    with ExitStack() as stack:
+        for format, peer in zip_longest(FORMATS, PEERS):
+            if format:
+                server = stack.enter_context(
                     llamita(options.threads, model=origin.name, weights=format)
                 )
-                sides[format] = partial(request, server)
-            sides[peer] = running.enter_context(_timed_peer(options, origin, file, steps))
+                sides[format] = partial(ours, server)
+            sides[peer] = partial(
+                theirs, stack.enter_context(running(options, peer.runtime)), files[peer]
+            )
         *rates, bandwidth = alternate(
             options.rounds, *sides.values(), lambda _: harmonic_mean(bursts(read))
         )
     return dict(zip(sides, rates, strict=True)), bandwidth
-
-
-@contextmanager
-def _timed_peer(
-    options: Namespace, origin: Origin, file: Path, steps: int
-) -> Iterator[Callable[[int], Timed]]:
-    with llama_cpp(options) as peer:
-
-        def request(number: int) -> Timed:
-            # Round 0 only warms up.
-            tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))
-            return Timed(*peer("rates", file, tokens, steps))
-
-        yield request

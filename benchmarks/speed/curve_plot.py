@@ -3,10 +3,17 @@
 from pathlib import Path
 from typing import NamedTuple
 
+COLOURS = {
+    "llamita": "#1565c0",
+    "llama.cpp": "#757575",
+    "OpenVINO": "#6a1b9a",
+    "ONNX Runtime": "#2e7d32",
+}
+
 
 class Point(NamedTuple):
+    runtime: str
     format: str
-    ours: bool
     mean_kl: float
     prefill: float
     decode: float
@@ -23,20 +30,23 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
         points.items(), figure.subplots(len(points), 2, squeeze=False), strict=True
     ):
         for phase, axes in zip(("decode", "prefill"), pair, strict=True):
-            for ours, label, colour in (
-                (True, "llamita, over HTTP", "#1565c0"),
-                (False, "llama.cpp", "#757575"),
-            ):
+            for runtime, colour in COLOURS.items():
                 line = sorted(
                     (each.mean_kl, getattr(each, phase), each.format)
                     for each in formats
-                    if each.ours == ours
+                    if each.runtime == runtime
                 )
-                axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=label)
+                axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=runtime)
                 for x, y, name in line:
-                    offset = (0, -14 if name in ("fp8", "Q8_0", "Q4_K_M") else 7)
+                    offset = (0, -14 if runtime == "llama.cpp" else 7)
                     axes.annotate(
-                        name, (x, y), offset, textcoords="offset points", ha="center", color=colour
+                        name,
+                        (x, y),
+                        offset,
+                        textcoords="offset points",
+                        ha="center",
+                        color=colour,
+                        size=8,
                     )
             axes.set(
                 title=f"{model}, {phase}",
@@ -47,5 +57,5 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
             axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))
             axes.margins(x=0.1)
             axes.grid(alpha=0.25)
-    figure.axes[0].legend(loc="upper left")
+    figure.axes[0].legend(loc="upper left", ncols=2, fontsize=8)
     figure.savefig(file, dpi=100)

@@ -12,9 +12,8 @@ from llamita.model.sources.source import Quantization
 log = logging.getLogger(__name__)
 
 RISING_BITS = {"int4": 4, "int5": 5, "fp6": 6, "int8": 8}
-# Bits beyond the file's, so that a second rounding adds little to the error of the first.
-SPARE_BITS = 0.4
-MOST_GROWTH = 1.3
+# Bits beyond the file's, so that a second rounding adds under a tenth to the error of the first.
+SPARE_BITS = 1.4
 
 
 def least_bytes(config: Config, format: str) -> int:
@@ -29,16 +28,12 @@ def least_bytes(config: Config, format: str) -> int:
 
 
 def format_for(config: Config, quantization: Quantization, plain_only: bool) -> str | None:
-    """The smallest that keeps the file's quality, or else the largest within its allowance. None for 16-bit floats."""
+    """The smallest that keeps the file's quality, or else int8. None for 16-bit floats."""
     if quantization.bits >= 16:
         return None
     names = [name for name in RISING_BITS if formats.get(name).plain or not plain_only]
-    small = [
-        name for name in names if least_bytes(config, name) <= MOST_GROWTH * quantization.nbytes
-    ] or names[:1]
-    chosen = next(
-        (name for name in small if RISING_BITS[name] >= quantization.bits + SPARE_BITS), small[-1]
-    )
+    enough = (name for name in names if RISING_BITS[name] >= quantization.bits + SPARE_BITS)
+    chosen = next(enough, "int8")
     sizes = least_bytes(config, chosen) / 1e6, quantization.bits, quantization.nbytes / 1e6
     log.info(
         "Using %s, about %.0f MB, for a file of %.1f bits a weight and %.0f MB", chosen, *sizes

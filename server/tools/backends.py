@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
     origin = open_origin(settings) if is_downloaded(settings.model, settings.adapter) else None
-    selection = select(settings, default_format(origin, settings, probe(settings.device)))
+    format = default_format(origin, settings, probe(settings.device))
+    selection = select(settings, format, origin.config if origin else None)
     device = selection.device
     reasons = {
         kind: {

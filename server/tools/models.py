@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     config: Config
 
     def load(self, selection: Selection, share: bool = True, keep: bool = False) -> PackedModel:
-        return uncalibrated(RandomWeights(self.config), selection)
+        return replace(uncalibrated(RandomWeights(self.config), selection), kv_format="int8")
 
 
 def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from llamita.kernels.cpu.cores import fast_cores
 from llamita.kernels.device import usable_cores, usable_memory
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
+from llamita.model.sources.random_weights import SHAPES
+from llamita.server.loading import device_for
 from llamita.server.settings import FIELDS, HOSTS, ORIGINS, Settings, add_flags, flag, variable
 
 ROOT = Path(__file__).parents[2]
@@ -153,7 +156,41 @@ V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
 )
 def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    assert usable_cores(*write_cgroups(tmp_path, membership, files)) == cores
+    assert usable_cores(*write_cgroups(tmp_path, membership, files), tmp_path) == cores
+
+
+def topology(siblings, capacities=()):
+    files = {f"cpu{cpu}/topology/thread_siblings_list": each for cpu, each in enumerate(siblings)}
+    files |= {f"cpu{cpu}/cpu_capacity": str(each) for cpu, each in enumerate(capacities)}
+    return {f"system/cpu/{name}": content for name, content in files.items()}
+
+
+HYBRID = topology(["0-1", "0-1", "2-3", "2-3", "4", "5", "6"]) | {"cpu_atom/cpus": "4-5,6"}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "cores"),
+    [
+        (topology(["0,2", "1,3", "0,2", "1,3"]), range(4), 2),
+        (topology(["0,2", "1,3", "0,2", "1,3"]), [0, 2], 1),
+        (HYBRID, range(7), 2),
+        (HYBRID, [4, 5, 6], 3),
+        (topology("012345", [380, 380, 380, 870, 870, 1024]), range(6), 3),
+        ({}, range(5), 5),
+    ],
+)
+def test_threads_leave_out_siblings_and_efficiency_cores(tmp_path, files, allowed, cores):
+    write_cgroups(tmp_path, "", files)
+    assert fast_cores(allowed, tmp_path) == cores
+
+
+def test_default_threads_stop_at_what_the_model_can_use(monkeypatch):
+    monkeypatch.setattr("llamita.kernels.device.usable_cores", lambda: 64)
+    counts = [
+        device_for(Settings(threads=threads), SHAPES[shape]).threads
+        for threads, shape in [(None, "smollm2-135m"), (None, "llama-3.2-1b"), (40, "smollm2-135m")]
+    ]
+    assert counts == [18, 64, 40]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,13 @@
 """A Llama with random weights and odd sizes, small enough to build for each case."""
 
+from dataclasses import replace
+
+import torch
+
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.memory.rough_head import rough_head
+from llamita.kernels.memory.store import WeightStore
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
@@ -29,11 +35,21 @@ def small_runner(
     linear="auto",
     blocks=256,
     kv_format="bf16",
+    two_stages=False,
     **capacity,
 ):
     selection = Selection(probe("cpu", threads, isa), format, attention, linear, kv_format)
     capacity = Capacity(kv_megabytes=blocks * block_bytes(SMALL, kv_format) / 2**20, **capacity)
-    return Runner(uncalibrated(RandomWeights(SMALL), selection), selection, capacity)
+    model = uncalibrated(RandomWeights(SMALL), selection)
+    if two_stages:
+        rough = rough_head(
+            model.weights["head"], torch.zeros(SMALL.hidden), WeightStore(selection.device)
+        )
+        rough.terms[:, 2] = (
+            0  # so half of the bounds are too low, and a path that left one out would show
+        )
+        model = replace(model, rough_head=rough)
+    return Runner(model, selection, capacity)
 
 
 def guessing_at_random(engine, chance):

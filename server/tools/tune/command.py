@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
-from llamita.server.loading import serving_capacity
+from llamita.server.loading import device_for, serving_capacity
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import add_source_arguments, default_format, kv_bytes, open_model
@@ -40,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = Settings.read(os.environ, args)
-    device = probe(settings.device, settings.threads, settings.isa)
     origin = open_model(args, settings)
+    device = device_for(settings, origin.config)
     selection = Selection(device, default_format(origin, settings, device))
     model = origin.name
     table = TuningTable(settings.cache_dir, selection, origin.config)

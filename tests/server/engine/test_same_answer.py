@@ -71,12 +71,15 @@ def random_requests(chance):
 
 
 @pytest.mark.parametrize(
-    ("format", "kv_format"), [*((name, "bf16") for name in formats.NAMES), ("int4", "int8")]
+    ("format", "kv_format"),
+    [*((name, "bf16") for name in formats.NAMES), ("int4", "int8"), ("fp8", "int8")],
 )
 @pytest.mark.parametrize("isa", ISAS)
 def test_any_load_gives_the_plain_answer(isa, format, kv_format):
     chance = random.Random(f"{isa} {format}")
-    make_runner = partial(small_runner, format, isa, kv_format=kv_format)
+    make_runner = partial(
+        small_runner, format, isa, kv_format=kv_format, two_stages=kv_format == "int8"
+    )
     plain = Engine(make_runner(threads=1, rows=1024), prefix_cache=False, speculate=False)
     seen = Counter()
     for rounds in range(40):

@@ -71,7 +71,7 @@ def start(settings):
 def work(monkeypatch):
     """The slow steps that have run."""
     done = []
-    for module, name in ((origin, "calibrate"), (quantize, "quantize")):
+    for module, name in ((origin, "calibrated"), (quantize, "quantize")):
         step = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *given, step=step, name=name: done.append(name) or step(*given)
@@ -104,7 +104,7 @@ def test_a_later_start_converts_nothing_and_gives_the_same_bits(start, work, giv
     assert start(**given) == start(share_weights=False, **given) == first and not work
     assert (
         start(cache_dir="off", threads=3 if "linear" not in given else 1, **given) == first
-        and "quantize" in work
+        and len(work) == 1
     )
 
 
@@ -118,11 +118,8 @@ def test_shared_weights_are_the_pages_of_the_file(settings, cache):
     )
 
 
-def test_a_source_is_calibrated_once_and_its_bytes_do_not_depend_on_threads(
-    start, work, cache, tmp_path
-):
-    start(), start(weights="int5")
-    assert work == ["calibrate", "quantize", "quantize"]
+def test_a_conversions_bytes_do_not_depend_on_threads(start, cache, tmp_path):
+    start(weights="int5")
     start(weights="int5", threads=3, cache_dir=str(tmp_path / "other"))
     assert (
         weights_file(cache, "int5").read_bytes()
@@ -135,7 +132,7 @@ def test_a_change_converts_again_and_removes_what_it_outdates(
     start, work, source, cache, monkeypatch, change
 ):
     first, _ = start(), start(weights="int8")
-    assert forms(cache) == ["about", "calibration", "fp8-rotated", "int8-rotated"]
+    assert forms(cache) == ["about", "fp8-rotated", "int8-rotated"]
     if change == "source":  # to the same size, and with the same time of last change
         file, model = source / "model.safetensors", random_llama(attention_bias=True, mlp_bias=True)
         before = file.stat()
@@ -146,14 +143,14 @@ def test_a_change_converts_again_and_removes_what_it_outdates(
     else:
         monkeypatch.setattr(quantize, "VERSION", quantize.VERSION + 1)
     work.clear()
-    assert (start() == first) == (change == "converter") and work == ["calibrate", "quantize"]
-    assert forms(cache) == ["about", "calibration", "fp8-rotated"]
+    assert (start() == first) == (change == "converter") and work == ["calibrated"]
+    assert forms(cache) == ["about", "fp8-rotated"]
 
 
 def test_a_source_that_changes_while_it_is_read_is_not_kept(start, source, cache, monkeypatch):
-    real = quantize.quantize
+    real = origin.calibrated
     monkeypatch.setattr(
-        quantize, "quantize", lambda *given: (source / "model.safetensors").touch() or real(*given)
+        origin, "calibrated", lambda *given: (source / "model.safetensors").touch() or real(*given)
     )
     with pytest.raises(LlamitaError, match="changed while they were being read"):
         start()
@@ -173,7 +170,7 @@ def test_damaged_entries_are_converted_again(start, work, cache, damage):
             "no manifest": manifest.unlink,
             "an empty manifest": partial(manifest.write_bytes, b""),
         }[damage]()
-    assert start() == start() == first and work == ["calibrate", "quantize"] * 2
+    assert start() == start() == first and work == ["calibrated"] * 2
 
 
 def test_a_kill_in_mid_conversion_leaves_nothing_that_is_used(start, settings, cache):

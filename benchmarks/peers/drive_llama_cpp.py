@@ -1,17 +1,13 @@
-"""llama.cpp in process, with no sampling. The peer's own Python runs this file.
+"""llama.cpp in process, with no sampling. The peer's own Python runs this file."""
 
-Each line of its input is a JSON list of a job's name and arguments, and gets one line in answer.
-"""
-
-import json
 import sys
 import time
 from functools import lru_cache
 
 import llama_cpp
 import numpy as np
+from jobs import THREADS, serve
 
-THREADS = int(sys.argv[1])
 STREAMS = 16
 
 
@@ -83,7 +79,4 @@ def batch_rate(file: str, prompts: list[list[int]], steps: int) -> float:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (quantize, save_logits, rates, batch_rate)}
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
-        print(json.dumps(jobs[name](*arguments)), flush=True)
+    serve(quantize, save_logits, rates, batch_rate)
