@@ -96,7 +96,14 @@ arm-check: install
 	$(BIN)/pytest -p arm.under_qemu -k native tests/kernels/test_backends.py
 
 # llama.cpp for the benchmarks, built for this machine and for AVX2 alone. Each takes about ten minutes.
-peers: build/peer/built build/peer-avx2/built
+peers: build/peer/built build/peer-avx2/built build/runtimes/installed
+
+# OpenVINO GenAI and ONNX Runtime GenAI, with their converters. OpenVINO's fails to import beside torchvision.
+build/runtimes/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install openvino-genai==2026.4.1.0 'optimum-intel[openvino]==2.4.0' onnxruntime-genai==0.18.0 onnx onnx-ir
+	$(@D)/bin/pip uninstall --yes torchvision
+	touch $@
 
 build/peer-avx2/built: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
 build/%/built:

@@ -50,7 +50,7 @@ def compare(engine: Engine, text: str) -> Iterator[bool]:
         for op in (second.bounds, replace(sample, second_stage=second), Sample(head.out, batch))
     )
     compiler = GrammarCompiler(engine.text, runner.config.vocab)
-    grammars = [compiler.compile({"main": Rules("regex", each)}).start() for each in GRAMMARS]
+    grammars = [compiler.compile({"main": Rules("regex", each)}).grammar for each in GRAMMARS]
     masked = [Edits((), 1, {}, each.allowed()) for each in grammars]
     for first in range(0, len(tokens) - ROWS, ROWS):
         chunk = Chunk(tokens[first : first + ROWS], first % WINDOW, range(WINDOW // 32), ROWS)

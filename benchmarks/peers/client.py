@@ -24,7 +24,7 @@ NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
-    "CI": "true",
+    "CI": "true",  # which OpenVINO's converter also takes as a no
 }
 
 Peer = Callable[..., Any]  # takes the name of one of a driver's jobs, and then its arguments

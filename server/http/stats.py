@@ -119,6 +119,7 @@ class Stats:
             },
             "tokens": dict(self._tokens),
             "kv": {
+                "format": runner.kv.format,
                 "blocks_total": pool.total,
                 "blocks_in_use": pool.in_use,
                 "blocks_recent_peak": pool.recent_peak,

@@ -6,7 +6,7 @@
 
 namespace integer {
 
-constexpr int kMostOwnRows = 4, kStagingTaskRows = 4;
+constexpr int kMostOwnRows = 4;
 
 // In bytes. A thread has a panel, room to rotate a row and a block's totals. The staged rows follow, or are shared.
 struct Sizes {
@@ -51,8 +51,10 @@ void stage_rows(const Args& op, const LinearTask& task, const Memory& memory, in
 
 inline bool is_staging_round(const Args& op, int64_t round) { return op.max_rows > kMostOwnRows && round == 0; }
 
+inline int64_t staging_rows(const Args& op) { return std::clamp<int64_t>(*op.live / op.threads, 1, 4); }
+
 inline int64_t staging_tasks_of_a_block(const Args& op) {
-    return ceil_div(ceil_div(*op.live, LinearTask::blocks(op)), kStagingTaskRows);
+    return ceil_div(ceil_div(*op.live, LinearTask::blocks(op)), staging_rows(op));
 }
 
 inline int64_t linear_tasks(const Args& op, int64_t round) {
@@ -62,9 +64,9 @@ inline int64_t linear_tasks(const Args& op, int64_t round) {
 
 template <int kSumSteps>
 void run_staging(const Args& op, int64_t number, const Worker& worker) {
-    const int64_t pieces = staging_tasks_of_a_block(op), first = number % pieces * kStagingTaskRows;
+    const int64_t pieces = staging_tasks_of_a_block(op), first = number % pieces * staging_rows(op);
     const LinearTask task(op, number / pieces * op.tiles);
-    stage_rows<kSumSteps>(op, task, Memory(op, task, worker), first, std::min(task.rows, first + kStagingTaskRows));
+    stage_rows<kSumSteps>(op, task, Memory(op, task, worker), first, std::min(task.rows, first + staging_rows(op)));
 }
 
 }  // namespace integer

@@ -3,7 +3,7 @@
 
 namespace rows {
 
-constexpr int kTaskRows = 8;
+inline int64_t task_rows(const Args& op) { return std::clamp<int64_t>(*op.live / op.threads, 2, 8); }
 
 // The table is in bf16 tiles, so a token's values are a column of its tile.
 inline void embed(const Args& op, int64_t row, Worker&) {
@@ -95,12 +95,12 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
     }
 }
 
-inline int64_t tasks(const Args& op) { return ceil_div(*op.live, kTaskRows); }
+inline int64_t tasks(const Args& op) { return ceil_div(*op.live, task_rows(op)); }
 
 template <void (*kOne)(const Args&, int64_t, Worker&)>
 void run(const Args& op, int64_t task, Worker& worker) {
-    const int64_t end = std::min<int64_t>(*op.live, (task + 1) * kTaskRows);
-    for (int64_t row = task * kTaskRows; row < end; ++row) kOne(op, row, worker);
+    const int64_t end = std::min<int64_t>(*op.live, (task + 1) * task_rows(op));
+    for (int64_t row = task * task_rows(op); row < end; ++row) kOne(op, row, worker);
 }
 
 }  // namespace rows
