@@ -81,6 +81,7 @@ class Sweep:
                 continue
             result |= {
                 "backends": jobs[setup].backends,
+                "kv_format": jobs[setup].runner.kv.format,
                 "tuned_choices": len(jobs[setup].runner.selection.tuned),
             }
         for phase, tokens in (
@@ -121,9 +122,8 @@ class Sweep:
         selection = copy.copy(self._selections[setup])
         selection.registry = Registry(self.device)
         weights = self._weights[setup.weights, frozenset(selection.layouts)]
-        return TimedRun(
-            Runner(weights, selection, point.capacity(self.config, selection.kv_format)), point
-        )
+        capacity = point.capacity(self.config, selection.kv_format_for(weights.kv_format))
+        return TimedRun(Runner(weights, selection, capacity), point)
 
     def _least_bytes(self, setup: Setup, point: Point) -> float:
         """A CPU that runs out of memory kills the process, and every result with it, so the big parts are foreseen."""

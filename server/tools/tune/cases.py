@@ -7,7 +7,7 @@ import torch
 
 from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
 from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.memory.paged import BLOCK, Int8Cache, blocks_for
 from llamita.model.runner import Runner
 
 Step = list[Chunk]
@@ -61,5 +61,6 @@ def fill_kv(runner: Runner) -> None:
     source = torch.arange(runner.kv.blocks, device=kind) % distinct
     for cache in runner.kv.layers:
         cache.write(slots, *torch.randn(2, len(slots), cache.kv_heads, cache.head_dim, device=kind))
-        for half in (cache.keys, cache.values):
-            half.copy_(half[source])
+        scales = [cache.scales] if isinstance(cache, Int8Cache) else []
+        for part in (cache.keys, cache.values, *scales):
+            part.copy_(part[source])

@@ -31,7 +31,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _tiny(tiny_model, tmp_path_factory):
-    limits = {"max_batch": 2, "max_queue": 2, "kv_cache_mb": 2}  # the pool holds 4,096 tokens
+    limits = {"max_batch": 2, "max_queue": 2, "kv_cache_mb": 1.125}  # the pool holds 4,096 tokens
     guards = {"api_key": "sesame", "cors_origins": "http://localhost:3000"}
     with serving_with_faults(
         tmp_path_factory.mktemp("orders"), model=tiny_model, threads=1, **limits, **guards

@@ -65,7 +65,7 @@ def obey(folder):
     def start(runner, plans):
         if victim := strike(runner.latest_chunks, "nan")[1]:
             for layer in runner.kv.layers:
-                layer.values[victim.blocks, :, :, : layer.head_dim] = float("nan")
+                layer.scales[victim.blocks, :, 1] = float("nan")  # those of the values
         return real_start(runner, plans)
 
     def lose(device):

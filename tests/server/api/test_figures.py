@@ -31,8 +31,10 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
     )
 
     now = stats(server)
-    assert memory["kv_bytes"] == 3 * 32 * (30 * 2 * 3 * 64 * 2)  # 3 blocks of 32 tokens, in bf16
-    assert 134_000_000 < memory["weights_bytes"] < 140_000_000  # a byte a weight
+    assert memory["kv_bytes"] == 3 * 32 * (30 * 2 * 3 * (64 + 4))  # 3 blocks, in int8 with scales
+    assert (
+        141_000_000 < memory["weights_bytes"] < 147_000_000
+    )  # a byte a weight, and the rough head
     assert 0 < memory["activation_peak_bytes"] <= now["memory"]["activation_peak_bytes"]
     chosen = {kind: [now["selection"][kind][0]["backend"]] for kind in ("attention", "linear")}
     if now["device"]["kind"] == "cpu":
@@ -70,7 +72,7 @@ def test_metrics_count_what_happened(tiny):
     assert totals["llamita_kv_pool_blocks"] == 128
     assert after["llamita_kv_pool_blocks", "reusable"] == stats(tiny)["kv"]["blocks_cached"] > 0
     assert totals["llamita_draft_tokens_total"] == stats(tiny)["tokens"]["drafted"]
-    assert after["llamita_memory_bytes", "kv_pool"] == 2 << 20
+    assert after["llamita_memory_bytes", "kv_pool"] == 1.125 * 2**20
     assert any(
         key[0] == "llamita_steps_total" and count > before.get(key, 0)
         for key, count in after.items()

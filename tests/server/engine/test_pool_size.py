@@ -14,5 +14,5 @@ from llamita.server.settings import Settings
 def test_only_the_default_pool_shrinks(pristine, monkeypatch, caplog, limit, given, megabytes):
     monkeypatch.setattr(Device, "memory_budget", lambda device: (limit << 20, 300 << 20))
     pool = Engine.load(Settings(str(pristine), "cpu", **given)).runner.kv
-    assert pool.blocks * pool.block_bytes == megabytes << 20
+    assert pool.blocks == (megabytes << 20) // pool.block_bytes
     assert ("LLAMITA_KV_CACHE_MB" in caplog.text) == (megabytes < 1024)

@@ -125,7 +125,7 @@ def test_the_real_model_gives_the_plain_answer(real_engine):
     expected = alone(
         Engine(real_engine.runner, real_engine.text, prefix_cache=False, speculate=False), requests
     )
-    tight = Engine.load(Settings(device="cpu", threads=3, kv_cache_mb=6))
+    tight = Engine.load(Settings(device="cpu", threads=3, kv_cache_mb=3.2))
     costs = []
     for seed in range(2):
         sequences = in_a_crowd(tight, requests, random.Random(seed))

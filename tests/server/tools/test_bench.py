@@ -48,7 +48,7 @@ def test_every_combination_is_measured(llamita, tmp_path):
         ["naive"],
         ["sdpa"],
     )
-    assert results[300, 3, "fp8", "auto"]["memory"]["kv_bytes"] == 3 * 320 * 2 * 2 * 2 * 32 * 2
+    assert results[300, 3, "fp8", "auto"]["memory"]["kv_bytes"] == 3 * 320 * 2 * 2 * 2 * (32 + 4)
 
     decode, ceilings = results[8, 3, "fp8", "auto"]["decode"], document["ceilings"]
     flops_per_token = 2 * (2 * LAYER_WEIGHTS + 72 * 400) + 2 * 4 * 72 * 9.5
@@ -76,15 +76,15 @@ def test_the_profile_counts_each_op_and_its_trace_nests(llamita, tmp_path):
         "output",
         "gate_up",
         "down",
-        "head",
+        "rough_head",
         "sample",
     }
     assert prefill["qkv"]["flops"] == 2 * 2 * 40 * 72 * 120
     # The last layer needs only the last row.
     assert prefill["down"]["flops"] == 2 * (40 + 1) * 136 * 72
-    assert prefill["head"]["flops"] == 2 * 72 * 400
+    assert prefill["rough_head"]["flops"] == 2 * 72 * 400
     assert prefill["attention"]["flops"] == 2 * 4 * 72 * sum(range(41))
-    assert decode["attention"]["bytes"] == 2 * ((41 + 42) * 2 * 24 * 2 + 2 * 2 * 72 * 4)
+    assert decode["attention"]["bytes"] == 2 * ((41 + 42) * 2 * 24 + 2 * 2 * 72 * 4)
     assert "| gate_up " in (tmp_path / "new" / "ops.md").read_text()
 
     events = json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]

@@ -228,5 +228,5 @@ def test_the_command_lists_entries_and_clears_only_them(llamita, start, source, 
         if "fp8-rotated" in line
     ]
     assert str(source) in row and f"{weights_file(cache).stat().st_size / 1e6:.1f}" in row
-    assert "Removed 3 entries" in llamita.text("cache", "--clear", "--cache-dir", cache)
+    assert "Removed 2 entries" in llamita.text("cache", "--clear", "--cache-dir", cache)
     assert sorted(file for file in cache.rglob("*") if file.is_file()) == sorted(others)

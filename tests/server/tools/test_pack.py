@@ -15,7 +15,7 @@ from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 
 SAMPLES = Path(__file__).parent / "packed"
-ROTATED_SAMPLES = ("v1-int4-rotated", "v1-fp6-rotated", "v2-fp6-rotated")
+ROTATED_SAMPLES = ("v1-int4-rotated", "v1-fp6-rotated", "v2-fp6-rotated", "v2-int8-calibrated")
 
 
 def load(model, **settings):
@@ -142,6 +142,17 @@ def test_each_version_gives_the_logits_that_it_gave_when_it_was_written(name, li
     assert (
         logits(SAMPLES / name, linear=linear)[-1, :32] - expected
     ).norm() < error * expected.norm()
+
+
+def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_without():
+    runner = load(SAMPLES / "v2-int8-calibrated").runner
+    chunks = [Chunk([5], 0, [0], 1)]
+    exact = runner.logits(chunks)[0]
+    runner.prepare(chunks).forward.run()
+    gaps = runner.buffers.logits[0] - exact
+    assert runner.kv.format == "int8" and 0 < gaps.min() < gaps.max() < 2 * gaps.mean()
+    older = load(SAMPLES / "v2-fp6-rotated").runner
+    assert (older.kv.format, older.parameters.rough_head) == ("bf16", None)
 
 
 def test_packing_version_1_again_gives_version_2_with_the_same_answers(llamita, tmp_path):

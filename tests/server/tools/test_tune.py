@@ -77,7 +77,7 @@ def test_every_shape_and_candidate_is_measured_and_checked(llamita):
         for name in ("qkv", "output", "gate_up", "down")
         for count in rows
     }
-    keys |= {f"linear head rows={count}" for count in rows[:7]}
+    keys |= {f"linear head rows={count}" for count in rows[2:7]}  # fewer read its rough copy
     assert set(document["measurements"]) == keys | {
         f"attention rows={count} context=256" for count in rows
     }
