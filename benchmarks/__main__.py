@@ -11,6 +11,8 @@ BENCHMARKS = {
     "start": "start",
     "many-cores": "many_cores",
     "head": "head",
+    "embeddings": "embeddings",
+    "adapters": "adapters",
     "applications": "applications",
     "tool-calls": "tool_calls.command",
     "classify": "classify.command",

@@ -16,6 +16,12 @@ import psutil
 ROOM = (4 << 20) - 200  # bytes in a body
 SERIAL = b"SERIAL"  # replaced each time, so that no cache knows the request
 PATIENCE_SECONDS = 4  # before it hangs up
+ROUTES = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+}
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 200, "seed": 0}
 BRIEF = {"prompt": "A", "max_tokens": 1}
 REPEATS = {"type": "array", "items": {"const": "x" * 1000}, "minItems": 100_000}
@@ -36,9 +42,12 @@ class Request(NamedTuple):
     copies: int
 
 
+def route_of(body: dict[str, Any]) -> str:
+    return next(route for field, route in ROUTES.items() if field in body)
+
+
 def request(body: dict[str, Any], copies: int = 1, path: str = "") -> Request:
-    path = path or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
-    return Request(path, json.dumps(body, separators=(",", ":")).encode(), copies)
+    return Request(path or route_of(body), json.dumps(body, separators=(",", ":")).encode(), copies)
 
 
 def constrained(copies: int = 1, n: int = 1, **constraint: Any) -> Request:
@@ -73,6 +82,10 @@ HOSTILE = {
     "lists up to the limit": request(BRIEF | {"unknown": [["abcdefghij"] * 2] * 131_000}),
     "many numbers": request({"prompt": [1] * (ROOM // 2)}),
     "keys up to the limit": request(BRIEF | {f"{key:024}": 1 for key in range(131_000)}),
+    "many texts": request({"input": ["word " * 250] * 2048}),
+    "many vectors": request({"input": [""] * 2048}),
+    "a long text to cut": request({"input": "a " * (ROOM // 2), "truncate_prompt_tokens": -1}),
+    "a long query": request({"query": "a " * 500, "documents": [""] * 2048}),
     "digits": request({"prompt": "1" * ROOM}, path="/tokenize"),
 }
 serials = count(time.time_ns())

@@ -1,6 +1,6 @@
 """Sends a running server thousands of mixed requests, a tenth of which hang up, and checks that it is none the worse.
 
-Each request is seeded, so its right answer is the one that it got alone, before the load, from a cold cache. One more
+They go to each of its models and adapters. Each is seeded, so its right answer is the one that it got alone, before the load, from a cold cache. One more
 client sends hostile requests all the while. Before that, each of those runs beside one stream, to see what it costs it.
 """
 
@@ -19,7 +19,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.hostile import HOSTILE, pauses, send
+from benchmarks.hostile import HOSTILE, pauses, route_of, send
 
 Json = dict[str, Any]
 
@@ -82,12 +82,25 @@ def make_request(dice: random.Random) -> Json:
     return body
 
 
-async def ask(http: httpx.AsyncClient, body: Json) -> dict[int, list[Any]]:
-    """Each choice's text with its calls, logprobs and finish reason."""
-    response = await http.post(
-        "/v1/chat/completions" if "messages" in body else "/v1/completions", json=body
-    )
-    lines = response.raise_for_status().text.splitlines()
+def request_for(card: Json, dice: random.Random) -> Json:
+    if card["task"] == "generate":
+        return make_request(dice) | {"model": card["id"]}
+    texts = [dice.randint(0, 3) * PREAMBLE + dice.choice(TOPICS) for _ in range(dice.randint(1, 8))]
+    if card["task"] == "rerank":
+        return {"model": card["id"], "query": dice.choice(TOPICS), "documents": texts}
+    return {
+        "model": card["id"],
+        "input": texts,
+        "encoding_format": dice.choice(("float", "base64")),
+    }
+
+
+async def ask(http: httpx.AsyncClient, body: Json) -> object:
+    """The vectors, the scores, or each choice's text with its calls, logprobs and finish reason."""
+    response = (await http.post(route_of(body), json=body)).raise_for_status()
+    if "input" in body or "query" in body:
+        return response.json()["data" if "input" in body else "results"]
+    lines = response.text.splitlines()
     answer: dict[int, list[Any]] = {}
     for line in (line.removeprefix("data: ") for line in lines if line not in ("", "data: [DONE]")):
         for choice in json.loads(line)["choices"]:
@@ -108,7 +121,8 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
         return (await http.get("/stats")).raise_for_status().json()
 
     dice = random.Random(0)
-    bodies = [make_request(dice) for _ in range(DISTINCT_REQUESTS)]
+    cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
+    bodies = [request_for(cards[number % len(cards)], dice) for number in range(DISTINCT_REQUESTS)]
     answers = [await ask(http, body | {"cache_salt": uuid.uuid4().hex}) for body in bodies]
     added = await asyncio.to_thread(pauses, str(http.base_url), server)
     before, started = await stats(), time.monotonic()
@@ -163,7 +177,7 @@ async def soak(http: httpx.AsyncClient, count: int, clients: int, server: psutil
         "cancelled_by_server": after["requests"]["cancelled"] - before["requests"]["cancelled"],
         "preemptions": after["kv"]["preemptions"] - before["kv"]["preemptions"],
         "added_cpu_seconds": added,
-        "lost_blocks": after["kv"]["blocks_in_use"],
+        "lost_blocks": sum(each["kv"]["blocks_in_use"] for each in after["models"]),
         "resident_mb_after_warm_up": resident[0],
         "resident_mb_at_end": resident[-1],
         "resident_mb_by_stage": resident,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Field
+from llamita.kernels.memory.factors import Factors
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.memory.rough_head import RoughHead
 from llamita.kernels.memory.weights import Layout, Weight
@@ -34,7 +35,7 @@ class Embed:
 
 @dataclass(eq=False)
 class Linear:
-    """y = rms_norm(x) @ weight.T + bias, then out = y, or out += y, or out = silu(y's gate) * y's up."""
+    """y = rms_norm(x) @ weight.T + bias, then out = y, out += y, out = silu(y's gate) * y's up, or out = gelu(y)."""
 
     name: str
     x: Tensor
@@ -42,7 +43,7 @@ class Linear:
     out: Tensor
     live: Field
     norm: Norm | None = None
-    epilogue: Literal["store", "add", "swiglu"] = "store"
+    epilogue: Literal["store", "add", "swiglu", "gelu"] = "store"
 
 
 @dataclass(eq=False)
@@ -59,13 +60,14 @@ class RopeStore:
 
 @dataclass(eq=False)
 class Attention:
-    """Causal attention of each sequence's rows, which are its last, over its blocks."""
+    """Attention of each sequence's rows, which are its last, over its blocks."""
 
     query: Tensor  # [rows, heads, head_dim], strided by row
     cache: LayerCache
     out: Tensor
     batch: Batch
     max_context: int  # the plan's bucket
+    causal: bool = True  # otherwise each row sees its whole sequence
 
 
 @dataclass(eq=False)
@@ -110,7 +112,49 @@ class Sample:
     second_stage: SecondStage | None = None
 
 
-Op = Embed | Linear | RopeStore | Attention | Gather | BoundLogits | Sample
+@dataclass(eq=False)
+class AddRows:
+    """out += table[index], in float32."""
+
+    table: Tensor
+    index: Field
+    out: Tensor
+    live: Field
+
+
+@dataclass(eq=False)
+class LayerNorm:
+    """x = rms_norm(x - mean(x)) + bias, in float32."""
+
+    x: Tensor
+    norm: Norm
+    bias: Tensor
+    live: Field
+
+
+@dataclass(eq=False)
+class LowRank:
+    """Adds to each row of out what the parts of its adapter make of rms_norm(x)."""
+
+    x: Tensor
+    factors: Factors
+    adapters: Field
+    out: Tensor
+    live: Field
+    norm: Norm | None = None
+
+
+@dataclass(eq=False)
+class Gate:
+    """out = silu(x's gate) * x's up: the "swiglu" epilogue, for a product that was stored whole."""
+
+    x: Tensor
+    out: Tensor
+    live: Field
+
+
+DecoderOp = Embed | Linear | RopeStore | Attention | Gather | BoundLogits | Sample
+Op = DecoderOp | AddRows | LayerNorm | LowRank | Gate  # the rest are for encoders and adapters
 
 Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
 

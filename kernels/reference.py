@@ -6,11 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llamita.kernels.memory.factors import STRIP
 from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.memory.rotated import TILE
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.weights import GATE_RUN
-from llamita.kernels.ops import Backend, Embed, Gather, Launch, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import (
+    AddRows,
+    Backend,
+    Embed,
+    Gate,
+    Gather,
+    Launch,
+    LayerNorm,
+    Linear,
+    LowRank,
+    Op,
+    RopeStore,
+    Sample,
+)
 
 
 class Reference(Backend):
@@ -28,6 +42,14 @@ class Reference(Backend):
                 return partial(gather, op)
             case Sample():
                 return partial(sample, op)
+            case AddRows():
+                return partial(add_rows, op)
+            case LayerNorm():
+                return partial(layer_norm, op)
+            case LowRank():
+                return partial(low_rank, op)
+            case Gate():
+                return partial(gate, op)
         raise TypeError(f"reference does not run {type(op).__name__}")
 
 
@@ -64,10 +86,49 @@ def linear(op: Linear) -> int:
 def finish_linear(op: Linear, y: Tensor, first_output: int = 0) -> None:
     """Applies the epilogue to `y`, which is whole tiles of the padded product."""
     if op.epilogue == "swiglu":
-        gate, up = y.unflatten(1, (-1, 2, GATE_RUN)).unbind(2)
-        y, first_output = F.silu(gate).mul_(up).flatten(1), first_output // 2
+        y, first_output = _swiglu(y), first_output // 2
+    elif op.epilogue == "gelu":
+        y = F.gelu(y)
     out = op.out[: len(y), first_output : first_output + y.shape[1]]
     (out.add_ if op.epilogue == "add" else out.copy_)(y[:, : out.shape[1]])
+
+
+def _swiglu(y: Tensor) -> Tensor:
+    gates, ups = y.unflatten(1, (-1, 2, GATE_RUN)).unbind(2)
+    return F.silu(gates).mul_(ups).flatten(1)
+
+
+def gate(op: Gate) -> int:
+    y = _swiglu(op.x[: op.live.host[0]].float())
+    op.out[: len(y)] = y[:, : op.out.shape[1]]
+    return y.nbytes
+
+
+def low_rank(op: LowRank) -> int:
+    adapters, held = op.adapters.device[: op.live.host[0]], 0
+    for adapter in adapters.unique().tolist():
+        (rows,) = torch.where(adapters == adapter)
+        x = op.x[rows].float()
+        if op.norm:
+            x = F.rms_norm(x, x.shape[1:], *op.norm)
+        for down, up, first_output, pitch in op.factors.parts(adapter, x.shape[1]):
+            y, outputs = x @ down.T @ up.T, torch.arange(len(up), device=x.device)
+            columns = first_output + outputs // STRIP * pitch + outputs % STRIP
+            op.out[rows[:, None], columns] += y.to(op.out.dtype)
+            held = max(held, x.nbytes + 2 * y.nbytes)
+    return held
+
+
+def add_rows(op: AddRows) -> int:
+    added = op.table[op.index.device[: op.live.host[0]]]
+    op.out[: len(added)] += added
+    return added.nbytes
+
+
+def layer_norm(op: LayerNorm) -> int:
+    x = op.x[: op.live.host[0]]
+    x.copy_(F.layer_norm(x, x.shape[1:], op.norm.gain, op.bias, op.norm.epsilon))
+    return x.nbytes
 
 
 def rope_store(op: RopeStore) -> int:

@@ -29,12 +29,17 @@ class GatheredAttention(Backend):
         """[heads, rows, head_dim] against [kv_heads, context, head_dim]. Also returns its temporaries' bytes."""
         raise NotImplementedError
 
+    def attend_both_ways(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
+        """A lone token sees every key, so each row passes for a head of its own."""
+        out, temporaries = self.attend(query.flatten(0, 1)[:, None], keys, values)
+        return out.view(query.shape), temporaries
+
     def _run(self, op: Attention) -> int:
-        held = 0
+        attend, held = self.attend if op.causal else self.attend_both_ways, 0
         for rows, context, blocks in op.batch.spans():
             query = op.query[rows].float() if self.widens else op.query[rows]
             keys, values = op.cache.read(blocks, context, query.dtype)
-            out, temporaries = self.attend(query.transpose(0, 1), keys, values)
+            out, temporaries = attend(query.transpose(0, 1), keys, values)
             temporaries += 0 if query.dtype == op.query.dtype else query.nbytes
             op.out[rows].view(op.query[rows].shape).copy_(out.transpose(0, 1))
             copied, staged = keys.untyped_storage().nbytes(), len(blocks) * op.cache.keys[0].nbytes
@@ -65,13 +70,22 @@ class Sdpa(GatheredAttention):
         rows, context = query.shape[1], keys.shape[1]
         # `is_causal` aligns the first query with the first key, which is right only if nothing is cached.
         mask = causal_mask(rows, keys) if 1 < rows < context else None
+        return self._fused(query, keys, values, mask, rows == context)
+
+    def attend_both_ways(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
+        return self._fused(query, keys, values, None, False)
+
+    def _fused(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool
+    ) -> tuple[Tensor, int]:
+        rows, context = query.shape[1], keys.shape[1]
         with sdpa_kernel(UNPLANNED) if self.device.kind == "cuda" else nullcontext():
             out = F.scaled_dot_product_attention(
                 query[None],
                 keys[None],
                 values[None],
                 mask,
-                is_causal=rows == context,
+                is_causal=is_causal,
                 enable_gqa=True,
             )
         # It keeps each softmax's total.

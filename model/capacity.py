@@ -35,7 +35,7 @@ class Capacity:
         """Kernels trust the batch, so every index is checked here."""
         rows = logit_rows = context = 0
         max_context = self.context_for(config)
-        for tokens, start, blocks, logits in chunks:
+        for tokens, start, blocks, logits, _ in chunks:
             end = start + len(tokens)
             if not (
                 0 <= start < end <= min(max_context, len(blocks) * BLOCK)

@@ -6,22 +6,32 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llamita.kernels.errors import LlamitaError
 
+T = TypeVar("T")
+
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    return _read(path, optional, {}, "object")
+
+
+def read_json_list(path: Path, optional: bool = False) -> list[Any]:
+    return _read(path, optional, [], "array")
+
+
+def _read(path: Path, optional: bool, empty: T, noun: str) -> T:
     if optional and not os.path.exists(path):
-        return {}
+        return empty
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise LlamitaError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise LlamitaError(f"{path} must hold a JSON object")
+    if not isinstance(content, type(empty)):
+        raise LlamitaError(f"{path} must hold a JSON {noun}")
     return content
 
 

@@ -40,4 +40,13 @@ class KVPool:
         self.blocks = count_blocks(config, device, format, megabytes)
         memory = device.reserve(self.blocks * self.block_bytes).view(DTYPES[format])
         shape = family_of(config).cache_shape(config)
-        self.layers = layer_caches(memory, *shape, device.kind, key_transform)
+        transforms = [key_transform]
+        if not config.causal:  # each layer has a view of the same blocks
+            transforms = (
+                [None] * config.layers if key_transform is None else [*key_transform.split(1)]
+            )
+        self.layers = [
+            cache
+            for each in transforms
+            for cache in layer_caches(memory, *shape, device.kind, each)
+        ]

@@ -11,8 +11,9 @@ from llamita.kernels.dispatch.buckets import Buckets, Plans
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.ops import BoundLogits, Op
+from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity, StepShape
-from llamita.model.families import family_of
+from llamita.model.families import DECODERS
 from llamita.model.head import TwoStageHead, WholeHead
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
@@ -36,18 +37,25 @@ class ForwardPass(NamedTuple):
 
 
 class Runner:
-    def __init__(self, parameters: PackedModel, selection: Selection, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        parameters: PackedModel,
+        selection: Selection,
+        capacity: Capacity,
+        adapters: Adapters | None = None,
+    ) -> None:
         assert parameters.format == selection.format
         assert parameters.layouts >= selection.needed_layouts
         self.parameters = parameters
         self.config = config = parameters.config
+        self.adapters = adapters
         self.selection = selection
         self.device = device = selection.device
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
         kv_format = selection.kv_format_for(parameters.kv_format)
         self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, parameters.key_transform)
-        self._family = family_of(config)
+        self._family = DECODERS[config.architecture]
         in_bf16 = device.kind == "cuda" and selection.format != "f32"
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         largest = StepShape(capacity.rows, capacity.logit_rows, self.max_context)
@@ -61,6 +69,7 @@ class Runner:
                 self.buffers.logits, self.batch, parameters.rough_head, device
             )
         self._buckets = Buckets(selection)
+        self._adapted_buckets = Buckets(selection)
         self._head_buckets = Buckets(selection)
         self._launched: Plans | None = None
         self._last_result = 0.0
@@ -154,6 +163,10 @@ class Runner:
 
     def _plans(self, chunks: Sequence[Chunk]) -> Plans:
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
+        if (adapters := self.adapters) and any(chunk.adapter for chunk in chunks):
+            return self._adapted_buckets.plans(
+                *shape, lambda *sizes: adapters.add_to(self.ops(*sizes), self.batch)
+            )
         return self._buckets.plans(*shape, self.ops)
 
     def _start(self, plans: Plans) -> ForwardPass:

@@ -14,6 +14,7 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Sample
 from llamita.model.capacity import Capacity
+from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 
@@ -27,13 +28,47 @@ DRAWS = [Draw((1, top_k, top_p, 0, 0.3)) for top_k, top_p in ((1, 1), (0, 1), (0
 
 def check(runner: Runner) -> None:
     """Raises unless the runner agrees with the reference. It overwrites the first blocks of the KV pool."""
-    steps, rules = _steps(runner), runner.selection.rules
+    _check_steps(runner, _steps(runner))
+    if runner.adapters:
+        _check_steps(runner, [step._replace(adapter=1) for step in _steps(runner)])
+
+
+def check_encoder(runner: EncoderRunner) -> None:
+    length = min(STEP_ROWS[0], runner.max_context)
+    chunk = Chunk(_random_tokens(runner, length), 0, range(-(-length // BLOCK)), 0)
+    selection = Selection(
+        runner.device, runner.selection.format, "sdpa", "reference", runner.kv.format
+    )
+    capacity = Capacity(length, 1, 1, length, len(chunk.blocks) * runner.kv.block_bytes / 2**20)
+    expected = EncoderRunner(runner.parameters, selection, capacity).run([chunk], [0] * length)
+    with _blaming(runner, "attention", "linear"):
+        found = runner.run([chunk], [0] * length)
+    error = _error(
+        torch.from_numpy(found.states),
+        torch.from_numpy(expected.states),
+        [chunk._replace(logits=length)],
+    )
+    if error > _limit(runner):
+        problem = f"its hidden states are off by {error:.0%} of the reference's"
+        raise _refusal(runner, ["attention", "linear"], problem)
+
+
+def _limit(runner: Runner | EncoderRunner) -> float:
+    return FP8_LIMIT if "scaled_mm" in runner.selection.rules["linear"].names else LIMIT
+
+
+def _random_tokens(runner: Runner | EncoderRunner, count: int) -> list[int]:
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randint(runner.config.vocab, (count,), generator=seeded).tolist()
+
+
+def _check_steps(runner: Runner, steps: list[Chunk]) -> None:
+    rules, limit = runner.selection.rules, _limit(runner)
     expected = _logits(_twin(runner, "sdpa", "reference"), steps)
     if not expected.isfinite().all():
         raise LlamitaError(
             "`model` gives logits that are not finite even on the reference backends, so it is damaged"
         )
-    limit = FP8_LIMIT if "scaled_mm" in rules["linear"].names else LIMIT
     with _blaming(runner, "attention", "linear"):
         error = _error(_logits(runner, steps), expected, steps)
     if error > limit:
@@ -58,9 +93,7 @@ def _steps(runner: Runner) -> list[Chunk]:
             if end > 0
         }
     )
-    tokens = torch.randint(
-        runner.config.vocab, (length,), generator=torch.Generator().manual_seed(0)
-    ).tolist()
+    tokens = _random_tokens(runner, length)
     blocks = range(-(-length // BLOCK))
     spans = zip([0, *ends], ends, strict=False)
     return [
@@ -75,9 +108,8 @@ def _twin(runner: Runner, attention: str, linear: str) -> Runner:
     )
     context = min(sum(STEP_ROWS), runner.max_context)
     megabytes = -(-context // BLOCK) * runner.kv.block_bytes / 2**20
-    return Runner(
-        runner.parameters, selection, Capacity(max(STEP_ROWS), LOGIT_ROWS, 1, context, megabytes)
-    )
+    capacity = Capacity(max(STEP_ROWS), LOGIT_ROWS, 1, context, megabytes)
+    return Runner(runner.parameters, selection, capacity, runner.adapters)
 
 
 def _logits(runner: Runner, steps: Sequence[Chunk]) -> Tensor:
@@ -99,7 +131,7 @@ def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
 
 
 @contextmanager
-def _blaming(runner: Runner, *kinds: str) -> Iterator[None]:
+def _blaming(runner: Runner | EncoderRunner, *kinds: str) -> Iterator[None]:
     """A first launch is where a missing compiler, or a kernel that this GPU cannot run, shows."""
     try:
         yield
@@ -109,7 +141,7 @@ def _blaming(runner: Runner, *kinds: str) -> Iterator[None]:
         raise _refusal(runner, kinds, f"{type(error).__name__}: {error}") from error
 
 
-def _refusal(runner: Runner, kinds: Sequence[str], problem: str) -> LlamitaError:
+def _refusal(runner: Runner | EncoderRunner, kinds: Sequence[str], problem: str) -> LlamitaError:
     selection = runner.selection
     used = {kind: selection.rules[kind].names for kind in kinds}
     spares = {"attention": ("sdpa", "naive"), "linear": ("cublas", "reference")}

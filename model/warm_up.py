@@ -3,6 +3,7 @@
 from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.encoder import EncoderRunner
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
@@ -31,3 +32,8 @@ def warm_up(runner: Runner) -> None:
             runner.step(chunks, [Draw()] * logit_rows)
             if not runner.prepare(chunks).forward.asynchronous:  # it has no graph for each context
                 break
+
+
+def warm_up_encoder(runner: EncoderRunner) -> None:
+    for rows in Progress(doubling(1, min(runner.capacity.rows, runner.max_context)), "Warming up"):
+        runner.run([Chunk([0] * rows, 0, [0] * -(-rows // BLOCK), 0)], [0] * rows)

@@ -1,8 +1,10 @@
-"""From settings to an engine that is ready to run."""
+"""From settings to engines that are ready to run. They share one device, its threads and its memory."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,15 +16,22 @@ from llamita.kernels.memory.rotated import TILE
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
+from llamita.model.convert.adapters import load_adapters
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
 from llamita.model.convert.origin import Origin
 from llamita.model.convert.quantize import one_torch_thread
+from llamita.model.convert.sizes import check_memory
+from llamita.model.encoder import EncoderRunner
+from llamita.model.files import naming
 from llamita.model.kv import block_bytes, count_blocks
-from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
-from llamita.model.warm_up import warm_up
+from llamita.model.warm_up import warm_up, warm_up_encoder
+from llamita.server.draft_loading import load_draft, runner_beside
 from llamita.server.engine import Engine, RequestError, SamplingParams
+from llamita.server.engine.encoder_engine import EncoderEngine
+from llamita.server.kv_budget import KvBudget
+from llamita.server.model_list import Listing, check_distinct, list_models
 from llamita.server.settings import (
     DEFAULT_KV_MEGABYTES,
     DEFAULT_WEIGHTS,
@@ -33,67 +42,168 @@ from llamita.server.tuning import TuningTable
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_WEIGHTS = "int8"
-SPARE_MEGABYTES = 512  # for steps, requests and grammars
 
-Loaded = tuple[PackedModel, Selection]
+class Loaded(NamedTuple):
+    engine: Engine | EncoderEngine
+    listing: Listing
 
 
 @errors_naming_variables()
 def load_engine(settings: Settings | None) -> Engine:
-    settings = settings or Settings()
-    # In a forked child, OpenMP hangs on any thread that the parent used it from.
-    with one_torch_thread():
-        engine = _load(settings)
-    device = engine.runner.device
-    torch.set_num_threads(device.threads)
-    if device.kind == "cuda":
-        _prepare(engine, settings, ("true", "auto"))
-    else:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_prepare, engine, settings, ("true",)).result()
+    if len(list_models(settings := settings or Settings())) > 1:
+        raise LlamitaError("an Engine runs one model, and `model` names several: use LLM")
+    ((engine, _),) = load_models(settings)
+    if not isinstance(engine, Engine):
+        raise LlamitaError(f"{engine.name} does not generate text: use LLM")
     return engine
 
 
-def _load(settings: Settings) -> Engine:
-    """Whatever can be checked is checked before the download, or else before the conversion."""
-    selection = select(settings, early_format(settings))
-    origin = open_origin(settings)
-    device = device_for(settings, origin.config)
-    format = chosen_format(settings, origin, device.kind == "cuda")
-    if (format, device.threads) != (selection.format, selection.device.threads):
-        selection = select(settings, format, origin.config)
-    _check_against_model(settings, origin, selection)
-    draft = _load_draft(settings, origin, selection)
-
-    table = TuningTable(settings.cache_dir, selection, origin.config)
-    if table.apply():
-        log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
-    model = origin.load(selection, settings.share_weights)
-    if draft and draft[0].nbytes >= model.nbytes:
-        advice = "so it cannot pay. Are the two swapped?"
-        log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
-    capacity = serving_capacity(settings)
-    if settings.kv_cache_mb is None:
-        capacity = replace(capacity, kv_megabytes=_fit_pool(selection, model, draft and draft[0]))
-    runner = Runner(model, selection, capacity)
-    torch.set_num_threads(1)  # again, since a runner sets the count
-    draft_runner = _runner_beside(runner, *draft) if draft else None
-    speculate = settings.speculate == "auto"
-    return Engine(runner, origin.text, settings.prefix_cache, speculate, draft_runner, origin.name)
+@errors_naming_variables()
+def load_models(settings: Settings) -> list[Loaded]:
+    # In a forked child, OpenMP hangs on any thread that the parent used it from.
+    with one_torch_thread():
+        loaded = _load(settings)
+    device = loaded[0].engine.runner.device
+    torch.set_num_threads(device.threads)
+    for each in loaded:
+        if device.kind == "cuda":
+            _prepare(each, ("true", "auto"))
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_prepare, each, ("true",)).result()
+    return loaded
 
 
-def _prepare(engine: Engine, settings: Settings, chosen: tuple[str, ...]) -> None:
+def _load(settings: Settings) -> list[Loaded]:
+    """Whatever can be checked is checked before any download, or else before any conversion."""
+    listings = list_models(settings)
+    models = [_Loader(each, len(listings) > 1) for each in listings]
+    for model in models:
+        with model.naming_errors():
+            model.open()
+    check_distinct([name for model in models for name in model.names()])
+    threads = max(device_for(settings, model.origin.config).threads for model in models)
+    for model in models:
+        with model.naming_errors():
+            model.choose(threads)
+        # They take turns, so one pool of threads serves all.
+        model.selection.registry = models[0].selection.registry
+
+    budget = KvBudget(settings.kv_cache_mb, models[0].selection.device)
+    for model in models:
+        with model.naming_errors():
+            model.load_weights(budget)
+    budget.settle()
+    loaded = []
+    for model in models:
+        with model.naming_errors():
+            loaded.append(Loaded(model.engine(budget), model.listing))
+    return loaded
+
+
+class _Loader:
+    """One model, through the stages that all go through together."""
+
+    def __init__(self, listing: Listing, among_several: bool) -> None:
+        self.listing = listing
+        self.settings = listing.settings
+        self._among_several = among_several
+        with self.naming_errors():
+            self.selection = select(self.settings, early_format(self.settings))
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        name = self.listing.name or self.settings.model
+        return naming(name) if self._among_several else nullcontext()
+
+    def open(self) -> None:
+        settings, listing = self.settings, self.listing
+        first = next(iter(listing.adapters.values()), None)
+        adapter = first if listing.merged or not settings.model else None
+        self.origin = Origin(
+            settings.model, cache_root(settings.cache_dir), adapter, listing.merged
+        )
+        self.name = listing.name or self.origin.name
+        unmerged = {} if listing.merged else listing.adapters
+        self._loras = {
+            name: self.origin.open_adapter(name, each) for name, each in unmerged.items()
+        }
+        if self._among_several and settings.max_context and "max_context" not in listing.own:
+            context = min(settings.max_context, self.origin.config.max_context)
+            self.settings = replace(settings, max_context=context)
+
+    def names(self) -> list[str]:
+        own = [self.name, *self.settings.model_names]
+        merged = list(self.listing.adapters) if self.listing.merged else []
+        return [*dict.fromkeys(own + merged), *self._loras]
+
+    def choose(self, threads: int) -> None:
+        settings, early = self.settings, self.selection
+        format = chosen_format(settings, self.origin, early.device.kind == "cuda")
+        if (format, threads) != (early.format, early.device.threads):
+            self.selection = select(replace(settings, threads=threads), format)
+        _check_against_model(settings, self.origin, self.selection)
+
+    def load_weights(self, budget: KvBudget) -> None:
+        settings, origin, selection = self.settings, self.origin, self.selection
+        self._draft = draft = load_draft(settings, origin, selection)
+        table = TuningTable(settings.cache_dir, selection, origin.config)
+        if table.apply():
+            log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
+        copies = len(selection.layouts)
+        check_memory(origin.config, selection.format, copies, selection.device, budget.mapped)
+        self._model = model = origin.load(selection, settings.share_weights)
+        if draft and draft.model.nbytes >= model.nbytes:
+            advice = "so it cannot pay. Are the two swapped?"
+            log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
+        self._adapters = None
+        if self._loras:
+            rows = serving_capacity(settings).rows
+            self._adapters = load_adapters(self._loras, model, selection.device, rows)
+        budget.add(model, self._own_megabytes)
+        if draft:
+            budget.add_weights(draft.model)
+
+    def engine(self, budget: KvBudget) -> Engine | EncoderEngine:
+        settings, model, selection, draft = self.settings, self._model, self.selection, self._draft
+        capacity = serving_capacity(settings)
+        if model.config.causal and self._own_megabytes is None:
+            sizes = [
+                block_bytes(each.config, selection.kv_format_for(each.kv_format))
+                for each in ([model, draft.model] if draft else [model])
+            ]
+            capacity = replace(capacity, kv_megabytes=budget.share(*sizes))
+        text = self.origin.text
+        if model.config.pooling:
+            return EncoderEngine(EncoderRunner(model, selection, capacity), text, self.name)
+        runner = Runner(model, selection, capacity, self._adapters)
+        draft_runner = runner_beside(runner, *draft) if draft else None
+        torch.set_num_threads(1)  # again, since a runner sets the count
+        speculate = settings.speculate == "auto"
+        return Engine(runner, text, settings.prefix_cache, speculate, draft_runner, self.name)
+
+    @property
+    def _own_megabytes(self) -> float | None:
+        return self.settings.kv_cache_mb if "kv_cache_mb" in self.listing.own else None
+
+
+def _prepare(loaded: Loaded, chosen: tuple[str, ...]) -> None:
+    engine, settings = loaded.engine, loaded.listing.settings
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
-        self_check.check(engine.runner)
+        if isinstance(engine, Engine):
+            self_check.check(engine.runner)
+        else:
+            self_check.check_encoder(engine.runner)
         log.info("They agree")
-    if settings.warm_up in chosen:
+    if settings.warm_up in chosen and isinstance(engine, Engine):
         for runner in filter(None, (engine.runner, engine.draft_runner)):
             warm_up(runner)
+    elif settings.warm_up in chosen and isinstance(engine, EncoderEngine):
+        warm_up_encoder(engine.runner)
 
 
 def open_origin(settings: Settings) -> Origin:
+    """For a tool. The settings are those of `only_model`."""
     return Origin(settings.model, cache_root(settings.cache_dir), settings.adapter)
 
 
@@ -141,89 +251,16 @@ def _check_against_model(settings: Settings, origin: Origin, selection: Selectio
         stated_in = origin.path / "generation_config.json" if origin.path.is_dir() else origin.path
         raise LlamitaError(f"{stated_in}: {error}") from error
     config = origin.config
+    if config.pooling and settings.draft_model:
+        advice = "name a model that generates text first"
+        raise LlamitaError(
+            f"{origin.name} does not generate text, so `draft_model` has no use: {advice}"
+        )
     if config.windowed:
         log.info(
             "The context is capped at the model's sliding window, %d tokens", config.max_context
         )
     serving_capacity(settings).context_for(config)
-    if settings.kv_cache_mb is not None:
+    if settings.kv_cache_mb is not None and config.causal:
         smallest = selection.kv_format_for("int8")
         count_blocks(config, selection.device, smallest, settings.kv_cache_mb)
-
-
-def _fit_pool(selection: Selection, model: PackedModel, draft: PackedModel | None) -> int:
-    """A CPU's pool fills over time, so one that is too large would get the server killed long after its start."""
-    models = [model, draft] if draft else [model]
-    limit, held = selection.device.memory_budget()
-    if selection.device.kind == "cpu":  # `held` leaves mapped weights out
-        held += sum(each.nbytes for each in models)
-    free = (limit - held) >> 20
-    sizes = [block_bytes(each.config, selection.kv_format_for(each.kv_format)) for each in models]
-    fitted = max(free - SPARE_MEGABYTES, free // 2, 0) * sizes[0] // sum(sizes)
-    if fitted < DEFAULT_KV_MEGABYTES:
-        advice = "LLAMITA_KV_CACHE_MB sets its size"
-        log.warning(
-            "The KV pool has %d MiB, to fit a memory limit of %d MiB; %s",
-            fitted,
-            limit >> 20,
-            advice,
-        )
-    return min(DEFAULT_KV_MEGABYTES, fitted)
-
-
-def _load_draft(settings: Settings, target: Origin, beside: Selection) -> Loaded | None:
-    if not settings.draft_model:
-        if settings.draft_weights:
-            log.warning("LLAMITA_DRAFT_WEIGHTS is ignored, since LLAMITA_DRAFT_MODEL is not set")
-        return None
-    if settings.speculate == "off":
-        log.warning("LLAMITA_DRAFT_MODEL is ignored, since LLAMITA_SPECULATE is off")
-        return None
-    device = beside.device
-    try:
-        origin = Origin(settings.draft_model, cache_root(settings.cache_dir))
-        _check_vocabulary(origin, target)
-        format = (
-            settings.draft_weights
-            or origin.own_format(device.kind == "cuda")
-            or DEFAULT_DRAFT_WEIGHTS
-        )
-        selection = Selection(
-            device, format, settings.attention, settings.linear, settings.kv_format
-        )
-        # The two take turns, so one pool of threads serves both.
-        selection.registry = beside.registry
-        model = origin.load(selection, settings.share_weights)
-    except LlamitaError as error:
-        cause = (
-            str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
-        )
-        prefix = "" if "`draft_model`" in cause else "cannot use `draft_model`: "
-        raise LlamitaError(prefix + cause) from error
-    log.info("Drafting with %s in %s", settings.draft_model, format)
-    return model, selection
-
-
-def _check_vocabulary(draft: Origin, target: Origin) -> None:
-    """Sizes of one family may pad their tables differently, so only the tokens in use count."""
-    problem = f"{draft.name} has another vocabulary than {target.name}"
-    sizes = draft.config.vocab, target.config.vocab
-    for token in range(max(sizes)):
-        ours, theirs = draft.text.tokenizer.piece(token), target.text.tokenizer.piece(token)
-        in_larger = ours if sizes[0] > sizes[1] else theirs
-        if token >= min(sizes) and in_larger not in (b"", b"[PAD%d]" % token):
-            raise LlamitaError(f"{problem}: {sizes[0]} tokens against {sizes[1]}")
-        # A GGUF names the ids that a checkpoint leaves unused.
-        if ours != theirs and ours and theirs:
-            spellings = (repr(piece.decode(errors="replace")) for piece in (ours, theirs))
-            raise LlamitaError(f"{problem}: token {token} is {' against '.join(spellings)}")
-
-
-def _runner_beside(target: Runner, model: PackedModel, selection: Selection) -> Runner:
-    """Its KV pool has as many blocks as the target's, so one table of blocks serves both."""
-    kv_format = selection.kv_format_for(model.kv_format)
-    megabytes = target.kv.blocks * block_bytes(model.config, kv_format) / 2**20
-    context = min(target.max_context, model.config.max_context)
-    return Runner(
-        model, selection, replace(target.capacity, context=context, kv_megabytes=megabytes)
-    )

@@ -1,4 +1,4 @@
-"""The same app as a Ray Serve deployment, with one engine in each replica. replicas.yaml deploys it."""
+"""The same app as a Ray Serve deployment, with all the models in each replica. replicas.yaml deploys it."""
 
 import gc
 import os
@@ -17,18 +17,16 @@ from llamita.server.settings import Settings
 @serve.ingress()
 class Replica:
     def __init__(self) -> None:
-        from llamita.server.engine import Engine
-
         # Imported here, so that the process that deploys loads no torch.
-        from llamita.server.http.app import (
-            create_app,
-        )
+        from llamita.server.http.app import create_app
+        from llamita.server.loading import load_models
+        from llamita.server.requests.models import Models
 
         start_logging()
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         settings = Settings.read({"LLAMITA_THREADS": str(max(1, int(cpus))), **os.environ})
-        self._app = create_app(Engine.load(settings), settings)
+        self._app = create_app(Models(load_models(settings)), settings)
         self._app.add_middleware(
             _Signature, replica=serve.get_replica_context().replica_id.unique_id
         )
@@ -39,7 +37,7 @@ class Replica:
 
     def check_health(self) -> None:
         """Ray replaces a replica whose check raises."""
-        if problem := self._app.state.models[0].worker.problem():
+        if problem := self._app.state.models.problem():
             raise RuntimeError(problem)
 
 

@@ -28,6 +28,7 @@ from pydantic_core import ArgsKwargs
 from llamita.kernels import formats
 from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
+from llamita.server.config_file import read_config_file
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -80,6 +81,9 @@ BOOLEAN = Values("true or false")
 AUTO_BOOLEAN = one_of("auto", "true", "false")
 BACKEND = Values("auto, a backend or a rule")  # kernels/dispatch/rules.py checks them
 MODEL = text_for("a hub id, repo:QUANT, a folder or a GGUF file")
+MODELS = text_for(
+    f"{MODEL.description}; [several](serving.md), with commas, each as name=source or not"
+)
 FORMAT = one_of(*formats.NAMES)
 ORIGINS = Values("scheme://host:port, with commas between several, or *")
 HOSTS = Values("names without scheme or port, with commas between several, or *")
@@ -91,12 +95,14 @@ AMOUNT = between(0, noun="a number")
 class Settings:
     model: str | None = setting(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        MODEL,
-        "The checkpoint, GGUF, adapter or packed model; beside an adapter, by default its base",
+        MODELS,
+        "The checkpoints, GGUF files, adapters or packed models; beside an adapter, by default its base",
     )
     device: Name = setting("auto", one_of("auto", "cpu", "cuda"), "Where the model runs")
     weights: Name | None = setting(
-        None, FORMAT, "Weight format; unset, the model's own, or else fp8"
+        None,
+        FORMAT,
+        "Weight format; unset, the model's own, int8 for an embedder or a reranker, or else fp8",
     )
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
@@ -112,7 +118,7 @@ class Settings:
     max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
     max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
     kv_cache_mb: float | None = setting(
-        None, AMOUNT, "Size of the KV pool, in MiB; unset, 1024 or what fits"
+        None, AMOUNT, "Size of the KV pools together, in MiB; unset, 1024 or what fits"
     )
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
     speculate: Name = setting(
@@ -151,7 +157,9 @@ class Settings:
     )
     reasoning: Name = setting("auto", AUTO_BOOLEAN, "Part a <think> block from a chat's content")
     adapter: str | None = setting(
-        None, text_for("a hub id or a folder"), "A PEFT LoRA adapter to merge into the model"
+        None,
+        text_for("a hub id or a folder; several, with commas, each as name=source or not"),
+        "PEFT LoRA [adapters](serving.md#adapters) that requests choose by name; a lone one with no name is merged",
     )
     allowed_hosts: Several[Host] = setting(
         (), HOSTS, "More host names that the server may be reached by"
@@ -174,13 +182,24 @@ class Settings:
     dependent_launch: bool = setting(
         False, BOOLEAN, "From sm_90, start each kernel before the last one ends"
     )
+    config: str | None = setting(
+        None,
+        text_for("a TOML file"),
+        "[Settings for each model](serving.md#the-config-file), and defaults for all",
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _leave_the_base_to_an_adapter(cls, given: ArgsKwargs) -> ArgsKwargs:
+    def _fill_in(cls, given: ArgsKwargs) -> ArgsKwargs:
+        """From the top of the config file. An adapter, or that file's tables, can stand in for the model."""
         named = dict(given.kwargs or {})
+        if path := named.get("config"):
+            taken = list(FIELDS)[: len(given.args)]
+            for name, value in read_config_file(str(path).strip(), FIELDS).settings.items():
+                if name not in taken and named.get(name) is None:
+                    named[name] = value
         if not given.args and named.get("model") is None:
-            named["model"] = None if named.get("adapter") else cls.model
+            named["model"] = None if named.get("adapter") or path else cls.model
         return ArgsKwargs(given.args, named)
 
     @field_validator("*", mode="wrap")
@@ -192,7 +211,9 @@ class Settings:
         name = str(about.field_name)
         if value is None and name != "model":
             return FIELDS[name].default
-        text = ",".join(value) if isinstance(value, list | tuple) else str(value).strip()
+        if isinstance(value, Mapping):
+            value = [f"{key}={each}" for key, each in value.items()]
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
         try:
             return None if value is None else parse(text)
         except ValidationError:
@@ -216,12 +237,11 @@ class Settings:
         for name in known.values():
             if (value := getattr(flags, name, None)) is not None:
                 given[name] = value
-        if (model := getattr(flags, "named_model", None)) is not None:
-            if getattr(flags, "model", None) not in (None, model):
-                raise LlamitaError(
-                    f"MODEL is {model!r} and --model is {given['model']!r}: give one of them"
-                )
-            given["model"] = model
+        if models := getattr(flags, "named_models", None):
+            if getattr(flags, "model", None) not in (None, models):
+                found = f"MODEL is {','.join(models)!r} and --model is {','.join(given['model'])!r}"
+                raise LlamitaError(f"{found}: give one of them")
+            given["model"] = models
         return cls(**given)
 
 
@@ -252,7 +272,7 @@ def errors_naming_variables() -> Iterator[None]:
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     """`llamita serve MODEL`, beside --model."""
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("named_models", nargs="*", metavar="MODEL", help="the same as --model")
 
 
 def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
@@ -264,4 +284,5 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
             help = f"{field.description} ({field.title}{default})"
             is_switch = field.title in (BOOLEAN.description, AUTO_BOOLEAN.description)
             bare: dict[str, Any] = {"nargs": "?", "const": "true"} if is_switch else {}
-            group.add_argument(flag(name), metavar="VALUE", help=help, **bare)
+            action = "append" if name in ("model", "adapter") else "store"
+            group.add_argument(flag(name), action=action, metavar="VALUE", help=help, **bare)

@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,4 +62,13 @@ def granite(granite_folder):
     from servers import serving
 
     with serving(model=GRANITE) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def rag(model_folder):
+    """The three models of a RAG application, in one process."""
+    from servers import serving
+
+    with serving(model=f"embedder={EMBEDDER},reranker={RERANKER},chat={MODEL}") as running:
         yield running

@@ -16,13 +16,17 @@ from llamita.kernels.memory.rotated import level_bytes
 from llamita.kernels.memory.rotation import mixing
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import (
+    AddRows,
     Attention,
     Backend,
     BoundLogits,
     Embed,
+    Gate,
     Gather,
     Launch,
+    LayerNorm,
     Linear,
+    LowRank,
     Op,
     RopeStore,
     Sample,
@@ -130,13 +134,14 @@ def _fields(op: Op) -> dict[str, Any]:
             fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads
             return _rows("rope_store", qkv, batch.rows.device, qkv) | _cache(cache, heads) | fields
-        case Attention(query, cache, out, batch, max_context):
+        case Attention(query, cache, out, batch, max_context, causal):
             blocks = batch.block_table.device
             fields = {"query_start": batch.query_start.device, "context": batch.context.device}
             fields |= {
                 "block_table": blocks,
                 "table_stride": blocks.stride(0),
                 "max_context": max_context,
+                "causal": causal,
             }
             return (
                 _rows("attention", query, batch.sequences.device, out)
@@ -147,6 +152,17 @@ def _fields(op: Op) -> dict[str, Any]:
             return _rows("gather", x, batch.logit_rows.device, out) | {
                 "index": batch.logit_index.device
             }
+        case AddRows(table, index, out, live):
+            return _rows("add_rows", table, live.device, out) | {"index": index.device}
+        case LayerNorm(x, norm, bias, live):
+            return _rows("layer_norm", x, live.device, x) | norm._asdict() | {"bias": bias}
+        case LowRank(x, factors, adapters, out, live, norm):
+            assert factors.lines.dtype == torch.bfloat16
+            fields = {"weight": factors.lines, "parts": factors.table, "rank": factors.rank}
+            fields |= {"index": adapters.device} | (norm._asdict() if norm else {})
+            return _rows("low_rank", x, live.device, out) | fields
+        case Gate(x, out, live):
+            return _rows("gate", x, live.device, out)
         case BoundLogits(head, rough):
             fields = {"rough": rough.data, "rough_terms": rough.terms}
             fields |= {"centre": rough.centre, "mean_row": rough.mean_row}

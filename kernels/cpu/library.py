@@ -12,8 +12,11 @@ import torch
 from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
 
-EPILOGUES = ("store", "add", "swiglu")
-KINDS = ("embed", "linear", "rope_store", "attention", "gather", "sample", "bound_logits")
+EPILOGUES = ("store", "add", "swiglu", "gelu")
+KINDS = (
+    *("embed", "linear", "rope_store", "attention", "gather", "sample", "bound_logits"),
+    *("add_rows", "layer_norm", "low_rank", "gate"),
+)
 MOST_TRACED = 1 << 19  # tasks
 
 

@@ -70,6 +70,7 @@ def attention(op: Attention, config: str | None, device: Device, scratch: Scratc
             counters,
         ),
         *(*int8_arguments(op.cache, scratch), *cache_arguments(op.cache)),
+        CAUSAL=op.causal,
         GROUP=group,
         SEQUENCES=triton.next_power_of_2(len(batch.context.device)),
         PAIRS=pairs,
@@ -85,7 +86,7 @@ def attention_kernel(
     live_sequences, query_start, contexts,
     block_table, table_stride, parts, part_weights, counters,
     scales, key_rotation, centre, balance,
-    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
+    keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, CAUSAL: tl.constexpr,
     GROUP: tl.constexpr, SEQUENCES: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
@@ -112,7 +113,7 @@ def attention_kernel(
     end_row = tl.load(query_start + sequence + 1)
     row_to_position = tl.load(contexts + sequence) - end_row
     end_row = tl.minimum(end_row, first_row + TOKENS)
-    visible = end_row + row_to_position
+    visible = end_row + row_to_position if CAUSAL else tl.load(contexts + sequence)
 
     pair, dim = tl.arange(0, PAIRS), tl.arange(0, DIMS)
     row, head = first_row + pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -144,11 +145,11 @@ def attention_kernel(
         v = tl.load(
             values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0
         )
-        causal = position[None, :] <= (row + row_to_position)[:, None]
+        seen = position[None, :] <= ((row + row_to_position)[:, None] if CAUSAL else visible - 1)
         scores = tl.dot(q, _operand(k, q.dtype))
         if scales is not None:
             scores *= tl.load(scales + base // 4 + token)[None, :]
-        scores = tl.where(causal, scores, -float("inf"))
+        scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)

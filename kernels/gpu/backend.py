@@ -9,11 +9,25 @@ from llamita.kernels.device import Device
 from llamita.kernels.gpu import attention, linear, tiles
 from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
 from llamita.kernels.gpu.launch import Kernel, Launches, Scratch, capability
-from llamita.kernels.gpu.rows import embed, gather
+from llamita.kernels.gpu.low_rank import low_rank
+from llamita.kernels.gpu.rows import add_rows, embed, gate, gather, layer_norm
 from llamita.kernels.gpu.sample import sample
 from llamita.kernels.gpu.widen import is_readable
 from llamita.kernels.memory.weights import Layout
-from llamita.kernels.ops import Attention, Backend, Embed, Gather, Linear, Op, RopeStore, Sample
+from llamita.kernels.ops import (
+    AddRows,
+    Attention,
+    Backend,
+    Embed,
+    Gate,
+    Gather,
+    LayerNorm,
+    Linear,
+    LowRank,
+    Op,
+    RopeStore,
+    Sample,
+)
 
 
 class Triton(Backend):
@@ -85,6 +99,14 @@ class Triton(Backend):
                 return [gather(op)]
             case Sample():
                 return sample(op, self.scratch)
+            case AddRows():
+                return [add_rows(op)]
+            case LayerNorm():
+                return [layer_norm(op)]
+            case LowRank():
+                return [low_rank(op)]
+            case Gate():
+                return [gate(op)]
         raise TypeError(f"triton does not run {type(op).__name__}")
 
     def _launches(self, calls: Sequence[Callable[[], object]]) -> Launches:

@@ -14,13 +14,11 @@ from llamita.kernels.gpu.cache import rope_and_store
 from llamita.kernels.gpu.chain import follow, prefetch
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rotate import rotate_inputs
-from llamita.kernels.gpu.rows import THREAD_RUN, by_thread, normalize
+from llamita.kernels.gpu.rows import GATE_RUN, THREAD_RUN, by_thread, normalize
 from llamita.kernels.gpu.split import arrives_last, load_part
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
-from llamita.kernels.memory import weights
 from llamita.kernels.ops import Linear
 
-GATE_RUN = tl.constexpr(weights.GATE_RUN)
 MIN_SPLIT_INPUTS = 256
 # A taller tile would move as many bytes as its weights have, so a launch before does it.
 MOST_REORDERED_ROWS = 32
@@ -203,6 +201,8 @@ def finish(y, row, alive, output_tile, out, out_width, EPILOGUE: tl.constexpr):
         )
         y = tl.reshape(gate / (1 + tl.exp(-gate)) * up, (OUTPUTS // 2, ROWS))
         column = output_tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[:, None]
+    if EPILOGUE == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.5**0.5)
     target, inside = out + row.to(tl.int64) * out_width + column, alive & (column < out_width)
     if EPILOGUE == "add":
         y += tl.load(target, inside).to(tl.float32)

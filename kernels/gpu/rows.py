@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The kernels that move whole rows: embed, gather and RMS norm."""
+"""The kernels that move whole rows: look-ups, norms and a gate."""
 
 import torch
 import triton
@@ -10,10 +10,12 @@ from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rotate import rotate_back
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
+from llamita.kernels.memory import weights
 from llamita.kernels.memory.batch import Field
-from llamita.kernels.ops import Embed, Gather, Norm
+from llamita.kernels.ops import AddRows, Embed, Gate, Gather, LayerNorm, Norm
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
+GATE_RUN = tl.constexpr(weights.GATE_RUN)
 THREAD_RUN = tl.constexpr(64)  # the inputs that `by_thread` reorders among themselves
 
 
@@ -32,7 +34,23 @@ def embed(op: Embed, scratch: Scratch) -> list[Kernel]:
 
 def gather(op: Gather) -> Kernel:
     index, live = op.batch.logit_index.device, op.batch.logit_rows.device
-    return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1])
+    return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1], False)
+
+
+def add_rows(op: AddRows) -> Kernel:
+    source = op.table, op.index.device, op.live.device
+    return Kernel(gather_kernel, _grid(op.out), *source, op.out, op.out.shape[1], True)
+
+
+def gate(op: Gate) -> Kernel:
+    source = op.x, op.x.shape[1], op.live.device
+    return Kernel(gate_kernel, _grid(op.out), *source, op.out, op.out.shape[1])
+
+
+def layer_norm(op: LayerNorm) -> Kernel:
+    grid, shape = whole_rows(op.x)
+    source = op.x, op.x.shape[1], op.live.device
+    return Kernel(layer_norm_kernel, grid, *source, *op.norm, op.bias, **shape)
 
 
 def normalize(
@@ -72,17 +90,41 @@ def embed_kernel(matrix, width, scale, tokens, live_rows, out, out_width):
 
 
 @triton.jit
-def gather_kernel(x, index, live_rows, out, width):
+def gather_kernel(x, index, live_rows, out, width, ADD: tl.constexpr):
     follow()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     alive = row < tl.load(live_rows)
     inside = alive & (column < width)
-    tl.store(
-        out + row * width + column,
-        tl.load(x + tl.load(index + row, alive, 0) * width + column, inside),
-        inside,
-    )
+    values = tl.load(x + tl.load(index + row, alive, 0) * width + column, inside)
+    if ADD:
+        values += tl.load(out + row * width + column, inside)
+    tl.store(out + row * width + column, values, inside)
+
+
+@triton.jit
+def gate_kernel(x, width, live_rows, out, out_width):
+    follow()
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < tl.load(live_rows)) & (column < out_width)
+    source = x + row * width + column // GATE_RUN * (2 * GATE_RUN) + column % GATE_RUN
+    gates = tl.load(source, inside, 0.0).to(tl.float32)
+    ups = tl.load(source + GATE_RUN, inside, 0.0).to(tl.float32)
+    tl.store(out + row * out_width + column, gates / (1 + tl.exp(-gates)) * ups, inside)
+
+
+@triton.jit
+def layer_norm_kernel(
+    x, width, live_rows, gain, epsilon, bias, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):
+    follow()
+    values, row, column, alive = load_rows(x, width, live_rows, None, 0.0, HEIGHT, WIDTH)
+    inside = column < width
+    values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + epsilon)
+    values = values * tl.load(gain + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
+    tl.store(x + row * width + column, values, alive & inside)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ class Chunk(NamedTuple):
     start: int  # the position of the first; the KV of all before it is in `blocks`
     blocks: Sequence[int]
     logits: int  # how many of the last tokens need logits
+    adapter: int = 0  # none
 
 
 class Field(NamedTuple):
@@ -37,7 +38,7 @@ class Batch:
         max_context: int,
     ):
         max_blocks = -(-max_context // BLOCK)
-        words = 64 + 3 * max_rows + 7 * max_logit_rows + (2 + max_blocks) * max_sequences
+        words = 80 + 5 * max_rows + 8 * max_logit_rows + (2 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
@@ -55,6 +56,8 @@ class Batch:
             self._field(max_rows),
             self._field(max_rows),
         )
+        self.token_types = self._field(max_rows)  # which only an encoder writes
+        self.adapters, self.logit_adapters = self._field(max_rows), self._field(max_logit_rows)
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
         # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
         self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
@@ -67,10 +70,12 @@ class Batch:
         positions: list[int] = []
         slots: list[int] = []
         logit_index: list[int] = []
-        for sequence, (new_tokens, start, blocks, logits) in enumerate(chunks):
+        adapters: list[int] = []
+        for sequence, (new_tokens, start, blocks, logits, adapter) in enumerate(chunks):
             span = range(start, start + len(new_tokens))
             tokens += new_tokens
             positions += span
+            adapters += [adapter] * len(span)
             slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
             logit_index += range(len(tokens) - logits, len(tokens))
             self.query_start.host[sequence + 1] = len(tokens)
@@ -83,6 +88,8 @@ class Batch:
         self.positions.host[:rows] = positions
         self.slots.host[:rows] = slots
         self.logit_index.host[: len(logit_index)] = logit_index
+        self.adapters.host[:rows] = adapters
+        self.logit_adapters.host[: len(logit_index)] = [adapters[row] for row in logit_index]
         # The block table comes last, and for a long context its idle rows are most of the buffer.
         self._inputs = slice(
             self._inputs.start, self._taken - self.block_table.host[len(chunks) :].size

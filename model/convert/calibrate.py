@@ -21,15 +21,17 @@ from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
 from llamita.kernels.memory.rough_head import RoughHead, rough_head
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Weight
-from llamita.kernels.ops import Linear, Norm, RopeStore
+from llamita.kernels.ops import Embed, Linear, Norm, Op, RopeStore
 from llamita.kernels.registry import Registry
 from llamita.model.capacity import StepShape
+from llamita.model.config import Config
 from llamita.model.convert.fuse import FloatModel
 from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_statistics
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
+from llamita.model.text.frame import Frame
 from llamita.model.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class Conversion:
         self._backends = ("sdpa", "reference") if lacks_native else ("native", "native")
         self._selection = Selection(cpu, format, *self._backends)
 
-        chunks = _windows(tokenizer, config.vocab)
+        chunks = _windows(tokenizer, config)
         tokens = [token for chunk in chunks for token in chunk.tokens]
         self._batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW)
         self._batch.fill(chunks)
@@ -86,13 +88,17 @@ class Conversion:
         if not config.tied:
             self._weights["embedding"] = self._quantize("embedding", None, store)
 
-    def add_layer(self, index: int) -> None:
         # The ops are listed before their weights exist.
-        pending = Weight(self._format, 0, 0, {}, torch.empty(0), None)
-        weights = dict.fromkeys(self._family.matrices(self._config), pending)
-        part = PackedModel(self._config, self._format, frozenset(), weights, self._vectors)
+        pending = Weight(format, 0, 0, {}, torch.empty(0), None)
+        weights = dict.fromkeys(family.matrices(config), pending)
+        self._outline = PackedModel(config, format, frozenset(), weights, self._vectors)
+        for op in family.embed(self._outline, self._buffers, self._batch, self._shape):
+            if not isinstance(op, Embed):
+                self._run(op)
+
+    def add_layer(self, index: int) -> None:
         for op in self._family.layer(
-            part, index, self._buffers, self._cache, self._batch, self._shape
+            self._outline, index, self._buffers, self._cache, self._batch, self._shape
         ):
             if isinstance(op, RopeStore):
                 self._keys.append(key_statistics(op))
@@ -101,13 +107,14 @@ class Conversion:
                 op.weight = self._weights[name] = self._quantize(name, squares, self._store)
                 if self._store.device.kind != "cpu":
                     op.weight = self._quantize(name, squares, WeightStore(self._cpu, {"rotated"}))
-            (bound,) = self._selection.bind([op], *self._backends)
-            bound.launch()
+            self._run(op)
 
     def finish(self) -> PackedModel:
         store, config = self._store, self._config
-        x = _normed(self._buffers.residual, Norm(self._vectors["final_norm"], config.norm_epsilon))
-        self._weights["head"] = self._quantize("head", _mean_squares(x), store)
+        x = self._buffers.residual
+        if not config.pooling:
+            x = _normed(x, self._outline.norm("final_norm"))
+            self._weights["head"] = self._quantize("head", _mean_squares(x), store)
         vectors = {name: store.vector(each) for name, each in self._vectors.items()}
         model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
         suits_int8 = all(each.suits_int8 for each in self._keys)
@@ -122,9 +129,13 @@ class Conversion:
             kv_format="int8" if suits_int8 else "bf16",
         )
 
+    def _run(self, op: Op) -> None:
+        (bound,) = self._selection.bind([op], *self._backends)
+        bound.launch()
+
     def _rough_head(self, model: PackedModel, mean_input: Tensor) -> RoughHead | None:
-        head = model.weights["head"]
-        if self._store.device.kind != "cpu" or not head.rotated:
+        head = model.weights.get("head")
+        if self._store.device.kind != "cpu" or not head or not head.rotated:
             return None
         rough = rough_head(head, mean_input, self._store)
         return rough if rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None
@@ -135,20 +146,21 @@ class Conversion:
         return store.matrix(values, format, bias, fp8_scale, input_squares)
 
 
-def _windows(tokenizer: Tokenizer, vocab: int) -> list[Chunk]:
-    """From all over the text, each after BOS if the model uses one."""
-    start = tokenizer.encode("")[:1]
+def _windows(tokenizer: Tokenizer, config: Config) -> list[Chunk]:
+    """From all over the text, each after BOS if the model uses one, or framed as an embedder's texts are."""
     text = tokenizer.encode(TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
     stride, blocks = -(-len(text) // WINDOWS), WINDOW // BLOCK
-    windows = [
-        (start + text[first : first + stride])[:WINDOW] for first in range(0, len(text), stride)
-    ]
-    return [
-        Chunk(
-            [token % vocab for token in window], 0, range(number * blocks, (number + 1) * blocks), 0
-        )
-        for number, window in enumerate(windows)
-    ]
+    chunks = []
+    for number, first in enumerate(range(0, len(text), stride)):
+        words = text[first : first + stride]
+        if config.pooling:
+            frame = Frame(tokenizer)
+            window = frame.around(words[: min(WINDOW, config.max_context) - frame.size]).tokens
+        else:
+            window = (tokenizer.encode("")[:1] + words)[:WINDOW]
+        tokens = [token % config.vocab for token in window]
+        chunks.append(Chunk(tokens, 0, range(number * blocks, (number + 1) * blocks), 0))
+    return chunks
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from llamita.kernels.memory.weights import interleave_gate_up
 from llamita.model.config import Config
 from llamita.model.families import family_of
+from llamita.model.families.base import TableSpec
 from llamita.model.packed import PackedModel
 from llamita.model.sources.source import Source
 
@@ -34,7 +35,9 @@ class Fused:
         self._vectors = family_of(config).vectors(config)
 
     def vector(self, name: str) -> Tensor:
-        tensors, scale = self._vectors[name]
+        if isinstance(spec := self._vectors[name], TableSpec):
+            return self.source.matrix(*spec).values.float()
+        tensors, scale = spec
         return torch.cat([self.source.vector(*each) for each in tensors.items()]) * scale
 
     def matrix(self, name: str) -> FusedMatrix:

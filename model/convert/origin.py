@@ -15,6 +15,7 @@ from llamita.kernels.memory.weights import Layout
 from llamita.model.config import Config
 from llamita.model.convert import folder as packed_folder
 from llamita.model.convert import quantize as converter
+from llamita.model.convert.adapters import open_adapter
 from llamita.model.convert.cache import SourceCache
 from llamita.model.convert.calibrate import calibrated
 from llamita.model.convert.folder import (
@@ -30,19 +31,24 @@ from llamita.model.convert.sizes import check_memory, format_for
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
 from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
-from llamita.model.sources.model_files import ModelFiles
+from llamita.model.sources.lora import Lora
+from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
 from llamita.model.text.format import TextFormat
 from llamita.model.text.resolve import ResolvedText
 
 log = logging.getLogger(__name__)
 
+POOLED_FORMAT = "int8"  # in which vectors stay within a cosine of 0.999 of float32's
+
 
 class Origin:
     """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
 
-    def __init__(self, model: str | None, cache: Path | None, adapter: str | None = None) -> None:
-        self._files = ModelFiles(model, adapter)
+    def __init__(
+        self, model: str | None, cache: Path | None, adapter: str | None = None, merge: bool = True
+    ) -> None:
+        self._files = ModelFiles(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
@@ -73,14 +79,16 @@ class Origin:
     def text(self) -> TextFormat:
         return TextFormat.of(cast(ResolvedText, self._about["text"]))
 
+    def open_adapter(self, name: str, adapter: str) -> Lora:
+        """One that is not merged."""
+        check_base(folder := locate_adapter(adapter), self.name)
+        return open_adapter(name, folder, self.config, self._about["text"])
+
     def own_format(self, plain_only: bool = False) -> str | None:
-        """A packed folder's, or the one that suits a quantized file. A GPU takes `plain_only`, which it reads best."""
-        quantization = self._about.get("quantization")
-        return (
-            format_for(self.config, Quantization(*quantization), plain_only)
-            if quantization
-            else self.format
-        )
+        """A packed folder's, or the one that suits the model. A GPU takes `plain_only`, which it reads best."""
+        if quantization := self._about.get("quantization"):
+            return format_for(self.config, Quantization(*quantization), plain_only)
+        return self.format or (POOLED_FORMAT if self.config.pooling else None)
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""

@@ -41,9 +41,13 @@ def format_for(config: Config, quantization: Quantization, plain_only: bool) -> 
     return chosen
 
 
-def check_memory(config: Config, format: str, copies: int, device: Device) -> None:
-    """The system would kill a process that ran out, with no message. The KV pool is resident only when used."""
+def check_memory(config: Config, format: str, copies: int, device: Device, mapped: int = 0) -> None:
+    """The system would kill a process that ran out, with no message. The KV pool is resident only when used.
+
+    `mapped` is the bytes of other models' weights that lie in their files' pages.
+    """
     needed, (limit, held) = copies * least_bytes(config, format), device.memory_budget()
+    held += mapped
     if needed + held > limit:
         smallest = min(RISING_BITS, key=lambda name: least_bytes(config, name))
         advice = (

@@ -71,10 +71,7 @@ def save_about(about: Mapping[str, Any], file: Path) -> None:
 def read_about(file: Path) -> dict[str, Any]:
     with safe_open(file, "pt") as opened:
         about: dict[str, Any] = json.loads(opened.metadata()["llamita"])
-    config: dict[str, Any] = {
-        name: tuple(v) if type(v) is list else v for name, v in about["config"].items()
-    }
-    return about | {"config": Config(**config)}
+    return about | {"config": Config.from_json(about["config"])}
 
 
 def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:

@@ -32,6 +32,26 @@ class VectorSpec(NamedTuple):
     scale: float = 1.0
 
 
+class TableSpec(NamedTuple):
+    """A module's weight, small enough to keep among the vectors, in float32."""
+
+    module: str
+    rows: int
+    width: int
+
+
+def dense_vectors(config: Config) -> dict[str, VectorSpec | TableSpec]:
+    """Of the layers that follow pooling."""
+    specs: dict[str, VectorSpec | TableSpec] = {}
+    if pooling := config.pooling:
+        width = len(pooling.modes) * config.hidden
+        for index, (outputs, bias, _) in enumerate(pooling.dense):
+            specs[f"dense{index}"], width = TableSpec(f"dense.{index}", outputs, width), outputs
+            if bias:
+                specs[f"dense{index}_bias"] = VectorSpec({f"dense.{index}.bias": outputs})
+    return specs
+
+
 class CacheShape(NamedTuple):
     layers: int  # those that have attention
     kv_heads: int
@@ -42,8 +62,11 @@ class Buffers(Protocol):
     """The activations of a step."""
 
     residual: Tensor
-    logits: Tensor
     row_bytes: int
+
+
+class DecoderBuffers(Buffers, Protocol):
+    logits: Tensor
     logit_row_bytes: int
 
 
@@ -53,16 +76,9 @@ class Family(Protocol):
     @property
     def Activations(self) -> Callable[..., Buffers]: ...
 
-    def forward(
-        self,
-        model: PackedModel,
-        buffers: Any,
-        caches: list[LayerCache],
-        batch: Batch,
-        shape: StepShape,
+    def embed(
+        self, model: PackedModel, buffers: Any, batch: Batch, shape: StepShape
     ) -> list[Op]: ...
-
-    def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Linear: ...
 
     def layer(
         self,
@@ -78,4 +94,22 @@ class Family(Protocol):
 
     def matrices(self, config: Config) -> dict[str, MatrixSpec]: ...
 
-    def vectors(self, config: Config) -> dict[str, VectorSpec]: ...
+    def vectors(self, config: Config) -> dict[str, VectorSpec | TableSpec]: ...
+
+
+class Decoder(Family, Protocol):
+    """A family that can generate text."""
+
+    @property
+    def Activations(self) -> Callable[..., DecoderBuffers]: ...
+
+    def forward(
+        self,
+        model: PackedModel,
+        buffers: Any,
+        caches: list[LayerCache],
+        batch: Batch,
+        shape: StepShape,
+    ) -> list[Op]: ...
+
+    def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Linear: ...

@@ -54,7 +54,7 @@ def forward(
 ) -> list[Op]:
     """From the batch's tokens to the last hidden state of each row that needs logits."""
     x, attended = buffers.residual[: shape.rows], buffers.attended[: shape.rows]
-    ops: list[Op] = [Embed(model.embedding, x, batch)]
+    ops = embed(model, buffers, batch, shape)
     last = len(caches) - 1
     for index in range(last):
         ops += layer(model, index, buffers, caches[index], batch, shape)
@@ -65,6 +65,10 @@ def forward(
     last_attended = buffers.last_attended[: shape.logit_rows]
     ops += [Gather(x, last_x, batch), Gather(attended, last_attended, batch)]
     return ops + _feed_forward(model, last, last_x, last_attended, buffers.gated, batch.logit_rows)
+
+
+def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> list[Op]:
+    return [Embed(model.embedding, buffers.residual[: shape.rows], batch)]
 
 
 def head(model: PackedModel, buffers: Activations, batch: Batch, rows: int) -> Linear:

@@ -1,7 +1,14 @@
 """Which of a Llama checkpoint's tensors make each matrix and vector that llama.py reads."""
 
 from llamita.model.config import Config
-from llamita.model.families.base import EMBEDDING, HEAD, MatrixSpec, VectorSpec
+from llamita.model.families.base import (
+    EMBEDDING,
+    HEAD,
+    MatrixSpec,
+    TableSpec,
+    VectorSpec,
+    dense_vectors,
+)
 from llamita.model.families.relatives import GRANITE_4
 
 
@@ -12,7 +19,10 @@ def matrices(config: Config) -> dict[str, MatrixSpec]:
     for index in range(config.layers):
         for role, spec in _layer_matrices(config, f"model.layers.{index}").items():
             specs[f"{index}.{role}"] = spec
-    specs["head"] = embedding if config.tied else MatrixSpec({HEAD: config.vocab}, config.hidden)
+    if not config.pooling:
+        specs["head"] = (
+            embedding if config.tied else MatrixSpec({HEAD: config.vocab}, config.hidden)
+        )
     return specs
 
 
@@ -35,8 +45,8 @@ def _layer_matrices(config: Config, layer: str) -> dict[str, MatrixSpec]:
     }
 
 
-def vectors(config: Config) -> dict[str, VectorSpec]:
-    specs = {}
+def vectors(config: Config) -> dict[str, VectorSpec | TableSpec]:
+    specs = dense_vectors(config)
     for index in range(config.layers):
         layer = f"model.layers.{index}"
         for role, module in (("attention_norm", "input"), ("mlp_norm", "post_attention")):

@@ -1,6 +1,9 @@
 """A checkpoint in safetensors, as transformers saves it."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,36 +15,40 @@ from llamita.kernels.memory.weights import row_slices
 from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
+from llamita.model.sources.pooling_files import dense_files, usual_name
 from llamita.model.sources.source import Matrix, finite, tensor_shapes
 
 TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
 
 class TensorFiles:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], rename: Callable[[str], str] = str) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # its file, and its name there
         for file in files:
-            if not file.exists():
-                raise LlamitaError(
-                    f"{file} is missing. Only safetensors weights are read, never pickled ones"
-                )
-            try:
-                with safe_open(file, "pt") as tensors:
-                    names = tensors.keys()
-                    self.shapes |= {
-                        name: tuple(tensors.get_slice(name).get_shape()) for name in names
-                    }
-                    self._files |= dict.fromkeys(names, file)
-            except (OSError, SafetensorError) as error:
-                raise LlamitaError(
-                    f"cannot read {file}, which may be corrupt or cut short: {error}"
-                ) from error
+            self.add(file, rename)
+
+    def add(self, file: Path, rename: Callable[[str], str]) -> None:
+        if not file.exists():
+            raise LlamitaError(
+                f"{file} is missing. Only safetensors weights are read, never pickled ones"
+            )
+        try:
+            with safe_open(file, "pt") as tensors:
+                names = tensors.keys()
+                for stored in names:
+                    self.shapes[rename(stored)] = tuple(tensors.get_slice(stored).get_shape())
+                    self._places[rename(stored)] = file, stored
+        except (OSError, SafetensorError) as error:
+            raise LlamitaError(
+                f"cannot read {file}, which may be corrupt or cut short: {error}"
+            ) from error
 
     def read(self, name: str) -> Tensor:
+        file, stored = self._places[name]
         # Mapped anew, so that read pages do not stay resident.
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+        with safe_open(file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(stored)
         return tensor
 
     def equal(self, first: str, second: str) -> bool:
@@ -56,7 +63,10 @@ class TensorFiles:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
-        self._files = TensorFiles(weight_files(folder))
+        rename = partial(usual_name, self.config) if self.config.pooling else str
+        self._files = TensorFiles(weight_files(folder), rename)
+        for index, file in enumerate(dense_files(folder) if self.config.pooling else ()):
+            self._files.add(file, partial(re.sub, "^linear", f"dense.{index}"))
         self._check_nothing_is_left_out()
         has_both = all(name in self._files.shapes for name in TABLES)
         if self.config.tied and has_both and not self._files.equal(*TABLES):
@@ -101,7 +111,8 @@ class Checkpoint:
     def _check_nothing_is_left_out(self) -> None:
         """A model that lost a layer, biases or norms to a wrong config.json would still run, and talk nonsense."""
         layers = self.config.layers
-        if f"model.layers.{layers}.input_layernorm.weight" in self._files.shapes:
+        further = f"model.layers.{layers}.input_layernorm.", f"encoder.layer.{layers}."
+        if any(name.startswith(further) for name in self._files.shapes):
             raise LlamitaError(
                 f"the checkpoint has layer {layers}, which num_hidden_layers in config.json leaves out"
             )

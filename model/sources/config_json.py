@@ -9,7 +9,10 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families.relatives import GRANITE_4, MULTIPLIERS, OPTIONS, RELATIVES, Relative
 from llamita.model.files import count, flag, naming, positive, read_json
+from llamita.model.sources.bert_config import MODEL_TYPES as BERT_TYPES
+from llamita.model.sources.bert_config import parse_bert_config
 from llamita.model.sources.fp8_config import fp8_block
+from llamita.model.sources.pooling_files import UNKNOWN_POOLING, has_pooling, with_pooling
 
 TRAINED = "original_max_position_embeddings"
 ROPE_FIELDS = {
@@ -18,17 +21,24 @@ ROPE_FIELDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", TRAINED),
     "yarn": ("factor", "beta_fast", "beta_slow", TRAINED),
 }
-SUPPORTED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1,), "is_causal": (True,)}
+SUPPORTED = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+}
 
 
 def read_config(folder: Path) -> Config:
     stated = read_json(folder / "config.json")
+    is_bert, is_pooled = stated.get("model_type") in BERT_TYPES, has_pooling(folder)
     with naming("config.json"):
-        return parse_config(stated)
+        config = parse_bert_config(stated) if is_bert else parse_config(stated, is_pooled)
+    return with_pooling(config, stated, folder) if is_bert or is_pooled else config
 
 
-def parse_config(stated: dict[str, Any]) -> Config:
-    family = _family(stated)
+def parse_config(stated: dict[str, Any], is_pooled: bool = False) -> Config:
+    family = _family(stated, is_pooled)
     if family.architecture == GRANITE_4:
         stated = _as_dense_granite({**family.defaults, **stated})
     raw = {
@@ -99,17 +109,22 @@ def within_window(config: Config, window: int) -> Config:
     )
 
 
-def _family(stated: dict[str, Any]) -> Relative:
+def _family(stated: dict[str, Any], is_pooled: bool) -> Relative:
     """`model_type` decides, as in transformers. `architectures` only tells whether the model generates text."""
     by_architecture = {family.architecture: family for family in RELATIVES.values()}
     kind, classes = stated.get("model_type"), stated.get("architectures") or []
     names = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
+    headless = {name.replace("ForCausalLM", "Model"): name for name in by_architecture}
+    if headless.keys() & set(names) and not is_pooled:
+        raise LlamitaError(f"the model is {names[0]}, which has no head, and {UNKNOWN_POOLING}")
+    names = [headless.get(name, name) for name in names]
     unknown = [name for name in names if name not in by_architecture]
     if unknown or (str(kind) not in RELATIVES if kind else not names):
         if "granitemoe" in f"{kind} {names}".lower() and kind != "granitemoehybrid":
             raise LlamitaError("it is a Granite with experts, and only dense models are supported")
         found = unknown[0] if unknown else kind or "of no stated architecture"
-        raise LlamitaError(f"the model is {found}; supported are {', '.join(by_architecture)}")
+        supported = f"{', '.join(by_architecture)}, and encoders of type {', '.join(BERT_TYPES)}"
+        raise LlamitaError(f"the model is {found}; supported are {supported}")
     return RELATIVES[kind] if kind else by_architecture[names[0]]
 
 

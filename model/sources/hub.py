@@ -11,6 +11,7 @@ from pathlib import Path
 from llamita.kernels.errors import LlamitaError
 from llamita.model.files import read_json
 from llamita.model.sources.config_json import read_config
+from llamita.model.sources.pooling_files import MODULE_FILE, POOLING_FILES
 from llamita.model.text.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ SMALL_FILES = (
     INDEX,
     *SETTINGS_FILES,
     *TEMPLATE_FILES,
+    *POOLING_FILES,
 )
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 # A vision projector, or an importance matrix. A model that was made with one may say so after its quantization.
@@ -96,6 +98,8 @@ def fingerprint(path: Path) -> str:
     if path.is_dir():
         names = (*SMALL_FILES, *VOCABULARIES, "merges.txt")
         files = {*(path / name for name in names), *weight_files(path), *path.glob("*.safetensors")}
+        nested = (file.relative_to(path).as_posix() for file in path.glob("[0-9]*_*/*"))
+        files |= {path / name for name in nested if MODULE_FILE.fullmatch(name)}
     else:
         files = set(gguf_parts(path))
     return repr([(file.name, mark(file)) for file in sorted(files) if os.path.exists(file)])
@@ -183,7 +187,8 @@ def _download(name: str, revision: str | None) -> Path:
 def _small_files(listed: Collection[str]) -> list[str]:
     vocabulary = [name for name in VOCABULARIES if name in listed][:1]
     wanted = (*SMALL_FILES, *vocabulary, *(["merges.txt"] if vocabulary == ["vocab.json"] else []))
-    return [name for name in wanted if name in listed and (name != INDEX or SINGLE not in listed)]
+    files = [name for name in wanted if name in listed and (name != INDEX or SINGLE not in listed)]
+    return files + [name for name in listed if MODULE_FILE.fullmatch(name)]
 
 
 def _large_files(folder: Path, listed: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A PEFT adapter, merged into its base as each tensor is read."""
+"""A PEFT adapter, and a source that merges it into its base as each tensor is read."""
 
 import math
 import re
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.config import Config
 from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.files import count, flag, naming, positive, read_json
 from llamita.model.sources.checkpoint import TABLES, TensorFiles
@@ -63,70 +64,56 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
     return str(name) if name else None, str(revision) if revision else None
 
 
-class Adapted:
-    def __init__(self, base: Source, folder: Path) -> None:
+class Lora:
+    """An adapter's files, checked against its base. `config` is the base's as the adapter leaves it."""
+
+    def __init__(self, folder: Path, base: Config) -> None:
+        if base.pooling:
+            raise LlamitaError("adapters are supported only on models that generate text")
         self._base = base
         self._options = options = read_json(folder / ADAPTER_CONFIG)
         with naming(folder / ADAPTER_CONFIG):
             _check_options(options)
         self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
-        self._factors: dict[str, dict[str, str]] = {}  # the stored names of A and B, by module
+        self.modules: dict[str, dict[str, str]] = {}  # the stored names of A and B, by module
         # The stored names of the tensors that stand in for the base's.
-        self._replaced: dict[str, str] = {}
+        self.replaced: dict[str, str] = {}
         for stored in self._files.shapes:
             name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if found := FACTOR.fullmatch(name):
-                self._factors.setdefault(found[1], {})[found[2] or found[3]] = stored
+                self.modules.setdefault(found[1], {})[found[2] or found[3]] = stored
             else:
-                self._replaced[name] = stored
-        tables = {module: self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD)}
+                self.replaced[name] = stored
+        tables = {module: self.replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD)}
         # `modules_to_save` trains a copy. Any other stored table is the one that both share.
-        if base.config.tied:
+        if base.tied:
             copies = [str(name) for name in options.get("modules_to_save") or ()]
             shared = [
                 name
                 for module, name in tables.items()
                 if name and not module.endswith(tuple(copies))
             ]
-            self._replaced = {
+            self.replaced = {
                 f"{module}.weight": name for module in tables for name in shared
-            } | self._replaced
-        vocab = next(
-            (self._files.shapes[name][0] for name in tables.values() if name), base.config.vocab
-        )
-        self.config = replace(
-            base.config, vocab=vocab, tied=base.config.tied and self._tables_stay_equal()
-        )
+            } | self.replaced
+        vocab = next((self._files.shapes[name][0] for name in tables.values() if name), base.vocab)
+        self.config = replace(base, vocab=vocab, tied=base.tied and self._tables_stay_equal())
         with naming(folder):
-            self._scales = {module: self._scale(module) for module in self._factors}
+            self._scales = {module: self._scale(module) for module in self.modules}
             self._check_fit()
 
-    def vector(self, name: str, length: int) -> Tensor:
-        return (
-            self._read(self._replaced[name])
-            if name in self._replaced
-            else self._base.vector(name, length)
-        )
+    def factors(self, module: str) -> tuple[Tensor, Tensor, float]:
+        """A, B and the scale of their product."""
+        down, up = (self.read(self.modules[module][letter]) for letter in "AB")
+        return down, up, self._scales[module]
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        if stored := self._replaced.get(f"{module}.weight"):
-            matrix = Matrix(self._read(stored))
-        else:
-            in_base = EMBEDDING if module == HEAD and self._base.config.tied else module
-            matrix = self._base.matrix(in_base, outputs, inputs)
-        if module not in self._factors:
-            return matrix
-        down, up = (self._read(self._factors[module][letter]) for letter in "AB")
-        factors = (down.T, up.T) if module == EMBEDDING else (up, down)
-        return Matrix(torch.addmm(matrix.values.float(), *factors, alpha=self._scales[module]))
-
-    def _read(self, stored: str) -> Tensor:
+    def read(self, stored: str) -> Tensor:
         return finite(stored, self._files.read(stored).float())
 
     def _tables_stay_equal(self) -> bool:
-        embedding, head = (self._replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD))
+        embedding, head = (self.replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD))
         same = embedding == head or bool(embedding and head and self._files.equal(embedding, head))
-        return same and not {EMBEDDING, HEAD} & set(self._factors)
+        return same and not {EMBEDDING, HEAD} & set(self.modules)
 
     def _option(self, module: str, name: str, patterns: str) -> dict[str, Any]:
         """The first pattern that matches the end of the module's name overrides the option."""
@@ -153,8 +140,8 @@ class Adapted:
 
     def _check_fit(self) -> None:
         shapes, options = tensor_shapes(self.config), self._options
-        expected = {stored: shapes.get(name) for name, stored in self._replaced.items()}
-        for module, factors in self._factors.items():
+        expected = {stored: shapes.get(name) for name, stored in self.replaced.items()}
+        for module, factors in self.modules.items():
             if len(factors) < 2:
                 raise LlamitaError(f"the adapter has only one of the two factors for {module}")
             rank, shape = self._rank(module), shapes.get(f"{module}.weight", ())
@@ -178,11 +165,11 @@ class Adapted:
                 raise LlamitaError(
                     f"{misfit}: {stored} has shape {list(self._files.shapes[stored])}, and it {needed}"
                 )
-        if self.config.vocab != self._base.config.vocab and not all(
-            name in self._replaced for name in TABLES
+        if self.config.vocab != self._base.vocab and not all(
+            name in self.replaced for name in TABLES
         ):
             raise LlamitaError(
-                f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.config.vocab}"
+                f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.vocab}"
             )
         targets, some_layers = (
             options.get("target_modules"),
@@ -190,11 +177,34 @@ class Adapted:
         )
         if isinstance(targets, list) and not some_layers and not options.get("exclude_modules"):
             endings = tuple(f".{target}.weight" for target in targets)
-            adapted = {*self._replaced, *(f"{module}.weight" for module in self._factors)}
+            adapted = {*self.replaced, *(f"{module}.weight" for module in self.modules)}
             if left := [name for name in shapes if name.endswith(endings) and name not in adapted]:
                 raise LlamitaError(
                     f"{misfit}: it has nothing for {left[0]}, which its target_modules name"
                 )
+
+
+class Adapted:
+    def __init__(self, base: Source, folder: Path) -> None:
+        self._base = base
+        self._lora = Lora(folder, base.config)
+        self.config = self._lora.config
+
+    def vector(self, name: str, length: int) -> Tensor:
+        stored = self._lora.replaced.get(name)
+        return self._lora.read(stored) if stored else self._base.vector(name, length)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        if stored := self._lora.replaced.get(f"{module}.weight"):
+            matrix = Matrix(self._lora.read(stored))
+        else:
+            in_base = EMBEDDING if module == HEAD and self._base.config.tied else module
+            matrix = self._base.matrix(in_base, outputs, inputs)
+        if module not in self._lora.modules:
+            return matrix
+        down, up, scale = self._lora.factors(module)
+        factors = (down.T, up.T) if module == EMBEDDING else (up, down)
+        return Matrix(torch.addmm(matrix.values.float(), *factors, alpha=scale))
 
 
 def _check_options(options: dict[str, Any]) -> None:

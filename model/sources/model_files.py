@@ -19,17 +19,16 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
-    def __init__(self, model: str | None, adapter: str | None) -> None:
-        """With no model, the adapter goes on its own base."""
-        self.adapter = locate(adapter, "`adapter`") if adapter else None
-        if self.adapter and not (self.adapter / ADAPTER_CONFIG).exists():
-            problem = f"which is not a PEFT adapter: it has no {ADAPTER_CONFIG}"
-            raise LlamitaError(f"`adapter` is {adapter!r}, {problem}")
+    def __init__(self, model: str | None, adapter: str | None, merge: bool = True) -> None:
+        """With no model, the adapter goes on its own base. Without `merge`, it only names that base."""
+        self.adapter = locate_adapter(adapter) if adapter else None
         if model:
             self.name, self.base = model, locate(model)
         else:
             assert adapter and self.adapter
             self.name, self.base = _locate_base(adapter, self.adapter)
+        if not merge:
+            adapter = self.adapter = None
         self.label = " + ".join(_absolute(name) for name in (self.name, adapter) if name)
         if is_adapter(self.base):
             if adapter:
@@ -38,10 +37,7 @@ class ModelFiles:
                 )
             self.adapter, self.base = self.base, _locate_base(self.name, self.base)[1]
         elif self.adapter:
-            trained_on, _ = base_of(self.adapter)
-            if trained_on and _absolute(trained_on).lower() != _absolute(self.name).lower():
-                advice = f"make sure that {self.name} has the same weights"
-                log.warning("The adapter was trained on %s: %s", trained_on, advice)
+            check_base(self.adapter, self.name)
         elif (self.base / ADAPTER_CONFIG).exists():
             log.warning(
                 "The adapter beside the weights in %s is not merged, since it is not named as one",
@@ -78,6 +74,21 @@ class ModelFiles:
         from llamita.model.sources.gguf_model import GgufModel
 
         return GgufModel(self.base)
+
+
+def locate_adapter(adapter: str) -> Path:
+    folder = locate(adapter, "`adapter`")
+    if not (folder / ADAPTER_CONFIG).exists():
+        problem = f"which is not a PEFT adapter: it has no {ADAPTER_CONFIG}"
+        raise LlamitaError(f"`adapter` is {adapter!r}, {problem}")
+    return folder
+
+
+def check_base(adapter: Path, model: str) -> None:
+    trained_on, _ = base_of(adapter)
+    if trained_on and _absolute(trained_on).lower() != _absolute(model).lower():
+        advice = f"make sure that {model} has the same weights"
+        log.warning("The adapter was trained on %s: %s", trained_on, advice)
 
 
 def is_downloaded(model: str | None, adapter: str | None) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families import family_of
-from llamita.model.families.base import HEAD
+from llamita.model.families.base import HEAD, TableSpec
 
 
 class Matrix(NamedTuple):
@@ -40,7 +40,10 @@ def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
             if matrix.bias:
                 shapes[f"{module}.bias"] = (outputs,)
     for vector in family.vectors(config).values():
-        shapes |= {name: (length,) for name, length in vector.tensors.items()}
+        if isinstance(vector, TableSpec):
+            shapes[f"{vector.module}.weight"] = (vector.rows, vector.width)
+        else:
+            shapes |= {name: (length,) for name, length in vector.tensors.items()}
     return shapes | {f"{HEAD}.weight": (config.vocab, config.hidden)}
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from llamita.kernels.errors import LlamitaError
 from llamita.model.files import flag, naming, read_json
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -63,7 +63,7 @@ def _from_tokenizer_files(vocabulary: Path) -> ResolvedText:
     if vocabulary.suffix == ".json":
         documents[vocabulary.name] = read_json(vocabulary)
     # These models were trained with BOS, which transformers 5 leaves out.
-    elif settings.get("add_bos_token") is None:
+    elif vocabulary.suffix == ".model" and settings.get("add_bos_token") is None:
         settings["add_bos_token"] = True
     try:
         loaded = _load_with_transformers(vocabulary, documents)

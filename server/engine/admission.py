@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.detokenizer import Detokenizer, Split
@@ -38,10 +39,18 @@ def create_sequence(
         end_tokens |= {token for token in text.end_tokens if 0 <= token < vocab}
     sampler = Sampler(params, prompt, end_tokens, grammar and grammar.copy())
     detokenizer = Detokenizer(params, text.tokenizer if text else None, split)
-    return Sequence(prompt, max_tokens, sampler, detokenizer)
+    return Sequence(prompt, max_tokens, sampler, detokenizer, _adapter_number(params, runner))
 
 
-def served_context(runner: Runner) -> int:
+def _adapter_number(params: SamplingParams, runner: Runner) -> int:
+    if params.adapter is None:
+        return 0
+    if not runner.adapters or params.adapter not in runner.adapters.sizes:
+        raise RequestError(f"this model has no adapter {params.adapter!r}", "adapter")
+    return runner.adapters.number(params.adapter)
+
+
+def served_context(runner: Runner | EncoderRunner) -> int:
     """The most tokens in a sequence."""
     return min(runner.max_context, runner.kv.blocks * BLOCK)
 

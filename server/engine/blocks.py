@@ -9,8 +9,8 @@ from hashlib import sha256
 PEAK_SECONDS = 1
 
 
-def root_hash(salt: str) -> bytes:
-    return sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
+def root_hash(salt: str, adapter: int = 0) -> bytes:
+    return sha256(b"salt%d:" % adapter + salt.encode(errors="surrogatepass")).digest()
 
 
 def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:

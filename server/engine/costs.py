@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from llamita.model.encoder import Encoded
 from llamita.model.runner import StepResult
 
 
@@ -29,7 +30,7 @@ class Costs:
         if self.started is None:
             self.started, self.cached_tokens = time.perf_counter(), cached_tokens
 
-    def add_step(self, phase: str, blocks: int, result: StepResult) -> None:
+    def add_step(self, phase: str, blocks: int, result: StepResult | Encoded) -> None:
         self.peak_blocks = max(self.peak_blocks, blocks)
         self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
         if (phase, result.backends) not in self.backends:

@@ -48,6 +48,7 @@ class SamplingParams:
     skip_special_tokens: bool = True  # an end token is never part of the text
     # Special tokens that stay in the text, such as the marker of a tool call.
     kept_tokens: Collection[int] = ()
+    adapter: str | None = None  # the name of one that is applied at run time
 
     def __post_init__(self) -> None:
         for each in fields(self):

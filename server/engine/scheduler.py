@@ -150,4 +150,4 @@ class Scheduler:
 def _next_chunk(prompt: Sequence, rows: int, logit_rows: int) -> Chunk:
     start, first_logit = prompt.computed, prompt.first_logit
     end = min(len(prompt.tokens), start + rows, first_logit + logit_rows)
-    return Chunk(prompt.tokens[start:end], start, prompt.blocks, max(0, end - first_logit))
+    return prompt.chunk(prompt.tokens[start:end], start, max(0, end - first_logit))

@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Logprobs
 from llamita.server.engine.blocks import chain_hash, root_hash
@@ -25,11 +26,17 @@ class Sequence:
     """Other threads may read it: `outputs` only grows, and `finish_reason` is set after the last."""
 
     def __init__(
-        self, prompt: list[int], max_tokens: int, sampler: Sampler, detokenizer: Detokenizer
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        detokenizer: Detokenizer,
+        adapter: int = 0,
     ) -> None:
         self.prompt = prompt
         self.params: SamplingParams = sampler.params
         self.max_tokens = max_tokens
+        self.adapter = adapter
         self.sampler = sampler  # for the next token
         self.tokens = list(prompt)  # and then those that were generated
         self.outputs: list[Output] = []
@@ -43,7 +50,7 @@ class Sequence:
         self.blocks: list[int] = []  # it has some exactly while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
         self._detokenizer = detokenizer
-        self._hashes = [root_hash(self.params.cache_salt)]
+        self._hashes = [root_hash(self.params.cache_salt, adapter)]
 
     @property
     def text(self) -> str:
@@ -71,6 +78,9 @@ class Sequence:
     def first_logit(self) -> int:
         """The first position whose logits are needed. The KV before it may come from the cache."""
         return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+
+    def chunk(self, tokens: list[int], start: int, logits: int) -> Chunk:
+        return Chunk(tokens, start, self.blocks, logits, self.adapter)
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self._hashes) - 1) <= index:

@@ -26,12 +26,12 @@ class Work(NamedTuple):
     def decode(cls, sequence: Sequence, drafts: list[int]) -> "Work":
         """The last token, whose KV is not computed yet, and then the drafts. Each row needs logits."""
         tokens = [sequence.tokens[-1], *drafts]
-        return cls(sequence, Chunk(tokens, sequence.computed, sequence.blocks, len(tokens)))
+        return cls(sequence, sequence.chunk(tokens, sequence.computed, len(tokens)))
 
     @classmethod
     def overlapped(cls, sequence: Sequence) -> "Work":
         """For the token that the step in flight is about to draw."""
-        return cls(sequence, Chunk([NOT_DRAWN_YET], len(sequence.tokens), sequence.blocks, 1))
+        return cls(sequence, sequence.chunk([NOT_DRAWN_YET], len(sequence.tokens), 1))
 
     @property
     def drafts(self) -> list[int]:

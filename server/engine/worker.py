@@ -4,11 +4,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from typing import Generic, Protocol, TypeVar
 
-from llamita.server.engine.engine import Engine
+from llamita.model.encoder import EncoderRunner
+from llamita.model.runner import Runner
 from llamita.server.engine.params import RequestError
-from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +27,51 @@ class EngineDown(RuntimeError):
     pass
 
 
-class Worker:
-    def __init__(self, engine: Engine, max_queue: int, stall_seconds: float) -> None:
+class Task(Protocol):
+    """A sequence, or an encoder's request."""
+
+    finish_reason: str | None
+    error: Exception | None
+
+
+T = TypeVar("T", bound=Task)
+
+
+class Queues(Protocol):
+    @property
+    def running(self) -> Sized: ...
+    @property
+    def waiting(self) -> Sized: ...
+
+
+class Stepper(Protocol[T]):
+    """What the two kinds of engine share."""
+
+    @property
+    def runner(self) -> Runner | EncoderRunner: ...
+    @property
+    def scheduler(self) -> Queues: ...
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def in_flight(self) -> object: ...
+    def add(self, task: T, /) -> None: ...
+    def step(self) -> list[T]: ...
+
+
+class Worker(Generic[T]):
+    def __init__(
+        self, engine: Stepper[T], max_queue: int, stall_seconds: float, turns: Turns
+    ) -> None:
         self.engine = engine
+        self._turns = turns
         self._max_queue = max_queue
         self._stall_seconds = stall_seconds
         self._makes_way = engine.runner.device.kind == "cpu" and engine.runner.device.threads > 1
         self._changed = threading.Condition()
-        self._inbox: list[Sequence] = []
+        self._inbox: list[T] = []
         # Of every unfinished sequence.
-        self._listeners: dict[Sequence, Callable[[Sequence], bool]] = {}
-        self._step_started: float | None = None
+        self._listeners: dict[T, Callable[[T], bool]] = {}
         self._down: str | None = None
         self.death: str | None = None  # its cause. Only a new process can serve after that
         self._process = os.getpid()
@@ -54,7 +90,7 @@ class Worker:
         """Why it cannot serve, if it cannot. A hung step counts only until it ends."""
         if os.getpid() != self._process:
             return "the model was loaded before this process forked, and its threads stayed behind: load it again"
-        started = self._step_started
+        started = self._turns.started
         if started and time.monotonic() - started > self._stall_seconds:
             return f"the engine has been in one step for over {self._stall_seconds:g} s"
         return self._down
@@ -74,7 +110,7 @@ class Worker:
         ):
             raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
 
-    def submit(self, sequences: list[Sequence], listener: Callable[[Sequence], bool]) -> None:
+    def submit(self, sequences: list[T], listener: Callable[[T], bool]) -> None:
         """The listener is called, on the engine's thread, whenever one of them may have changed.
 
         It returns whether it woke a reader.
@@ -100,9 +136,10 @@ class Worker:
     def _run(self) -> None:
         try:
             while self._wait_for_work():
-                self._step_started = time.monotonic()
-                changed = self.engine.step()
-                self._step_started = None
+                with self._turns.take(self):
+                    changed = self.engine.step()
+                if not self.engine.busy:
+                    self._turns.leave(self)
                 woke_reader = False
                 for sequence in changed:
                     listener = (
@@ -119,7 +156,7 @@ class Worker:
             fault = self.engine.runner.device.fault()
             lost = f"the device is lost, and only a new process can use it again: {fault}"
             self.death = lost if fault else self._down
-        self._step_started = None
+        self._turns.leave(self)
         with self._changed:
             for sequence, listener in self._listeners.items():
                 sequence.error, sequence.finish_reason = EngineDown(self._down), "error"

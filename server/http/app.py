@@ -1,4 +1,4 @@
-"""The app: its model, its routes, its guards and how it refuses."""
+"""The app: its models, its routes, its guards and how it refuses."""
 
 import traceback
 from collections.abc import AsyncIterator
@@ -12,16 +12,16 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from llamita.server.engine import Engine
 from llamita.server.http.errors import EXPECTED, describe, error_response
 from llamita.server.http.guards import Guards
 from llamita.server.http.intake import Intake
-from llamita.server.http.routes import BODIES, model_for, router
-from llamita.server.http.served import ServedModel
+from llamita.server.http.routes import BODIES, router
+from llamita.server.http.stats import Stats
+from llamita.server.requests.models import Models
 from llamita.server.settings import Settings
 
 
-def create_app(engine: Engine, settings: Settings) -> FastAPI:
+def create_app(models: Models, settings: Settings) -> FastAPI:
     # FastAPI's docs pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(
         title="llamita",
@@ -30,9 +30,9 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    model = ServedModel(engine, settings, lambda: app.state.intake.preparing)
-    app.state.models, app.state.settings = [model], settings
-    app.state.intake = Intake(model.worker.problem, settings.stall_seconds)
+    app.state.models = models
+    app.state.intake = Intake(models.problem, settings.stall_seconds)
+    app.state.stats = Stats(models, lambda: app.state.intake.preparing)
 
     app.include_router(router)
     # A redirect would be built from the client's own Host header.
@@ -60,8 +60,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     yield
-    for model in app.state.models:
-        model.worker.stop()
+    app.state.models.stop()
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
@@ -69,7 +68,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
     traceback.clear_frames(error.__traceback__)
     if http.method == "POST":
         status, body = describe(error)
-        model_for(http).stats.record_refusal(
+        http.app.state.stats.record_refusal(
             http.scope["llamita.id"], status, body["error"]["param"]
         )
     return error_response(error)

@@ -1,12 +1,13 @@
 """Request bodies: what HTTP adds to a request, what it refuses, and reading one within bounds."""
 
 import time
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, ValidationInfo, model_validator
 
 from llamita.server.engine import RequestError
+from llamita.server.requests.encodings import Embed, Rerank
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Tokens, naming_fields
 from llamita.server.requests.messages import Conversation, Messages
 
@@ -50,9 +51,10 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ("json_schema", "allowed_token_ids", "truncate_prompt_tokens", "moderation"), ()
     ),
-    **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), ()),
+    **dict.fromkeys(("max_completion_tokens", "max_output_tokens", "adapter"), ()),
 }
 INSTEAD = {name: "structured_outputs" for name in HARMLESS if name.startswith("guided_")} | {
+    "adapter": "model",
     "response_format": "text.format",
     "max_completion_tokens": "max_output_tokens",
     "max_output_tokens": "max_tokens",
@@ -121,6 +123,14 @@ class TokenizeRequest(Body, Conversation):
     prompt: str | None = None
     messages: Messages | None = None  # type: ignore[assignment]
     add_special_tokens: bool = True
+
+
+class EmbeddingsBody(Body, Embed):
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class RerankBody(Body, Rerank):
+    return_documents: bool = True
 
 
 class DetokenizeRequest(Body):

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -90,11 +90,14 @@ class Intake:
         """The work is dropped if the client hangs up or the server stops."""
         caller = Caller(may_wait=False)
         body = await self._while_serving(asyncio.create_task(self._read(http)))
-        prepared = asyncio.create_task(self._prepare(body, kind, work, caller))
         try:
-            return await self._while_serving(prepared, asyncio.create_task(hang_up(http.receive)))
+            return await self.while_wanted(http, self._prepare(body, kind, work, caller))
         finally:
             caller.gone = True
+
+    async def while_wanted(self, http: Request, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(work)
+        return await self._while_serving(task, asyncio.create_task(hang_up(http.receive)))
 
     async def _prepare(
         self,

@@ -10,21 +10,35 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from llamita.model.config import Task
 from llamita.server.engine import RequestError
 from llamita.server.engine.admission import check_tokens
+from llamita.server.engine.encoder_engine import Encoding
 from llamita.server.engine.worker import EngineDown
-from llamita.server.http.body import DetokenizeRequest, GenerationBody, TokenizeRequest
+from llamita.server.http.body import (
+    DetokenizeRequest,
+    EmbeddingsBody,
+    GenerationBody,
+    RerankBody,
+    TokenizeRequest,
+)
+from llamita.server.http.encoding import respond
 from llamita.server.http.intake import Intake
 from llamita.server.http.protocols.base import Formatter, dump
 from llamita.server.http.protocols.chat import ChatFormatter, ChatRequest
 from llamita.server.http.protocols.completions import CompletionFormatter, CompletionRequest
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.served import ANY_NAME, ServedModel, find_model
+from llamita.server.http.stats import Stats
 from llamita.server.http.streaming import JobResponse
+from llamita.server.model_list import ANY_NAME
 from llamita.server.requests.caller import Caller
+from llamita.server.requests.models import Encoder, Model, Models
 
-BODIES = (CompletionRequest, ChatRequest, ResponsesRequest, TokenizeRequest, DetokenizeRequest)
+BODIES = (
+    *(CompletionRequest, ChatRequest, ResponsesRequest, EmbeddingsBody, RerankBody),
+    *(TokenizeRequest, DetokenizeRequest),
+)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON
 
 Parsed = TypeVar("Parsed", bound=GenerationBody)
@@ -32,8 +46,14 @@ Parsed = TypeVar("Parsed", bound=GenerationBody)
 router = APIRouter()
 
 
-def model_for(http: Request, name: str | None = None) -> ServedModel:
-    return find_model(http.app.state.models, name)
+def _models(http: Request) -> Models:
+    models: Models = http.app.state.models
+    return models
+
+
+def _stats(http: Request) -> Stats:
+    stats: Stats = http.app.state.stats
+    return stats
 
 
 def _intake(http: Request) -> Intake:
@@ -53,15 +73,29 @@ async def _generate(
     arrived = time.perf_counter()
 
     def prepare(body: Parsed, caller: Caller) -> Response:
-        model, request = model_for(http, body.model), protocol.request_of(body)
+        model, request = _models(http).generator(body.model), protocol.request_of(body)
         model.worker.check_room(request.sequence_count)
-        job = model.maker.make(request, caller)
+        job = model.maker.make(request, caller, model.adapter_for(body.model))
         for sequence in job.sequences:
             sequence.costs.arrived = arrived
-        formatter = protocol(body, job, model.name, model.text.tokenizer)
-        return JobResponse(formatter, body.stream, model, http.app.state.settings)
+        name = model.name_for(body.model)
+        formatter = protocol(body, job, name, model.text.tokenizer)
+        return JobResponse(formatter, body.stream, model, name, _stats(http))
 
     return await _intake(http).handle(http, kind, prepare)
+
+
+async def _encode(http: Request, kind: type[EmbeddingsBody | RerankBody], task: Task) -> Response:
+    arrived = time.perf_counter()
+
+    def prepare(body: Any, caller: Caller) -> tuple[Any, Encoder, Encoding]:
+        model = _models(http).encoder(body.model, task)
+        model.worker.check_room(1)
+        encoding = model.maker.make(body, caller)
+        encoding.costs.arrived = arrived
+        return body, model, encoding
+
+    return await respond(http, *await _intake(http).handle(http, kind, prepare))
 
 
 @router.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
@@ -79,27 +113,50 @@ async def responses(http: Request) -> Response:
     return await _generate(http, ResponsesRequest, ResponsesFormatter)
 
 
+@router.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsBody))
+async def embeddings(http: Request) -> Response:
+    return await _encode(http, EmbeddingsBody, "embed")
+
+
+@router.post("/rerank", include_in_schema=False)
+@router.post("/v2/rerank", include_in_schema=False)
+@router.post("/v1/rerank", openapi_extra=_takes(RerankBody))
+async def rerank(http: Request) -> Response:
+    return await _encode(http, RerankBody, "rerank")
+
+
+def _card(http: Request, model: Model, name: str) -> dict[str, object]:
+    card = {"id": name, "object": "model", "created": _stats(http).created, "owned_by": "llamita"}
+    parent = model.name if name in model.adapters else None
+    return card | {
+        "root": model.name,
+        "parent": parent,
+        "task": model.task,
+        "max_model_len": model.context,
+    }
+
+
 @router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models")
 async def models(http: Request) -> Response:
     cards = [
-        each.card(name) for each in http.app.state.models for name in each.names if name != ANY_NAME
+        _card(http, each, name) for each in _models(http) for name in each.names if name != ANY_NAME
     ]
     return JSONResponse({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(http: Request, name: str) -> Response:
-    found = model_for(http, name)
-    return JSONResponse(found.card(name or found.name))
+    found = _models(http).find(name)
+    return JSONResponse(_card(http, found, name or found.name))
 
 
 @router.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
 async def tokenize(http: Request) -> Response:
     def encode(body: TokenizeRequest, caller: Caller) -> Response:
-        model = model_for(http, body.model)
+        model = _models(http).find(body.model)
         if body.messages:
-            tokens = model.maker.chat_tokens(body, caller)
+            tokens = _models(http).generator(body.model).maker.chat_tokens(body, caller)
         elif body.prompt is not None:
             tokens = model.text.tokenizer.encode(body.prompt, body.add_special_tokens, caller.check)
         else:
@@ -115,7 +172,7 @@ async def tokenize(http: Request) -> Response:
 @router.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
 async def detokenize(http: Request) -> Response:
     def decode(body: DetokenizeRequest, caller: Caller) -> Response:
-        model = model_for(http, body.model)
+        model = _models(http).find(body.model)
         check_tokens(body.tokens, "tokens", model.engine.runner.config.vocab)
         return JSONResponse({"prompt": model.text.tokenizer.decode(body.tokens)})
 
@@ -124,7 +181,7 @@ async def detokenize(http: Request) -> Response:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: Request) -> Response:
-    model = model_for(http)
+    model = _models(http).find(http.query_params.get("model"))
     names = "bos_token", "eos_token", "pad_token", "unk_token"
     named = {name: model.text.tokenizer.named.get(name) for name in names}
     template = model.text.chat_template.source if model.text.chat_template else None
@@ -136,31 +193,33 @@ async def tokenizer_info(http: Request) -> Response:
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(http: Request) -> Response:
-    if problem := model_for(http).worker.problem():
+    if problem := _models(http).problem():
         raise EngineDown(problem)
     return JSONResponse({"status": "ok"})
 
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    content = prometheus.generate_latest(model_for(http).stats.registry)
+    content = prometheus.generate_latest(_stats(http).metrics.registry)
     return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
 
 
 @router.get("/stats")
 async def current_stats(http: Request) -> Response:
-    return JSONResponse(model_for(http).stats.snapshot())
+    snapshots = {each: _stats(http).snapshot(each) for each in _models(http)}
+    chosen = _models(http).find(http.query_params.get("model"))
+    return JSONResponse(snapshots[chosen] | {"models": list(snapshots.values())})
 
 
 @router.get("/stats/requests")
 async def recent_requests(http: Request) -> Response:
-    history = model_for(http).stats.history
+    history = _stats(http).history
     return JSONResponse({"object": "list", "data": list(reversed(history.values()))})
 
 
 @router.get("/stats/requests/{id}")
 async def recent_request(http: Request, id: str) -> Response:
-    if id not in (history := model_for(http).stats.history):
+    if id not in (history := _stats(http).history):
         raise HTTPException(404, f"{id!r} is not among the recent finished requests")
     return JSONResponse(history[id])
 

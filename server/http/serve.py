@@ -1,4 +1,4 @@
-"""`llamita serve`: takes the port, starts uvicorn, and loads the model meanwhile."""
+"""`llamita serve`: takes the port, starts uvicorn, and loads the models meanwhile."""
 
 import argparse
 import asyncio
@@ -23,7 +23,7 @@ from llamita.server.http.startup import WaitForModel
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
 if TYPE_CHECKING:
-    from llamita.server.engine import Engine
+    from llamita.server.requests.models import Models
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,7 @@ def run(args: argparse.Namespace) -> int:
         # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-    def load() -> "Engine":
-        from llamita.server.engine import Engine
-
-        return Engine.load(settings)
-
-    serve(load, settings, listener)
+    serve(settings, listener)
     return 0
 
 
@@ -70,10 +65,8 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(
-    engine: "Engine | Callable[[], Engine]", settings: Settings, listener: socket.socket
-) -> None:
-    """The model loads on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
+def serve(settings: Settings, listener: socket.socket) -> None:
+    """The models load on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
     entrance = WaitForModel()
     server = _Server(entrance, settings)
     http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
@@ -82,12 +75,13 @@ def serve(
     try:
         # While loading, nothing needs finishing.
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-        engine = engine() if callable(engine) else engine
         from llamita.server.http.app import create_app
+        from llamita.server.loading import load_models
+        from llamita.server.requests.models import Models
 
-        app = create_app(engine, settings)
-        worker = app.state.models[0].worker
-        server.stop_engine = worker.stop
+        models = Models(load_models(settings))
+        app = create_app(models, settings)
+        server.stop_engine = models.stop
         gc.freeze()  # a full collection over torch's modules would stall every stream
         signals = []
 
@@ -98,11 +92,12 @@ def serve(
         for number in usual:
             signal.signal(number, stop)
         entrance.open(app)
-        _announce(engine, settings, listener)
+        _announce(models, listener)
         while http.is_alive():
             http.join(FAULT_POLL_SECONDS)
-            if worker.death:
-                sys.exit(f"llamita: {worker.death}")
+            for model in models:
+                if model.worker.death:
+                    sys.exit(f"llamita: {model.worker.death}")
         server.stop_engine()
         if not signals:
             raise RuntimeError("the HTTP server stopped by itself")
@@ -139,19 +134,20 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _announce(engine: "Engine", settings: Settings, listener: socket.socket) -> None:
-    from llamita.server.engine.admission import served_context
-
-    if (served := served_context(engine.runner)) < engine.runner.max_context:
-        advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
-        log.warning(
-            "The context is %d tokens and not %d, %s", served, engine.runner.max_context, advice
-        )
+def _announce(models: "Models", listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
-    selection = engine.runner.selection
-    backends = ", ".join(
-        f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items()
-    )
-    where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("Serving %s in %s on %s at %s", engine.name, selection.format, where, url)
+    for model in models:
+        runner = model.engine.runner
+        if model.context < (whole := runner.capacity.context_for(runner.config)):
+            advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
+            log.warning("The context is %d tokens and not %d, %s", model.context, whole, advice)
+        selection, name = runner.selection, model.name
+        if model.adapters:
+            kind = "the merged adapter" if model.merged else "the adapters"
+            name += f" with {kind} {', '.join(model.adapters)}"
+        backends = ", ".join(
+            f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items()
+        )
+        where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
+        log.info("Serving %s in %s on %s at %s", name, selection.format, where, url)

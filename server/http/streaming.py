@@ -15,9 +15,9 @@ from llamita.server.engine.worker import EngineDown
 from llamita.server.http.errors import StepFailed, describe, error_response
 from llamita.server.http.intake import HEALTH_CHECK_SECONDS, hang_up
 from llamita.server.http.protocols.base import Formatter
-from llamita.server.http.served import ServedModel
+from llamita.server.http.stats import Stats
 from llamita.server.requests.events import Event, Summary
-from llamita.server.settings import Settings
+from llamita.server.requests.models import Generator
 
 T = TypeVar("T")
 
@@ -32,14 +32,16 @@ STREAM_HEADERS = {
 
 class JobResponse(Response):
     def __init__(
-        self, formatter: Formatter[Any], stream: bool, model: ServedModel, settings: Settings
+        self, formatter: Formatter[Any], stream: bool, model: Generator, name: str, stats: Stats
     ) -> None:
         super().__init__()
         self._job = formatter.job
         self._formatter = formatter
         self._streamed = stream
+        self._model, self._name = model, name
         self._worker = model.worker
-        self._stats = model.stats
+        self._stats = stats
+        settings = model.settings
         self._stall_seconds = settings.stall_seconds
         self._write_interval = settings.stream_interval_ms / 1000
         self._keepalive_seconds = (stream and settings.keepalive_seconds) or None
@@ -55,7 +57,7 @@ class JobResponse(Response):
         seen = dict.fromkeys(self._job.sequences, 0)  # outputs
 
         def on_change(sequence: Sequence) -> bool:
-            self._stats.record_gaps(sequence.outputs, seen[sequence])
+            self._stats.record_gaps(self._model, sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
             self._failure = self._failure or self._job.error_of(sequence)
             wakes = (
@@ -167,9 +169,8 @@ class JobResponse(Response):
         """Only a request's first outcome is filed."""
         if not self._recorded:
             self._recorded = True
-            self._stats.record(
-                self._formatter.id, outcome, (summary or self._job.summary()).figures
-            )
+            figures = (summary or self._job.summary()).figures
+            self._stats.record(self._formatter.id, self._model, self._name, outcome, figures)
 
 
 async def _off_loop_if(slow: bool, work: Callable[[], T]) -> T:

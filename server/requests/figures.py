@@ -3,26 +3,38 @@
 import time
 from typing import Any
 
+from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
+from llamita.server.engine.costs import Costs
 from llamita.server.engine.sequence import Sequence
 
 
 def report(
     sequences: list[Sequence], runner: Runner, draft: Runner | None = None
 ) -> dict[str, Any]:
+    costs = [sequence.costs for sequence in sequences]
+    last_token = max((each.outputs[-1].time for each in sequences if each.outputs), default=None)
+    prompt_n = sum(map(_computed_prompt_tokens, sequences))
+    predicted_n = sum(len(sequence.outputs) for sequence in sequences)
+    return figures_of(costs, runner, prompt_n, draft, predicted_n, last_token)
+
+
+def figures_of(
+    costs: list[Costs],
+    runner: Runner | EncoderRunner,
+    prompt_n: int,
+    draft: Runner | None = None,
+    predicted_n: int = 0,
+    last_token: float | None = None,
+) -> dict[str, Any]:
     """Over several sequences, counts add up and each time spans them all."""
     now = time.perf_counter()
-    costs = [sequence.costs for sequence in sequences]
     arrived = min(each.arrived for each in costs)
     started = min(each.started or now for each in costs)
     prefilled = [each.prefilled or now for each in costs]
-    last_token = max(
-        (each.outputs[-1].time for each in sequences if each.outputs), default=min(prefilled)
-    )
-    prompt_seconds, predicted_seconds = max(prefilled) - started, last_token - min(prefilled)
+    prompt_seconds = max(prefilled) - started
+    predicted_seconds = last_token - min(prefilled) if last_token else 0
     cache_n = sum(each.cached_tokens for each in costs)
-    prompt_n = sum(map(_computed_prompt_tokens, sequences))
-    predicted_n = sum(len(sequence.outputs) for sequence in sequences)
 
     backends: dict[str, dict[str, list[str]]] = {
         phase: {"attention": [], "linear": []} for phase in ("prefill", "decode")
@@ -63,14 +75,20 @@ def report(
     }
 
 
-def model_bytes(runner: Runner, draft: Runner | None, blocks: int) -> dict[str, int]:
+def model_bytes(
+    runner: Runner | EncoderRunner, draft: Runner | None, blocks: int
+) -> dict[str, int]:
     """Of the weights, and of this many KV blocks. A draft model's count in both, and are also given alone."""
     weights, kv = (draft.parameters.nbytes, blocks * draft.kv.block_bytes) if draft else (0, 0)
     totals = {
-        "weights_bytes": runner.parameters.nbytes + weights,
+        "weights_bytes": runner.parameters.nbytes + sum(adapter_bytes(runner).values()) + weights,
         "kv_bytes": blocks * runner.kv.block_bytes + kv,
     }
     return totals | ({"draft_weights_bytes": weights, "draft_kv_bytes": kv} if draft else {})
+
+
+def adapter_bytes(runner: Runner | EncoderRunner) -> dict[str, int]:
+    return runner.adapters.sizes if isinstance(runner, Runner) and runner.adapters else {}
 
 
 def _computed_prompt_tokens(sequence: Sequence) -> int:

@@ -38,11 +38,11 @@ class JobMaker:
                 template, Markers(tokenizer, template.source, text.end_tokens), reasoning
             )
 
-    def make(self, request: Chat | Completion, caller: Caller) -> Job:
+    def make(self, request: Chat | Completion, caller: Caller, adapter: str | None = None) -> Job:
         try:
             if isinstance(request, Completion):
-                return self._complete(request, caller)
-            return self._chat(request, caller)
+                return self._complete(request, caller, adapter)
+            return self._chat(request, caller, adapter)
         except RequestError as error:
             error.param = request.PROMPT_FIELD if error.param == "prompt" else error.param
             raise
@@ -51,7 +51,7 @@ class JobMaker:
         chats = self._chats_for(chat)
         return chats.encode(chats.render(chat), caller.check)
 
-    def _complete(self, request: Completion, caller: Caller) -> Job:
+    def _complete(self, request: Completion, caller: Caller, adapter: str | None) -> Job:
         def encode(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, list):
                 return prompt
@@ -59,7 +59,7 @@ class JobMaker:
             return self.tokenizer.encode(prompt, request.add_special_tokens, caller.check)
 
         form, prompts = ReplyForm(request.content_rules()), request.prompts
-        params = self._params(request, form)
+        params = self._params(request, form, adapter)
         grammar = self._compile(request, form, caller).grammar if form.constrained else None
         choices = []
         sequences = self._sequences(map(encode, prompts), request.n, params, form, grammar, caller)
@@ -69,12 +69,12 @@ class JobMaker:
             choices.append(Choice(index, sequence, self.tokenizer, form, echo))
         return Job(choices, request.n, self._engine, 0, request.constraint_field)
 
-    def _chat(self, request: Chat, caller: Caller) -> Job:
+    def _chat(self, request: Chat, caller: Caller, adapter: str | None) -> Job:
         chats = self._chats_for(request)
         rendered = chats.render(request)
         self._check_length(rendered)
         form = chats.form(request, rendered)
-        params = self._params(request, form)
+        params = self._params(request, form, adapter)
         grammar, labels = (
             self._compile(request, form, caller) if form.constrained else (None, False)
         )
@@ -136,9 +136,13 @@ class JobMaker:
             message = f"{limit} The prompt has {len(prompt)} characters."
             raise RequestError(message, "prompt", "context_length_exceeded")
 
-    def _params(self, request: Chat | Completion, form: ReplyForm) -> SamplingParams:
+    def _params(
+        self, request: Chat | Completion, form: ReplyForm, adapter: str | None
+    ) -> SamplingParams:
         params = SamplingParams(
-            **self._defaults | request.sampling(), kept_tokens=self._marker_tokens(form)
+            **self._defaults | request.sampling(),
+            kept_tokens=self._marker_tokens(form),
+            adapter=adapter,
         )
         # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
         spelled = {self._special[stop] for stop in params.stop if stop in self._special}

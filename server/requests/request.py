@@ -34,7 +34,7 @@ Limit = Annotated[int, Field(ge=NO_LIMIT, lt=2**63)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 # SamplingParams declares the sampling fields, and checks their ranges. A request spells a few differently.
-SPELLED_OTHERWISE = ("max_tokens", "logprobs", "score_prompt", "kept_tokens")
+SPELLED_OTHERWISE = ("max_tokens", "logprobs", "score_prompt", "kept_tokens", "adapter")
 AS_JSON: dict[Any, Any] = {
     Sequence[str]: str | Texts,
     Sequence[int]: Tokens,

@@ -11,6 +11,7 @@ from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.model_files import is_downloaded
 from llamita.server.loading import open_origin, select
+from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
 from llamita.server.tools.models import default_format
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
+    settings = only_model(Settings.read(os.environ, args))
     origin = open_origin(settings) if is_downloaded(settings.model, settings.adapter) else None
     format = default_format(origin, settings, probe(settings.device))
     selection = select(settings, format, origin.config if origin else None)

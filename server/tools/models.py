@@ -46,12 +46,22 @@ def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
     if args.layers and not args.shape:
         raise LlamitaError("--layers needs --shape")
     if not args.shape:
-        return open_origin(settings)
+        return open_generator(settings)
     config = SHAPES[args.shape]
     cut = f", {args.layers} layer{'s' * (args.layers > 1)}" if args.layers else ""
     return Shape(
         f"{args.shape} (random weights{cut})", replace(config, layers=args.layers or config.layers)
     )
+
+
+def open_generator(settings: Settings) -> Origin:
+    origin = open_origin(settings)
+    if origin.config.pooling:
+        advice = "`llamita load --embeddings` measures a server"
+        raise LlamitaError(
+            f"{origin.name} does not generate text, which this command needs; {advice}"
+        )
+    return origin
 
 
 def default_format(model: Origin | Shape | None, settings: Settings, device: Device) -> str:

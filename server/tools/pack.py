@@ -11,6 +11,7 @@ from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.weights import Layout
 from llamita.server.loading import chosen_format, early_format, open_origin
+from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, out = Settings.read(os.environ, args), args.out
+    settings, out = only_model(Settings.read(os.environ, args)), args.out
     for_gpu = args.layout == "rows" if args.layout else probe(settings.device).kind == "cuda"
     format = early_format(settings)
     if args.layout == "rows" and not formats.get(format).plain:

@@ -19,10 +19,10 @@ from llamita.kernels.memory.paged import BLOCK
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.loading import open_origin
+from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
-from llamita.server.tools.models import capacity_for
+from llamita.server.tools.models import capacity_for, open_generator
 from llamita.server.tools.options import at_least, list_of, one_of
 from llamita.server.tools.text_file import read_text
 
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
+    settings = only_model(Settings.read(os.environ, args))
     text = read_text(args.text, args.windows * args.length * CHARACTERS_PER_TOKEN)
     device = probe(settings.device, settings.threads, settings.isa)
     selections = {YARDSTICK: Selection(device, YARDSTICK, "sdpa", "reference")}
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         format: Selection(device, format, *backends)
         for format in args.formats or readable(device, settings)
     }
-    origin = open_origin(settings)
+    origin = open_generator(settings)
     if origin.format:
         raise LlamitaError(
             f"{origin.name} is packed, and float32 needs the checkpoint that it was made from"

@@ -12,6 +12,7 @@ from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.formats.fp8 import E4M3_MAX
 from llamita.kernels.memory.batch import Batch, Chunk
+from llamita.kernels.memory.factors import Part, lay_out
 from llamita.kernels.memory.paged import (
     BLOCK,
     DTYPES,
@@ -24,7 +25,19 @@ from llamita.kernels.memory.rotated import signs
 from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import interleave_gate_up
-from llamita.kernels.ops import Attention, Embed, Gather, Linear, Norm, RopeStore, Sample
+from llamita.kernels.ops import (
+    AddRows,
+    Attention,
+    Embed,
+    Gate,
+    Gather,
+    LayerNorm,
+    Linear,
+    LowRank,
+    Norm,
+    RopeStore,
+    Sample,
+)
 from llamita.kernels.reference import Reference
 from llamita.kernels.registry import BACKENDS, Registry
 
@@ -194,6 +207,7 @@ def test_the_native_kernels_were_built():
         (141, 8, 65, True, True, "store"),
         (5, 1088, 33, False, False, "store"),
         (13, 1024, 32, True, False, "add"),
+        (9, 72, 70, False, True, "gelu"),
     ],
 )
 def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
@@ -336,6 +350,68 @@ def test_embed_and_gather(linear, format):
     assert torch.equal(last[:3], out[[3, 4, 18]])
 
 
+def test_gelu_is_the_exact_form(linear):
+    values = torch.linspace(-12, 12, 256)
+    weight = linear.matrix(torch.zeros(256, 64), "int8", values)
+    out = linear.random(1, 256, dtype=torch.float32)
+    linear.run(Linear("test", linear.random(1, 64), weight, out, linear.rows(1).rows, None, "gelu"))
+    torch.testing.assert_close(out[0].cpu(), F.gelu(values), rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize("width", [70, 384])
+def test_add_rows_and_layer_norm(linear, width):
+    batch = linear.batch([Chunk([0] * 5, 7, [0], 0), Chunk([0] * 14, 0, [1], 0)])
+    x, table = (linear.random(32, width, dtype=torch.float32) + 3 for _ in range(2))
+    gain, bias = (linear.store.vector(torch.randn(width)) for _ in range(2))
+    summed = x[:19] + table[[*range(7, 12), *range(14)]]
+    linear.run(AddRows(table, batch.positions, x, batch.rows))
+    assert torch.equal(x[:19], summed)
+    linear.run(LayerNorm(x, Norm(gain, 0.1), bias, batch.rows))
+    torch.testing.assert_close(x[:19], F.layer_norm(summed, (width,), gain, bias, 0.1))
+
+
+def test_a_gate_is_the_swiglu_epilogue(linear):
+    weight = linear.matrix(interleave_gate_up([torch.randn(50, 64) / 4 for _ in range(2)]), "int8")
+    x, live = linear.random(8, 64), linear.rows(7).rows
+    whole, gated, fused = (linear.random(8, width) for width in (weight.outputs, 50, 50))
+    linear.run(Linear("test", x, weight, fused, live, None, "swiglu"))
+    linear.run(Linear("test", x, weight, whole, live))
+    linear.run(Gate(whole, gated, live))
+    assert_close(gated[:7], fused[:7], 0 if linear.name == "native" else 2**-8)
+
+
+@pytest.mark.parametrize(("inputs", "normed"), [(71, True), (576, False)])
+def test_low_rank(linear, inputs, normed):
+    def part(rank, outputs, *place):
+        return Part(
+            torch.randn(rank, inputs).bfloat16(), torch.randn(outputs, rank).bfloat16(), *place
+        )
+
+    adapters = [
+        [],
+        [part(16, 40, 0), part(3, 10, 40), part(20, 37, 59)],
+        [],
+        [part(8, 35, 0, 32), part(1, 35, 16, 32)],
+    ]
+    choices = [3, 0, 1, 1, 2, 3, *[1] * 13]
+    batch = linear.batch(
+        [Chunk([0], 0, [0], 0, each) for each in choices[:6]] + [Chunk([0] * 13, 0, [0], 0, 1)]
+    )
+    x, before = linear.random(32, inputs), linear.random(32, 96, dtype=torch.float32)
+    norm = Norm(linear.store.vector(torch.rand(inputs) + 0.5), 1e-5) if normed else None
+    seen = (F.rms_norm(x.float(), (inputs,), *norm) if norm else x.float()).cpu()
+    expected = before.to("cpu", copy=True)
+    for row, choice in enumerate(choices):
+        for down, up, first, pitch in adapters[choice]:
+            for index, strip in enumerate((up.float() @ (down.float() @ seen[row])).split(16)):
+                expected[row, first + index * pitch :][: len(strip)] += strip
+    factors = lay_out(adapters, torch.bfloat16, linear.store)
+    for run in (linear.run, linear.run_reference):
+        run(op := LowRank(x, factors, batch.adapters, before.clone(), batch.rows, norm))
+        assert_close(op.out[:19].cpu(), expected[:19], 2**-18)
+        assert torch.equal(op.out[[1, 4]], before[[1, 4]])
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (5, 1, 80)])
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
 @pytest.mark.parametrize("normed", [False, True])
@@ -362,17 +438,19 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "sequences"),
+    ("heads", "kv_heads", "head_dim", "sequences", "causal"),
     [
-        (9, 3, 64, [(1, 1)]),
-        (6, 2, 64, [(1, 600), (5, 258), (1, 32)]),
-        (2, 2, 10, [(45, 45), (1, 77), (20, 300)]),
-        (7, 1, 80, [(16, 264)]),
-        (4, 1, 128, [(70, 290)]),
+        (9, 3, 64, [(1, 1)], True),
+        (6, 2, 64, [(1, 600), (5, 258), (1, 32)], True),
+        (2, 2, 10, [(45, 45), (1, 77), (20, 300)], True),
+        (7, 1, 80, [(16, 264)], True),
+        (4, 1, 128, [(70, 290)], True),
+        (2, 2, 32, [(2, 2), (270, 270), (33, 33)], False),
+        (4, 2, 64, [(7, 7), (3, 300)], False),
     ],
 )
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
-def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
+def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, causal):
     free = torch.randperm(40).tolist()
     tables = [[free.pop() for _ in range(-(-context // BLOCK))] for _, context in sequences]
     chunks = [
@@ -403,12 +481,15 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences):
         )
         seen = attention.rounded_queries(query[span], cache).double()
         scores = torch.einsum("qhd,khd->hqk", seen, keys) / head_dim**0.5
-        scores.masked_fill_(positions > positions[context - len(query[span]) :, None], -torch.inf)
+        if causal:
+            scores.masked_fill_(
+                positions > positions[context - len(query[span]) :, None], -torch.inf
+            )
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1))
 
     out = attention.random(bucket(rows), heads * head_dim)
     op = Attention(
-        query, cache, out, batch, bucket(max(256, *(context for _, context in sequences)))
+        query, cache, out, batch, bucket(max(256, *(context for _, context in sequences))), causal
     )
     for config in (None, *attention.backend.configs(op)):
         out.fill_(torch.nan)

@@ -10,6 +10,7 @@ from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats import NAMES as FORMATS
 from llamita.model.progress import Progress
+from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output, plots
 from llamita.server.tools.bench import plot, tables
@@ -107,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
+    settings = only_model(Settings.read(os.environ, args))
     for name, default in (MEMORY_DEFAULTS if args.memory else DEFAULTS).items():
         setattr(args, name, default if getattr(args, name) is None else getattr(args, name))
     device = probe(settings.device, settings.threads, settings.isa)

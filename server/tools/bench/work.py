@@ -57,3 +57,4 @@ def work_of(op: Op) -> OpCost:
             return OpCost(whole.bytes - saved, whole.flops)
         case Sample(logits, batch):
             return OpCost(int(batch.logit_rows.host[0]) * logits[0].nbytes)
+    raise TypeError(f"a benchmark's steps have no {type(op).__name__}")

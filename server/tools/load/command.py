@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     if args.save and args.prompts and args.save.resolve() == args.prompts.resolve():
         raise LlamitaError(f"--save would overwrite the prompts in {args.prompts}")
     api_key = (args.api_key or os.environ.get("LLAMITA_API_KEY", "")).strip()
-    target = Target(args.url, api_key, args.model, args.chat, args.timeout)
-    runs = runs_of(args, len(file))
+    target = Target(args.url, api_key, args.model, args.chat, args.timeout, args.embeddings)
+    runs = runs_of(args, len(file), target.embeddings)
 
     measurements: list[Measurement] = []
     try:
@@ -93,7 +93,8 @@ def _report(
             name: getattr(args, name)
             for name in ("seed", "temperature", "allow_eos", "warmup", "extra_body")
         }
-        | {"chat": target.chat, "prompts": args.prompts and args.prompts.name},
+        | {"chat": target.chat, "embeddings": target.embeddings}
+        | {"prompts": args.prompts and args.prompts.name},
         "runs_planned": len(runs),
         **summarize(measurements),
         "runs": [

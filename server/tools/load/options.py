@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
+
+from llamita.kernels.errors import LlamitaError
 
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_REQUESTS = 32
@@ -24,6 +27,7 @@ class Run:
     rate: float | None
     prompt_tokens: int | None  # None when the prompts come from a file
     output_tokens: int
+    texts: int = 0  # in a request for embeddings, which has no output tokens
 
     def load(self) -> str:
         return (
@@ -33,19 +37,20 @@ class Run:
         )
 
     def lengths(self) -> str:
-        return (
-            f"{f'{self.prompt_tokens} in, ' if self.prompt_tokens else ''}{self.output_tokens} out"
-        )
+        prompt = f"{self.prompt_tokens} in, " if self.prompt_tokens else ""
+        if self.texts:
+            return f"{prompt}{self.texts} text{'s' * (self.texts != 1)}"
+        return f"{prompt}{self.output_tokens} out"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, counts, rates = _one(int, 1), _several(int, 1), _several(float, 0.001)
 
-    add = parser.add_argument_group("server").add_argument
+    server = parser.add_argument_group("server")
+    add = server.add_argument
     add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
-    add("--model", help="default: the first that the server lists")
+    add("--model", help="default: the first that the server lists for the job")
     add("--api-key", metavar="KEY", help="Bearer token (default: LLAMITA_API_KEY)")
-    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
     add(
         "--timeout",
         type=_one(float, 0.001),
@@ -53,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for a whole request",
     )
+    add = server.add_mutually_exclusive_group().add_argument
+    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
+    add("--embeddings", action="store_true", help="use /v1/embeddings")
 
     load = parser.add_argument_group(
         "load", "A list, such as 1,4,16, is a sweep: one run for each combination."
@@ -106,6 +114,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N,...",
         help="of each reply (default: 128)",
     )
+    add(
+        "--texts",
+        type=counts,
+        metavar="N,...",
+        help="in each request for embeddings (default: 1)",
+    )
     add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
     add("--temperature", type=_one(float, 0), default=1.0, metavar="T", help="default: 1")
     add(
@@ -128,21 +142,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def runs_of(args: argparse.Namespace, prompts_in_file: int) -> list[Run]:
+def runs_of(args: argparse.Namespace, prompts_in_file: int, embeddings: bool) -> list[Run]:
+    if args.texts and not embeddings:
+        raise LlamitaError("--texts is for --embeddings")
     loads = (
         [(None, rate) for rate in args.rate]
         if args.rate
         else [(each, None) for each in args.concurrency or [1]]
     )
     prompt_lengths = [None] if prompts_in_file else args.prompt_tokens or [DEFAULT_PROMPT_TOKENS]
+    outputs, batches = ([0], args.texts or [1]) if embeddings else (args.output_tokens, [0])
     runs = []
-    for prompt, output, (streams, rate) in product(prompt_lengths, args.output_tokens, loads):
+    for prompt, output, texts, (streams, rate) in product(prompt_lengths, outputs, batches, loads):
         requests = (
             args.requests
-            or prompts_in_file
+            or math.ceil(prompts_in_file / (texts or 1))
             or max(DEFAULT_REQUESTS, DEFAULT_REQUESTS_A_STREAM * (streams or 0))
         )
-        runs.append(Run(requests, streams, rate, prompt, output))
+        runs.append(Run(requests, streams, rate, prompt, output, texts))
     return runs
 
 

@@ -29,9 +29,11 @@ def draw(report: Json, path: Path) -> None:
     title = f"{describe_server(report)}\nDots are medians, and the shade above them reaches p99."
     if report["failed"]:
         title += f" They leave out {report['failed']:,} failed of {report['failed'] + report['completed']:,} requests."
-    with plots.figure(path, title, len(PANELS)) as panels:
-        for axes, (key, heading) in zip(panels, PANELS.items(), strict=True):
-            axes.set(title=heading, xlabel="Throughput (output tokens/s)", ylabel="ms")
+    embeddings = report["options"].get("embeddings")
+    shown, unit = ({"latency_ms": "Latency"}, "texts") if embeddings else (PANELS, "output tokens")
+    with plots.figure(path, title, len(shown)) as panels:
+        for axes, (key, heading) in zip(panels, shown.items(), strict=True):
+            axes.set(title=heading, xlabel=f"Throughput ({unit}/s)", ylabel="ms")
             for name, line in lines.items():
                 _draw_line(
                     axes,
@@ -44,7 +46,7 @@ def draw(report: Json, path: Path) -> None:
 
 
 def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
-    rates = [run["output_tokens_per_second"] for _, run in line]
+    rates = [run.get("texts_per_second") or run["output_tokens_per_second"] for _, run in line]
     medians, tails = ([run[key][percentile] for _, run in line] for percentile in ("p50", "p99"))
     color = axes.plot(rates, medians, label=name)[0].get_color()
     axes.fill_between(rates, medians, tails, color=color, alpha=0.1, linewidth=0)

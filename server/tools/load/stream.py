@@ -1,4 +1,4 @@
-"""One streamed request, and the time at which each of its tokens came."""
+"""One request, and the time at which each of its tokens came."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from llamita.server.tools.load.client import Failure, one_line, request
-from llamita.server.tools.load.target import Json, Target, read_answer
+from llamita.server.tools.load.target import Answer, Json, Target, read_answer
 
 OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
@@ -18,6 +18,7 @@ class TimedReply:
     ended: float = 0.0
     resent: bool = False
     token_times: list[float] = field(default_factory=list)
+    texts: int = 0  # that were embedded
     figures: Json = field(default_factory=dict)  # the server's usage, timings, memory and backends
     failure: Failure | None = None
 
@@ -41,13 +42,29 @@ async def _exchange(target: Target, body: Json, reply: TimedReply) -> None:
         reply.resent = True
 
     url = target.chat_url if "messages" in body else target.completions_url
+    url = target.embeddings_url if target.embeddings else url
     async with request(target.session, url, json.dumps(body), on_resend) as response:
         if response.status >= 300:
             raise Failure(f"http_{response.status}", (await read_answer(response)).message)
+        if target.embeddings:
+            return _take_embeddings(await read_answer(response), len(body["input"]), reply)
         reader = EventReader(reply, every_chunk_is_a_token=target.is_llamita)
         async for data in response.content.iter_any():
             reader.feed(data, time.perf_counter())
         reader.close(response.headers.get("content-type", "no content type"))
+
+
+def _take_embeddings(answer: Answer, asked: int, reply: TimedReply) -> None:
+    match answer.document:
+        case {"data": list(items)} if len(items) == asked:
+            reply.texts, reply.figures = asked, _figures(answer.document)
+        case _:
+            raise Failure("bad_response", f"not a list of {asked} embeddings: {answer.message}")
+
+
+def _figures(document: Json) -> Json:
+    names = "usage", "timings", "memory", "backends"
+    return {name: document[name] for name in names if isinstance(document.get(name), dict)}
 
 
 class EventReader:
@@ -93,9 +110,7 @@ class EventReader:
             raise Failure(
                 "bad_response", f"not a completion chunk: {one_line(repr(payload)[1:])}"
             ) from None
-        for name in ("usage", "timings", "memory", "backends"):
-            if isinstance(event.get(name), dict):
-                self._reply.figures[name] = event[name]
+        self._reply.figures |= _figures(event)
 
     def _choice(self, choice: Json, now: float) -> None:
         self._started = True

@@ -47,6 +47,7 @@ def summarize(measurements: list[Measurement]) -> Json:
         "output_tokens": output_tokens,
         "requests_per_second": round(len(done) / seconds, 3),
         "output_tokens_per_second": round(output_tokens / seconds, 2),
+        "texts_per_second": round(sum(reply.texts for reply in done) / seconds, 2),
         "ttft_ms": spread(1000 * (reply.token_times[0] - reply.planned) for reply in answered),
         "itl_ms": spread(
             1000 * (late - early) for reply in done for early, late in pairwise(reply.token_times)
@@ -71,14 +72,14 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
     run, notes = measurement.run, []
     done = [reply for reply in measurement.replies if not reply.failure]
     prompts = _numbers(done, "usage", "prompt_tokens")
-    if len(_numbers(done, "usage", "completion_tokens")) < len(done):
+    if not run.texts and len(_numbers(done, "usage", "completion_tokens")) < len(done):
         notes.append(
             "The server sent no usage, so output tokens are counted as chunks and prompt lengths are unknown."
         )
-    if run.prompt_tokens and set(prompts) - {run.prompt_tokens}:
+    if (asked := (run.prompt_tokens or 0) * (run.texts or 1)) and set(prompts) - {asked}:
         low, high = min(prompts), max(prompts)
         span = f"{low} to {high}" if low < high else low
-        notes.append(f"By the server's count, prompts had {span} tokens, not {run.prompt_tokens}.")
+        notes.append(f"By the server's count, prompts had {span} tokens, not {asked}.")
     if ignore_eos and any(_output_tokens(reply) < run.output_tokens for reply in done):
         notes.append(f"Some replies had fewer than {run.output_tokens} tokens, despite ignore_eos.")
     if sum(len(reply.token_times) for reply in done) < 0.9 * sum(map(_output_tokens, done)):

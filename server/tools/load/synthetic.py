@@ -5,7 +5,7 @@ import secrets
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.load.prompt_file import Prompt
-from llamita.server.tools.load.target import Target
+from llamita.server.tools.load.target import Json, Target
 
 # After a space, each is one token in the common vocabularies.
 WORDS = """
@@ -36,15 +36,15 @@ async def synthetic_prompt(target: Target, tokens: int, draw: random.Random) -> 
 
 async def _cut_to_length(target: Target, text: str, tokens: int) -> Prompt:
     """By the server's own tokenizer. The count takes in BOS and the chat template, as `usage.prompt_tokens` does."""
-    if not target.chat:
+    if not (target.chat or target.embeddings):
         return list((await target.ask("tokenize", {"prompt": text}))["tokens"][:tokens])
-    whole = (await target.ask("tokenize", {"messages": [{"role": "user", "content": text}]}))[
-        "count"
-    ]
+    framed: Json = (
+        {"messages": [{"role": "user", "content": text}]} if target.chat else {"prompt": text}
+    )
+    whole = (await target.ask("tokenize", framed))["count"]
     own = (await target.ask("tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"]
     template = whole - len(own)
     if tokens <= template:
-        raise LlamitaError(
-            f"--prompt-tokens is {tokens}, but the chat template alone takes {template} tokens"
-        )
+        what = "the chat template" if target.chat else "an empty text"
+        raise LlamitaError(f"--prompt-tokens is {tokens}, but {what} alone takes {template} tokens")
     return str((await target.ask("detokenize", {"tokens": own[: tokens - template]}))["prompt"])

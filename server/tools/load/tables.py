@@ -12,18 +12,22 @@ def print_tables(report: Json) -> None:
     runs = report["runs"]
     served = [run for run in runs if run["server"]]
     print(f"{describe_server(report)} at {report['url']}\n")
-    _table(
-        "Throughput, with the mean tokens of a request",
-        ["done", "failed", "prompt", "cached", "output", "req/s", "tokens/s"],
-        [[run["name"], *_throughput(run)] for run in runs],
+    embeddings = report["options"].get("embeddings")
+    counts = ["prompt"] if embeddings else ["prompt", "cached", "output"]
+    unit, rate = (
+        ("texts/s", "texts_per_second") if embeddings else ("tokens/s", "output_tokens_per_second")
     )
     _table(
+        "Throughput, with the mean tokens of a request",
+        ["done", "failed", *counts, "req/s", unit],
+        [[run["name"], *_throughput(run, counts, rate)] for run in runs],
+    )
+    latencies = {} if embeddings else {"first token": "ttft_ms", "inter-token": "itl_ms"}
+    latencies["total"] = "latency_ms"
+    _table(
         "Latency in ms (p50 / p90 / p99)",
-        ["first token", "inter-token", "total"],
-        [
-            [run["name"], *(_spread(run[name]) for name in ("ttft_ms", "itl_ms", "latency_ms"))]
-            for run in runs
-        ],
+        list(latencies),
+        [[run["name"], *(_spread(run[name]) for name in latencies.values())] for run in runs],
     )
     _table(
         "The server's own times in ms (p50 / p90 / p99)",
@@ -76,14 +80,14 @@ def _table(title: str, headers: Row, rows: list[Row], labels: int = 1) -> None:
         print(title, markdown(["run", *headers], rows, labels), sep="\n")
 
 
-def _throughput(run: Json) -> Row:
+def _throughput(run: Json, counts: list[str], rate: str) -> Row:
     done = run["completed"]
-    totals = (run[f"{kind}_tokens"] for kind in ("prompt", "cached", "output"))
+    totals = (run[f"{kind}_tokens"] for kind in counts)
     means = [
         "-" if total is None or not done else f"{total / done:.1f}".removesuffix(".0")
         for total in totals
     ]
-    rates = [f"{run['requests_per_second']:.2f}", f"{run['output_tokens_per_second']:.1f}"]
+    rates = [f"{run['requests_per_second']:.2f}", f"{run[rate]:.1f}"]
     return [str(done), str(run["failed"]), *means, *rates]
 
 

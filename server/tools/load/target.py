@@ -26,7 +26,13 @@ class Answer(NamedTuple):
 
 class Target:
     def __init__(
-        self, url: str, api_key: str | None, model: str | None, chat: bool, timeout: float
+        self,
+        url: str,
+        api_key: str | None,
+        model: str | None,
+        chat: bool,
+        timeout: float,
+        embeddings: bool = False,
     ) -> None:
         try:
             address = URL(url.strip() if "://" in url else f"http://{url.strip()}")
@@ -37,7 +43,7 @@ class Target:
         if api_key and not api_key.isprintable():
             raise LlamitaError("the API key holds a control character")
         path = address.path.rstrip("/")
-        base = re.sub("(/chat)?/completions$", "", path)
+        base = re.sub("((/chat)?/completions|/embeddings)$", "", path)
         base = base if base != path or re.search(r"/v\d", base) else f"{base}/v1"
         self._base = address.with_path(base, keep_query=True)
         self.url = str(self._base.with_user(None).with_query(None))  # fit to publish
@@ -45,7 +51,9 @@ class Target:
             self._route("completions"),
             self._route("chat/completions"),
         )
+        self.embeddings_url = self._route("embeddings")
         self.model = model
+        self.embeddings = embeddings or path.endswith("/embeddings")
         self.chat = chat or path.endswith("/chat/completions")
         self.timeout = timeout
         self.setup: Json | None = None  # llamita's device, weight format and backend rules
@@ -69,13 +77,20 @@ class Target:
                 f"{self.url} wants a valid API key: pass --api-key, or set LLAMITA_API_KEY"
             )
         match answer.document:
-            case {"data": [{"id": str(name)} as card, *_]}:
-                self.model = self.model or name
+            case {"data": [{"id": str()} as card, *_] as cards}:
+                self.model = self.model or next(filter(self._suits, cards), card)["id"]
                 if card.get("owned_by") == "llamita":
                     await self._read_setup()
 
+    def _suits(self, card: Any) -> bool:
+        task = "embed" if self.embeddings else "generate"
+        return isinstance(card, dict) and "id" in card and card.get("task") == task
+
     async def _read_setup(self) -> None:
-        match (await self._send("../stats")).document:
+        answer = await self._send("../stats", query={"model": self.model or ""})
+        match answer.document:
+            case {"error": {"code": "model_not_found"}}:
+                raise LlamitaError(answer.message)
             case {"weights": weights, "device": device, "selection": selection}:
                 self.setup = {"weights": weights, "device": device, "selection": selection}
             case _:  # a proxy that passes only /v1
@@ -83,9 +98,9 @@ class Target:
                     "llamita's /stats is out of reach, so it is tested like any other server"
                 )
 
-    async def ask(self, name: str, body: Json | None = None) -> Json:
+    async def ask(self, name: str, body: Json) -> Json:
         """Calls one of llamita's own routes, which lie beside /v1."""
-        status, document, message = await self._send(f"../{name}", body)
+        status, document, message = await self._send(f"../{name}", body | {"model": self.model})
         if status >= 300 or not isinstance(document, dict):
             raise LlamitaError(f"llamita's /{name} answered {status}: {message}")
         return document
@@ -94,13 +109,12 @@ class Target:
         """`name` is relative to /v1."""
         return self._base.with_path(f"{self._base.path.rstrip('/')}/{name}", keep_query=True)
 
-    async def _send(self, name: str, body: Json | None = None) -> Answer:
+    async def _send(self, name: str, body: Json | None = None, query: Json | None = None) -> Answer:
+        url = self._route(name).update_query(query or {})
         try:
             async with (
                 asyncio.timeout(self.timeout),
-                request(
-                    self.session, self._route(name), json.dumps(body) if body else None
-                ) as response,
+                request(self.session, url, json.dumps(body) if body else None) as response,
             ):
                 return await read_answer(response)
         except TimeoutError:

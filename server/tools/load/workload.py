@@ -3,6 +3,7 @@
 import argparse
 import random
 import secrets
+from itertools import cycle
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.load.options import Run
@@ -15,17 +16,16 @@ async def make_bodies(
     target: Target, run: Run, count: int, file: list[Prompt], args: argparse.Namespace
 ) -> list[Json]:
     draw = random.Random(f"requests {args.seed}")
-    salt = secrets.token_hex(8)
-    bodies = []
-    for index in range(count):
-        prompt = (
-            await synthetic_prompt(target, run.prompt_tokens, draw)
-            if run.prompt_tokens
-            else file[index % len(file)]
-        )
+    salt, from_file = secrets.token_hex(8), cycle(file)
+
+    async def next_prompt() -> Prompt:
+        if run.prompt_tokens:
+            return await synthetic_prompt(target, run.prompt_tokens, draw)
+        return next(from_file)
+
+    async def completion(index: int) -> Json:
         body = {
-            "model": target.model,
-            **_prompt_field(prompt, target.chat),
+            **_prompt_field(await next_prompt(), target.chat),
             "max_tokens": run.output_tokens,
             "ignore_eos": None if args.allow_eos else True,
             "temperature": args.temperature,
@@ -36,9 +36,21 @@ async def make_bodies(
         if target.is_llamita:
             # A file's prompts may share a prefix on purpose, so they share a salt, but only for one pass through it.
             body["cache_salt"] = f"{salt}-{index // (len(file) or 1)}"
-        bodies.append(
-            {name: value for name, value in (body | args.extra_body).items() if value is not None}
-        )
+        return body
+
+    async def embeddings() -> Json:
+        texts = [await next_prompt() for _ in range(run.texts)]
+        if not all(isinstance(text, str) for text in texts):
+            raise LlamitaError(
+                "--embeddings sends text, and the --prompts file has messages or ids"
+            )
+        return {"input": texts, "encoding_format": "base64"}
+
+    bodies = []
+    for index in range(count):
+        own = await (embeddings() if run.texts else completion(index))
+        body = {"model": target.model} | own | args.extra_body
+        bodies.append({name: value for name, value in body.items() if value is not None})
     return bodies
 
 

@@ -11,6 +11,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.server.loading import device_for, serving_capacity
+from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags
 from llamita.server.tools import output
 from llamita.server.tools.models import add_source_arguments, default_format, kv_bytes, open_model
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
+    settings = only_model(Settings.read(os.environ, args))
     origin = open_model(args, settings)
     device = device_for(settings, origin.config)
     selection = Selection(device, default_format(origin, settings, device))

@@ -18,7 +18,9 @@ from llamita.kernels import formats
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
-from llamita.kernels.ops import Linear
+from llamita.kernels.memory.factors import Part, lay_out
+from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.ops import AddRows, Gate, LayerNorm, Linear, LowRank
 from llamita.model.config import Config
 
 # sm_80 itself has 163 KB of shared memory and sm_90 227 KB. Both are held to what sm_86 and sm_89 have.
@@ -42,6 +44,20 @@ MOST_FP8_INSTRUCTIONS = 6
 def named_ops(device, format, rows, config=MODEL, kv_format="bf16"):
     ops = step_ops(device, config, format, rows, kv_format)
     return {op.name if isinstance(op, Linear) else type(op).__name__: op for op in ops}
+
+
+def edge_ops(device, ops):
+    """Those of encoders and adapters."""
+    linear, attention = ops["gate_up"], ops["Attention"]
+    x, live, batch = linear.x, linear.live, attention.batch
+    parts = [[], [Part(torch.ones(16, x.shape[1]), torch.ones(64, 16), 0)]]
+    factors = lay_out(parts, torch.bfloat16, WeightStore(device))
+    yield "two-way", replace(attention, causal=False)
+    yield "fp8 gelu", replace(linear, epilogue="gelu", norm=None)
+    yield "positions", AddRows(x, batch.positions, x, live)
+    yield "layer norm", LayerNorm(x, linear.norm, linear.norm.gain, live)
+    yield "adapter", LowRank(x, factors, batch.adapters, linear.out, live, linear.norm)
+    yield "gate", Gate(linear.out, linear.out, live)
 
 
 def cases(device):
@@ -84,6 +100,7 @@ def cases(device):
         if fused := Triton(device).bind_both(qkv, rope):
             yield f"fp8 qkv with {label}", fused
     ops = named_ops(device, "fp8", 16)
+    yield from (bound(label, op) for label, op in edge_ops(device, ops))
     yield bound("151,936 logits", replace(ops["Sample"], logits=torch.empty(16, 151936)))
     if device.arch == "sm_90":
         chained = Triton(AbsentGpu("sm_90", dependent_launch=True))

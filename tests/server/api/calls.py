@@ -14,6 +14,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def route(body):
+    if "input" in body:
+        return "/v1/embeddings"
     return CHAT if "messages" in body else TEXT
 
 

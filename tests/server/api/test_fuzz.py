@@ -41,6 +41,25 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
     assert (200 if mode.is_positive else 400) in statuses
 
 
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank"])
+def test_schemathesis_finds_no_server_error_in_the_encoders(rag, path, mode):
+    schema = schemathesis.openapi.from_dict(rag.http.get("/openapi.json").json())
+    statuses = set()
+
+    @settings(SEEDED, max_examples=100)
+    @given(schema[path]["POST"].as_strategy(generation_mode=mode))
+    def call(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)
+        response = case.call(base_url=rag.url)
+        case.validate_response(response, checks=[not_a_server_error])
+        statuses.add(response.status_code)
+
+    call()
+    assert (200 if mode.is_positive else 400) in statuses
+
+
 @settings(SEEDED, max_examples=500)
 @given(
     st.lists(st.sampled_from([*(letter.encode() for letter in LETTERS), b"\xf0\x9f", b"\x80"])).map(

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+from conftest import EMBEDDER
 from playwright.sync_api import expect, sync_playwright
 from servers import LLAMITA, serving, wait_until
 
@@ -366,3 +367,17 @@ def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(
         expect(page.locator("#error")).to_be_empty()
         expect(page.locator(".reply")).not_to_be_empty()
         expect(page.locator(".figures")).to_contain_text("failed")
+
+
+def test_models_are_chosen_and_told_apart(page, tiny_model):
+    with serving(model=f"find={EMBEDDER},one={tiny_model},two={tiny_model}", threads=1) as server:
+        page.goto(server.url)
+        choice = page.get_by_label("Model", exact=True)
+        expect(choice.locator("option")).to_have_text(["one", "two"])
+        choice.select_option("two")
+        expect(page.locator("#model")).to_have_text("two")
+        assert run(page)["model"] == "two"
+        finish(page)
+        server.http.post("/v1/embeddings", json={"input": "Hello"})
+        expect(page.locator("#recent .owner")).to_have_text(["find", "two"])
+        expect(page.locator("#outcomes")).to_have_text("2 completed")

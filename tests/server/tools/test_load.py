@@ -42,6 +42,21 @@ def load(capsys, monkeypatch):
 # Against llamita
 
 
+def test_embeddings(load, rag, tmp_path, capsys):
+    flags = "--embeddings --requests 3 --texts 1,4 --prompt-tokens 20"
+    status, report = load(rag.url, flags, "--plot", tmp_path / "load.png")
+    assert (status, report["model"], report["llamita"]["weights"]) == (0, "embedder", "int8")
+    assert [(run["prompt_tokens"], run["notes"]) for run in report["runs"]] == [(60, []), (240, [])]
+    run = report["runs"][1]
+    assert run["texts_per_second"] == pytest.approx(4 * run["requests_per_second"], rel=0.01)
+    (tmp_path / "texts.txt").write_text("one\ntwo\nthree\nfour\n")
+    flags = ["--texts=2", f"--prompts={tmp_path / 'texts.txt'}"]
+    assert main(["load", f"--url={rag.url}/v1/embeddings", *flags]) == 0
+    assert "texts/s" in (table := capsys.readouterr().out) and "first token" not in table
+    assert load(rag.url, "--requests 1 --output-tokens 1")[1]["model"] == "chat"
+    assert "--texts is for --embeddings" in load(rag.url, "--texts 2")[1]
+
+
 def test_report_agrees_with_the_server(load, server):
     before = server.http.get("/stats").json()["tokens"]
     status, report = load(

@@ -59,7 +59,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
     Task task{}, next{};  // threads mostly take tasks in order
     find_task(op, shape, number, task), find_task(op, shape, number + 1, next);
     const bool follows = std::exchange(worker.staged, number + 1) == number;
-    const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.first_position + task.tokens;
+    const int64_t rows = task.tokens * shape.group, width = shape.width, end = task.end;
     const int64_t height = pass_height(rows);
     const auto token = [&](int row) { return row / int(shape.group); };
     const auto head = [&](int row) { return task.kv_head * shape.group + row % int(shape.group); };
@@ -95,7 +95,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
         for (int64_t first = 0; first < rows; first += height) {
             pass.first_row = first, pass.rows = std::min(height, rows - first);
             for (int64_t i = 0; i < pass.rows; ++i)
-                pass.visible[i] = std::clamp<int64_t>(task.first_position + token(first + i) + 1 - start, 0, kSpan);
+                pass.visible[i] = std::clamp<int64_t>(task.seen_by(op, token(first + i)) - start, 0, kSpan);
             if (!(pass.length = pass.visible[pass.rows - 1])) continue;
             for (int64_t row = first; alone && last && row < first + pass.rows; ++row)
                 for (int64_t i = 0; i < op.head_dim; i += 16) __builtin_prefetch(output(row) + i, 1);
@@ -113,7 +113,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
         int32_t* finished = reinterpret_cast<int32_t*>(worker.shared) + task.first_token * op.kv_heads + task.kv_head;
         if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.spans) return;
         for (int64_t row = 0; row < rows; ++row)
-            for (int64_t each = 0; each * kSpan <= task.first_position + token(row); ++each)
+            for (int64_t each = 0; each * kSpan < task.seen_by(op, token(row)); ++each)
                 merge(totals + row * shape.result, shared_result(row, each), width, each == 0);
     }
     for (int64_t row = 0; row < rows; ++row) {

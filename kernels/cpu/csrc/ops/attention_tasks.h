@@ -27,6 +27,9 @@ struct Shape {
 
 struct Task {
     int64_t sequence, kv_head, first_token, tokens, first_position, span, spans;
+    int64_t end;  // of the context that its last token sees
+
+    int64_t seen_by(const Args& op, int64_t token) const { return op.causal ? first_position + token + 1 : end; }
 };
 
 // Finds the task with this number. If there is none, returns how many there are.
@@ -41,6 +44,7 @@ inline int64_t find_task(const Args& op, const Shape& shape, int64_t number, Tas
             const int64_t offset = (pieces - 1 - local / spans % pieces) * shape.task_tokens;
             task = {sequence, local / spans / pieces, start + offset, std::min(shape.task_tokens, tokens - offset),
                     op.context[sequence] - tokens + offset, local % spans, spans};
+            task.end = op.causal ? task.first_position + task.tokens : op.context[sequence];
             break;
         }
         passed += op.kv_heads * pieces * spans;
@@ -55,7 +59,7 @@ struct Blocks {
 
     Blocks() = default;
     Blocks(const Args& op, const uint8_t* pool, const Task& task, int64_t start)
-        : count(std::clamp<int64_t>(ceil_div(task.first_position + task.tokens - start, kBlock), 0, kSpan / kBlock)),
+        : count(std::clamp<int64_t>(ceil_div(task.end - start, kBlock), 0, kSpan / kBlock)),
           bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
         const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kBlock;
         for (int64_t i = 0; i < count; ++i) list[i] = pool + table[i] * op.block_stride + task.kv_head * op.head_stride;

@@ -19,6 +19,7 @@
 #include "float_span.h"
 #include "head_codes.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "rows.h"
 #include "sample.h"
 
@@ -28,6 +29,7 @@ Scratch scratch(const Args& op) {
         case kAttention: return attention::scratch<attention::FloatSpan<>>(op);
         case kRopeStore: return rows::rope_scratch(op);
         case kSample: return sample::scratch(op);
+        case kLowRank: return low_rank::scratch(op);
         default: return {};
     }
 }
@@ -38,6 +40,7 @@ int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
         case kLinear: return LinearTask::count(op);
         case kAttention: return attention::begin(op, shared);
         case kSample: return *op.live;
+        case kLowRank: return low_rank::begin(op, shared);
         default: return rows::tasks(op);
     }
 }
@@ -46,6 +49,10 @@ void run(const Args& op, int64_t task, Worker& worker) {
     switch (op.kind) {
         case kEmbed: return rows::run<rows::embed>(op, task, worker);
         case kGather: return rows::run<rows::gather>(op, task, worker);
+        case kAddRows: return rows::run<rows::add_rows>(op, task, worker);
+        case kLayerNorm: return rows::run<rows::layer_norm>(op, task, worker);
+        case kGate: return rows::run<rows::gate>(op, task, worker);
+        case kLowRank: return low_rank::run(op, task, worker);
         case kRopeStore: return rows::run<rows::rope_store>(op, task, worker);
         case kAttention: return attention::run<attention::FloatSpan<>>(op, task, worker);
         case kSample: return sample::run(op, task, worker);

@@ -35,6 +35,13 @@ inline float inverse_rms(const float* x, int64_t size, float epsilon) {
 // Within these limits, 2 to the power is a normal float.
 INLINE Floats silu(Floats x) { return x / (1 + exp2_within(max(unknown(-126), min(unknown(126), x * -kLog2E)))); }
 
+// Within 3e-5 of the exact form: the log odds of the normal distribution are close to an odd polynomial.
+INLINE Floats gelu(Floats x) {
+    const Floats square = min(unknown(49), x * x);
+    const Floats slope = fma(fma(splat(1.0142631e-3f), square, splat(-0.10677572f)), square, splat(-2.3011213f));
+    return x / (1 + exp2_within(max(unknown(-126), min(unknown(126), x * slope))));
+}
+
 // Activations were last in another core's cache. Asked for early, their lines travel side by side and during the work.
 INLINE void prefetch_row(const float* row, int64_t length) {
     for (int64_t i = 0; i < length; i += 16) prefetch(row + i);
@@ -62,6 +69,7 @@ INLINE void finish_as(const Args& op, int64_t tile, int64_t first_row, int64_t r
             const auto value = [&](int at) { return fma(sums(row, at), scale[at / kLanes], bias[at / kLanes]); };
             Floats y = value(column);
             if constexpr (kEpilogue == kSwiglu) y = silu(y) * value(column + kWidth);
+            if constexpr (kEpilogue == kGelu) y = gelu(y);
             if constexpr (kEpilogue == kAdd) y += load_part(out + column, left - column);
             store_part(out + column, y, left - column);
         }
@@ -71,6 +79,7 @@ INLINE void finish(const Args& op, int64_t tile, int64_t first_row, int64_t rows
     const auto run = [&]<bool kWhole>() __attribute__((always_inline)) {
         if (op.epilogue == kSwiglu) finish_as<kSwiglu, kWhole>(op, tile, first_row, rows, sums);
         else if (op.epilogue == kAdd) finish_as<kAdd, kWhole>(op, tile, first_row, rows, sums);
+        else if (op.epilogue == kGelu) finish_as<kGelu, kWhole>(op, tile, first_row, rows, sums);
         else finish_as<kStore, kWhole>(op, tile, first_row, rows, sums);
     };
     if (op.outputs % kTile == 0 || tile + 1 < op.tiles) run.template operator()<true>();

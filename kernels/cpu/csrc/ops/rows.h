@@ -1,4 +1,4 @@
-// The ops that take one row at a time: embed, gather, and RoPE with the KV store.
+// The ops that take one row at a time: look-ups, layer norm, a gate, and RoPE with the KV store.
 #pragma once
 
 namespace rows {
@@ -18,6 +18,39 @@ inline void embed(const Args& op, int64_t row, Worker&) {
 
 inline void gather(const Args& op, int64_t row, Worker&) {
     std::memcpy(op.out + row * op.outputs, op.x + op.index[row] * op.x_stride, 4 * op.outputs);
+}
+
+inline void add_rows(const Args& op, int64_t row, Worker&) {
+    const float* added = op.x + op.index[row] * op.x_stride;
+    float* out = op.out + row * op.outputs;
+    for (int64_t i = 0, size = op.outputs; i < size; i += kLanes)
+        store_part(out + i, load_part(out + i, size - i) + load_part(added + i, size - i), size - i);
+}
+
+inline void layer_norm(const Args& op, int64_t row, Worker&) {
+    const int64_t size = op.outputs;
+    const float *gain = op.gain, *bias = op.bias;
+    float* x = op.out + row * size;
+    if (row + 1 < *op.live) prefetch_row(x + size, size);
+    Floats total = {};
+    for (int64_t i = 0; i < size; i += kLanes) total += load_part(x + i, size - i);
+    const float mean = sum_of(total) / size;
+    for (int64_t i = 0; i < size; i += kLanes) store_part(x + i, load_part(x + i, size - i) - mean, size - i);
+    const float norm = inverse_rms(x, size, op.epsilon);
+    for (int64_t i = 0; i < size; i += kLanes) {
+        const int64_t left = size - i;
+        store_part(x + i, fma(load_part(x + i, left) * norm, load_part(gain + i, left), load_part(bias + i, left)), left);
+    }
+}
+
+// The same arithmetic as linear's epilogue, so a row has the same bits by either.
+inline void gate(const Args& op, int64_t row, Worker&) {
+    constexpr int kRun = kTile / 2;
+    const float* x = op.x + row * op.x_stride;
+    for (int64_t i = 0; i < op.outputs; i += kLanes) {
+        const float* gates = x + i / kRun * kTile + i % kRun;
+        store_part(op.out + row * op.outputs + i, silu(load(gates)) * load(gates + kRun), op.outputs - i);
+    }
 }
 
 inline void normalize(float* head, const float* gain, int64_t size, float epsilon) {

@@ -20,8 +20,10 @@
 #include <arm_neon.h>
 #endif
 
-enum Kind : int64_t { kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kBoundLogits };
-enum Epilogue : int64_t { kStore, kAdd, kSwiglu };
+enum Kind : int64_t {
+    kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kBoundLogits, kAddRows, kLayerNorm, kLowRank, kGate
+};
+enum Epilogue : int64_t { kStore, kAdd, kSwiglu, kGelu };
 
 constexpr int kTile = 32;   // outputs in a weight tile
 constexpr int kGroup = 64;  // a weight's inputs are padded to this
@@ -35,7 +37,7 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(int64_t, threads) /* that its tasks are cut for */ \
     F(const int32_t*, live) /* rows in this step; for attention, sequences */ \
     F(float*, x) F(float*, out) \
-    F(int32_t*, index) /* for each row: its token, position, source row or sampled token */ \
+    F(int32_t*, index) /* for each row: its token, position, source row, adapter or sampled token */ \
     F(int64_t, format) /* of a plain weight, its place in formats.h */ \
     F(int64_t, bits)   /* of a rotated weight, and else 0 */ \
     F(Epilogue, epilogue) F(int64_t, tiles) F(int64_t, tile_bytes) \
@@ -44,8 +46,8 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
     F(const float*, centre) /* of the int8 KV's keys, or of the head's inputs */ \
     F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, holds_bounds) \
-    F(const int32_t*, edited) F(const float*, edits) \
-    F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) \
+    F(const int32_t*, edited) F(const float*, edits) F(const int32_t*, parts) F(int64_t, rank) \
+    F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) F(int64_t, causal) \
     F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
     F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
     F(const int32_t*, slots) F(const int32_t*, query_start) F(const int32_t*, context) \

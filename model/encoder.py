@@ -1,0 +1,68 @@
+"""Runs an embedder or a reranker, from tokens to their hidden states. A step's texts are packed with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from llamita.kernels.dispatch.buckets import Buckets
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.memory.batch import Batch, Chunk
+from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.ops import Op
+from llamita.model.capacity import Capacity, StepShape
+from llamita.model.families import family_of
+from llamita.model.kv import KVPool, block_bytes
+from llamita.model.packed import PackedModel
+from llamita.model.pooling import Floats
+
+
+class Encoded(NamedTuple):
+    states: Floats  # [rows, hidden], until the next step
+    backends: dict[str, list[str]]
+    activation_bytes: int
+
+
+class EncoderRunner:
+    """A decoder takes a text in chunks. With attention both ways, a step must hold it whole, and keeps no KV."""
+
+    def __init__(self, parameters: PackedModel, selection: Selection, capacity: Capacity) -> None:
+        self.parameters = parameters
+        self.config = config = parameters.config
+        self.selection = selection
+        self.device = device = selection.device
+        kv_format = selection.kv_format_for(parameters.kv_format)
+        context = capacity.context_for(config)
+        if not config.causal:
+            rows = max(capacity.rows, context)
+            nbytes = (blocks_for(rows) + capacity.sequences) * block_bytes(config, kv_format)
+            capacity = replace(capacity, rows=rows, kv_megabytes=nbytes / 2**20)
+        self.capacity = capacity
+        self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, parameters.key_transform)
+        self.max_context = min(context, self.kv.blocks * BLOCK)
+        self._family = family_of(config)
+        dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
+        largest = StepShape(capacity.rows, 1, self.max_context)
+        self.buffers = self._family.Activations(config, device, dtype, largest)
+        self.batch = Batch(device, capacity.rows, 1, capacity.sequences, self.max_context)
+        self._buckets = Buckets(selection)
+
+    def run(self, chunks: Sequence[Chunk], token_types: Sequence[int]) -> Encoded:
+        shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
+        plan = self._buckets.plans(*shape, self.ops).whole
+        self.batch.fill(chunks)
+        if self.config.token_types > 1:
+            if not 0 <= min(token_types) <= max(token_types) < self.config.token_types:
+                raise ValueError("a token's type is not one of the model's")
+            self.batch.token_types.host[: shape.rows] = token_types
+        self.batch.upload()
+        held = plan.run() + shape.rows * self.buffers.row_bytes
+        return Encoded(self.buffers.residual[: shape.rows].cpu().numpy(), plan.backends, held)
+
+    def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
+        model, shape = self.parameters, StepShape(rows, logit_rows, context)
+        ops = self._family.embed(model, self.buffers, self.batch, shape)
+        for index, cache in enumerate(self.kv.layers):
+            ops += self._family.layer(model, index, self.buffers, cache, self.batch, shape)
+        return ops

@@ -1,0 +1,184 @@
+"""What makes a checkpoint an embedder or a reranker: the files of sentence-transformers, or a classifier."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llamita.kernels.errors import LlamitaError
+from llamita.model.config import Config, Dense, Pooling
+from llamita.model.files import count, flag, naming, positive, read_json, read_json_list
+from llamita.model.pooling import ACTIVATIONS, MODES
+
+MODULES, TRANSFORMER, SETTINGS = POOLING_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
+# Before version 5, each mode had a flag. Several are joined in this order.
+MODE_FLAGS = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+CLASSIFIER = {
+    "pooler.dense": "dense.0",
+    "classifier": "dense.1",
+    "classifier.dense": "dense.0",  # RoBERTa's two
+    "classifier.out_proj": "dense.1",
+}
+UNKNOWN_POOLING = (
+    f"the pooling is unknown, since no {MODULES} lists a Pooling module. "
+    "Save the model with sentence-transformers, with the pooling that it was trained for"
+)
+
+
+class Module(NamedTuple):
+    kind: str
+    folder: Path
+
+
+def modules_of(folder: Path) -> list[Module]:
+    """Dropout does nothing after training."""
+    modules = []
+    for entry in read_json_list(folder / MODULES, optional=True):
+        match entry:
+            case {"type": str(kind), "path": str(path)}:
+                name = (
+                    kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+                )
+                modules += [Module(name, folder / path)] if name != "Dropout" else []
+            case _:
+                raise LlamitaError(f"{folder / MODULES}: {entry!r} has no type or no path")
+    return modules
+
+
+def has_pooling(folder: Path) -> bool:
+    return any(module.kind == "Pooling" for module in modules_of(folder))
+
+
+def with_pooling(config: Config, stated: dict[str, Any], folder: Path) -> Config:
+    """`stated` is config.json."""
+    transformer, settings = (read_json(folder / name, True) for name in (TRANSFORMER, SETTINGS))
+    if "AutoModel" in (stated.get("auto_map") or ()):
+        raise LlamitaError(
+            "config.json: auto_map names code of the model's own, which is never run"
+        )
+    if has_pooling(folder):
+        pooling = _embedder(config, folder, settings)
+    elif "ForSequenceClassification" in str(stated.get("architectures")):
+        pooling = _reranker(config, stated, folder, settings)
+    else:
+        raise LlamitaError(UNKNOWN_POOLING)
+    with naming(TRANSFORMER):
+        for name in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
+            if transformer.get(name):
+                raise LlamitaError(f"{name} is set, and is not supported")
+        pooling = replace(pooling, lowercase=flag(transformer, "do_lower_case"))
+    context = min(config.max_context, _length_limit(transformer, folder) or config.max_context)
+    return replace(config, pooling=pooling, max_context=context, tied=False, logit_scale=1.0)
+
+
+def dense_files(folder: Path) -> list[Path]:
+    return [
+        each.folder / "model.safetensors" for each in modules_of(folder) if each.kind == "Dense"
+    ]
+
+
+def usual_name(config: Config, stored: str) -> str:
+    """A tensor's name as its family has it. A model with a head and one without store it differently."""
+    if config.causal:
+        return stored if stored.startswith(("model.", "lm_head.")) else f"model.{stored}"
+    module, _, part = re.sub(r"^(bert|roberta)\.", "", stored).rpartition(".")
+    module = CLASSIFIER.get(module, module) if config.task == "rerank" else module
+    return module + "." + {"gamma": "weight", "beta": "bias"}.get(part, part)
+
+
+def _embedder(config: Config, folder: Path, settings: dict[str, Any]) -> Pooling:
+    modules = modules_of(folder)
+    kinds = " ".join(module.kind for module in modules)
+    if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds):
+        supported = "supported are Transformer, Pooling, any Dense and Normalize, in that order"
+        raise LlamitaError(f"{MODULES} lists {kinds}; {supported}")
+    stated = read_json(file := modules[1].folder / "config.json")
+    prompt = _default_prompt(settings)
+    with naming(file):
+        modes = _modes(stated)
+        if prompt and stated.get("include_prompt") is False:
+            raise LlamitaError("include_prompt is false, which is not supported with a prompt")
+    dense = tuple(_dense(each.folder / "config.json") for each in modules if each.kind == "Dense")
+    dimensions = dense[-1].outputs if dense else len(modes) * config.hidden
+    if settings.get("truncate_dim"):
+        with naming(SETTINGS):
+            dimensions = min(dimensions, count(settings, "truncate_dim"))
+    return Pooling("embed", modes, dense, dimensions, kinds.endswith("Normalize"), prompt)
+
+
+def _reranker(
+    config: Config, stated: dict[str, Any], folder: Path, settings: dict[str, Any]
+) -> Pooling:
+    labels = stated.get("id2label")
+    if (found := len(labels) if isinstance(labels, dict) else stated.get("num_labels", 2)) != 1:
+        raise LlamitaError(f"it is a classifier with {found} labels, and a reranker has one")
+    if extra := [module.kind for module in modules_of(folder) if module.kind != "Transformer"]:
+        raise LlamitaError(f"{MODULES} lists {extra[0]}, which a reranker may not have")
+    section = stated.get("sentence_transformers")
+    activation = (
+        settings.get("activation_fn")
+        or (isinstance(section, dict) and section.get("activation_fn"))
+        or stated.get("sbert_ce_default_activation_function")
+        or "torch.nn.Sigmoid"
+    )
+    dense = Dense(config.hidden, True, "Tanh"), Dense(1, True, _activation(activation))
+    return Pooling("rerank", ("cls",), dense, 1, prompt=_default_prompt(settings))
+
+
+def _modes(stated: dict[str, Any]) -> tuple[str, ...]:
+    flagged = [mode for mode, name in MODE_FLAGS.items() if flag(stated, f"pooling_mode_{name}")]
+    named = stated.get("pooling_mode") or flagged
+    modes = tuple(map(str, named if isinstance(named, list) else [named]))
+    if not modes or not set(modes) <= set(MODES):
+        found = ", ".join(modes) or "not stated"
+        raise LlamitaError(f"the pooling is {found}; supported are {', '.join(MODES)}")
+    return modes
+
+
+def _dense(file: Path) -> Dense:
+    stated = {"bias": True, "activation_function": "torch.nn.Tanh"} | read_json(file)
+    with naming(file):
+        ends = {stated.get(f"module_{end}_name") for end in ("input", "output")}
+        if stated.get("use_residual") or not ends <= {None, "sentence_embedding"}:
+            raise LlamitaError("only a plain dense layer on the pooled vector is supported")
+        activation = _activation(stated["activation_function"])
+        return Dense(count(stated, "out_features"), flag(stated, "bias"), activation)
+
+
+def _activation(path: object) -> str:
+    name = str(path).rpartition(".")[2]
+    if not str(path).startswith("torch.") or name not in ACTIVATIONS:
+        raise LlamitaError(f"the activation is {path!r}; supported are {', '.join(ACTIVATIONS)}")
+    return name
+
+
+def _default_prompt(settings: dict[str, Any]) -> str:
+    name, prompts = settings.get("default_prompt_name"), settings.get("prompts")
+    prompt = prompts.get(str(name)) if isinstance(prompts, dict) else None
+    if name and not isinstance(prompt, str):
+        raise LlamitaError(f"{SETTINGS}: default_prompt_name is {name!r}, which prompts lacks")
+    return prompt if name and prompt else ""
+
+
+def _length_limit(transformer: dict[str, Any], folder: Path) -> int | None:
+    tokenizer = read_json(folder / "tokenizer_config.json", optional=True)
+    for file, stated, name in (
+        (TRANSFORMER, transformer, "max_seq_length"),
+        ("tokenizer_config.json", tokenizer, "model_max_length"),
+    ):
+        if stated.get(name) is not None:
+            with naming(file):
+                return int(positive(stated, name))
+    return None

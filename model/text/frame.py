@@ -1,0 +1,32 @@
+"""The special tokens that a tokenizer puts around one text, or around a pair."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from llamita.model.text.tokenizer import Tokenizer
+
+
+class Framed(NamedTuple):
+    tokens: Sequence[int]
+    types: Sequence[int]  # which text of a pair each belongs to
+
+
+class Frame:
+    def __init__(self, tokenizer: Tokenizer, pair: bool = False) -> None:
+        sample = tokenizer.inner.encode("a", "a" if pair else None)
+        places = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
+        # Each run is the place of a text, by its number, or else special tokens.
+        self._runs = [
+            (text, type, [token for *_, token in run])
+            for (text, type), run in groupby(places, lambda place: place[:2])
+        ]
+        self.size: int = sample.sequence_ids.count(None)
+
+    def around(self, *texts: list[int]) -> Framed:
+        tokens: list[int] = []
+        types: list[int] = []
+        for text, type, special in self._runs:
+            tokens += special if text is None else texts[text]
+            types += [type] * (len(tokens) - len(types))
+        return Framed(tokens, types)

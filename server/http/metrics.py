@@ -1,0 +1,116 @@
+"""Prometheus metrics. With several models, those that belong to one have the label `model`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from llamita.server.requests.models import Model, Models
+
+SECONDS = (
+    *(0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1, 2.5, 5, 10, 30, 60, 120, 300),
+)
+HISTOGRAMS = {
+    "queue": "From a request's arrival to its first step",
+    "time_to_first_token": "From a request's arrival to its first token",
+    "inter_token": "Between one sequence's tokens",
+    "request_latency": "From a completed request's arrival to its end",
+}
+# Each has its meaning, and then its labels.
+COUNTERS = {
+    "requests": ("Finished requests", "outcome"),
+    "served_tokens": ("Tokens of finished requests, each once", "kind"),
+    "draft_tokens": ("Speculated tokens of finished requests", "outcome"),
+    "preemptions": ("Sequences that gave up their KV",),
+    "steps": ("Steps by the backends that ran", "op", "backend"),
+}
+GAUGES = {
+    "kv_pool_blocks": ("KV blocks, each once", "state"),
+    "sequences": ("Unfinished sequences", "state"),
+    "memory_bytes": ("Memory", "kind"),
+}
+
+
+class Histograms(NamedTuple):
+    queue: prometheus.Histogram
+    first_token: prometheus.Histogram
+    between_tokens: prometheus.Histogram
+    latency: prometheus.Histogram
+
+
+class Metrics:
+    def __init__(
+        self,
+        models: Models,
+        snapshot: Callable[[Model], dict[str, Any]],
+        refusals: Mapping[str, int],
+    ) -> None:
+        self._models = models
+        self._snapshot = snapshot
+        self._refusals = refusals
+        self._model_label = ["model"] if len(models) > 1 else []
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(self)
+        shared = [
+            prometheus.Histogram(
+                f"llamita_{name}_seconds",
+                meaning,
+                self._model_label,
+                buckets=SECONDS,
+                registry=self.registry,
+            )
+            for name, meaning in HISTOGRAMS.items()
+        ]
+        self.histograms = {
+            model: Histograms(
+                *(each.labels(model.name) if self._model_label else each for each in shared)
+            )
+            for model in models
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        """Called by Prometheus at each scrape."""
+        values = {model.name: _values(model, self._snapshot(model)) for model in self._models}
+        for kind, families in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
+            for name, (meaning, *labels) in families.items():
+                family = kind(f"llamita_{name}", meaning, labels=labels + self._model_label)
+                for model, own in values.items():
+                    for key, value in own[name].items():
+                        family.add_metric([*key, model] if self._model_label else key, value)
+                if name == "memory_bytes":  # with no model
+                    process = self._models.find(None).engine.runner.device.process_bytes()
+                    family.add_metric(["process"], process)
+                yield family
+        refusals = CounterMetricFamily(
+            "llamita_refusals", "Requests that were not accepted", labels=["status"]
+        )
+        for status, count in self._refusals.items():
+            refusals.add_metric([status], count)
+        yield refusals
+
+
+def _values(model: Model, now: dict[str, Any]) -> dict[str, dict[tuple[str, ...], float]]:
+    """Of each family, by the values of its labels."""
+    requests, tokens, pool = now["requests"], now["tokens"], model.engine.scheduler.pool
+    places = {"in_use": pool.in_use, "reusable": min(pool.idle, pool.total - pool.in_use)}
+    memory = {kind.removesuffix("_bytes"): size for kind, size in now["memory"].items()}
+    del memory["process"]
+    by_one_label = {
+        "requests": {each: requests[each] for each in ("completed", "cancelled", "error")},
+        "served_tokens": {each: tokens[each] for each in ("prompt", "cached", "generated")},
+        "draft_tokens": {
+            "accepted": tokens["accepted"],
+            "rejected": tokens["drafted"] - tokens["accepted"],
+        },
+        "kv_pool_blocks": places | {"empty": pool.total - sum(places.values())},
+        "sequences": {each: requests[each] for each in ("running", "waiting")},
+        "memory_bytes": memory,
+    }
+    values: dict[str, dict[tuple[str, ...], float]] = {
+        name: {(label,): value for label, value in each.items()}
+        for name, each in by_one_label.items()
+    }
+    steps = {tuple(key): float(count) for key, count in dict(model.engine.steps).items()}
+    return values | {"preemptions": {(): now["kv"]["preemptions"]}, "steps": steps}

@@ -1,0 +1,118 @@
+"""The loaded models under their names, each with the thread that runs it, and finding the one that a request means."""
+
+import math
+import sys
+from collections.abc import Iterator
+
+from llamita.model.config import Task
+from llamita.server.engine import Engine, RequestError
+from llamita.server.engine.admission import served_context
+from llamita.server.engine.encoder_engine import EncoderEngine
+from llamita.server.engine.turns import Turns
+from llamita.server.engine.worker import Worker
+from llamita.server.loading import Loaded
+from llamita.server.model_list import ANY_NAME, Listing
+from llamita.server.requests.encodings import EncodingMaker
+from llamita.server.requests.job_maker import JobMaker
+
+DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank"}
+
+
+class _Named:
+    def __init__(self, engine: Engine | EncoderEngine, listing: Listing) -> None:
+        assert engine.text, "serving needs a tokenizer"
+        self.name = engine.name
+        self.text = engine.text
+        self.task = engine.runner.config.task
+        self.context = served_context(engine.runner)
+        self.settings = settings = listing.settings
+        self.adapters = list(listing.adapters)
+        self.merged = listing.merged
+        self.names = list(dict.fromkeys((self.name, *settings.model_names, *self.adapters)))
+
+    def name_for(self, asked: str | None) -> str:
+        """What a reply calls it."""
+        return asked if asked in self.adapters and asked else self.name
+
+
+class Generator(_Named):
+    def __init__(
+        self, engine: Engine, listing: Listing, limits: tuple[int, float], turns: Turns
+    ) -> None:
+        super().__init__(engine, listing)
+        self.engine = engine
+        self.maker = JobMaker(engine, self.text, self.settings.reasoning)
+        self.worker = Worker(engine, *limits, turns)
+
+    def adapter_for(self, asked: str | None) -> str | None:
+        """The one to apply at run time."""
+        return asked if asked in self.adapters and not self.merged else None
+
+
+class Encoder(_Named):
+    def __init__(
+        self, engine: EncoderEngine, listing: Listing, limits: tuple[int, float], turns: Turns
+    ) -> None:
+        super().__init__(engine, listing)
+        self.engine = engine
+        self.maker = EncodingMaker(engine)
+        self.worker = Worker(engine, *limits, turns)
+
+
+Model = Generator | Encoder
+
+
+class Models:
+    def __init__(self, loaded: list[Loaded], bounded: bool = True) -> None:
+        """Unless `bounded`, a queue may be of any length, and a step take any time."""
+        turns = Turns()
+        self._models: list[Model] = []
+        for engine, listing in loaded:
+            settings = listing.settings
+            limits = (
+                (settings.max_queue, settings.stall_seconds) if bounded else (sys.maxsize, math.inf)
+            )
+            if isinstance(engine, Engine):
+                self._models.append(Generator(engine, listing, limits, turns))
+            else:
+                self._models.append(Encoder(engine, listing, limits, turns))
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(self._models)
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def find(self, name: str | None, task: Task = "generate") -> Model:
+        """Of the models that answer to the name, the first that can do the task, or else the first."""
+        named = [each for each in self if not name or name in each.names]
+        named = named or [each for each in self if ANY_NAME in each.names]
+        if not named:
+            names = ", ".join(repr(each) for model in self for each in model.names)
+            message = f"this server has {names}, not {name!r:.200}; LLAMITA_MODEL_NAMES adds names"
+            raise RequestError(message, "model", "model_not_found")
+        return next((each for each in named if each.task == task), named[0])
+
+    def generator(self, name: str | None) -> Generator:
+        if not isinstance(model := self.find(name), Generator):
+            raise self._unable(name, "generate")
+        return model
+
+    def encoder(self, name: str | None, task: Task) -> Encoder:
+        if not isinstance(model := self.find(name, task), Encoder) or model.task != task:
+            raise self._unable(name, task)
+        return model
+
+    def problem(self) -> str | None:
+        """They share a device, so if one cannot serve, none is trusted to."""
+        return next(filter(None, (each.worker.problem() for each in self)), None)
+
+    def stop(self) -> None:
+        for each in self:
+            each.worker.stop()
+
+    def _unable(self, name: str | None, task: Task) -> RequestError:
+        able = ", ".join(repr(each.name) for each in self if each.task == task)
+        advice = f"use {able}" if able else "none was named when the server started"
+        subject = f"{name!r:.200} cannot" if name else "no model here can"
+        return RequestError(f"{subject} {DOES[task]}: {advice}", "model", "unsupported_task")
