@@ -1,7 +1,8 @@
 """Sends a running server thousands of mixed requests, a tenth of which hang up, and checks that it is none the worse.
 
-They go to each of its models and adapters. Each is seeded, so its right answer is the one that it got alone, before the load, from a cold cache. One more
-client sends hostile requests all the while. Before that, each of those runs beside one stream, to see what it costs it.
+They go to each of its models and adapters. Each is seeded, so its right answer is the one that it got alone, before the
+load, from a cold cache. One more client sends hostile requests all the while. Before that, each of those runs beside
+one stream, to see what it costs it.
 """
 
 import argparse

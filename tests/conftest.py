@@ -2,14 +2,10 @@ import os
 
 import pytest
 import torch
+from published import EMBEDDER, GRANITE, MODEL, RERANKER
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRANITE = "ibm-granite/granite-4.0-350m"
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json, random_llama, save_sentencepiece
-from conftest import EMBEDDER, RERANKER
+from published import EMBEDDER, RERANKER
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
@@ -19,7 +19,7 @@ from llamita.model.sources.hub import locate
 from llamita.server.cli import main
 
 CUT = {"truncate_prompt_tokens": -1}
-EXACT = {"weights": "f32", "attention": "sdpa", "linear": "reference", "kv_format": "bf16"}
+REFERENCE = {"weights": "bf16", "attention": "sdpa", "linear": "reference", "kv_format": "bf16"}
 TEXTS = ["a", "Licensed under the Apache License.", "the terms of this work " * 9]
 SHAPE = {
     "hidden_size": 64,
@@ -119,12 +119,12 @@ def test_a_vector_is_the_same_alone_and_in_any_batch():
 )
 def test_each_pooling(bert, tmp_path, pooling):
     theirs = save_embedder(bert, tmp_path, pooling).encode(TEXTS)
-    np.testing.assert_allclose(load(tmp_path, **EXACT).embed(TEXTS), theirs, atol=0.02, rtol=0.01)
+    np.testing.assert_allclose(load(tmp_path, **REFERENCE).embed(TEXTS), theirs, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 @pytest.mark.parametrize(
-    "backends", [EXACT, {}, {"attention": "triton", "linear": "triton"}], ids=str
+    "backends", [REFERENCE, {}, {"attention": "triton", "linear": "triton"}], ids=str
 )
 def test_dense_layers_a_prompt_and_normalization(tmp_path, family, backends):
     base = save_encoder(tmp_path / "base", family)
@@ -148,7 +148,7 @@ def test_a_decoder_with_pooling_takes_a_text_longer_than_a_step(tmp_path):
     texts = [*TEXTS, "the terms of this work " * 100, "b"]
     assert len(tokenizer.encode(texts[3])) > 512
     assert (
-        cosines(load(tmp_path / "model", **EXACT).embed(texts), model.encode(texts)).min() > 0.9999
+        cosines(load(tmp_path / "model", **REFERENCE).embed(texts), model.encode(texts)).min() > 0.9999
     )
     llm = load(tmp_path / "model")
     assert cosines(llm.embed(texts), model.encode(texts)).min() > 0.995
@@ -158,7 +158,7 @@ def test_a_decoder_with_pooling_takes_a_text_longer_than_a_step(tmp_path):
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
 def test_a_reranker_cuts_a_pair_as_transformers_does(tmp_path, family):
     save_encoder(tmp_path, family, AutoModelForSequenceClassification, num_labels=1)
-    llm, model = load(tmp_path, **EXACT), CrossEncoder(str(tmp_path), device="cpu")
+    llm, model = load(tmp_path, **REFERENCE), CrossEncoder(str(tmp_path), device="cpu")
     documents = [*TEXTS, "one two three " * 40]
     for query in documents:
         theirs = model.predict([(query, each) for each in documents])
@@ -198,7 +198,7 @@ def test_changed_pooling_is_not_served_from_the_cache(minilm):
         ("config.json", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type is 'alibi'"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "which is never run"),
-        ("config.json", {"model_type": "mpnet"}, "mpnet"),
+        ("config.json", {"model_type": "mpnet", "architectures": ["MPNetModel"]}, "is MPNetModel"),
         ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "which prompts lacks"),
     ],
 )

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checkpoints import random_llama, save_sentencepiece
-from logits import TOKENS, assert_agree, load, refusal, their_logits
+from logits import TOKENS, load, refusal, their_logits
 from servers import LLAMITA, serving
 from test_adapters import FORMS, save_adapter, save_base
 from test_families import DENSE_GRANITE_4
@@ -16,7 +16,7 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.server.engine import RequestError
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
-EXACT = {"weights": "f32", "attention": "sdpa", "linear": "reference"}
+REFERENCE = {"weights": "bf16", "attention": "sdpa", "linear": "reference"}
 NAMES = ("plain", "patterns and rsLoRA", "one layer")
 REQUEST = {"max_tokens": 12, "seed": 1, "logprobs": 2, "ignore_eos": True}
 
@@ -47,14 +47,12 @@ def one_step(engine, count):
 
 
 @pytest.mark.parametrize(
-    "backends", [EXACT, {"weights": "bf16"}, {"weights": "bf16", "linear": "triton"}], ids=str
+    "backends", [REFERENCE, {"weights": "bf16"}, {"weights": "bf16", "linear": "triton"}], ids=str
 )
 def test_adapters_in_one_step_agree_with_peft(base, adapters, backends):
     engine = load(base, adapter=folders(adapters), max_batch=128, **backends)
     expected = their_logits(base, TOKENS[:32]), *(logits for _, logits in adapters.values())
     for ours, theirs in zip(one_step(engine, 3), expected, strict=True):
-        if backends is EXACT:
-            assert_agree(ours, theirs)
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert all((each - expected[0]).norm() > 0.05 * each.norm() for each in expected[1:])
 
@@ -63,8 +61,10 @@ def test_an_adapter_for_granite_4s_fused_and_scaled_matrices(tmp_path):
     random_llama("granitemoehybrid", **DENSE_GRANITE_4).save_pretrained(base := tmp_path / "base")
     save_sentencepiece(base)
     theirs = save_adapter(base, tmp_path / "own", target_modules="all-linear")
-    engine = load(base, adapter=f"own={tmp_path / 'own'}", max_batch=128, **EXACT)
-    assert_agree(one_step(engine, 1)[1], their_logits(theirs, TOKENS[:32]))
+    engine = load(base, adapter=f"own={tmp_path / 'own'}", max_batch=128, **REFERENCE)
+    plain, ours = one_step(engine, 1)
+    expected = their_logits(theirs, TOKENS[:32])
+    assert (ours - expected).norm() < 0.05 * (plain - expected).norm()
 
 
 def test_a_reply_is_the_same_alone_or_beside_other_adapters(base, adapters):

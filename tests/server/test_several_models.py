@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from conftest import EMBEDDER
 from prometheus_client.parser import text_string_to_metric_families
+from published import EMBEDDER
 from servers import LLAMITA, serving
 
 from llamita import LLM

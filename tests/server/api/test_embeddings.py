@@ -3,7 +3,7 @@
 import numpy as np
 import openai
 import pytest
-from conftest import EMBEDDER
+from published import EMBEDDER
 from servers import wait_until
 
 from api.calls import raw_request

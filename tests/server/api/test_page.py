@@ -6,8 +6,8 @@ import shutil
 import signal
 
 import pytest
-from conftest import EMBEDDER
 from playwright.sync_api import expect, sync_playwright
+from published import EMBEDDER
 from servers import LLAMITA, serving, wait_until
 
 CAT = {"logit_bias": {"2644": 100}}  # forces " cat"
