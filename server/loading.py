@@ -138,7 +138,7 @@ class _Loader:
 
     def choose(self, threads: int) -> None:
         settings, early = self.settings, self.selection
-        format = chosen_format(settings, self.origin, early.device.kind == "cuda")
+        format = chosen_format(settings, self.origin, early.layouts != {"rotated"})
         if (format, threads) != (early.format, early.device.threads):
             self.selection = select(replace(settings, threads=threads), format)
         _check_against_model(settings, self.origin, self.selection)
@@ -212,8 +212,8 @@ def early_format(settings: Settings) -> str:
     return settings.weights or (settings.model and packed_format(settings.model)) or DEFAULT_WEIGHTS
 
 
-def chosen_format(settings: Settings, origin: Origin, for_gpu: bool) -> str:
-    return settings.weights or origin.own_format(for_gpu) or DEFAULT_WEIGHTS
+def chosen_format(settings: Settings, origin: Origin, plain_only: bool) -> str:
+    return settings.weights or origin.own_format(plain_only) or DEFAULT_WEIGHTS
 
 
 def device_for(settings: Settings, config: Config | None) -> Device:

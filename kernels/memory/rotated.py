@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.formats.base import GROUP, Levels
+from llamita.kernels.memory.feedback import compensate
 from llamita.kernels.memory.rotation import mixing, rotate
 
 TILE = 32  # outputs are padded to this
@@ -45,7 +46,9 @@ def signs(width: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).randint(0, 2, width) * 2 - 1).float()
 
 
-def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+def encode(
+    values: Tensor, balance: Tensor, levels: Levels, feedback: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Whole tiles of padded rows to their lines and scales."""
     rows = by_step(rotate(values / balance))
     if levels.spread:
@@ -55,7 +58,15 @@ def encode(values: Tensor, balance: Tensor, levels: Levels) -> tuple[Tensor, Ten
             rows.abs().amax(dim=1) / max(levels.values), _longest(rows, levels) / (LONGEST - 1)
         )
     step = step.clamp_(min=1e-30)
-    codes = _nearest(rows, step, levels)
+    targets = rows
+    if feedback is not None:
+        step *= 1.01  # so that few rows have to be rounded again below
+        targets = compensate(
+            rows,
+            feedback,
+            lambda part: _levels_of(_nearest(part, step, levels), levels) * step[:, None],
+        )
+    codes = _nearest(targets, step, levels)
     rounded = _levels_of(codes, levels)
     while (over := _longest(rounded, levels) > LONGEST).any():
         step[over] *= 1.02

@@ -15,14 +15,17 @@ from llamita.kernels.cpu import library
 from llamita.kernels.device import Device
 from llamita.kernels.formats.base import GROUP, Codec, Levels
 from llamita.kernels.formats.fp8 import recover
+from llamita.kernels.memory.feedback import feedback_for
 from llamita.kernels.memory.rotated import (
     TILE,
     Rotated,
     balance_for,
+    by_step,
     encode,
     encode_natively,
     signs,
 )
+from llamita.kernels.memory.rotation import rotate
 from llamita.kernels.memory.weights import Layout, Packed, Weight, lay_out, row_slices
 
 T = TypeVar("T")
@@ -46,10 +49,12 @@ class WeightStore:
         bias: Tensor | None = None,
         fp8_scale: Tensor | None = None,
         input_squares: Tensor | None = None,
+        sample: Tensor | None = None,
     ) -> Weight:
         """`fp8_scale` is the row scale of a matrix that is already in FP8, whose values then survive unchanged.
 
-        `input_squares` is the mean square of each input, which a rotated copy is balanced by.
+        `input_squares` is the mean square of each input, which a rotated copy is balanced by. With a `sample` of
+        input rows, that copy is rounded with error feedback, which takes longer.
         """
         outputs, inputs = values.shape
         codec, levels = formats.get(format).plain, formats.get(format).levels
@@ -63,7 +68,7 @@ class WeightStore:
             for layout in self.layouts
         }
         rotated = (
-            self._rotated(values, levels, input_squares)
+            self._rotated(values, levels, input_squares, sample)
             if levels and "rotated" in layouts
             else None
         )
@@ -106,7 +111,9 @@ class WeightStore:
             )
         return copies, self.keep(*scales)
 
-    def _rotated(self, values: Tensor, levels: Levels, input_squares: Tensor | None) -> Rotated:
+    def _rotated(
+        self, values: Tensor, levels: Levels, input_squares: Tensor | None, sample: Tensor | None
+    ) -> Rotated:
         inputs = values.shape[1]
         balance = signs(inputs + -inputs % GROUP)
         if input_squares is not None:
@@ -119,6 +126,9 @@ class WeightStore:
             )
             balance[:inputs] *= balance_for(input_squares, columns[:inputs])
         encoder = partial(encode_natively, self._library) if self._library else encode
+        if sample is not None:
+            seen = by_step(rotate(F.pad(sample, (0, -inputs % GROUP)) * balance))
+            encoder = partial(encode, feedback=feedback_for(seen))
         parts = self._by_slice(values, lambda padded, _: encoder(padded, balance, levels))
         data, scales = zip(*parts, strict=True)
         return Rotated(self.keep(*data), self.keep(*scales), self.keep(balance))

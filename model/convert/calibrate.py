@@ -17,7 +17,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
+from llamita.kernels.memory.paged import BLOCK, blocks_for, head_bytes, layer_caches
 from llamita.kernels.memory.rough_head import RoughHead, rough_head
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Weight
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 TEXT = Path(__file__).with_name("calibration.txt")
 WINDOWS, WINDOW = 4, 256
+SHORT_WINDOWS = 16 * (1, 2, 4, 8, 16)  # tokens of text
 MOST_ENERGY = 4  # times the median row's: a text's first token has huge activations, which would drown the rest
 MOST_ROUGH_SHARE = 0.15  # of the model's bytes, that the head's rough copy may add
 
@@ -77,7 +78,8 @@ class Conversion:
         largest = self._shape._replace(context=positions)
         self._buffers = family.Activations(config, cpu, torch.float32, largest)
         _, kv_heads, head_dim = family.cache_shape(config)
-        memory = cpu.reserve(WINDOWS * WINDOW * kv_heads * head_bytes("bf16", head_dim))
+        slots = BLOCK * sum(len(chunk.blocks) for chunk in chunks)
+        memory = cpu.reserve(slots * kv_heads * head_bytes("bf16", head_dim))
         (self._cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, "cpu")
 
         self._vectors = {name: model.vector(name) for name in family.vectors(config)}
@@ -103,10 +105,10 @@ class Conversion:
             if isinstance(op, RopeStore):
                 self._keys.append(key_statistics(op))
             if isinstance(op, Linear):
-                name, squares = f"{index}.{op.name}", _mean_squares(_normed(op.x, op.norm))
-                op.weight = self._weights[name] = self._quantize(name, squares, self._store)
+                name, x = f"{index}.{op.name}", _normed(op.x, op.norm)
+                op.weight = self._weights[name] = self._quantize(name, x, self._store)
                 if self._store.device.kind != "cpu":
-                    op.weight = self._quantize(name, squares, WeightStore(self._cpu, {"rotated"}))
+                    op.weight = self._quantize(name, x, WeightStore(self._cpu, {"rotated"}))
             self._run(op)
 
     def finish(self) -> PackedModel:
@@ -114,7 +116,7 @@ class Conversion:
         x = self._buffers.residual
         if not config.pooling:
             x = _normed(x, self._outline.norm("final_norm"))
-            self._weights["head"] = self._quantize("head", _mean_squares(x), store)
+            self._weights["head"] = self._quantize("head", x, store)
         vectors = {name: store.vector(each) for name, each in self._vectors.items()}
         model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
         suits_int8 = all(each.suits_int8 for each in self._keys)
@@ -140,26 +142,35 @@ class Conversion:
         rough = rough_head(head, mean_input, self._store)
         return rough if rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None
 
-    def _quantize(self, name: str, input_squares: Tensor | None, store: WeightStore) -> Weight:
+    def _quantize(self, name: str, x: Tensor | None, store: WeightStore) -> Weight:
         values, bias, fp8_scale = self._model.matrix(name)
         format = formats.get(self._format).of(name.rpartition(".")[2])
-        return store.matrix(values, format, bias, fp8_scale, input_squares)
+        if x is None:  # a table, whose width costs no time
+            format = "bf16" if format == "int8" and not self._config.causal else format
+            return store.matrix(values, format, bias, fp8_scale)
+        # A stored vector outlives its request, and these models are small enough for the slower way.
+        sample = x.nan_to_num(0, 0, 0) if self._config.pooling else None
+        return store.matrix(values, format, bias, fp8_scale, _mean_squares(x), sample)
 
 
 def _windows(tokenizer: Tokenizer, config: Config) -> list[Chunk]:
     """From all over the text, each after BOS if the model uses one, or framed as an embedder's texts are."""
     text = tokenizer.encode(TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
-    stride, blocks = -(-len(text) // WINDOWS), WINDOW // BLOCK
-    chunks = []
-    for number, first in enumerate(range(0, len(text), stride)):
-        words = text[first : first + stride]
-        if config.pooling:
-            frame = Frame(tokenizer)
-            window = frame.around(words[: min(WINDOW, config.max_context) - frame.size]).tokens
-        else:
-            window = (tokenizer.encode("")[:1] + words)[:WINDOW]
-        tokens = [token % config.vocab for token in window]
-        chunks.append(Chunk(tokens, 0, range(number * blocks, (number + 1) * blocks), 0))
+    stride = -(-len(text) // WINDOWS)
+    parts = [text[first : first + stride] for first in range(0, len(text), stride)]
+    if config.pooling:
+        # In a query, the special tokens are much of the text.
+        stride = len(text) // len(SHORT_WINDOWS)
+        parts += [text[at * stride :][:length] for at, length in enumerate(SHORT_WINDOWS)]
+        frame = Frame(tokenizer)
+        room = min(WINDOW, config.max_context) - frame.size
+        windows = [frame.around(part[:room]).tokens for part in parts]
+    else:
+        windows = [(tokenizer.encode("")[:1] + part)[:WINDOW] for part in parts]
+    chunks, blocks = [], range(0)
+    for window in filter(None, windows):
+        blocks = range(blocks.stop, blocks.stop + blocks_for(len(window)))
+        chunks.append(Chunk([token % config.vocab for token in window], 0, blocks, 0))
     return chunks
 
 

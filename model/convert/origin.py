@@ -39,8 +39,6 @@ from llamita.model.text.resolve import ResolvedText
 
 log = logging.getLogger(__name__)
 
-POOLED_FORMAT = "int8"  # in which vectors stay within a cosine of 0.999 of float32's
-
 
 class Origin:
     """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
@@ -88,7 +86,10 @@ class Origin:
         """A packed folder's, or the one that suits the model. A GPU takes `plain_only`, which it reads best."""
         if quantization := self._about.get("quantization"):
             return format_for(self.config, Quantization(*quantization), plain_only)
-        return self.format or (POOLED_FORMAT if self.config.pooling else None)
+        if self.format or not self.config.pooling:
+            return self.format
+        # Vectors must stay within a cosine of 0.999 of float32's, which int8 does only when rotated.
+        return "bf16" if plain_only else "int8"
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""

@@ -56,6 +56,7 @@ def save_encoder(folder, family="bert", kind=AutoModel, **config):
     model = kind.from_config(AutoConfig.for_model(family, vocab_size=30522, **SHAPE | config))
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1 if "LayerNorm.weight" in name else 0, 0.15)
+        parameter.data.copy_(parameter.bfloat16())  # so that bf16 holds it exactly
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(locate(EMBEDDER), model_max_length=64)
     tokenizer.save_pretrained(folder)
@@ -86,6 +87,8 @@ def test_a_published_embedder_agrees_by_default(name):
     theirs = SentenceTransformer(str(locate(name)), device="cpu").encode(texts, batch_size=8)
     ours = LLM(name, progress=False).embed(texts, **CUT)
     assert cosines(ours, theirs).min() >= 0.999
+    on_torch = LLM(name, progress=False, attention="sdpa", linear="reference")
+    assert cosines(on_torch.embed(texts[:20], **CUT), theirs[:20]).min() >= 0.999
     np.testing.assert_allclose(np.linalg.norm(ours, axis=1), 1, rtol=1e-5)
 
 
@@ -119,7 +122,9 @@ def test_a_vector_is_the_same_alone_and_in_any_batch():
 )
 def test_each_pooling(bert, tmp_path, pooling):
     theirs = save_embedder(bert, tmp_path, pooling).encode(TEXTS)
-    np.testing.assert_allclose(load(tmp_path, **REFERENCE).embed(TEXTS), theirs, atol=0.02, rtol=0.01)
+    np.testing.assert_allclose(
+        load(tmp_path, **REFERENCE).embed(TEXTS), theirs, atol=0.02, rtol=0.01
+    )
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
@@ -148,7 +153,8 @@ def test_a_decoder_with_pooling_takes_a_text_longer_than_a_step(tmp_path):
     texts = [*TEXTS, "the terms of this work " * 100, "b"]
     assert len(tokenizer.encode(texts[3])) > 512
     assert (
-        cosines(load(tmp_path / "model", **REFERENCE).embed(texts), model.encode(texts)).min() > 0.9999
+        cosines(load(tmp_path / "model", **REFERENCE).embed(texts), model.encode(texts)).min()
+        > 0.9999
     )
     llm = load(tmp_path / "model")
     assert cosines(llm.embed(texts), model.encode(texts)).min() > 0.995

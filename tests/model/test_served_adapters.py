@@ -69,7 +69,7 @@ def test_an_adapter_for_granite_4s_fused_and_scaled_matrices(tmp_path):
 
 def test_a_reply_is_the_same_alone_or_beside_other_adapters(base, adapters):
     def reply(llm, name):
-        return llm.generate(TOKENS[:70], adapter=name, **REQUEST).tokens
+        return llm.generate(TOKENS[:70], adapter=name, **REQUEST).logprobs
 
     alone = {None: reply(LLM(base, threads=1), None)}
     for name, (folder, _) in adapters.items():
@@ -108,8 +108,8 @@ def test_a_server_names_its_adapters_and_keeps_their_prefixes_apart(base, adapte
 def test_a_lone_adapter_is_merged_and_answers_under_both_names(base, adapters):
     llm = LLM(f"base={base}", adapter=adapters["pla"][0], threads=1)
     assert llm.engine.runner.adapters is None
-    replies = [llm.generate("Hi", model=name, **REQUEST).tokens for name in (None, "base", "pla")]
-    assert replies[0] == replies[1] == replies[2] != LLM(base).generate("Hi", **REQUEST).tokens
+    replies = [llm.generate("Hi", model=name, **REQUEST).logprobs for name in (None, "base", "pla")]
+    assert replies[0] == replies[1] == replies[2] != LLM(base).generate("Hi", **REQUEST).logprobs
 
 
 @pytest.mark.parametrize(

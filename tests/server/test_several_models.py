@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from published import EMBEDDER
-from servers import LLAMITA, serving
+from servers import LLAMITA, serving, wait_until
 
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
@@ -127,13 +127,11 @@ def test_short_steps_get_as_much_time_as_long_ones(monkeypatch):
     def work(name, seconds):
         for _ in range(30 // seconds):
             with shared.take(name):
+                wait_until(lambda: order or len(shared._seconds) == 2)  # both have work
                 clock.now += seconds
                 order.append(name)
         shared.leave(name)
 
-    for name in "Ls":  # so that both have work before either thread starts
-        with shared.take(name):
-            pass
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, "Ls", (10, 1)))
-    assert "".join(order) == 3 * ("L" + 10 * "s")
+    assert "".join(order) in (3 * "Lssssssssss", 3 * "sLsssssssss")

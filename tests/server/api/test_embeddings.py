@@ -47,7 +47,7 @@ def test_a_reply_has_usage_and_figures(rag):
     timings = reply["timings"]
     assert timings["prompt_n"] == count and 0 < timings["prompt_ms"] <= timings["total_ms"]
     assert reply["backends"]["prefill"] == {"attention": ["native"], "linear": ["native"]}
-    assert 20e6 < reply["memory"]["weights_bytes"] < 25e6
+    assert 30e6 < reply["memory"]["weights_bytes"] < 40e6
     record = rag.http.get(f"/stats/requests/{response.headers['x-request-id']}").json()
     assert (record["model"], record["timings"]) == ("embedder", timings)
 
