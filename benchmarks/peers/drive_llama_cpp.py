@@ -78,5 +78,18 @@ def batch_rate(file: str, prompts: list[list[int]], steps: int) -> float:
     return len(prompts) * steps / (time.perf_counter() - start)
 
 
+@lru_cache(maxsize=1)
+def load_encoder(file: str) -> llama_cpp.Llama:
+    options = {"n_threads": THREADS, "n_threads_batch": THREADS, "flash_attn": True}
+    return llama_cpp.Llama(file, embedding=True, verbose=False, **options)
+
+
+def embed(file: str, checkpoint: str, texts: list[str], size: int) -> tuple[float, list[object]]:
+    """Texts a second, and their vectors."""
+    model, start = load_encoder(file), time.perf_counter()
+    parts = [model.embed(texts[first : first + size]) for first in range(0, len(texts), size)]
+    return len(texts) / (time.perf_counter() - start), [each for part in parts for each in part]
+
+
 if __name__ == "__main__":
-    serve(quantize, save_logits, rates, batch_rate)
+    serve(quantize, save_logits, rates, batch_rate, embed)

@@ -7,7 +7,9 @@ import time
 from functools import lru_cache
 from tempfile import TemporaryDirectory
 
+import encoders
 import numpy as np
+import onnxruntime
 import onnxruntime_genai
 from jobs import THREADS, serve
 
@@ -58,5 +60,28 @@ def rates(folder: str, prompt: list[int], steps: int) -> tuple[float, float]:
     return len(prompt) / (prefilled - start), steps / (time.perf_counter() - prefilled)
 
 
+def convert_encoder(checkpoint: str, format: str, calibration: list[str], out: str) -> None:
+    """Fused, and then quantized with activations scaled at run time."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    with TemporaryDirectory() as folder:
+        encoders.export(checkpoint, file := f"{folder}/model.onnx")
+        optimize_model(file).save_model_to_file(file)
+        quantize_dynamic(file, out, per_channel=True, extra_options={"DefaultTensorType": 1})
+
+
+@lru_cache(maxsize=1)
+def load_encoder(file: str) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    return onnxruntime.InferenceSession(file, options)
+
+
+def embed(file: str, checkpoint: str, texts: list[str], size: int) -> object:
+    session = load_encoder(file)
+    return encoders.timed(lambda inputs: session.run(None, inputs)[0], checkpoint, texts, size)
+
+
 if __name__ == "__main__":
-    serve(convert, save_logits, rates)
+    serve(convert, save_logits, rates, convert_encoder, embed)

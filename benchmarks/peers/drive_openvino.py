@@ -4,7 +4,9 @@ import subprocess
 import sys
 from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import encoders
 import numpy as np
 import openvino
 import openvino_genai
@@ -57,5 +59,31 @@ def rates(folder: str, prompt: list[int], steps: int) -> tuple[float, float]:
     return 1e3 * len(prompt) / figures.get_ttft().mean, 1e3 / figures.get_tpot().mean
 
 
+def convert_encoder(checkpoint: str, format: str, calibration: list[str], out: str) -> None:
+    """In int8, activations are quantized too, by NNCF."""
+    import nncf
+
+    with TemporaryDirectory() as folder:
+        encoders.export(checkpoint, file := f"{folder}/model.onnx")
+        model = openvino.convert_model(file)
+        if format == "int8":
+            sample = nncf.Dataset(
+                [each for _, each in encoders.batches(checkpoint, calibration, 1)]
+            )
+            model = nncf.quantize(model, sample, model_type=nncf.ModelType.TRANSFORMER)
+        openvino.save_model(model, f"{out}/model.xml")
+
+
+@lru_cache(maxsize=1)
+def load_encoder(folder: str) -> openvino.CompiledModel:
+    options = {"INFERENCE_NUM_THREADS": THREADS}
+    return openvino.Core().compile_model(f"{folder}/model.xml", "CPU", options)
+
+
+def embed(folder: str, checkpoint: str, texts: list[str], size: int) -> object:
+    model = load_encoder(folder)
+    return encoders.timed(lambda inputs: model(inputs)[0], checkpoint, texts, size)
+
+
 if __name__ == "__main__":
-    serve(convert, save_logits, rates)
+    serve(convert, save_logits, rates, convert_encoder, embed)

@@ -6,14 +6,29 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from published import EMBEDDER, MODEL, RERANKER
+from servers import serving
 
 ROOT = Path(__file__).parents[2]
 # The frameworks pin many packages, so they have an environment of their own.
 PYTHON = ROOT / "build/clients/bin/python"
-SECTIONS = ("The openai SDK", "instructor", "pydantic-ai", "The OpenAI Agents SDK", "LangChain")
+SECTIONS = (
+    "The openai SDK",
+    "instructor",
+    "pydantic-ai",
+    "The OpenAI Agents SDK",
+    "LangChain",
+    "Retrieval",
+)
 SHARED, *EXAMPLES = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL
 )
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(model=f"{MODEL},embedder={EMBEDDER},reranker={RERANKER}") as running:
+        yield running
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,12 @@ def test_requests(request, page, model, answers):
         assert json.dumps(answer)[1:-1] in json.dumps(reply.get("choices") or reply["output"])
 
 
+def test_embeddings_and_reranking(rag):
+    examples = CURL.findall((DOCS / "embeddings.md").read_text())
+    vectors, ranking = (rag.http.post(route, content=body).json() for route, body in examples)
+    assert len(vectors["data"]) == 2 and [each["index"] for each in ranking["results"]] == [1]
+
+
 def test_python(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
     exec(example, {"__name__": __name__})  # it has its own assertions
