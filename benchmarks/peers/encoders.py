@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from tokenizers import Tokenizer
 
-INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 Inputs = dict[str, np.ndarray]
 
 
@@ -23,7 +23,6 @@ def export(checkpoint: str, out: str) -> None:
         def forward(
             self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor
         ) -> torch.Tensor:
-            # The mask is written as the runtimes' fusions of attention expect it.
             additive = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
             embedded = self.model.embeddings(input_ids=ids, token_type_ids=types)
             return self.model.encoder(embedded, attention_mask=additive)[0]

@@ -13,7 +13,7 @@ def feedback_for(sample: Tensor) -> Tensor:
     """From rows of inputs. Row i says how much of input i's error each later input takes."""
     moments = sample.double().T @ sample.double()
     moments.diagonal().add_(DAMPING * moments.diagonal().mean() + 1e-30)
-    factor = torch.linalg.cholesky(torch.linalg.inv(moments), upper=True)
+    factor: Tensor = torch.linalg.cholesky(torch.linalg.inv(moments), upper=True)
     return (factor / factor.diagonal()[:, None]).float()
 
 

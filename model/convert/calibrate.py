@@ -119,8 +119,9 @@ class Conversion:
             self._weights["head"] = self._quantize("head", x, store)
         vectors = {name: store.vector(each) for name, each in self._vectors.items()}
         model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
-        suits_int8 = all(each.suits_int8 for each in self._keys)
-        if not suits_int8:
+        # An encoder reads each key once, over a short text, which does not repay rounding it.
+        suits_int8 = config.causal and all(each.suits_int8 for each in self._keys)
+        if config.causal and not suits_int8:
             log.info(
                 "The KV cache stays in bf16 by default, since int8 would blur this model's attention"
             )

@@ -125,11 +125,11 @@ def test_pack_loses_nothing_and_says_what_is_wrong(llamita, packed, tiny):
         "error",
     ),  # the stored logits are the reference's, and native rounds activations to 8 bits
     [
-        ("v1-fp6-rows", "reference", 0.005),
+        ("v1-fp6-rows", "reference", 0.0005),
         *(
             (name, *each)
             for name in ROTATED_SAMPLES
-            for each in (("reference", 0.005), ("native", 0.1))
+            for each in (("reference", 0.0005), ("native", 0.1))
         ),
     ],
 )
@@ -139,9 +139,11 @@ def test_each_version_gives_the_logits_that_it_gave_when_it_was_written(name, li
     assert (
         load(SAMPLES / name, linear=linear).text.tokenizer.encode("The licence") == stored["tokens"]
     )
-    assert (
-        logits(SAMPLES / name, linear=linear)[-1, :32] - expected
-    ).norm() < error * expected.norm()
+    # Native attention rounds queries to bf16 on some CPUs.
+    found = logits(
+        SAMPLES / name, linear=linear, attention="sdpa" if linear == "reference" else "native"
+    )
+    assert (found[-1, :32] - expected).norm() < error * expected.norm()
 
 
 def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_without():
