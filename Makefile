@@ -3,7 +3,7 @@ BIN := .venv/bin
 LLAMA_CPP := 0.3.38
 CSRC := kernels/cpu/csrc
 
-.PHONY: install serve test lint clean gguf-check package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check peers
+.PHONY: install serve test lint clean gguf-check package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check mac-check peers
 
 install: .venv/installed
 
@@ -35,13 +35,18 @@ build/converter/convert_hf_to_gguf.py: | install
 package-check: install
 	$(BIN)/pytest tests/install/check_package.py
 
-# The manual's examples for the openai SDK and the agent frameworks, against the default model.
-clients-check: install build/clients/installed
+# The manual's examples for the SDKs and the agent frameworks. Those in JavaScript need Node.js.
+clients-check: install build/clients/installed build/node/installed
 	$(BIN)/pytest tests/clients/check_frameworks.py
 
 build/clients/installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --requirement $<
+	touch $@
+
+build/node/installed: tests/clients/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
 	touch $@
 
 # Two replicas on Ray Serve. Its namespaces have only loopback, and take Ray's processes with them when they end.
@@ -94,6 +99,16 @@ arm-check: install
 	mkdir -p build/arm
 	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static tests/kernels/arm/run_op.cpp $(CSRC)/isa/*.cpp $(CSRC)/runtime/pool.cpp -o build/arm/run_op
 	$(BIN)/pytest -p arm.under_qemu -k native tests/kernels/test_backends.py
+
+# Without a Mac: the C++ compiles and links for macOS on Arm, and the Python uses nothing that macOS lacks.
+mac-check: install build/zig/installed
+	build/zig/bin/python -m ziglang c++ -target aarch64-macos $(NATIVE_FLAGS) -O1 -shared $(CSRC)/*/*.cpp -o build/zig/native.dylib
+	$(BIN)/mypy --platform darwin --no-warn-unused-ignores --package llamita
+
+build/zig/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install ziglang==0.17.1
+	touch $@
 
 # llama.cpp for the benchmarks, built for this machine and for AVX2 alone. Each takes about ten minutes.
 peers: build/peer/built build/peer-avx2/built build/runtimes/installed

@@ -3,6 +3,7 @@
 import mmap
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from llamita.kernels.cpu.cores import DEVICES, fast_cores
+from llamita.kernels.cpu.cores import DEVICES, fast_cores, mac_fast_cores
 from llamita.kernels.errors import LlamitaError
 
 HUGE_PAGE = 2 << 20
@@ -40,8 +41,9 @@ class Device:
             raise LlamitaError(
                 f"out of {self.kind} memory while reserving {nbytes >> 20} MiB: {advice}"
             ) from error
-        with suppress(AttributeError, OSError):  # only a hint, which some systems lack
-            pages.madvise(mmap.MADV_HUGEPAGE)
+        if sys.platform == "linux":
+            with suppress(OSError):  # only a hint, which some kernels lack
+                pages.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(pages, dtype=torch.uint8)
         return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
 
@@ -99,6 +101,8 @@ def usable_cores(
     cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP, devices: Path = DEVICES
 ) -> int:
     """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
+    if sys.platform == "darwin":
+        return mac_fast_cores()
     if not membership.exists():
         return os.cpu_count() or 1
     quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))

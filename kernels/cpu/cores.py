@@ -1,5 +1,6 @@
-"""Which of Linux's CPUs are worth a thread."""
+"""Which CPUs are worth a thread."""
 
+import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
@@ -31,3 +32,8 @@ def _cpu_list(text: str) -> set[int]:
     """Such as "0-3,8"."""
     ranges = [part.split("-") for part in text.split(",") if part]
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def mac_fast_cores() -> int:
+    """Level 0 is the performance cores, or all the physical ones where there is one kind."""
+    return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))

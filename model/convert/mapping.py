@@ -10,6 +10,7 @@ import logging
 import mmap
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -22,7 +23,9 @@ MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 
 
 def map_leased(file: Path) -> mmap.mmap | None:
-    """None if the system grants no lease: on another user's file, or on some network file systems."""
+    """None if the system grants no lease: on another user's file, on some network file systems, or off Linux."""
+    if sys.platform != "linux":
+        return None
     descriptor = os.open(file, os.O_RDONLY)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the usual SIGIO would kill
@@ -38,6 +41,7 @@ def map_leased(file: Path) -> mmap.mmap | None:
 
 
 def _watch(file: Path, descriptor: int, mapped: "weakref.ref[mmap.mmap]") -> None:
+    assert sys.platform == "linux"
     while mapped() is not None and fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
         time.sleep(POLL_SECONDS)
     if (pages := mapped()) is not None:

@@ -1,7 +1,6 @@
 """Reads a request's body, within bounds, and keeps the work on it off the event loop."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from llamita.model.threads import lower_priority
 from llamita.server.engine.worker import EngineDown, QueueFull
 from llamita.server.http.body import Body
 from llamita.server.http.heap import return_memory
@@ -41,7 +41,9 @@ class Lane:
     def __init__(self, kind: str, threads: int, places: int, heavy: bool = True) -> None:
         self._kind = kind
         self._heavy = heavy
-        self._threads = ThreadPoolExecutor(threads, "llamita-intake", os.nice, (NICENESS * heavy,))
+        self._threads = ThreadPoolExecutor(
+            threads, "llamita-intake", lower_priority, (NICENESS * heavy,)
+        )
         self._places = places
         self.taken = 0
 

@@ -54,7 +54,7 @@ def bind(settings: Settings) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         # Linux then drops a reader that stalls, with its unsent reply.
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
+        if sys.platform == "linux":
             milliseconds = min(int(settings.stall_seconds * 1000), 2**31 - 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         listener.bind(address)

@@ -12,18 +12,22 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
+from subprocess import PIPE
 from typing import NamedTuple
 
 import llguidance
+import psutil
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.format import TextFormat
 from llamita.model.text.grammar.grammar import Grammar, Matchers
 from llamita.model.text.grammar.mask_threads import MaskQueue, MaskThreads
 from llamita.model.text.grammar.rules import Rules, grammar_source
+from llamita.model.text.grammar.trial import MEMORY_BYTES
 from llamita.model.text.tokenizer import Tokenizer
 
 LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
@@ -108,24 +112,28 @@ def _trial(given: bytes, waiting: Callable[[], None]) -> bytes:
     waiting()
     command = [sys.executable, "-P", "-m", "llamita.model.text.grammar.trial"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    # Not through a pipe, to which `communicate` stops writing after a timeout.
-    with open(os.memfd_create("rules"), "r+b") as file:
-        file.write(given)
-        file.seek(0)
-        process = subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, env=environment)
-    with process:
+    process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment)
+    # On a thread, since `communicate` stops writing after a timeout.
+    with process, ThreadPoolExecutor(1) as thread:
+        exchange = thread.submit(process.communicate, given)
         try:
-            while process.returncode is None:
+            while not wait([exchange], POLL_SECONDS).done and not _is_too_large(process.pid):
                 waiting()
-                with suppress(subprocess.TimeoutExpired):
-                    output, _ = process.communicate(timeout=POLL_SECONDS)
         finally:
             process.kill()
+    output, _ = exchange.result()
     if process.returncode < 0:
         return json.dumps({"error": "it is too deep or too complex to compile"}).encode()
     if not output:
         raise RuntimeError(f"{command[-1]} could not run")
     return output
+
+
+def _is_too_large(pid: int) -> bool:
+    """For systems where the trial cannot limit its own memory."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().rss > MEMORY_BYTES
+    return False
 
 
 class _Vocabulary:

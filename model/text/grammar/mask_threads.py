@@ -1,12 +1,12 @@
 """Where masks are made. A call to llguidance can take seconds, and can only be left behind."""
 
-import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+
+from llamita.model.threads import lower_priority, own_clock
 
 PATIENCE_SECONDS = 0.03  # of CPU
 NICENESS = 10  # any lower, and it could be kept off the CPU for long while it holds the GIL
@@ -38,15 +38,15 @@ class MaskThreads:
                 executor = ThreadPoolExecutor(1, "llamita-mask")
                 self._id, self._clock = executor.submit(_identify).result()
                 self._executor = executor
-            start = time.clock_gettime(self._clock)
+            start = self._clock()
             future, spent = self._executor.submit(work), 0.0
             while spent < PATIENCE_SECONDS and not future.done():
                 with suppress(TimeoutError):
                     future.result(PATIENCE_SECONDS / 3)
-                spent = time.clock_gettime(self._clock) - start
+                spent = self._clock() - start
             budget.seconds -= spent
             if not future.done():
-                os.setpriority(os.PRIO_PROCESS, self._id, NICENESS)
+                lower_priority(NICENESS, self._id)
                 self._left_behind.append(future)
                 self._executor = None  # a thread cannot get its priority back
             return future
@@ -68,5 +68,5 @@ class MaskQueue:
             self._latest, self._slow = future, not future.done()
 
 
-def _identify() -> tuple[int, int]:
-    return threading.get_native_id(), time.pthread_getcpuclockid(threading.get_ident())
+def _identify() -> tuple[int, Callable[[], float]]:
+    return threading.get_native_id(), own_clock()
