@@ -23,6 +23,8 @@ from llamita.server.tools.tune.check import CLOSE, WRONG, Check, check
 log = logging.getLogger(__name__)
 
 WINS = 0.97  # of the default's time
+STEP_WINS = 0.99  # where two plans lie in memory can part them by less, in every round
+LEAST_TURNS = 10  # fewer could not pass the sign test
 HOPELESS = 2  # times the default's, after which a candidate is not timed again
 SHORT_SECONDS = 0.05  # shorter steps are noisy and cheap, so they get more rounds than longer ones
 ATTENTION_SCORES = 1 << 18  # query rows times keys in a round; as many layers are timed as it takes
@@ -205,7 +207,7 @@ class Trial:
         if device.kind == "cuda":  # where the first run compiles and records
             seconds(default)
             seconds(tuned)
-        turns = self.rounds * (1 if seconds(default) > SHORT_SECONDS else 4)
+        turns = max(LEAST_TURNS, self.rounds * (1 if seconds(default) > SHORT_SECONDS else 4))
         ratios: list[float] = []
         for turn in range(turns):
             spent = {plan: seconds(plan) for plan in (default, tuned)[:: -1 if turn % 2 else 1]}
@@ -217,9 +219,9 @@ class Trial:
 
 
 def beyond_chance(ratios: Sequence[float]) -> bool:
-    """A sign test: two plans that are equally fast would pass about one time in twenty."""
-    wins, count = sum(ratio < 1 for ratio in ratios), len(ratios)
-    return bool(2 * wins - count >= 1.64 * count**0.5)
+    """A sign test. A run makes dozens, so two plans that are equally fast may pass only one in a thousand."""
+    wins, count = sum(ratio < STEP_WINS for ratio in ratios), len(ratios)
+    return bool(2 * wins - count >= 3.09 * count**0.5)
 
 
 def name_of(choice: KernelChoice) -> str:

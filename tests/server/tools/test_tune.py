@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 
 import pytest
@@ -152,7 +153,11 @@ def test_a_choice_that_slows_the_whole_step_is_dropped(llamita, rig):
 
 
 def test_winning_must_be_more_than_luck():
-    assert beyond_chance([0.99] * 6 + [1.2]) and not beyond_chance([0.5] * 5 + [1.01] * 2)
+    assert beyond_chance([0.98] * 10) and beyond_chance([0.9] * 24 + [1.2] * 4)
+    assert not beyond_chance([0.5] * 9 + [1.01]) and not beyond_chance([0.995] * 28)
+    dice = random.Random(0)
+    noise = ([dice.gauss(1, 0.05) for _ in range(10)] for _ in range(1000))
+    assert sum(map(beyond_chance, noise)) <= 1
 
 
 def test_a_rule_joins_the_lengths_that_another_backend_wins():
