@@ -13,6 +13,7 @@ BENCHMARKS = {
     "head": "head",
     "embeddings": "embeddings",
     "adapters": "adapters",
+    "batch": "batch",
     "applications": "applications",
     "tool-calls": "tool_calls.command",
     "classify": "classify.command",

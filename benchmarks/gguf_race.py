@@ -22,8 +22,8 @@ from llamita.kernels.memory.paged import blocks_for
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
-from llamita.server.cli import start_logging
 from llamita.server.loading import load_engine, select
+from llamita.server.logs import start_logging
 from llamita.server.settings import Settings
 from llamita.server.tools.models import capacity_for
 from llamita.server.tools.output import markdown

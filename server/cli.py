@@ -1,18 +1,21 @@
 """The `llamita` command."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
 from importlib import import_module, metadata
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.settings import name_variables
+from llamita.server.logs import start_logging
+from llamita.server.settings import Settings, name_variables, variable
+from llamita.server.tools.terminal import printable
 
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
 COMMANDS = {
     "serve": ("http.serve", "Run the HTTP server"),
+    "chat": ("tools.chat", "Talk to a model in the terminal"),
+    "batch": ("tools.batch", "Answer every row of a file, and go on after an interruption"),
     "pack": ("tools.pack", "Convert a model into a folder that serves anywhere"),
     "cache": ("tools.cache", "List or remove the models that were converted"),
     "backends": (
@@ -29,9 +32,12 @@ COMMANDS = {
 }
 
 
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("llamita").setLevel(logging.INFO)
+def _log_settings(args: argparse.Namespace) -> Settings:
+    """Only these, since each command reads its own once the log has started."""
+    names = "log_level", "log_format", "config"
+    variables = {key: os.environ[key] for key in map(variable, names) if key in os.environ}
+    flags = {name: getattr(args, name, None) for name in names}
+    return Settings.read(variables, argparse.Namespace(**flags))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -43,7 +49,6 @@ def main(argv: list[str] | None = None) -> int:
         "--version", action="version", version=f"llamita {metadata.version('llamita')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    start_logging()
     # In a container, where the kernel would drop a SIGTERM that came while the model loads.
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
@@ -55,10 +60,11 @@ def main(argv: list[str] | None = None) -> int:
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
         args = parser.parse_args(argv)
+        start_logging(_log_settings(args))
         return int(args.run(args))
     except LlamitaError as error:
         lines = name_variables(str(error)).splitlines()  # libraries' reasons span several
-        print("llamita:", *filter(None, lines), file=sys.stderr)
+        print("llamita:", *map(printable, filter(None, lines)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

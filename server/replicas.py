@@ -9,7 +9,7 @@ from ray import serve
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamita.server.cli import start_logging
+from llamita.server.logs import start_logging
 from llamita.server.settings import Settings
 
 
@@ -22,10 +22,10 @@ class Replica:
         from llamita.server.loading import load_models
         from llamita.server.requests.models import Models
 
-        start_logging()
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         settings = Settings.read({"LLAMITA_THREADS": str(max(1, int(cpus))), **os.environ})
+        start_logging(settings)
         self._app = create_app(Models(load_models(settings)), settings)
         self._app.add_middleware(
             _Signature, replica=serve.get_replica_context().replica_id.unique_id

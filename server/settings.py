@@ -127,7 +127,9 @@ class Settings:
     host: str = setting("127.0.0.1", text_for("an address or a host name"), "Where to listen")
     port: int = setting(8000, between(0, 65535), "Port to listen on; 0 takes a free one")
     api_key: str | None = setting(
-        None, text_for("text that is not empty"), "Bearer token for all but /health and /"
+        None,
+        text_for("text that is not empty"),
+        "Bearer token or x-api-key, for all but /health and /",
     )
     cors_origins: Several[Origin] = setting(
         (), ORIGINS, "Origins that browsers may call from; unset, none"
@@ -186,6 +188,16 @@ class Settings:
         None,
         text_for("a TOML file"),
         "[Settings for each model](serving.md#the-config-file), and defaults for all",
+    )
+    store_mb: float = setting(
+        64, AMOUNT, "Memory for [stored responses](api.md#stored-responses), in MiB; 0 stores none"
+    )
+    store_seconds: float = setting(3600, AMOUNT, "How long a response stays after its last use")
+    log_level: Name = setting(
+        "info", one_of("debug", "info", "warning", "error"), "The least that is logged"
+    )
+    log_format: Name = setting(
+        "text", one_of("text", "json"), "Of [the log](operations.md#the-log)"
     )
 
     @model_validator(mode="before")

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -55,10 +55,11 @@ def list_entries(root: Path) -> Iterator[Entry]:
             yield Entry(source, form, sum(file.stat().st_size for file in folder.iterdir()), folder)
 
 
-def clear(root: Path) -> None:
-    """A server that has mapped an entry keeps its pages."""
+def clear(root: Path, sources: Collection[str] | None = None) -> None:
+    """Of these sources, or of all. A server that has mapped an entry keeps its pages."""
     for source_folder in _source_folders(root):
-        shutil.rmtree(source_folder)
+        if sources is None or os.fsdecode((source_folder / SOURCE).read_bytes()) in sources:
+            shutil.rmtree(source_folder)
 
 
 class SourceCache:

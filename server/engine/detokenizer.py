@@ -27,7 +27,7 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.offset = 0  # characters decoded so far, held back or not
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that ended the text
 
     def add_token(self, token: int, ends: bool, last: bool, may_stop: bool) -> tuple[str, bytes]:
         """The text that this releases, and the token's own bytes, unless they are no part of the text."""
@@ -60,10 +60,11 @@ class Detokenizer:
             return text
         # Only a match that ends in the new text counts: an earlier one came before stopping was allowed.
         starts = (text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stops)
-        found = [start for start in starts if start >= 0] if may_stop else []
-        if found:
-            self.stopped = True
-            return text[: min(found)]
+        found = [each for each in zip(starts, self._stops, strict=True) if each[0] >= 0]
+        if found and may_stop:
+            start, stop = min(found)
+            self.stopped = stop.translate({ord(mark): name for name, mark in self._marks.items()})
+            return text[:start]
         cut = len(text)
         if not last:
             cut = next(

@@ -61,6 +61,10 @@ class Sequence:
         return self.tokens[len(self.prompt) :]
 
     @property
+    def stop_string(self) -> str | None:
+        return self._detokenizer.stopped
+
+    @property
     def decoding(self) -> bool:
         """Whether only the token that was drawn last has no KV yet."""
         return bool(self.outputs) and self.computed == len(self.tokens) - 1

@@ -135,10 +135,11 @@ class Worker(Generic[T]):
 
     def _run(self) -> None:
         try:
-            while self._wait_for_work():
+            busy = False  # as of the last step, since a listener's caller may then use the engine itself
+            while self._wait_for_work(busy):
                 with self._turns.take(self):
                     changed = self.engine.step()
-                if not self.engine.busy:
+                if not (busy := self.engine.busy):
                     self._turns.leave(self)
                 woke_reader = False
                 for sequence in changed:
@@ -162,9 +163,9 @@ class Worker(Generic[T]):
                 sequence.error, sequence.finish_reason = EngineDown(self._down), "error"
                 listener(sequence)
 
-    def _wait_for_work(self) -> bool:
+    def _wait_for_work(self, busy: bool) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._inbox or self.engine.busy or self._down)
+            self._changed.wait_for(lambda: self._inbox or busy or self._down)
             arrivals, self._inbox = self._inbox, []
             for sequence in arrivals:
                 self.engine.add(sequence)

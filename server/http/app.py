@@ -12,9 +12,10 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from llamita.server.http.errors import EXPECTED, describe, error_response
+from llamita.server.http.errors import EXPECTED, refuse
 from llamita.server.http.guards import Guards
 from llamita.server.http.intake import Intake
+from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.routes import BODIES, router
 from llamita.server.http.stats import Stats
 from llamita.server.requests.models import Models
@@ -32,6 +33,7 @@ def create_app(models: Models, settings: Settings) -> FastAPI:
     )
     app.state.models = models
     app.state.intake = Intake(models.problem, settings.stall_seconds)
+    app.state.store = Store(settings.store_mb, settings.store_seconds)
     app.state.stats = Stats(models, lambda: app.state.intake.preparing)
 
     app.include_router(router)
@@ -48,7 +50,7 @@ def create_app(models: Models, settings: Settings) -> FastAPI:
             allow_origins=settings.cors_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
 
     bodies = [(body, "validation") for body in BODIES]
@@ -66,12 +68,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 async def _refuse(http: Request, error: Exception) -> Response:
     # They hold the body, in a cycle that could last for minutes.
     traceback.clear_frames(error.__traceback__)
-    if http.method == "POST":
-        status, body = describe(error)
-        http.app.state.stats.record_refusal(
-            http.scope["llamita.id"], status, body["error"]["param"]
-        )
-    return error_response(error)
+    return refuse(http.scope, error)
 
 
 async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:

@@ -22,6 +22,7 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
+    "truncation": ("disabled",),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "chat_template_kwargs": ({},),

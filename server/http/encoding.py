@@ -45,12 +45,12 @@ async def respond(
     finally:
         encoding.cancelled = True
         figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        stats.record(id, model, model.name, outcome, figures)
+        stats.record(id, model, model.name, outcome, figures, http.scope)
 
     if failure:
         is_known = isinstance(failure, EXPECTED)
         response: Response = error_response(
-            failure if is_known else StepFailed(f"the step failed: {failure}")
+            http.scope, failure if is_known else StepFailed(f"the step failed: {failure}")
         )
     else:
         parts = body, encoding, {"id": id, "model": model.name, **figures}

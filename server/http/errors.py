@@ -1,10 +1,11 @@
-"""Every refusal and failure as an OpenAI error object."""
+"""Every refusal and failure as an error object: OpenAI's, or on its routes Anthropic's."""
 
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.engine.params import RequestError
@@ -31,6 +32,15 @@ CODES = {
     429: "queue_full",
     503: "engine_unavailable",
 }
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -39,7 +49,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case RequestError():
             status, param, code = (
-                404 if error.code == "model_not_found" else 400,
+                404 if (error.code or "").endswith("_not_found") else 400,
                 error.param,
                 error.code,
             )
@@ -68,8 +78,21 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     }
 
 
-def error_response(error: Exception) -> JSONResponse:
+def speaks_anthropic(scope: Scope) -> bool:
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path.startswith("/v1/messages")
+
+
+def describe_for(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    if speaks_anthropic(scope):
+        kind = ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        body = {"type": "error", "error": body["error"] | {"type": kind}}
+    return status, body
+
+
+def error_response(scope: Scope, error: Exception) -> JSONResponse:
+    status, body = describe_for(scope, error)
     headers = (
         {"retry-after": "1"}
         if status == 429
@@ -78,3 +101,11 @@ def error_response(error: Exception) -> JSONResponse:
         else None
     )
     return JSONResponse(body, status, headers)
+
+
+def refuse(scope: Scope, error: Exception) -> JSONResponse:
+    """A POST's refusal is also counted and logged."""
+    if scope["method"] == "POST":
+        status, body = describe(error)
+        scope["app"].state.stats.record_refusal(scope, status, body["error"])
+    return error_response(scope, error)

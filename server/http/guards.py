@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamita.server.http.errors import error_response
+from llamita.server.http.errors import refuse, speaks_anthropic
 from llamita.server.settings import Settings
 
 OPEN_PATHS = ("/", "/health")
@@ -36,11 +36,14 @@ class Guards:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).setdefault("x-request-id", id)
+                headers = MutableHeaders(scope=message)
+                own = headers.setdefault("x-request-id", id)
+                if speaks_anthropic(scope):
+                    headers["request-id"] = own
             await send(message)
 
         refusal = self._refusal(scope)
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send_with_id)
+        await (refuse(scope, refusal) if refusal else self._app)(scope, receive, send_with_id)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers, reads = Headers(scope=scope), scope["method"] in ("GET", "HEAD")
@@ -62,7 +65,7 @@ class Guards:
         if path not in OPEN_PATHS and not self._has_key(headers):
             return HTTPException(
                 401,
-                "send the API key as `Authorization: Bearer KEY`",
+                "send the API key as `Authorization: Bearer KEY` or `x-api-key: KEY`",
                 {"www-authenticate": "Bearer"},
             )
         return None
@@ -76,9 +79,10 @@ class Guards:
     def _has_key(self, headers: Headers) -> bool:
         if self._api_key is None:
             return True
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1").strip(), os.fsencode(self._api_key))
-        return matches and scheme.lower() == "bearer"
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        own = os.fsencode(self._api_key)
+        return any(hmac.compare_digest(key.encode("latin-1").strip(), own) for key in keys)
 
 
 def _is_same_origin(origin: str, headers: Headers) -> bool:

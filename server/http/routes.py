@@ -1,12 +1,11 @@
 """The routes. Each looks up its model in the app's state."""
 
 import time
-from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import prometheus_client as prometheus
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
@@ -24,24 +23,23 @@ from llamita.server.http.body import (
 )
 from llamita.server.http.encoding import respond
 from llamita.server.http.intake import Intake
-from llamita.server.http.protocols.base import Formatter, dump
-from llamita.server.http.protocols.chat import ChatFormatter, ChatRequest
-from llamita.server.http.protocols.completions import CompletionFormatter, CompletionRequest
-from llamita.server.http.protocols.responses import ResponsesFormatter
+from llamita.server.http.protocols.base import dump
+from llamita.server.http.protocols.chat import ChatRequest
+from llamita.server.http.protocols.completions import CompletionRequest
+from llamita.server.http.protocols.infill import InfillRequest
+from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.stats import Stats
+from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.start import FORMATTERS, start
+from llamita.server.http.startup import page_response
+from llamita.server.http.stats import Stats, shown_id
 from llamita.server.http.streaming import JobResponse
 from llamita.server.model_list import ANY_NAME
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.models import Encoder, Model, Models
 
-BODIES = (
-    *(CompletionRequest, ChatRequest, ResponsesRequest, EmbeddingsBody, RerankBody),
-    *(TokenizeRequest, DetokenizeRequest),
-)
+BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, TokenizeRequest, DetokenizeRequest)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON
-
-Parsed = TypeVar("Parsed", bound=GenerationBody)
 
 router = APIRouter()
 
@@ -67,19 +65,18 @@ def _takes(body: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def _generate(
-    http: Request, kind: type[Parsed], protocol: type[Formatter[Parsed]]
-) -> Response:
+def _store(http: Request) -> Store:
+    store: Store = http.app.state.store
+    return store
+
+
+async def _generate(http: Request, kind: type[GenerationBody]) -> Response:
     arrived = time.perf_counter()
 
-    def prepare(body: Parsed, caller: Caller) -> Response:
-        model, request = _models(http).generator(body.model), protocol.request_of(body)
-        model.worker.check_room(request.sequence_count)
-        job = model.maker.make(request, caller, model.adapter_for(body.model))
-        for sequence in job.sequences:
+    def prepare(body: GenerationBody, caller: Caller) -> Response:
+        formatter, model, name = start(body, _models(http), _store(http), caller)
+        for sequence in formatter.job.sequences:
             sequence.costs.arrived = arrived
-        name = model.name_for(body.model)
-        formatter = protocol(body, job, name, model.text.tokenizer)
         return JobResponse(formatter, body.stream, model, name, _stats(http))
 
     return await _intake(http).handle(http, kind, prepare)
@@ -100,17 +97,48 @@ async def _encode(http: Request, kind: type[EmbeddingsBody | RerankBody], task: 
 
 @router.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
 async def completions(http: Request) -> Response:
-    return await _generate(http, CompletionRequest, CompletionFormatter)
+    return await _generate(http, CompletionRequest)
 
 
 @router.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
 async def chat_completions(http: Request) -> Response:
-    return await _generate(http, ChatRequest, ChatFormatter)
+    return await _generate(http, ChatRequest)
 
 
 @router.post("/v1/responses", openapi_extra=_takes(ResponsesRequest))
 async def responses(http: Request) -> Response:
-    return await _generate(http, ResponsesRequest, ResponsesFormatter)
+    return await _generate(http, ResponsesRequest)
+
+
+@router.get("/v1/responses/{id}")
+async def stored_response(http: Request, id: str) -> Response:
+    stored = _store(http).get("response", id, None, "response_not_found")
+    return Response(stored, media_type="application/json")
+
+
+@router.delete("/v1/responses/{id}")
+async def delete_response(http: Request, id: str) -> Response:
+    _store(http).forget(id)
+    return JSONResponse({"id": id, "object": "response.deleted", "deleted": True})
+
+
+@router.post("/v1/messages", openapi_extra=_takes(MessagesRequest))
+async def messages(http: Request) -> Response:
+    return await _generate(http, MessagesRequest)
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=_takes(MessagesRequest))
+async def count_tokens(http: Request) -> Response:
+    def count(body: MessagesRequest, caller: Caller) -> Response:
+        tokens = _models(http).generator(body.model).maker.chat_tokens(body.as_chat(), caller)
+        return JSONResponse({"input_tokens": len(tokens)})
+
+    return await _intake(http).handle(http, MessagesRequest, count)
+
+
+@router.post("/infill", openapi_extra=_takes(InfillRequest))
+async def infill(http: Request) -> Response:
+    return await _generate(http, InfillRequest)
 
 
 @router.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsBody))
@@ -219,11 +247,11 @@ async def recent_requests(http: Request) -> Response:
 
 @router.get("/stats/requests/{id}")
 async def recent_request(http: Request, id: str) -> Response:
-    if id not in (history := _stats(http).history):
+    if shown_id(id) not in (history := _stats(http).history):
         raise HTTPException(404, f"{id!r} is not among the recent finished requests")
-    return JSONResponse(history[id])
+    return JSONResponse(history[shown_id(id)] | {"id": id})
 
 
 @router.get("/", include_in_schema=False)
 async def page() -> Response:
-    return HTMLResponse(files("llamita.server.http").joinpath("page.html").read_bytes())
+    return page_response()

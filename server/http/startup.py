@@ -2,8 +2,9 @@
 
 import asyncio
 from concurrent.futures import Future
+from importlib.resources import files
 
-from starlette.responses import JSONResponse
+from starlette.responses import HTMLResponse, JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 
@@ -23,11 +24,17 @@ class WaitForModel:
                 return await _unavailable("the model is loading", "model_loading")(
                     scope, receive, send
                 )
+            if scope["path"] == "/" and scope["method"] == "GET":
+                return await page_response()(scope, receive, send)
             await asyncio.wrap_future(self._app)
         app = self._app.result() or _unavailable(
             "the server stopped before its model loaded", "engine_unavailable"
         )
         await app(scope, receive, send)
+
+
+def page_response() -> HTMLResponse:
+    return HTMLResponse(files("llamita.server.http").joinpath("page.html").read_bytes())
 
 
 def _unavailable(message: str, code: str) -> JSONResponse:

@@ -1,22 +1,34 @@
 """What the server has done and is doing: /stats, the history of recent requests, and the log."""
 
+import hashlib
 import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.memory.paged import BLOCK
 from llamita.server.engine.sequence import Output
 from llamita.server.http.metrics import Metrics
+from llamita.server.http.protocols.responses import ResponsesFormatter
+from llamita.server.logs import log_request
 from llamita.server.requests.figures import adapter_bytes, model_bytes
 from llamita.server.requests.models import Generator, Model, Models
 
 log = logging.getLogger(__name__)
 
 HISTORY = 256
+CALLER_IDS = {
+    "x-request-id": "caller_id",
+    "traceparent": "traceparent",
+}  # to their names in the log
+MAX_ID_LENGTH = 128
 TOKEN_COUNTS = {
     "prompt": "prompt_n",
     "cached": "cache_n",
@@ -24,6 +36,23 @@ TOKEN_COUNTS = {
     "drafted": "draft_n",
     "accepted": "draft_n_accepted",
 }
+
+
+def shown_id(id: str) -> str:
+    """A response's id unlocks its conversation, so only a digest of it is listed or logged."""
+    if id.startswith(ResponsesFormatter.ID_PREFIX):
+        return f"digest-{hashlib.sha256(id.encode()).hexdigest()[:16]}"
+    return id
+
+
+def _caller_ids(scope: Scope) -> dict[str, str]:
+    """Escaped, so that a header cannot pass for another field."""
+    headers = Headers(scope=scope)
+    return {
+        field: quote(headers[name][:MAX_ID_LENGTH], safe=":/")
+        for name, field in CALLER_IDS.items()
+        if name in headers
+    }
 
 
 class Totals:
@@ -49,10 +78,10 @@ class Stats:
         self.metrics = Metrics(models, self.snapshot, self._refusals)
 
     def record(
-        self, id: str, model: Model, name: str, outcome: str, figures: dict[str, Any]
+        self, id: str, model: Model, name: str, outcome: str, figures: dict[str, Any], scope: Scope
     ) -> None:
         """`name` is the model's, or its adapter's."""
-        timings, totals = figures["timings"], self._totals[model]
+        id, timings, totals = shown_id(id), figures["timings"], self._totals[model]
         self.history[id] = {
             "id": id,
             "model": name,
@@ -71,10 +100,8 @@ class Stats:
             histograms.first_token.observe(timings["ttft_ms"] / 1000)
         if outcome == "completed":
             histograms.latency.observe(timings["total_ms"] / 1000)
-        known = (
-            f"{field}={round(value, 1)}" for field, value in timings.items() if value is not None
-        )
-        log.info("%s %s %s model=%s", id, outcome, " ".join(known), name)
+        rounded = {field: value and round(value, 1) for field, value in timings.items()}
+        log_request(log, id, outcome, rounded | _caller_ids(scope) | {"model": name})
 
     def record_gaps(self, model: Model, outputs: list[Output], start: int) -> None:
         """The waits for the outputs from `start` on. Done as they come, since a whole request's would be a pause."""
@@ -82,10 +109,11 @@ class Stats:
         for index in range(max(start, 1), len(outputs)):
             gaps.observe(outputs[index].time - outputs[index - 1].time)
 
-    def record_refusal(self, id: str, status: int, param: str | None) -> None:
+    def record_refusal(self, scope: Scope, status: int, error: dict[str, Any]) -> None:
         """The error's message is left out, since it may quote the request."""
         self._refusals[str(status)] += 1
-        log.info("%s refused status=%d%s", id, status, f" param={param}" if param else "")
+        cause = {"status": status, "param": error["param"], "code": error["code"]}
+        log_request(log, scope["llamita.id"], "refused", cause | _caller_ids(scope))
 
     def snapshot(self, model: Model) -> dict[str, Any]:
         engine, totals = model.engine, self._totals[model]

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from llamita.server.engine import RequestError, Sequence
 from llamita.server.engine.worker import EngineDown
-from llamita.server.http.errors import StepFailed, describe, error_response
+from llamita.server.http.errors import StepFailed, describe_for, error_response
 from llamita.server.http.intake import HEALTH_CHECK_SECONDS, hang_up
 from llamita.server.http.protocols.base import Formatter
 from llamita.server.http.stats import Stats
@@ -53,12 +53,13 @@ class JobResponse(Response):
         self._written = self._job.sequences[0].costs.arrived  # the client has heard nothing since
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
+        self._scope, loop = scope, asyncio.get_running_loop()
         seen = dict.fromkeys(self._job.sequences, 0)  # outputs
 
         def on_change(sequence: Sequence) -> bool:
             self._stats.record_gaps(self._model, sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
+            self._formatter.watch(sequence)
             self._failure = self._failure or self._job.error_of(sequence)
             wakes = (
                 bool(sequence.finish_reason or (self._wants_tokens and sequence.outputs))
@@ -88,6 +89,7 @@ class JobResponse(Response):
             watch.cancel()
             self._record("cancelled")  # first, while the sequences still show how far they got
             self._job.cancel()
+            self._formatter.close()
 
     def _reader_stalled(self) -> bool:
         return (
@@ -107,7 +109,7 @@ class JobResponse(Response):
             body = await _off_loop_if(self._job.scored, partial(self._formatter.whole, summary))
             response = Response(body, media_type="application/json")
         except (StepFailed, EngineDown, RequestError) as error:
-            response = error_response(error)
+            response = error_response(scope, error)
         response.headers["x-request-id"] = self._formatter.id
         await response(scope, receive, send)
 
@@ -145,7 +147,9 @@ class JobResponse(Response):
                     await write(KEEPALIVE)
                 await (asyncio.sleep(0) if len(events) >= limit else self._wait())
             except (StepFailed, EngineDown, RequestError) as error:
-                return await write(self._formatter.fail(describe(error)[1]), end=True)
+                return await write(
+                    self._formatter.fail(describe_for(self._scope, error)[1]), end=True
+                )
 
     def _until_keepalive(self) -> float | None:
         return self._keepalive_seconds and max(
@@ -170,7 +174,9 @@ class JobResponse(Response):
         if not self._recorded:
             self._recorded = True
             figures = (summary or self._job.summary()).figures
-            self._stats.record(self._formatter.id, self._model, self._name, outcome, figures)
+            self._stats.record(
+                self._formatter.id, self._model, self._name, outcome, figures, self._scope
+            )
 
 
 async def _off_loop_if(slow: bool, work: Callable[[], T]) -> T:

@@ -4,26 +4,22 @@ import os
 import sys
 import weakref
 from argparse import Namespace
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from queue import SimpleQueue
-from typing import Any, TypeGuard, overload
-
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from itertools import starmap
+from typing import Any, overload
 
 from llamita.model.pooling import Floats
 from llamita.model.progress import Progress
 from llamita.server.engine import Engine, RequestError
-from llamita.server.engine import Sequence as EngineSequence
 from llamita.server.llm import encodings
 from llamita.server.llm.encodings import Ranked
+from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate, rows_of
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.loading import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
-from llamita.server.requests.fields import naming_fields
+from llamita.server.requests.feed import Work, feed
 from llamita.server.requests.job import Job
 from llamita.server.requests.models import Generator as Model
 from llamita.server.requests.models import Models
@@ -34,13 +30,12 @@ Json = Mapping[str, Any]
 Source = str | os.PathLike[str]
 Sources = Source | Sequence[Source] | Mapping[str, Source]
 Prompt = str | list[int]
-Prompts = list[str] | list[list[int]]
+Prompts = Iterable[str] | Iterable[list[int]]
 Messages = str | Sequence[Json]  # a string is one message from the user
-Conversations = list[str] | Sequence[Sequence[Json]]
+Conversations = Iterable[str] | Iterable[Sequence[Json]]
 Schema = type[Parsed] | Json | None
 
 LONG_LIST = 16  # prompts
-WHICH = ("model", "adapter")
 
 
 class LLM:
@@ -50,7 +45,7 @@ class LLM:
         self, model: Sources | None = None, *, progress: bool = True, **settings: Any
     ) -> None:
         """`settings` are the fields of `Settings`. Like flags, they override the environment."""
-        _check_names(settings, set(FIELDS))
+        check_names(settings, set(FIELDS))
         named = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings.read(os.environ, Namespace(model=named, **settings))
         # Steps run on threads of their own, so that Ctrl-C cannot land in the middle of one.
@@ -109,9 +104,22 @@ class LLM:
         **options: Any,
     ) -> Iterator[Chunk]:
         """Continues texts or replies to messages, a token at a time. Leaving the loop stops the work."""
-        first = next(iter(_listed(prompt)), "")
-        kind = Chat if first and isinstance(first[0], Mapping) else Completion
-        return self._chunks(*self._jobs(kind, _listed(prompt), {**options, "schema": schema}))
+        rows = rows_of(prompt, "prompt")
+        options |= {} if schema is None else {"schema": schema}
+        kind = Chat if rows.has_messages else Completion
+        return self._chunks(*self._checked(Options(kind, options), rows, options))
+
+    def iter_generate(
+        self, prompts: Iterable[Prompt], **options: Any
+    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+        """As `generate`, but each row's index and its reply or error, as they finish. Rows are read as needed."""
+        return self._each(Completion, prompts, options)
+
+    def iter_chat(
+        self, conversations: Iterable[Messages], **options: Any
+    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+        """The same for `chat`."""
+        return self._each(Chat, conversations, options)
 
     @overload
     def score(
@@ -143,13 +151,16 @@ class LLM:
         **which: Any,
     ) -> Score | list[Score]:
         """How likely a text is, after `context`. A token that spans the two counts with the text."""
-        _check_names(which, set(WHICH))
+        check_names(which, set(WHICH))
         encode, scores = self._pick(which)[0].text.tokenizer.encode, []
-        known = encode(context) if context else []
-        prompts = [
-            encode(context + each) if isinstance(each, str) else [*known, *each]
-            for each in _listed(text)
-        ]
+        known, rows = encode(context) if context else [], rows_of(text, "text")
+
+        def after_context(row: Any) -> Any:
+            if isinstance(row, str):
+                return encode(context + row)
+            return [*known, *row] if isinstance(row, Iterable) else row
+
+        prompts = [after_context(row) for row in rows.items]
         replies = self.generate(
             prompts, echo=True, max_tokens=0, logprobs=logprobs, cache_salt=cache_salt, **which
         )
@@ -159,7 +170,7 @@ class LLM:
             )
             tokens = (reply.logprobs or [])[start:]
             scores.append(Score(sum(token.logprob or 0.0 for token in tokens), tokens))
-        return scores[0] if _is_one(text) else scores
+        return scores[0] if rows.is_one else scores
 
     def embed(
         self,
@@ -171,7 +182,7 @@ class LLM:
     ) -> Floats:
         """A text's vector, or a row for each text, as /v1/embeddings gives them."""
         options = {"dimensions": dimensions, "truncate_prompt_tokens": truncate_prompt_tokens}
-        texts = [text] if isinstance(text, str) else list(text)
+        texts = [text] if isinstance(text, str) else list(iterate(text, "input"))
         with self._bar(len(texts), "text") as bar:
             vectors = encodings.embed(self._models.encoder(model, "embed"), texts, options, bar)
         return vectors[0] if isinstance(text, str) else vectors
@@ -189,7 +200,7 @@ class LLM:
         if isinstance(documents, str):
             raise RequestError("documents must be a list, even of one text", "documents")
         options = {"query": query, "top_n": top_n, "truncate_prompt_tokens": truncate_prompt_tokens}
-        texts = list(documents)
+        texts = list(iterate(documents, "documents"))
         with self._bar(len(texts), "text") as bar:
             return encodings.rerank(self._models.encoder(model, "rerank"), texts, options, bar)
 
@@ -210,108 +221,88 @@ class LLM:
         return self._pick({"model": adapter})
 
     def _answer(
-        self, kind: type[Chat | Completion], given: Any, options: dict[str, Any]
+        self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
     ) -> Reply[Any] | list[Reply[Any]]:
-        model, jobs = self._jobs(kind, _listed(given), options)
-        tokenizer = model.text.tokenizer
-        schema = next(
-            filter(_is_class, (options.get("schema"), options.get("response_format"))), None
-        )
-        replies: dict[Job, list[Reply[Any]]] = {}
-        with self._bar(len(jobs), "prompt") as bar, closing(self._run(model, jobs)) as changed:
-            for job in changed:
-                if job.finished and job not in replies:
-                    summary = job.summary()
-                    replies[job] = [
-                        reply_of(choice.whole(), summary, tokenizer, schema)
-                        for choice in job.choices
-                    ]
+        options, rows = Options(kind, named), rows_of(given, kind.PROMPT_FIELD)
+        model, works = self._checked(options, rows, named)
+        replies: dict[int, list[Reply[Any]]] = {}
+        try:
+            with self._bar(len(works), "prompt") as bar, closing(feed(works)) as finished:
+                for work in finished:
+                    index, job = work.subject
+                    if error := job.error:
+                        raise error if rows.is_one else _in_row(index, error)
+                    replies[index] = _replies(job, model, options)
                     bar.update()
-        ordered = [reply for job in jobs for reply in replies[job]]
-        return ordered[0] if _is_one(given) and "n" not in options else ordered
+        except BaseException as error:
+            if replies:
+                done = {index: each if "n" in named else each[0] for index, each in replies.items()}
+                error.finished = done  # type: ignore[attr-defined]
+                error.add_note(f"The {len(replies)} replies that were done are in its `finished`.")
+            raise
+        ordered = [reply for index in range(len(works)) for reply in replies[index]]
+        return ordered[0] if rows.is_one and "n" not in named else ordered
 
-    def _chunks(self, model: Model, jobs: list[Job]) -> Iterator[Chunk]:
-        starts = {job: index * len(job.choices) for index, job in enumerate(jobs)}
-        with closing(self._run(model, jobs)) as changed:
-            for job in changed:
+    def _each(
+        self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
+    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+        options, rows = Options(kind, named), rows_of(given, kind.PROMPT_FIELD)
+        model, adapter = self._pick(named)
+
+        def work_for(index: int, prompt: Any) -> Work[tuple[int, Job | Exception]]:
+            try:
+                job = model.maker.make(options.request(prompt), Caller(), adapter)
+            except RequestError as error:
+                if error.param != kind.PROMPT_FIELD:  # a bad option is no row's fault
+                    raise
+                return Work((index, error))
+            return Work((index, job), model, job.sequences)
+
+        def results() -> Iterator[tuple[int, Reply[Any] | Exception]]:
+            with closing(feed(starmap(work_for, enumerate(rows.items)))) as finished:
+                for index, job in (work.subject for work in finished):
+                    if isinstance(job, Exception):
+                        yield index, _in_row(index, job)
+                    elif error := job.error:
+                        yield index, _in_row(index, error)
+                    else:
+                        yield from ((index, reply) for reply in _replies(job, model, options))
+
+        return results()
+
+    def _chunks(self, model: Model, works: list[Work[tuple[int, Job]]]) -> Iterator[Chunk]:
+        with closing(feed(works, every_token=True)) as changed:
+            for index, job in (work.subject for work in changed):
+                if error := job.error:
+                    raise error
                 for event in job.events(sys.maxsize):
                     if isinstance(event, Delta):
-                        yield chunk_of(event, starts[job] + event.choice, model.text.tokenizer)
+                        place = index * len(job.choices) + event.choice
+                        yield chunk_of(event, place, model.text.tokenizer)
 
-    def _jobs(
-        self, kind: type[Chat | Completion], prompts: list[Any], options: dict[str, Any]
-    ) -> tuple[Model, list[Job]]:
+    def _checked(
+        self, options: Options, rows: Rows, named: Mapping[str, Any]
+    ) -> tuple[Model, list[Work[tuple[int, Job]]]]:
         """All are checked before any runs."""
-        _check_names(options, {"schema", *WHICH, *kind.model_fields} - {kind.PROMPT_FIELD})
-        model, adapter = self._pick(options)
-        body = {name: value for name, value in options.items() if name in kind.model_fields}
-        if (schema := options.get("schema")) is not None and "response_format" in options:
-            raise TypeError("give schema or response_format, not both")
-        if _is_class(format := schema or options.get("response_format")):
-            schema = format.model_json_schema()
-        elif isinstance(format, type):
-            raise RequestError(
-                f"schema must be a pydantic class or a JSON Schema, not {format}", "schema"
-            )
-        if schema is not None:
-            body["response_format"] = {"type": "json_schema", "schema": schema}
-        if kind is Chat:
-            prompts = [
-                [{"role": "user", "content": each}] if isinstance(each, str) else each
-                for each in prompts
-            ]
-        jobs = []
-        for prompt in prompts:
-            with naming_fields():
-                request = kind.model_validate(
-                    to_jsonable_python(body | {kind.PROMPT_FIELD: prompt})
-                )
-            jobs.append(model.maker.make(request, Caller(), adapter))
-        return model, jobs
-
-    def _run(self, model: Model, jobs: list[Job]) -> Generator[Job, None, None]:
-        """Each job whenever it may have changed. A long list is let in bit by bit, to keep steps cheap."""
-        owners = {sequence: job for job in jobs for sequence in job.sequences}
-        waiting, active = deque(owners), set[EngineSequence]()
-        changed: SimpleQueue[EngineSequence] = SimpleQueue()
-
-        def on_change(sequence: EngineSequence) -> bool:
-            changed.put(sequence)
-            return False
-
-        try:
-            while waiting or active:
-                room = min(len(waiting), 2 * model.settings.max_batch - len(active))
-                if arrivals := [waiting.popleft() for _ in range(room)]:
-                    active.update(arrivals)
-                    model.worker.submit(arrivals, on_change)
-                sequence = changed.get()
-                if sequence.finish_reason:
-                    active.discard(sequence)
-                    if error := owners[sequence].error_of(sequence):
-                        raise error
-                yield owners[sequence]
-        finally:
-            for sequence in active:
-                sequence.cancelled = True
+        model, adapter = self._pick(named)
+        works = []
+        for index, prompt in enumerate(rows.items):
+            try:
+                job = model.maker.make(options.request(prompt), Caller(), adapter)
+            except RequestError as error:
+                is_own = not rows.is_one and error.param == options.kind.PROMPT_FIELD
+                raise _in_row(index, error) if is_own else error from error.__cause__
+            works.append(Work((index, job), model, job.sequences))
+        return model, works
 
 
-def _is_one(given: Any) -> bool:
-    """As opposed to a list of prompts."""
-    return isinstance(given, str) or (len(given) > 0 and isinstance(given[0], int | Mapping))
+def _replies(job: Job, model: Model, options: Options) -> list[Reply[Any]]:
+    summary, tokenizer = job.summary(), model.text.tokenizer
+    return [reply_of(each.whole(), summary, tokenizer, options.schema) for each in job.choices]
 
 
-def _listed(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        raise RequestError("messages must be a list, even of one message", "messages")
-    return [given] if _is_one(given) else list(given)
-
-
-def _is_class(schema: object) -> TypeGuard[type[BaseModel]]:
-    return isinstance(schema, type) and issubclass(schema, BaseModel)
-
-
-def _check_names(given: Mapping[str, Any], known: set[str]) -> None:
-    """HTTP ignores unknown keys, but here one is a slip of the pen."""
-    if unknown := sorted(given.keys() - known):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+def _in_row(index: int, error: Exception) -> Exception:
+    if isinstance(error, RequestError):
+        return RequestError(f"row {index}: {error}", error.param, error.code)
+    error.add_note(f"This is the error of row {index}.")
+    return error

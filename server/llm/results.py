@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, cast
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 from typing_extensions import TypeVar
 
 from llamita.kernels.errors import LlamitaError
@@ -40,18 +40,17 @@ class Reply(Generic[Parsed]):
     timings: dict[str, Any]
     memory: dict[str, int]
     backends: dict[str, dict[str, list[str]]]
-    schema: type[BaseModel] | None
+    schema: Any  # the type that `parsed` gives
+    truncated: dict[str, int] | None = None  # what was dropped, with truncation="auto"
 
     @property
     def parsed(self) -> Parsed:
-        """The text as an instance of the schema's class."""
+        """The text as a value of the schema's type."""
         if self.schema is None:
-            raise LlamitaError(
-                "there is nothing to parse: no pydantic class was given as the schema"
-            )
+            raise LlamitaError("there is nothing to parse: no type was given as the schema")
         if self.finish_reason == "length":
             raise LlamitaError("the reply was cut before its JSON ended; raise max_tokens")
-        return cast(Parsed, self.schema.model_validate_json(self.text))
+        return cast(Parsed, TypeAdapter(self.schema).validate_json(self.text))
 
     @property
     def message(self) -> dict[str, Any]:
@@ -84,9 +83,7 @@ class Score:
     tokens: list[Token]
 
 
-def reply_of(
-    whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: type[BaseModel] | None
-) -> Reply:
+def reply_of(whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: Any) -> Reply:
     calls = [
         ToolCall(each.id, each.name, each.arguments)
         for each in whole.calls

@@ -97,6 +97,7 @@ class Job:
         self._engine = engine
         self._lead_in = lead_in
         self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
+        self.truncated: dict[str, int] | None = None  # what was dropped, if the request allows that
 
     @property
     def finished(self) -> bool:
@@ -109,6 +110,10 @@ class Job:
             if isinstance(error, RequestError)
             else error
         )
+
+    @property
+    def error(self) -> Exception | None:
+        return next(filter(None, map(self.error_of, self.sequences)), None)
 
     @property
     def scored(self) -> bool:
@@ -138,10 +143,10 @@ class Job:
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""
         generated = sum(len(sequence.outputs) for sequence in self.sequences)
-        return Summary(
-            self.usage(generated),
-            report(self.sequences, self._engine.runner, self._engine.draft_runner),
-        )
+        figures = report(self.sequences, self._engine.runner, self._engine.draft_runner)
+        if self.truncated is not None:
+            figures["truncated"] = self.truncated
+        return Summary(self.usage(generated), figures)
 
     def cancel(self) -> None:
         for sequence in self.sequences:

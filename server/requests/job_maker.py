@@ -6,15 +6,19 @@ from dataclasses import replace
 from llamita.model.text.format import TextFormat
 from llamita.model.text.grammar.compiler import Compiled, GrammarCompiler, GrammarError
 from llamita.model.text.grammar.grammar import Grammar
+from llamita.model.text.infill import find_infill
 from llamita.model.text.markers import Markers
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
 from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
+from llamita.server.engine.admission import served_context
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.chats import Chats
+from llamita.server.requests.fields import UNSUPPORTED
 from llamita.server.requests.job import Choice, Job
-from llamita.server.requests.messages import Conversation
+from llamita.server.requests.messages import Conversation, Message
 from llamita.server.requests.request import Chat, Completion
+from llamita.server.requests.truncation import truncate
 
 MAX_LOGPROBS = 1 << 22  # in one reply, the listed alternatives included
 # Real text has about 4 characters a token. A prompt far beyond that is refused without tokenizing it.
@@ -22,7 +26,8 @@ MAX_CHARACTERS_PER_TOKEN = 32
 ALWAYS_TOKENIZED = 1 << 18  # characters
 # A tiny model opens a reply with a sentence, or after a quotation mark with a quotation, so its choice
 # among labels there is noise. These words end the prompt, to make a label the natural thing to say.
-LEAD_IN = "The answer is"
+LEAD_IN, LEAD_IN_TOKENS = "The answer is", 16
+REPLY_SHARE = 8  # an eighth
 
 
 class JobMaker:
@@ -32,6 +37,8 @@ class JobMaker:
         self._defaults = text.sampling_defaults
         self._grammars = GrammarCompiler(text, engine.runner.config.vocab)
         self._special = {tokenizer.piece(token).decode(): token for token in tokenizer.special}
+        self._context = served_context(engine.runner)
+        self.infill = find_infill(tokenizer, text.end_tokens)
         self._chats = None
         if template := text.chat_template:
             self._chats = Chats(
@@ -52,17 +59,47 @@ class JobMaker:
         return chats.encode(chats.render(chat), caller.check)
 
     def _complete(self, request: Completion, caller: Caller, adapter: str | None) -> Job:
+        if request.fills_in:
+            return self._fill_in(request, caller, adapter)
+
         def encode(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, list):
                 return prompt
             self._check_length(prompt)
             return self.tokenizer.encode(prompt, request.add_special_tokens, caller.check)
 
+        return self._continue(request, map(encode, request.prompts), caller, adapter)
+
+    def _fill_in(self, request: Completion, caller: Caller, adapter: str | None) -> Job:
+        field = request.PROMPT_FIELD if request.CUTS_TO_FIT else "suffix"
+        if not self.infill:
+            message = f"{field}: this model cannot fill in the middle, since its vocabulary has no tokens for that"
+            raise RequestError(f"{message}, such as <|fim_prefix|>", field, UNSUPPORTED)
+        prefixes = [each for each in request.prompts if isinstance(each, str)]
+        if request.echo or len(prefixes) < len(request.prompts):
+            raise RequestError("suffix needs a prompt that is text, and no echo", field)
+        room, prompts, dropped = self._room(request), [], 0
+        for prefix in prefixes:
+            if not request.CUTS_TO_FIT:
+                self._check_length(prefix + request.suffix)
+            whole = self.infill.prompt(prefix, request.suffix, request.other_files, caller.check)
+            prompts.append((whole.cut_to(room) if request.CUTS_TO_FIT else whole).tokens)
+            dropped += len(whole.tokens) - len(prompts[-1])
+        ends = [*self.infill.end_tokens, *(dict(request)["stop_token_ids"] or ())]
+        job = self._continue(
+            request.model_copy(update={"stop_token_ids": ends}), prompts, caller, adapter
+        )
+        job.truncated = {"tokens": dropped} if dropped else None
+        return job
+
+    def _continue(
+        self, request: Completion, encoded: Iterable[list[int]], caller: Caller, adapter: str | None
+    ) -> Job:
         form, prompts = ReplyForm(request.content_rules()), request.prompts
         params = self._params(request, form, adapter)
         grammar = self._compile(request, form, caller).grammar if form.constrained else None
         choices = []
-        sequences = self._sequences(map(encode, prompts), request.n, params, form, grammar, caller)
+        sequences = self._sequences(encoded, request.n, params, form, grammar, caller)
         for index, sequence in enumerate(sequences):
             echo = prompts[index // request.n] if request.echo else ""
             echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
@@ -71,6 +108,7 @@ class JobMaker:
 
     def _chat(self, request: Chat, caller: Caller, adapter: str | None) -> Job:
         chats = self._chats_for(request)
+        request, truncated = self._truncate(request, chats, caller)
         rendered = chats.render(request)
         self._check_length(rendered)
         form = chats.form(request, rendered)
@@ -83,12 +121,44 @@ class JobMaker:
             words = LEAD_IN if form.content.kind == "json" else f'{LEAD_IN} "'
             lead_in = self.tokenizer.encode(words, add_special_tokens=False)
         prompt = chats.encode(rendered, caller.check) + lead_in
+        if request.CAPS_OUTPUT and params.max_tokens:
+            room = max(self._context - len(prompt), params.min_tokens, 1)
+            params = replace(params, max_tokens=min(params.max_tokens, room))
         sequences = self._sequences([prompt], request.n, params, form, grammar, caller)
         choices = [
             Choice(index, each, self.tokenizer, form, None) for index, each in enumerate(sequences)
         ]
         field = "tools" if form.tools else request.constraint_field
-        return Job(choices, request.n, self._engine, len(lead_in), field)
+        job = Job(choices, request.n, self._engine, len(lead_in), field)
+        job.truncated = truncated
+        return job
+
+    def _truncate(
+        self, chat: Chat, chats: Chats, caller: Caller
+    ) -> tuple[Chat, dict[str, int] | None]:
+        if chat.truncation != "auto":
+            return chat, None
+        room = self._room(chat) - LEAD_IN_TOKENS * chat.constrained
+
+        def fits(messages: list[Message]) -> bool:
+            rendered = chats.render(chat.model_copy(update={"messages": messages}))
+            is_plausible = len(rendered) <= room * MAX_CHARACTERS_PER_TOKEN
+            return is_plausible and len(chats.encode(rendered, caller.check)) <= room
+
+        def count_tokens(text: str) -> int:
+            caller.check()
+            return len(self.tokenizer.encode(text, False, caller.check))
+
+        kept, cut = truncate(chat.messages, self._context, count_tokens, fits)
+        dropped = {"messages": cut.messages, "tokens": cut.tokens}
+        return chat.model_copy(update={"messages": kept}), dropped
+
+    def _room(self, request: Chat | Completion) -> int:
+        """For a prompt that may be cut. A reply with no firm limit is left a share of the context."""
+        limit, share = request.sampling()["max_tokens"], self._context // REPLY_SHARE
+        if limit is None or (isinstance(request, Chat) and request.CAPS_OUTPUT and limit > share):
+            return self._context - share
+        return self._context - int(limit)
 
     def _chats_for(self, chat: Conversation) -> Chats:
         if not self._chats:

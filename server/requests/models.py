@@ -14,6 +14,7 @@ from llamita.server.loading import Loaded
 from llamita.server.model_list import ANY_NAME, Listing
 from llamita.server.requests.encodings import EncodingMaker
 from llamita.server.requests.job_maker import JobMaker
+from llamita.server.requests.request import Chat, Completion
 
 DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank"}
 
@@ -97,6 +98,12 @@ class Models:
         if not isinstance(model := self.find(name), Generator):
             raise self._unable(name, "generate")
         return model
+
+    def generator_for(self, name: str | None, request: Chat | Completion) -> Generator:
+        if not name and isinstance(request, Completion) and request.fills_in:
+            able = (each.name for each in self if isinstance(each, Generator) and each.maker.infill)
+            name = next(able, None)
+        return self.generator(name)
 
     def encoder(self, name: str | None, task: Task) -> Encoder:
         if not isinstance(model := self.find(name, task), Encoder) or model.task != task:

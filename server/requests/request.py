@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, create_model, field_validator
 
@@ -122,11 +122,22 @@ class Generation(Sampling):
 
 class Completion(Generation):
     PROMPT_FIELD: ClassVar[str] = "prompt"
+    CUTS_TO_FIT: ClassVar[bool] = False  # when it fills in the middle
 
     prompt: str | Tokens | Texts | Annotated[list[Tokens], Field(fail_fast=True)]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+    suffix: str = ""
+
+    @property
+    def fills_in(self) -> bool:
+        return bool(self.suffix)
+
+    @property
+    def other_files(self) -> list[tuple[str, str]]:
+        """Names and texts that go before a prompt that is filled in."""
+        return []
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -152,6 +163,9 @@ class Completion(Generation):
 
 
 class Chat(Generation, Conversation):
+    CAPS_OUTPUT: ClassVar[bool] = False  # whether a limit beyond the context is lowered, or refused
+
+    truncation: Literal["auto", "disabled"] = "disabled"
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False

@@ -1,4 +1,4 @@
-"""Command-line options that `bench`, `tune` and `quality` share. A list is written with commas or with spaces."""
+"""Command-line options that the tools share. A list is written with commas or with spaces."""
 
 import argparse
 import re
@@ -38,3 +38,16 @@ def list_of(parse: Callable[[str], object]) -> dict[str, Any]:
                 raise argparse.ArgumentError(self, str(error)) from None
 
     return {"nargs": "+", "action": Split}
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--temperature", type=float, metavar="T", help="default: the model's")
+    parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help="in a reply")
+    parser.add_argument("--seed", type=int, metavar="N", help="of the sampling")
+
+
+def reply_options(args: argparse.Namespace) -> dict[str, Any]:
+    """As fields of a request."""
+    given = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed")}
+    return {name: value for name, value in given.items() if value is not None}

@@ -50,7 +50,7 @@ def serving(command=(*LLAMITA, "serve"), **settings):
 
         def address():
             assert process.poll() is None, log.read_text()
-            return re.search(r"Serving .* at (http://\S+)\n", log.read_text())
+            return re.search(r'Serving .* at (http://[^\s"]+)["\n]', log.read_text())
 
         try:
             url = wait_until(address, 300)[1]

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, TypeVar
 
 from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.sequence import Sequence
 from llamita.server.http.body import GenerationBody
 from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json
@@ -45,6 +46,12 @@ class Formatter(ABC, Generic[Parsed]):
     @abstractmethod
     def fail(self, error: Json) -> str:
         """The end of a stream that has begun and cannot go on."""
+
+    def watch(self, sequence: Sequence) -> None:
+        """Called on the engine's thread, between steps, whenever the sequence may have changed."""
+
+    def close(self) -> None:
+        """Called last, however the reply has ended."""
 
 
 class ChoicesFormatter(Formatter[Parsed]):

@@ -3,6 +3,8 @@
 import sys
 import time
 
+from pydantic_core import from_json, to_json
+
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import Formatter, dump
 from llamita.server.http.protocols.responses_items import (
@@ -12,7 +14,8 @@ from llamita.server.http.protocols.responses_items import (
     Reasoning,
     Text,
 )
-from llamita.server.http.protocols.responses_request import ResponsesRequest
+from llamita.server.http.protocols.responses_request import ITEMS, ResponsesRequest
+from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.responses_tools import CustomTool, HostedTool, offered
 from llamita.server.requests.events import Delta, Event, Summary
 from llamita.server.requests.fields import Json
@@ -27,8 +30,13 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
     def request_of(body: ResponsesRequest) -> Chat:
         return body.as_chat()
 
-    def __init__(self, body: ResponsesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, body: ResponsesRequest, job: Job, model: str, tokenizer: Tokenizer, store: Store
+    ) -> None:
         super().__init__(body, job, model, tokenizer)
+        self._store = store
+        self._history = ITEMS.dump_json(body.items) if body.store else b""
+        self._stores = body.store and store.has_room_for(self._history)
         self._tools = {each.full_name: each for each in offered(body.tools)}
         params = job.sequences[0].params
         self._head = {
@@ -38,6 +46,7 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             "model": model,
         }
         self._head |= _repeated(body) | {"temperature": params.temperature, "top_p": params.top_p}
+        self._head["store"] = self._stores
         self._items: list[Item] = []
         self._events: list[Json] = []  # not yet sent
         self._sent = 0
@@ -76,6 +85,11 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             {"type": "response.failed", "response": response},
         ]
         return self._flush()
+
+    def close(self) -> None:
+        """A client that stopped the stream may still refer to what had come."""
+        if self._stores:
+            self._store_items()
 
     def _read(self, delta: Delta) -> None:
         self._reasoning_tokens += delta.tokens * delta.thinking
@@ -140,16 +154,25 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt_tokens + completion_tokens,
         }
-        return (
-            self._response("incomplete" if self._cut else "completed")
-            | {"usage": usage}
-            | summary.figures
-        )
+        response = self._response("incomplete" if self._cut else "completed")
+        response |= {"usage": usage} | summary.figures
+        if self._stores:
+            self._store_items()
+            self._store.put("response", self.id, dump(response).encode())
+            history = [*from_json(self._history), *response["output"]]
+            self._store.put("history", self.id, to_json(history))
+        return response
+
+    def _store_items(self) -> None:
+        self._stores = False
+        for item in self._items:
+            self._store.put("item", item.id, to_json([item.json()]))
 
 
 def _repeated(request: ResponsesRequest) -> Json:
     """The part of the request that a response states again."""
     names = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
+    names |= {"previous_response_id", "truncation"}
     repeated = request.model_dump(mode="json", include=names)
     tools = [tool for tool in request.tools if not isinstance(tool, HostedTool)]
     repeated["tools"] = [tool.model_dump(mode="json") for tool in tools]
@@ -164,4 +187,4 @@ def _repeated(request: ResponsesRequest) -> Json:
         else {}
     )
     repeated["text"] = {"format": {"type": format.type, **stated}}
-    return repeated | {"previous_response_id": None, "store": False, "truncation": "disabled"}
+    return repeated

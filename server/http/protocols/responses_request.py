@@ -1,11 +1,12 @@
 """The body of `POST /v1/responses`, and the chat that it amounts to."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from llamita.server.engine import RequestError
 from llamita.server.http.body import GenerationBody
+from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.responses_tools import AnyTool, ToolChoice, full_name, offered
 from llamita.server.requests.constraints import ResponseFormat
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Json, Texts, naming_fields
@@ -19,8 +20,8 @@ from llamita.server.requests.messages import (
 )
 from llamita.server.requests.request import Chat, Count, Sampling
 
-STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-NO_STORE = "this server stores nothing, so send the whole conversation as input"
+STATEFUL = ("conversation", "prompt", "background")
+MAX_RECALLED_BYTES = 4 << 20  # as much as a body could have sent
 
 
 class MessageItem(Fields):
@@ -53,12 +54,18 @@ class ResultItem(Fields):
     output: Content
 
 
+class ItemReference(Fields):
+    id: str
+
+
 def _item_type(item: Any) -> Any:
-    kind = (item.get("type") or "message") if isinstance(item, dict) else "message"
-    if kind == "item_reference":
-        raise RequestError(
-            f"input: an item_reference is not supported: {NO_STORE}", "input", UNSUPPORTED
-        )
+    match item:
+        case {"type": kind} if kind:
+            pass
+        case {"id": _} if "role" not in item:
+            kind = "item_reference"
+        case _:
+            kind = getattr(item, "type", "message")
     return str(kind)[:64].replace("custom_tool_call", "function_call")
 
 
@@ -66,9 +73,11 @@ InputItem = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[CallItem, Tag("function_call")]
-    | Annotated[ResultItem, Tag("function_call_output")],
+    | Annotated[ResultItem, Tag("function_call_output")]
+    | Annotated[ItemReference, Tag("item_reference")],
     Discriminator(_item_type),
 ]
+ITEMS = TypeAdapter(list[InputItem])
 
 
 class NamedFormat(ResponseFormat):
@@ -99,14 +108,46 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
     parallel_tool_calls: bool = True
     metadata: Json = Field({})
     include: Texts = Field([])
+    store: bool = True
+    previous_response_id: str | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_state(cls, raw: Any) -> Any:
         for name in STATEFUL:
             if isinstance(raw, dict) and raw.get(name):
-                raise RequestError(f"{name} is not supported: {NO_STORE}", name, UNSUPPORTED)
+                advice = "; use previous_response_id" if name == "conversation" else ""
+                raise RequestError(f"{name} is not supported{advice}", name, UNSUPPORTED)
         return raw
+
+    @property
+    def items(self) -> list[InputItem]:
+        text = self.input
+        return [MessageItem(role="user", content=text)] if isinstance(text, str) else text
+
+    def recall(self, store: Store) -> Self:
+        """With the earlier conversation before its input, and each reference replaced by its item."""
+        items, recalled = [], 0
+
+        def read(stored: bytes) -> list[InputItem]:
+            nonlocal recalled
+            if (recalled := recalled + len(stored)) > MAX_RECALLED_BYTES:
+                message = f"the stored conversation has over {MAX_RECALLED_BYTES} bytes; start anew"
+                raise RequestError(message, "input", "context_length_exceeded")
+            with naming_fields():
+                return ITEMS.validate_json(stored)
+
+        if id := self.previous_response_id:
+            items = read(
+                store.get("history", id, "previous_response_id", "previous_response_not_found")
+            )
+        for item in self.items:
+            if isinstance(item, ItemReference):
+                items += read(store.get("item", item.id, "input", "item_not_found"))
+            else:
+                items.append(item)
+        return self.model_copy(update={"input": items})
 
     @property
     def constrained(self) -> bool:
@@ -141,11 +182,7 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
-        for item in (
-            [MessageItem(role="user", content=self.input)]
-            if isinstance(self.input, str)
-            else self.input
-        ):
+        for item in self.items:
             match item:
                 case ReasoningItem():
                     message = reply("content", "tool_calls")

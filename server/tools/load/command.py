@@ -12,6 +12,7 @@ import uvloop
 from llamita.kernels.errors import LlamitaError
 from llamita.model.progress import Progress
 from llamita.server.tools import plots
+from llamita.server.tools.load.compare import print_comparison
 from llamita.server.tools.load.options import Run, runs_of
 from llamita.server.tools.load.plot import draw
 from llamita.server.tools.load.prompt_file import Prompt, read_prompts
@@ -25,6 +26,9 @@ from llamita.server.tools.output import FORMAT_VERSION
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.compare:
+        print_comparison(args.compare)
+        return 0
     file = read_prompts(args.prompts) if args.prompts else []
     if args.plot:
         plots.check(args.plot)

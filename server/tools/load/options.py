@@ -133,6 +133,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("report").add_argument
     add("--json", action="store_true", help="print one JSON document")
+    add(
+        "--compare",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="send nothing, and show these saved reports side by side",
+    )
     add("--save", type=Path, metavar="FILE", help="write the JSON document to a file")
     add(
         "--plot",

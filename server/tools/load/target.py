@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from yarl import URL
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.load.client import Failure, one_line, open_session, request
+from llamita.server.tools.urls import parse_url, route_url
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,11 @@ class Target:
         timeout: float,
         embeddings: bool = False,
     ) -> None:
-        try:
-            address = URL(url.strip() if "://" in url else f"http://{url.strip()}")
-        except ValueError as error:
-            raise LlamitaError(f"--url is not a URL: {error}") from None
-        if address.scheme not in ("http", "https") or not address.raw_host:
-            raise LlamitaError("--url must look like http://HOST:PORT or https://HOST/v1")
+        self._address = address = parse_url(url)
         if api_key and not api_key.isprintable():
             raise LlamitaError("the API key holds a control character")
         path = address.path.rstrip("/")
-        base = re.sub("((/chat)?/completions|/embeddings)$", "", path)
-        base = base if base != path or re.search(r"/v\d", base) else f"{base}/v1"
-        self._base = address.with_path(base, keep_query=True)
-        self.url = str(self._base.with_user(None).with_query(None))  # fit to publish
+        self.url = str(self._route("").with_user(None).with_query(None))  # fit to publish
         self.completions_url, self.chat_url = (
             self._route("completions"),
             self._route("chat/completions"),
@@ -106,8 +98,7 @@ class Target:
         return document
 
     def _route(self, name: str) -> URL:
-        """`name` is relative to /v1."""
-        return self._base.with_path(f"{self._base.path.rstrip('/')}/{name}", keep_query=True)
+        return route_url(self._address, name)
 
     async def _send(self, name: str, body: Json | None = None, query: Json | None = None) -> Answer:
         url = self._route(name).update_query(query or {})

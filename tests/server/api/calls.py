@@ -51,6 +51,17 @@ def events_of(response):
     return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
+def named_events(response):
+    """Of a protocol whose events have names."""
+    assert response.status_code == 200, response.text
+    events = []
+    for text in response.text.split("\n\n")[:-1]:
+        name, data = text.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
 def stream(server, **body):
     return events_of(post(server, stream=True, **body))
 

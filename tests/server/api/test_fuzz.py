@@ -76,10 +76,10 @@ def test_released_text_joins_to_the_whole_text_up_to_a_stop(data, stops, cuts):
         if detokenizer.stopped:
             break
     whole = data.decode(errors="replace")
-    assert detokenizer.stopped == any(stop in whole for stop in stops)
+    assert bool(detokenizer.stopped) == any(stop in whole for stop in stops)
     assert not any(stop in released for stop in stops)
     if detokenizer.stopped:
-        assert any(whole.startswith(released + stop) for stop in stops)
+        assert detokenizer.stopped in stops and whole.startswith(released + detokenizer.stopped)
     else:
         assert released == whole
 

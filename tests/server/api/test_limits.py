@@ -141,7 +141,7 @@ def test_bad_tokens_cannot_be_detokenized(server):
 
 def test_wrong_paths_and_methods_get_error_objects(server):
     for path in (
-        "/v1/embeddings",
+        "/v1/images",
         "/v1/models/other",
         "/stats/requests/absent",
         "/v1/models/%ff%00",

@@ -147,8 +147,8 @@ def test_mistakes_are_named_before_anything_runs(llm):
         llm.stream("A", top_p=2)
     with pytest.raises(RequestError, match="no tokens"):
         llm.generate(["A", ""])
-    with pytest.raises(RequestError, match="pydantic class"):
-        llm.chat("A", schema=int)
+    with pytest.raises(RequestError, match="a type that pydantic can describe"):
+        llm.chat("A", schema=LLM)
     assert not llm.engine.busy
 
 

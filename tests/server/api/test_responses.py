@@ -234,10 +234,8 @@ def test_the_sdks_helpers_parse_a_format_and_take_back_a_message(server):
 @pytest.mark.parametrize(
     ("field", "value", "words"),
     [
-        ("previous_response_id", "resp_1", "stores nothing"),
-        ("conversation", "conv_1", "stores nothing"),
-        ("background", True, "stores nothing"),
-        ("input", [{"type": "item_reference", "id": "msg_1"}], "stores nothing"),
+        ("conversation", "conv_1", "use previous_response_id"),
+        ("background", True, "not supported"),
         ("tool_choice", {"type": "web_search"}, "hosted"),
         ("n", 2, "not supported"),
         ("logprobs", True, "not supported"),

@@ -21,7 +21,7 @@ PARAMS = SamplingParams(max_tokens=4, temperature=0, logprobs=3, ignore_eos=True
 START = """
 import os, sys, time
 from llamita.model.convert import origin
-from llamita.server.cli import start_logging
+from llamita.server.logs import start_logging
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -230,3 +230,15 @@ def test_the_command_lists_entries_and_clears_only_them(llamita, start, source, 
     assert str(source) in row and f"{weights_file(cache).stat().st_size / 1e6:.1f}" in row
     assert "Removed 2 entries" in llamita.text("cache", "--clear", "--cache-dir", cache)
     assert sorted(file for file in cache.rglob("*") if file.is_file()) == sorted(others)
+
+
+def test_one_model_is_removed(llamita, start, source, tiny, cache, monkeypatch):
+    start()
+    start(weights="int8")
+    start(model=str(tiny))
+    monkeypatch.chdir(source.parent)
+    assert "Removed 3 entries" in llamita.text("cache", "--cache-dir", cache, "--remove", "source/")
+    listing = llamita.text("cache", "--cache-dir", cache)
+    assert str(tiny) in listing and str(source) not in listing
+    refusal = llamita.refusal("cache", "--cache-dir", cache, "--remove", "source")
+    assert refusal.endswith(f"the cache has no 'source'; it has {tiny}")

@@ -108,6 +108,19 @@ def fields(value, path=""):
     return {field for key, item in items for field in fields(item, f"{path}/{key}")}
 
 
+def test_saved_reports_side_by_side(tmp_path, capsys):
+    stored = Path(__file__).with_name("load_report_v1.json")
+    report = json.loads(stored.read_text())
+    report["runs"][0]["output_tokens_per_second"] *= 2
+    (faster := tmp_path / "faster.json").write_text(json.dumps(report))
+    assert main(["load", "--compare", str(stored), str(faster)]) == 0
+    rows = capsys.readouterr().out.splitlines()
+    assert [" tokens/s " in row for row in rows if "(2.00x)" in row] == [True]
+    faster.write_text("[]")
+    assert main(["load", "--compare", str(faster)]) == 2
+    assert "is not a report" in capsys.readouterr().err
+
+
 def test_a_report_still_has_every_field_of_version_1(load, server):
     stored = json.loads(Path(__file__).with_name("load_report_v1.json").read_text())
     _, report = load(server.url, "--requests 2 --prompt-tokens 8 --output-tokens 4")

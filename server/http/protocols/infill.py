@@ -1,0 +1,137 @@
+"""`POST /infill`, as llama.cpp's server has it and llama.vim sends it."""
+
+import re
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from llamita.model.text.tokenizer import Tokenizer
+from llamita.server.engine.sequence import Output, Sequence
+from llamita.server.http.body import GenerationBody
+from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.requests.events import Event, Summary
+from llamita.server.requests.fields import Fields, Json, Texts, naming_fields
+from llamita.server.requests.job import Job
+from llamita.server.requests.request import NO_LIMIT, Completion, Limit, Sampling
+
+MAX_FILES = 1024
+
+
+class File(Fields):
+    text: str
+    filename: str = "file"
+
+
+class InfillCompletion(Completion):
+    PROMPT_FIELD: ClassVar[str] = "input_prefix"
+    CUTS_TO_FIT: ClassVar[bool] = True
+
+    files: list[File]
+
+    @property
+    def fills_in(self) -> bool:
+        return True
+
+    @property
+    def other_files(self) -> list[tuple[str, str]]:
+        return [(each.filename, each.text) for each in self.files]
+
+
+class InfillRequest(Sampling, GenerationBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[File] = Field([], max_length=MAX_FILES, fail_fast=True)
+    prompt: str = ""  # the current line, up to the cursor
+    n_predict: Limit | None = NO_LIMIT
+    n_indent: int = Field(0, ge=0, le=1024)
+    t_max_predict_ms: float = 0
+    response_fields: Texts = Field([], max_length=256)
+
+    @property
+    def constrained(self) -> bool:
+        return self.structured_outputs is not None
+
+
+class InfillFormatter(Formatter[InfillRequest]):
+    ID_PREFIX = "infill-"
+
+    @staticmethod
+    def request_of(body: InfillRequest) -> Completion:
+        shared = {name: value for name, value in body if name in Sampling.model_fields}
+        gap = {"prompt": body.input_prefix + body.prompt, "suffix": body.input_suffix}
+        with naming_fields():
+            return InfillCompletion.model_validate(shared | gap | {"files": body.input_extra})
+
+    def __init__(self, body: InfillRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, job, model, tokenizer)
+        self._model = model
+        (self._sequence,) = job.sequences
+        self._sent = 0  # characters
+
+    def watch(self, sequence: Sequence) -> None:
+        if self._early_end(sequence.outputs) is not None:
+            sequence.max_tokens = min(sequence.max_tokens, len(sequence.outputs) + 1)
+
+    def whole(self, summary: Summary) -> str:
+        reply = self._final(summary)
+        if paths := self._body.response_fields:
+            found = ((path, _at(reply, path)) for path in paths)
+            reply = {path: value for path, value in found if value is not None}
+        return dump(reply)
+
+    def stream(self, events: list[Event]) -> str:
+        if events and isinstance(summary := events[-1], Summary):
+            return f"data: {dump(self._final(summary))}\n\n"
+        content = self._unsent()
+        return f"data: {dump({'content': content, 'stop': False})}\n\n" if content else ""
+
+    def fail(self, error: Json) -> str:
+        return f"data: {dump(error)}\n\n"
+
+    def _unsent(self) -> str:
+        outputs = self._sequence.outputs[:]
+        text = "".join(each.text for each in outputs)[self._sent : self._early_end(outputs)]
+        self._sent += len(text)
+        return text
+
+    def _early_end(self, outputs: list[Output]) -> int | None:
+        """At a line with too little indentation, or at the first line's end after the time is up."""
+        indent, milliseconds = self._body.n_indent, self._body.t_max_predict_ms
+        if not outputs or not (indent or milliseconds > 0):
+            return None
+        text, ends = "".join(each.text for each in outputs), []
+        if indent and (found := re.search(rf"\n[ \t]{{0,{indent - 1}}}(?=[^ \t])", text)):
+            ends.append(found.end())
+        if milliseconds > 0:
+            deadline = outputs[0].time + milliseconds / 1000
+            in_time = sum(len(each.text) for each in outputs if each.time <= deadline)
+            ends.append(text.find("\n", in_time) + 1)
+        return min(filter(None, ends), default=None)
+
+    def _final(self, summary: Summary) -> Json:
+        sequence, usage, timings = self._sequence, summary.usage, dict(summary.figures["timings"])
+        for phase in ("prompt", "predicted"):
+            timings[f"{phase}_per_token_ms"] = timings[f"{phase}_ms"] / (timings[f"{phase}_n"] or 1)
+        stop_type = "word" if sequence.stop_string else "eos"
+        if sequence.finish_reason == "length" or self._early_end(sequence.outputs):
+            stop_type = "limit"
+        return {
+            "id": self.id,
+            "model": self._model,
+            "content": self._unsent(),
+            "stop": True,
+            "stop_type": stop_type,
+            "stopping_word": sequence.stop_string or "",
+            "tokens_evaluated": usage.prompt_tokens,
+            "tokens_predicted": usage.completion_tokens,
+            "tokens_cached": len(sequence.tokens),
+            **summary.figures,
+            "timings": timings,
+            "truncated": bool(self.job.truncated),
+        }
+
+
+def _at(reply: Any, path: str) -> Any:
+    for key in path.split("/"):
+        reply = reply.get(key) if isinstance(reply, dict) else None
+    return reply

@@ -1,0 +1,173 @@
+"""The body of Anthropic's `POST /v1/messages`, and the chat that it amounts to."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from llamita.server.http.body import GenerationBody
+from llamita.server.requests.fields import Fields, Json, Texts, naming_fields, unsupported
+from llamita.server.requests.messages import MAX_MESSAGES, MAX_TOOLS, Content, ToolName, text_of
+from llamita.server.requests.request import Chat, Count, Sampling
+
+BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+
+
+class TextBlock(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = ""
+    is_error: bool = False
+
+
+Block = Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: str | Annotated[list[Block], Field(fail_fast=True)]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _refuse_media(cls, raw: Any) -> Any:
+        for block in raw if isinstance(raw, list) else ():
+            if isinstance(block, dict) and (kind := block.get("type")) not in BLOCK_TYPES:
+                raise unsupported(
+                    f"a block has the type {kind!r:.64}; use {', '.join(BLOCK_TYPES)}"
+                )
+        return raw
+
+    def for_chat(self) -> Iterator[Json]:
+        """Results are blocks of a user's turn here, and messages of their own in a chat."""
+        if isinstance(self.content, str):
+            yield {"role": self.role, "content": self.content}
+            return
+        texts, thoughts, calls, has_results = [], [], [], False
+        for block in self.content:
+            match block:
+                case TextBlock():
+                    texts.append(block.text)
+                case ThinkingBlock():
+                    thoughts.append(block.thinking)
+                case ToolUse():
+                    function = {"name": block.name, "arguments": block.input}
+                    calls.append({"id": block.id, "function": function})
+                case ToolResult():
+                    content, has_results = "Error: " * block.is_error + text_of(block.content), True
+                    yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        if texts or calls or not has_results:
+            own = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
+            yield {"role": self.role, "content": "\n".join(texts), **own}
+
+
+class ClientTool(Fields):
+    """One of another type is Anthropic's own, whose schema only its models know. It is left out."""
+
+    type: str = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: Json = Field({})
+    strict: bool = False
+
+    def for_chat(self) -> Json:
+        function = {"name": self.name, "description": self.description}
+        return {
+            "function": function | {"parameters": self.input_schema, "strict": self.strict or None}
+        }
+
+
+class ToolUseChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def for_chat(self) -> str | Json:
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class ThinkingOptions(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    stated_schema: Json = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    format: OutputFormat | None = None
+    effort: str = "medium"
+
+
+class Metadata(Fields):
+    user_id: str | None = None
+
+
+class MessagesChat(Chat):
+    FORMAT_FIELD: ClassVar[str] = "output_config"
+    # The protocol makes a client send a limit, which is mostly meant for a far longer context.
+    CAPS_OUTPUT: ClassVar[bool] = True
+
+
+class MessagesRequest(Sampling, GenerationBody):
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES - 1, fail_fast=True)
+    system: Content = ""
+    max_tokens: Count | None = None
+    stop_sequences: Texts | None = None
+    tools: list[ClientTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolUseChoice = ToolUseChoice(type="auto")
+    thinking: ThinkingOptions = ThinkingOptions(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # its name in the beta
+    metadata: Metadata = Metadata()
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.structured_outputs or self.tools or self._format)
+
+    @property
+    def _format(self) -> OutputFormat | None:
+        return self.output_config.format or self.output_format
+
+    def as_chat(self) -> Chat:
+        messages = [each for turn in self.messages for each in turn.for_chat()]
+        if system := text_of(self.system):
+            messages.insert(0, {"role": "system", "content": system})
+        last = messages[-1]
+        chat = {name: value for name, value in self if name in Sampling.model_fields}
+        thinks = self.thinking.type != "disabled"
+        translated = {
+            "messages": messages,
+            "continue_final_message": last["role"] == "assistant" and not last.get("tool_calls"),
+            "stop": self.stop_sequences,
+            "user": self.metadata.user_id,
+            "tools": [tool.for_chat() for tool in self.tools if tool.type == "custom"],
+            "tool_choice": self.tool_choice.for_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "reasoning_effort": self.output_config.effort if thinks else "none",
+            "response_format": self._format and self._format.model_dump(by_alias=True),
+            "truncation": self.truncation,
+        }
+        chat |= {name: value for name, value in translated.items() if value is not None}
+        with naming_fields():
+            return MessagesChat.model_validate(chat)
