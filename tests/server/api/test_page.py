@@ -111,7 +111,7 @@ def test_a_reply_comes_with_the_servers_figures(page, server):
 def test_output_is_text_and_never_html(page, server):
     markup = '<img src=x onerror="document.title=1"><b>llama</b> &amp; 🦙\n<script>document.title=2</script>'
     page.goto(server.url)
-    page.get_by_label("Mode").select_option("Completion")
+    page.get_by_label("Mode", exact=True).select_option("Completion")
     run(page, markup, max_tokens=1, echo=True, **CAT)
     expect(page.locator(".figures")).to_contain_text("token limit")
     assert page.locator(".turn > p").all_text_contents() == [markup, f"{markup} cat"]
@@ -182,7 +182,7 @@ def test_a_double_click_acts_once(page, server):
     page.on("request", lambda request: request.method == "POST" and posts.append(request))
     page.goto(server.url)
     # It keeps its prompt, so that Run could run again.
-    page.get_by_label("Mode").select_option("Completion")
+    page.get_by_label("Mode", exact=True).select_option("Completion")
     page.get_by_label("Max tokens").fill("8000")
     add_fields(page, ignore_eos=True)
     button(page, "Run").dblclick(delay=60)
@@ -200,6 +200,75 @@ def test_a_double_click_acts_once(page, server):
     assert page.locator(".turn").count() == 2
 
 
+def click_twice(page, target):
+    """As a hand does it: on one point, whatever has moved there."""
+    target.scroll_into_view_if_needed()
+    box = target.bounding_box()
+    page.mouse.click(x := box["x"] + box["width"] / 2, y := box["y"] + box["height"] - 2)
+    page.wait_for_timeout(250)
+    page.mouse.click(x, y)
+
+
+@pytest.mark.parametrize("width", [390, 1000, 1280])
+def test_two_clicks_on_one_point_act_once(page, tiny, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(tiny.url)
+    page.get_by_label("API key").fill("sesame")
+    button(page, "Connect").click()
+    run(page, "One")
+    finish(page)
+    page.evaluate("document.getElementById('key-form').hidden = false")
+    page.get_by_label("API key").fill("sesame")
+    click_twice(page, button(page, "Connect"))
+    expect(page.locator(".turn")).to_have_count(1)
+
+    page.route("**/completions", lambda route: None)  # so that the reply never ends
+    page.get_by_label("Prompt").fill("Two")
+    # Whatever the fonts and the layout, Stop is then under the pointer.
+    page.evaluate("""document.getElementById("ask").addEventListener("submit", () => {
+        const [run, stop] = ["run", "stop"].map((id) => document.getElementById(id));
+        const shift = run.getBoundingClientRect().bottom - stop.getBoundingClientRect().bottom;
+        stop.style.transform = `translateY(${shift}px)`;
+    })""")
+    click_twice(page, button(page, "Run"))
+    expect(page.locator(".turn")).to_have_count(2)
+    expect(button(page, "Stop")).to_be_enabled()
+    button(page, "Stop").press("Enter")
+    expect(page.get_by_label("Prompt")).to_be_focused()
+
+
+def test_a_full_conversation_goes_on_and_a_completion_stands_apart(page, server):
+    page.goto(server.url)
+    for prompt in ("word " * 200, "Again"):
+        run(page, prompt, max_tokens=8100 if prompt == "Again" else 1, stop=[" "], **CAT)
+        finish(page)
+    expect(page.locator(".figures").last).to_contain_text("2 early messages left out")
+    page.get_by_label("Mode", exact=True).select_option("Completion")
+    run(page)
+    expect(page.get_by_text("not part of the chat").filter(visible=True)).to_have_count(1)
+
+
+def test_on_a_phone_a_tap_shows_the_figures(page, server):
+    page.set_viewport_size({"width": 390, "height": 600})
+    server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
+    page.goto(server.url)
+    page.locator("#recent tr").first.click()
+    expect(page.locator("#ttft")).to_be_in_viewport()
+
+
+def test_the_status_and_the_chart_follow_a_server_that_goes(page, tiny_model):
+    with serving(model=tiny_model, threads=1, api_key="sesame") as server:
+        page.goto(server.url)
+        expect(page.locator("#health")).to_have_text("the API key is needed")
+        server.process.send_signal(signal.SIGSTOP)
+        expect(page.locator("#health")).to_have_text("the server is not answering")
+        server.process.send_signal(signal.SIGCONT)
+        page.get_by_label("API key").fill("sesame")
+        button(page, "Connect").click()
+        expect(page.locator("#kv-line")).not_to_have_attribute("points", "")
+    expect(page.locator("#kv-line")).to_have_attribute("points", "")
+
+
 def test_the_chart_has_the_peak_of_requests_that_last_one_step(page, server):
     # Of an earlier test.
     wait_until(lambda: not server.http.get("/stats").json()["kv"]["blocks_recent_peak"])
@@ -215,7 +284,7 @@ def test_the_chart_has_the_peak_of_requests_that_last_one_step(page, server):
 def test_each_line_runs_in_its_own_direction(page, server):
     text = "שלום עולם!\nHello, world! This line is the longer one."
     page.goto(server.url)
-    page.get_by_label("Mode").select_option("Completion")
+    page.get_by_label("Mode", exact=True).select_option("Completion")
     run(page, text, max_tokens=1, echo=True, **CAT)
     finish(page)
     assert page.get_by_label("Prompt").evaluate("box => getComputedStyle(box).direction") == "rtl"
@@ -232,7 +301,7 @@ def test_each_line_runs_in_its_own_direction(page, server):
 @pytest.mark.parametrize("mode", ["Chat", "Completion"])
 def test_each_mode_has_an_example_that_gets_a_reply(page, server, mode):
     page.goto(server.url)
-    page.get_by_label("Mode").select_option(mode)
+    page.get_by_label("Mode", exact=True).select_option(mode)
     add_fields(page, temperature=0, max_tokens=6)
     button(page, "Run").click()
     expect(page.locator(".figures")).to_contain_text("6 tokens · first in")
