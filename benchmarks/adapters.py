@@ -1,7 +1,6 @@
 """16 streams over 8 adapters of rank 16 on every linear layer, against 16 of the base, and the memory that they add."""
 
 import argparse
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -64,15 +63,14 @@ def throughput(server: Server, names: list[str | None], number: int) -> float:
     def request(index: int) -> int:
         body = {
             "model": names[index % len(names)],
-            "prompt": prompt(PROMPT, STREAMS * number + index),
+            "prompt": prompts[index],
             "ignore_eos": True,
-            "stream": True,
             **SAMPLING,
         }
-        events = server.http.post("/v1/completions", json=body).raise_for_status().text
-        last = events.split("\n\n")[-3].removeprefix("data: ")
-        return json.loads(last)["timings"]["predicted_n"]
+        reply = server.http.post("/v1/completions", json=body).raise_for_status().json()
+        return reply["usage"]["completion_tokens"]
 
+    prompts = [prompt(PROMPT, STREAMS * number + index) for index in range(STREAMS)]
     start = time.perf_counter()
     with ThreadPoolExecutor(STREAMS) as threads:
         return sum(threads.map(request, range(STREAMS))) / (time.perf_counter() - start)

@@ -115,10 +115,8 @@ def _check_some_row_runs(tasks: Tasks, path: Path) -> None:
         if not task.fault:
             return
         first = first or task.fault
-    advice = "JSON needs one whole object on each line"
-    raise LlamitaError(
-        f"{path} has no row that can run: {first} ({advice})" if first else f"{path} has no rows"
-    )
+    problem = f"no row that can run: {first}" if first else "no rows"
+    raise LlamitaError(f"{path} has {problem}")
 
 
 def _take_stock(tasks: Tasks, results: Results, done: Seen) -> tuple[int, Counter[bool]]:

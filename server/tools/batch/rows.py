@@ -15,6 +15,7 @@ from llamita.server.tools.text_file import read_lines
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # within which the header is looked for, since a title may come first
+ONE_A_LINE = "write one whole object on each line"
 MAX_CELL = 1 << 24  # characters
 
 
@@ -60,10 +61,17 @@ class Input:
                 try:
                     value = from_json(text)
                 except ValueError as error:
-                    yield {}, f"line {number} is not JSON: {str(error).replace('line 1 ', '')}"
+                    yield (
+                        {},
+                        f"line {number} is not JSON: {str(error).replace('line 1 ', '')}; {ONE_A_LINE}",
+                    )
                 else:
                     is_object = isinstance(value, dict)
-                    yield (value, None) if is_object else ({}, f"line {number} is not an object")
+                    yield (
+                        (value, None)
+                        if is_object
+                        else ({}, f"line {number} is not an object; {ONE_A_LINE}")
+                    )
 
     def _cells(self) -> Iterator[tuple[dict[str, Any], str | None]]:
         csv.field_size_limit(MAX_CELL)
