@@ -33,7 +33,7 @@ def main() -> None:
         def rate(number: int, *arguments: object) -> float:
             count = options.rows if number else 1
             with rows.open("w", newline="") as file:
-                texts = ([f"{each} {prompt(12, each)}"] for each in range(count))
+                texts = ([f"{each} {prompt(12, each % 20)}"] for each in range(count))
                 csv.writer(file).writerows([["text"], *texts])
             out.unlink(missing_ok=True)
             start = time.perf_counter()
