@@ -34,6 +34,8 @@ def read_config_file(path: str, known: Collection[str]) -> ConfigFile:
     models = settings.pop("models", {})
     if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
         raise LlamitaError(f"{path}: each model needs a table of its own, such as [models.chat]")
+    if isinstance(stray := settings.get("model"), dict) and dict in map(type, stray.values()):
+        raise LlamitaError(f"{path}: a model's table is [models.NAME], not [model.NAME]")
     _check_names(path, settings, set(known) - {"config"})
     for name, table in models.items():
         if shared := sorted((table.keys() & set(known)) - set(MODEL_SETTINGS)):

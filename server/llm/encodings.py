@@ -11,6 +11,7 @@ from llamita.model.pooling import Floats
 from llamita.model.progress import Progress
 from llamita.server.engine import RequestError
 from llamita.server.engine.encoder_engine import Encoding
+from llamita.server.llm.inputs import plain_fields
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.encodings import MAX_TOKENS, Embed, Rerank
 from llamita.server.requests.fields import naming_fields
@@ -28,7 +29,7 @@ class Ranked:
 
 def embed(model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress) -> Floats:
     with naming_fields():
-        request = Embed.model_validate({**options, "input": ""})
+        request = Embed.model_validate(plain_fields(options) | {"input": ""})
     width = model.maker.make(request.model_copy(update={"input": []}), Caller()).dimensions
     vectors = _run(model, request, "input", texts, bar)
     return np.array(vectors, np.float32).reshape(len(texts), width)
@@ -38,7 +39,7 @@ def rerank(
     model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress
 ) -> list[Ranked]:
     with naming_fields():
-        request = Rerank.model_validate({**options, "documents": []})
+        request = Rerank.model_validate(plain_fields(options) | {"documents": []})
     ranking = request.ranking(_run(model, request, "documents", texts, bar))
     return [Ranked(index, score, texts[index]) for index, score in ranking]
 

@@ -41,6 +41,8 @@ def rows_of(given: Any, field: str) -> Rows:
 def iterate(given: Any, field: str) -> Iterator[Any]:
     if hasattr(given, "columns"):  # iterating would give their names
         raise RequestError(f"{field} is a table: pass one of its columns", field)
+    if isinstance(given, Mapping):  # or its keys
+        raise RequestError(f"{field} is a mapping: pass its values", field)
     if isinstance(given, bytes) or not isinstance(given, Iterable):
         raise RequestError(f"{field} must be text or a list, not {type(given).__name__}", field)
     return iter(given)
@@ -61,7 +63,7 @@ class Options:
             self.schema, schema = stated, _json_schema(stated)
         if schema is not None:
             fields["response_format"] = {"type": "json_schema", "schema": schema}
-        self._fields: Json = {name: _plain(value, name) for name, value in fields.items()}
+        self._fields: Json = plain_fields(fields)
 
     def request(self, prompt: Any) -> Chat | Completion:
         field = self.kind.PROMPT_FIELD
@@ -74,6 +76,10 @@ class Options:
             return self.kind.model_validate(self._fields | {field: prompt})
 
 
+def plain_fields(fields: Mapping[str, Any]) -> Json:
+    return {name: _plain(value, name) for name, value in fields.items()}
+
+
 def check_names(given: Mapping[str, Any], known: set[str]) -> None:
     """HTTP ignores unknown keys, but here one is a slip of the pen."""
     if unknown := sorted(given.keys() - known):
@@ -83,7 +89,7 @@ def check_names(given: Mapping[str, Any], known: set[str]) -> None:
 def _json_schema(kind: Any) -> Json:
     try:
         return TypeAdapter(kind).json_schema()
-    except (PydanticUserError, TypeError) as error:
+    except (PydanticUserError, TypeError, AttributeError) as error:
         message = (
             f"schema must be a JSON Schema, or a type that pydantic can describe, not {kind!r:.100}"
         )

@@ -87,7 +87,8 @@ class Models:
     def find(self, name: str | None, task: Task = "generate") -> Model:
         """Of the models that answer to the name, the first that can do the task, or else the first."""
         named = [each for each in self if not name or name in each.names]
-        named = named or [each for each in self if ANY_NAME in each.names]
+        if not named and (open_to_any := [each for each in self if ANY_NAME in each.names]):
+            named = [*open_to_any, *self]
         if not named:
             names = ", ".join(repr(each) for model in self for each in model.names)
             message = f"this server has {names}, not {name!r:.200}; LLAMITA_MODEL_NAMES adds names"

@@ -97,6 +97,7 @@ def test_a_file_as_windows_saves_it_and_flags_over_it(tmp_path):
         ("[models.a]\nmax_batch = 'many'", "many"),
         ("[models.Qwen2.5]\nmodel = 'a/b'", "with quotes around a name"),
         ("[[models]]\nmodel = 'a/b'", "a table of its own"),
+        ("[model.chat]\nmodel = 'a/b'", "not [model.NAME]"),
         ("model = ", "is not TOML"),
     ],
 )
@@ -111,6 +112,11 @@ def test_a_fault_names_its_model(pristine):
         LLM([pristine, pristine])
     with pytest.raises(LlamitaError, match=r"^second: .*nowhere"):
         LLM({"first": pristine, "second": "./nowhere"})
+
+
+def test_any_name_reaches_the_first_model_that_can_do_the_job(pristine):
+    llm = LLM([pristine, EMBEDDER], model_names="*", threads=1)
+    assert llm.embed("a", model="text-embedding-3-small").shape == (384,)
 
 
 def test_models_share_one_pool_of_threads(pristine):

@@ -4,10 +4,10 @@ import argparse
 import json
 import logging
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
@@ -17,11 +17,11 @@ from llamita.server.http.protocols.responses_store import Store
 from llamita.server.loading import load_models
 from llamita.server.model_list import list_models
 from llamita.server.requests.models import Models
-from llamita.server.settings import Settings, add_flags
+from llamita.server.settings import Settings, add_flags, flag
 from llamita.server.tools.batch.answers import answer, prepare
 from llamita.server.tools.batch.layouts import Layout, OpenAiLines, Result, RowLines, RowTable
 from llamita.server.tools.batch.results import Results, open_results
-from llamita.server.tools.batch.rows import Input, Row, folded
+from llamita.server.tools.batch.rows import NOT_TEXT, Input, Row, folded
 from llamita.server.tools.batch.seen import Seen
 from llamita.server.tools.batch.tasks import CHAT, Task, Template, read_tasks
 from llamita.server.tools.options import add_reply_arguments, reply_options
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     rows = Input(args.input, [*template.fields, *filter(None, [args.id])] if template else ())
     if args.out.exists() and args.out.samefile(args.input):
         raise LlamitaError("--out is the input file: name another")
+    if args.out.suffix.lower() in NOT_TEXT:
+        raise LlamitaError(f"cannot write {args.out}: name a .csv or a .jsonl")
     id_field = args.id or ("id" if template else "custom_id")
     setup = [
         (each.settings.model, each.settings.weights, each.adapters)
@@ -57,35 +59,52 @@ def run(args: argparse.Namespace) -> int:
     tasks = partial(read_tasks, rows, template, id_field, setup)
     _check_some_row_runs(tasks, args.input)
 
-    with open_results(args.out, _layout(args, rows, id_field)) as results, Seen() as done:
-        total, counts = _take_stock(tasks, results, done)
-        if counts.total() < total:
-            models = Models(load_models(settings), bounded=False)
-            try:
-                if template:
-                    _try_options(template, models)
+    layout = _layout(args, rows, id_field)
+    with open_results(args.out, layout) as results, Seen() as done, Seen() as failed:
+        total, answered = _take_stock(tasks, results, done, failed)
+        left = (task for task in tasks() if task.digest not in done)
+        if answered < total:
+            with closing(_answers(settings, template, left)) as answers:
+                first = next(answers)  # so that nothing is written or drawn if the start fails
                 results.resume()
-                left = (task for task in tasks() if task.digest not in done)
-                with (
-                    Progress(total=total, initial=counts.total(), unit="row", leave=True) as bar,
-                    closing(answer(models, left)) as answers,
+                every = chain([first], answers)
+                for result in Progress(
+                    every, total=total, initial=answered, unit="row", leave=True
                 ):
-                    for result in answers:
-                        result = _failed_if_cut(result) if args.schema else result
+                    result = _failed_if_cut(result) if args.schema else result
+                    if not (result.error and result.task.digest in failed):
                         results.add(result)
-                        counts[bool(result.error)] += 1
-                        bar.update()
-            finally:
-                models.stop()
-    log.info("%s has %d results and %d errors", args.out, counts[False], counts[True])
-    return int(counts[True] > 0)
+                    answered += not result.error
+    log.info("Rows in %s: %d answered, %d with an error", args.out, answered, total - answered)
+    return int(answered < total)
+
+
+def _answers(
+    settings: Settings, template: Template | None, tasks: Iterator[Task]
+) -> Generator[Result, None, None]:
+    models = Models(load_models(settings), bounded=False)
+    try:
+        if template:  # so that a bad schema stops the command, and does not fail every row
+            row = Row(0, dict.fromkeys(template.fields, "a"))
+            prepare(Task(0, row, CHAT, template.body(row), None, ""), models, Store(0, 0))
+        yield from answer(models, tasks)
+    finally:
+        models.stop()
 
 
 def _template(args: argparse.Namespace) -> Template | None:
     options = reply_options(args)
     if args.prompt is None:
-        if options or args.schema or args.system or args.out.suffix.lower() == ".csv":
-            raise LlamitaError("options for replies and an OUT in CSV are for rows, with --prompt")
+        if given := [
+            name for name in (*options, "schema", "system") if getattr(args, name) is not None
+        ]:
+            raise LlamitaError(
+                f"{flag(given[0])} needs --prompt; a request in OpenAI's form has its own"
+            )
+        if args.out.suffix.lower() == ".csv":
+            raise LlamitaError(
+                "results in CSV need --prompt; those in OpenAI's form are JSON Lines"
+            )
         return None
     if args.schema:
         is_json = args.schema.lstrip().startswith("{")
@@ -119,23 +138,19 @@ def _check_some_row_runs(tasks: Tasks, path: Path) -> None:
     raise LlamitaError(f"{path} has {problem}")
 
 
-def _take_stock(tasks: Tasks, results: Results, done: Seen) -> tuple[int, Counter[bool]]:
-    """How many tasks there are, and how many are done, by whether they failed."""
-    counts = Counter[bool]()
+def _take_stock(tasks: Tasks, results: Results, done: Seen, failed: Seen) -> tuple[int, int]:
+    """How many tasks there are, and how many are answered. One that failed is tried again."""
+    answered = 0
     with Seen() as wanted:
         total = sum(wanted.add(task.digest) for task in tasks())
-        for digest, failed in results.earlier():
-            if digest in wanted:
-                counts[failed] += done.add(digest)
-            elif not failed:  # a row that failed may have been mended since
+        for earlier in results.earlier():
+            if earlier.failed:
+                failed.add(earlier.digest)
+            elif earlier.digest in wanted:
+                answered += done.add(earlier.digest)
+            else:
                 raise results.foreign()
-    return total, counts
-
-
-def _try_options(template: Template, models: Models) -> None:
-    """So that a bad schema stops the command, and does not fail every row."""
-    row = Row(0, dict.fromkeys(template.fields, "a"))
-    prepare(Task(0, row, CHAT, template.body(row), None, ""), models, Store(0, 0))
+    return total, answered
 
 
 def _failed_if_cut(result: Result) -> Result:

@@ -41,7 +41,7 @@ class Results:
             raise self.foreign() from None
 
     def foreign(self) -> LlamitaError:
-        problem = "is not empty, and does not hold results of these rows, options and model"
+        problem = "holds results of other rows, options or models, or was saved by another program"
         return LlamitaError(f"{self._path} {problem}: name another file, or remove it")
 
     def resume(self) -> None:

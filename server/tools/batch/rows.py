@@ -1,6 +1,7 @@
 """The rows of an input file, read one at a time: JSON Lines, or a table with a header."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from itertools import islice
@@ -13,6 +14,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.text_file import read_lines
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet")
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # within which the header is looked for, since a title may come first
 ONE_A_LINE = "write one whole object on each line"
@@ -40,13 +42,15 @@ class Input:
     def __init__(self, path: Path, needed: Collection[str]) -> None:
         if path.exists() and not path.is_file():
             raise LlamitaError(f"{path} must be a file, since it is read more than once")
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+        if path.suffix.lower() in NOT_TEXT:
             raise LlamitaError(f"{path} is not text: save it as CSV in UTF-8, or as JSON Lines")
         self._path = path
         with closing(read_lines(path)) as lines:
             head = list(islice(lines, HEADER_LINES))
-        opens_json = "".join(head).lstrip().startswith("{")
-        self.is_table = not opens_json and path.suffix.lower() not in JSON_SUFFIXES
+        start = "".join(head).lstrip()
+        if re.match(r"\[\s*\{", start):
+            raise LlamitaError(f"{path} is one JSON array: {ONE_A_LINE}")
+        self.is_table = not start.startswith("{") and path.suffix.lower() not in JSON_SUFFIXES
         self.columns = list(needed)
         if self.is_table:
             self._header_line, self._delimiter, self.columns = self._find_header(head, needed)

@@ -47,18 +47,24 @@ class Template:
             return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
         message = {"role": "user", "content": FIELD.sub(value, self._prompt)}
+        if not any(
+            str(row.get(name)).strip() for name in self.fields
+        ):  # an answer would be made up
+            raise LlamitaError(
+                f"row {row.number} has nothing in {', '.join(map(repr, self.fields))}"
+            )
         return self._options | {"messages": [*self._opening, message]}
 
 
 def read_tasks(
     rows: Input, template: Template | None, id_field: str, setup: object
 ) -> Iterator[Task]:
-    """`setup` names the models. A row with no id goes by its number."""
+    """`setup` names the models. A row with no id goes by its number, which must not pass for another's id."""
+    has_ids = any(_id_of(row, id_field) is not None for row in rows)
     with Seen() as ids:
         for row in rows:
-            id = row.get(id_field)
-            id = row.number if _is_missing(id) or id == "" else id
-            id = id if type(id) in (str, int) else json.dumps(id)
+            if (id := _id_of(row, id_field)) is None:
+                id = f"row {row.number}" if has_ids else row.number
             url, body, fault = "", Json(), row.fault
             if not ids.add(repr(id)):
                 fault = fault or f"row {row.number} has the id of an earlier row"
@@ -71,6 +77,12 @@ def read_tasks(
                 body["seed"] = xxh3_64_intdigest(str(id).encode())
             digest = xxh3_128_hexdigest(json.dumps([setup, id, url, body, fault]).encode())
             yield Task(id, row, url, body, fault, digest)
+
+
+def _id_of(row: Row, field: str) -> str | int | None:
+    if _is_missing(id := row.get(field)) or id == "":
+        return None
+    return id if type(id) in (str, int) else json.dumps(id)
 
 
 def _request(row: Row) -> tuple[str, Json]:

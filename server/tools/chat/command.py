@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.config_file import MODEL_SETTINGS
-from llamita.server.settings import Settings, add_flags
+from llamita.server.settings import Settings, add_flags, flag
 from llamita.server.tools.chat.conversation import converse
 from llamita.server.tools.chat.remote import Remote
 from llamita.server.tools.chat.speaker import Json, Speaker
@@ -18,6 +18,8 @@ from llamita.server.tools.options import add_reply_arguments, reply_options
 from llamita.server.tools.terminal import printable
 
 log = logging.getLogger(__name__)
+
+LOCAL = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--url", help="talk to this server, and load no model")
     add_reply_arguments(parser)
-    add_flags(parser, (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config", "api_key"))
+    add_flags(parser, (*LOCAL, "api_key"))
 
 
 def run(args: argparse.Namespace) -> int:
     words: list[str] = args.words
+    if args.url and (own := [name for name in LOCAL if name != "model" and getattr(args, name)]):
+        raise LlamitaError(f"{flag(own[0])} is for a model in this process, and not for --url")
     remote = Remote(args.url, Settings.read(os.environ, args).api_key) if args.url else None
-    if words and not args.model and (words[0] in remote.names if remote else _is_model(words[0])):
+    if words and not args.model and (_is_model(words[0]) or (remote and words[0] in remote.names)):
         args.model = [words.pop(0)]
     piped = "" if sys.stdin.isatty() else _read_stdin()
     prompt = "\n\n".join(filter(None, (" ".join(words).strip(), piped)))

@@ -23,10 +23,11 @@ class Remote:
         )
         with self._call("GET", "models") as response:
             cards = json.loads(response.read())["data"]
-            self.names = [each["id"] for each in cards if each.get("task") in (None, "generate")]
-        if not self.names:
+            self.names = [each["id"] for each in cards]
+            able = [each["id"] for each in cards if each.get("task") in (None, "generate")]
+        if not able:
             raise LlamitaError("the server has no model that generates text")
-        self.name: str = self.names[0]
+        self.name: str = able[0]
 
     def reply(self, request: Json) -> Generator[Piece, None, None]:
         body = request | {"model": self.name, "stream": True}

@@ -42,6 +42,8 @@ def print_comparison(paths: list[Path]) -> None:
         if key[0] == run
     ]
     print(markdown(["run", "figure", *map(str, paths)], rows, labels=2))
+    if not set.intersection(*map(set, reports)):
+        print("No run has the same load and lengths in all of them, so some ratios are missing.")
 
 
 def _read(path: Path) -> tuple[str, Figures]:

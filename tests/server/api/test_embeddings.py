@@ -135,4 +135,7 @@ def test_python_names_the_bad_text_of_a_long_list():
         llm.embed(["a", float("nan")])
     with pytest.raises(RequestError, match="no model here can generate text"):
         llm.chat("Hello")
+    with pytest.raises(RequestError, match="is a mapping"):
+        llm.embed({"id": "text"})
+    assert llm.embed("a", dimensions=np.int64(8)).shape == (8,)
     assert llm.embed([]).shape == (0, 384) and llm.embed("a").shape == (384,)

@@ -104,7 +104,7 @@ def test_a_bad_row_gets_an_error_line_and_can_be_mended(batch):
     ]
     assert batch("\n".join(rows), *FLAGS, name="in.jsonl")[0] == 1
     errors = {id: each["error"] for id, each in lines().items()}
-    assert errors[1] is None and "line 2 is not JSON" in errors[2]
+    assert errors["row 1"] is None and "line 2 is not JSON" in errors["row 2"]
     assert errors["x"] == "row 3 has no 'text'" and "maximum context length" in errors["y"]
     before = Path("out.jsonl").read_text()
     batch(
@@ -114,6 +114,16 @@ def test_a_bad_row_gets_an_error_line_and_can_be_mended(batch):
     )
     added = map(json.loads, Path("out.jsonl").read_text().removeprefix(before).splitlines())
     assert {each["error"] for each in added} == {None, "row 5 has the id of an earlier row"}
+
+
+def test_a_rows_number_is_not_taken_for_an_id_and_an_error_is_tried_again(batch):
+    body = {"model": "gpt-4o", "prompt": "Hi"}
+    text = "{broken\n" + json.dumps({"custom_id": 1, "url": "/v1/completions", "body": body})
+    for flags in ((), (), ("--model-names=*",), ("--model-names=*",)):
+        assert batch(text, *flags, name="in.jsonl")[0] == 1
+    records = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    found = [(each["custom_id"], each["response"]["status_code"]) for each in records]
+    assert found == [("row 1", 400), (1, 404), (1, 200)]
 
 
 def test_openais_form(batch):
@@ -174,6 +184,8 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         (ROWS.encode("utf-16"), FLAGS, "save it as UTF-8"),
         ('{\n "text": "a"\n}', FLAGS, "one whole object on each line"),
         ("text\n", FLAGS, "has no rows"),
+        ('[\n{"text": "a"},\n{"text": "b"}\n]', FLAGS, "is one JSON array"),
+        ("id,text\nTotal, \n", FLAGS, "row 1 has nothing in 'text'"),
     ],
 )
 def test_a_fault_of_the_whole_stops_it_with_no_result(batch, text, flags, words):

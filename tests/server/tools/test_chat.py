@@ -81,6 +81,8 @@ def test_faults_name_their_cause(server):
         (["--url", server.url], "there is no prompt"),
         (["--url", server.url, "--model=other", "Hi"], "not 'other'"),
         (["--url", server.url, "--temperature=-1", "Hi"], "temperature must be"),
+        (["--url", server.url, "owner/other", "Hi"], "not 'owner/other'"),
+        (["--url", server.url, "--weights=int4", "Hi"], "not for --url"),
         (["./nowhere", "Hi"], "nowhere"),
     ]:
         result = chat(*arguments)
