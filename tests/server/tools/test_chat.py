@@ -1,7 +1,9 @@
 """`llamita chat`, in a pipe and in a real terminal."""
 
+import signal
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 
 import pexpect
 import pyte
@@ -28,7 +30,11 @@ def terminal(*arguments):
     """The process, and a screen that shows what it has written."""
     env = environment() | {"TERM": "xterm", "NO_COLOR": ""}
     command = [*LLAMITA[1:], "chat", "--temperature=0", *arguments]
-    with pexpect.spawn(LLAMITA[0], command, env=env, encoding="utf-8", timeout=120) as process:
+    # A job in the background ignores Ctrl-C, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with pexpect.spawn(
+        LLAMITA[0], command, env=env, encoding="utf-8", timeout=120, preexec_fn=heed
+    ) as process:
         screen = pyte.Screen(80, 200)
         stream = pyte.Stream(screen)
         stream.write, stream.flush = stream.feed, lambda: None
