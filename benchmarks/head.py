@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from llamita.kernels.dispatch.plan import Plan
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.ops import Op, Sample
+from llamita.kernels.program import Program
 from llamita.model.runner import Runner
 from llamita.model.sampling import Edits
 from llamita.model.text.grammar.compiler import GrammarCompiler
@@ -43,10 +44,10 @@ def compare(engine: Engine, text: str) -> Iterator[bool]:
     """Each position of the text is drawn from at every temperature, with a filter and edits picked at random."""
     runner, chance = engine.runner, random.Random(0)
     tokens, logits, batch = engine.text.tokenizer.encode(text), runner.buffers.logits, runner.batch
-    *_, head, sample = runner.ops(ROWS, ROWS, WINDOW)
+    *_, head, sample = runner.ops(StepShape(ROWS, ROWS, WINDOW))
     second = sample.second_stage._replace(holds_bounds=True)
     bounds, settled, plain = (
-        plan_of(runner, op)
+        program_of(runner, op)
         for op in (second.bounds, replace(sample, second_stage=second), Sample(head.out, batch))
     )
     compiler = GrammarCompiler(engine.text, runner.config.vocab)
@@ -76,5 +77,5 @@ def compare(engine: Engine, text: str) -> Iterator[bool]:
             yield from (batch.sampled.host == expected).tolist()
 
 
-def plan_of(runner: Runner, op: Op) -> Plan:
-    return runner.selection.plan(runner.selection.bind([op], "native", "native"))
+def program_of(runner: Runner, op: Op) -> Program:
+    return runner.selection.plan([op], "native", "native").program

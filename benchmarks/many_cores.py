@@ -91,16 +91,15 @@ def record(runners: dict[int, Runner], chunks: Sequence[Chunk]) -> dict[int, lis
     for _ in range(TRACES):
         for threads, runner in runners.items():
             runner.batch.set_sampling(settings)
-            (program,) = runner.prepare(chunks).whole.calls
-            traces[threads].append(program.trace())
+            traces[threads].append(runner.prepare(chunks).whole.program.trace())
     recorded = {}
     for threads, runner in runners.items():
-        ops, times = runner.prepare(chunks).whole.bound_ops, defaultdict(list)
+        ops, times = runner.prepare(chunks).whole.ops, defaultdict(list)
         for task in zip(*traces[threads], strict=True):
             times[task[0].op, task[0].round].append(median(each.seconds for each in task))
         last_round = dict(times.keys())
         recorded[threads] = [
-            stage_of(ops[op].op, tasks, round == last_round[op])
+            stage_of(ops[op], tasks, round == last_round[op])
             for (op, round), tasks in times.items()
         ]
     return recorded

@@ -4,15 +4,18 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from llamita.kernels.cpu.cores import DEVICES, fast_cores, mac_fast_cores
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.gpu.graph import Graph, Recorder
+from llamita.kernels.program import Program, Series
 
 HUGE_PAGE = 2 << 20
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -27,8 +30,6 @@ class Device:
     isa: str = "auto"  # the instruction set that the native kernels are held to
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
-    # On sm_90 and later, a kernel starts before the one before it ends.
-    dependent_launch: bool = False
 
     def reserve(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
@@ -46,6 +47,16 @@ class Device:
                 pages.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(pages, dtype=torch.uint8)
         return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
+
+    def join(self, programs: Sequence[Program]) -> Program:
+        """On a GPU they become one CUDA graph, if all of them can be captured."""
+        if self.kind == "cuda" and all(each.capturable for each in programs):
+            return Graph(programs, self._recorder)
+        return programs[0] if len(programs) == 1 else Series(programs)
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder()
 
     def synchronize(self) -> None:
         if self.kind == "cuda":
@@ -77,7 +88,8 @@ class Device:
     def memory_budget(self) -> tuple[int, int]:
         """The most bytes that this process may hold, and those that it holds and the system cannot take back."""
         if self.kind == "cuda":
-            return self.memory_bytes, self.process_bytes()
+            free, _ = torch.cuda.mem_get_info()  # other processes may hold some of it
+            return free + torch.cuda.memory_reserved(), self.process_bytes()
         import psutil
 
         held = psutil.Process().memory_info()

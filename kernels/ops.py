@@ -5,8 +5,9 @@ only the first `live` rows hold a step's tokens, and the rest may hold or be giv
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
@@ -17,6 +18,8 @@ from llamita.kernels.memory.factors import Factors
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.memory.rough_head import RoughHead
 from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.program import Launch as Launch
+from llamita.kernels.program import Program
 
 Gated = Literal["swiglu", "geglu"]
 GATED = ("swiglu", "geglu")
@@ -65,6 +68,16 @@ class RopeStore:
     norm: Norm | None = None
 
 
+@dataclass(frozen=True)
+class Mix:
+    """How a step's rows divide, or in a bucket, the most of each part."""
+
+    FEW_ROWS: ClassVar = 64  # a bucket of no more does not say
+
+    stream_rows: int  # the first rows, as `Batch.stream_rows` counts them
+    prompts: int  # the chunks after those
+
+
 @dataclass(eq=False)
 class Attention:
     """Attention of each sequence's rows, which are its last, over its blocks."""
@@ -76,6 +89,7 @@ class Attention:
     max_context: int  # the plan's bucket
     causal: bool = True  # otherwise each row sees its whole sequence
     window: int = 0  # if not 0, a row sees only tokens that are fewer positions away than this
+    mix: Mix | None = None  # None allows any
 
 
 @dataclass(eq=False)
@@ -243,8 +257,6 @@ LlamaOp = Embed | Linear | RopeStore | Attention | Gather | BoundLogits | Sample
 # The rest are for encoders, adapters and other families.
 Op = LlamaOp | AddRows | LayerNorm | LowRank | Gate | AddNorm | SigmoidGate | Conv | DeltaRule
 
-Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
-
 
 class Backend(ABC):
     """An attention backend binds Attention. A linear backend binds every other op."""
@@ -252,6 +264,7 @@ class Backend(ABC):
     kv_formats: tuple[str, ...] = ("bf16",)
     # Whether its launches read nothing on the host, so a CUDA graph can replay them.
     capturable = False
+    computes_dead_rows = False  # if so, its buckets of rows are finer
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -260,9 +273,18 @@ class Backend(ABC):
     def bind(self, op: Op, config: str | None = None) -> Launch:
         """Does all the choosing and checking, so that the launch only computes."""
 
-    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launch | None:
-        """One launch for two neighbours, if it can fuse them."""
+    def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> Program:
+        """One program for neighbouring ops, which it may fuse. It leaves all that later ops read."""
+        launches = [self.bind(op, config) for op, config in zip_longest(ops, configs)]
+        return Program(launches, self.capturable)
+
+    def declines(self, op: Op) -> str | None:
+        """What it is about this op that makes it leave it to `triton`, if anything."""
         return None
+
+    def copy_weights(self, ops: Sequence[Op]) -> int:
+        """Makes any copies of their weights that it needs for itself, and returns their bytes."""
+        return 0
 
     def layout(self, format: str) -> Layout | None:
         """The layout in which it reads such weights, or None if `Weight.dense` is enough."""

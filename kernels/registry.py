@@ -14,17 +14,19 @@ BACKENDS = {
         "native": "cpu.backend:Native",
         "cublaslt": "gpu.cublaslt:CublasLt",
         "triton": "gpu.backend:Triton",
+        "gluon": "gpu.gluon.backend:Gluon",
     },
     "linear": {
         "reference": "reference:Reference",
         "native": "cpu.backend:Native",
-        "cublas": "gpu.cublas:Cublas",
+        "cublas": "gpu.cublas:cublas_for",
         "scaled_mm": "gpu.scaled_mm:ScaledMm",
         "triton": "gpu.backend:Triton",
+        "gluon": "gpu.gluon.backend:Gluon",
     },
 }
 
-# What `auto` takes on each kind of device: the first that can run.
+# What `auto` takes on each kind of device, where `gluon` cannot run: the first that can run.
 PREFERRED: dict[str, dict[str, tuple[str, ...]]] = {
     "cpu": {"attention": ("native", "sdpa"), "linear": ("native", "reference")},
     "cuda": {"attention": ("triton", "sdpa"), "linear": ("triton", "cublas", "reference")},

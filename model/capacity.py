@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import NO_SLOT, Chunk
+from llamita.kernels.memory.batch import NO_SLOT, Chunk, leading_streams
 from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.ops import Mix
 from llamita.model.config import Config
-
-
-class StepShape(NamedTuple):
-    rows: int  # one for each token
-    logit_rows: int
-    context: int  # of the longest sequence
 
 
 @dataclass(frozen=True)
@@ -24,6 +19,8 @@ class Capacity:
     context: int | None = None  # the model's own, if None
     kv_megabytes: float = 1024
     slots: int | None = None  # for states, if they are not to come out of those megabytes
+    # Prompt or draft rows beside one stream, so that it keeps its pace. Each other stream adds one.
+    rows_beside_streams: int = 64
 
     def context_for(self, config: Config) -> int:
         if self.context and self.context > config.max_context:
@@ -65,7 +62,10 @@ class Capacity:
             )
         if pool_slots:
             _check_slots(chunks, pool_slots)
-        return StepShape(rows, logit_rows, context)
+        streams = leading_streams(chunks)
+        stream_rows = rows - sum(len(chunk.tokens) for chunk in chunks[streams:])
+        mix = Mix(stream_rows, len(chunks) - streams)
+        return StepShape(rows, logit_rows, context, logit_rows < rows, mix)
 
 
 def _check_slots(chunks: Sequence[Chunk], pool_slots: int) -> None:

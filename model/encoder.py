@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from llamita.kernels.dispatch.buckets import Buckets
+from llamita.kernels.dispatch.buckets import Buckets, StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Op
-from llamita.model.capacity import Capacity, StepShape
+from llamita.model.capacity import Capacity
 from llamita.model.families import family_of
 from llamita.model.kv import KVPool, block_bytes
 from llamita.model.packed import PackedModel
@@ -31,9 +31,12 @@ class EncoderRunner:
         self.parameters = parameters
         self.config = config = parameters.config
         self.selection = selection
+        selection.fit_width(config.hidden)
         self.device = device = selection.device
         kv_format = selection.kv_format_for(parameters.kv_format)
         context = capacity.context_for(config)
+        # Unless one text that cannot be cut is longer.
+        self.step_rows = capacity.rows if device.kind == "cuda" else Capacity.rows
         if not config.causal:
             rows = max(capacity.rows, context)
             nbytes = (blocks_for(rows) + capacity.sequences) * block_bytes(config, kv_format)
@@ -46,22 +49,23 @@ class EncoderRunner:
         largest = StepShape(capacity.rows, 1, self.max_context)
         self.buffers = self._family.Activations(config, device, dtype, largest)
         self.batch = Batch(device, capacity.rows, 1, capacity.sequences, self.max_context)
-        self._buckets = Buckets(selection)
+        self._buckets = Buckets(selection, self.max_context)
+        self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
 
     def run(self, chunks: Sequence[Chunk], token_types: Sequence[int]) -> Encoded:
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
-        plan = self._buckets.plans(*shape, self.ops).whole
+        plan = self._buckets.plans(shape, self.ops).whole
         self.batch.fill(chunks)
         if self.config.token_types > 1:
             if not 0 <= min(token_types) <= max(token_types) < self.config.token_types:
                 raise ValueError("a token's type is not one of the model's")
             self.batch.token_types.host[: shape.rows] = token_types
         self.batch.upload()
-        held = plan.run() + shape.rows * self.buffers.row_bytes
+        held = plan.program.run() + shape.rows * self.buffers.row_bytes
         return Encoded(self.buffers.residual[: shape.rows].cpu().numpy(), plan.backends, held)
 
-    def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
-        model, shape = self.parameters, StepShape(rows, logit_rows, context)
+    def ops(self, shape: StepShape) -> list[Op]:
+        model = self.parameters
         ops = self._family.embed(model, self.buffers, self.batch, shape)
         for index, cache in enumerate(self.kv.layers):
             ops += self._family.layer(model, index, self.buffers, cache, self.batch, shape)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llamita.kernels.dispatch.buckets import Buckets, Plans
+from llamita.kernels.dispatch.buckets import Buckets, Plans, StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.ops import BoundLogits, Op
 from llamita.model.adapters import Adapters
-from llamita.model.capacity import Capacity, StepShape
+from llamita.model.capacity import Capacity
 from llamita.model.families import DECODERS
 from llamita.model.head import TwoStageHead, WholeHead
 from llamita.model.kv import KVPool
@@ -50,6 +50,7 @@ class Runner:
         self.config = config = parameters.config
         self.adapters = adapters
         self.selection = selection
+        selection.fit_width(config.hidden)
         self.device = device = selection.device
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
@@ -75,9 +76,10 @@ class Runner:
             self._head = TwoStageHead(
                 self.buffers.logits, self.batch, parameters.rough_head, device
             )
-        self._buckets = Buckets(selection)
-        self._adapted_buckets = Buckets(selection)
-        self._head_buckets = Buckets(selection)
+        self._buckets = Buckets(selection, self.max_context)
+        self._adapted_buckets = Buckets(selection, self.max_context)
+        self._head_buckets = Buckets(selection, self.max_context)
+        self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
         self._launched: Plans | None = None
         self._last_result = 0.0
         torch.set_num_threads(device.threads)
@@ -101,8 +103,8 @@ class Runner:
             plans = self._exact_logits(plans)
             scores = {row: Scores(logits[row], draws[row]) for row in scored}
         for row, draw in enumerate(draws):
-            self._head.edit(row, draw.edits, plans.forward.wait)
-        sample_bytes = plans.sample.run() + len(scores) * 4 * self.config.vocab
+            self._head.edit(row, draw.edits, plans.forward.program.wait)
+        sample_bytes = plans.sample.program.run() + len(scores) * 4 * self.config.vocab
         for row, score in scores.items():
             score.download(batch.sampled.device[row])
         batch.download()
@@ -122,8 +124,8 @@ class Runner:
 
     def stage(self, chunks: Sequence[Chunk]) -> Plans | None:
         """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
-        plans = self._plans(chunks)
-        if not plans.forward.asynchronous:
+        plans = self.plans(chunks)
+        if not plans.forward.program.asynchronous:
             return None
         self._staged.fill(chunks)
         return plans
@@ -136,7 +138,7 @@ class Runner:
     def abandon(self) -> None:
         """Stops the forward pass, if one is running. On a GPU it runs to its end."""
         if self._launched:
-            self._launched.forward.wait(abandon=True)
+            self._launched.forward.program.wait(abandon=True)
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Runs the chunks and returns a copy of the logits that they ask for."""
@@ -146,36 +148,36 @@ class Runner:
     def prepare(self, chunks: Sequence[Chunk]) -> Plans:
         """Loads the chunks into the batch and returns the plans that fit them."""
         self.abandon()
-        plans = self._plans(chunks)
+        plans = self.plans(chunks)
         self.batch.fill(chunks)
         self.batch.upload()
         return plans
 
-    def ops(self, rows: int, logit_rows: int, context: int) -> list[Op]:
+    def ops(self, shape: StepShape) -> list[Op]:
         model, buffers, batch = self.parameters, self.buffers, self.batch
-        shape = StepShape(rows, logit_rows, context)
         ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
-        head = self._family.head(model, buffers, batch, logit_rows)
+        head = self._family.head(model, buffers, batch, shape)
         return ops + self._head.ops(head, whole=False)
 
     def _exact_logits(self, plans: Plans) -> Plans:
         """Waits for the forward pass. If that gave only bounds, runs the whole head, and returns its plans."""
-        plans.forward.wait()
-        last = plans.forward.bound_ops[-1].op
+        plans.forward.program.wait()
+        last = plans.forward.ops[-1]
         if isinstance(last, BoundLogits):
             head, rows = last.head, len(last.head.out)
-            plans = self._head_buckets.plans(rows, rows, 0, lambda *_: self._head.ops(head, True))
-            plans.forward.run()
+            shape = StepShape(rows, rows, 0)
+            plans = self._head_buckets.plans(shape, lambda _: self._head.ops(head, True))
+            plans.forward.program.run()
         return plans
 
-    def _plans(self, chunks: Sequence[Chunk]) -> Plans:
+    def plans(self, chunks: Sequence[Chunk]) -> Plans:
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks, self.kv.slots)
         if (adapters := self.adapters) and any(chunk.adapter for chunk in chunks):
             return self._adapted_buckets.plans(
-                *shape, lambda *sizes: adapters.add_to(self.ops(*sizes), self.batch)
+                shape, lambda bucket: adapters.add_to(self.ops(bucket), self.batch)
             )
-        return self._buckets.plans(*shape, self.ops)
+        return self._buckets.plans(shape, self.ops)
 
     def _start(self, plans: Plans) -> ForwardPass:
         self._launched, began = plans, time.perf_counter()
-        return ForwardPass(plans, plans.forward.start(), began)
+        return ForwardPass(plans, plans.forward.program.start(), began)

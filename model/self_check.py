@@ -1,8 +1,11 @@
 """Holds a runner's backends to torch's on a few small steps, so that a kernel that is wrong here never serves."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import islice
+from statistics import median_high
 
 import torch
 from torch import Tensor
@@ -10,61 +13,96 @@ from torch import Tensor
 from llamita.kernels import reference
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.batch import NO_SLOT, Chunk, StateSlots
+from llamita.kernels.memory.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Sample
 from llamita.model.capacity import Capacity
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 
-STEP_ROWS = (160, 24, 1, 1, 1)  # one for each class of tiles. On a GPU the last two replay a graph
-LOGIT_ROWS = 8
+log = logging.getLogger(__name__)
+
+# The rows of each sequence in each step. On a GPU, a step that repeats replays a graph.
+STEPS = (
+    *[(132,)] * 2,  # a long prompt, after which attention may split the context
+    (24,),
+    *[(1,)] * 3,
+    (1, *[8] * 8),  # many streams, with drafts
+    *[(1, 3, 66)] * 2,  # a prompt beside streams
+    (1, 1, 4),
+)
+ENCODER_ROWS = (160, 24)
+LOGIT_ROWS = 8  # of a chunk
 # The error of a typical row of logits, over their spread. On SmolLM2-135M, rounding activations to bf16 gives 0.013,
 # rounding them to FP8 as `scaled_mm` does 0.085, and losing one term in 64 of a prefill's sums 0.39.
 LIMIT, FP8_LIMIT = 0.1, 0.3
 DRAWS = [Draw((1, top_k, top_p, 0, 0.3)) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))]
+CHAINED = ("gluon", "cublas")  # `triton` can stand in for these
+
+Step = list[Chunk]
+
+
+class Refusal(LlamitaError):
+    def __init__(self, failure: str, advice: str, kinds: Sequence[str]) -> None:
+        super().__init__(f"{failure}. Use {advice}")
+        self.failure, self.kinds = failure, kinds
+
+
+def check_or_fall_back(runner: Runner | EncoderRunner, draft: Runner | None = None) -> None:
+    """If a backend that `auto` chose fails, `triton` takes its place, for the draft model too."""
+    while True:
+        try:
+            return check(runner) if isinstance(runner, Runner) else check_encoder(runner)
+        except Refusal as refusal:
+            if runner.device.fault():  # nothing can run in this process any more
+                raise
+            replaced = [kind for kind in refusal.kinds if runner.selection.avoid(kind, CHAINED)]
+            if not replaced:
+                raise
+            log.warning("Using the slower triton kernels, because %s", refusal.failure)
+            for kind in replaced:
+                if draft:
+                    draft.selection.avoid(kind, CHAINED)
 
 
 def check(runner: Runner) -> None:
     """Raises unless the runner agrees with the reference. It overwrites the first blocks of the KV pool."""
-    _check_steps(runner, _steps(runner))
+    steps = _steps(runner)
+    _check_steps(runner, steps)
     if runner.adapters:
-        _check_steps(runner, [step._replace(adapter=1) for step in _steps(runner)])
+        _check_steps(runner, [[each._replace(adapter=1) for each in step] for step in steps])
 
 
 def check_encoder(runner: EncoderRunner) -> None:
-    length = min(STEP_ROWS[0], runner.max_context)
-    chunk = Chunk(_random_tokens(runner, length), 0, range(-(-length // BLOCK)), 0)
+    longest = min(ENCODER_ROWS[0], runner.max_context)
     selection = Selection(
         runner.device, runner.selection.format, "sdpa", "reference", runner.kv.format
     )
-    capacity = Capacity(length, 1, 1, length, len(chunk.blocks) * runner.kv.block_bytes / 2**20)
-    expected = EncoderRunner(runner.parameters, selection, capacity).run([chunk], [0] * length)
-    with _blaming(runner, "attention", "linear"):
-        found = runner.run([chunk], [0] * length)
-    error = _error(
-        torch.from_numpy(found.states),
-        torch.from_numpy(expected.states),
-        [chunk._replace(logits=length)],
-    )
-    if error > _limit(runner):
-        problem = f"its hidden states are off by {error:.0%} of the reference's"
-        raise _refusal(runner, ["attention", "linear"], problem)
+    capacity = Capacity(longest, 1, 1, longest, blocks_for(longest) * runner.kv.block_bytes / 2**20)
+    twin = EncoderRunner(runner.parameters, selection, capacity)
+    for length in (min(rows, longest) for rows in ENCODER_ROWS for _ in range(2)):
+        chunk = Chunk(_random_tokens(runner, length), 0, range(blocks_for(length)), 0)
+        expected = torch.from_numpy(twin.run([chunk], [0] * length).states)
+        with _blaming(runner, "attention", "linear"):
+            found = torch.from_numpy(runner.run([chunk], [0] * length).states)
+        if (error := _error(found, expected, [[chunk._replace(logits=length)]])) > _limit(runner):
+            problem = f"its hidden states are off by {error:.0%} of the reference's"
+            raise _refusal(runner, ["attention", "linear"], problem)
 
 
 def _limit(runner: Runner | EncoderRunner) -> float:
     return FP8_LIMIT if "scaled_mm" in runner.selection.rules["linear"].names else LIMIT
 
 
-def _random_tokens(runner: Runner | EncoderRunner, count: int) -> list[int]:
-    seeded = torch.Generator().manual_seed(0)
+def _random_tokens(runner: Runner | EncoderRunner, count: int, seed: int = 0) -> list[int]:
+    seeded = torch.Generator().manual_seed(seed)
     return torch.randint(runner.config.vocab, (count,), generator=seeded).tolist()
 
 
-def _check_steps(runner: Runner, steps: list[Chunk]) -> None:
+def _check_steps(runner: Runner, steps: list[Step]) -> None:
     rules, limit = runner.selection.rules, _limit(runner)
-    expected = _logits(_twin(runner, "sdpa", "reference"), steps)
+    expected = _logits(_twin(runner, steps, "sdpa"), steps)
     if not expected.isfinite().all():
         raise LlamitaError(
             "`model` gives logits that are not finite even on the reference backends, so it is damaged"
@@ -72,59 +110,72 @@ def _check_steps(runner: Runner, steps: list[Chunk]) -> None:
     with _blaming(runner, "attention", "linear"):
         error = _error(_logits(runner, steps), expected, steps)
     if error > limit:
-        mixed = _twin(
-            runner, rules["attention"].pick(steps[0].start + len(steps[0].tokens)), "reference"
-        )
-        kind = "attention" if _error(_logits(mixed, steps), expected, steps) > limit else "linear"
+        with _blaming(runner, "attention"):
+            alone = _logits(_twin(runner, steps, str(rules["attention"])), steps)
+        kind = "attention" if _error(alone, expected, steps) > limit else "linear"
         raise _refusal(runner, [kind], f"its logits are off by {error:.0%} of the reference's")
     with _blaming(runner, "linear"):
-        wrong = [draw for draw in DRAWS if not _draws_right(runner, steps[0], draw)]
+        wrong = [draw for draw in DRAWS if not _draws_right(runner, steps[0][0], draw)]
     if wrong:
         raise _refusal(runner, ["linear"], "it draws other tokens than the reference")
 
 
-def _steps(runner: Runner) -> list[Chunk]:
-    """One sequence. Where it would not fit, the prompts are shorter."""
-    length = min(sum(STEP_ROWS), runner.max_context, runner.kv.blocks * BLOCK)
-    ends = sorted(
-        {
-            end
-            for end in accumulate((-rows for rows in reversed(STEP_ROWS)), initial=length)
-            if end > 0
-        }
-    )
-    tokens = _random_tokens(runner, length)
-    blocks = range(-(-length // BLOCK))
-    spans = zip([0, *ends], ends, strict=False)
-    return [
-        Chunk(tokens[start:end], start, blocks, min(end - start, LOGIT_ROWS))
-        for start, end in spans
-    ]
+def _steps(runner: Runner) -> list[Step]:
+    """As much of STEPS as fits the runner."""
+    capacity, kv = runner.capacity, runner.kv
+    sequences = min(capacity.sequences, kv.slots or capacity.sequences, max(map(len, STEPS)))
+    plans, free = [], 0
+    for place in range(sequences):
+        rows = [step[place] if place < len(step) else 0 for step in STEPS]
+        room = min(runner.max_context, (kv.blocks - free) * BLOCK)
+        while sum(rows) > room:
+            rows[rows.index(max(rows))] //= 2
+        plans.append((rows, range(free, free := free + blocks_for(sum(rows)))))
+
+    steps: list[Step] = [[] for _ in STEPS]
+    for place, (rows, blocks) in enumerate(plans):
+        tokens, start = _random_tokens(runner, sum(rows), place), 0
+        for step, count in zip(steps, rows, strict=True):
+            spare = capacity.logit_rows - sum(each.logits for each in step)
+            end, logits = start + count, min(count, LOGIT_ROWS, spare)
+            slots = StateSlots(place if start else NO_SLOT, {end: place})
+            step += [Chunk(tokens[start:end], start, blocks, logits, 0, slots)] if count else []
+            start = end
+    return [step for step in steps if step]
 
 
-def _twin(runner: Runner, attention: str, linear: str) -> Runner:
+def _twin(runner: Runner, steps: Sequence[Step], attention: str) -> Runner:
+    """On the reference's linear backend, and just large enough."""
     selection = Selection(
-        runner.device, runner.selection.format, attention, linear, runner.kv.format
+        runner.device, runner.selection.format, attention, "reference", runner.kv.format
     )
-    context = min(sum(STEP_ROWS), runner.max_context)
-    megabytes = -(-context // BLOCK) * runner.kv.block_bytes / 2**20
-    capacity = Capacity(max(STEP_ROWS), LOGIT_ROWS, 1, context, megabytes, slots=1)
+    chunks, sequences = [chunk for step in steps for chunk in step], max(map(len, STEPS))
+    context = max(chunk.start + len(chunk.tokens) for chunk in chunks)
+    megabytes = max(chunk.blocks[-1] + 1 for chunk in chunks) * runner.kv.block_bytes / 2**20
+    rows, logit_rows = max(map(sum, STEPS)), sequences * LOGIT_ROWS
+    capacity = Capacity(rows, logit_rows, sequences, context, megabytes, slots=sequences)
     return Runner(runner.parameters, selection, capacity, runner.adapters)
 
 
-def _logits(runner: Runner, steps: Sequence[Chunk]) -> Tensor:
-    return torch.cat([runner.logits([step]) for step in steps])
+def _logits(runner: Runner, steps: Sequence[Step]) -> Tensor:
+    return torch.cat([runner.logits(step) for step in steps])
 
 
-def _error(logits: Tensor, expected: Tensor, steps: Sequence[Chunk]) -> float:
-    """In the worst kind of step. It takes the median row, since rounding alone can move a single one far."""
+def _error(logits: Tensor, expected: Tensor, steps: Sequence[Step]) -> float:
+    """In the worst kind of row. It takes the median, since rounding alone can move a single one far."""
     errors = ((logits - expected).std(dim=1) / expected.std(dim=1)).nan_to_num(torch.inf, torch.inf)
-    rows = torch.tensor([len(step.tokens) for step in steps for _ in range(step.logits)])
-    return max(float(errors[rows == count].median()) for count in rows.unique())
+    remaining = iter(errors.tolist())
+    by_kind: dict[object, list[float]] = defaultdict(list)
+    for step in steps:
+        for chunk in step:
+            kind = len(step), len(step[-1].tokens), len(chunk.tokens) > LOGIT_ROWS
+            by_kind[kind] += islice(remaining, chunk.logits)
+    return max(median_high(each) for each in by_kind.values() if each)
 
 
 def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
-    step = step._replace(tokens=step.tokens[:1], logits=1)  # with no state before it, so it repeats
+    # With no state before it, so it repeats.
+    step = step._replace(tokens=step.tokens[:1], logits=1, state=None)
     (token,) = runner.step([step], [draw]).tokens
     runner.logits([step])  # a head in two stages left most as bounds
     reference.sample(Sample(runner.buffers.logits[:1], runner.batch))
@@ -142,23 +193,14 @@ def _blaming(runner: Runner | EncoderRunner, *kinds: str) -> Iterator[None]:
         raise _refusal(runner, kinds, f"{type(error).__name__}: {error}") from error
 
 
-def _refusal(runner: Runner | EncoderRunner, kinds: Sequence[str], problem: str) -> LlamitaError:
-    selection = runner.selection
+def _refusal(runner: Runner | EncoderRunner, kinds: Sequence[str], problem: str) -> Refusal:
+    selection, advice = runner.selection, []
     used = {kind: selection.rules[kind].names for kind in kinds}
-    spares = {"attention": ("sdpa", "naive"), "linear": ("cublas", "reference")}
-    advice = [
-        f"`{kind}`={spare}"
-        for kind, names in used.items()
-        for spare in [
-            name
-            for name in spares[kind]
-            if name not in names and not selection.unavailable(kind, name)
-        ][:1]
-    ]
-    others = ["`dependent_launch`=false"] * runner.device.dependent_launch + [
-        " with ".join(advice) or "`device`=cpu"
-    ]
+    for kind, names in used.items():
+        spares = ["triton"] if set(names) & set(CHAINED) else []
+        spares += ["sdpa", "naive"] if kind == "attention" else ["reference"]
+        usable = [name for name in spares if not selection.unavailable(kind, name)]
+        advice += [f"`{kind}`={name}" for name in usable if (name,) != names][:1]
     backends = " or ".join(f"the {', '.join(names)} {kind} backend" for kind, names in used.items())
-    return LlamitaError(
-        f"{backends} failed its self-check on {runner.device.name}: {problem}. Use {', or '.join(others)}"
-    )
+    failure = f"{backends} failed its self-check on {runner.device.name}: {problem}"
+    return Refusal(failure, " with ".join(advice) or "`device`=cpu", kinds)

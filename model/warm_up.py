@@ -1,39 +1,91 @@
 """Runs a step of each usual size, so that no request waits for a kernel to compile or a graph to be recorded."""
 
-from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET, doubling
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK
+import time
+from collections.abc import Iterator
+
+from llamita.kernels.dispatch.buckets import (
+    FEW_LOGIT_ROWS,
+    MANY_ROWS,
+    MIN_CONTEXT_BUCKET,
+    doubling,
+    quarter_octave,
+)
+from llamita.kernels.memory.batch import LONGEST_STREAM_CHUNK, Chunk, StateSlots
+from llamita.kernels.memory.paged import BLOCK, blocks_for
 from llamita.model.encoder import EncoderRunner
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
 
 LONGEST_CONTEXT = 4096
-MIXED_ROWS = 128  # a step in which a prompt joins running streams
+STEP_SECONDS = 0.004  # that a stream may wait for a prompt beside it
+FEWEST_ROWS_BESIDE_STREAMS = 64
 
 
 def warm_up(runner: Runner) -> None:
     """It overwrites the first block and slot of the KV pool."""
-    capacity, longest = (
-        runner.capacity,
-        min(LONGEST_CONTEXT, runner.max_context, runner.kv.blocks * BLOCK),
-    )
-    streams, prompts = (
-        doubling(1, min(capacity.logit_rows, longest)),
-        doubling(1, min(capacity.rows, longest)),
-    )
-    mixed_rows = min(MIXED_ROWS, prompts[-1])
-    shapes = {(rows, 1) for rows in prompts} | {
-        (rows, count) for count in streams for rows in (count, max(count, mixed_rows))
-    }
-    for rows, logit_rows in Progress(sorted(shapes), "Warming up"):
-        for context in (each for each in doubling(MIN_CONTEXT_BUCKET, longest) if each >= rows):
-            chunks = [Chunk([0] * rows, context - rows, [0] * -(-context // BLOCK), logit_rows)]
-            runner.step(chunks, [Draw()] * logit_rows)
-            if not runner.prepare(chunks).forward.asynchronous:  # it has no graph for each context
-                break
+    warm, sizes = set(), set()
+    for chunks in Progress(list(_usual_steps(runner)), "Warming up"):
+        plans, size = runner.plans(chunks), (len(chunks), len(chunks[-1].tokens))
+        # With no graph to record, one context is enough.
+        if plans not in warm and (size not in sizes or plans.forward.program.asynchronous):
+            _run(runner, chunks)
+        warm.add(plans)
+        sizes.add(size)
 
 
 def warm_up_encoder(runner: EncoderRunner) -> None:
-    for rows in Progress(doubling(1, min(runner.capacity.rows, runner.max_context)), "Warming up"):
-        runner.run([Chunk([0] * rows, 0, [0] * -(-rows // BLOCK), 0)], [0] * rows)
+    """A few texts, and then many."""
+    longest, most = min(runner.step_rows, runner.max_context), runner.capacity.sequences
+    for rows in Progress(_row_counts(runner.step_rows), "Warming up"):
+        for texts in {-(-rows // longest), min(FEW_LOGIT_ROWS + 1, rows)}:
+            if texts <= most and (length := rows // texts) <= longest:
+                runner.run([_chunk(length, length, 0)] * texts, [0] * (length * texts))
+
+
+def rows_beside_streams(runner: Runner) -> int:
+    """The most rows of a prompt that keep a step to a few milliseconds, or to twice the time of the fewest."""
+    most = min(runner.capacity.rows, _longest(runner))
+    chosen, limit = FEWEST_ROWS_BESIDE_STREAMS, None
+    for rows in doubling(min(chosen, most), most):
+        seconds = min(_run(runner, [_chunk(rows, rows, 1)]) for _ in range(3))
+        limit = limit or max(STEP_SECONDS, 2 * seconds)
+        if seconds > limit:
+            break
+        chosen = max(chosen, rows)
+    return chosen
+
+
+def _usual_steps(runner: Runner) -> Iterator[list[Chunk]]:
+    """Streams, a prompt, and a prompt beside streams. The largest come first, so that scratch memory never grows."""
+    capacity, longest = runner.capacity, _longest(runner)
+    most_streams = min(capacity.sequences, capacity.logit_rows)
+    for rows in _row_counts(capacity.rows):
+        for context in doubling(MIN_CONTEXT_BUCKET, longest) if rows <= MANY_ROWS else [longest]:
+            stream = _chunk(1, context, 1)
+            if rows <= most_streams:
+                yield [stream] * rows
+            if rows <= context:
+                yield [_chunk(rows, context, 1)]
+            for count in doubling(1, most_streams - 1) if most_streams > 1 else ():
+                if LONGEST_STREAM_CHUNK < rows - count <= min(context, capacity.rows // 2):
+                    yield [*[stream] * count, _chunk(rows - count, context, 1)]
+
+
+def _row_counts(most: int) -> list[int]:
+    return sorted({min(quarter_octave(rows), most) for rows in range(1, most + 1)}, reverse=True)
+
+
+def _longest(runner: Runner) -> int:
+    return min(LONGEST_CONTEXT, runner.max_context, runner.kv.blocks * BLOCK)
+
+
+def _chunk(rows: int, context: int, logits: int) -> Chunk:
+    blocks = [0] * blocks_for(context)
+    return Chunk([0] * rows, context - rows, blocks, logits, 0, StateSlots(0, {}))
+
+
+def _run(runner: Runner, chunks: list[Chunk]) -> float:
+    began = time.perf_counter()
+    runner.step(chunks, [Draw()] * sum(chunk.logits for chunk in chunks))
+    return time.perf_counter() - began

@@ -1,6 +1,7 @@
 """The TOML file of `--config`: settings at its top, and a table under `models` for each model."""
 
 import difflib
+import logging
 import os
 import tomllib
 from collections.abc import Collection
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamita.kernels.errors import LlamitaError
+
+log = logging.getLogger(__name__)
 
 # Those that a model's table may set. The others belong to the process.
 MODEL_SETTINGS = (
@@ -31,6 +34,8 @@ def read_config_file(path: str, known: Collection[str]) -> ConfigFile:
         raise LlamitaError(f"cannot read {path}, which is `config`: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise LlamitaError(f"{path} is not TOML in UTF-8: {error}") from error
+    if settings.pop("dependent_launch", None) is not None:
+        log.warning("%s: dependent_launch is no setting any more, and can be removed", path)
     models = settings.pop("models", {})
     if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
         raise LlamitaError(f"{path}: each model needs a table of its own, such as [models.chat]")

@@ -11,7 +11,7 @@ import torch
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.gpu.launch import capability
+from llamita.kernels.memory.paged import blocks_for
 from llamita.kernels.memory.rotated import TILE
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
@@ -26,7 +26,7 @@ from llamita.model.encoder import EncoderRunner
 from llamita.model.files import naming
 from llamita.model.kv import block_bytes, pool_size
 from llamita.model.runner import Runner
-from llamita.model.warm_up import warm_up, warm_up_encoder
+from llamita.model.warm_up import rows_beside_streams, warm_up, warm_up_encoder
 from llamita.server.draft_loading import load_draft, runner_beside
 from llamita.server.engine import Engine, RequestError, SamplingParams
 from llamita.server.engine.encoder_engine import EncoderEngine
@@ -41,6 +41,8 @@ from llamita.server.settings import (
 from llamita.server.tuning import TuningTable
 
 log = logging.getLogger(__name__)
+
+GPU_CAPACITY = Capacity(rows=4096, logit_rows=256, sequences=256, rows_beside_streams=512)
 
 
 class Loaded(NamedTuple):
@@ -157,21 +159,22 @@ class _Loader:
             log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
         self._adapters = None
         if self._loras:
-            rows = serving_capacity(settings).rows
+            rows = serving_capacity(settings, selection.device).rows
             self._adapters = load_adapters(self._loras, model, selection.device, rows)
-        budget.add(model, self._own_megabytes)
+        budget.add(model, selection, self._own_megabytes)
         if draft:
-            budget.add_weights(draft.model)
+            budget.add_weights(*draft)
 
     def engine(self, budget: KvBudget) -> Engine | EncoderEngine:
         settings, model, selection, draft = self.settings, self._model, self.selection, self._draft
-        capacity = serving_capacity(settings)
+        capacity = serving_capacity(settings, selection.device)
         if model.config.causal and self._own_megabytes is None:
             sizes = [
                 block_bytes(each.config, selection.kv_format_for(each.kv_format))
                 for each in ([model, draft.model] if draft else [model])
             ]
-            capacity = replace(capacity, kv_megabytes=budget.share(*sizes))
+            usable = capacity.sequences * blocks_for(capacity.context_for(model.config))
+            capacity = replace(capacity, kv_megabytes=budget.share(usable, *sizes))
         text = self.origin.text
         if model.config.pooling:
             return EncoderEngine(EncoderRunner(model, selection, capacity), text, self.name)
@@ -193,14 +196,14 @@ def _prepare(loaded: Loaded, chosen: tuple[str, ...]) -> None:
     engine, settings = loaded.engine, loaded.listing.settings
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
-        if isinstance(engine, Engine):
-            self_check.check(engine.runner)
-        else:
-            self_check.check_encoder(engine.runner)
+        draft = engine.draft_runner if isinstance(engine, Engine) else None
+        self_check.check_or_fall_back(engine.runner, draft)
         log.info("They agree")
     if settings.warm_up in chosen and isinstance(engine, Engine):
         for runner in filter(None, (engine.runner, engine.draft_runner)):
             warm_up(runner)
+        if engine.runner.device.kind == "cuda":
+            engine.scheduler.rows_beside_streams = rows_beside_streams(engine.runner)
     elif settings.warm_up in chosen and isinstance(engine, EncoderEngine):
         warm_up_encoder(engine.runner)
 
@@ -229,19 +232,17 @@ def device_for(settings: Settings, config: Config | None) -> Device:
 
 def select(settings: Settings, format: str, config: Config | None = None) -> Selection:
     device = device_for(settings, config)
-    if settings.dependent_launch:
-        if capability(device) < 90:
-            found = device.arch or "a CPU"
-            raise LlamitaError(f"`dependent_launch` needs a GPU from sm_90, and this is {found}")
-        device = replace(device, dependent_launch=True)
     return Selection(device, format, settings.attention, settings.linear, settings.kv_format)
 
 
-def serving_capacity(settings: Settings) -> Capacity:
-    return Capacity(
-        rows=max(Capacity.rows, 2 * settings.max_batch),
-        logit_rows=max(Capacity.logit_rows, settings.max_batch),
-        sequences=settings.max_batch,
+def serving_capacity(settings: Settings, device: Device) -> Capacity:
+    usual = GPU_CAPACITY if device.kind == "cuda" else Capacity()
+    sequences = settings.max_batch or usual.sequences
+    return replace(
+        usual,
+        rows=max(usual.rows, 2 * sequences),
+        logit_rows=max(usual.logit_rows, sequences),
+        sequences=sequences,
         context=settings.max_context,
         kv_megabytes=settings.kv_cache_mb or DEFAULT_KV_MEGABYTES,
     )
@@ -259,7 +260,7 @@ def _check_against_model(settings: Settings, origin: Origin, selection: Selectio
         raise LlamitaError(
             f"{origin.name} does not generate text, so `draft_model` has no use: {advice}"
         )
-    serving_capacity(settings).context_for(config)
+    serving_capacity(settings, selection.device).context_for(config)
     if settings.kv_cache_mb is not None and config.causal:
         smallest = selection.kv_format_for("int8")
         pool_size(config, selection.device, smallest, settings.kv_cache_mb)

@@ -115,10 +115,14 @@ class Settings:
     max_context: int | None = setting(
         None, between(1), "Prompt plus output, in tokens; unset, the model's"
     )
-    max_batch: int = setting(64, between(1, 1024), "Sequences in one step")
+    max_batch: int | None = setting(
+        None, between(1, 1024), "Sequences in one step; unset, 64, or 256 on a GPU"
+    )
     max_queue: int = setting(256, between(0), "Waiting sequences; past it, 429")
     kv_cache_mb: float | None = setting(
-        None, AMOUNT, "Size of the KV pools together, in MiB; unset, 1024 or what fits"
+        None,
+        AMOUNT,
+        "Size of the KV pools together, in MiB; unset, 1024 or what fits, and [more on a GPU](gpu.md#defaults)",
     )
     prefix_cache: bool = setting(True, BOOLEAN, "Reuse the KV of shared prefixes")
     speculate: Name = setting(
@@ -180,9 +184,6 @@ class Settings:
     )
     warm_up: Name = setting(
         "auto", AUTO_BOOLEAN, "Run the usual sizes of step at start-up; auto, on a GPU"
-    )
-    dependent_launch: bool = setting(
-        False, BOOLEAN, "From sm_90, start each kernel before the last one ends"
     )
     config: str | None = setting(
         None,

@@ -131,7 +131,7 @@ class TuningTable:
         on_gpu = self.selection.device.kind == "cuda"
         folder = Path(__file__).parents[1] / "kernels" / ("gpu" if on_gpu else "cpu")
         digest = hashlib.sha256()
-        for file in sorted(folder.glob("*.py" if on_gpu else "*.so")):
+        for file in sorted(folder.rglob("*.py" if on_gpu else "*.so")):
             digest.update(file.read_bytes())
         for package in ("torch", "triton") if on_gpu else ():
             digest.update(" ".join(each.version for each in distributions(name=package)).encode())

@@ -9,23 +9,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gpu_check.jobs import Cases, Job
-from benchmarks.gpu_check.timing import Timer
+from benchmarks.gpu_check.jobs import Cases, Entry, Job
+from benchmarks.gpu_check.timing import microseconds
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK
-from llamita.kernels.ops import Attention
+from llamita.kernels.ops import Attention, Mix
+from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry
 from llamita.model.config import Config
 from llamita.model.kv import KVPool
 from llamita.model.sources.random_weights import SHAPES
 
 LENGTHS = (128, 512, 2048, 8192)
+GRAPHED = ("gluon", "triton")
 DENSE = "dense SDPA"  # torch's call alone, on KV that needs no gathering from pages
 
 
 def jobs(device: Device, rehearse: bool) -> list[Job]:
     config = replace(SHAPES["llama-3.2-1b"], layers=1)
+    graphed = [
+        each for each in GRAPHED if not Registry(device).unavailable("attention", each, "fp8")
+    ]
     if rehearse:
         config, lengths, contenders = (
             replace(config, heads=2, kv_heads=1),
@@ -33,7 +38,7 @@ def jobs(device: Device, rehearse: bool) -> list[Job]:
             ("triton", DENSE),
         )
     else:
-        lengths, contenders = LENGTHS, ("triton", DENSE, "sdpa", "cublaslt")
+        lengths, contenders = LENGTHS, (*graphed, DENSE, "sdpa", "cublaslt")
     return [
         Job("attention", name, partial(cases, device, name, config, lengths)) for name in contenders
     ]
@@ -50,17 +55,20 @@ def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ..
         batch.fill([Chunk([0] * rows, length - rows, range(length // BLOCK), 0)])
         batch.upload()
         query = torch.randn(rows, config.heads, config.head_dim, dtype=dtype, device=device.kind)
-        op = Attention(query, cache, torch.empty_like(query).flatten(1), batch, length)
+        op = Attention(
+            query, cache, torch.empty_like(query).flatten(1), batch, length, mix=Mix(0, 1)
+        )
         keys, values = cache.read(batch.block_table.device[0], length, dtype)
         bind = partial(_bind, contender, device, op, keys, values)
-        timer = Timer(
-            device, [bind()] * (16 if rows == 1 else 1), capturable=contender in ("triton", DENSE)
-        )
-        peak = {"peak_bytes": _peak_bytes(bind) if device.kind == "cuda" else 0}
-        yield (
-            f"{phase} length={length}",
-            lambda timer=timer, peak=peak: {"us": timer.microseconds()} | peak,
-        )
+        count, launch = 16 if rows == 1 else 1, bind()
+        program = device.join([Program([launch] * count, contender in (*GRAPHED, DENSE))])
+        program.run()
+        peak = _peak_bytes(bind) if device.kind == "cuda" else 0
+        yield f"{phase} length={length}", partial(_measure, device, program, count, peak)
+
+
+def _measure(device: Device, program: Program, count: int, peak_bytes: int) -> Entry:
+    return {"us": microseconds(device, program.run) / count, "peak_bytes": peak_bytes}
 
 
 def _bind(
@@ -68,9 +76,9 @@ def _bind(
 ) -> Callable[[], object]:
     if contender == DENSE:
         operands = op.query.transpose(0, 1)[None], keys[None], values[None]
-        return partial(
-            F.scaled_dot_product_attention, *operands, is_causal=len(op.query) > 1, enable_gqa=True
-        )
+        causal = len(op.query) > 1
+        attend = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
+        return lambda: attend(*operands).nbytes
     return Registry(device).get("attention", contender).bind(op)
 
 

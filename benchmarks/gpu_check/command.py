@@ -12,18 +12,24 @@ from pathlib import Path
 import torch
 import triton
 
-from benchmarks.gpu_check import attention, decode, engine, jobs, linear, serving, tables
+from benchmarks.gpu_check import attention, engine, jobs, serving, steps, tables
 from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.registry import Registry
 
 SHARED, STEPS = "tests/kernels/test_backends.py", "tests/kernels/gpu/test_steps.py"
+CHAIN = "tests/kernels/gpu/test_chain.py"
 KV = "(test_attention or test_rope_store)"
 # Each in a process of its own: they compile side by side, and a fault on the GPU spoils only its own process.
 TESTS = {
-    "model, graphs and large pools": [STEPS, "-k", "not (dependent or famil or draft)"],
+    **{
+        f"the chain, {name}": [CHAIN, "-k", f"real_shapes and {name}"]
+        for name in ("smollm2", "qwen", "llama")
+    },
+    "the chain, families": [CHAIN, "-k", "famil or random_steps"],
+    "the chain, the rest": [CHAIN, "-k", "not (real_shapes or famil or random_steps)"],
+    "model, graphs and large pools": [STEPS, "-k", "not (famil or draft)"],
     "families and drafts": [STEPS, "-k", "famil or draft"],
-    "dependent launch": [STEPS, "-k", "dependent"],
     "sampling and the self-check": [
         "tests/kernels/gpu/test_sample.py",
         "tests/kernels/gpu/test_start.py",
@@ -35,6 +41,7 @@ TESTS = {
     "triton, attention and KV": [SHARED, "-k", f"triton and {KV}"],
     "triton, other ops": [SHARED, "-k", f"triton and not ({' or '.join([*formats.NAMES, KV])})"],
     "scaled_mm": [SHARED, "-k", "scaled_mm"],
+    "gluon": [SHARED, "-k", "gluon"],
     "cublas and cublaslt": [SHARED, "-k", "cublas"],
     "sdpa and naive": [SHARED, "-k", "sdpa or naive"],
 }
@@ -63,7 +70,7 @@ def main() -> int:
     multiprocessing.set_forkserver_preload(["torch", "triton"])
     work = [
         job
-        for section in (linear, attention, decode, engine)
+        for section in (steps, attention, engine)
         for job in section.jobs(device, options.rehearse)
     ]
     missing = serving.missing_package()

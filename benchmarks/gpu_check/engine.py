@@ -1,14 +1,15 @@
 """Llama-3.2-1B with random weights: several streams that sample with top-p, through each side's whole loop."""
 
 import time
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 
-from benchmarks.gpu_check.decode import OURS, THEIRS, TOY, compiled, warmed
-from benchmarks.gpu_check.jobs import Cases, Job
+import torch
+
+from benchmarks.gpu_check.jobs import Cases, Entry, Job
+from benchmarks.gpu_check.steps import TOY
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.gpu.launch import capability
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
@@ -18,33 +19,22 @@ from llamita.server.engine.engine import Engine
 from llamita.server.engine.params import SamplingParams
 
 MODEL, STREAMS, TOP_P = "llama-3.2-1b", (1, 8, 64), 0.9
-DEPENDENT = "with dependent launch"
+OURS, THEIRS = "llamita fp8", "transformers bf16"
 
 
 def jobs(device: Device, rehearse: bool) -> list[Job]:
-    model, counts = (("toy", TOY, 2), (2,)) if rehearse else ((MODEL, SHAPES[MODEL], 128), STREAMS)
+    model, counts = ((TOY, 2), (2,)) if rehearse else ((SHAPES[MODEL], 128), STREAMS)
     work = [Job("engine", THEIRS, partial(theirs, device, *model, streams)) for streams in counts]
     return [Job("engine", OURS, partial(ours, device, *model, counts)), *work]
 
 
-def ours(device: Device, name: str, config: Config, tokens: int, counts: tuple[int, ...]) -> Cases:
-    variants = {OURS: Selection(device, "fp8"), "with RoPE apart": Selection(device, "fp8")}
-    variants["with RoPE apart"].registry.get("linear", "triton").bind_both = lambda *_: None
-    if capability(device) >= 90:  # last, since a fault would spoil what comes after it
-        variants[DEPENDENT] = Selection(replace(device, dependent_launch=True), "fp8")
-    if not variants[OURS].unavailable("linear", "cublas"):
-        variants = {"on cublas and sdpa": Selection(device, "fp8", "sdpa", "cublas")} | variants
-    model = uncalibrated(RandomWeights(config), variants[OURS])
-    for contender, selection in variants.items():
-        engine = Engine(
-            Runner(model, selection, Capacity(context=2 * tokens, kv_megabytes=640)),
-            prefix_cache=False,
-        )
-        for streams in counts[:1] if "cublas" in contender else counts:
-            yield (
-                f"{name} streams={streams}",
-                warmed(partial(_generate, engine, streams, tokens), contender=contender),
-            )
+def ours(device: Device, config: Config, tokens: int, counts: tuple[int, ...]) -> Cases:
+    selection = Selection(device, "fp8")
+    model = uncalibrated(RandomWeights(config), selection)
+    runner = Runner(model, selection, Capacity(context=2 * tokens, kv_megabytes=640))
+    engine = Engine(runner, prefix_cache=False)
+    for streams in counts:
+        yield f"streams={streams}", warmed(partial(_generate, engine, streams, tokens))
 
 
 def _generate(engine: Engine, streams: int, tokens: int) -> list[float]:
@@ -68,9 +58,63 @@ def _generate(engine: Engine, streams: int, tokens: int) -> list[float]:
     return stamps
 
 
-def theirs(device: Device, name: str, config: Config, tokens: int, streams: int) -> Cases:
-    prompt = streams, min(tokens, Capacity.rows // streams)
-    yield (
-        f"{name} streams={streams}",
-        compiled(device, config, prompt, tokens, do_sample=True, top_k=0, top_p=TOP_P),
+def theirs(device: Device, config: Config, tokens: int, streams: int) -> Cases:
+    """With a static cache, `generate` runs its decode step through torch.compile with CUDA graphs."""
+    from torch._dynamo.utils import counters
+
+    model, length = random_model(device, config), min(tokens, Capacity.rows // streams)
+    prompt = torch.ones(streams, length, dtype=torch.long, device=device.kind)
+    options = {"do_sample": True, "top_k": 0, "top_p": TOP_P, "cache_implementation": "static"}
+
+    def generate() -> list[float]:
+        stamps = Stamps()
+        model.generate(prompt, max_new_tokens=tokens, streamer=stamps, **options)
+        return stamps[2 * streams - 1 :]  # from the last stream's first token
+
+    measure = warmed(generate)
+    if device.kind == "cuda" and not counters["stats"]["unique_graphs"]:
+        raise RuntimeError(
+            "transformers did not compile the model, so the comparison would be unfair to it"
+        )
+    yield f"streams={streams}", measure
+
+
+def random_model(device: Device, config: Config) -> torch.nn.Module:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    shape = LlamaConfig(
+        vocab_size=config.vocab,
+        hidden_size=config.hidden,
+        intermediate_size=config.intermediate,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        tie_word_embeddings=config.tied,
+        eos_token_id=None,
     )
+    with torch.device(device.kind):
+        return AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
+
+
+class Stamps(list[float]):
+    """A streamer that notes when each token reaches the host."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.extend([time.perf_counter()] * len(tokens))
+
+    def end(self) -> None:
+        pass
+
+
+def warmed(generate: Callable[[], list[float]]) -> Callable[[], Entry]:
+    """`generate` returns the time at which each token came."""
+
+    def measure() -> Entry:
+        rate = max(
+            (len(stamps) - 1) / (stamps[-1] - stamps[0]) for stamps in (generate(), generate())
+        )
+        return {"tokens_per_second": rate}
+
+    generate()
+    generate()  # torch.compile records its graphs only now
+    return measure

@@ -1,8 +1,8 @@
-"""One stream over HTTP from `llamita serve`, on a checkpoint with random weights. As a script, this is that server."""
+"""`llamita serve` with its defaults, on checkpoints with random weights. As a script, this is that server."""
 
-import http.client
-import json
+import asyncio
 import os
+import random
 import re
 import subprocess
 import sys
@@ -14,13 +14,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.decode import OURS, TOY, random_model, warmed
-from benchmarks.gpu_check.engine import DEPENDENT, MODEL, TOP_P
-from benchmarks.gpu_check.jobs import Cases, Job
+from benchmarks.gpu_check.engine import TOP_P, random_model
+from benchmarks.gpu_check.jobs import Cases, Entry, Job
+from benchmarks.gpu_check.steps import TOY
 from llamita.kernels.device import Device
-from llamita.kernels.gpu.launch import capability
 from llamita.model.config import Config
 from llamita.model.sources.random_weights import SHAPES
+
+MODELS = ("smollm2-135m", "llama-3.2-1b")
+# Requests at once, and whether they are streamed.
+LOADS = {"1 stream": (1, True), "256 streams": (256, True), "256 whole replies": (256, False)}
+PROMPT_TOKENS, OUTPUT_TOKENS = 128, 512
 
 
 def missing_package() -> str | None:
@@ -30,6 +34,7 @@ def missing_package() -> str | None:
             "llamita.server.http.app",
             "llamita.server.loading",
             "psutil",
+            "aiohttp",
         ):
             import_module(module)
     except ModuleNotFoundError as error:
@@ -38,33 +43,33 @@ def missing_package() -> str | None:
 
 
 def jobs(device: Device, rehearse: bool, folder: Path) -> list[Job]:
-    model = ("toy", TOY, 4) if rehearse else (MODEL, SHAPES[MODEL], 512)
-    return [Job("http", OURS, partial(cases, device, folder, *model))]
-
-
-def cases(device: Device, folder: Path, name: str, config: Config, tokens: int) -> Cases:
-    _save_checkpoint(device, config, folder / "model")
     # The server reports its version, and need not be installed.
     metadata = folder / "llamita-0.dist-info/METADATA"
     metadata.parent.mkdir()
     metadata.write_text("Name: llamita\nVersion: 0\n")
-    variants = {OURS: "false"} | ({DEPENDENT: "true"} if capability(device) >= 90 else {})
-    logs = {contender: folder / f"{dependent}.log" for contender, dependent in variants.items()}
-    servers = {
-        contender: _start(folder, logs[contender], dependent)
-        for contender, dependent in variants.items()
-    }
-    for contender, server in servers.items():
-        while not (
-            address := re.search(r"Serving .* at http://(\S+)\n", logs[contender].read_text())
-        ):
-            if server.poll() is not None:
-                raise RuntimeError(logs[contender].read_text())
-            time.sleep(0.1)
-        yield (
-            f"{name} streams=1",
-            warmed(partial(_stream, server, address[1], tokens), contender=contender),
-        )
+    models = {"toy": TOY} if rehearse else {name: SHAPES[name] for name in MODELS}
+    lengths = (4, 4) if rehearse else (PROMPT_TOKENS, OUTPUT_TOKENS)
+    return [
+        Job("http", name, partial(cases, device, folder / name, config, *lengths))
+        for name, config in models.items()
+    ]
+
+
+def cases(device: Device, folder: Path, config: Config, prompt: int, output: int) -> Cases:
+    _save_checkpoint(device, config, folder)
+    server = _start(folder, log := folder.parent / f"{folder.name}.log")
+    while not (address := re.search(r"Serving .* at (http://\S+)\n", log.read_text())):
+        if server.poll() is not None:
+            raise RuntimeError(log.read_text())
+        time.sleep(0.1)
+
+    def measure(server: subprocess.Popen, count: int, stream: bool) -> Entry:
+        """The better of two rounds. It holds `server`, which ends once that is dropped."""
+        load = partial(_seconds, address[1], config.vocab, count, prompt, output, stream)
+        return {"tokens_per_second": count * output / min(asyncio.run(load()) for _ in range(2))}
+
+    for name, load in LOADS.items():
+        yield name, partial(measure, server, *load)
 
 
 def _save_checkpoint(device: Device, config: Config, folder: Path) -> None:
@@ -81,17 +86,14 @@ def _save_checkpoint(device: Device, config: Config, folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def _start(folder: Path, log: Path, dependent_launch: str) -> subprocess.Popen:
-    flags = {"model": folder / "model", "cache-dir": folder, "dependent-launch": dependent_launch}
-    flags |= {"port": 0, "threads": 4, "max-batch": 1, "max-context": 1024}
-    command = [
-        sys.executable,
-        "-m",
-        __name__,
-        folder,
-        "serve",
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
+def _start(model: Path, log: Path) -> subprocess.Popen:
+    flags = [
+        "--port=0",
+        "--threads=4",
+        "--cache-dir=off",
+        "--kv-cache-mb=6144",
+    ]  # others share the GPU
+    command = [sys.executable, "-m", __name__, model.parent, "serve", model, *flags]
     usual = {name: value for name, value in os.environ.items() if not name.startswith("LLAMITA_")}
     with log.open("w") as output:
         return subprocess.Popen(
@@ -99,33 +101,28 @@ def _start(folder: Path, log: Path, dependent_launch: str) -> subprocess.Popen:
         )
 
 
-def _stream(server: subprocess.Popen, address: str, tokens: int) -> list[float]:
-    """When each token arrived. It holds `server`, which ends once that is dropped."""
-    request = {
-        "prompt": [1] * min(tokens, 128),
-        "max_tokens": tokens,
-        "top_p": TOP_P,
-        "temperature": 1,
-    }
-    body = json.dumps(request | {"stream": True, "ignore_eos": True})
-    connection = http.client.HTTPConnection(address)
-    connection.request("POST", "/v1/completions", body, {"content-type": "application/json"})
-    lines = [(time.perf_counter(), line) for line in connection.getresponse()]
-    connection.close()
-    events = [
-        (stamp, json.loads(line[6:])) for stamp, line in lines if line.startswith(b'data: {"id"')
-    ]
-    stamps = [
-        stamp
-        for stamp, event in events
-        for choice in event["choices"]
-        for _ in choice["text"].split()
-    ]
-    if len(stamps) != tokens:
-        raise RuntimeError(
-            f"{len(stamps)} of {tokens} tokens arrived, and the reply ended with {lines[-3:]}"
-        )
-    return stamps
+async def _seconds(
+    url: str, vocab: int, count: int, prompt: int, output: int, stream: bool
+) -> float:
+    """From the first request's start to the last one's end."""
+    import aiohttp
+
+    fields = {"max_tokens": output, "temperature": 1, "top_p": TOP_P, "ignore_eos": True}
+    if stream:
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    bodies = [fields | {"prompt": random.choices(range(vocab), k=prompt)} for _ in range(count)]
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def request(body: Entry) -> None:
+            async with session.post("/v1/completions", json=body) as reply:
+                if not re.search(
+                    rb'"completion_tokens": ?%d\b' % output, text := await reply.read()
+                ):
+                    raise RuntimeError(f"a reply ended with {text[-500:]}")
+
+        began = time.perf_counter()
+        await asyncio.gather(*map(request, bodies))
+        return time.perf_counter() - began
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.cpu import library
-from llamita.kernels.cpu.library import EPILOGUES, KINDS, Pool
+from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeProgram, Pool, Record
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.paged import Int8Cache, LayerCache, padded_head_dim
@@ -27,7 +28,6 @@ from llamita.kernels.ops import (
     Embed,
     Gate,
     Gather,
-    Launch,
     LayerNorm,
     Linear,
     LowRank,
@@ -91,13 +91,16 @@ class Native(Backend):
             if name.startswith("block" if len(op.x) > 48 else "ahead")
         ]
 
-    def bind(self, op: Op, config: str | None = None) -> Launch:
+    def bind(self, op: Op, config: str | None = None) -> Record:
         fields = self.describe(op, config)
         addresses = {
             name: value.data_ptr() if isinstance(value, Tensor) else value
             for name, value in fields.items()
         }
         return self.pool.record(addresses, op)
+
+    def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> NativeProgram:
+        return NativeProgram([self.bind(op, config) for op, config in zip_longest(ops, configs)])
 
     def describe(self, op: Op, config: str | None) -> dict[str, Any]:
         """The op's fields of Args, with tensors where the pointers go."""

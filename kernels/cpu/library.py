@@ -11,6 +11,7 @@ import torch
 
 from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.program import Program
 
 EPILOGUES = ("store", "add", "swiglu", "gelu", "geglu")
 KINDS = (
@@ -88,7 +89,9 @@ class Pool:
         weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
-        self.running: Program | None = None  # held, so that no thread reads tensors that are gone
+        self.running: NativeProgram | None = (
+            None  # held, so that no thread reads tensors that are gone
+        )
 
     def record(self, fields: dict[str, object], owner: object) -> "Record":
         try:
@@ -133,36 +136,39 @@ class Record:
     owner: object  # keeps alive the tensors that `args` points into
 
     def __call__(self) -> int:
-        return Program([self])()
+        return NativeProgram([self]).run()
 
 
-class Program:
-    """Adjacent records as one C call, which releases the GIL."""
+class NativeProgram(Program):
+    """Adjacent records as one C call, which releases the GIL. Its only temporaries are the pool's scratch."""
+
+    asynchronous = True
 
     def __init__(self, records: Sequence[Record]) -> None:
+        super().__init__(records)
         self._records = records
         self._pool = records[0].pool
         self._args = (self._pool.Args * len(records))(*(record.args for record in records))
         self.scratch_bytes = max(record.scratch_bytes for record in records)
 
-    def __call__(self, seconds: object = None) -> int:
+    def run(self, seconds: object = None) -> int:
         self._hand_to(self._pool.library.llamita_run, seconds)
         self._pool.running = None
-        return 0  # it has no temporaries but its scratch, which stays allocated
+        return self.scratch_bytes
 
-    def start(self) -> None:
+    def start(self) -> int:
         """Leaves the work to the pool's other threads. The pool first finishes any earlier program."""
         self._hand_to(self._pool.library.llamita_start, None)
         self._pool.running = self
+        return self.scratch_bytes
 
-    def wait(self, abandon: bool) -> None:
+    def wait(self, abandon: bool = False) -> None:
         if self._pool.running is self:
             self._pool.finish(abandon)
 
-    def profile(self) -> list[tuple[float, int]]:
-        """Runs, and returns each record's seconds and scratch bytes."""
+    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
         seconds = (c_double * len(self._records))()
-        self(seconds)
+        self.run(seconds)
         return [
             (spent, record.scratch_bytes)
             for spent, record in zip(seconds, self._records, strict=True)

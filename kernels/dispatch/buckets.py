@@ -1,45 +1,101 @@
-"""The plans that have been bound so far. Sizes are rounded up to powers of two, so that few are needed."""
+"""The plans that have been compiled so far. A step's sizes are rounded up to buckets, so that few are needed."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.ops import Op
+from llamita.kernels.ops import Mix, Op
 
 MIN_CONTEXT_BUCKET = 256
 # Share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB.
 FEW_LOGIT_ROWS = 16
+MANY_ROWS = 128  # more fill a GPU, whose kernels then have no use for the length of the context
 
 
-class Plans(NamedTuple):
-    whole: Plan  # the forward pass and the draw
-    forward: Plan
-    sample: Plan
+class StepShape(NamedTuple):
+    rows: int  # one for each token
+    logit_rows: int
+    context: int  # of the longest sequence
+    gathers: bool = True  # false only if every row needs logits
+    mix: Mix | None = None
+
+
+class Plans:
+    """Of one bucket. Each is compiled at its first use."""
+
+    def __init__(self, ops: Sequence[Op], plan: Callable[[Sequence[Op]], Plan]) -> None:
+        self._ops, self._plan = ops, plan
+
+    @cached_property
+    def whole(self) -> Plan:
+        return self._plan(self._ops)
+
+    @cached_property
+    def forward(self) -> Plan:
+        return self._plan(self._ops[:-1])
+
+    @cached_property
+    def sample(self) -> Plan:
+        return self._plan(self._ops[-1:])
 
 
 class Buckets:
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, max_context: int) -> None:
         self._selection = selection
-        self._plans: dict[tuple[int, int, int, str, str], Plans] = {}
+        self._longest = power_of_two(max(max_context, MIN_CONTEXT_BUCKET))
+        self._plans: dict[tuple[StepShape, str, str], Plans] = {}
 
-    def plans(
-        self, rows: int, logit_rows: int, context: int, ops: Callable[[int, int, int], Sequence[Op]]
-    ) -> Plans:
-        attention, linear = self._selection.pick(rows, context)
-        logit_rows = max(logit_rows, min(rows, FEW_LOGIT_ROWS))
-        buckets = _bucket(rows), _bucket(logit_rows), _bucket(max(context, MIN_CONTEXT_BUCKET))
-        key = (*buckets, attention, linear)
-        if key not in self._plans:
-            steps = self._selection.bind(ops(*buckets), attention, linear)
-            self._plans[key] = Plans(*map(self._selection.plan, (steps, steps[:-1], steps[-1:])))
+    def plans(self, step: StepShape, ops: Callable[[StepShape], Sequence[Op]]) -> Plans:
+        selection = self._selection
+        attention, linear = selection.pick(step.rows, step.context)
+        bucket = StepShape(
+            power_of_two(step.rows),
+            power_of_two(max(step.logit_rows, min(step.rows, FEW_LOGIT_ROWS))),
+            power_of_two(max(step.context, MIN_CONTEXT_BUCKET)),
+        )
+        if selection.device.kind == "cuda":
+            bucket = self._for_gpu(step, bucket, linear)
+        if (key := (bucket, attention, linear)) not in self._plans:
+            self._plans[key] = Plans(
+                ops(bucket), lambda some: selection.plan(some, attention, linear)
+            )
         return self._plans[key]
+
+    def _for_gpu(self, step: StepShape, bucket: StepShape, linear: str) -> StepShape:
+        """Each bucket costs a graph, so sizes are told apart only where that saves time."""
+        rows = bucket.rows
+        if self._selection.registry.get("linear", linear).computes_dead_rows:
+            rows = quarter_octave(step.rows)
+        assert step.mix
+        streams, prompts = step.mix.stream_rows, step.mix.prompts
+        most = max(step.logit_rows, streams, prompts, FEW_LOGIT_ROWS)
+        few = min(_power_of_four(most), rows)
+        if rows <= Mix.FEW_ROWS:
+            mix = None
+        elif not prompts:
+            mix = Mix(rows, 0)
+        else:
+            mix = Mix(0, 1) if (streams, prompts) == (0, 1) else Mix(few, few)
+        context = self._longest if rows > MANY_ROWS else bucket.context
+        return StepShape(rows, few if step.gathers else rows, context, step.gathers, mix)
 
 
 def doubling(first: int, last: int) -> list[int]:
-    """A size in each bucket, from `first` to `last`."""
+    """A size for each power of two, from `first` to `last`."""
     return [size for power in range(32) if (size := first << power) < last] + [last]
 
 
-def _bucket(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+def quarter_octave(size: int) -> int:
+    """As `power_of_two`, but with four buckets in each doubling of a large size."""
+    step = power_of_two(size) // (8 if size > MANY_ROWS else 1)
+    return -(-size // step) * step
+
+
+def _power_of_four(size: int) -> int:
+    return 1 << ((size - 1).bit_length() + 1) // 2 * 2

@@ -39,6 +39,10 @@ class Rule:
             f"Use auto, one of {', '.join(BACKENDS[kind])}, or a rule such as {first}:128,native"
         )
 
+    def __str__(self) -> str:
+        limited = [f"{name}:{limit}" for name, limit in zip(self.names, self.limits, strict=False)]
+        return ",".join([*limited, self.names[-1]])
+
     def pick(self, length: int) -> str:
         for name, limit in zip(self.names, self.limits, strict=False):
             if length <= limit:

@@ -1,30 +1,27 @@
 """Which backend runs each op at each length: the user's rule, or else the tuned table, or else the device's default."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
-from llamita.kernels.dispatch.plan import Bound, Plan
+from llamita.kernels.dispatch.plan import Assignment, Plan, kind_of
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.gpu.graph import Recorder
 from llamita.kernels.memory.weights import Layout
 from llamita.kernels.ops import Attention, Linear, Op
 from llamita.kernels.registry import BACKENDS, PREFERRED, Registry
 
 log = logging.getLogger(__name__)
 
+# On sm_90, `gluon` multiplies steps of up to so many rows faster than cuBLAS does.
+GLUON_ROWS, GLUON_ROWS_IF_WIDE, WIDEST_NARROW_MODEL = 64, 32, 1024
+
 
 class KernelChoice(NamedTuple):
     backend: str
     config: str | None = None
-
-
-def kind_of(op: Op) -> str:
-    return "attention" if isinstance(op, Attention) else "linear"
 
 
 def tuning_key(op: Linear | Attention) -> str:
@@ -101,28 +98,37 @@ class Selection:
         """The attention and linear backends for a step with this many token rows and this longest context."""
         return self.rules["attention"].pick(context), self.rules["linear"].pick(rows)
 
-    def bind(self, ops: Sequence[Op], attention: str, linear: str) -> list[Bound]:
+    def plan(self, ops: Sequence[Op], attention: str, linear: str) -> Plan:
         ruled = {"attention": KernelChoice(attention), "linear": KernelChoice(linear)}
         choices = [self._tuned(op) or ruled[kind_of(op)] for op in ops]
-        steps: list[Bound] = []
-        while (index := len(steps)) < len(ops):
-            op, choice = ops[index], choices[index]
-            shared = index + 1 < len(ops) and choices[index + 1].backend == choice.backend
-            steps += (shared and self._bind_both(op, ops[index + 1], choice)) or [
-                self.bind_one(op, choice)
-            ]
-        return steps
+        return Plan(list(map(self.assign, ops, choices)), self.device)
 
-    def bind_one(self, op: Op, choice: KernelChoice) -> Bound:
+    def assign(self, op: Op, choice: KernelChoice) -> Assignment:
         backend = self.registry.get(kind_of(op), choice.backend)
-        return Bound(op, choice.backend, backend.bind(op, choice.config), backend.capturable)
+        return Assignment(op, choice.backend, backend, choice.config)
 
-    def plan(self, steps: Sequence[Bound]) -> Plan:
-        return Plan(steps, self.device, self._recorder)
+    def fit_width(self, hidden: int) -> None:
+        """`auto` gives `gluon` fewer rows of a wide model."""
+        names = self.rules["linear"].names
+        if "linear" in self.automatic and names[0] == "gluon" and hidden > WIDEST_NARROW_MODEL:
+            self.rules["linear"] = Rule(names, (GLUON_ROWS_IF_WIDE,))
 
-    @cached_property
-    def _recorder(self) -> Recorder | None:
-        return Recorder() if self.device.kind == "cuda" else None
+    def copy_weights(self, ops: Sequence[Op]) -> int:
+        """Has the linear backends make the copies that they need, and returns their bytes."""
+        names = set(self.rules["linear"].names)
+        return sum(self.registry.get("linear", name).copy_weights(ops) for name in names)
+
+    def avoid(self, kind: str, names: Collection[str]) -> bool:
+        """Puts `triton` in the place of these backends, if it was `auto` that chose any of them."""
+        rule = self.rules[kind]
+        replaced = tuple("triton" if name in names else name for name in rule.names)
+        if kind not in self.automatic or replaced == rule.names or self.unavailable(kind, "triton"):
+            return False
+        self.rules[kind] = (
+            Rule(replaced, rule.limits) if len({*replaced}) > 1 else Rule(("triton",))
+        )
+        self.tuned = {key: each for key, each in self.tuned.items() if each.backend not in names}
+        return True
 
     def describe(self) -> dict[str, object]:
         ranges = {
@@ -133,14 +139,6 @@ class Selection:
             for kind, rule in self.rules.items()
         }
         return {**ranges, "tuned": {key: choice._asdict() for key, choice in self.tuned.items()}}
-
-    def _bind_both(self, op: Op, following: Op, choice: KernelChoice) -> list[Bound]:
-        """Empty unless the backend runs them as one. The second op keeps its step, with nothing left to do."""
-        backend = self.registry.get(kind_of(op), choice.backend)
-        if not (launch := backend.bind_both(op, following, choice.config)):
-            return []
-        first = Bound(op, choice.backend, launch, backend.capturable)
-        return [first, first._replace(op=following, launch=lambda: 0)]
 
     def _tuned(self, op: Op) -> KernelChoice | None:
         """Only an op can tell which configs exist for it, so a table's configs are checked here."""
@@ -161,6 +159,10 @@ class Selection:
         return choice
 
     def _default(self, kind: str) -> Rule:
+        if self.device.kind == "cuda" and not self.unavailable(kind, "gluon"):
+            return (
+                Rule(("gluon", "cublas"), (GLUON_ROWS,)) if kind == "linear" else Rule(("gluon",))
+            )
         fast, *others = PREFERRED[self.device.kind][kind]
         plain = next((name for name in others if not self.unavailable(kind, name)), others[-1])
         if reason := self.unavailable(kind, fast):

@@ -144,14 +144,14 @@ def attention_kernel(
         )
         block = tl.load(block_table + sequence * table_stride + block, block * BLOCK < visible, 0)
         base = block.to(tl.int64) * block_stride + kv_head * head_stride
-        # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, so keys are read
-        # in whole vectors. A value would spoil the sum even at weight zero.
-        k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], PACK)
+        # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, but a value would
+        # spoil the sum even at weight zero. Both are read in whole vectors, with no mask along the tokens.
+        k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], HEAD_DIM, PACK)
         k = tl.load(keys + k_offset, (dim < KEY_DIM)[:, None], 0.0)
         v_offset = base[:, None] + value_offset(token[:, None], dim[None, :], HEAD_DIM, PACK)
-        v = tl.load(
-            values + v_offset, (position < visible)[:, None] & (dim < HEAD_DIM)[None, :], 0.0
-        )
+        v = tl.load(values + v_offset, (dim < HEAD_DIM)[None, :], 0.0)
+        if scales is None:
+            v = tl.where((position < visible)[:, None], v.to(tl.float32), 0.0).to(v.dtype)
         seen = position[None, :] <= ((row + row_to_position)[:, None] if CAUSAL else visible - 1)
         if WINDOW:
             seen &= tl.abs(position[None, :] - (row + row_to_position)[:, None]) < WINDOW

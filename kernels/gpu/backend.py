@@ -1,6 +1,6 @@
 """The `triton` backend, for both attention and linear: binds each op to its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import triton
 
@@ -8,7 +8,8 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.gpu import attention, linear, tiles
 from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
-from llamita.kernels.gpu.launch import Kernel, Launches, Scratch, capability
+from llamita.kernels.gpu.chain import Chain
+from llamita.kernels.gpu.launch import Calls, Launches, Scratch, capability
 from llamita.kernels.gpu.low_rank import low_rank
 from llamita.kernels.gpu.rows import (
     add_norm,
@@ -20,6 +21,7 @@ from llamita.kernels.gpu.rows import (
     sigmoid_gate,
 )
 from llamita.kernels.gpu.sample import sample
+from llamita.kernels.gpu.stages import Product, Stage, into_stages
 from llamita.kernels.gpu.state import conv, delta_rule
 from llamita.kernels.gpu.widen import is_readable
 from llamita.kernels.memory.weights import Layout
@@ -33,6 +35,7 @@ from llamita.kernels.ops import (
     Embed,
     Gate,
     Gather,
+    Launch,
     LayerNorm,
     Linear,
     LowRank,
@@ -41,10 +44,14 @@ from llamita.kernels.ops import (
     Sample,
     SigmoidGate,
 )
+from llamita.kernels.program import Program
 
 
 class Triton(Backend):
+    """The other GPU backends build on it, and leave to it what they have no kernel for."""
+
     kv_formats = ("bf16", "int8")
+    chains = False  # whether its kernels are dependent launches
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -72,33 +79,38 @@ class Triton(Backend):
                 return [tile.name for tile in attention.candidates(op)]
         return ()
 
-    def bind(self, op: Op, config: str | None = None) -> Launches:
-        self.scratch.taken = 0
-        return self._launches(self.calls(op, config))
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        return self._compile([op], [config]).launches[0]
 
-    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
-        """In a short step, RoPE and the KV store become the epilogue of the product before them."""
-        rope = following
-        if not (
-            isinstance(op, Linear) and isinstance(rope, RopeStore) and len(op.x) <= tiles.SPLIT_ROWS
-        ):
-            return None
+    def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> Program:
+        return self._compile(ops, configs)
+
+    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
+        """In a short step, RoPE and the KV store become its epilogue, if a tile holds whole heads."""
+        op, config, rope = product.op, product.config, product.rope
+        if not rope or product.low_rank or len(op.x) > tiles.SPLIT_ROWS:
+            return self.apart(product)
         head_dim = rope.cache.head_dim
-        if rope.rotation[0].numel() < head_dim:  # the epilogue pairs a head's two halves
-            return None
         whole = [
             tile
             for tile in linear.candidates(op)
             if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
         ]
-        if not whole or op.epilogue != "store" or op.out.data_ptr() != rope.qkv.data_ptr():
-            return None
-        self.scratch.taken = 0
+        # The epilogue pairs a head's two halves.
+        if not whole or rope.rotation[0].numel() < head_dim:
+            return self.apart(product)
         tile = linear.choose(op, whole, config, self.scratch)
-        product = linear.linear(op, tile, self.scratch, rope_arguments(rope), head_dim)
-        return self._launches([*product, *store_int8(rope, self.scratch)])
+        fused = linear.linear(op, tile, self.scratch, rope_arguments(rope), head_dim)
+        return [*fused, *store_int8(rope, self.scratch)]
 
-    def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
+    def apart(self, product: Product) -> Calls:
+        return [call for op in product.ops for call in self.calls(op, product.config)]
+
+    def single(self, op: Op, config: str | None, after: Stage | None) -> Calls:
+        """For an op that is no part of a product."""
+        return self.calls(op, config)
+
+    def calls(self, op: Op, config: str | None) -> Calls:
         match op:
             case Embed():
                 return embed(op, self.scratch)
@@ -132,8 +144,25 @@ class Triton(Backend):
                 return [delta_rule(op)]
         raise TypeError(f"triton does not run {type(op).__name__}")
 
-    def _launches(self, calls: Sequence[Callable[[], object]]) -> Launches:
-        for call in calls:
-            if isinstance(call, Kernel) and self.device.dependent_launch:
-                call.constants["launch_pdl"] = True
-        return Launches(calls, self.scratch.taken)
+    def _compile(self, ops: Sequence[Op], configs: Sequence[str | None]) -> Program:
+        """A stage's kernels count as its first op's."""
+        config_of, stages = dict(zip(ops, configs, strict=False)), into_stages(ops, configs)
+        launches: list[Launches] = []
+        substitutes: dict[object, str] = {}
+        chained: list[Calls] = []
+        for index, stage in enumerate(stages):
+            before = stages[index - 1] if index else None
+            after = stages[index + 1] if index + 1 < len(stages) else None
+            self.scratch.taken = 0
+            lead: Op
+            if isinstance(stage, Product):
+                lead, own, calls = stage.gated, stage.ops, self.product(stage, before, after)
+            else:
+                lead, own, calls = stage, [stage], self.single(stage, config_of.get(stage), after)
+            launches += [Launches(calls, self.scratch.taken), *[Launches([], 0)] * (len(own) - 1)]
+            declined = self.declines(lead)
+            substitutes |= {op: "triton" for op in own if declined or self.declines(op)}
+            # Triton's two large kernels load nothing before their wait, and are slower for starting early.
+            if self.chains and not (declined and isinstance(lead, Linear | Attention)):
+                chained.append(calls)
+        return Chain(launches, chained, self.capturable, substitutes)

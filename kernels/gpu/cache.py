@@ -43,14 +43,22 @@ def head_tile(head_dim: int) -> int:
 
 
 @triton.jit
-def key_offset(token, dim, PACK: tl.constexpr):
+def key_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
     """Within one head of one block."""
-    return (dim // PACK * BLOCK + token) * PACK + dim % PACK
+    if PACK == 1:
+        offset = token * ((HEAD_DIM + 31) // 32 * 32) + dim
+    else:
+        offset = (dim // PACK * BLOCK + token) * PACK + dim % PACK
+    return offset
 
 
 @triton.jit
 def value_offset(token, dim, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
-    return (token // PACK * ((HEAD_DIM + 31) // 32 * 32) + dim) * PACK + token % PACK
+    if PACK == 1:
+        offset = dim * BLOCK + token
+    else:
+        offset = (token // PACK * ((HEAD_DIM + 31) // 32 * 32) + dim) * PACK + token % PACK
+    return offset
 
 
 @triton.jit
@@ -191,12 +199,12 @@ def rope_and_store(
         slot = tl.load(slots + row, alive, 0)
         base = (slot // BLOCK).to(tl.int64) * block_stride + (head - HEADS) % KV_HEADS * head_stride
         tl.store(
-            keys + base + key_offset(slot % BLOCK, low_dim, PACK),
+            keys + base + key_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK),
             low,
             inside & ~is_query & ~is_value,
         )
         tl.store(
-            keys + base + key_offset(slot % BLOCK, high_dim, PACK),
+            keys + base + key_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK),
             high,
             inside & ~is_query & ~is_value,
         )
@@ -237,7 +245,7 @@ def store_int8_kernel(
         exact = load_rotated(
             heads, alive, kv_head, key_rotation, centre, balance, HEAD_DIM, DIMS, "ieee"
         )
-        target = keys + base[:, None] + key_offset(token[:, None], dim, PACK)
+        target = keys + base[:, None] + key_offset(token[:, None], dim, HEAD_DIM, PACK)
     # So that NaN is not lost.
     peak = tl.max(tl.where(exact == exact, tl.abs(exact), float("inf")), 1)
     scale = tl.maximum(peak, 1e-15) / LARGEST_CODE

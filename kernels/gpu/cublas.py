@@ -1,8 +1,10 @@
-"""The `cublas` linear backend, for GPUs that Triton cannot serve: torch's product on a float16 copy of each weight.
+"""The `cublas` linear backend where Triton cannot run: torch's product on a float16 copy of each weight.
 
 Every GPU with tensor cores has them for float16, while bf16 starts at sm_80.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -10,17 +12,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels.device import Device
-from llamita.kernels.memory.weights import SLICE_VALUES, Weight, row_slices
-from llamita.kernels.ops import Embed, Launch, Linear, Op
+from llamita.kernels.memory.dense import DenseCopies
+from llamita.kernels.ops import Backend, Embed, Launch, Linear, Op
 from llamita.kernels.reference import Reference, finish_linear
 
 HEADROOM = 16  # inputs are divided by it, since a model's few massive activations come near the end of float16
 
 
-class Cublas(Reference):
+def cublas_for(device: Device) -> Backend:
+    with suppress(ModuleNotFoundError):  # Triton is optional
+        from llamita.kernels.gpu.cublas_bf16 import Cublas
+
+        if not (backend := Cublas(device)).unavailable("bf16"):
+            return backend
+    return CublasFloat16(device)
+
+
+class CublasFloat16(Reference):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._copies: dict[Weight, Tensor] = {}
+        self._copies = DenseCopies(device, torch.float16)
 
     def unavailable(self, format: str) -> str | None:
         if self.device.kind != "cuda":
@@ -32,21 +43,11 @@ class Cublas(Reference):
             case Embed() if "rows" in op.table.copies or op.table.rotated:
                 return partial(_embed, op)
             case Linear():
-                return partial(_linear, op, self._float16(op.weight))
+                return partial(_linear, op, self._copies[op.weight])
         return super().bind(op)
 
-    def _float16(self, weight: Weight) -> Tensor:
-        if weight not in self._copies:
-            outputs = len(weight.scale)
-            copy = (
-                self.device.reserve(2 * outputs * weight.inputs)
-                .view(torch.float16)
-                .view(outputs, -1)
-            )
-            for rows in row_slices(outputs, weight.inputs, 16 * SLICE_VALUES):
-                copy[rows] = weight.dense(rows)
-            self._copies[weight] = copy
-        return self._copies[weight]
+    def copy_weights(self, ops: Sequence[Op]) -> int:
+        return sum(self._copies[op.weight].nbytes for op in ops if isinstance(op, Linear))
 
 
 def _embed(op: Embed) -> int:

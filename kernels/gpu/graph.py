@@ -7,6 +7,8 @@ from weakref import WeakSet
 
 import torch
 
+from llamita.kernels.program import Launch, Program
+
 HEAD_START_CYCLES = 400_000  # for each launch: several times what Python takes to queue it
 
 
@@ -22,7 +24,7 @@ class Recorder:
         # A pool lasts as long as any of its graphs.
         self._alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
-    def record(self, calls: Sequence[Callable[[], int]]) -> torch.cuda.CUDAGraph:
+    def record(self, calls: Sequence[Launch]) -> torch.cuda.CUDAGraph:
         graph, peer, collecting = (
             torch.cuda.CUDAGraph(),
             next(iter(self._alive), None),
@@ -31,11 +33,14 @@ class Recorder:
         gc.disable()  # collecting an older graph would abort the capture
         try:
             # Other threads may call CUDA meanwhile, as the HTTP thread does for memory figures.
-            with torch.cuda.graph(
-                graph, peer.pool() if peer else None, self._stream, "thread_local"
-            ):
-                for call in calls:
-                    call()
+            # torch.cuda.graph would also wait for the device, and empty the allocators' caches.
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(peer.pool() if peer else None, "thread_local")
+                try:
+                    for call in calls:
+                        call()
+                finally:
+                    graph.capture_end()
         finally:
             if collecting:
                 gc.enable()
@@ -43,39 +48,37 @@ class Recorder:
         return graph
 
 
-class Graph:
-    """The first call runs the launches for real, which also compiles them, and then records them. Recording runs
+class Graph(Program):
+    """The first run calls the launches for real, which also compiles them, and then records them. Recording runs
     nothing, so no step is computed twice: a second run would add to the residual and rotate the queries again."""
 
-    def __init__(self, calls: Sequence[Callable[[], int]], recorder: Recorder) -> None:
-        self.calls = calls
+    asynchronous = True
+
+    def __init__(self, programs: Sequence[Program], recorder: Recorder) -> None:
+        super().__init__([launch for program in programs for launch in program.launches])
+        for program in programs[1:]:
+            program.follow()
         self._recorder = recorder
         self._graph: torch.cuda.CUDAGraph | None = None
         self._temporary_bytes = 0
 
-    def __call__(self) -> int:
+    def run(self) -> int:
         if self._graph is None:
-            self._temporary_bytes = max([call() for call in self.calls])
-            self._graph = self._recorder.record(self.calls)
+            self._temporary_bytes = super().run()
+            self._graph = self._recorder.record(self.launches)
         else:
             self._graph.replay()
         return self._temporary_bytes
 
-    def profile(self) -> list[tuple[float, int]]:
-        """Runs, and returns each launch's seconds and temporary bytes."""
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(self.calls) + 1)]
+    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(self.launches) + 1)]
         # Most kernels take less time than their launch from Python, so the GPU is held back until all are queued.
-        torch.cuda._sleep(HEAD_START_CYCLES * len(self.calls))
+        torch.cuda._sleep(HEAD_START_CYCLES * len(self.launches))
         marks[0].record()
         held = []
-        for call, mark in zip(self.calls, marks[1:], strict=True):
-            held.append(call())
+        for launch, mark in zip(self.launches, marks[1:], strict=True):
+            held.append(launch())
             mark.record()
-        marks[-1].synchronize()
-        return list(
-            zip(
-                (start.elapsed_time(end) / 1000 for start, end in pairwise(marks)),
-                held,
-                strict=True,
-            )
-        )
+        synchronize()
+        seconds = [start.elapsed_time(end) / 1000 for start, end in pairwise(marks)]
+        return list(zip(seconds, held, strict=True))

@@ -22,12 +22,19 @@ class Kernel:
         # Its default differs between Triton versions.
         self.constants = constants | {"enable_fp_fusion": True}
 
+    def start_early(self) -> None:
+        """Makes it a dependent launch: see chain.py."""
+        self.constants["launch_pdl"] = True
+
     def __call__(self) -> None:
         self.function[self.grid](*self.args, **self.constants)
 
 
+Calls = Sequence[Callable[[], object]]
+
+
 class Launches:
-    def __init__(self, calls: Sequence[Callable[[], object]], scratch_bytes: int) -> None:
+    def __init__(self, calls: Calls, scratch_bytes: int) -> None:
         self.calls, self.scratch_bytes = calls, scratch_bytes
 
     def __call__(self) -> int:
@@ -62,6 +69,10 @@ class Scratch:
                 torch.int32
             )
         return self._counters
+
+    def zeros(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Memory that only those who ask for this name and shape ever write."""
+        return self.constant((name, shape), lambda: torch.zeros(shape, dtype=dtype))
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """A small table on the device, which all ops share."""

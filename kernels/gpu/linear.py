@@ -11,7 +11,7 @@ import triton.language as tl
 
 from llamita.kernels.gpu import tiles
 from llamita.kernels.gpu.cache import rope_and_store
-from llamita.kernels.gpu.chain import follow, prefetch
+from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rotate import rotate_inputs
 from llamita.kernels.gpu.rows import GATE_RUN, THREAD_RUN, activate, by_thread, normalize
@@ -81,7 +81,6 @@ def linear(
         REORDER=reorder,
         REORDER_X=reorder and x is op.x,
         WAIT=hopper and UNSAFE_WGMMA and weight.format != "bf16",
-        PREFETCH=device.dependent_launch and not rotated and weight.format != "fp6",
         **tile.options(device),
     )
     return [*kernels, product]
@@ -99,15 +98,12 @@ def linear_kernel(
     matrix, width, scale, bias, outputs,
     out, out_width, parts, counters, rope, HEAD_DIM: tl.constexpr,
     EPILOGUE: tl.constexpr, DOT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    REORDER: tl.constexpr, REORDER_X: tl.constexpr, WAIT: tl.constexpr, PREFETCH: tl.constexpr,
+    REORDER: tl.constexpr, REORDER_X: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     first_row, output_tile = tl.program_id(0) * ROWS, tl.program_id(1)
     weight_rows = tl.minimum(output_tile * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps = (width + DEPTH - 1) // DEPTH
-    if PREFETCH:  # the first steps' weights, while the kernel before still runs
-        ahead = tl.minimum((steps * split // splits + tl.arange(0, 4)[None, :]) * DEPTH, width - 1)
-        prefetch(matrix[0] + weight_rows[:, None].to(tl.int64) * width + ahead)
     follow()
     live = tl.load(live_rows)
     if first_row >= live:

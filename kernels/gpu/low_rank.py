@@ -1,71 +1,108 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Adapters' low-rank products. A program takes one part of one row's adapter."""
+"""Adapters' low-rank products. A program takes one part of one row's adapter, or in a short step a span of it."""
 
+import torch
 import triton
 import triton.language as tl
 
-from llamita.kernels.gpu.chain import follow
+from llamita.kernels.gpu.chain import start_next, wait_for_previous
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.memory import factors
 from llamita.kernels.ops import LowRank
 
 STRIP, MOST_PARTS = tl.constexpr(factors.STRIP), tl.constexpr(factors.MOST_PARTS)
-TILE_VALUES = 4096
+DOWN_WORDS, UP_WORDS = 16384, 4096  # in a tile. A word is a pair of inputs
+BUSY_PROGRAMS = 256  # each span computes the first product again, so there are no more than help
 
 
 def low_rank(op: LowRank) -> Kernel:
-    ranks = triton.next_power_of_2(op.factors.rank)
+    (rows, inputs), outputs = op.x.shape, op.out.shape[1]
+    ranks = max(2, triton.next_power_of_2(op.factors.rank))
+    span = max(factors.STRIP, min(2 * UP_WORDS // ranks, 512))
+    spans = min(triton.cdiv(outputs, span), triton.cdiv(BUSY_PROGRAMS, rows * factors.MOST_PARTS))
+    words = op.factors.lines.view(torch.int32)
     return Kernel(
         low_rank_kernel,
-        (len(op.x), factors.MOST_PARTS),
-        *(op.x, op.x.shape[1], op.live.device, *(op.norm or (None, 0.0))),
-        *(op.adapters.device, op.factors.table, op.factors.lines, op.out, op.out.shape[1]),
+        (rows, factors.MOST_PARTS, spans),
+        *(op.x, op.live.device, *(op.norm or (None, 0.0))),
+        *(op.adapters.device, op.factors.table, words, op.out, outputs),
+        INPUTS=inputs,
         RANKS=ranks,
-        STEP=max(factors.STRIP, TILE_VALUES // ranks),
+        PAIRS=min(triton.next_power_of_2(triton.cdiv(inputs, 2)), max(DOWN_WORDS // ranks, 16)),
+        SPAN=span,
+        num_warps=8,
     )
 
 
 @triton.jit
 def low_rank_kernel(
-    x, inputs, live_rows, gain, epsilon,
-    adapters, table, lines, out, out_width,
-    RANKS: tl.constexpr, STEP: tl.constexpr,
+    x, live_rows, gain, epsilon, adapters, table, words, out, out_width,
+    INPUTS: tl.constexpr, RANKS: tl.constexpr, PAIRS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    follow()
-    row = tl.program_id(0)
-    if row >= tl.load(live_rows):
+    start_next()
+    LINES: tl.constexpr = (INPUTS + 1) // 2  # of a strip
+    row, first = tl.program_id(0), tl.program_id(2) * SPAN
+    alive = row < tl.load(live_rows)
+    part = table + (tl.load(adapters + row, alive, 0) * MOST_PARTS + tl.program_id(1)) * 5
+    line, rank, outputs = tl.load(part), tl.load(part + 1), tl.load(part + 3)
+    first_output, pitch = tl.load(part + 2), tl.load(part + 4)
+    if ~alive | (first >= outputs):  # an unused part has no outputs
+        wait_for_previous()
         return
-    part = table + (tl.load(adapters + row) * MOST_PARTS + tl.program_id(1)) * 5
-    rank = tl.load(part + 1)
-    if rank == 0:
-        return
-    down = lines + tl.load(part).to(tl.int64) * (2 * STRIP)
-    first_output, outputs, pitch = tl.load(part + 2), tl.load(part + 3), tl.load(part + 4)
-    each = tl.arange(0, RANKS)
+    down = words + line.to(tl.int64) * STRIP
+    up = down + (rank + STRIP - 1) // STRIP * LINES * STRIP
+    each, rank_pair, pair = tl.arange(0, RANKS), tl.arange(0, RANKS // 2), tl.arange(0, PAIRS)
+    downs = _load(down, each, rank, pair, LINES)
+    ups = _load(up, first + tl.arange(0, SPAN), outputs, rank_pair, (rank + 1) // 2)
 
-    reduced, squares = tl.full((RANKS,), 0.0, tl.float32), tl.full((STEP,), 0.0, tl.float32)
-    for first in range(0, inputs, STEP):
-        column = first + tl.arange(0, STEP)
-        values = tl.load(x + row * inputs + column, column < inputs, 0.0).to(tl.float32)
-        if gain is not None:
-            squares += values * values
-            values *= tl.load(gain + column, column < inputs, 0.0)
-        reduced += tl.sum(_load(down, each, rank, column, inputs) * values[None, :], 1)
+    wait_for_previous()
+    x += row * INPUTS
+    sums, squares = _reduce(x, gain, downs, pair, INPUTS)
+    for start in range(PAIRS, LINES, PAIRS):
+        more = _load(down, each, rank, start + pair, LINES)
+        more_sums, more_squares = _reduce(x, gain, more, start + pair, INPUTS)
+        sums, squares = sums + more_sums, squares + more_squares
+    reduced = tl.sum(sums, 0)
     if gain is not None:
-        reduced *= tl.rsqrt(tl.sum(squares, 0) / inputs + epsilon)
+        reduced *= tl.rsqrt(tl.sum(tl.sum(squares, 1), 0) / INPUTS + epsilon)
 
-    up = down + (rank + STRIP - 1) // STRIP * ((inputs + 1) // 2) * (2 * STRIP)
-    for first in range(0, outputs, STEP):
-        output = first + tl.arange(0, STEP)
-        added = tl.sum(_load(up, output, outputs, each, rank) * reduced[None, :], 1)
-        target = out + row * out_width + first_output + output // STRIP * pitch + output % STRIP
-        inside = output < outputs
-        tl.store(target, tl.load(target, inside).to(tl.float32) + added, inside)
+    even, odd = tl.split(tl.reshape(reduced, (RANKS // 2, 1, 2)))
+    out += row * out_width + first_output
+    _add(out, _multiply(ups, even, odd), first, outputs, pitch)
+    for start in range(first + tl.num_programs(2) * SPAN, outputs, tl.num_programs(2) * SPAN):
+        ups = _load(up, start + tl.arange(0, SPAN), outputs, rank_pair, (rank + 1) // 2)
+        _add(out, _multiply(ups, even, odd), start, outputs, pitch)
 
 
 @triton.jit
-def _load(matrix, output, outputs, column, inputs):
-    output, column = output[:, None], column[None, :]
-    line = output // STRIP * ((inputs + 1) // 2) + column // 2
-    place = (line * STRIP + output % STRIP) * 2 + column % 2
-    return tl.load(matrix + place, (output < outputs) & (column < inputs), 0.0).to(tl.float32)
+def _load(matrix, output, outputs, pair, pairs):
+    """[pairs of inputs, outputs], in whole strips, whose padding is zero."""
+    output, pair = output[None, :], pair[:, None]
+    inside = (output < (outputs + STRIP - 1) // STRIP * STRIP) & (pair < pairs)
+    return tl.load(matrix + (output // STRIP * pairs + pair) * STRIP + output % STRIP, inside, 0)
+
+
+@triton.jit
+def _multiply(words, even, odd):
+    low, high = words << 16, words & -65536
+    return low.to(tl.float32, bitcast=True) * even + high.to(tl.float32, bitcast=True) * odd
+
+
+@triton.jit
+def _reduce(x, gain, words, pair, INPUTS: tl.constexpr):
+    """The terms of the first product for these pairs of inputs, and the inputs' squares."""
+    at = 2 * pair[:, None]
+    even = tl.load(x + at, at < INPUTS, 0.0).to(tl.float32)
+    odd = tl.load(x + at + 1, at + 1 < INPUTS, 0.0).to(tl.float32)
+    squares = even * even + odd * odd
+    if gain is not None:
+        even *= tl.load(gain + at, at < INPUTS, 0.0)
+        odd *= tl.load(gain + at + 1, at + 1 < INPUTS, 0.0)
+    return _multiply(words, even, odd), squares
+
+
+@triton.jit
+def _add(out, terms, first, outputs, pitch):
+    output = first + tl.arange(0, terms.shape[1])
+    target, inside = out + output // STRIP * pitch + output % STRIP, output < outputs
+    tl.store(target, tl.load(target, inside).to(tl.float32) + tl.sum(terms, 0), inside)

@@ -6,7 +6,7 @@ library is thus asked only for a product with one scale a tensor, which every FP
 other ops run on the `triton` kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TypeGuard
 
@@ -18,9 +18,10 @@ from torch import Tensor
 from llamita.kernels.formats import fp8
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.chain import follow
-from llamita.kernels.gpu.launch import Kernel, Launches
+from llamita.kernels.gpu.launch import Calls, Kernel
 from llamita.kernels.gpu.linear import finish, scale_outputs
 from llamita.kernels.gpu.rows import load_rows, whole_rows
+from llamita.kernels.gpu.stages import Product, Stage
 from llamita.kernels.gpu.widen import has_e4m3
 from llamita.kernels.ops import Linear, Op
 
@@ -41,10 +42,13 @@ class ScaledMm(Triton):
     def configs(self, op: Op) -> Sequence[str]:
         return () if _is_fp8(op) else super().configs(op)
 
-    def bind_both(self, op: Op, following: Op, config: str | None = None) -> Launches | None:
-        return None  # the library's product has no epilogue
+    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
+        """The library's product has no epilogue to take RoPE."""
+        if _is_fp8(product.op):
+            return self.apart(product)
+        return super().product(product, before, after)
 
-    def calls(self, op: Op, config: str | None) -> Sequence[Callable[[], object]]:
+    def calls(self, op: Op, config: str | None) -> Calls:
         if not _is_fp8(op):
             return super().calls(op, config)
         x, weight, live = op.x, op.weight, op.live.device

@@ -11,6 +11,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.memory.paged import BLOCK
 
 NO_SLOT = -1
+LONGEST_STREAM_CHUNK = 8  # a token and its drafts
 
 
 class StateSlots(NamedTuple):
@@ -36,6 +37,12 @@ class Chunk(NamedTuple):
         return self.state or StateSlots(place if self.start else NO_SLOT, {end: place})
 
 
+def leading_streams(chunks: Sequence[Chunk]) -> int:
+    """How many of the first chunks are as short as a stream's."""
+    long = (place for place, each in enumerate(chunks) if len(each.tokens) > LONGEST_STREAM_CHUNK)
+    return next(long, len(chunks))
+
+
 class Field(NamedTuple):
     """One array as the host writes it and as kernels read it. On a CPU they are the same memory."""
 
@@ -55,7 +62,7 @@ class Batch:
     ):
         self._has_state = has_state
         max_blocks = -(-max_context // BLOCK)
-        words = 80 + 6 * max_rows + 8 * max_logit_rows + (3 + max_blocks) * max_sequences
+        words = 96 + 7 * max_rows + 8 * max_logit_rows + (4 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
@@ -73,12 +80,15 @@ class Batch:
             self._field(max_rows),
             self._field(max_rows),
         )
+        self.stream_rows = self._field(1)  # those of the `leading_streams`
+        self.row_sequences = self._field(max_rows)
         self.token_types = self._field(max_rows)  # which only an encoder writes
         self.adapters, self.logit_adapters = self._field(max_rows), self._field(max_logit_rows)
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
         # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
         self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
         self.query_start = self._field(max_sequences + 1)
+        self.cached = self._field(max_sequences)  # each sequence's length before this step
         self.context = self._field(max_sequences)  # each sequence's length after this step
         self.state_sources, self.state_saves = self._field(max_sequences), self._field(max_rows)
         self.block_table = self._field(max_sequences, max_blocks)
@@ -89,19 +99,23 @@ class Batch:
         slots: list[int] = []
         logit_index: list[int] = []
         adapters: list[int] = []
+        row_sequences: list[int] = []
         for sequence, (new_tokens, start, blocks, logits, adapter, _) in enumerate(chunks):
             span = range(start, start + len(new_tokens))
             tokens += new_tokens
             positions += span
             adapters += [adapter] * len(span)
+            row_sequences += [sequence] * len(span)
             slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
             logit_index += range(len(tokens) - logits, len(tokens))
             self.query_start.host[sequence + 1] = len(tokens)
-            self.context.host[sequence] = span.stop
+            self.cached.host[sequence], self.context.host[sequence] = start, span.stop
             self.block_table.host[sequence, : len(blocks)] = blocks
         rows = self.rows.host[0] = len(tokens)
         self.logit_rows.host[0] = len(logit_index)
         self.sequences.host[0] = len(chunks)
+        self.stream_rows.host[0] = self.query_start.host[leading_streams(chunks)]
+        self.row_sequences.host[:rows] = row_sequences
         self.tokens.host[:rows] = tokens
         self.positions.host[:rows] = positions
         self.slots.host[:rows] = slots

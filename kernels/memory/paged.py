@@ -25,10 +25,13 @@ def head_bytes(format: str, head_dim: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class LayerCache:
-    """One layer's view of the pool. Only the block and head dimensions are strided.
+    """One layer's view of the pool. One head of one block is contiguous.
 
     `pack` neighbours along the summed dimension lie together: on a CPU, the 2 in bf16 or the 4 in int8 that its dot
-    products take, and on a GPU 1. D is the padded head dimension; its padding stays zero. Slots past a context may
+    products take, and on a GPU 1. There both views are transposed: in memory, keys lie as [token, dim] and values as
+    [dim, token], which is how the tensor cores take them.
+
+    D is the padded head dimension; its padding stays zero. Slots past a context may
     hold anything.
     """
 
@@ -126,6 +129,9 @@ def layer_caches(
     for heads, transform in zip(by_layer, key_transform, strict=True):
         keys = heads[..., :size].unflatten(-1, (width // pack, BLOCK, pack))
         values = heads[..., size : 2 * size].unflatten(-1, (BLOCK // pack, width, pack))
+        if pack == 1:
+            keys = heads[..., :size].unflatten(-1, (BLOCK, width, 1)).transpose(2, 3)
+            values = heads[..., size : 2 * size].unflatten(-1, (width, BLOCK, 1)).transpose(2, 3)
         if scaled:
             scales = heads[..., 2 * size :].view(torch.float32).unflatten(-1, (2, BLOCK))
             caches.append(Int8Cache(keys, values, head_dim, scales, *transform))

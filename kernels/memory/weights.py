@@ -55,7 +55,8 @@ class Weight:
         return levels
 
     def slices(self) -> list[slice]:
-        return row_slices(len(self.scale), self.inputs)
+        values = SLICE_VALUES * (1 if self.scale.is_cpu else 64)  # a GPU would wait on Python
+        return row_slices(len(self.scale), self.inputs, values)
 
     def dense(self, outputs: slice) -> Tensor:
         """Whole tiles of the matrix's rows in float32, from whichever copy there is."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, blocks_for, head_bytes, layer_caches
@@ -23,7 +24,6 @@ from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.ops import Embed, Linear, Norm, Op, RopeStore
 from llamita.kernels.registry import Registry
-from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.convert.fuse import FloatModel
 from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_statistics
@@ -135,8 +135,7 @@ class Conversion:
         )
 
     def _run(self, op: Op) -> None:
-        (bound,) = self._selection.bind([op], *self._backends)
-        bound.launch()
+        self._selection.plan([op], *self._backends).program.run()
 
     def _rough_head(self, model: PackedModel, mean_input: Tensor) -> RoughHead | None:
         head = model.weights.get("head")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.ops import Linear, Op
-from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.packed import PackedModel
 
@@ -153,4 +153,4 @@ class Decoder(Family, Protocol):
         shape: StepShape,
     ) -> list[Op]: ...
 
-    def head(self, model: PackedModel, buffers: Any, batch: Batch, rows: int) -> Linear: ...
+    def head(self, model: PackedModel, buffers: Any, batch: Batch, shape: StepShape) -> Linear: ...

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.ops import AddRows, Attention, Embed, LayerNorm, Linear, Op, RopeStore
-from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.families.base import (
     Cache,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
-from llamita.model.capacity import StepShape
 from llamita.model.config import Config
 from llamita.model.families.base import Cache, CacheShape, buffer, first_rows
 from llamita.model.families.llama_tensors import matrices as matrices
@@ -23,7 +23,7 @@ class Activations:
     """Every layer of every step works in these. A smaller step uses their first rows."""
 
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        rows, logit_rows, context = most
+        rows, logit_rows, context = most.rows, most.logit_rows, most.context
         heads, mixed = config.heads + 2 * config.kv_heads, self.mixed_width(config)
         self.residual = buffer(device, torch.float32, rows, config.hidden)
         self.rotations = rotation_tables(config, context, self.residual.device.type)
@@ -66,12 +66,11 @@ def attention(
     mixed = first_rows(buffers.mixed, shape.rows, config.heads * config.head_dim)
     weight, norm = model.weights[f"{index}.qkv"], model.norm(f"{index}.attention_norm")
     head_norm = model.norm(f"{index}.head_norm") if config.head_norms else None
+    window = config.window_of(index)
     return [
         Linear("qkv", x, weight, qkv.flatten(1), batch.rows, norm),
         RopeStore(qkv, buffers.rotations[index], cache, batch, head_norm),
-        Attention(
-            queries, cache, mixed, batch, shape.context, config.causal, config.window_of(index)
-        ),
+        Attention(queries, cache, mixed, batch, shape.context, config.causal, window, shape.mix),
     ], mixed
 
 
@@ -89,10 +88,12 @@ def feed_forward(
     ]
 
 
-def head(model: PackedModel, buffers: Activations, batch: Batch, rows: int) -> Linear:
-    x, logits = buffers.last_residual[:rows], buffers.logits[:rows]
-    norm = model.norm("final_norm")
-    return Linear("head", x, model.weights["head"], logits, batch.logit_rows, norm)
+def head(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> Linear:
+    logits, norm = buffers.logits[: shape.logit_rows], model.norm("final_norm")
+    x, live = buffers.residual, batch.rows
+    if shape.gathers:
+        x, live = buffers.last_residual, batch.logit_rows
+    return Linear("head", x[: len(logits)], model.weights["head"], logits, live, norm)
 
 
 class Layers(NamedTuple):
@@ -126,6 +127,8 @@ class Layers(NamedTuple):
         ops, last = embed(model, buffers, batch, shape), len(caches) - 1
         for index in range(last):
             ops += self.layer(model, index, buffers, caches[index], batch, shape)
+        if not shape.gathers:
+            return ops + self.layer(model, last, buffers, caches[last], batch, shape)
         mixing, mixed = self.mix(model, last, buffers, caches[last], batch, shape)
 
         # The caches are filled by now, so only the rows that need logits go on.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Conv, DeltaRule, Linear, Op, SigmoidGate
-from llamita.model.capacity import StepShape
 from llamita.model.config import Config, Delta
 from llamita.model.families import llama, llama_tensors
 from llamita.model.families.base import (

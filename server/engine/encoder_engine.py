@@ -9,7 +9,6 @@ import numpy as np
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
-from llamita.model.capacity import Capacity
 from llamita.model.encoder import Encoded, EncoderRunner
 from llamita.model.pooling import Floats, Pooler
 from llamita.model.text.format import TextFormat
@@ -18,8 +17,6 @@ from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.costs import Costs
 
 log = logging.getLogger(__name__)
-
-STEP_ROWS = Capacity.rows  # unless one text that cannot be cut is longer
 
 
 class Encoding:
@@ -60,13 +57,14 @@ class Packer:
         self.running: deque[Encoding] = deque()  # the first is next
         self.unfinished: Text | None = None  # only a decoder's, and it goes first
         self._most = runner.capacity.sequences
+        self._step_rows = runner.step_rows
         self._cuts_texts = runner.config.causal
 
     def pack(self) -> list[Piece]:
         while self.waiting and len(self.running) < self._most:
             self.running.appendleft(self.waiting.popleft())
         pieces: list[Piece] = []
-        rows = STEP_ROWS
+        rows = self._step_rows
         while rows > 0 and len(pieces) < self._most:
             text = self.unfinished or self._begin(rows if pieces else None)
             if not text:

@@ -17,9 +17,6 @@ from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.states import States
 from llamita.server.engine.step import Work
 
-# Prompt or draft rows beside one stream, so that it keeps its pace. Each other stream adds one.
-PREFILL_BESIDE_STREAMS = 64
-
 
 class Schedule(NamedTuple):
     streams: list[Sequence]
@@ -42,6 +39,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()  # they hold no blocks
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+        self.rows_beside_streams = capacity.rows_beside_streams
 
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.waiting]
@@ -59,7 +57,7 @@ class Scheduler:
         rows = self.capacity.rows - len(streams)
         logit_rows = self.capacity.logit_rows - len(streams)
         if streams:
-            rows = min(rows, PREFILL_BESIDE_STREAMS + len(streams) - 1)
+            rows = min(rows, self.rows_beside_streams + len(streams) - 1)
 
         prefills = []
         prompts = deque(each for each in self.running if not each.decoding)

@@ -53,7 +53,7 @@ def feed(works: Iterable[Work[T]], every_token: bool = False) -> Generator[Work[
             else:
                 work.model.worker.submit(work.tasks, partial(on_change, work))
             # Two batches keep the engine busy, and more would only make its steps dearer.
-            most = 2 * work.model.settings.max_batch if work.model else None
+            most = 2 * work.model.engine.runner.capacity.sequences if work.model else None
             while not changed.empty() or (most and sum(len(each.tasks) for each in active) >= most):
                 yield from take()
         while active:

@@ -80,9 +80,9 @@ def model_bytes(
     runner: Runner | EncoderRunner, draft: Runner | None, blocks: int
 ) -> dict[str, int]:
     """Of the weights, and of this many KV blocks. A draft model's count in both, and are also given alone."""
-    weights, kv = (draft.parameters.nbytes, blocks * draft.kv.block_bytes) if draft else (0, 0)
+    weights, kv = (draft.weights_bytes, blocks * draft.kv.block_bytes) if draft else (0, 0)
     totals = {
-        "weights_bytes": runner.parameters.nbytes + sum(adapter_bytes(runner).values()) + weights,
+        "weights_bytes": runner.weights_bytes + sum(adapter_bytes(runner).values()) + weights,
         "kv_bytes": blocks * runner.kv.block_bytes + kv,
     }
     return totals | ({"draft_weights_bytes": weights, "draft_kv_bytes": kv} if draft else {})

@@ -15,6 +15,7 @@ from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.tools import output
 from llamita.server.tools.models import default_format
+from llamita.server.tools.outline import left_to_triton
 from llamita.server.tuning import TuningTable
 
 
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     format = default_format(origin, settings, probe(settings.device))
     selection = select(settings, format, origin.config if origin else None)
     device = selection.device
+    if origin:
+        selection.fit_width(origin.config.hidden)
     reasons = {
         kind: {
             name: name_variables(selection.unavailable(kind, name) or "") or None for name in names
@@ -38,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     }
     tuning = TuningTable(settings.cache_dir, selection, origin.config) if origin else None
     tuned_by = str(tuning.path) if tuning and tuning.apply() else None
+    left = left_to_triton(selection, origin.config) if origin else {}
     if args.json:
         backends = {
             kind: [
@@ -51,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
             "weights": selection.format,
             "backends": backends,
         }
-        output.print_json(described | {"selection": selection.describe(), "tuning_table": tuned_by})
+        choices = {"selection": selection.describe(), "left_to_triton": left}
+        output.print_json(described | choices | {"tuning_table": tuned_by})
         return 0
 
     table = Table("op", "backend", "runs here", "chosen for")
@@ -69,6 +74,10 @@ def run(args: argparse.Namespace) -> int:
     print(f"{output.name_device(device)}, {selection.format} weights")
     Console(markup=False, highlight=False).print(table)
     model = origin.name if origin else settings.model or settings.adapter
+    for kind, rule in selection.rules.items():
+        print(f"LLAMITA_{kind.upper()}={rule}")
+    for name, causes in left.items():
+        print(f"For {model}, {name} leaves to triton: {', '.join(causes)}.")
     if not tuned_by:
         print(f"No tuning table is in use for {model}; `llamita tune` makes one.")
         return 0

@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
             expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets
         )
         used = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
-        results[format] = {"weights_bytes": runner.parameters.nbytes, "backends": used, **figures}
+        results[format] = {"weights_bytes": runner.weights_bytes, "backends": used, **figures}
         del runner
 
     if args.json:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -42,15 +43,13 @@ from llamita.kernels.ops import (
     Sample,
     SigmoidGate,
 )
-from llamita.kernels.reference import Reference
+from llamita.kernels.reference import Reference, rotated_heads
 from llamita.kernels.registry import BACKENDS, Registry
 from llamita.kernels.torch_attention import GatheredAttention, Sdpa
 
-# They refuse to serve on a CPU, but their tensor logic runs there.
-ANYWHERE = (
-    "cublas",
-    "cublaslt",
-)
+ANYWHERE = ("cublaslt",)  # it refuses to serve on a CPU, but its tensor logic runs there
+# With a CPU's types and layouts they would leave everything to `triton`, so they get an absent GPU.
+CHAINS = ("gluon", "cublas")
 
 
 class Subject:
@@ -58,6 +57,7 @@ class Subject:
 
     def __init__(self, kind, name, device):
         self.kind, self.name, self.device = kind, name, device
+        self.place = device.reserve(1).device.type  # of its tensors
         self.backend = Registry(device).get(kind, name)
         self.dtype = torch.float32 if device.kind == "cpu" else torch.bfloat16
         self.rounding = 2**-18 if device.kind == "cpu" else 2**-8  # of an op that has no product
@@ -65,10 +65,10 @@ class Subject:
         self.rotated_store = WeightStore(device, {"rotated"})
 
     def random(self, *shape, dtype=None):
-        return torch.randn(shape).to(self.device.kind, dtype or self.dtype)
+        return torch.randn(shape).to(self.place, dtype or self.dtype)
 
     def batch(self, chunks, sampling=None):
-        batch = Batch(self.device, 512, 64, 16, 1024, has_state=True)
+        batch = Batch(probe(self.place), 512, 64, 16, 1024, has_state=True)
         batch.fill(chunks)
         if sampling:
             batch.sampling.host[: len(sampling)] = sampling
@@ -87,20 +87,20 @@ class Subject:
         transform = torch.randn(2, 2, kv_heads, width) / 2
         transform[:, 0, :, head_dim:] = 0
         transform[:, 1] = (transform[:, 1] / 2).exp() * signs(width)
-        transform = transform.to(self.device.kind)
+        transform = transform.to(self.place)
         for _ in range(copies):
-            memory = torch.zeros(size, dtype=torch.uint8, device=self.device.kind).view(
-                DTYPES[format]
-            )
+            memory = torch.zeros(size, dtype=torch.uint8, device=self.place).view(DTYPES[format])
             cache = layer_caches(memory, 2, kv_heads, head_dim, self.device.kind, transform)[1]
-            junk = torch.full(
-                (blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.device.kind
-            )
-            cache.write(torch.arange(blocks * BLOCK, device=self.device.kind), junk, junk)
+            junk = torch.full((blocks * BLOCK, kv_heads, head_dim), torch.nan, device=self.place)
+            cache.write(torch.arange(blocks * BLOCK, device=self.place), junk, junk)
             yield cache
 
     def run(self, op, config=None):
         self.backend.bind(op, config)()
+
+    def configs(self, op):
+        """Those of an op that it leaves to `triton` are tried under that name."""
+        return (None,) if self.backend.declines(op) else (None, *self.backend.configs(op))
 
     def run_reference(self, op):
         Reference(self.device).bind(op)()
@@ -166,23 +166,34 @@ def subjects(kind):
         )
         for isa in isas:
             device = probe("cpu" if name == "native" else "auto", threads=3, isa=isa)
-            if name in ANYWHERE or (
+            if name in CHAINS and device.kind == "cpu" and find_spec("triton"):
+                from gpu.absent_gpu import AbsentGpu
+
+                found[name] = (kind, name, AbsentGpu("sm_90"))
+            elif name in ANYWHERE or (
                 name != "reference" and not Registry(device).unavailable(kind, name, "fp8")
             ):
                 found[name if isa == "auto" else f"{name}-{isa}"] = (kind, name, device)
     return found
 
 
-@pytest.fixture(params=subjects("linear"))
-def linear(request):
+def make_subject(monkeypatch, kind, name, device):
+    if device.kind == "cuda" and not torch.cuda.is_available():
+        from gpu.absent_gpu import stand_in
+
+        stand_in(monkeypatch)
     torch.manual_seed(0)
-    return Subject(*subjects("linear")[request.param])
+    return Subject(kind, name, device)
+
+
+@pytest.fixture(params=subjects("linear"))
+def linear(request, monkeypatch):
+    return make_subject(monkeypatch, *subjects("linear")[request.param])
 
 
 @pytest.fixture(params=subjects("attention"))
-def attention(request):
-    torch.manual_seed(0)
-    return Subject(*subjects("attention")[request.param])
+def attention(request, monkeypatch):
+    return make_subject(monkeypatch, *subjects("attention")[request.param])
 
 
 def assert_close(actual, expected, rounding=2**-8):
@@ -214,6 +225,8 @@ def test_the_native_kernels_were_built():
         (5, 1088, 33, False, False, "store"),
         (13, 1024, 32, True, False, "add"),
         (9, 72, 70, False, True, "gelu"),
+        (21, 320, 32, False, True, "add"),
+        (6, 64, 32, True, True, "swiglu"),
     ],
 )
 def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
@@ -235,7 +248,7 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
     linear.run_reference(
         replace(expected, x=linear.rounded_inputs(expected), norm=None) if in_integers else expected
     )
-    for config in (None, *linear.backend.configs(expected)):
+    for config in linear.configs(expected):
         op = Linear("test", x, weight, before.clone(), live, norm, epilogue)
         linear.run(op, config)
         # scaled_mm rounds the activations to FP8.
@@ -264,7 +277,7 @@ def test_every_code_is_read_exactly(linear, format, rows):
     }[format]
     values = torch.stack([numbers.roll(shift) for shift in range(64)], dim=1)
     values[:, -1] = largest  # which makes every scale 1
-    x = torch.eye(64, dtype=linear.dtype, device=linear.device.kind)[:rows]
+    x = torch.eye(64, dtype=linear.dtype, device=linear.place)[:rows]
     out = linear.random(rows, 256, dtype=torch.float32)
     linear.run(
         Linear(
@@ -503,7 +516,14 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned
     norm = Norm(linear.store.vector(torch.rand(2 * head_dim) + 0.5), 0.1)
     op.norm = expected.norm = norm if normed else None
     linear.run(op)
-    linear.run_reference(expected)
+    if kv_format == "int8" and linear.dtype == torch.bfloat16:
+        # A GPU's kernels leave the rotated keys in `qkv`, and make their codes from there.
+        rotated = rotated_heads(expected, batch.positions.device[:40])
+        assert_close(op.qkv[:40, :-kv_heads], rotated)
+        expected.qkv[:40, :heads] = rotated[:, :heads]
+        expected.cache.write(batch.slots.device[:40], *op.qkv[:40, heads:].chunk(2, dim=1))
+    else:
+        linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
     for chunk, (_, context, blocks) in zip(chunks, batch.spans(), strict=True):
         for pair in zip(
@@ -522,6 +542,7 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned
         (2, 2, 10, [(45, 45), (1, 77), (20, 300)], True, 0),
         (7, 1, 80, [(16, 264)], True, 0),
         (4, 1, 128, [(70, 290)], True, 0),
+        (8, 1, 64, [(1, 290), (8, 40), (33, 33), (2, 70), (30, 130)], True, 0),
         (2, 2, 32, [(2, 2), (270, 270), (33, 33)], False, 0),
         (4, 2, 64, [(7, 7), (3, 300)], False, 0),
         (4, 1, 32, [(1, 700)], True, 300),
@@ -574,7 +595,7 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, c
     out = attention.random(bucket(rows), heads * head_dim)
     longest = bucket(max(256, *(context for _, context in sequences)))
     op = Attention(query, cache, out, batch, longest, causal, window)
-    for config in (None, *attention.backend.configs(op)):
+    for config in attention.configs(op):
         out.fill_(torch.nan)
         attention.run(op, config)
         assert_close(out[:rows], torch.cat(expected), 2**-7)
@@ -586,7 +607,7 @@ def test_one_kv_head_has_a_task_for_every_thread(context, threads):
     (cache,) = subject.caches(1, 256, 1, "int8")
     batch = subject.batch([Chunk([0], context - 1, [0] * 22, 0)])
     op = Attention(torch.randn(1, 4, 256), cache, torch.empty(1, 1024), batch, 1024, window=512)
-    assert len(library.Program([subject.backend.bind(op)]).trace()) >= threads
+    assert len(subject.backend.compile([op]).trace()) >= threads
 
 
 def test_a_backend_that_has_only_attend_honours_a_window():
@@ -610,7 +631,7 @@ def test_attention_on_the_int8_kv_cannot_overflow(attention):
     spikes = torch.arange(64)
     patterns = [spikes >= 0, spikes < 16, spikes % 4 < 2, spikes < 2, spikes == 5, spikes % 16 < 2]
     hard = torch.stack([sign * each.float() for each in patterns for sign in (1, -1)])
-    hard, kind = rotate(hard)[:, None].to(attention.device.kind), attention.device.kind
+    hard, kind = rotate(hard)[:, None].to(attention.place), attention.place
     keys = hard.repeat(22, 1, 1)[:256] * cache.balance + cache.centre
     values = torch.tensor([1.0, -1.0], device=kind).repeat(256, 1, 32)
     values[..., :32] *= torch.arange(256, device=kind)[:, None, None] % 3 - 1
@@ -645,7 +666,7 @@ def test_scores_keep_their_precision_beside_large_biases(name):
 
 def sampled(subject, run, logits, settings):
     batch = subject.rows(len(settings), settings)
-    run(Sample(logits.to(subject.device.kind), batch))
+    run(Sample(logits.to(subject.place), batch))
     return batch.sampled.device[: len(settings)].tolist()
 
 

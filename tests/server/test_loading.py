@@ -110,7 +110,7 @@ def test_a_failed_self_check_stops_the_start_and_names_the_variable(pristine, mo
     assert refusal(pristine, self_check="true").endswith("Use LLAMITA_LINEAR=reference")
 
 
-def test_dependent_launch_is_refused_where_it_does_not_exist(pristine):
-    assert "LLAMITA_DEPENDENT_LAUNCH needs a GPU from sm_90, and this is a CPU" in refusal(
-        pristine, dependent_launch=True
-    )
+def test_a_config_file_that_has_dependent_launch_still_opens(tmp_path, caplog):
+    (file := tmp_path / "llamita.toml").write_text("dependent_launch = true\nmax_batch = 3\n")
+    assert Settings(config=str(file)).max_batch == 3
+    assert "dependent_launch is no setting any more" in caplog.text

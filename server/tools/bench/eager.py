@@ -9,10 +9,10 @@ from torch import Tensor
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import Device
-from llamita.kernels.dispatch.plan import Bound
+from llamita.kernels.dispatch.plan import Assignment
 from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.kernels.memory.weights import GATE_RUN, Weight
-from llamita.kernels.ops import GATED, Linear, Op
+from llamita.kernels.ops import GATED, Backend, Launch, Linear, Op
 from llamita.model.config import Config
 
 EAGER = ("unfused", "fused")
@@ -24,19 +24,29 @@ def eager_format(device: Device) -> str:
 
 
 class Eager(Selection):
-    """Unfused, Q, K, V, gate and up are a product each, and the norm is spelt out in elementwise calls."""
-
     def __init__(
         self, device: Device, format: str, attention: str, name: str, config: Config
     ) -> None:
         super().__init__(device, format, attention, "reference")
+        self._products = EagerProducts(device, format, name, config)
+
+    def assign(self, op: Op, choice: KernelChoice) -> Assignment:
+        if isinstance(op, Linear):
+            return Assignment(op, self._products.name, self._products)
+        return super().assign(op, choice)
+
+
+class EagerProducts(Backend):
+    """Unfused, Q, K, V, gate and up are a product each, and the norm is spelt out in elementwise calls."""
+
+    def __init__(self, device: Device, format: str, name: str, config: Config) -> None:
+        super().__init__(device)
         self.name, self.config = name, config
         self._dtype = torch.bfloat16 if format == "bf16" else torch.float32
         self._parts: dict[Weight, Sequence[tuple[Tensor, Tensor | None]]] = {}
 
-    def bind_one(self, op: Op, choice: KernelChoice) -> Bound:
-        if not isinstance(op, Linear):
-            return super().bind_one(op, choice)
+    def bind(self, op: Op, config: str | None = None) -> Launch:
+        assert isinstance(op, Linear)
         if op.weight not in self._parts:
             values, bias = (
                 torch.cat([op.weight.dense(rows) for rows in op.weight.slices()]),
@@ -45,9 +55,7 @@ class Eager(Selection):
             matrices = self._split(op, values)
             biases = [None] * len(matrices) if bias is None else self._split(op, bias)
             self._parts[op.weight] = list(zip(matrices, biases, strict=True))
-        return Bound(
-            op, self.name, partial(_linear, op, self._parts[op.weight], self.name == "fused"), False
-        )
+        return partial(_linear, op, self._parts[op.weight], self.name == "fused")
 
     def _split(self, op: Linear, rows: Tensor) -> list[Tensor]:
         """Back to the checkpoint's matrices, and then, if fused, stacked as one."""

@@ -84,11 +84,7 @@ class TimedRun:
         return time.perf_counter() - start
 
     def work(self, steps: Sequence[Step]) -> OpCost:
-        return total(
-            work_of(bound.op)
-            for step in steps
-            for bound in self.runner.prepare(step).whole.bound_ops
-        )
+        return total(work_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
 
 
 def draws(step: Step) -> list[Draw]:

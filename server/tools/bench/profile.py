@@ -81,7 +81,7 @@ class Profiler:
         kv = len(step) * blocks_for(context) * runner.kv.block_bytes
         buffers = rows * runner.buffers.row_bytes + logit_rows * runner.buffers.logit_row_bytes
         held = {
-            "weights": runner.parameters.nbytes,
+            "weights": runner.weights_bytes,
             "kv": kv,
             "process": runner.device.process_bytes(),
         }
@@ -90,10 +90,10 @@ class Profiler:
         durations = [round(timing.seconds * 1e9) for timing in timings]
         sizes = {"rows": rows, "sequences": len(step), "context": context}
         self._add("X", phase, start, sizes, dur=(clock - start + sum(durations) + GAP_NS) / 1000)
-        for (bound, _, temporaries), nanoseconds in zip(timings, durations, strict=True):
-            name, work = op_name(bound.op), work_of(bound.op)._asdict()
-            sums[name, bound.backend].update(calls=1, nanoseconds=nanoseconds, **work)
-            details = {"backend": bound.backend, "temporary_bytes": temporaries, **work}
+        for (op, backend, _, temporaries), nanoseconds in zip(timings, durations, strict=True):
+            name, work = op_name(op), work_of(op)._asdict()
+            sums[name, backend].update(calls=1, nanoseconds=nanoseconds, **work)
+            details = {"backend": backend, "temporary_bytes": temporaries, **work}
             self._add("X", name, clock, details, dur=max(0, nanoseconds - GAP_NS) / 1000)
             self._add("C", "activations", clock, {"bytes": buffers + temporaries})
             clock += nanoseconds

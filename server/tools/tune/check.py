@@ -39,7 +39,7 @@ def check(
 
     def output(op: Linear | Attention, choice: KernelChoice) -> Tensor:
         op.out.copy_(before)
-        Plan([selection.bind_one(op, choice)], selection.device).run()
+        Plan([selection.assign(op, choice)], selection.device).program.run()
         return op.out[:rows].to(torch.float32, copy=True)
 
     expected = output(exact, reference)

@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
     table = TuningTable(settings.cache_dir, selection, origin.config)
     table.check_writable()
     context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
-    usable = settings.max_batch * kv_bytes(origin.config, context, selection.kv_format) / 2**20
-    capacity = serving_capacity(settings)
+    capacity = serving_capacity(settings, device)
+    usable = capacity.sequences * kv_bytes(origin.config, context, selection.kv_format) / 2**20
     megabytes = min(capacity.kv_megabytes, usable)
     capacity = replace(capacity, context=context, kv_megabytes=megabytes, slots=capacity.sequences)
     runner = Runner(origin.load(selection, settings.share_weights), selection, capacity)
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     rules = {
         kind: found
         for kind in ratios
-        if (found := faster_rule(ratios[kind], selection.rules[kind].names[0]))
+        if (found := faster_rule(ratios[kind], selection.rules[kind]))
     }
     if args.json:
         output.print_json(

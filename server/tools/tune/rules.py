@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from llamita.kernels.dispatch.rules import Rule
 from llamita.server.tools.tune.trial import Finding
 
 WORTH_A_RULE = 0.9  # of auto's time
@@ -40,18 +41,18 @@ def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
     return ratios
 
 
-def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: str) -> FasterRule | None:
+def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: Rule) -> FasterRule | None:
     best = {length: min(each, key=each.__getitem__) for length, each in ratios.items()}
     better = {
         length: name
         for length, name in best.items()
-        if name != default and ratios[length][name] < WORTH_A_RULE
+        if name != default.pick(length) and ratios[length][name] < WORTH_A_RULE
     }
     if not better:
         return None
     *limited, (last, _) = [
         (name, max(run))
-        for name, run in groupby(ratios, lambda length: better.get(length, default))
+        for name, run in groupby(ratios, lambda length: better.get(length, default.pick(length)))
     ]
     rule = ",".join([*(f"{name}:{limit}" for name, limit in limited), last])
     return FasterRule(rule, {length: 1 / ratios[length][name] for length, name in better.items()})

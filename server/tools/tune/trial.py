@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from llamita.kernels.dispatch.plan import Plan
-from llamita.kernels.dispatch.selection import KernelChoice, kind_of, tuning_key
+from llamita.kernels.dispatch.plan import Plan, kind_of
+from llamita.kernels.dispatch.selection import KernelChoice, tuning_key
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Attention, Linear, Op
 from llamita.kernels.registry import BACKENDS
@@ -89,12 +89,16 @@ class Trial:
         return self.findings
 
     def _load(self, step: Step) -> list[Op]:
-        return [bound.op for bound in self.runner.prepare(step).forward.bound_ops]
+        return self.runner.prepare(step).forward.ops
+
+    def _default(self, kind: str) -> KernelChoice:
+        length = self.case.context if kind == "attention" else self.case.rows
+        return KernelChoice(self.selection.rules[kind].pick(length))
 
     def _candidates(self, op: Linear | Attention) -> list[KernelChoice]:
         """The default, and then every backend that is worth timing, with each of its configs."""
         selection, kind = self.selection, self.case.kind
-        found = [KernelChoice(selection.rules[kind].names[0])]
+        found = [self._default(kind)]
         for name in filter(self._is_worth_timing, BACKENDS[kind]):
             found += [
                 KernelChoice(name, config)
@@ -107,7 +111,7 @@ class Trial:
         selection, kind = self.selection, self.case.kind
         if name in selection.rules[kind].names:
             return True
-        interpreted = selection.device.kind == "cpu" and name in ("triton", "scaled_mm")
+        interpreted = selection.device.kind == "cpu" and name in ("triton", "scaled_mm", "gluon")
         if interpreted or name == "cublas" or selection.unavailable(kind, name):
             return False
         return kind == "attention" or selection.registry.get(kind, name).layout(
@@ -127,9 +131,9 @@ class Trial:
 
     def _plan(self, ops: Sequence[Op], choices: Mapping[str, KernelChoice]) -> Plan:
         def choice(op: Op) -> KernelChoice:
-            return choices.get(_key(op)) or KernelChoice(self.selection.rules[kind_of(op)].names[0])
+            return choices.get(_key(op)) or self._default(kind_of(op))
 
-        return self.selection.plan([self.selection.bind_one(op, choice(op)) for op in ops])
+        return Plan([self.selection.assign(op, choice(op)) for op in ops], self.selection.device)
 
     def _time(self, step: Step) -> None:
         ops, scale = self._load(step), 1.0
@@ -154,7 +158,7 @@ class Trial:
                 offers[choice][key] = choice
         plans = {choice: self._plan(ops, choices) for choice, choices in offers.items()}
         default = next(iter(plans))
-        plans[default].run()
+        plans[default].program.run()
 
         rounds: dict[KernelChoice, list[dict[str, float]]] = defaultdict(list)
         for turn in range(self.rounds):
@@ -200,7 +204,7 @@ class Trial:
 
         def seconds(plan: Plan) -> float:
             start = time.perf_counter()
-            plan.run()
+            plan.program.run()
             device.synchronize()
             return time.perf_counter() - start
 
@@ -235,5 +239,5 @@ def _key(op: Op) -> str:
 def _seconds_by_key(plan: Plan) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     for timing in plan.profile():
-        sums[_key(timing.bound.op)] += max(timing.seconds, 1e-9)
+        sums[_key(timing.op)] += max(timing.seconds, 1e-9)
     return sums

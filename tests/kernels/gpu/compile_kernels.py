@@ -1,10 +1,11 @@
 """Compiles every Triton kernel, tile and weight format for GPUs that are not here, as the backends really bind them."""
 
 import argparse
+import csv
 import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,12 +16,15 @@ from absent_gpu import AbsentGpu, step_ops
 from triton.backends.compiler import GPUTarget
 
 from llamita.kernels import formats
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.gpu.backend import Triton
+from llamita.kernels.gpu.cublas_bf16 import Cublas
+from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.memory.factors import Part, lay_out
 from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.ops import AddRows, Gate, LayerNorm, Linear, LowRank
+from llamita.kernels.ops import AddRows, Attention, Gate, LayerNorm, Linear, LowRank, Mix
 from llamita.model.config import Config
 from llamita.model.sources.random_weights import SHAPES
 
@@ -31,12 +35,17 @@ TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 99 << 10),
 }
 MODEL = Config(64, 576, 1536, 1, 9, 3, 64, 1024, tied=True, attention_bias=True)
-SOURCES = (Path(__file__).parents[3] / "kernels/gpu").glob("*.py")
+SOURCES = (Path(__file__).parents[3] / "kernels/gpu").rglob("*.py")
 KERNELS = {
     name
     for file in SOURCES
     for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
 }
+GLUON_KERNELS = {"few_rows_kernel", "streams_kernel", "prompts_kernel", "embed_with_norm_kernel"}
+# Those that may read before their wait. test_chain_rules.py watches what they read.
+EARLY_KERNELS = GLUON_KERNELS | {"add_and_norm_kernel", "rope_heads_kernel", "low_rank_kernel"}
+# One layer's launches as they were timed on an H100, with what decides their speed.
+TIMED = Path(__file__).with_name("timed_launches.csv")
 PRODUCTS = ("linear_kernel", "attention_kernel")
 # For each weight in a decode loop. Widening them one at a time takes 6.7 or more.
 MOST_FP8_INSTRUCTIONS = 6
@@ -114,19 +123,74 @@ def cases(device):
         )
         _, qkv, rope, attention, *_ = named_ops(device, "fp8", rows, config, kv_format).values()
         yield from (bound(label, rope), *tiled(label, attention, both=head_dim == 64))
-        if fused := Triton(device).bind_both(qkv, rope):
-            yield f"fp8 qkv with {label}", fused
+        yield f"fp8 qkv with {label}", Triton(device).compile([qkv, rope]).launches[0]
     ops = named_ops(device, "fp8", 16)
     yield from (bound(label, op) for label, op in edge_ops(device, ops))
     yield from (bound(label, op) for label, op in other_families_ops(device))
     yield bound("151,936 logits", replace(ops["Sample"], logits=torch.empty(16, 151936)))
-    if device.arch == "sm_90":
-        chained = Triton(AbsentGpu("sm_90", dependent_launch=True))
-        yield "fp8 qkv, dependent", chained.bind_both(ops["qkv"], ops["RopeStore"])
-        yield from (
-            (f"fp8 {name}, dependent", chained.bind(ops[name]))
-            for name in ("Attention", "gate_up", "down")
-        )
+    for backend in (Cublas, Gluon) if device.arch == "sm_90" else (Cublas,):
+        for format in ("fp8", "int8", "bf16") if backend is Gluon else ("fp8",):
+            ops = step_ops(device, replace(MODEL, head_norms=format == "int8"), format, 128)
+            ops = [each for op in ops for each in with_adapter(device, op, format == "bf16")]
+            for launch in backend(device).compile(ops).launches:
+                yield f"{format} on {backend.__name__}", launch
+
+
+def with_adapter(device, op, wanted):
+    if not (wanted and isinstance(op, Linear) and op.epilogue == "add"):
+        return [op]
+    parts = [[], [Part(torch.ones(16, op.x.shape[1]), torch.ones(op.out.shape[1], 16), 0)]]
+    factors = lay_out(parts, torch.bfloat16, WeightStore(device))
+    return [op, LowRank(op.x, factors, op.live, op.out, op.live)]
+
+
+def compiled(kernel):
+    return kernel.function.warmup(*kernel.args, grid=kernel.grid, **kernel.constants)
+
+
+def timed_layer(device, shape, rows):
+    """The kernels of a first layer. A step of few rows comes after 2,000 tokens."""
+    config = replace(SHAPES[shape], layers=2, vocab=64)
+    gluon, few = Gluon(device), rows <= Mix.FEW_ROWS
+    linear, bucket = gluon if few else Cublas(device), StepShape(rows, 1, 2048, mix=Mix(0, 1))
+    ops = step_ops(device, config, "fp8", rows, shape=bucket)
+    runs = groupby(
+        ops if few else ops[1:], lambda op: gluon if isinstance(op, Attention) else linear
+    )
+    launches = [each for backend, run in runs for each in backend.compile([*run]).launches]
+    return [call for each in launches for call in each.calls if isinstance(call, Kernel)]
+
+
+def changes_since_timed(device):
+    suffix = "_3_6" if triton.__version__.startswith("3.6") else ""
+    with TIMED.open() as file:
+        lines = list(csv.DictReader(file))
+    for (shape, rows), group in groupby(lines, lambda line: (line["shape"], int(line["rows"]))):
+        for timed, kernel in zip(group, timed_layer(device, shape, rows), strict=False):
+            binary = compiled(kernel)
+            code = machine_code.disassemble(binary.asm["cubin"])
+            label = f"Triton {triton.__version__} {shape}, {rows} rows: {binary.name}"
+            launch = binary.name, "x".join(map(str, kernel.grid)), binary.metadata.num_warps
+            if launch != (f"{timed['kernel']}_kernel", timed["grid"], int(timed["warps"])):
+                yield f"{label} is launched as {launch}, and not as {timed}"
+            if machine_code.spilled_bytes(binary.asm["cubin"]):
+                yield f"{label} spills registers"
+            if (count := machine_code.barriers(code)) > int(timed[f"barriers{suffix}"]):
+                yield f"{label} has {count} barriers, and had {timed[f'barriers{suffix}']}"
+            if (count := machine_code.early_vector_loads(code)) < int(
+                timed[f"early_loads{suffix}"]
+            ):
+                yield f"{label} has {count} early loads, and had {timed[f'early_loads{suffix}']}"
+            yield from (f"{label} {fault}" for fault in chain_faults(binary, code))
+
+
+def chain_faults(binary, code):
+    early = {name.split(".")[0] for name in machine_code.before_the_wait(code)}
+    forbidden = {"STG", "ATOM", "ATOMG", "RED", "REDG", "EXIT"}
+    if found := early & (
+        forbidden if binary.name in EARLY_KERNELS else forbidden | {"LDG", "LDGSTS"}
+    ):
+        yield f"has {', '.join(found)} before its wait"
 
 
 def check(arch):
@@ -141,7 +205,7 @@ def check(arch):
     seen, faults = {}, []
     for case, launches in cases(AbsentGpu(arch)):
         for kernel in (call for call in launches.calls if isinstance(call, Kernel)):
-            binary = kernel.function.warmup(*kernel.args, grid=kernel.grid, **kernel.constants)
+            binary = compiled(kernel)
             if binary.hash in seen:
                 continue
             is_new, seen[binary.hash] = binary.name not in seen.values(), binary.name
@@ -154,7 +218,9 @@ def check(arch):
             if binary.name in PRODUCTS or (is_new and arch == "sm_90"):
                 inspect = amd_faults if arch == "gfx942" else nvidia_faults
                 faults += [f"{label} {fault}" for fault in inspect(binary, kernel, arch)]
-    return faults + [f"{arch} {name} was never compiled" for name in KERNELS - set(seen.values())]
+    missing = KERNELS - set(seen.values()) - (set() if arch == "sm_90" else GLUON_KERNELS)
+    faults += changes_since_timed(AbsentGpu(arch)) if arch == "sm_90" else []
+    return faults + [f"{arch} {name} was never compiled" for name in missing]
 
 
 def amd_faults(binary, kernel, arch):
@@ -166,8 +232,8 @@ def nvidia_faults(binary, kernel, arch):
     code = machine_code.disassemble(binary.asm["cubin"])
     if addresses := machine_code.overwritten_operands(code):
         yield f"overwrites a register that a wgmma is reading, at {addresses[0]:#x}"
-    if arch == "sm_90" and not machine_code.waits_before_touching_memory(code):
-        yield "does not begin with `follow`"
+    if arch == "sm_90":
+        yield from chain_faults(binary, code)
     if binary.name not in PRODUCTS:
         return
     given = dict(zip(kernel.function.arg_names, kernel.args, strict=False)) | kernel.constants

@@ -37,15 +37,20 @@ class Instruction(NamedTuple):
         return set(range(int(first[1:]), int(first[1:]) + count))
 
 
-def disassemble(cubin):
+def dump(cubin, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        return parse(
-            subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True
-            )
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def disassemble(cubin):
+    return parse(dump(cubin, "-sass"))
+
+
+def spilled_bytes(cubin):
+    return int(re.search(r"STACK:(\d+)", dump(cubin, "-res-usage"))[1])
 
 
 def parse(listing):
@@ -106,10 +111,26 @@ def copy_sizes(instructions):
     return [16 if ".128" in name else 8 if ".64" in name else 4 for name in names]
 
 
-def waits_before_touching_memory(code):
-    """Whether griddepcontrol.wait comes before every branch, exit, and load or store of global memory."""
-    names = (instruction.name for instruction in code.values())
-    return (
-        next(name for name in names if re.match("ACQBULK|LDG|STG|ATOM|RED|BRA|EXIT", name))
-        == "ACQBULK"
-    )
+def before_the_wait(code):
+    """The names of the instructions that some path reaches before griddepcontrol.wait."""
+    seen, paths = set(), [0]
+    while paths:
+        if (address := paths.pop()) in seen or address not in code:
+            continue
+        instruction = code[address]
+        if instruction.name == "ACQBULK" and not instruction.conditional:
+            continue
+        seen.add(address)
+        if instruction.target is not None:
+            paths.append(instruction.target)
+        if instruction.conditional or not instruction.name.startswith(("BRA", "EXIT")):
+            paths.append(address + 16)
+    return [code[address].name for address in sorted(seen)]
+
+
+def early_vector_loads(code):
+    return sum(name.startswith("LDG") and ".128" in name for name in before_the_wait(code))
+
+
+def barriers(code):
+    return sum(each.name.split(".")[0] == "BAR" for each in code.values())

@@ -71,23 +71,15 @@ def test_a_rehearsal_on_a_bare_box(bare_box, tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=bare_box, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads(report.read_text())["results"]
-    assert {entry["section"] for entry in results} == {
-        "linear",
-        "attention",
-        "bandwidth",
-        "decode",
-        "engine",
-    }
+    assert {entry["section"] for entry in results} == {"steps", "attention", "engine"}
     assert "Skipped: the server needs" in done.stdout
-    assert all(
-        entry["contender"] in done.stdout for entry in results if entry["section"] != "bandwidth"
-    )
+    assert all(entry["contender"] in done.stdout for entry in results)
 
 
 def test_a_rehearsal_of_http(script, tmp_path):
     (job,) = script("serving").jobs(probe("cpu"), True, tmp_path)
-    _, (entry,) = script("jobs").run({}, [job], seconds=600, turn_seconds=300)
-    assert entry.get("tokens_per_second", 0) > 0, entry
+    _, entries = script("jobs").run({}, [job], seconds=600, turn_seconds=300)
+    assert [each.get("tokens_per_second", 0) > 0 for each in entries] == [True] * 3, entries
     wait_until(
         lambda: (
             not any(
@@ -139,7 +131,7 @@ def works():
 
 def test_one_failing_job_does_not_hide_the_others(script):
     jobs = script("jobs")
-    work = [jobs.Job("linear", cases.__name__, cases) for cases in (raises, dies, hangs, works)]
+    work = [jobs.Job("steps", cases.__name__, cases) for cases in (raises, dies, hangs, works)]
     (group,), entries = jobs.run(
         {"broken": ["--noconftest", "--unknown"]}, work, seconds=600, turn_seconds=5
     )
@@ -159,35 +151,28 @@ def test_one_failing_job_does_not_hide_the_others(script):
 
 
 def test_the_table_judges_the_targets_and_shows_failures(script):
-    def linear(rows, times):
-        case = {"section": "linear", "case": f"llama-3.2-1b qkv rows={rows}", "rows": rows}
-        return [case | {"contender": name, "us": us} for name, us in times.items()]
+    def entries(section, case, figure, values):
+        common = {"section": section, "case": case}
+        return [common | {"contender": name, figure: value} for name, value in values.items()]
 
-    def sampled(section, streams, rates):
-        case = {"section": section, "case": f"llama-3.2-1b streams={streams}"}
-        return [
-            case | {"contender": name, "tokens_per_second": rate} for name, rate in rates.items()
-        ]
-
-    decode = {"section": "decode", "case": "llama-3.2-1b", "contender": "llamita fp8"}
+    rate, ours, theirs = "tokens_per_second", "llamita fp8", "transformers bf16"
     results = [
-        *linear(16, {"triton": 2, "bf16 cuBLAS": 8, "torch._scaled_mm": 3}),
-        *linear(4096, {"triton": 9, "bf16 cuBLAS": 3, "torch._scaled_mm": 3}),
-        *linear(1, {"triton": 2, "bf16 cuBLAS": 1}),  # not judged, since one library is missing
-        *sampled("engine", 1, {"llamita fp8": 9, "transformers bf16": 3}),
-        *sampled("engine", 8, {"llamita fp8": 9, "transformers bf16": 10}),
-        *sampled("http", 1, {"llamita fp8": 1600}),
-        {"section": "bandwidth", "bytes_per_second": 400},
-        decode | {"tokens_per_second": 10, "bytes_per_token": 10},
+        *entries("steps", "After 2,000", "us", {"smollm2-135m": 338, "llama-3.2-1b": 730}),
+        *entries("steps", "1 stream with an adapter", "us", {"smollm2-135m": 9999}),
+        *entries("engine", "streams=1", rate, {ours: 9, theirs: 3}),
+        *entries("engine", "streams=8", rate, {ours: 9, theirs: 10}),
+        *entries("http", "1 stream", rate, {"llama-3.2-1b": 1600, "smollm2-135m": 2000}),
         {"section": "attention", "contender": "cublaslt", "error": "out of time"},
     ]
     report = {"rehearsal": True, "versions": {}, "tests": [], "results": results}
     text = script("tables").render(report)
     for expected in (
-        "1B shapes: 1.50, met",
-        "tokens/s: 10.00, missed",
-        "10 (25%)",
+        "730 (1.25)",
+        "bare kernels': 0.80, missed",
+        "llama-3.2-1b over HTTP: 1600.00, met",
+        "smollm2-135m over HTTP: 2000.00, missed",
+        "whole replies of smollm2-135m over HTTP: not measured",
+        "batch size: 0.90, missed",
         "FAILED: attention cublaslt",
     ):
         assert expected in text
-    assert "HTTP: 1600.00, met" in text and "batch size: 0.90, missed" in text

@@ -8,7 +8,7 @@ import torch
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Attention, Linear, Sample
+from llamita.kernels.ops import Attention, Backend, Linear, Sample
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
@@ -21,7 +21,7 @@ from llamita.server.engine.params import SamplingParams
 
 DEVICE = probe(threads=1)
 CONFIG = Config(200, 64, 64, 1, 2, 1, 32, 600)
-FAST, SPARE = ("triton", "cublas") if DEVICE.kind == "cuda" else ("native", "reference")
+FAST, SPARE = "triton" if DEVICE.kind == "cuda" else "native", "reference"
 
 
 def make_runner(attention=FAST, linear=FAST, **capacity):
@@ -43,12 +43,13 @@ def spoil(monkeypatch, runner, afterwards):
         return lambda: (launch(), afterwards(op))[0]
 
     monkeypatch.setattr(backend, "bind", spoiled)
+    monkeypatch.setattr(backend, "compile", Backend.compile)
 
 
 def test_the_triton_kernels_pass_in_every_class_of_tiles():
-    runner = make_runner("triton", "triton")
+    runner = make_runner("triton", "triton", sequences=1)
     self_check.check(runner)
-    assert {rows for rows, *_ in runner._buckets._plans} == {256, 32, 1}
+    assert {shape.rows for shape, *_ in runner._buckets._plans} == {256, 32, 1}
 
 
 @pytest.mark.parametrize("context", [1, 2, 20])
@@ -56,7 +57,7 @@ def test_the_check_and_the_warm_up_fit_a_short_context(context):
     runner = make_runner(context=context, kv_megabytes=0.005)
     self_check.check(runner)
     warm_up(runner)
-    assert max(rows for rows, *_ in runner._buckets._plans) == {1: 1, 2: 2, 20: 32}[context]
+    assert max(shape.rows for shape, *_ in runner._buckets._plans) == {1: 1, 2: 2, 20: 32}[context]
 
 
 def wrong_in_prefill(op):
@@ -110,7 +111,7 @@ def test_a_model_that_is_not_finite_is_not_blamed_on_a_backend():
 def test_after_the_warm_up_the_usual_traffic_binds_nothing(monkeypatch):
     runner = make_runner()
     warm_up(runner)
-    monkeypatch.setattr(runner, "ops", lambda *sizes: pytest.fail(f"{sizes} was not warmed up"))
+    monkeypatch.setattr(runner, "ops", lambda shape: pytest.fail(f"{shape} was not warmed up"))
     engine = Engine(runner, prefix_cache=False, speculate=False)
     streams = [engine.create([1] * length, SamplingParams(40)) for length in (550, 64, 64, 64, 64)]
     for sequence in streams:

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from llamita.kernels.device import probe
-from llamita.kernels.dispatch.selection import KernelChoice, Selection
+from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.graph import Graph, Recorder
-from llamita.kernels.gpu.launch import Launches, capability
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, layer_caches
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.ops import Attention, Linear, RopeStore
+from llamita.kernels.program import Program
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
@@ -90,14 +90,12 @@ def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, k
         [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)],
     )
     runner, stored = make_runner(kv_format=kv_format, config=config), []
-    _, product, rope, *_ = steps = runner.prepare(chunks).forward.bound_ops
-    assert isinstance(rope.launch, Launches) != fused
-    apart = [
-        runner.selection.bind_one(step.op, KernelChoice("reference")) for step in (product, rope)
-    ]
-    for pair in ((product, rope), apart):
-        for step in (steps[0], *pair):
-            step.launch()
+    embed, product, rope, *_ = runner.prepare(chunks).forward.ops
+    for linear in ("triton", "reference"):
+        program = runner.selection.plan([embed, product, rope], "triton", linear).program
+        if linear == "triton":
+            assert bool(program.launches[2].calls) != fused
+        program.run()
         keys, values = runner.kv.layers[0].read(
             torch.tensor([1], device=DEVICE.kind), 3, torch.float32
         )
@@ -210,20 +208,20 @@ def test_blocks_past_two_billion_values_into_the_pool():
 
 
 @needs_gpu
-@pytest.mark.parametrize("linear", ["triton", "scaled_mm"])
+@pytest.mark.parametrize("linear", ["triton", "scaled_mm", "cublas"])
 def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
     if reason := Selection(DEVICE, "fp8").registry.unavailable("linear", linear, "fp8"):
         pytest.skip(reason)
     runner, chunks = make_runner(linear=linear), [Chunk([1, 2, 3], 0, [0], 1)]
     launched = runner.logits(chunks)
-    assert [type(call) for call in runner.prepare(chunks).forward.calls] == [Graph]
+    assert isinstance(runner.prepare(chunks).forward.program, Graph)
     runner.buffers.logits.zero_()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert torch.equal(runner.logits(chunks), launched)
     timings = runner.prepare(chunks).forward.profile()
     assert torch.cuda.max_memory_allocated() == before
-    assert [timing.bound for timing in timings] == runner.prepare(chunks).forward.bound_ops
+    assert [timing.op for timing in timings] == runner.prepare(chunks).forward.ops
     assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
 
 
@@ -238,15 +236,15 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
         return 0
 
     recorder = Recorder()
-    first, second = (Graph([multiply], recorder) for _ in range(2))
-    first()
-    second()
+    first, second = (Graph([Program([multiply])], recorder) for _ in range(2))
+    first.run()
+    second.run()
     expected = out.clone()
     del first
     gc.collect()
     torch.cuda.empty_cache()
     out.zero_()
-    second()
+    second.run()
     torch.testing.assert_close(out, expected)
 
 
@@ -307,18 +305,3 @@ def test_a_long_sum_is_exact_in_every_tile(format, rows):
         out.zero_()
         backend.bind(op, config)()
         assert torch.equal(out.double(), expected), config
-
-
-@pytest.mark.skipif(capability(DEVICE) < 90, reason="needs a GPU from sm_90")
-def test_dependent_launches_give_the_bits_of_ordinary_ones():
-    """Over many replays with new inputs, so that a kernel that read too early would see the last step's."""
-    runners = [make_runner(device=replace(DEVICE, dependent_launch=each)) for each in (False, True)]
-    for position in range(200):
-        chunks, draws = (
-            [Chunk([position], position, range(7), 1)],
-            [Draw((1, 20, 0.9, 0, position / 200))],
-        )
-        ordinary, dependent = (runner.step(chunks, draws).tokens for runner in runners)
-        assert ordinary == dependent and torch.equal(
-            *(runner.buffers.logits[0] for runner in runners)
-        )

@@ -4,18 +4,18 @@ import re
 import sys
 
 import machine_code
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
-from absent_gpu import AbsentGpu, step_ops
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from absent_gpu import AbsentGpu, stand_in, step_ops
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.gpu.cublas import Cublas
+from llamita.kernels.gpu.cublas import CublasFloat16
+from llamita.kernels.gpu.cublas_bf16 import Cublas
+from llamita.kernels.gpu.gluon.backend import Gluon
+from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.gpu.widen import E4M3_TO_BF16
 from llamita.kernels.memory.batch import Chunk
@@ -31,20 +31,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def bf16_dot(monkeypatch):
-    """The interpreter holds bf16 as integers, and multiplies those."""
-    dot = InterpreterBuilder.create_dot
-
-    def widened(handle):
-        if handle.dtype.scalar == tl.float32:  # a rotation
-            return handle
-        assert handle.dtype.scalar == tl.bfloat16
-        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    monkeypatch.setattr(
-        InterpreterBuilder,
-        "create_dot",
-        lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest),
-    )
+    stand_in(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +44,7 @@ def bf16_dot(monkeypatch):
         ("gfx942", Triton, "bf16", "bf16", 5, 0.03),
         ("sm_90", ScaledMm, "fp8", "bf16", 5, 0.1),
         ("gfx942", ScaledMm, "fp8", "bf16", 5, 0.1),
-        ("sm_75", Cublas, "fp8", "bf16", 20, 0.03),
+        ("sm_75", CublasFloat16, "fp8", "bf16", 20, 0.03),
     ],
 )
 def test_a_step_with_a_gpus_types_layout_and_splits(
@@ -120,6 +107,7 @@ def test_every_tile_on_sm_90_reorders_weights_and_activations_alike(
         ("sm_90", ScaledMm, "int8", "fp8 weights only"),
         ("sm_75", Triton, "fp8", "start at sm_80"),
         ("sm_90", Triton, "f32", "no kernel for f32"),
+        ("sm_100", Gluon, "fp8", "made for sm_90"),
         ("sm_90", Triton, "int4", None),
         ("sm_89", ScaledMm, "fp8", None),
         ("gfx942", ScaledMm, "fp8", None),
@@ -139,6 +127,7 @@ def test_backends_say_why_a_gpu_cannot_run_them(monkeypatch, arch, backend, form
         {"attention": "triton"},
         {"linear": "scaled_mm"},
         {"linear": "cublas"},
+        {"linear": "gluon"},
     ],
 )
 def test_asking_for_a_gpu_backend_on_a_cpu_is_an_error(monkeypatch, request_):
@@ -155,10 +144,12 @@ def test_auto_takes_cublas_on_an_old_gpu_or_without_triton(monkeypatch, caplog, 
         for name in [
             name
             for name in sys.modules
-            if re.match(r"llamita\.kernels\.gpu\.(backend|cublas)", name)
+            if re.match(r"llamita\.kernels\.gpu\.(.*backend|cublas)", name)
         ]:
             monkeypatch.delitem(sys.modules, name)
-    assert Selection(AbsentGpu(arch), "int4").pick(1, 1) == ("sdpa", "cublas")
+    selection = Selection(AbsentGpu(arch), "int4")
+    assert selection.pick(1, 1) == ("sdpa", "cublas")
+    assert type(selection.registry.get("linear", "cublas")).__name__ == CublasFloat16.__name__
     assert "Using the slower cublas linear backend, because triton cannot run" in caplog.text
 
 
@@ -167,7 +158,7 @@ def test_cublas_holds_one_copy_of_a_weight_and_survives_massive_activations():
     ops = step_ops(device, Config(100, 96, 512, 1, 3, 1, 32, 512), "bf16", 1)
     op = next(op for op in ops if isinstance(op, Linear) and op.name == "down")
     op.live.host[0], op.x[0, 7] = 1, 2**19
-    backend = Cublas(device)
+    backend = CublasFloat16(device)
     first, second = backend.bind(op), backend.bind(op)
     assert first.args[1] is second.args[1]
     first()
@@ -190,12 +181,40 @@ def test_sdpa_keeps_cudnn_out_on_a_gpu(monkeypatch):
     assert allowed == [(False, True)] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize("dependent", [False, True])
-def test_launches_are_dependent_only_when_asked(dependent):
-    device = AbsentGpu("sm_90", dependent_launch=dependent)
-    ops = step_ops(device, Config(100, 96, 512, 1, 3, 1, 32, 512), "fp8", 16)
-    kernels = [kernel for op in ops for kernel in Triton(device).bind(op).calls]
-    assert {kernel.constants.get("launch_pdl", False) for kernel in kernels} == {dependent}
+@pytest.mark.parametrize(
+    ("arch", "hidden", "attention", "linear"),
+    [
+        ("sm_90", 1024, "gluon", "gluon:64,cublas"),
+        ("sm_90", 2048, "gluon", "gluon:32,cublas"),
+        *((arch, 2048, "triton", "triton") for arch in ("sm_80", "sm_120", "gfx942")),
+    ],
+)
+def test_auto_is_a_rule_that_a_user_could_have_written(
+    monkeypatch, arch, hidden, attention, linear
+):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    automatic, written = (
+        Selection(AbsentGpu(arch), "fp8", *each) for each in ((), (attention, linear))
+    )
+    automatic.fit_width(hidden)
+    assert automatic.rules == written.rules and str(written.rules["linear"]) == linear
+    own = Selection(AbsentGpu("sm_90"), "fp8", linear="gluon:50,cublas")
+    own.fit_width(hidden)
+    assert own.rules["linear"].limits == (50,) and not own.avoid("linear", ["gluon"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch", "dependent"),
+    [(Triton, "sm_90", False), (Cublas, "sm_80", False), (Cublas, "sm_90", True)],
+)
+def test_only_a_chain_on_sm_90_has_dependent_launches(backend, arch, dependent):
+    device = AbsentGpu(arch)
+    ops = step_ops(device, Config(64, 64, 64, 1, 1, 1, 64, 512), "fp8", 32)
+    calls = [call for each in backend(device).compile(ops[:3]).launches for call in each.calls]
+    first, *rest = (
+        each.constants.get("launch_pdl", False) for each in calls if isinstance(each, Kernel)
+    )
+    assert not first and set(rest) == {dependent}
 
 
 def test_the_ptx_that_widens_fp8_gives_every_code_its_value():

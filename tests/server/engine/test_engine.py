@@ -9,14 +9,14 @@ import torch
 from small_model import SMALL, small_runner
 from torch.profiler import profile
 
-from llamita.kernels.cpu.library import Program
+from llamita.kernels.cpu.library import NativeProgram
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
-from llamita.model.capacity import StepShape
+from llamita.model.capacity import Capacity
 from llamita.model.sampling import Draw
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.params import RequestError
-from llamita.server.engine.scheduler import PREFILL_BESIDE_STREAMS
 from llamita.server.requests.figures import report
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -104,7 +104,10 @@ def test_a_long_prompt_does_not_stall_a_stream():
     engine.add(long)
     for step in range(1, 6):
         engine.step()
-        assert (len(stream.outputs), long.computed) == (1 + step, step * PREFILL_BESIDE_STREAMS)
+        assert (len(stream.outputs), long.computed) == (
+            1 + step,
+            step * Capacity.rows_beside_streams,
+        )
 
 
 def test_whole_blocks_of_a_prefix_are_reused_under_the_same_salt():
@@ -153,7 +156,8 @@ def test_a_decode_step_is_one_native_call_that_allocates_nothing():
     runner = small_runner()
     chunks = [Chunk([5], 300, range(10), 1), Chunk([6], 3, [10], 1)]
     draws = [Draw((0.8, 0, 0.95, 0, 0.5))] * 2
-    assert [type(call) for call in runner.prepare(chunks).whole.calls] == [Program]
+    assert isinstance(runner.prepare(chunks).whole.program, NativeProgram)
+    runner.step(chunks, draws)
     runner.selection.registry = None  # so that a look-up would fail
     assert allocator_peak(lambda: runner.step(chunks, draws))[0] == 0
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.cpu.library import Program
+from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import KernelChoice
 from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.ops import Attention, Linear
+from llamita.kernels.ops import Attention, Backend, Linear
 from llamita.server.loading import load_engine
 from llamita.server.settings import Settings
 from llamita.server.tools.tune.rules import faster_rule
@@ -36,7 +36,7 @@ def table(llamita):
     """With one choice."""
     runner = load()
     table = TuningTable(os.environ["LLAMITA_CACHE_DIR"], runner.selection, runner.config)
-    table.config = Native(runner.device).configs(runner.ops(1, 1, 256)[1])[0]
+    table.config = Native(runner.device).configs(runner.ops(StepShape(1, 1, 256))[1])[0]
     table.save({KEY: KernelChoice("native", table.config)})
     return table
 
@@ -55,13 +55,14 @@ def rig(monkeypatch):
 
     def install(after):
         def rigged(self, op, config=None):
-            program = Program([bind(self, op, config)])
+            program = bind(self, op, config)
             return lambda: (
                 program(),
                 isinstance(op, Linear | Attention) and after(op, config, spend),
             )[0]
 
         monkeypatch.setattr(Native, "bind", rigged)
+        monkeypatch.setattr(Native, "compile", Backend.compile)
         monkeypatch.setattr(
             Native, "configs", lambda self, op, real=Native.configs: real(self, op)[:1]
         )

@@ -1,0 +1,63 @@
+"""A program is a run of ops that a backend has compiled, ready to be replayed at every step."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+Launch = Callable[[], int]  # returns the most bytes of temporaries that it held at once
+
+
+class Program:
+    """This one calls a launch for each op."""
+
+    asynchronous = False  # whether it needs no Python once it has started
+    scratch_bytes = 0  # the part of its temporaries that stays allocated while others run
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        capturable: bool = False,
+        substitutes: Mapping[object, str] | None = None,
+    ) -> None:
+        self.launches = launches
+        self.capturable = capturable
+        self.substitutes = substitutes or {}  # the ops that another backend's kernels run
+
+    def run(self) -> int:
+        """Returns the most bytes of temporaries that it held at once."""
+        return max([launch() for launch in self.launches])
+
+    def start(self) -> int:
+        """As `run`, but it may return before the work is done."""
+        return self.run()
+
+    def wait(self, abandon: bool = False) -> None:
+        """Until what `start` left to the CPU's threads has ended. To abandon it is to skip its remaining ops."""
+
+    def follow(self) -> None:
+        """Tells it that it comes after another program in a CUDA graph, so its first kernel may start early."""
+
+    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
+        """Runs, and returns each op's seconds and temporary bytes."""
+        measured = []
+        for launch in self.launches:
+            synchronize()
+            start = time.perf_counter()
+            held = launch()
+            synchronize()
+            measured.append((time.perf_counter() - start, held))
+        return measured
+
+
+class Series(Program):
+    """Programs, one after another."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        super().__init__([program.run for program in programs])
+        self.programs = programs
+        self.scratch_bytes = max(program.scratch_bytes for program in programs)
+
+    def run(self) -> int:
+        return self.scratch_bytes + max([each.run() - each.scratch_bytes for each in self.programs])
+
+    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
+        return [each for program in self.programs for each in program.profile(synchronize)]
