@@ -61,12 +61,12 @@ def _usual_steps(runner: Runner) -> Iterator[list[Chunk]]:
     capacity, longest = runner.capacity, _longest(runner)
     most_streams = min(capacity.sequences, capacity.logit_rows)
     for rows in _row_counts(capacity.rows):
-        for context in doubling(MIN_CONTEXT_BUCKET, longest) if rows <= MANY_ROWS else [longest]:
+        any_context = rows > MANY_ROWS and runner.device.kind == "cuda"
+        for context in doubling(longest if any_context else MIN_CONTEXT_BUCKET, longest):
             stream = _chunk(1, context, 1)
             if rows <= most_streams:
                 yield [stream] * rows
-            if rows <= context:
-                yield [_chunk(rows, context, 1)]
+            yield [_chunk(min(rows, context), context, 1)]
             for count in doubling(1, most_streams - 1) if most_streams > 1 else ():
                 if LONGEST_STREAM_CHUNK < rows - count <= min(context, capacity.rows // 2):
                     yield [*[stream] * count, _chunk(rows - count, context, 1)]

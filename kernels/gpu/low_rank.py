@@ -11,7 +11,7 @@ from llamita.kernels.memory import factors
 from llamita.kernels.ops import LowRank
 
 STRIP, MOST_PARTS = tl.constexpr(factors.STRIP), tl.constexpr(factors.MOST_PARTS)
-DOWN_WORDS, UP_WORDS = 16384, 4096  # in a tile. A word is a pair of inputs
+DOWN_WORDS, UP_WORDS = 8192, 2048  # in a tile. A word is a pair of inputs
 BUSY_PROGRAMS = 256  # each span computes the first product again, so there are no more than help
 
 
@@ -57,16 +57,15 @@ def low_rank_kernel(
 
     wait_for_previous()
     x += row * INPUTS
-    sums, squares = _reduce(x, gain, downs, pair, INPUTS)
+    reduced, squares = _reduce(x, gain, downs, pair, INPUTS)
     for start in range(PAIRS, LINES, PAIRS):
         more = _load(down, each, rank, start + pair, LINES)
-        more_sums, more_squares = _reduce(x, gain, more, start + pair, INPUTS)
-        sums, squares = sums + more_sums, squares + more_squares
-    reduced = tl.sum(sums, 0)
+        more_reduced, more_squares = _reduce(x, gain, more, start + pair, INPUTS)
+        reduced, squares = reduced + more_reduced, squares + more_squares
     if gain is not None:
-        reduced *= tl.rsqrt(tl.sum(tl.sum(squares, 1), 0) / INPUTS + epsilon)
+        reduced *= tl.rsqrt(squares / INPUTS + epsilon)
 
-    even, odd = tl.split(tl.reshape(reduced, (RANKS // 2, 1, 2)))
+    even, odd = tl.split(tl.reshape(reduced, (RANKS // 2, 2)))
     out += row * out_width + first_output
     _add(out, _multiply(ups, even, odd), first, outputs, pitch)
     for start in range(first + tl.num_programs(2) * SPAN, outputs, tl.num_programs(2) * SPAN):
@@ -85,16 +84,17 @@ def _load(matrix, output, outputs, pair, pairs):
 @triton.jit
 def _multiply(words, even, odd):
     low, high = words << 16, words & -65536
-    return low.to(tl.float32, bitcast=True) * even + high.to(tl.float32, bitcast=True) * odd
+    low, high = low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
+    return tl.sum(low * even[:, None] + high * odd[:, None], 0)
 
 
 @triton.jit
 def _reduce(x, gain, words, pair, INPUTS: tl.constexpr):
-    """The terms of the first product for these pairs of inputs, and the inputs' squares."""
-    at = 2 * pair[:, None]
+    """The first product over these pairs of inputs, and their sum of squares."""
+    at = 2 * pair
     even = tl.load(x + at, at < INPUTS, 0.0).to(tl.float32)
     odd = tl.load(x + at + 1, at + 1 < INPUTS, 0.0).to(tl.float32)
-    squares = even * even + odd * odd
+    squares = tl.sum(even * even + odd * odd, 0)
     if gain is not None:
         even *= tl.load(gain + at, at < INPUTS, 0.0)
         odd *= tl.load(gain + at + 1, at + 1 < INPUTS, 0.0)
@@ -102,7 +102,7 @@ def _reduce(x, gain, words, pair, INPUTS: tl.constexpr):
 
 
 @triton.jit
-def _add(out, terms, first, outputs, pitch):
-    output = first + tl.arange(0, terms.shape[1])
+def _add(out, added, first, outputs, pitch):
+    output = first + tl.arange(0, added.shape[0])
     target, inside = out + output // STRIP * pitch + output % STRIP, output < outputs
-    tl.store(target, tl.load(target, inside).to(tl.float32) + tl.sum(terms, 0), inside)
+    tl.store(target, tl.load(target, inside).to(tl.float32) + added, inside)

@@ -87,8 +87,9 @@ class Int8Cache(LayerCache):
         keys = rotate((keys - self.centre) / self.balance)
         both = torch.stack([keys, values], dim=2)
         scales = both.abs().amax(dim=3).clamp(min=1e-15) / LARGEST_CODE
-        lengths = keys.square().unflatten(2, (-1, 4, 2, 2)).sum(dim=(3, 5)).amax(dim=(2, 3)).sqrt()
-        scales[:, :, 0].clamp_(min=lengths / LONGEST_CODES)
+        if self.pack == 4:  # a CPU's layout, whose kernels need short keys
+            squares = keys.square().unflatten(2, (-1, 4, 2, 2)).sum(dim=(3, 5))
+            scales[:, :, 0].clamp_(min=squares.amax(dim=(2, 3)).sqrt() / LONGEST_CODES)
         self.scales[slots // BLOCK, :, :, slots % BLOCK] = scales
         self._codes.write(slots, *(both / scales[..., None]).round().nan_to_num(0).unbind(2))
 

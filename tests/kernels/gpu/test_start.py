@@ -54,7 +54,7 @@ def test_the_triton_kernels_pass_in_every_class_of_tiles():
 
 @pytest.mark.parametrize("context", [1, 2, 20])
 def test_the_check_and_the_warm_up_fit_a_short_context(context):
-    runner = make_runner(context=context, kv_megabytes=0.005)
+    runner = make_runner(context=context, kv_megabytes=0.005, sequences=1)
     self_check.check(runner)
     warm_up(runner)
     assert max(shape.rows for shape, *_ in runner._buckets._plans) == {1: 1, 2: 2, 20: 32}[context]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from small_chain import names_of
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
@@ -92,10 +93,10 @@ def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, k
     runner, stored = make_runner(kv_format=kv_format, config=config), []
     embed, product, rope, *_ = runner.prepare(chunks).forward.ops
     for linear in ("triton", "reference"):
-        program = runner.selection.plan([embed, product, rope], "triton", linear).program
+        plan = runner.selection.plan([embed, product, rope], "triton", linear)
         if linear == "triton":
-            assert bool(program.launches[2].calls) != fused
-        program.run()
+            assert ("rope_store" in names_of(plan)) != fused
+        plan.program.run()
         keys, values = runner.kv.layers[0].read(
             torch.tensor([1], device=DEVICE.kind), 3, torch.float32
         )
