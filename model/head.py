@@ -1,6 +1,6 @@
 """The ops from the last hidden state to a drawn token, and how edits reach them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -26,11 +26,11 @@ class WholeHead:
         """With `whole`, the first op must leave every logit exact."""
         return [head, Sample(head.out, self._batch)]
 
-    def edit(self, row: int, edits: Edits | None, wait_for_logits: Callable[[], None]) -> None:
-        """Before each draw."""
-        if edits:
+    def edit(self, edits: Mapping[int, Edits], wait_for_logits: Callable[[], None]) -> None:
+        """Before each draw, with the edits of the rows that have any."""
+        for row, each in edits.items():
             wait_for_logits()
-            edits.apply(self._logits[row])
+            each.apply(self._logits[row])
 
 
 class TwoStageHead(WholeHead):
@@ -53,7 +53,8 @@ class TwoStageHead(WholeHead):
         second = SecondStage(bounds, bounded, self._edited, self._edits)
         return [bounds if bounded else head, Sample(head.out, self._batch, second)]
 
-    def edit(self, row: int, edits: Edits | None, wait_for_logits: Callable[[], None]) -> None:
-        self._edited_array[row] = edits is not None
-        if edits:
-            edits.spell_out(*self._edits_array[row])
+    def edit(self, edits: Mapping[int, Edits], wait_for_logits: Callable[[], None]) -> None:
+        self._edited_array.fill(0)
+        for row, each in edits.items():
+            self._edited_array[row] = 1
+            each.spell_out(*self._edits_array[row])

@@ -1,7 +1,7 @@
 """Runs steps: fills the batch, finds the plan for its size, and replays it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from llamita.kernels.dispatch.buckets import Buckets, Plans, StepShape
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.ops import BoundLogits, Op
+from llamita.kernels.memory.batch import Batch, Chunk, NextTokens
+from llamita.kernels.ops import BoundLogits, Mix, Op
 from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity
 from llamita.model.families import DECODERS
@@ -86,24 +86,31 @@ class Runner:
 
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Runs the chunks and makes one draw for each row that needs logits, in order."""
-        return self.sample(self.launch(chunks), draws)()
+        forward = self.launch(chunks)
+        return self.sample(forward, self.set_draws(draws))()
 
     def launch(self, chunks: Sequence[Chunk]) -> ForwardPass:
         return self._start(self.prepare(chunks))
 
-    def sample(self, forward: ForwardPass, draws: Sequence[Draw]) -> Callable[[], StepResult]:
+    def set_draws(self, draws: Sequence[Draw]) -> dict[int, Draw]:
+        """Puts their settings in the batch. Returns those that `sample` needs too, by row."""
+        if draws:
+            self.batch.set_sampling([draw.settings for draw in draws])
+        rows = enumerate(draws)
+        return {row: draw for row, draw in rows if draw.edits or draw.top_logprobs is not None}
+
+    def sample(self, forward: ForwardPass, draws: Mapping[int, Draw]) -> Callable[[], StepResult]:
         """Draws into `batch.sampled`. Returns the function that waits for the tokens and reads them."""
         batch, logits, plans = self.batch, self.buffers.logits, forward.plans
+        count = int(batch.logit_rows.host[0])
         held = int(batch.rows.host[0]) * self.buffers.row_bytes
-        held += len(draws) * self.buffers.logit_row_bytes
-        if draws:
-            batch.set_sampling([draw.settings for draw in draws])
+        held += count * self.buffers.logit_row_bytes
         scores = {}
-        if scored := [row for row, draw in enumerate(draws) if draw.top_logprobs is not None]:
+        if scored := [row for row, draw in draws.items() if draw.top_logprobs is not None]:
             plans = self._exact_logits(plans)
             scores = {row: Scores(logits[row], draws[row]) for row in scored}
-        for row, draw in enumerate(draws):
-            self._head.edit(row, draw.edits, plans.forward.program.wait)
+        edits = {row: draw.edits for row, draw in draws.items() if draw.edits}
+        self._head.edit(edits, plans.forward.program.wait)
         sample_bytes = plans.sample.program.run() + len(scores) * 4 * self.config.vocab
         for row, score in scores.items():
             score.download(batch.sampled.device[row])
@@ -112,8 +119,10 @@ class Runner:
 
         def read() -> StepResult:
             wait_for_tokens()
-            tokens = batch.sampled.host[: len(draws)].tolist()
-            logprobs = [scores[row].read() if row in scores else None for row in range(len(draws))]
+            tokens = batch.sampled.host[:count].tolist()
+            logprobs: list[Logprobs | None] = [None] * count
+            for row, score in scores.items():
+                logprobs[row] = score.read()
             peak = held + max(forward.temporary_bytes, sample_bytes)
             began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
             self._last_result = time.perf_counter()
@@ -122,13 +131,19 @@ class Runner:
 
         return read
 
-    def stage(self, chunks: Sequence[Chunk]) -> Plans | None:
+    def stage(self, step: NextTokens) -> Plans | None:
         """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
-        plans = self.plans(chunks)
-        if not plans.forward.program.asynchronous:
-            return None
-        self._staged.fill(chunks)
-        return plans
+        staged, rows = self._staged, len(step.rows)
+        staged.advance(self.batch, step)
+        context = int(staged.context.host[:rows].max())
+        if (
+            context > self.max_context
+            or not 0 <= min(step.blocks) <= max(step.blocks) < self.kv.blocks
+        ):
+            raise ValueError("a position is outside the context, or a block outside the pool")
+        shape = StepShape(rows, rows, context, False, Mix(rows, 0))
+        plans = self._plans_for(shape, bool(self.adapters and staged.adapters.host[:rows].any()))
+        return plans if plans.forward.program.asynchronous else None
 
     def launch_staged(self, plans: Plans) -> ForwardPass:
         """After `sample`. Each row's input is the token that it has just drawn, or 0 if that failed."""
@@ -172,7 +187,10 @@ class Runner:
 
     def plans(self, chunks: Sequence[Chunk]) -> Plans:
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks, self.kv.slots)
-        if (adapters := self.adapters) and any(chunk.adapter for chunk in chunks):
+        return self._plans_for(shape, any(chunk.adapter for chunk in chunks))
+
+    def _plans_for(self, shape: StepShape, adapted: bool) -> Plans:
+        if adapted and (adapters := self.adapters):
             return self._adapted_buckets.plans(
                 shape, lambda bucket: adapters.add_to(self.ops(bucket), self.batch)
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -98,8 +98,11 @@ class Scores:
         return Logprobs(chosen.item(), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
-def uniform(seed: int, position: int) -> float:
-    """A draw from [0, 1) that depends on nothing else: not on the batch, a preemption or a draft. SplitMix64's mix."""
+def uniform(seed: Any, position: Any) -> Any:
+    """A draw from [0, 1) that depends on nothing else: not on the batch, a preemption or a draft. SplitMix64's mix.
+
+    It takes integers, or arrays of uint64.
+    """
     mask = 2**64 - 1
     bits = seed
     for offset in (1, position):

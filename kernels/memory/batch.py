@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -37,6 +38,15 @@ class Chunk(NamedTuple):
         return self.state or StateSlots(place if self.start else NO_SLOT, {end: place})
 
 
+class NextTokens(NamedTuple):
+    """A step in which streams of the last one, which had a row each, go on from the tokens that they drew."""
+
+    rows: Sequence[int]  # theirs in the last step
+    blocks: Sequence[int]  # that each new token goes into
+    sampling: NDArray[np.float32]
+    states: Sequence[StateSlots]  # empty if the model has none
+
+
 def leading_streams(chunks: Sequence[Chunk]) -> int:
     """How many of the first chunks are as short as a stream's."""
     long = (place for place, each in enumerate(chunks) if len(each.tokens) > LONGEST_STREAM_CHUNK)
@@ -62,14 +72,14 @@ class Batch:
     ):
         self._has_state = has_state
         max_blocks = -(-max_context // BLOCK)
-        words = 96 + 7 * max_rows + 8 * max_logit_rows + (4 + max_blocks) * max_sequences
+        words = 100 + 7 * max_rows + 8 * max_logit_rows + (5 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
         self._taken = 0
         # Written by Sample: a token, or -1 if the logits are not finite.
         self.sampled = self._field(max_logit_rows)
-        self._inputs = slice(self._taken, None)
+        self._first_input = self._taken
         self.rows, self.logit_rows, self.sequences = (
             self._field(1),
             self._field(1),
@@ -87,6 +97,7 @@ class Batch:
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
         # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
         self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
+        self._token_sources = self._field(max_sequences)  # the rows of a NextTokens
         self.query_start = self._field(max_sequences + 1)
         self.cached = self._field(max_sequences)  # each sequence's length before this step
         self.context = self._field(max_sequences)  # each sequence's length after this step
@@ -123,15 +134,34 @@ class Batch:
         self.adapters.host[:rows] = adapters
         self.logit_adapters.host[: len(logit_index)] = [adapters[row] for row in logit_index]
         if self._has_state:
-            self._fill_state(chunks)
-        # The block table comes last, and for a long context its idle rows are most of the buffer.
-        self._inputs = slice(
-            self._inputs.start, self._taken - self.block_table.host[len(chunks) :].size
-        )
+            self._fill_state([chunk.state_slots(place) for place, chunk in enumerate(chunks)])
+
+    def advance(self, last: "Batch", step: NextTokens) -> None:
+        """Fills it from a batch of its shape, with no work for each row. `take_staged` puts in the tokens."""
+        count = len(step.rows)
+        every = np.arange(count)
+        rows = every if count == last.rows.host[0] else np.array(step.rows)
+        positions, blocks = last.context.host[rows], np.array(step.blocks)
+        width = int(positions.max()) // BLOCK + 1
+        for field in (self.rows, self.logit_rows, self.sequences, self.stream_rows):
+            field.host[0] = count
+        self._token_sources.host[:count] = rows
+        self.positions.host[:count] = self.cached.host[:count] = positions
+        self.context.host[:count] = positions + 1
+        self.slots.host[:count] = blocks * BLOCK + positions % BLOCK
+        self.row_sequences.host[:count] = self.logit_index.host[:count] = every
+        self.query_start.host[1 : count + 1] = every + 1
+        self.adapters.host[:count] = self.logit_adapters.host[:count] = last.adapters.host[rows]
+        self.sampling.host[:count] = step.sampling
+        self.block_table.host[:count, :width] = last.block_table.host[rows, :width]
+        self.block_table.host[every, positions // BLOCK] = blocks
+        if self._has_state:
+            self._fill_state(step.states)
 
     def upload(self) -> None:
         if self._device is not self._host:
-            _upload(self._host[self._inputs], self._device[self._inputs])
+            inputs = self._inputs()
+            _upload(self._host[inputs], self._device[inputs])
 
     def set_sampling(self, rows: Sequence[Sequence[float]]) -> None:
         self.sampling.host[: len(rows)] = rows
@@ -140,17 +170,19 @@ class Batch:
 
     def take_staged(self, staged: "Batch") -> None:
         """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
-        self._words[staged._inputs] = staged._words[staged._inputs]
-        self._inputs = staged._inputs
+        inputs, count = staged._inputs(), staged.rows.host.data[0]
+        self._words[inputs] = staged._words[inputs]
         # The kernels are waiting, and numpy's code has left the caches.
         if self._device is self._host:
             tokens, sampled = self.tokens.host.data, self.sampled.host.data
-            for row in range(self.rows.host.data[0]):
-                tokens[row] = max(sampled[row], 0)
+            for row, source in enumerate(self._token_sources.host.data[:count]):
+                tokens[row] = max(sampled[source], 0)
         else:
             self.upload()
-            rows = self.rows.host[0]
-            torch.clamp(self.sampled.device[:rows], min=0, out=self.tokens.device[:rows])
+            drawn = self.sampled.device[:count]
+            if self._token_sources.host[count - 1] >= count:  # some stream has left
+                drawn = self.sampled.device[self._token_sources.device[:count]]
+            torch.clamp(drawn, min=0, out=self.tokens.device[:count])
 
     def download(self) -> None:
         """Queues the copy of the sampled tokens. They are in `sampled.host` once the device has got that far."""
@@ -164,14 +196,19 @@ class Batch:
             blocks = self.block_table.device[sequence, : -(-context // BLOCK)]
             yield slice(int(starts[sequence]), int(starts[sequence + 1])), context, blocks
 
-    def _fill_state(self, chunks: Sequence[Chunk]) -> None:
+    def _inputs(self) -> slice:
+        """The block table comes last, and for a long context its idle rows are most of the buffer."""
+        sequences, width = self.block_table.host.shape
+        idle = (sequences - self.sequences.host.data[0]) * width
+        return slice(self._first_input, self._taken - idle)
+
+    def _fill_state(self, states: Sequence[StateSlots]) -> None:
         self.state_saves.host[: self.rows.host[0]] = NO_SLOT
-        for place, chunk in enumerate(chunks):
-            self.state_sources.host[place], saves = chunk.state_slots(place)
+        for place, (source, saves) in enumerate(states):
+            self.state_sources.host[place] = source
+            first_row = self.query_start.host[place] - self.cached.host[place]
             for tokens, slot in saves.items():
-                self.state_saves.host[self.query_start.host[place] + tokens - 1 - chunk.start] = (
-                    slot
-                )
+                self.state_saves.host[first_row + tokens - 1] = slot
 
     def _field(self, *shape: int, dtype: torch.dtype = torch.int32) -> Field:
         span = slice(self._taken, self._taken + torch.Size(shape).numel())

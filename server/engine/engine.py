@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from llamita.kernels.memory.paged import blocks_for
 from llamita.model.runner import Runner, StepResult
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.admission import create_sequence
@@ -19,7 +20,7 @@ from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.speculation.speculator import Speculator
 from llamita.server.engine.states import States
-from llamita.server.engine.step import Outcome, Step, Work
+from llamita.server.engine.step import Outcome, ScheduledStep, Step, Work
 
 if TYPE_CHECKING:
     from llamita.model.text.grammar.grammar import Grammar
@@ -87,7 +88,7 @@ class Engine:
         self._masks.begin_step(self.scheduler.running)
 
         step = self._resume()
-        batch = step.batch if step else self._plan()
+        batch = [] if step else self._plan()
         sequences = step.sequences if step else [work.sequence for work in batch]
         if not sequences:
             if self.busy and not changed:
@@ -95,8 +96,8 @@ class Engine:
             return changed
 
         try:
-            step = step or Step.launch(self.runner, batch)
-            result, self.in_flight = step.finish(overlap=self._may_overlap(batch))
+            step = step or ScheduledStep(self.runner, batch)
+            result, self.in_flight = step.finish(self._going_on(step))
         except Exception as error:
             if self.runner.device.fault():
                 raise
@@ -131,41 +132,42 @@ class Engine:
         decodes = [Work.decode(each, drafts.get(each, [])) for each in schedule.streams]
         return decodes + schedule.prefills
 
-    def _may_overlap(self, batch: list[Work]) -> bool:
-        """Whether the next step is already known, but for the token that each stream draws now."""
-        # After a step with drafts, the next position is not known.
-        streams = [each for each, chunk in batch if each.decoding and len(chunk.tokens) == 1]
-        if not self.scheduler.would_repeat(streams):
-            return False
-        return not (self.speculator and self.speculator.expects_drafts(streams))
+    def _going_on(self, step: Step) -> list[Sequence]:
+        """The next step's streams, if it is already known but for the token that each draws now."""
+        streams = step.sequences
+        if not step.is_plain_decode or (
+            self.speculator and self.speculator.expects_drafts(streams)
+        ):
+            return []
+        return self.scheduler.would_repeat(streams)
 
     def _commit(self, step: Step, result: StepResult) -> None:
         self.steps.update((op, name) for op, names in result.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
         for sequence, error in step.failures.items():
             self._finish(sequence, "error", RequestError(str(error), "response_format"))
-        for work, outcome in step.outcomes(result):
-            sequence = work.sequence
+        for outcome in step.outcomes(result):
+            sequence, end, drafts, _ = outcome
             phase = "decode" if sequence.decoding else "prefill"
-            sequence.costs.add_step(phase, len(sequence.blocks), result)
+            # Without any block that it holds for the next step.
+            blocks = blocks_for(end + len(drafts) if drafts else len(sequence.tokens))
+            sequence.costs.add_step(phase, blocks, result)
             try:
-                self._accept(work, outcome)
+                self._accept(outcome)
             except FloatingPointError as error:
                 self._finish(sequence, "error", error)
         if self.speculator:
-            rows = sum(len(work.chunk.tokens) for work in step.batch)
-            self.speculator.after_step(step.sequences, rows, result.seconds)
+            self.speculator.after_step(step.sequences, step.rows, result.seconds)
 
-    def _accept(self, work: Work, outcome: Outcome) -> None:
+    def _accept(self, outcome: Outcome) -> None:
         """A draft is accepted only if it is the very token that the row before it drew.
 
         At the first that is not, the drawn token takes its place and the later rows are ignored.
         Their KV lies past `computed`, so nothing reads it until it is written over.
         """
-        sequence, drafts = work.sequence, work.drafts
-        before_drafts = work.chunk.start + len(work.chunk.tokens) - len(drafts)
+        sequence, before_drafts, drafts, drawn = outcome
         accepted, reason = 0, None
-        for token, logprobs in zip(*outcome, strict=True):
+        for token, logprobs in drawn:
             if token < 0:
                 raise FloatingPointError("the model's logits are NaN or infinite")
             if sequence.scoring:

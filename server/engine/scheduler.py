@@ -73,19 +73,18 @@ class Scheduler:
         spare_rows = min(rows, logit_rows) // len(streams) if streams else 0
         return Schedule(streams, prefills, max(spare_rows, 0))
 
-    def would_repeat(self, streams: list[Sequence]) -> bool:
-        """Whether the next step would be these streams again, in the blocks that they hold.
+    def would_repeat(self, streams: list[Sequence]) -> list[Sequence]:
+        """Those of these streams that would be the next step, with their blocks for it. Empty if others may join.
 
-        A new block could push another out of the cache, for a step that may be abandoned. And a sequence that
-        then awaited its mask could not take its state back.
+        A sequence that awaited its mask in that step could not take its state back.
         """
-        if self.waiting or len(streams) < len(self.running):
-            return False
-        if any(each.state and each.sampler.constrained for each in streams):
-            return False
-        return all(
-            each.tokens_left > 1 and len(each.tokens) < len(each.blocks) * BLOCK for each in streams
-        )
+        going_on = [each for each in streams if len(each.outputs) + 1 < each.max_tokens]
+        if len(streams) < len(self.running) or (self.waiting and self._may_admit(len(going_on))):
+            return []
+        if self.states.pool.total and any(each.sampler.constrained for each in streams):
+            return []
+        at_edge = (each for each in going_on if len(each.tokens) == len(each.blocks) * BLOCK)
+        return going_on if all(self.reserve(each, len(each.tokens) + 1) for each in at_edge) else []
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a running sequence the blocks for this many tokens, if there are enough."""
@@ -98,7 +97,8 @@ class Scheduler:
         """Records that the KV of this many tokens is final."""
         if sequence.state:
             computed = sequence.state.advance(computed)
-        self.cache.publish(sequence, computed)
+        if computed // BLOCK > sequence.computed // BLOCK:
+            self.cache.publish(sequence, computed)
         sequence.computed = computed
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
@@ -138,6 +138,9 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         sequence.costs.preemptions += 1
         self.preemptions += 1
+
+    def _may_admit(self, running: int) -> bool:
+        return running < self.capacity.sequences or self._is_under_its_share(self._next_in_line())
 
     def _is_full(self) -> bool:
         return len(self.running) >= self.capacity.sequences or self.states.is_full

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.batch import Chunk, StateSlots
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Logprobs
 from llamita.server.engine.blocks import chain_hash, root_hash
@@ -91,6 +91,11 @@ class Sequence:
         slots = self.state.plan(start, start + len(tokens)) if self.state else None
         return Chunk(tokens, start, self.blocks, logits, self.adapter, slots)
 
+    def next_state(self) -> StateSlots:
+        """For the token that the step in flight is about to draw."""
+        assert self.state
+        return self.state.plan(len(self.tokens), len(self.tokens) + 1)
+
     def block_hash(self, index: int) -> bytes:
         while (known := len(self._hashes) - 1) <= index:
             tokens = self.tokens[known * BLOCK : (known + 1) * BLOCK]
@@ -105,7 +110,7 @@ class Sequence:
             return "length"
         self.tokens.append(token)
         self.sampler = self.sampler.after(token)
-        ended, full = token in self.sampler.end_tokens, self.tokens_left == 1
+        ended, full = token in self.sampler.end_tokens, len(self.outputs) + 1 == self.max_tokens
         may_stop = len(self.outputs) + 1 >= self.params.min_tokens
         offset = self._detokenizer.offset
         text, piece = self._detokenizer.add_token(token, ended, ended or full, may_stop)

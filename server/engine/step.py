@@ -4,16 +4,21 @@ Overlap: the kernels run beside Python, so the next step's pass can be launched 
 has drawn. The drawn tokens are copied to its inputs where they lie, before Python reads them.
 """
 
+from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.batch import Chunk, NextTokens
+from llamita.kernels.memory.paged import BLOCK
 from llamita.model.runner import ForwardPass, Runner, StepResult
 from llamita.model.sampling import Draw, Logprobs
+from llamita.server.engine.sampler import SamplingTable
 from llamita.server.engine.sequence import Sequence
 
-NOT_DRAWN_YET = 0  # a placeholder for the input token of an overlapped step
+# A sequence, the end of its rows that are no drafts, its drafts, and what each row of logits drew.
+Outcome = tuple[Sequence, int, abc.Sequence[int], abc.Iterable[tuple[int, Logprobs | None]]]
 
 
 class Work(NamedTuple):
@@ -28,15 +33,10 @@ class Work(NamedTuple):
         tokens = [sequence.tokens[-1], *drafts]
         return cls(sequence, sequence.chunk(tokens, sequence.computed, len(tokens)))
 
-    @classmethod
-    def overlapped(cls, sequence: Sequence) -> "Work":
-        """For the token that the step in flight is about to draw."""
-        return cls(sequence, sequence.chunk([NOT_DRAWN_YET], len(sequence.tokens), 1))
-
     @property
-    def drafts(self) -> list[int]:
+    def drafts(self) -> abc.Sequence[int]:
         """Its tokens that the sequence does not have yet. Read this before the step is committed."""
-        return list(self.chunk.tokens[len(self.sequence.tokens) - self.chunk.start :])
+        return self.chunk.tokens[len(self.sequence.tokens) - self.chunk.start :]
 
     def draws(self) -> list[Draw]:
         """One for each row of logits. After a draft, it is the draw that would follow that token."""
@@ -54,55 +54,123 @@ class Work(NamedTuple):
         return draws
 
 
-class Outcome(NamedTuple):
-    """For each of a work's rows of logits."""
-
-    tokens: list[int]
-    logprobs: list[Logprobs | None]
-
-
-class Step:
-    def __init__(self, runner: Runner, batch: list[Work], forward: ForwardPass) -> None:
-        self.batch = batch
+class Step(ABC):
+    def __init__(self, runner: Runner, members: list[Sequence], forward: ForwardPass) -> None:
+        self.members = members
+        self.rows = int(runner.batch.rows.host[0])
         # Their rows are computed and then ignored. Only a later pass can reuse their blocks.
         self.dropped: set[Sequence] = set()
         self.failures: dict[Sequence, LlamitaError] = {}  # of their grammars
         self._runner = runner
         self._forward = forward
 
-    @classmethod
-    def launch(cls, runner: Runner, batch: list[Work]) -> "Step":
-        return cls(runner, batch, runner.launch([work.chunk for work in batch]))
-
     @property
     def sequences(self) -> list[Sequence]:
-        return [work.sequence for work in self.batch if work.sequence not in self.dropped]
+        dropped = self.dropped
+        return [each for each in self.members if each not in dropped] if dropped else self.members
 
-    def finish(self, overlap: bool) -> tuple[StepResult, "Step | None"]:
-        """Draws its tokens. With `overlap`, also launches the next step for the same sequences."""
-        runner = self._runner
-        draws = [draw for work in self.batch for draw in self._draws(work)]
-        staged = None
-        if overlap and not self.dropped:
-            next_batch = [Work.overlapped(work.sequence) for work in self.batch]
-            staged = runner.stage([work.chunk for work in next_batch])
+    @property
+    @abstractmethod
+    def is_plain_decode(self) -> bool:
+        """Whether each member is a stream with one row. After drafts, the next position is not known."""
+
+    def finish(self, going_on: list[Sequence]) -> tuple[StepResult, "Step | None"]:
+        """Draws its tokens, and launches the next step for those of its members that are going on."""
+        runner, draws, staged = self._runner, self._draws(), None
+        if going_on and not self.failures and self._forward.plans.forward.program.asynchronous:
+            rows = self._rows_of(going_on)
+            table = self._sampling_table().following(rows)
+            blocks = [each.blocks[len(each.tokens) // BLOCK] for each in going_on]
+            states = [each.next_state() for each in going_on] if runner.kv.slots else []
+            staged = runner.stage(NextTokens(rows, blocks, table.settings, states))
         read_result = runner.sample(self._forward, draws)
-        following = Step(runner, next_batch, runner.launch_staged(staged)) if staged else None
+        if not staged:
+            return read_result(), None
+        following = OverlappedStep(runner, going_on, runner.launch_staged(staged), table)
         return read_result(), following
 
-    def outcomes(self, result: StepResult) -> Iterator[tuple[Work, Outcome]]:
-        first = 0
-        for work in self.batch:
-            rows = slice(first, first + work.chunk.logits)
-            first = rows.stop
-            if work.sequence not in self.dropped:
-                yield work, Outcome(result.tokens[rows], result.logprobs[rows])
+    @abstractmethod
+    def outcomes(self, result: StepResult) -> Iterator[Outcome]: ...
 
-    def _draws(self, work: Work) -> list[Draw]:
-        if work.sequence not in self.dropped:
+    @abstractmethod
+    def _draws(self) -> dict[int, Draw]:
+        """Gives the runner each row's settings, and returns the draws that need more than those."""
+
+    @abstractmethod
+    def _sampling_table(self) -> SamplingTable: ...
+
+    def _rows_of(self, some: list[Sequence]) -> abc.Sequence[int]:
+        if len(some) == len(self.members):
+            return range(len(some))
+        wanted = set(some)
+        return [row for row, each in enumerate(self.members) if each in wanted]
+
+    def _fail(self, sequence: Sequence, error: LlamitaError) -> None:
+        self.failures[sequence] = error
+        self.dropped.add(sequence)
+
+
+class ScheduledStep(Step):
+    """Any mix of prompts, streams and drafts."""
+
+    def __init__(self, runner: Runner, batch: list[Work]) -> None:
+        forward = runner.launch([work.chunk for work in batch])
+        super().__init__(runner, [work.sequence for work in batch], forward)
+        self._batch = batch
+
+    @property
+    def is_plain_decode(self) -> bool:
+        return self.rows == len(self.members) and all(each.decoding for each in self.members)
+
+    def outcomes(self, result: StepResult) -> Iterator[Outcome]:
+        drawn, first = list(zip(result.tokens, result.logprobs, strict=True)), 0
+        for work in self._batch:
+            sequence, chunk = work
+            if sequence not in self.dropped:
+                drafts = work.drafts
+                end = chunk.start + len(chunk.tokens) - len(drafts)
+                yield sequence, end, drafts, drawn[first : first + chunk.logits]
+            first += chunk.logits
+
+    def _draws(self) -> dict[int, Draw]:
+        draws: list[Draw] = []
+        for work in self._batch:
             try:
-                return work.draws()
+                draws += work.draws()
             except LlamitaError as error:
-                self.failures[work.sequence] = error
-                self.dropped.add(work.sequence)
-        return [Draw()] * work.chunk.logits
+                self._fail(work.sequence, error)
+                draws += [Draw()] * work.chunk.logits
+        return self._runner.set_draws(draws)
+
+    def _sampling_table(self) -> SamplingTable:
+        return SamplingTable.of([each.sampler for each in self.members])
+
+
+class OverlappedStep(Step):
+    """A row for each stream. Its batch is the last step's, advanced as arrays."""
+
+    is_plain_decode = True
+
+    def __init__(
+        self, runner: Runner, streams: list[Sequence], forward: ForwardPass, table: SamplingTable
+    ) -> None:
+        super().__init__(runner, streams, forward)
+        self._table = table
+
+    def outcomes(self, result: StepResult) -> Iterator[Outcome]:
+        for sequence, token, logprobs in zip(self.members, *result[:2], strict=True):
+            if sequence not in self.dropped:
+                yield sequence, sequence.computed + 1, (), ((token, logprobs),)
+
+    def _draws(self) -> dict[int, Draw]:
+        draws = {}
+        for row in self._table.rows_with_more():
+            if (sequence := self.members[row]) not in self.dropped:
+                try:
+                    draws[row] = sequence.sampler.draw()
+                except LlamitaError as error:
+                    self._fail(sequence, error)
+        return draws
+
+    def _sampling_table(self) -> SamplingTable:
+        return self._table

@@ -61,11 +61,9 @@ class JobResponse(Response):
             seen[sequence] = len(sequence.outputs)
             self._formatter.watch(sequence)
             self._failure = self._failure or self._job.error_of(sequence)
-            wakes = (
-                bool(sequence.finish_reason or (self._wants_tokens and sequence.outputs))
-                and not loop.is_closed()
-            )
-            if wakes:
+            wanted = sequence.finish_reason or (self._wants_tokens and sequence.outputs)
+            if wakes := bool(wanted) and not loop.is_closed():
+                self._wants_tokens = False  # it will read all that have come by then
                 loop.call_soon_threadsafe(self._changed.set)
             return wakes
 

@@ -24,7 +24,8 @@ class NgramProposer(Proposer):
         return drafts
 
     def expects_to_propose(self, streams: list[Sequence]) -> bool:
-        return any(self._guess(each, [], 1, len(streams)) for each in streams)
+        few = streams if 2 * len(streams) <= CHEAP_ROWS else []
+        return any(self._guess(each, [], 1, len(streams)) for each in few)
 
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         self._lookups[sequence].learn(accepted)

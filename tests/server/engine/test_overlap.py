@@ -22,7 +22,7 @@ def plain(**settings):
 
 
 def in_turn(engine):
-    engine.scheduler.would_repeat = lambda streams: False
+    engine.scheduler.would_repeat = lambda streams: []
     return engine
 
 
@@ -37,10 +37,10 @@ def steps_begun_early(engine, *sequences):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_every_step_is_begun_early_but_the_first_and_those_that_open_a_block(threads):
+def test_every_step_is_begun_early_but_the_prompts_and_the_next(threads):
     engine = plain(threads=threads)
     sequence = engine.create([1, 2, 3], SEEDED)
-    assert steps_begun_early(engine, sequence) == 60 - 3
+    assert steps_begun_early(engine, sequence) == 60 - 2
     expected = in_turn(plain()).generate([1, 2, 3], SEEDED)
     assert [(each.token, each.logprobs) for each in sequence.outputs] == [
         (each.token, each.logprobs) for each in expected.outputs

@@ -24,7 +24,7 @@ def answer(sequence):
 
 
 def alone(engine, requests):
-    engine.scheduler.would_repeat = lambda streams: False
+    engine.scheduler.would_repeat = lambda streams: []
     return [answer(engine.generate(*request)) for request in requests]
 
 
