@@ -8,6 +8,7 @@ from llamita.kernels.dispatch.buckets import (
     MANY_ROWS,
     MIN_CONTEXT_BUCKET,
     doubling,
+    power_of_two,
     quarter_octave,
 )
 from llamita.kernels.memory.batch import LONGEST_STREAM_CHUNK, Chunk, StateSlots
@@ -67,7 +68,9 @@ def _usual_steps(runner: Runner) -> Iterator[list[Chunk]]:
             if rows <= most_streams:
                 yield [stream] * rows
             yield [_chunk(min(rows, context), context, 1)]
-            for count in doubling(1, most_streams - 1) if most_streams > 1 else ():
+            # The finer buckets beside streams need no other kernels, and each only a graph.
+            beside = most_streams > 1 and rows == power_of_two(rows)
+            for count in doubling(1, most_streams - 1) if beside else ():
                 if LONGEST_STREAM_CHUNK < rows - count <= min(context, capacity.rows // 2):
                     yield [*[stream] * count, _chunk(rows - count, context, 1)]
 

@@ -175,6 +175,10 @@ class _Loader:
             ]
             usable = capacity.sequences * blocks_for(capacity.context_for(model.config))
             capacity = replace(capacity, kv_megabytes=budget.share(usable, *sizes))
+        if settings.kv_format == "auto" and model.kv_format == "int8" and not selection.all_native:
+            cause = "LLAMITA_KV_FORMAT=auto takes int8 only on the native backends"
+            message = "The KV cache of %s is in %s, which holds fewer tokens, since %s"
+            log.info(message, self.name, selection.kv_format, cause)
         text = self.origin.text
         if model.config.pooling:
             return EncoderEngine(EncoderRunner(model, selection, capacity), text, self.name)

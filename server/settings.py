@@ -138,8 +138,10 @@ class Settings:
     cors_origins: Several[Origin] = setting(
         (), ORIGINS, "Origins that browsers may call from; unset, none"
     )
-    stream_interval_ms: float = setting(
-        0, between(0, 1000, "a number"), "Streamed tokens closer than this share a write"
+    stream_interval_ms: float | None = setting(
+        None,
+        between(0, 1000, "a number"),
+        "Streamed tokens closer than this share a write; unset, 0, and [more on a GPU](gpu.md#defaults)",
     )
     shutdown_seconds: float = setting(20, AMOUNT, "How long running requests get after SIGTERM")
     stall_seconds: float = setting(

@@ -78,7 +78,8 @@ class Buckets:
             mix = Mix(rows, 0)
         else:
             mix = Mix(0, 1) if (streams, prompts) == (0, 1) else Mix(few, few)
-        context = self._longest if rows > MANY_ROWS else bucket.context
+        late_prompt = step.gathers and bucket.context > MIN_CONTEXT_BUCKET
+        context = self._longest if rows > MANY_ROWS or late_prompt else bucket.context
         return StepShape(rows, few if step.gathers else rows, context, step.gathers, mix)
 
 

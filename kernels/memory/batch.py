@@ -79,6 +79,7 @@ class Batch:
         self._taken = 0
         # Written by Sample: a token, or -1 if the logits are not finite.
         self.sampled = self._field(max_logit_rows)
+        self._sampled_on_host = torch.from_numpy(self.sampled.host)
         self._first_input = self._taken
         self.rows, self.logit_rows, self.sequences = (
             self._field(1),
@@ -140,33 +141,34 @@ class Batch:
         """Fills it from a batch of its shape, with no work for each row. `take_staged` puts in the tokens."""
         count = len(step.rows)
         every = np.arange(count)
-        rows = every if count == last.rows.host[0] else np.array(step.rows)
+        rows = slice(count) if count == last.rows.host[0] else np.array(step.rows)
         positions, blocks = last.context.host[rows], np.array(step.blocks)
-        width = int(positions.max()) // BLOCK + 1
+        columns, offsets = np.divmod(positions, BLOCK)
+        width = columns.max() + 1
         for field in (self.rows, self.logit_rows, self.sequences, self.stream_rows):
             field.host[0] = count
-        self._token_sources.host[:count] = rows
+        self._token_sources.host[:count] = step.rows
         self.positions.host[:count] = self.cached.host[:count] = positions
         self.context.host[:count] = positions + 1
-        self.slots.host[:count] = blocks * BLOCK + positions % BLOCK
+        self.slots.host[:count] = blocks * BLOCK + offsets
         self.row_sequences.host[:count] = self.logit_index.host[:count] = every
         self.query_start.host[1 : count + 1] = every + 1
         self.adapters.host[:count] = self.logit_adapters.host[:count] = last.adapters.host[rows]
         self.sampling.host[:count] = step.sampling
         self.block_table.host[:count, :width] = last.block_table.host[rows, :width]
-        self.block_table.host[every, positions // BLOCK] = blocks
+        self.block_table.host[every, columns] = blocks
         if self._has_state:
             self._fill_state(step.states)
 
     def upload(self) -> None:
         if self._device is not self._host:
             inputs = self._inputs()
-            _upload(self._host[inputs], self._device[inputs])
+            _upload(np.asarray(self._words[inputs]), self._device[inputs])
 
     def set_sampling(self, rows: Sequence[Sequence[float]]) -> None:
         self.sampling.host[: len(rows)] = rows
         if self._device is not self._host:
-            _upload(torch.from_numpy(self.sampling.host), self.sampling.device)
+            _upload(self.sampling.host, self.sampling.device)
 
     def take_staged(self, staged: "Batch") -> None:
         """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
@@ -187,7 +189,7 @@ class Batch:
     def download(self) -> None:
         """Queues the copy of the sampled tokens. They are in `sampled.host` once the device has got that far."""
         if self._device is not self._host:
-            torch.from_numpy(self.sampled.host).copy_(self.sampled.device, non_blocking=True)
+            self._sampled_on_host.copy_(self.sampled.device, non_blocking=True)
 
     def spans(self) -> Iterator[tuple[slice, int, Tensor]]:
         """Each live sequence's rows, context length and blocks, for backends that loop on the host."""
@@ -219,6 +221,8 @@ class Batch:
         return Field(host.numpy(), device)
 
 
-def _upload(host: Tensor, device: Tensor) -> None:
+def _upload(host: NDArray[Any], device: Tensor) -> None:
     """Through a copy, since the host may write the next step's values before the GPU has come to these."""
-    device.copy_(torch.empty_like(host, pin_memory=True).copy_(host), non_blocking=True)
+    pinned = torch.empty(device.shape, dtype=device.dtype, pin_memory=True)
+    pinned.numpy()[...] = host  # torch would wake its threads
+    device.copy_(pinned, non_blocking=True)

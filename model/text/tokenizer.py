@@ -26,6 +26,7 @@ class Tokenizer:
         self._added = self.inner.get_added_tokens_decoder()
         self.added = {added.content: token for token, added in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self.inner.decoder)
+        self._pieces: dict[int, bytes] = {}
         # No part of a reply.
         self.special = frozenset(token for token, added in self._added.items() if added.special)
 
@@ -48,6 +49,11 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character. Empty for an unused id."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._bytes_of(token)
+        return piece
+
+    def _bytes_of(self, token: int) -> bytes:
         name: str = self.inner.id_to_token(token) or ""
         if not self._byte_level:
             byte = re.fullmatch("<0x([0-9A-F]{2})>", name)

@@ -32,7 +32,9 @@ class Costs:
             self.started, self.cached_tokens = time.perf_counter(), cached_tokens
 
     def add_step(self, phase: str, blocks: int, result: StepResult | Encoded) -> None:
-        self.peak_blocks = max(self.peak_blocks, blocks)
-        self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
+        if blocks > self.peak_blocks:
+            self.peak_blocks = blocks
+        if result.activation_bytes > self.activation_bytes:
+            self.activation_bytes = result.activation_bytes
         if (phase, result.backends) not in self.backends:
             self.backends.append((phase, result.backends))

@@ -116,8 +116,9 @@ class Engine:
         step, self.in_flight = self.in_flight, None
         if not step:
             return None
+        ready = self._masks.ready
         for sequence in step.sequences:
-            if sequence.finish_reason or not self._masks.ready(sequence):
+            if sequence.finish_reason or (sequence.sampler.constrained and not ready(sequence)):
                 step.dropped.add(sequence)
         if not step.sequences:
             self.runner.abandon()

@@ -24,8 +24,6 @@ class Masks:
             self.ready(sequence)
 
     def ready(self, sequence: Sequence) -> bool:
-        if not sequence.sampler.constrained:
-            return True
         before = self.budget.seconds
         is_ready = sequence.sampler.prepare(self.budget)
         if cost := before - self.budget.seconds:

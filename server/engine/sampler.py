@@ -4,10 +4,9 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamita.model.sampling import Draw, Edits, uniform
 from llamita.model.text.grammar.mask_threads import Budget
@@ -17,10 +16,22 @@ if TYPE_CHECKING:
     from llamita.model.text.grammar.grammar import Grammar
 
 DISCOURAGED = -1e9  # not infinite, so that a finished schema can still end before min_tokens
+UNIFORMS_AT_ONCE = 256  # numpy makes so many nearly as fast as one
 
 
 class Sampler:
     """For one position. It never changes, so looking past a draft leaves nothing to undo."""
+
+    __slots__ = (
+        "_counts",
+        "_grammar",
+        "_seen",
+        "constrained",
+        "end_tokens",
+        "index",
+        "params",
+        "seed",
+    )
 
     def __init__(
         self,
@@ -32,14 +43,11 @@ class Sampler:
         self.params = params
         self.end_tokens = end_tokens
         self._grammar = grammar
+        self.constrained = grammar is not None
         self.seed = random.getrandbits(64) if params.seed is None else params.seed % 2**64
         self.index = 0  # of the output token
         self._seen = frozenset(prompt if params.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()
-
-    @property
-    def constrained(self) -> bool:
-        return self._grammar is not None
 
     @property
     def filters(self) -> tuple[float, float, float, float]:
@@ -73,15 +81,16 @@ class Sampler:
 
     def after(self, token: int) -> "Sampler":
         following = object.__new__(Sampler)  # copy.copy would be a tenth of a step's time in Python
-        vars(following).update(vars(self))
-        following.index += 1
+        following.params, following.end_tokens = self.params, self.end_tokens
+        following.seed, following.index = self.seed, self.index + 1
+        following._seen, following._counts = self._seen, self._counts
+        following.constrained = self.constrained
         if self._seen and token not in self._seen:
             following._seen = self._seen | {token}
         if self.params.presence_penalty or self.params.frequency_penalty:
             following._counts = self._counts.copy()
             following._counts[token] += 1
-        if self._grammar:
-            following._grammar = self._grammar.after(token)
+        following._grammar = self._grammar and self._grammar.after(token)
         return following
 
     def without_grammar(self) -> "Sampler":
@@ -91,6 +100,10 @@ class Sampler:
     def prepare(self, budget: Budget) -> bool:
         """Whether `draw` has no work left on the grammar."""
         return self._grammar is None or self._grammar.prepare(budget)
+
+    def can_draw(self, budget: Budget) -> bool:
+        """Whether `draw` would neither wait nor fail."""
+        return self._grammar is None or self._grammar.has_mask(budget)
 
     def forced(self, limit: int, budget: Budget) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
@@ -106,33 +119,29 @@ class Sampler:
         return list(self._grammar.viable(drafts, budget) if self._grammar else drafts)
 
 
-class SamplingTable(NamedTuple):
+class SamplingTable:
     """Many samplers' settings, as arrays that advance together."""
 
-    filters: NDArray[np.float32]
-    seeds: NDArray[np.uint64]
-    indices: NDArray[np.uint64]
-    needs_more: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, samplers: Sequence[Sampler]) -> "SamplingTable":
-        return cls(
-            np.array([each.filters for each in samplers], np.float32),
-            np.array([each.seed for each in samplers], np.uint64),
-            np.array([each.index for each in samplers], np.uint64),
-            np.array([each.needs_more for each in samplers]),
-        )
-
-    def following(self, rows: Sequence[int]) -> "SamplingTable":
-        """For the next token of these rows."""
-        kept = self if len(rows) == len(self.seeds) else self._make(each[rows] for each in self)
-        return kept._replace(indices=kept.indices + np.uint64(1))
-
-    @property
-    def settings(self) -> NDArray[np.float32]:
-        """The rows of Batch.sampling."""
-        return np.column_stack([self.filters, uniform(self.seeds, self.indices)])
+    def __init__(self, samplers: Sequence[Sampler]) -> None:
+        # The rows of Batch.sampling.
+        self.settings = np.array([(*each.filters, 0) for each in samplers], np.float32)
+        self._seeds = np.array([[each.seed] for each in samplers], np.uint64)
+        self._indices = np.array([[each.index] for each in samplers], np.uint64)
+        self._needs_more = np.array([each.needs_more for each in samplers])
+        self._uniforms = np.empty((len(samplers), 0))  # made ahead, up to those at the indices
 
     def rows_with_more(self) -> list[int]:
-        rows: list[int] = self.needs_more.nonzero()[0].tolist()
+        rows: list[int] = self._needs_more.nonzero()[0].tolist()
         return rows
+
+    def advance(self, rows: Sequence[int]) -> None:
+        """Keeps these rows, and moves them on to their next draw."""
+        if len(rows) < len(self.settings):
+            arrays = self.settings, self._seeds, self._indices, self._needs_more, self._uniforms
+            kept = (each[rows] for each in arrays)
+            self.settings, self._seeds, self._indices, self._needs_more, self._uniforms = kept
+        if not self._uniforms.size:
+            ahead = np.arange(1, 2 + UNIFORMS_AT_ONCE // len(rows), dtype=np.uint64)
+            self._uniforms = uniform(self._seeds, self._indices + ahead)
+            self._indices += ahead[-1]
+        self.settings[:, -1], self._uniforms = self._uniforms[:, 0], self._uniforms[:, 1:]

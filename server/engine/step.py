@@ -79,7 +79,8 @@ class Step(ABC):
         runner, draws, staged = self._runner, self._draws(), None
         if going_on and not self.failures and self._forward.plans.forward.program.asynchronous:
             rows = self._rows_of(going_on)
-            table = self._sampling_table().following(rows)
+            table = self._sampling_table()
+            table.advance(rows)
             blocks = [each.blocks[len(each.tokens) // BLOCK] for each in going_on]
             states = [each.next_state() for each in going_on] if runner.kv.slots else []
             staged = runner.stage(NextTokens(rows, blocks, table.settings, states))
@@ -143,7 +144,7 @@ class ScheduledStep(Step):
         return self._runner.set_draws(draws)
 
     def _sampling_table(self) -> SamplingTable:
-        return SamplingTable.of([each.sampler for each in self.members])
+        return SamplingTable([each.sampler for each in self.members])
 
 
 class OverlappedStep(Step):

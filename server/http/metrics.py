@@ -1,11 +1,21 @@
 """Prometheus metrics. With several models, those that belong to one have the label `model`."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.utils import floatToGoString
 
+from llamita.server.engine.sequence import Output
 from llamita.server.requests.models import Model, Models
 
 SECONDS = (
@@ -15,7 +25,6 @@ SECONDS = (
 HISTOGRAMS = {
     "queue": "From a request's arrival to its first step",
     "time_to_first_token": "From a request's arrival to its first token",
-    "inter_token": "Between one sequence's tokens",
     "request_latency": "From a completed request's arrival to its end",
 }
 # Each has its meaning, and then its labels.
@@ -36,8 +45,25 @@ GAUGES = {
 class Histograms(NamedTuple):
     queue: prometheus.Histogram
     first_token: prometheus.Histogram
-    between_tokens: prometheus.Histogram
     latency: prometheus.Histogram
+
+
+class Gaps:
+    """The histogram of the time between one sequence's tokens. The library's takes two locks for each."""
+
+    def __init__(self) -> None:
+        self.counts, self.seconds = [0] * (len(SECONDS) + 1), 0.0
+
+    def add(self, outputs: list[Output], start: int) -> None:
+        """The waits for the outputs from `start` on. Only the engine's thread calls it."""
+        for index in range(start or 1, len(outputs)):
+            gap = outputs[index].time - outputs[index - 1].time
+            self.counts[bisect_left(SECONDS, gap)] += 1
+            self.seconds += gap
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = map(floatToGoString, (*SECONDS, math.inf))
+        return list(zip(bounds, accumulate(self.counts.copy()), strict=True))
 
 
 class Metrics:
@@ -51,6 +77,7 @@ class Metrics:
         self._snapshot = snapshot
         self._refusals = refusals
         self._model_label = ["model"] if len(models) > 1 else []
+        self.gaps = {model: Gaps() for model in models}
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
         shared = [
@@ -83,6 +110,14 @@ class Metrics:
                     process = self._models.find(None).engine.runner.device.process_bytes()
                     family.add_metric(["process"], process)
                 yield family
+        gaps = HistogramMetricFamily(
+            "llamita_inter_token_seconds", "Between one sequence's tokens", labels=self._model_label
+        )
+        for served, each in self.gaps.items():
+            gaps.add_metric(
+                [served.name] if self._model_label else [], each.buckets(), each.seconds
+            )
+        yield gaps
         refusals = CounterMetricFamily(
             "llamita_refusals", "Requests that were not accepted", labels=["status"]
         )

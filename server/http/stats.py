@@ -15,7 +15,6 @@ from starlette.types import Scope
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.memory.paged import BLOCK
 from llamita.server.engine.blocks import BlockPool
-from llamita.server.engine.sequence import Output
 from llamita.server.http.metrics import Metrics
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.logs import log_request
@@ -113,12 +112,6 @@ class Stats:
             histograms.latency.observe(timings["total_ms"] / 1000)
         rounded = {field: value and round(value, 1) for field, value in timings.items()}
         log_request(log, id, outcome, rounded | _caller_ids(scope) | {"model": name})
-
-    def record_gaps(self, model: Model, outputs: list[Output], start: int) -> None:
-        """The waits for the outputs from `start` on. Done as they come, since a whole request's would be a pause."""
-        gaps = self.metrics.histograms[model].between_tokens
-        for index in range(max(start, 1), len(outputs)):
-            gaps.observe(outputs[index].time - outputs[index - 1].time)
 
     def record_refusal(self, scope: Scope, status: int, error: dict[str, Any]) -> None:
         """The error's message is left out, since it may quote the request."""

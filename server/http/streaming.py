@@ -22,6 +22,8 @@ from llamita.server.requests.models import Generator
 T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
+# Between a stream's writes, and for each running sequence. A GPU makes tokens faster than Python writes them singly.
+GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.001, 0.0002
 KEEPALIVE = ": keep-alive\n\n"
 STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -43,7 +45,6 @@ class JobResponse(Response):
         self._stats = stats
         settings = model.settings
         self._stall_seconds = settings.stall_seconds
-        self._write_interval = settings.stream_interval_ms / 1000
         self._keepalive_seconds = (stream and settings.keepalive_seconds) or None
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
@@ -55,12 +56,14 @@ class JobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, loop = scope, asyncio.get_running_loop()
         seen = dict.fromkeys(self._job.sequences, 0)  # outputs
+        gaps = self._stats.metrics.gaps[self._model]
 
         def on_change(sequence: Sequence) -> bool:
-            self._stats.record_gaps(self._model, sequence.outputs, seen[sequence])
+            gaps.add(sequence.outputs, seen[sequence])
             seen[sequence] = len(sequence.outputs)
             self._formatter.watch(sequence)
-            self._failure = self._failure or self._job.error_of(sequence)
+            if sequence.error:
+                self._failure = self._failure or self._job.error_of(sequence)
             wanted = sequence.finish_reason or (self._wants_tokens and sequence.outputs)
             if wakes := bool(wanted) and not loop.is_closed():
                 self._wants_tokens = False  # it will read all that have come by then
@@ -137,9 +140,9 @@ class JobResponse(Response):
                 if text:
                     await write(text)
                     # A write costs both ends CPU time that the kernels could use, so fast tokens share one.
-                    if loop.time() - last_write < 2 * self._write_interval:
+                    if loop.time() - last_write < 2 * (interval := self._write_interval()):
                         self._wants_tokens = False
-                        loop.call_later(self._write_interval, self._changed.set)
+                        loop.call_later(interval, self._changed.set)
                     last_write = loop.time()
                 elif self._until_keepalive() == 0:
                     await write(KEEPALIVE)
@@ -148,6 +151,13 @@ class JobResponse(Response):
                 return await write(
                     self._formatter.fail(describe_for(self._scope, error)[1]), end=True
                 )
+
+    def _write_interval(self) -> float:
+        if (given := self._model.settings.stream_interval_ms) is not None:
+            return given / 1000
+        if self._worker.engine.runner.device.kind == "cpu":
+            return 0
+        return max(GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH * self._worker.running)
 
     def _until_keepalive(self) -> float | None:
         return self._keepalive_seconds and max(

@@ -77,6 +77,9 @@ class Grammar:
             raise LlamitaError(f"the schema cannot be enforced: {mask}")
         return mask
 
+    def has_mask(self, budget: Budget) -> bool:
+        return self._mask_within(budget) is not None
+
     def forced(self, budget: Budget) -> Iterator[int]:
         """The next tokens, for as long as only one is allowed. Once the text is complete, that is the end token."""
         grammar = self

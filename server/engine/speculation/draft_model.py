@@ -59,6 +59,8 @@ class ModelProposer(Proposer):
         for each in guesses if self._places else ():  # back to before the last guesses
             self._state(each).computed = self._state(each).settled
         samplers = {each: reduce(Sampler.after, prefixes[each], each.sampler) for each in guesses}
+        # A grammar that has failed is reported by the step itself, for its own request alone.
+        samplers = {each: one for each, one in samplers.items() if one.can_draw(room.masks)}
         while samplers:
             chunks = self._chunks(
                 {each: each.tokens + prefixes[each] + guesses[each] for each in samplers}

@@ -12,7 +12,8 @@ from texts import engine_grammar
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import BLOCK
-from llamita.server.engine import Engine, SamplingParams
+from llamita.model.runner import Runner
+from llamita.server.engine import Engine, RequestError, SamplingParams
 from llamita.server.settings import Settings
 
 GREEDY = SamplingParams(max_tokens=80, temperature=0, logprobs=1)
@@ -182,3 +183,17 @@ def test_a_draft_that_is_the_larger_gets_a_warning(pair, caplog):
     assert "swapped" not in caplog.text
     Engine.load(Settings(str(pair[1]), draft_model=str(pair[0])))
     assert "swapped" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", [r"[a-z]\x04", r"\x04", r"a{9}\x04"])
+def test_a_grammar_that_no_token_can_follow_fails_only_its_own_request(real_engine, pattern):
+    target = real_engine.runner
+    draft = Runner(target.parameters, target.selection, target.capacity)
+    engine = Engine(target, real_engine.text, draft=draft)
+    engine.speculator._guessers[-1].lengths.choose = lambda rates, rows: dict.fromkeys(rates, 1)
+    params = replace(GREEDY, max_tokens=12, ignore_eos=True)
+    doomed = engine.create("Say:", params, engine_grammar(real_engine, pattern, "regex"))
+    other = engine.create("Count:", params)
+    with pytest.raises(RequestError, match="no token can follow"):
+        engine.run([doomed, other])
+    assert (doomed.finish_reason, other.finish_reason) == ("error", "length")

@@ -47,6 +47,24 @@ def test_every_step_is_begun_early_but_the_prompts_and_the_next(threads):
     ]
 
 
+def test_streams_stay_overlapped_as_others_open_blocks_end_or_wait():
+    """Some stream is at a block's edge in most steps, and four wait for a place."""
+    requests = [
+        ([1 + place] * (1 + 2 * place), replace(SEEDED, max_tokens=70 + place // 6, seed=-place))
+        for place in range(16)
+    ]
+    requests[3] = requests[3][0], SamplingParams(40, temperature=1, seed=2**64 - 1)
+    engine = plain(sequences=12)
+    sequences = [engine.create(*each) for each in requests]
+    early = steps_begun_early(engine, *sequences)
+    assert early > 0.9 * engine.steps["linear", "native"]
+    alone = in_turn(plain())
+    for sequence, request in zip(sequences, requests, strict=True):
+        expected = alone.generate(*request)
+        assert sequence.tokens == expected.tokens
+        assert sequence.costs.peak_blocks == expected.costs.peak_blocks
+
+
 def test_a_backend_that_needs_python_is_not_run_early():
     engine = plain(attention="sdpa")
     assert steps_begun_early(engine, engine.create([1, 2, 3], replace(SEEDED, max_tokens=5))) == 0

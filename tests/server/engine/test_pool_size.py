@@ -1,5 +1,7 @@
 """The default KV pool fits the memory that the process may use."""
 
+import logging
+
 import pytest
 
 from llamita.kernels.device import Device
@@ -16,3 +18,10 @@ def test_only_the_default_pool_shrinks(pristine, monkeypatch, caplog, limit, giv
     pool = Engine.load(Settings(str(pristine), "cpu", **given)).runner.kv
     assert pool.blocks == (megabytes << 20) // pool.block_bytes
     assert ("LLAMITA_KV_CACHE_MB" in caplog.text) == (megabytes < 1024)
+
+
+@pytest.mark.parametrize(("attention", "format"), [("auto", "int8"), ("naive:64,native", "bf16")])
+def test_a_rule_that_widens_the_kv_says_so(model_folder, caplog, attention, format):
+    with caplog.at_level(logging.INFO):
+        assert Engine.load(Settings(attention=attention, device="cpu")).runner.kv.format == format
+    assert ("is in bf16, which holds fewer tokens" in caplog.text) == (format == "bf16")
