@@ -72,11 +72,10 @@ class Device:
 
     def mark(self) -> Callable[[], None]:
         """Returns a wait for what has been queued so far, and not for anything after it."""
-        return (
-            torch.cuda.current_stream().record_event().synchronize
-            if self.kind == "cuda"
-            else lambda: None
-        )
+        if self.kind == "cpu":
+            return lambda: None
+        # Left to find the device itself, torch takes longer than a graph's launch.
+        return torch.cuda.current_stream(torch.cuda.current_device()).record_event().synchronize
 
     def process_bytes(self) -> int:
         if self.kind == "cuda":

@@ -1,7 +1,7 @@
 """Runs steps: fills the batch, finds the plan for its size, and replays it."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -87,7 +87,7 @@ class Runner:
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Runs the chunks and makes one draw for each row that needs logits, in order."""
         forward = self.launch(chunks)
-        return self.sample(forward, self.set_draws(draws))()
+        return self.sample(forward, self.set_draws(draws))[0]
 
     def launch(self, chunks: Sequence[Chunk]) -> ForwardPass:
         return self._start(self.prepare(chunks))
@@ -99,8 +99,13 @@ class Runner:
         rows = enumerate(draws)
         return {row: draw for row, draw in rows if draw.edits or draw.top_logprobs is not None}
 
-    def sample(self, forward: ForwardPass, draws: Mapping[int, Draw]) -> Callable[[], StepResult]:
-        """Draws into `batch.sampled`. Returns the function that waits for the tokens and reads them."""
+    def sample(
+        self, forward: ForwardPass, draws: Mapping[int, Draw], staged: Plans | None = None
+    ) -> tuple[StepResult, ForwardPass | None]:
+        """Draws, and launches any staged step before it waits for the tokens.
+
+        Each of that step's rows takes the token that it has just drawn, or 0 if that failed.
+        """
         batch, logits, plans = self.batch, self.buffers.logits, forward.plans
         count = int(batch.logit_rows.host[0])
         held = int(batch.rows.host[0]) * self.buffers.row_bytes
@@ -115,27 +120,27 @@ class Runner:
         for row, score in scores.items():
             score.download(batch.sampled.device[row])
         batch.download()
+        if staged:
+            batch.take_staged(self._staged)
         wait_for_tokens = self.device.mark()
+        following = self._start(staged) if staged else None
 
-        def read() -> StepResult:
-            wait_for_tokens()
-            tokens = batch.sampled.host[:count].tolist()
-            logprobs: list[Logprobs | None] = [None] * count
-            for row, score in scores.items():
-                logprobs[row] = score.read()
-            peak = held + max(forward.temporary_bytes, sample_bytes)
-            began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
-            self._last_result = time.perf_counter()
-            backends = forward.plans.forward.backends
-            return StepResult(tokens, logprobs, backends, peak, self._last_result - began)
-
-        return read
+        wait_for_tokens()
+        tokens = batch.sampled.host[:count].tolist()
+        logprobs: list[Logprobs | None] = [None] * count
+        for row, score in scores.items():
+            logprobs[row] = score.read()
+        peak = held + max(forward.temporary_bytes, sample_bytes)
+        began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
+        self._last_result = time.perf_counter()
+        backends = forward.plans.forward.backends
+        return StepResult(tokens, logprobs, backends, peak, self._last_result - began), following
 
     def stage(self, step: NextTokens) -> Plans | None:
         """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
         staged, rows = self._staged, len(step.rows)
         staged.advance(self.batch, step)
-        context = int(staged.context.host[:rows].max())
+        context = max(staged.context.host[:rows].tolist())
         if (
             context > self.max_context
             or not 0 <= min(step.blocks) <= max(step.blocks) < self.kv.blocks
@@ -144,11 +149,6 @@ class Runner:
         shape = StepShape(rows, rows, context, False, Mix(rows, 0))
         plans = self._plans_for(shape, bool(self.adapters and staged.adapters.host[:rows].any()))
         return plans if plans.forward.program.asynchronous else None
-
-    def launch_staged(self, plans: Plans) -> ForwardPass:
-        """After `sample`. Each row's input is the token that it has just drawn, or 0 if that failed."""
-        self.batch.take_staged(self._staged)
-        return self._start(plans)
 
     def abandon(self) -> None:
         """Stops the forward pass, if one is running. On a GPU it runs to its end."""

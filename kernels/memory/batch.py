@@ -104,6 +104,11 @@ class Batch:
         self.context = self._field(max_sequences)  # each sequence's length after this step
         self.state_sources, self.state_saves = self._field(max_sequences), self._field(max_rows)
         self.block_table = self._field(max_sequences, max_blocks)
+        most_streams = min(max_rows, max_logit_rows, max_sequences)
+        self._drawn_and_tokens = (
+            self.sampled.device[:most_streams],
+            self.tokens.device[:most_streams],
+        )
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         tokens: list[int] = []
@@ -140,19 +145,20 @@ class Batch:
     def advance(self, last: "Batch", step: NextTokens) -> None:
         """Fills it from a batch of its shape, with no work for each row. `take_staged` puts in the tokens."""
         count = len(step.rows)
-        every = np.arange(count)
+        if count != self.rows.host[0]:
+            for field in (self.rows, self.logit_rows, self.sequences, self.stream_rows):
+                field.host[0] = count
+            self.query_start.host[: count + 1] = np.arange(count + 1)
+            self.row_sequences.host[:count] = self.logit_index.host[:count] = np.arange(count)
+        every = self.row_sequences.host[:count]
         rows = slice(count) if count == last.rows.host[0] else np.array(step.rows)
         positions, blocks = last.context.host[rows], np.array(step.blocks)
         columns, offsets = np.divmod(positions, BLOCK)
-        width = columns.max() + 1
-        for field in (self.rows, self.logit_rows, self.sequences, self.stream_rows):
-            field.host[0] = count
-        self._token_sources.host[:count] = step.rows
+        width = max(columns.tolist()) + 1
+        self._token_sources.host[:count] = last.row_sequences.host[rows]
         self.positions.host[:count] = self.cached.host[:count] = positions
         self.context.host[:count] = positions + 1
         self.slots.host[:count] = blocks * BLOCK + offsets
-        self.row_sequences.host[:count] = self.logit_index.host[:count] = every
-        self.query_start.host[1 : count + 1] = every + 1
         self.adapters.host[:count] = self.logit_adapters.host[:count] = last.adapters.host[rows]
         self.sampling.host[:count] = step.sampling
         self.block_table.host[:count, :width] = last.block_table.host[rows, :width]
@@ -171,20 +177,24 @@ class Batch:
             _upload(self.sampling.host, self.sampling.device)
 
     def take_staged(self, staged: "Batch") -> None:
-        """Takes the contents of a batch of its shape, but for the tokens: each row's is the one that it last drew."""
+        """Takes the contents of a batch that was advanced from this one, and the tokens that this one drew.
+
+        A GPU reads `staged` when it gets that far, so wait for the device before changing it.
+        """
         inputs, count = staged._inputs(), staged.rows.host.data[0]
         self._words[inputs] = staged._words[inputs]
+        sources = self._token_sources.host.data
         # The kernels are waiting, and numpy's code has left the caches.
         if self._device is self._host:
             tokens, sampled = self.tokens.host.data, self.sampled.host.data
-            for row, source in enumerate(self._token_sources.host.data[:count]):
-                tokens[row] = max(sampled[source], 0)
-        else:
-            self.upload()
-            drawn = self.sampled.device[:count]
-            if self._token_sources.host[count - 1] >= count:  # some stream has left
-                drawn = self.sampled.device[self._token_sources.device[:count]]
-            torch.clamp(drawn, min=0, out=self.tokens.device[:count])
+            for row in range(count):
+                tokens[row] = max(sampled[sources[row]], 0)
+            return
+        self._device[inputs].copy_(staged._host[inputs], non_blocking=True)
+        drawn, tokens_on_device = self._drawn_and_tokens
+        if sources[count - 1] >= count:  # some stream has left
+            drawn = self.sampled.device[self._token_sources.device[: len(drawn)]]
+        torch.clamp_min(drawn, 0, out=tokens_on_device)
 
     def download(self) -> None:
         """Queues the copy of the sampled tokens. They are in `sampled.host` once the device has got that far."""

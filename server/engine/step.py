@@ -84,11 +84,8 @@ class Step(ABC):
             blocks = [each.blocks[len(each.tokens) // BLOCK] for each in going_on]
             states = [each.next_state() for each in going_on] if runner.kv.slots else []
             staged = runner.stage(NextTokens(rows, blocks, table.settings, states))
-        read_result = runner.sample(self._forward, draws)
-        if not staged:
-            return read_result(), None
-        following = OverlappedStep(runner, going_on, runner.launch_staged(staged), table)
-        return read_result(), following
+        result, following = runner.sample(self._forward, draws, staged)
+        return result, following and OverlappedStep(runner, going_on, following, table)
 
     @abstractmethod
     def outcomes(self, result: StepResult) -> Iterator[Outcome]: ...

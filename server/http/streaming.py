@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
 # Between a stream's writes, and for each running sequence. A GPU makes tokens faster than Python writes them singly.
-GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.001, 0.0002
+GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.005, 0.0002
 KEEPALIVE = ": keep-alive\n\n"
 STREAM_HEADERS = {
     "content-type": "text/event-stream",

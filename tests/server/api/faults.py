@@ -37,35 +37,23 @@ def obey(folder):
     from llamita.model.runner import Runner
     from llamita.server.engine.step import Step
 
-    order, real_plans, real_start, real_finish = (
-        folder / "order",
-        Runner._plans,
-        Runner._start,
-        Step.finish,
-    )
+    order, real_start, real_finish = folder / "order", Runner._start, Step.finish
 
-    def strike(chunks, *kinds):
+    def strike(runner, *kinds):
+        """The kind, the victim's blocks, and the file that says that it has struck."""
         try:
             kind, position = json.loads(order.read_text())
         except FileNotFoundError:
             return None, None, None
-        victim = next(
-            (chunk for chunk in chunks if chunk.start + len(chunk.tokens) >= position), None
-        )
-        return (
-            (kind, victim, order.rename(folder / f"struck-{position}"))
-            if victim and kind in kinds
-            else (None,) * 3
-        )
-
-    def plans(runner, chunks):
-        runner.latest_chunks = chunks
-        return real_plans(runner, chunks)
+        victims = [blocks.tolist() for _, end, blocks in runner.batch.spans() if end >= position]
+        if victims and kind in kinds:
+            return kind, victims[0], order.rename(folder / f"struck-{position}")
+        return None, None, None
 
     def start(runner, plans):
-        if victim := strike(runner.latest_chunks, "nan")[1]:
+        if blocks := strike(runner, "nan")[1]:
             for layer in runner.kv.layers:
-                layer.scales[victim.blocks, :, 1] = float("nan")  # those of the values
+                layer.scales[blocks, :, 1] = float("nan")  # those of the values
         return real_start(runner, plans)
 
     def lose(device):
@@ -73,10 +61,8 @@ def obey(folder):
             "CUDA error: an illegal memory access was encountered\nSome advice on debugging"
         )
 
-    def finish(step, overlap):
-        kind, _, struck = strike(
-            [work.chunk for work in step.batch], "hold", "raise", "die", "lose"
-        )
+    def finish(step, going_on):
+        kind, _, struck = strike(step._runner, "hold", "raise", "die", "lose")
         match kind:
             case "hold":
                 while struck.exists():
@@ -88,9 +74,9 @@ def obey(folder):
             case "lose":  # as CUDA does, from a kernel's fault on
                 Device.synchronize = lose
                 lose(None)
-        return real_finish(step, overlap)
+        return real_finish(step, going_on)
 
-    Runner._plans, Runner._start, Step.finish = plans, start, finish
+    Runner._start, Step.finish = start, finish
 
 
 if __name__ == "__main__":
