@@ -16,6 +16,7 @@ from llamita.server.tools.chat.remote import Remote
 from llamita.server.tools.chat.speaker import Json, Speaker
 from llamita.server.tools.options import add_reply_arguments, reply_options
 from llamita.server.tools.terminal import printable
+from llamita.server.tools.urls import key_for
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     words: list[str] = args.words
     if args.url and (own := [name for name in LOCAL if name != "model" and getattr(args, name)]):
         raise LlamitaError(f"{flag(own[0])} is for a model in this process, and not for --url")
-    remote = Remote(args.url, Settings.read(os.environ, args).api_key) if args.url else None
+    remote = _connect(args) if args.url else None
     if words and not args.model and (_is_model(words[0]) or (remote and words[0] in remote.names)):
         args.model = [words.pop(0)]
     piped = "" if sys.stdin.isatty() else _read_stdin()
@@ -58,6 +59,11 @@ def run(args: argparse.Namespace) -> int:
         else:
             converse(speaker, opening, reply_options(args))
     return 0
+
+
+def _connect(args: argparse.Namespace) -> Remote:
+    own = Settings.read(os.environ, args).api_key
+    return Remote(args.url, key_for(args.url, args.api_key and args.api_key.strip(), own))
 
 
 def _is_model(word: str) -> bool:

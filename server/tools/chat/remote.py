@@ -8,7 +8,7 @@ import httpx
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.chat.speaker import Json, Piece
-from llamita.server.tools.urls import parse_url, route_url
+from llamita.server.tools.urls import KEY_ADVICE, parse_url, route_url
 
 CONNECT_SECONDS = 10
 
@@ -56,7 +56,7 @@ class Remote:
         try:
             with self._http.stream(method, str(url), json=body) as response:
                 if response.status_code == 401:
-                    raise LlamitaError(f"{shown} wants a valid API key: set `api_key`")
+                    raise LlamitaError(f"{shown} wants a valid API key: {KEY_ADVICE}")
                 if not response.is_success:
                     raise LlamitaError(_message(json.loads(response.read())))
                 yield response

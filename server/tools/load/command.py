@@ -23,6 +23,7 @@ from llamita.server.tools.load.target import Json, Target
 from llamita.server.tools.load.traffic import closed_loop, open_loop, poisson_offsets
 from llamita.server.tools.load.workload import make_bodies
 from llamita.server.tools.output import FORMAT_VERSION
+from llamita.server.tools.urls import key_for
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise LlamitaError(f"cannot write {args.save}: name a file in a folder that exists")
     if args.save and args.prompts and args.save.resolve() == args.prompts.resolve():
         raise LlamitaError(f"--save would overwrite the prompts in {args.prompts}")
-    api_key = (args.api_key or os.environ.get("LLAMITA_API_KEY", "")).strip()
+    api_key = (key_for(args.url, args.api_key, os.environ.get("LLAMITA_API_KEY")) or "").strip()
     target = Target(args.url, api_key, args.model, args.chat, args.timeout, args.embeddings)
     runs = runs_of(args, len(file), target.embeddings)
 

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = server.add_argument
     add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
     add("--model", help="default: the first that the server lists for the job")
-    add("--api-key", metavar="KEY", help="Bearer token (default: LLAMITA_API_KEY)")
+    add("--api-key", metavar="KEY", help="Bearer token (default: on loopback, LLAMITA_API_KEY)")
     add(
         "--timeout",
         type=_one(float, 0.001),

@@ -11,7 +11,7 @@ from yarl import URL
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.load.client import Failure, one_line, open_session, request
-from llamita.server.tools.urls import parse_url, route_url
+from llamita.server.tools.urls import KEY_ADVICE, parse_url, route_url
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,7 @@ class Target:
         """Learns the model's name and whether this is llamita. Not every server lists its models."""
         answer = await self._send("models")
         if answer.status == 401:
-            raise LlamitaError(
-                f"{self.url} wants a valid API key: pass --api-key, or set LLAMITA_API_KEY"
-            )
+            raise LlamitaError(f"{self.url} wants a valid API key: {KEY_ADVICE}")
         match answer.document:
             case {"data": [{"id": str()} as card, *_] as cards}:
                 self.model = self.model or next(filter(self._suits, cards), card)["id"]
