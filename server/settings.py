@@ -1,8 +1,6 @@
 """Every setting: its default, its meaning and its valid values. Each is an environment variable and a flag."""
 
 import argparse
-import difflib
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -29,8 +27,8 @@ from llamita.kernels import formats
 from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
 from llamita.server.config_file import read_config_file
+from llamita.server.stray_variables import check_stray, is_service_link
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DEFAULT_WEIGHTS = "fp8"
@@ -231,22 +229,22 @@ class Settings:
             return None if value is None else parse(text)
         except ValidationError:
             problem = f"{variable(name)} ({flag(name)}) is {value!r}"
-            raise LlamitaError(f"{problem}: use {FIELDS[name].title}") from None
+            valid = _without_markdown(str(FIELDS[name].title))
+            raise LlamitaError(f"{problem}: use {valid}") from None
 
     @classmethod
     def read(cls, environment: Mapping[str, str], flags: argparse.Namespace | None = None) -> Self:
         known = {variable(each.name): each.name for each in fields(cls)}
         given: dict[str, Any] = {}
         for key, text in environment.items():
-            if key in known:
-                # Compose passes an unset variable as empty. But a key that failed to load must not
-                # open the server.
-                if text.strip() or known[key] == "api_key":
-                    given[known[key]] = text
-            elif key.startswith("LLAMITA_"):
-                close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
-                hint = f"; is it {close[0]}?" if close else ""
-                log.warning("%s is not a setting and is ignored%s", key, hint)
+            if is_service_link(key, text):
+                continue
+            if key not in known:
+                check_stray(key, known)
+            # Compose passes an unset variable as empty. But a key that failed to load must not
+            # open the server.
+            elif text.strip() or known[key] == "api_key":
+                given[known[key]] = text
         for name in known.values():
             if (value := getattr(flags, name, None)) is not None:
                 given[name] = value
@@ -267,6 +265,11 @@ def variable(name: str) -> str:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _without_markdown(text: str) -> str:
+    """The same words are a row of the manual."""
+    return re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text).replace("`", "")
 
 
 def name_variables(message: str) -> str:
@@ -294,7 +297,7 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = N
     for name, field in FIELDS.items():
         if names is None or name in names:
             default = "" if field.default in (None, ()) else f"; default: {field.default}"
-            help = f"{field.description} ({field.title}{default})"
+            help = _without_markdown(f"{field.description} ({field.title}{default})")
             is_switch = field.title in (BOOLEAN.description, AUTO_BOOLEAN.description)
             bare: dict[str, Any] = {"nargs": "?", "const": "true"} if is_switch else {}
             action = "append" if name in ("model", "adapter") else "store"

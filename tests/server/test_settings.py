@@ -105,11 +105,7 @@ def test_origins_are_read_as_browsers_send_them():
         ("kv_cache_mb", "nan", "a number from 0 up"),
         ("shutdown_seconds", "inf", "a number from 0 up"),
         ("prefix_cache", "maybe", "true or false"),
-        (
-            "port",
-            "tcp://127.0.0.1:8000",
-            "a whole number from 0 to 65535",
-        ),  # from a Kubernetes service named llamita
+        ("port", "127.0.0.1:8000", "a whole number from 0 to 65535"),
         ("cors_origins", "localhost:3000", ORIGINS.description),
         ("cors_origins", "http://a/chat", ORIGINS.description),
         ("cors_origins", "https://*.a", ORIGINS.description),
@@ -128,11 +124,47 @@ def test_a_bad_value_names_the_setting_and_the_valid_values(name, value, valid):
     assert str(error.value) == f"{variable(name)} ({flag(name)}) is {value!r}: use {valid}"
 
 
-def test_an_unknown_variable_gets_a_warning(caplog):
-    assert read(max_bacth="3") == Settings()
-    assert caplog.messages == [
-        "LLAMITA_MAX_BACTH is not a setting and is ignored; is it LLAMITA_MAX_BATCH?"
-    ]
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        *(
+            (key, "api_key")
+            for key in (
+                *("LLAMITA_APIKEY", "LLAMITA_API-KEY", "LLAMITA_API_KEYS", "LLAMITA_API_KEY_FILE"),
+                *("LLAMITA_KEY", "llamita_api_key", "LAMITA_API_KEY", "LLAMITAAPI_KEY"),
+            )
+        ),
+        ("LLAMITA_MAX_BACTH", "max_batch"),
+        ("LLAMITA_PROT", "port"),
+        ("LLAMITA_WEIGHT", "weights"),
+    ],
+)
+def test_a_near_miss_of_a_name_is_an_error(key, meant):
+    with pytest.raises(LlamitaError, match=f"{key} is not a setting; is it {variable(meant)}"):
+        Settings.read({key: "1"})
+
+
+@pytest.mark.parametrize("name", ["dependent_launch", "tuning_dir", "version", "home", "url"])
+def test_a_former_setting_or_an_unrelated_name_gets_a_warning(caplog, name):
+    assert read(**{name: "true"}) == Settings()
+    assert caplog.messages == [f"{variable(name)} is not a setting and is ignored"]
+
+
+@pytest.mark.parametrize("service", ["LLAMITA", "LLAMITA_API", "LLAMITA_MODEL"])
+def test_the_variables_of_kubernetes_and_other_programs_are_passed_over(caplog, service):
+    address = "tcp://127.0.0.1:80"
+    links = {"PORT": address, "PORT_80_TCP": address, "PORT_80_TCP_PORT": "80"}
+    links |= {"SERVICE_HOST": "127.0.0.1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80"}
+    variables = {f"{service}_{name}": value for name, value in links.items()}
+    others = {"LLAMA_API_KEY": "k", "OLLAMA_HOST": "a", "_": "b"}
+    assert Settings.read(variables | others) == Settings() and not caplog.messages
+
+
+def test_the_help_has_no_markdown():
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    text = " ".join(parser.format_help().split())
+    assert "unset, as many as help" in text and not re.search(r"\]\(|\.md|`", text)
 
 
 V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
