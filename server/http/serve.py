@@ -70,11 +70,15 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     entrance = WaitForModel()
     server = _Server(entrance, settings)
     http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
-    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    endings = [signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        endings.append(signal.SIGHUP)
+    usual = {number: signal.getsignal(number) for number in (*endings, signal.SIGINT)}
     http.start()
     try:
         # While loading, nothing needs finishing.
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+        for number in endings:
+            signal.signal(number, lambda number, frame: sys.exit(0))
         from llamita.server.http.app import create_app
         from llamita.server.loading import load_models
         from llamita.server.requests.models import Models
