@@ -1,11 +1,14 @@
 """The model that a user names, and the shortest way from it to the packed model that some backends need."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Collection
 from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
+
+from xxhash import xxh3_128
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
@@ -31,11 +34,12 @@ from llamita.model.convert.sizes import check_memory, format_for
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
 from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
-from llamita.model.sources.lora import Lora
+from llamita.model.sources.hub import SMALL_FILES, gguf_parts, locate
+from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
 from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
 from llamita.model.text.format import TextFormat
-from llamita.model.text.resolve import ResolvedText
+from llamita.model.text.resolve import VOCABULARIES, ResolvedText
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +50,7 @@ class Origin:
     def __init__(
         self, model: str | None, cache: Path | None, adapter: str | None = None, merge: bool = True
     ) -> None:
-        self._files = ModelFiles(model, adapter, merge)
+        self._files = _locate_files(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
@@ -164,3 +168,33 @@ class Origin:
             raise LlamitaError(
                 f"the files of {self._files.label} changed while they were being read: start again"
             )
+
+
+def checksum(model: str | None, adapters: Collection[str]) -> str:
+    """Of the files that decide a model's answers. Unlike a fingerprint, it reads them, so a copy has the same."""
+    files = _locate_files(model, None if model else next(iter(adapters)), merge=False)
+    paths = [files.base, *filter(None, [files.adapter]), *map(locate_adapter, adapters)]
+    whole = xxh3_128()
+    for file in (file for path in paths for file in _files_in(path)):
+        try:
+            with file.open("rb") as opened:
+                whole.update(hashlib.file_digest(opened, xxh3_128).digest())
+        except OSError as error:
+            raise LlamitaError(f"cannot read {file}: {error.strerror}") from error
+    return whole.hexdigest()
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return gguf_parts(path)
+    vocabulary = [name for name in VOCABULARIES if (path / name).exists()][:1]
+    small = [path / name for name in (*SMALL_FILES, *vocabulary, TEXT) if (path / name).exists()]
+    return sorted([*small, *path.glob("*.safetensors")])
+
+
+def _locate_files(model: str | None, adapter: str | None, merge: bool) -> ModelFiles:
+    if not (model and adapter):  # then an adapter would go on its own base
+        named = locate(model) if model else locate_adapter(str(adapter))
+        if is_adapter(named):
+            check_base_is_readable(named)
+    return ModelFiles(model, adapter, merge)

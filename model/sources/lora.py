@@ -50,6 +50,7 @@ CHOICES = {
     ),  # the others change the base too
 }
 FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+BITSANDBYTES = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit/?", re.IGNORECASE)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -62,6 +63,15 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
     options = read_json(adapter / ADAPTER_CONFIG)
     name, revision = (options.get(key) for key in ("base_model_name_or_path", "revision"))
     return str(name) if name else None, str(revision) if revision else None
+
+
+def check_base_is_readable(adapter: Path) -> None:
+    """Unsloth trains on bitsandbytes copies, and names each after the model that it was made from."""
+    name, _ = base_of(adapter)
+    if found := BITSANDBYTES.fullmatch(name or ""):
+        problem = f"the adapter was trained on {name}, whose bitsandbytes weights cannot be read"
+        advice = f"give the adapter as `adapter`, and {found[1]} as `model`"
+        raise LlamitaError(f"{problem}: {advice}")
 
 
 class Lora:
