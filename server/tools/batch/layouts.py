@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 from pydantic_core import from_json, to_json
 
 from llamita.server.requests.fields import Json
+from llamita.server.tools.batch.table import read_cells
 from llamita.server.tools.batch.tasks import Task
 
-DIGEST = re.compile("[0-9a-f]{32}")
 FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 RESULT_COLUMNS = ("output", "finish_reason", "error", "digest")
@@ -29,13 +29,21 @@ class Result(NamedTuple):
 
 
 class Done(NamedTuple):
+    id: str
     digest: str
     failed: bool
+    cut: bool = False  # by the limit on tokens
+
+    def is_of(self, task: Task) -> bool:
+        return self.id in (str(task.id), _cell(task.id))
 
 
 class Layout(Protocol):
     header: bytes
-    opening: bytes  # of every record
+    ending: bytes  # of every record
+
+    def opening(self, task: Task) -> bytes:
+        """What its record starts with, whatever the result."""
 
     def write(self, result: Result) -> bytes: ...
 
@@ -44,7 +52,10 @@ class Layout(Protocol):
 
 
 class OpenAiLines:
-    header, opening = b"", b'{"id":"batch_req_'
+    header, ending = b"", b"\n"
+
+    def opening(self, task: Task) -> bytes:
+        return b'{"id":"batch_req_'
 
     def write(self, result: Result) -> bytes:
         response = {"status_code": result.status, "request_id": result.body.get("id", "")}
@@ -62,14 +73,19 @@ class OpenAiLines:
 
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
         for record in map(json.loads, lines):
-            yield Done(record["id"].removeprefix("batch_req_"), bool(record["error"]))
+            digest = record["id"].removeprefix("batch_req_")
+            yield Done(str(record["custom_id"]), digest, bool(record["error"]))
 
 
 class RowLines:
-    header, opening = b"", b'{"id":'
+    header, ending = b"", b"\n"
 
     def __init__(self, has_schema: bool) -> None:
         self._has_schema = has_schema
+
+    def opening(self, task: Task) -> bytes:
+        start = _json_line({"id": task.id, "input": task.row.fields})
+        return start.removesuffix(b"}\n") + b',"output":'
 
     def write(self, result: Result) -> bytes:
         task, fields = result.task, _row_result(result, self._has_schema)
@@ -77,17 +93,21 @@ class RowLines:
 
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
         for record in map(json.loads, lines):
-            yield Done(record["digest"], bool(record["error"]))
+            yield _row_done(record["id"], record)
 
 
 class RowTable:
-    opening = b'"'
+    ending = b"\r\n"
 
     def __init__(self, has_schema: bool, columns: list[str]) -> None:
         self._has_schema, self._columns = has_schema, columns
         own = "id", *RESULT_COLUMNS
         names = (f"input.{name}" if name.casefold() in own else name for name in columns)
         self.header = _table_line(["id", *names, *RESULT_COLUMNS])
+
+    def opening(self, task: Task) -> bytes:
+        start = _table_line([task.id, *map(task.row.get, self._columns)])
+        return start.removesuffix(self.ending) + b","
 
     def write(self, result: Result) -> bytes:
         task, fields = result.task, _row_result(result, self._has_schema)
@@ -96,13 +116,19 @@ class RowTable:
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
         width = 1 + len(self._columns) + len(RESULT_COLUMNS)
         try:
-            for cells in csv.reader(lines, strict=True):
-                if len(cells) != width or not DIGEST.fullmatch(cells[-1]):
+            for cells in read_cells(lines, strict=True):
+                if len(cells) != width:
                     raise ValueError
-                yield Done(cells[-1], bool(cells[-2]))
+                own = zip(RESULT_COLUMNS, cells[-len(RESULT_COLUMNS) :], strict=True)
+                yield _row_done(cells[0], dict(own))
         except csv.Error as error:
             if "unexpected end of data" not in str(error):  # within a cell of several lines
                 raise ValueError from error
+
+
+def _row_done(id: object, fields: Json) -> Done:
+    is_cut = fields["finish_reason"] == "length"
+    return Done(str(id), fields["digest"], bool(fields["error"]), is_cut)
 
 
 def _row_result(result: Result, has_schema: bool) -> Json:

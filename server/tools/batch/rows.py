@@ -1,8 +1,8 @@
 """The rows of an input file, read one at a time: JSON Lines, or a table with a header."""
 
-import csv
+import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.batch.table import Table, read_cells
 from llamita.server.tools.text_file import read_lines
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TAB_SUFFIXES = (".tsv", ".tab")
 NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet")
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # within which the header is looked for, since a title may come first
 ONE_A_LINE = "write one whole object on each line"
-MAX_CELL = 1 << 24  # characters
 
 
 class Row(NamedTuple):
@@ -36,10 +37,20 @@ def folded(name: str) -> str:
     return " ".join(name.replace("\ufeff", "").split()).casefold()
 
 
-class Input:
-    """`needed` are the fields that the prompt names. They tell which line is the header, and its delimiter."""
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
-    def __init__(self, path: Path, needed: Collection[str]) -> None:
+
+class Input:
+    """The prompt names the `needed` fields, and perhaps the `possible` ones. They tell which line is the header."""
+
+    def __init__(
+        self,
+        path: Path,
+        needed: Collection[str],
+        possible: Collection[str] = (),
+        quotes: str | None = None,
+    ) -> None:
         if path.exists() and not path.is_file():
             raise LlamitaError(f"{path} must be a file, since it is read more than once")
         if path.suffix.lower() in NOT_TEXT:
@@ -50,13 +61,19 @@ class Input:
         start = "".join(head).lstrip()
         if re.match(r"\[\s*\{", start):
             raise LlamitaError(f"{path} is one JSON array: {ONE_A_LINE}")
-        self.is_table = not start.startswith("{") and path.suffix.lower() not in JSON_SUFFIXES
-        self.columns = list(needed)
-        if self.is_table:
-            self._header_line, self._delimiter, self.columns = self._find_header(head, needed)
+        self._table: Table | None = None
+        if not start.startswith("{") and path.suffix.lower() not in JSON_SUFFIXES:
+            line, delimiter, self.columns = self._find_header(head, needed, possible)
+            self._table = Table(path, line, delimiter, len(self.columns), quotes)
+            self.present = _among(possible, self.columns)
+        elif quotes:
+            raise LlamitaError(f"--quotes is for a table, and {path} is JSON Lines")
+        else:
+            self.present = _among(possible, (name for row in self for name in row.fields))
+            self.columns = [*needed, *self.present]
 
     def __iter__(self) -> Iterator[Row]:
-        records = self._cells() if self.is_table else self._objects()
+        records = self._cells(self._table) if self._table else self._objects()
         return (Row(number, *record) for number, record in enumerate(records, 1))
 
     def _objects(self) -> Iterator[tuple[dict[str, Any], str | None]]:
@@ -77,49 +94,50 @@ class Input:
                         else ({}, f"line {number} is not an object; {ONE_A_LINE}")
                     )
 
-    def _cells(self) -> Iterator[tuple[dict[str, Any], str | None]]:
-        csv.field_size_limit(MAX_CELL)
-        lines = islice(read_lines(self._path), self._header_line, None)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        line, width = self._header_line + 1, len(self.columns)
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    fault = None
-                    if any(cell.strip() for cell in cells[width:]):
-                        advice = f"put quotes around a text that holds {self._delimiter!r}"
-                        fault = (
-                            f"line {line} has {len(cells)} cells, and the header {width}: {advice}"
-                        )
-                    named = zip(self.columns, cells, strict=False)
-                    yield {name: cell for name, cell in named if name}, fault
-                line = self._header_line + reader.line_num + 1
-        except csv.Error as error:
-            advice = "a quotation mark must open and close a whole cell, and be doubled within it"
-            raise LlamitaError(f"{self._path}, line {line}: {error}; {advice}") from None
+    def _cells(self, table: Table) -> Iterator[tuple[dict[str, Any], str | None]]:
+        width = len(self.columns)
+        for line, _, cells, _ in table:
+            if any(cell.strip() for cell in cells):
+                fault = None
+                if any(cell.strip() for cell in cells[width:]):
+                    advice = f"put quotes around a text that holds {table.delimiter!r}"
+                    fault = f"line {line} has {len(cells)} cells, and the header {width}: {advice}"
+                named = zip(self.columns, cells, strict=False)
+                yield {name: cell for name, cell in named if name}, fault
 
-    def _find_header(self, head: list[str], needed: Collection[str]) -> tuple[int, str, list[str]]:
-        if not needed:
+    def _find_header(
+        self, head: list[str], needed: Collection[str], possible: Collection[str]
+    ) -> tuple[int, str, list[str]]:
+        if not needed and not possible:
             raise LlamitaError(
                 f"{self._path} is a table, so it needs --prompt, such as 'Classify: {{text}}'"
             )
+        # The first is that of a single column.
+        delimiters = f"\t{DELIMITERS}" if self._path.suffix.lower() in TAB_SUFFIXES else DELIMITERS
         for number, line in enumerate(head, 1):
             readings = {
                 each: [
                     cell.strip()
-                    for cell in next(csv.reader([line], delimiter=each, skipinitialspace=True))
+                    for cell in next(read_cells([line], delimiter=each, skipinitialspace=True))
                 ]
-                for each in DELIMITERS
+                for each in delimiters
             }
             for delimiter, cells in sorted(readings.items(), key=lambda each: -len(each[1])):
-                if set(map(folded, needed)) <= set(map(folded, cells)):
+                has_needed = set(map(folded, needed)) <= set(map(folded, cells))
+                if has_needed and (needed or _among(possible, cells)):
                     while not cells[-1]:
                         cells.pop()
                     if twice := [cell for cell in cells if cell and cells.count(cell) > 1]:
                         raise LlamitaError(f"{self._path} has two columns named {twice[0]!r}")
                     return number, delimiter, cells
         first = next(filter(str.strip, head), "").strip()
-        names = ", ".join(map(repr, needed))
+        names = ", ".join(map(repr, needed or possible))
         raise LlamitaError(
             f"{self._path} has no header with {names}, which --prompt names; it starts {first!r:.200}"
         )
+
+
+def _among(names: Collection[str], fields: Iterable[str]) -> list[str]:
+    wanted = set(map(folded, names))
+    found = wanted.intersection(map(folded, fields)) if wanted else wanted
+    return [name for name in names if folded(name) in found]

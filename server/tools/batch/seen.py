@@ -5,6 +5,8 @@ from typing import Self
 
 from xxhash import xxh3_128_digest
 
+from llamita.kernels.errors import LlamitaError
+
 
 class Seen:
     def __enter__(self) -> Self:
@@ -23,4 +25,8 @@ class Seen:
         return bool(self._ask("SELECT 1 FROM seen WHERE key = ?", text).fetchone())
 
     def _ask(self, query: str, text: str) -> sqlite3.Cursor:
-        return self._database.execute(query, [xxh3_128_digest(text.encode())])
+        try:
+            return self._database.execute(query, [xxh3_128_digest(text.encode())])
+        except sqlite3.OperationalError as error:
+            advice = "make room, or set TMPDIR to another folder, and run the command again"
+            raise LlamitaError(f"cannot write a temporary file ({error}): {advice}") from error

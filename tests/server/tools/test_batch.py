@@ -2,22 +2,30 @@
 
 import csv
 import json
+import os
 import shutil
+import sqlite3
 import subprocess
 from pathlib import Path
 
 import pytest
-from checkpoints import edit_json
+from checkpoints import edit_json, random_llama
+from peft import LoraConfig, get_peft_model
 from published import EMBEDDER
+from safetensors.torch import load_file, save_file
 from servers import LLAMITA, environment, wait_until
 
 from llamita import LLM
+from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.batch.layouts import _cell
 from llamita.server.tools.batch.rows import Input
 
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 ROWS = 'id,text,note\na,"good, very",1\nb,"two\nlines",2\nc,=1+1,3\n'
 FLAGS = "--prompt", "Classify: {text}", "--max-tokens", "6"
+COPIES = "id,text\n" + "".join(f"{id},the same review\n" for id in range(12))
+LABELS = "--prompt={text}", '--schema={"enum": ["a", "b", "c"]}'
+VERSION_1 = Path(__file__).with_name("batch_v1")
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +79,12 @@ def test_it_goes_on_after_a_cut_at_any_byte(batch, out):
 
 
 def test_rows_give_what_python_gives(batch, model):
-    batch(ROWS, *FLAGS, "--seed=3", "--system=Be brief.")
+    batch(ROWS, *FLAGS, "--temperature=0", "--system=Be brief.")
     chat = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Classify: two\nlines"},
     ]
-    reply = LLM(model).chat(chat, seed=3, max_tokens=6)
+    reply = LLM(model).chat(chat, temperature=0, max_tokens=6)
     row = lines()["b"]
     assert (row["output"], row["finish_reason"], row["error"]) == (reply.text, "length", None)
     assert row["input"] == {"id": "b", "text": "two\nlines", "note": "2"}
@@ -183,6 +191,11 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         (ROWS + 'd,"open\ne,f\n', FLAGS, "line 6"),
         (ROWS.encode("utf-16"), FLAGS, "save it as UTF-8"),
         ('{\n "text": "a"\n}', FLAGS, "one whole object on each line"),
+        (ROWS, (*FLAGS, f"--seed={2**64}"), "seed must be"),
+        (ROWS, ('--prompt=Answer as {"label": 1}',), "no header with"),
+        ('{"text": "a"}', ('--prompt=Answer as {"label": 1}',), "names no field"),
+        (ROWS, ("--prompt={text} {Customer's mesage}",), "Customer's mesage"),
+        ('{"text": "a"}', (*FLAGS, "--quotes=text"), "--quotes is for a table"),
         ("text\n", FLAGS, "has no rows"),
         ('[\n{"text": "a"},\n{"text": "b"}\n]', FLAGS, "is one JSON array"),
         ("id,text\nTotal, \n", FLAGS, "row 1 has nothing in 'text'"),
@@ -202,3 +215,221 @@ def test_another_file_or_another_jobs_results_are_left_alone(batch):
         assert (
             status == 2 and "name another file" in err and Path("out.jsonl").read_bytes() == content
         )
+
+
+def records(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file) if path.endswith(".csv") else map(json.loads, file))
+
+
+def outputs(path="out.jsonl"):
+    """A row's last record is the one that counts."""
+    return {each["id"]: each["output"] for each in records(path)}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"id": 7}',
+        b'{"id":7}',
+        b'{"id":"a","input":"mine"}',
+        b'{"id":"a","input":{"id":"z"',
+        b'{"id":1,"finish_reason":null,"error":"x","digest":5}\n',
+    ],
+)
+def test_a_foreign_last_line_is_not_taken_for_a_cut_record(batch, content):
+    assert batch(ROWS, *FLAGS)[0] == 0
+    for before in (b"", Path("out.jsonl").read_bytes().splitlines(keepends=True)[0]):
+        Path("out.jsonl").write_bytes(before + content)
+        status, err = batch(ROWS, *FLAGS)
+        assert status == 2 and "name another file" in err
+        assert Path("out.jsonl").read_bytes() == before + content
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+def test_another_jobs_record_is_kept_though_it_lacks_its_line_ending(batch, out):
+    batch("text\nonly\n", *FLAGS, out=out)
+    Path(out).write_bytes(content := Path(out).read_bytes().rstrip())
+    assert batch("text\nonly\n", "--prompt=Rate: {text}", "--max-tokens=6", out=out)[0] == 2
+    assert Path(out).read_bytes() == content
+
+
+def save_adapter(folder):
+    options = LoraConfig("CAUSAL_LM", lora_alpha=64, init_lora_weights=False)
+    get_peft_model(random_llama(), options).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("changed", ["model/model.safetensors", "lora/adapter_model.safetensors"])
+def test_it_goes_on_with_a_copy_of_the_weights_and_not_with_others(
+    llamita, model, tmp_path, monkeypatch, changed
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model, "model")
+    save_adapter("lora")
+    command = "batch", "in.csv", "--out=out.jsonl", "--model=model", "--adapter=lora", *FLAGS
+    Path("in.csv").write_text(ROWS)
+    llamita.text(*command)
+    Path(shutil.copy(changed, "copy")).replace(changed)
+    Path("in.csv").write_text(ROWS + "d,more,4\n")
+    llamita.text(*command)
+    assert len(lines()) == 4
+
+    save_file({name: -each for name, each in load_file(changed).items()}, changed)
+    Path("in.csv").write_text(ROWS + "d,more,4\ne,yet more,5\n")
+    assert "the model's weights or other files changed" in llamita.refusal(*command)
+    assert len(lines()) == 4
+
+
+@pytest.fixture
+def version_1(llamita, model, tmp_path, monkeypatch):
+    """Runs beside results in version 1, as a kill would have left them."""
+    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "old"))
+    shutil.copytree(model, "model")
+
+    def run(name, out, *flags):
+        Path(out).write_bytes(b"".join(Path(out).read_bytes().splitlines(keepends=True)[:3])[:-9])
+        return llamita.run("batch", name, f"--out={out}", "--model=model", *flags)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "out", "flags", "key"),
+    [
+        ("rows.csv", "labels.csv", LABELS, "digest"),
+        ("rows.csv", "seeded.jsonl", ("--prompt={text}", "--seed=3", "--max-tokens=4"), "digest"),
+        ("requests.jsonl", "responses.jsonl", (), "id"),
+    ],
+)
+def test_results_of_version_1_go_on_with_the_requests_that_they_began_with(
+    version_1, name, out, flags, key
+):
+    assert version_1(name, out, *flags) == 0
+    found, whole = ([each[key] for each in records(path)] for path in (out, f"{VERSION_1}/{out}"))
+    assert sorted(found) == sorted(whole)
+
+
+def test_results_of_version_1_go_on_under_a_higher_limit_with_their_one_seed(version_1):
+    flags = "--prompt={text}", "--seed=3", "--max-tokens=8"
+    assert version_1("rows.csv", "seeded.jsonl", *flags) == 0
+    reply = LLM("model").chat("the same review", seed=3, max_tokens=8)
+    assert outputs("seeded.jsonl") == dict.fromkeys("abcdef", reply.text)
+
+
+def test_a_named_adapter_answers_the_rows(batch, model):
+    save_adapter("lora")
+    flags = "--prompt={text}", "--max-tokens=8", "--temperature=0"
+    assert batch("text\nHello\n", *flags, "--adapter=x=lora")[0] == 0
+    llm = LLM(model, adapter="x=lora")
+    adapted, base = (
+        llm.chat("Hello", adapter=name, max_tokens=8, temperature=0).text for name in ("x", None)
+    )
+    assert outputs()[1] == adapted != base
+
+    status, err = batch(ROWS, *flags, "--adapter=x=lora", "--adapter=y=lora", out="two.jsonl")
+    assert status == 2 and "takes one adapter, and there are x, y" in err
+    for body, expected in (({}, 2), ({"model": "x"}, 0)):
+        request = json.dumps({"url": "/v1/completions", "body": body | {"prompt": "Hi"}})
+        status, err = batch(request, "--adapter=x=lora", name="in.jsonl", out="requests.jsonl")
+        assert (status, "no request would use the adapter x" in err) == (expected, not body)
+
+
+def test_labels_are_greedy_unless_a_temperature_is_given(batch, model):
+    schema = {"type": "string", "maxLength": 4}
+    flags = "--prompt={text}", f"--schema={json.dumps(schema)}"
+    batch(COPIES, *flags)
+    greedy = LLM(model).chat("the same review", schema=schema, temperature=0)
+    assert set(outputs().values()) == {json.loads(greedy.text)}
+    batch(COPIES, *flags, "--temperature=1", out="sampled.jsonl")
+    assert len(set(outputs("sampled.jsonl").values())) > 1
+
+
+def test_a_seed_is_mixed_with_each_rows_id(batch):
+    for out, seed in (("a.jsonl", 3), ("b.jsonl", 3), ("c.jsonl", 4)):
+        batch(COPIES, *FLAGS, f"--seed={seed}", out=out)
+    assert outputs("a.jsonl") == outputs("b.jsonl") != outputs("c.jsonl")
+    assert len(set(outputs("a.jsonl").values())) > 6
+
+
+@pytest.mark.parametrize("name", ["Customer's message", "Price, net", "Q1: why?", '# of "stars"'])
+def test_any_column_can_be_named_in_the_prompt(batch, name):
+    flags = "--max-tokens=6", "--temperature=0"
+    batch("text\nHello\n", '--prompt={text} as {"a": 1}', *flags, out="plain.jsonl")
+    quoted = name.replace('"', '""')
+    for file, text in (("a.csv", f'"{quoted}"\nHello\n'), ("a.jsonl", json.dumps({name: "Hello"}))):
+        prompt = f'--prompt={{{name.upper()}}} as {{"a": 1}}'
+        assert batch(text, prompt, *flags, name=file, out=f"{file}.jsonl")[0] == 0
+        assert records(f"{file}.jsonl")[0]["digest"] == records("plain.jsonl")[0]["digest"]
+
+
+def texts_in(tmp_path, saved, *quotes):
+    (file := tmp_path / "rows.tsv").write_text(saved)
+    return [row.get("text") for row in Input(file, ["text"], *([(), *quotes] if quotes else ()))]
+
+
+@pytest.mark.parametrize("form", ["{0}\t{1}", "{1}\t{0}", "{0}|{1}|{0}0"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Stop," she said.', "fine"],
+        ['"Great phone', 'the screen is 6"', '"Poor', 'it is 4"'],
+        ['"Never closed', "fine"],
+    ],
+)
+def test_bare_quotation_marks_in_a_tsv_are_text(tmp_path, form, texts):
+    rows = [("id", "text"), *enumerate(texts)]
+    assert texts_in(tmp_path, "".join(f"{form.format(*row)}\n" for row in rows)) == texts
+
+
+def test_quotes_that_enclose_cells_are_read_and_a_doubt_is_named(tmp_path, caplog):
+    saved = 'id\ttext\n1\t"two\nlines"\n2\t"a ""b"""\n'
+    assert texts_in(tmp_path, saved) == ["two\nlines", 'a "b"'] and not caplog.messages
+    assert texts_in(tmp_path, 'text\n"Stop," she said.\n') == ['"Stop," she said.']
+    with pytest.raises(LlamitaError, match=r"line 2: .* pass --quotes csv"):
+        texts_in(tmp_path, saved := 'text\n"two\nlines"\n')
+    assert texts_in(tmp_path, saved, "csv") == ["two\nlines"]
+    assert texts_in(tmp_path, saved, "text") == ['"two', 'lines"']
+    assert texts_in(tmp_path, 'id,text\n1,"Great\n2,it is 6"\n') == ["Great\n2,it is 6"]
+    assert "line 2: quotation marks join what may be separate rows" in caplog.messages[-1]
+
+
+def test_a_table_of_results_with_a_long_cell_goes_on(batch):
+    csv.field_size_limit(131_072)  # as in a new process
+    text = json.dumps({"text": "a" * 140_000}) + '\n{"text": "short"}'
+    for _ in range(2):
+        assert batch(text, *FLAGS, name="in.jsonl", out="out.csv")[0] == 1
+    assert len(records("out.csv")) == 2
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+def test_a_higher_limit_runs_only_the_rows_that_were_cut(batch, out):
+    schema = json.dumps({"enum": ["a", "b" + "z" * 30]})
+    flags = "--prompt={text}", f"--schema={schema}", "--temperature=50"
+    assert batch(COPIES, *flags, "--max-tokens=12", out=out)[0] == 1
+    cut = sum(bool(each["error"]) for each in records(out))
+    for higher in (["--max-tokens=60"], []):
+        assert batch(COPIES, *flags, *higher, out=out)[0] == 0
+        assert 0 < cut < 12 and len(records(out)) == 12 + cut
+    batch(COPIES, *flags, out=f"unbroken.{out}")
+    assert outputs(out) == outputs(f"unbroken.{out}")
+    assert batch(COPIES, *flags, "--max-tokens=12", out=out)[0] == 2
+
+
+def test_a_full_disk_gives_a_message_and_the_batch_goes_on_later(batch, model, monkeypatch):
+    batch(COPIES, *FLAGS, out="first.jsonl")  # which converts the model
+    command = [*LLAMITA, "batch", "in.csv", "--out=out.jsonl", f"--model=m={model}", *FLAGS]
+    limited = ["sh", "-c", 'ulimit -f 1 && exec "$@"', "sh", *command]
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    result = subprocess.run(limited, env=variables, capture_output=True, text=True)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("llamita: cannot write out.jsonl")
+    assert batch(COPIES, *FLAGS)[0] == 0 and len(lines()) == 12
+
+    def connect_to_a_full_disk(name, connect=sqlite3.connect):
+        database = connect(name)
+        database.execute("PRAGMA max_page_count = 2")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", connect_to_a_full_disk)
+    status, err = batch("text\n" + "a\n" * 1000, *FLAGS, out="more.jsonl")
+    assert status == 2 and "cannot write a temporary file (database or disk is full)" in err
