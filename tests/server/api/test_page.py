@@ -450,3 +450,103 @@ def test_models_are_chosen_and_told_apart(page, tiny_model):
         server.http.post("/v1/embeddings", json={"input": "Hello"})
         expect(page.locator("#recent .owner")).to_have_text(["find", "two"])
         expect(page.locator("#outcomes")).to_have_text("2 completed")
+        expect(page.locator(".figures")).to_have_text(re.compile(r"^two · \d+ tokens? · "))
+        expect(page.locator("#request-model")).to_have_text("two")
+        page.locator("#recent tr").first.click()
+        expect(page.locator("#request-model")).to_have_text("find")
+
+
+def change_stats(page, change):
+    def answer(route):
+        stats = route.fetch().json()
+        route.fulfill(json=stats | {"models": change(stats["models"])})
+
+    page.route("**/stats", answer)
+
+
+def connect(page, url):
+    page.add_init_script("sessionStorage.setItem('llamita-key', 'sesame')")
+    page.goto(url)
+    expect(page.locator("#health")).to_have_text("live")
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_long_names_show_where_they_differ(page, tiny, width):
+    names = [f"/srv/models/support/SmolLM2-Instruct/checkpoint-{step}" for step in (100, 200)]
+    tiny.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
+    record = tiny.http.get("/stats/requests").json()["data"][0] | {"model": names[1]}
+    change_stats(page, lambda models: [models[0] | {"model": name} for name in names])
+    page.route("**/stats/requests", lambda route: route.fulfill(json={"data": [record]}))
+    page.route("**/tokenizer_info*", lambda route: route.fulfill(json={"chat_template": "a"}))
+    page.set_viewport_size({"width": width, "height": 700})
+    connect(page, tiny.url)
+    expect(page.locator("#choice option")).to_have_text(["…/checkpoint-100", "…/checkpoint-200"])
+    cell = page.locator("#recent .owner")
+    expect(cell).to_have_text(names[1])
+    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_server_that_cannot_generate_offers_no_run(page, tiny):
+    change_stats(page, lambda models: [models[0] | {"task": "embed"}])
+    connect(page, tiny.url)
+    expect(page.get_by_text("No model on this server generates text")).to_be_visible()
+    expect(button(page, "Run")).to_be_hidden()
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_refusal_outlasts_the_loading_of_the_model(page, tiny):
+    connect(page, tiny.url)
+    loading = {"status": 503, "json": {"error": {"message": "the model is loading"}}}
+    page.route("**/health", lambda route: route.fulfill(**loading))
+    expect(page.locator("#health")).to_have_text("the model is loading")
+    run(page, top_p=7)
+    expect(page.locator("#error")).to_contain_text("top_p")
+    page.unroute("**/health")
+    expect(page.locator("#health")).to_have_text("live")
+    assert "top_p" in page.locator("#error").inner_text()
+
+
+def test_the_keys_form_goes_when_the_server_drops_its_key(page, tiny):
+    page.goto(tiny.url)
+    expect(page.get_by_label("API key")).to_be_visible()
+    page.set_extra_http_headers({"x-api-key": "sesame"})  # to the page, a server with no key
+    expect(page.locator("#health")).to_have_text("live")
+    expect(page.get_by_label("API key")).to_be_hidden()
+
+
+def test_a_double_tap_that_drifts_onto_stop_does_not_stop(browser, tiny):
+    with browser.new_context(has_touch=True, viewport={"width": 390, "height": 800}) as context:
+        page = context.new_page()
+        connect(page, tiny.url)
+        page.route("**/completions", lambda route: None)  # so that the reply never ends
+        # However slow the machine, the touches are then within a double tap's time.
+        page.evaluate(
+            """Object.defineProperty(Event.prototype, "timeStamp", {
+            get() { return (this.time ??= window.now); },
+        })"""
+        )
+        page.evaluate("window.now = 0")
+        button(page, "Run").tap()
+        button(page, "Stop").tap()
+        expect(page.locator(".turn")).to_have_count(1)
+        assert button(page, "Stop").is_enabled()
+        page.evaluate("window.now = 1000")
+        button(page, "Stop").tap()
+        finish(page)
+
+
+def test_enter_sends_and_shift_enter_makes_a_new_line(page, tiny):
+    connect(page, tiny.url)
+    page.get_by_label("Max tokens").fill("1")
+    box = page.get_by_label("Prompt")
+    box.fill("One")
+    box.press("Shift+Enter")
+    box.press("2")
+    box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    with page.expect_request("**/completions") as sent:
+        box.press("Enter")
+    assert roles_and_texts(sent.value.post_data_json) == [("user", "One\n2")]
+    finish(page)
+    expect(box).to_be_empty()
