@@ -75,7 +75,10 @@ class Device:
         if self.kind == "cpu":
             return lambda: None
         # Left to find the device itself, torch takes longer than a graph's launch.
-        return torch.cuda.current_stream(torch.cuda.current_device()).record_event().synchronize
+        event: torch.cuda.Event = torch.cuda.current_stream(
+            torch.cuda.current_device()
+        ).record_event()
+        return event.synchronize
 
     def process_bytes(self) -> int:
         if self.kind == "cuda":

@@ -56,6 +56,8 @@ class Registry:
                 return reason
         except ModuleNotFoundError as error:
             return f"the {error.name} package is not installed"
+        except ImportError as error:  # Gluon is experimental, and may move
+            return f"it cannot be imported: {error}"
         if (
             kind == "linear"
             and backend.layout(format) in ("rows", "tiles")

@@ -20,7 +20,7 @@ HEADROOM = 16  # inputs are divided by it, since a model's few massive activatio
 
 
 def cublas_for(device: Device) -> Backend:
-    with suppress(ModuleNotFoundError):  # Triton is optional
+    with suppress(ImportError):  # Triton is optional
         from llamita.kernels.gpu.cublas_bf16 import Cublas
 
         if not (backend := Cublas(device)).unavailable("bf16"):

@@ -39,6 +39,9 @@ class ScaledMm(Triton):
             return f"it needs FP8 tensor cores (sm_89 or later, gfx942 or gfx950), and this GPU is {self.device.arch}"
         return super().unavailable(format)
 
+    def declines(self, op: Op) -> str | None:
+        return f"{op.weight.format} weights" if isinstance(op, Linear) and not _is_fp8(op) else None
+
     def configs(self, op: Op) -> Sequence[str]:
         return () if _is_fp8(op) else super().configs(op)
 

@@ -137,9 +137,9 @@ class SamplingTable:
     def advance(self, rows: Sequence[int]) -> None:
         """Keeps these rows, and moves them on to their next draw."""
         if len(rows) < len(self.settings):
-            arrays = self.settings, self._seeds, self._indices, self._needs_more, self._uniforms
-            kept = (each[rows] for each in arrays)
-            self.settings, self._seeds, self._indices, self._needs_more, self._uniforms = kept
+            self.settings, self._needs_more = self.settings[rows], self._needs_more[rows]
+            self._seeds, self._indices = self._seeds[rows], self._indices[rows]
+            self._uniforms = self._uniforms[rows]
         if not self._uniforms.size:
             ahead = np.arange(1, 2 + UNIFORMS_AT_ONCE // len(rows), dtype=np.uint64)
             self._uniforms = uniform(self._seeds, self._indices + ahead)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
 # Between a stream's writes, and for each running sequence. A GPU makes tokens faster than Python writes them singly.
-GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.005, 0.0002
+GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.002, 0.0002
 KEEPALIVE = ": keep-alive\n\n"
 STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -128,25 +128,32 @@ class JobResponse(Response):
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
         loop, last_write = asyncio.get_running_loop(), 0.0
+        # A write costs both ends CPU time that the engine could use, so fast tokens share one.
+        paced = False
         while True:
-            self._wants_tokens = True
+            self._wants_tokens = not paced
             long = self._job.owes_prompt_scores
             limit = 1 if long else EVENTS_IN_A_WRITE
             events, text = await _off_loop_if(long, partial(read, limit))
             if events and isinstance(events[-1], Summary):
                 self._record("completed", events[-1])
                 return await write(text, end=True)
+            was_paced, interval = paced, self._write_interval()
+            paced = bool(text) and loop.time() - last_write < 2 * interval
             try:
                 if text:
                     await write(text)
-                    # A write costs both ends CPU time that the kernels could use, so fast tokens share one.
-                    if loop.time() - last_write < 2 * (interval := self._write_interval()):
-                        self._wants_tokens = False
-                        loop.call_later(interval, self._changed.set)
                     last_write = loop.time()
                 elif self._until_keepalive() == 0:
                     await write(KEEPALIVE)
-                await (asyncio.sleep(0) if len(events) >= limit else self._wait())
+                # While it was paced, a token may have come with no wake-up.
+                if len(events) >= limit or (was_paced and not paced):
+                    await asyncio.sleep(0)
+                elif paced:
+                    self._wants_tokens = False
+                    await self._wait(interval)
+                else:
+                    await self._wait()
             except (StepFailed, EngineDown, RequestError) as error:
                 return await write(
                     self._formatter.fail(describe_for(self._scope, error)[1]), end=True
@@ -164,9 +171,9 @@ class JobResponse(Response):
             self._written + self._keepalive_seconds - time.perf_counter(), 0
         )
 
-    async def _wait(self) -> None:
+    async def _wait(self, seconds: float | None = None) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._until_keepalive()):
+            async with asyncio.timeout(seconds or self._until_keepalive()):
                 await self._changed.wait()
         self._changed.clear()
         if error := self._failure:

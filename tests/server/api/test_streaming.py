@@ -1,11 +1,13 @@
 """For any tokens, stop strings and form of reply, the chunks join to the whole reply, and logprobs agree with text."""
 
+import json
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from servers import serving
 
 from api.calls import CAT, HELLO, both_ways, stream
 from llamita.model.sampling import Logprobs
@@ -14,6 +16,7 @@ from llamita.model.text.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.server.engine import SamplingParams, Sequence
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.sampler import Sampler
+from llamita.server.http.streaming import EVENTS_IN_A_WRITE
 from llamita.server.requests.job import Choice
 
 END, START = 0, 1
@@ -157,3 +160,17 @@ def test_a_chats_entry_is_cut_with_its_text(server):
         (" ca", b" ca")
     ]
     assert (choice["text"], usage["completion_tokens"]) == (" ca", 2)
+
+
+def test_paced_tokens_share_writes_for_the_whole_reply(tiny_model):
+    """The bound follows from the reply's own length, so a slow machine keeps to it too."""
+    body = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with (
+        serving(model=tiny_model, threads=1, stream_interval_ms=20, speculate="off") as server,
+        server.http.stream("POST", "/v1/completions", json=body) as reply,
+    ):
+        writes = list(reply.iter_raw())
+    *chunks, _, _ = b"".join(writes).split(b"\n\n")
+    milliseconds = json.loads(chunks[-1].removeprefix(b"data: "))["timings"]["total_ms"]
+    assert len(chunks) == 4001
+    assert len(writes) < 1.5 * milliseconds / 20 + 2 * 4000 / EVENTS_IN_A_WRITE
