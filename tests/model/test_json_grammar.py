@@ -4,17 +4,20 @@ import ast
 import json
 import random
 from collections import Counter
+from itertools import combinations, product
 
 import jsonschema
 import jsonschema_rs
 import llguidance
 import numpy as np
 import pytest
+import regex
 from pydantic import BaseModel
 from texts import grammar_of, load_text
 
 from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.model.text.grammar.formats import FORMATS
+from llamita.model.text.grammar.notations import NOTHING
 from llamita.model.text.grammar.rules import Rules, grammar_source
 from llamita.model.text.grammar.trial import try_rules
 from llamita.model.text.reply_form import ReplyForm
@@ -22,6 +25,7 @@ from llamita.model.text.reply_parser import ReplyParser
 from llamita.model.text.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML
 
 BYTES = llguidance.LLTokenizer("byte")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 WORDS = [
     "Zürich",
     "東京",
@@ -45,9 +49,13 @@ def matcher_of(schema, kind="json", strict=True):
     )
 
 
-def accepts(schema, text, kind="json", strict=True):
-    matcher = matcher_of(schema, kind, strict)
+def ends_after(matcher, text):
+    matcher = matcher.deep_copy()
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def accepts(schema, text, kind="json", strict=True):
+    return ends_after(matcher_of(schema, kind, strict), text)
 
 
 def some_schema(dice, depth=0):
@@ -65,10 +73,15 @@ def some_schema(dice, depth=0):
         "enum": lambda: dice.sample(["a", "bb", "é", 1, 2.5, True, None, [1], {"a": 1}], 3),
         "pattern": lambda: dice.choice(["^b", "a$", "^[a-c]{2}$", "é|^a", r"^\d+$"]),
         "multipleOf": lambda: dice.choice([2, 3]),
-        **dict.fromkeys(
-            ("minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum"), small
-        ),
+        **dict.fromkeys(("minLength", "maxLength"), small),
+        **dict.fromkeys(BOUNDS, lambda: dice.choice([0, 1, 2, 3, -1, 0.5, -0.5, 0.25, 1.5])),
     }
+
+    def key_schema():
+        kinds = scalar | {"not": lambda: {"enum": names()}}
+        chosen = dice.sample(["enum", "maxLength", "pattern", "type", "not"], dice.randint(1, 2))
+        return {key: kinds[key]() for key in chosen}
+
     keywords = dice.choice(
         [scalar]
         if depth > 1
@@ -81,9 +94,7 @@ def some_schema(dice, depth=0):
                 "patternProperties": lambda: {
                     each: inner() for each in dice.sample(["^b", "b$", "^é$"], 2)
                 },
-                "propertyNames": lambda: {
-                    key: scalar[key]() for key in dice.sample(["enum", "maxLength", "pattern"], 2)
-                },
+                "propertyNames": key_schema,
                 **dict.fromkeys(("minProperties", "maxProperties"), small),
             },
             {
@@ -134,6 +145,81 @@ def test_a_reply_that_ends_is_valid_once_parsed():
             )
             outcomes["valid"] += 1
     assert outcomes["valid"] > 3000 and outcomes["refused"] < 500
+
+
+def test_nothing_is_not_spelled_with_opposite_classes():
+    """`regex` 2025.10.23 and 2026.2.28 let such a set match any character."""
+    assert not regex.search(r"\\[sdw]", NOTHING, regex.IGNORECASE)
+    assert not regex.search(NOTHING, "".join(WORDS) + "\0\U0010ffff")
+
+
+def test_a_number_is_allowed_exactly_if_it_is_within_its_bounds():
+    values = [0, 1, -1, 0.5, -0.5, 0.1, 0.2, 0.25, 0.05, 0.001, 0.004, 1.5, 9.99, 10, -12.5, 100]
+    texts = [*map(str, values), "0.0", "0.10", "0.50", "1.0", "-1.00", "0.21", "0.0005", "1000"]
+    dice = random.Random(0)
+    for _ in range(200):
+        schema = {"type": "number"} | {name: dice.choice(values) for name in dice.sample(BOUNDS, 2)}
+        matcher, validator = matcher_of(schema), jsonschema.Draft202012Validator(schema)
+        allowed = [text for text in texts if matcher and ends_after(matcher, text)]
+        assert allowed == [text for text in texts if validator.is_valid(json.loads(text))], schema
+
+
+@pytest.mark.parametrize(
+    ("bounds", "text"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5, "multipleOf": 0.25}, "0"),
+        ({"exclusiveMaximum": 0, "minimum": -0.5}, "-0"),
+        ({"exclusiveMaximum": 1}, "0." + "9" * 20),
+        ({"exclusiveMinimum": 0}, "0." + "0" * 400 + "1"),
+    ],
+    ids=["a multiple", "minus zero", "rounds up", "rounds down"],
+)
+def test_what_is_read_as_an_excluded_bound_is_not_allowed(bounds, text):
+    assert not accepts({"type": "number"} | bounds, text)
+
+
+def test_a_constant_that_is_not_finite_is_refused():
+    assert not matcher_of({"enum": [1, json.loads("1e999")]})
+
+
+def test_property_names_are_enforced_or_refused():
+    not_id = {"type": "object", "propertyNames": {"not": {"const": "id"}}}
+    assert not any(map(matcher_of, (not_id, not_id | {"required": ["id"]})))
+    assert not matcher_of({"type": "object", "propertyNames": {"type": "null"}, "required": ["a"]})
+    assert accepts(not_id | {"properties": {"name": {}}}, '{"name": 1}')
+
+
+def test_members_in_order_are_allowed_exactly_if_their_count_is():
+    objects = [dict.fromkeys(keys, 1) for size in range(5) for keys in combinations("abcx", size)]
+    for required, least, most, others in product(["", "b", "ac"], [0, 2], [1, 2, 9], [False, True]):
+        schema = {
+            "type": "object",
+            "properties": {key: {} for key in "abc"},
+            "required": [*required],
+        }
+        schema |= {"minProperties": least, "maxProperties": most, "additionalProperties": others}
+        matcher, validator = matcher_of(schema), jsonschema.Draft202012Validator(schema)
+        allowed = [each for each in objects if matcher and ends_after(matcher, json.dumps(each))]
+        assert allowed == list(filter(validator.is_valid, objects)), schema
+
+
+def test_a_long_enum_and_a_wide_object_are_enforced(model_folder):
+    text, dice = load_text(model_folder), random.Random(0)
+    compiler = GrammarCompiler(text, text.tokenizer.inner.get_vocab_size())
+    labels = ["".join(chr(dice.randrange(0x4E00, 0x9FA5)) for _ in "ab") for _ in range(3000)]
+    wide = {"type": "object", "properties": {f"n{n}": {"type": "integer"} for n in range(700)}}
+
+    def allows(grammar, reply):
+        for token in (*text.tokenizer.encode(reply, add_special_tokens=False), text.end_tokens[0]):
+            if not grammar.allowed()[token]:
+                return False
+            grammar = grammar.after(token)
+        return True
+
+    enum = grammar_of(compiler, {"enum": labels})
+    assert all(allows(enum, each) for each in spellings(labels[7])) and not allows(enum, '"東京"')
+    for grammar in (grammar_of(compiler, wide), grammar_of(compiler, wide, "arguments")):
+        assert allows(grammar, '{"n3": 1, "n650": 2}') and not allows(grammar, '{"n3": 1, "n3": 2}')
 
 
 def spellings(value):
@@ -267,8 +353,7 @@ class Calls:
             self.matcher = llguidance.LLMatcher(BYTES, source, log_level=0)
 
     def accepts(self, text):
-        matcher = self.matcher.deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+        return ends_after(self.matcher, text)
 
     def read(self, text):
         """The arguments, having checked that they are the same a character at a time."""
@@ -341,7 +426,8 @@ def test_a_value_that_is_written_is_allowed_and_read_back(syntax):
         "),}",
     ]
     # A long bound must not make the lexer search for a way past the string's end.
-    for keywords in ({}, {"maxLength": 5000}, {"enum": texts}, {"pattern": "^[^#]*$|#a"}):
+    enums = {"enum": texts}, {"enum": [*texts, *map(str, range(300))]}
+    for keywords in ({}, {"maxLength": 5000}, *enums, {"pattern": "^[^#]*$|#a"}):
         string = {"type": "string", **keywords}
         calls = Calls(syntax, {"properties": {"a": string, "x-list": {"items": string}, "é 1": {}}})
         for text in texts:

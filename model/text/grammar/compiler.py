@@ -27,7 +27,7 @@ from llamita.model.text.format import TextFormat
 from llamita.model.text.grammar.grammar import Grammar, Matchers
 from llamita.model.text.grammar.mask_threads import MaskQueue, MaskThreads
 from llamita.model.text.grammar.rules import Rules, grammar_source
-from llamita.model.text.grammar.trial import MEMORY_BYTES
+from llamita.model.text.grammar.trial import LIMITS, MEMORY_BYTES
 from llamita.model.text.tokenizer import Tokenizer
 
 LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
@@ -74,18 +74,29 @@ class GrammarCompiler:
             message = f"the schema or grammar cannot be enforced: {result['error']}"
             raise GrammarError(message, result.get("part"))
         tokenizer = self._tokenizer(markers)
+        begun = self._spell(next(iter(named.values())).begun, tokenizer)
 
         @cache  # the request's sequences share them
         def matchers() -> Matchers:
             grammars = json.loads(output)["grammars"]
             free, forcing = (
-                llguidance.LLMatcher(tokenizer, grammar_source(grammars, forces), log_level=0)
+                llguidance.LLMatcher(
+                    tokenizer, grammar_source(grammars, forces), log_level=0, limits=LIMITS
+                )
                 for forces in (False, True)
             )
+            for matcher in (free, forcing) if begun else ():
+                matcher.consume_tokens(begun)  # a failure shows in its mask
             return free, forcing
 
         grammar = Grammar(matchers, self._text.tokenizer.piece, MaskQueue(self._threads))
         return Compiled(grammar, result["labels"])
+
+    def _spell(self, text: str, tokenizer: llguidance.LLTokenizer) -> list[int]:
+        tokens = tokenizer.tokenize_str(text) if text else []
+        if b"".join(map(self._text.tokenizer.piece, tokens)) != text.encode():
+            raise GrammarError("the model's vocabulary cannot spell the message that is continued")
+        return tokens
 
     def _remember(self, key: bytes, output: bytes) -> None:
         with self._lock:

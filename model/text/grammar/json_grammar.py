@@ -38,6 +38,7 @@ INDENTED = {
     ": ": "/: ?/",
 }
 ANY_KEY = {"type": "string"}
+LONG_ENUM = 256  # with more values, each has fewer spellings
 
 
 class JsonGrammar:
@@ -88,7 +89,7 @@ class JsonGrammar:
             raise rule
         return rule
 
-    def _choices(self, parts: Parts, notation: Notation) -> str:
+    def _check_value(self, parts: Parts) -> None:
         reader = self._reader
         for part in parts:
             if "not" in part and not reader.disjoint([parts], reader.alternatives([part["not"]])):
@@ -99,6 +100,9 @@ class JsonGrammar:
                 reader.cannot_enforce("it has the keyword if")
             for name in part.keys() & {"$dynamicRef", "$recursiveRef"}:
                 reader.cannot_enforce(f"it has the keyword {name}")
+
+    def _choices(self, parts: Parts, notation: Notation) -> str:
+        self._check_value(parts)
         if (constants := constants_of(parts)) is not None:
             return self._constants(parts, constants, notation)
         types = types_of(parts)
@@ -132,7 +136,7 @@ class JsonGrammar:
                     shape = (_shape_of(value), *others)
                     rules.append(self._of_type(shape, type_of(value), notation))
                 elif self._allows(others, value):
-                    terminals.append(self._constant(value, notation))
+                    terminals.append(self._constant(value, notation, len(constants) > LONG_ENUM))
         if not (terminals or rules):
             raise Unsatisfiable("none of its const or enum fits its other keywords")
         return " | ".join([self._scalar(" | ".join(terminals)), *rules] if terminals else rules)
@@ -146,19 +150,20 @@ class JsonGrammar:
         allowed = scalars.numbers(parts, False, self._reader)
         return any(scalars.accepts(each, value) for each in allowed)
 
-    def _constant(self, value: str | float | None, notation: Notation) -> str:
+    def _constant(self, value: str | float | None, notation: Notation, is_one_of_many: bool) -> str:
         if value is None or isinstance(value, bool):
             return _words(notation, json.dumps(value))
         if isinstance(value, str):
-            return self._fixed_string("string", value, notation.strings)
+            self._check_can_hold("string", value, notation.strings)
+            spell = strings.literal_string if is_one_of_many else strings.fixed_string
+            return spell(value, notation.strings)
         return scalars.fixed_number(value)
 
-    def _fixed_string(self, noun: str, text: str, quotings: Quotings) -> str:
+    def _check_can_hold(self, noun: str, text: str, quotings: Quotings) -> None:
         if not all(each.can_hold(text) for each in quotings):
             reason = f"in this model's syntax for calls, the {noun} {text!r:.60} would be misread"
             self._reader.cannot_enforce(reason)
             raise Unsatisfiable(reason)
-        return strings.fixed_string(text, quotings)
 
     def _array(self, parts: Parts, notation: Notation) -> str:
         least, most = count_range(parts, "Items")
@@ -259,12 +264,16 @@ class JsonGrammar:
 
     def _member(self, parts: Parts, name: str, key_forms: list[Parts], notation: Notation) -> str:
         def fits(form: Parts) -> bool:
-            constants = constants_of(form)
-            return (constants is None or name in constants) and self._allows(form, name)
+            named = (*form, {"const": name})
+            if not (constants_of(named) and self._allows(form, name)):
+                return False
+            self._check_value(named)
+            return True
 
         if not any(map(fits, key_forms)):
             raise Unsatisfiable(f"propertyNames forbids the key {name!r:.60}")
-        key = self._scalar(self._fixed_string("key", name, notation.keys))
+        self._check_can_hold("key", name, notation.keys)
+        key = self._scalar(strings.fixed_string(name, notation.keys))
         matched = [
             each
             for each, terminal in self._patterns(parts, JSON.keys).items()
@@ -306,6 +315,7 @@ class JsonGrammar:
         return self._define(" | ".join(choices)) if choices else None
 
     def _free_key(self, form: Parts, limits: list[str], notation: Notation) -> str:
+        self._check_value(form)
         key = scalars.string(form, self._reader, notation.keys)
         if limits and not scalars.is_terminal(key):
             self._reader.cannot_enforce("propertyNames has a format beside listed keys or patterns")

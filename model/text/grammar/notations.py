@@ -1,13 +1,15 @@
 """The ways in which models write a JSON value. Grammars, the reader of calls and past calls all follow these."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import regex
 
+from llamita.model.text.json_text import json_text
+
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
-NOTHING = r"[^\s\S]"
+# Some releases of `regex` take the usual [^\s\S] to match anything.
+NOTHING = r"[^\x00-\U0010ffff]"
 
 
 class Quoting(NamedTuple):
@@ -57,7 +59,7 @@ class Notation:
         quoting = self.strings[0]
         if isinstance(value, str) and not quoting.escapes:
             return quoting.start + value + quoting.end
-        text = json.dumps(value, ensure_ascii=False)
+        text = json_text(value, ensure_ascii=False)
         return PYTHON_WORDS.get(text, text) if quoting.escapes == "python" else text
 
     def _member(self, key: str, value: Any) -> str:

@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 MAX_UNORDERED = 64  # a parameter has that many bits
+# Where members are in order, the parameter has the commas so far, and the first member that may follow.
+COUNT_BITS = 32
+COUNT, PLACE = f"[0:{COUNT_BITS}]", f"[{COUNT_BITS}:64]"
+MAX_COUNT = 2**COUNT_BITS - 1
 
 
 class Punctuation(NamedTuple):
@@ -34,29 +38,39 @@ def object_rules(name: str, members: Members, marks: Punctuation, any_order: boo
 
 
 def _in_order(name: str, members: Members, marks: Punctuation) -> list[str]:
-    """The parameter counts the members so far."""
+    """One flat choice, since a chain of some hundred rules overflows llguidance's stack."""
     listed, free, least, most = members
-    comma = f"{name}_comma::_"  # before any member but the first
-    rules = [
-        f"{name}: {marks.open} {name}_0::0",
-        f'{comma}: "" %if eq(_, 0) | {marks.comma} %if gt(_, 0)',
+    most = None if most is None else min(most, MAX_COUNT)
+    required_after = all_required = sum(required for _, required in listed)
+    earliest = 0  # the place after the latest required member
+    choices, rules = [], []
+    for index, (member, required) in enumerate([*listed, (free, False)] if free else listed):
+        required_after -= required
+        others = len(listed) + bool(free) - index - 1  # that may follow it
+        allowed = f"and(ge({PLACE}, {earliest}), le({PLACE}, {index}))"
+        if least > others + 1:
+            allowed = f"and({allowed}, ge({COUNT}, {least - others - 1}))"
+        if most is not None and not required:
+            allowed = f"and({allowed}, lt({COUNT}, {most - required_after}))"
+        place = min(index + 1, len(listed))  # a free key may follow another
+        choices.append(f"{member} {name}_{index}::bit_and({MAX_COUNT:#x}) %if {allowed}")
+        # The condition always holds. Without one, llguidance inlines the rule and loses the place.
+        moved = f"{name}_after::bit_or({place << COUNT_BITS:#x}) %if eq({PLACE}, 0)"
+        rules.append(f"{name}_{index}::_: {moved}")
+        earliest = index + 1 if required else earliest
+    complete = f"and(ge({PLACE}, {earliest}), ge({COUNT}, {max(least - 1, 0)}))"
+    more = f"lt({PLACE}, {len(listed) + bool(free)})"
+    if most is not None:
+        more = f"and({more}, lt({COUNT}, {max(most - 1, 0)}))"
+    counted = f"incr({COUNT})" if least or most else "_"
+    starts = [f"{marks.open} {name}_next::0"] * (most != 0)
+    starts += [f"{marks.open} {marks.close}"] * (not all_required and not least)
+    return [
+        f"{name}: {' | '.join(starts)}",
+        f"{name}_next::_: {' | '.join(choices)}",
+        f"{name}_after::_: {marks.close} %if {complete} | {marks.comma} {name}_next::{counted} %if {more}",
+        *rules,
     ]
-    required_after = sum(required for _, required in listed)
-    for index, (member, required) in enumerate(listed):
-        following, required_after = f"{name}_{index + 1}", required_after - required
-        options = [f"{comma} {member} {following}::incr(_)"]
-        if not required:
-            needed = max(least - (len(listed) - index - 1) - bool(free), 0)
-            options[0] += "" if most is None else f" %if lt(_, {most - required_after})"
-            options.append(f"{following}::_ %if ge(_, {needed})")
-        rules.append(f"{name}_{index}::_: {' | '.join(options)}")
-    last, options = f"{name}_{len(listed)}", [f"{marks.close} %if ge(_, {least})"]
-    if free and most is None:
-        options.append(f"{comma} {name}_free {marks.close}")
-        rules.append(f"{name}_free: {free} ({marks.comma} {free})*")
-    elif free:
-        options.append(f"{comma} {free} {last}::incr(_) %if lt(_, {most})")
-    return [*rules, f"{last}::_: {' | '.join(options)}"]
 
 
 def _in_any_order(name: str, members: Members, marks: Punctuation) -> list[str]:

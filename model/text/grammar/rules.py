@@ -15,6 +15,7 @@ class Rules(NamedTuple):
     strict: bool = True  # whether what cannot be enforced is refused, or else left to the model
     indented: bool = False  # whether JSON may have line breaks
     notation: str = "json"  # the name of the one that arguments are written in
+    begun: str = ""  # the start of the text, which the prompt has
 
 
 def grammar_source(larks: dict[str, str], forces: bool) -> str:

@@ -1,7 +1,9 @@
-"""The numbers and strings that a schema's parts allow, in Lark. llguidance does bounds and formats."""
+"""The numbers and strings that a schema's parts allow, in Lark. llguidance does multiples and formats."""
 
 import json
 import math
+import sys
+from fractions import Fraction
 from functools import cache
 
 import llguidance
@@ -10,6 +12,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.text.grammar import strings
 from llamita.model.text.grammar.formats import FORMATS
 from llamita.model.text.grammar.notations import JSON_QUOTES, Quotings
+from llamita.model.text.grammar.ranges import decimals
 from llamita.model.text.grammar.schemas import (
     BOUNDS,
     Parts,
@@ -42,15 +45,44 @@ def numbers(parts: Parts, whole: bool, reader: SchemaReader) -> list[str]:
                 value = part.get(name.removeprefix("exclusive").lower(), False)
             if not isinstance(value, bool):
                 bounds.append((name, value))
-    within = [_within_doubles(*each) for each in bounds]
-    schema = {"type": "integer" if whole else "number", "allOf": within}
-    if not (bounds and (plain := _checked(_through_llguidance(schema), reader))):
+    if not bounds:
         return [INTEGER if whole else NUMBER]
-    return [plain] if whole or values_of(parts, "multipleOf") else [plain, *_with_exponents(bounds)]
+    steps = [value for name, value in bounds if name == "multipleOf"]
+    if whole or steps:
+        on_steps = (_on_a_step(name, value, steps) for name, value in bounds)
+        within = [_within_doubles(*each) for each in on_steps]
+        schema = {"type": "integer" if whole else "number", "allOf": within}
+        return [_checked(_through_llguidance(schema), reader) or (INTEGER if whole else NUMBER)]
+    low = max((_included(*each) for each in bounds if "inimum" in each[0]), default=-math.inf)
+    high = min((_included(*each) for each in bounds if "aximum" in each[0]), default=math.inf)
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise Unsatisfiable("no number is within its bounds")
+    return [decimals(low, high), *_with_exponents(bounds)]
+
+
+def _included(keyword: str, bound: float) -> float:
+    """The outermost double that a bound allows. A client would round a nearer number onto the bound."""
+    inward = math.inf if "inimum" in keyword else -math.inf
+    if abs(bound) >= sys.float_info.max:
+        return math.inf if bound > 0 else -math.inf
+    if keyword.startswith("exclusive") or abs(bound) > EXACT:
+        return math.nextafter(bound, inward)
+    return bound
+
+
+def _on_a_step(keyword: str, bound: float, steps: list[float]) -> tuple[str, float]:
+    """An exclusive bound as the first multiple inside it, since llguidance may let the bound through."""
+    if not (keyword.startswith("exclusive") and steps and 0 < steps[0] < EXACT > abs(bound)):
+        return keyword, bound
+    step = Fraction(str(steps[0]))
+    count = Fraction(str(bound)) / step
+    if keyword == "exclusiveMinimum":
+        return "minimum", float((math.floor(count) + 1) * step)
+    return "maximum", float((math.ceil(count) - 1) * step)
 
 
 def _with_exponents(bounds: list[tuple[str, float]]) -> list[str]:
-    """llguidance has none beside a bound, which would make 6.02e23 end as 6.02.
+    """Without them, 6.02e23 would end as 6.02.
 
     The digits must be in bounds by themselves too, or they would force an exponent on the model.
     """
@@ -66,6 +98,8 @@ def _with_exponents(bounds: list[tuple[str, float]]) -> list[str]:
 
 
 def fixed_number(value: float) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise LlamitaError(f"a const or an enum has {value}, which is not a finite number")
     if isinstance(value, int) and abs(value) > EXACT:
         raise LlamitaError(f"{value!s:.40} is beyond 2^53, where clients round; make it a string")
     spellings = {json.dumps(value), json.dumps(int(value) if value % 1 == 0 else value)}

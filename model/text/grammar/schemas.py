@@ -112,7 +112,7 @@ class SchemaReader:
         factors: list[list[Parts]] = []
         for name, value in keywords.items():
             if name == "$ref":
-                factors.append(self._alternatives(self._resolve(value)))
+                factors.append(self._alternatives(self.resolve(value)))
             elif name == "allOf":
                 factors += map(self._alternatives, value)
             elif name in JOINS:
@@ -137,7 +137,7 @@ class SchemaReader:
                 self.cannot_enforce(f"{name} cannot be {value!r:.60}")
         return keywords
 
-    def _resolve(self, reference: str) -> Any:
+    def resolve(self, reference: str) -> Any:
         """Only within the schema: nothing is ever fetched."""
         address, _, fragment = reference.partition("#")
         try:

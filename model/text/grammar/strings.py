@@ -4,6 +4,7 @@ llguidance's own JSON strings take `\\u` beside a pattern only for control chara
 model which begins `\\u00fc` to write `\\u007f`. Here an escape can begin only if it can be finished.
 """
 
+import json
 import sys
 from array import array
 from collections import defaultdict
@@ -65,6 +66,17 @@ def any_string(least: int = 0, most: int | None = None, quotings: Quotings = JSO
 
 def fixed_string(text: str, quotings: Quotings = JSON_QUOTES, every_spelling: bool = False) -> str:
     return _either(_fixed(text, each, every_spelling) for each in quotings)
+
+
+def literal_string(text: str, quotings: Quotings) -> str:
+    """With all or none of it escaped beyond ASCII. The lexer makes a tree of literals, so thousands are cheap."""
+    spellings = []
+    for each in quotings:
+        for ensure_ascii in (False, True):
+            inside = json.dumps(text, ensure_ascii=ensure_ascii)[1:-1] if each.escapes else text
+            inside = inside.replace("'", "\\'") if each.start == "'" else inside
+            spellings.append(literal(each.start + inside + each.end))
+    return " | ".join(dict.fromkeys(spellings))
 
 
 def plain_string(source: str, quotings: Quotings) -> str:

@@ -26,6 +26,8 @@ CPU_SECONDS = 2
 MEMORY_BYTES = 512 << 20
 STACK_BYTES = 2 << 20  # a quarter of what the server's threads have
 MAX_LARK_BYTES = 2 << 20
+# The defaults refuse a long enum or object whose masks are quick enough.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=10_000, step_lexer_fuel=2_000_000)
 OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
 
@@ -34,7 +36,8 @@ def to_lark(rules: Rules) -> tuple[str, bool]:
     """The grammar, and whether it only chooses among labels."""
     match rules.kind:
         case "json":
-            grammar = JsonGrammar(any_order=False, indented=False)
+            # A text that the client began need not be in our layout.
+            grammar = JsonGrammar(any_order=bool(rules.begun), indented=bool(rules.begun))
             grammar.add("start", rules.body, rules.strict)
             return grammar.lark(), lists_labels(rules.body)
         case "choice":
@@ -105,9 +108,15 @@ def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
         grammars[first] = f"{grammars.get(first, '')}\n{arguments.lark()}"
     if len(source := grammar_source(grammars, forces=False)) > MAX_LARK_BYTES:
         return {"error": f"its grammar has over {MAX_LARK_BYTES} bytes"}
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0)
+    matcher = llguidance.LLMatcher(
+        llguidance.LLTokenizer("byte"), source, log_level=0, limits=LIMITS
+    )
     if matcher.is_error():
         return {"error": " ".join(matcher.get_error().split())[:1000]}
+    begun = next(iter(named.values())).begun.encode()
+    if (fitting := matcher.try_consume_tokens(list(begun))) < len(begun):
+        rest = begun[fitting:].decode(errors="ignore")
+        return {"error": f"the message that is continued does not fit it, from {rest[:40]!r}"}
     matcher.compute_logit_bias()
     return {"grammars": grammars, "labels": len(named) == 1 and any(labels)}
 
