@@ -1,6 +1,5 @@
 """A checkpoint's chat template, rendered in Jinja's sandbox with the helpers that transformers gives it."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.text.json_text import json_text
 
 # Shows where a message ends, and whether the template trims spaces there.
 END_OF_MESSAGE = "\ue000end "
@@ -98,6 +98,6 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """With transformers' order of arguments. Jinja's own filter would escape HTML."""
-    return json.dumps(
+    return json_text(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -12,7 +12,9 @@ from typing import Any
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text import history
 from llamita.model.text.chat import ChatTemplate
+from llamita.model.text.gemma_tools import flat_tools, with_keywords_hidden
 from llamita.model.text.history import Message
+from llamita.model.text.json_text import json_text
 from llamita.model.text.markers import Markers
 from llamita.model.text.tool_syntax import (
     FUNCTION_GEMMA,
@@ -64,10 +66,12 @@ class Repair(Enum):
 
     SHORT_IDS = auto()
     ONE_SYSTEM_MESSAGE = auto()
+    LATE_SYSTEM_FROM_USER = auto()
     CALLS_AS_CONTENT = auto()
     NO_SYSTEM_ROLE = auto()
     RESULTS_FROM_USER = auto()
     ALTERNATING = auto()
+    USER_FIRST = auto()
 
 
 class ChatPrompt:
@@ -102,7 +106,15 @@ class ChatPrompt:
         repairs = self._choose_repairs(messages, bool(tools), variables)
         escaped = [self._escaped(message) for message in messages]
         render = self._template.render_unfinished if unfinished else self._template.render
-        return render(*self._fit(escaped, escape(tools), repairs), variables)
+        return render(*self._fit(escaped, self._escaped_tools(tools), repairs), variables)
+
+    def _escaped_tools(self, tools: list[Json]) -> list[Json]:
+        escaped: list[Json]
+        if self.syntax is FUNCTION_GEMMA:
+            escaped = with_keywords_hidden(self._markers.escape(flat_tools(tools)))
+        else:
+            escaped = self._markers.escape(tools)
+        return escaped
 
     def _escaped(self, message: Message) -> Message:
         escaped: Message = self._markers.escape(message)
@@ -127,18 +139,22 @@ class ChatPrompt:
             messages = history.with_calls_as_content(messages, self.syntax)
         if Repair.ONE_SYSTEM_MESSAGE in repairs:
             messages = history.with_one_system_message(messages)
+        if Repair.LATE_SYSTEM_FROM_USER in repairs:
+            messages = history.with_late_system_from_user(messages)
         if Repair.RESULTS_FROM_USER in repairs:
             messages = history.with_worded_results(messages, "user")
         elif not self._own_syntax:
             messages = history.with_worded_results(messages, "tool")
         if tools and not self._own_syntax:
-            listed = json.dumps(tools, ensure_ascii=False)
+            listed = json_text(tools, ensure_ascii=False)
             messages = history.with_instructions(messages, INSTRUCTIONS.format(tools=listed))
             tools = []
         if Repair.NO_SYSTEM_ROLE in repairs:
             messages = history.without_system_role(messages)
         if Repair.ALTERNATING in repairs:
             messages = history.alternating(messages)
+        if Repair.USER_FIRST in repairs:
+            messages = history.with_user_first(messages)
         return messages, tools or None
 
     def _choose_repairs(
@@ -146,7 +162,7 @@ class ChatPrompt:
     ) -> list[Repair]:
         """The fewest with which the template writes all of a chat that has this shape."""
         probes, tools = [_probe(*each) for each in enumerate(messages)], _TOOLS if has_tools else []
-        expected = _tags(json.dumps([probes, tools]))
+        expected = set(_tags(json.dumps([probes, tools])))
 
         def problem(repairs: list[Repair]) -> str | None:
             try:
@@ -155,8 +171,9 @@ class ChatPrompt:
                 )
             except LlamitaError as error:
                 return str(error)
-            if not (missing := sorted(expected - _tags(text))):
-                return None
+            written = _tags(text)
+            if not (missing := sorted(expected - written.keys())):
+                return _moved_system_message(messages, written)
             part = (
                 "the tools" if missing[0] == "tool" else f"message {missing[0].partition('_')[0]}"
             )
@@ -224,5 +241,20 @@ def _probe(index: int, message: Message) -> Message:
     return {key: value for key, value in probe.items() if key != "reasoning_content"}
 
 
-def _tags(text: str) -> set[str]:
-    return set(re.findall(r"probed_(\d+_content|\d+_\d+_call|tool)", text))
+def _tags(text: str) -> dict[str, int]:
+    """With where each is last written."""
+    found = re.finditer(r"probed_(\d+_content|\d+_\d+_call|tool)", text)
+    return {each[1]: each.start() for each in found}
+
+
+def _moved_system_message(messages: list[Message], written: dict[str, int]) -> str | None:
+    """The problem, if one is written before the words of a turn that it follows."""
+    latest = -1
+    for index, message in enumerate(messages):
+        if (place := written.get(f"{index}_content")) is None:
+            continue
+        if message["role"] == "system" and place < latest:
+            return f"the model's chat template moves message {index}"
+        if message["role"] in ("user", "assistant"):
+            latest = place
+    return None

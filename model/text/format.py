@@ -14,6 +14,7 @@ from llamita.model.text.tokenizer import Tokenizer
 FILE_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
 # FunctionGemma writes this after its calls, where their results belong.
 CALLS_END = "<start_function_response>"
+REPLY = "probed_reply"
 
 
 @dataclass(frozen=True)
@@ -38,4 +39,18 @@ class TextFormat:
         ends = text["end_tokens"] + [
             tokenizer.added[name] for name in (*FILE_ENDS, CALLS_END) if name in tokenizer.added
         ]
+        ends += _turn_ends(template, tokenizer) if template else []
         return cls(tokenizer, template, tuple(dict.fromkeys(ends)), text["sampling_defaults"])
+
+
+def _turn_ends(template: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
+    """The control token that the template puts after a reply, if any. Some configs do not list it."""
+    question = {"role": "user", "content": "Hello"}
+    try:
+        text = template.render([question, {"role": "assistant", "content": REPLY}, question])
+    except LlamitaError:  # each chat that it refuses gets this error
+        return []
+    after = text.partition(REPLY)[2].lstrip()
+    name = max(filter(after.startswith, tokenizer.added), key=len, default="")
+    is_control = name and (tokenizer.added[name] in tokenizer.special or name[0] in "<[")
+    return [tokenizer.added[name]] if is_control else []

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from llamita.model.text.tool_syntax import CallSyntax
@@ -113,10 +113,32 @@ def with_reasoning_as_thinking(messages: list[Message]) -> list[Message]:
     ]
 
 
+def opening_length(messages: list[Message]) -> int:
+    """How many system messages the chat starts with."""
+    return len(list(takewhile(lambda message: message["role"] == "system", messages)))
+
+
 def with_one_system_message(messages: list[Message]) -> list[Message]:
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": _join("\n\n", *texts)}, *others] if texts else others
+    """At the start. Later ones keep their places."""
+    count = opening_length(messages)
+    text = _join("\n\n", *(message["content"] for message in messages[:count]))
+    return [{"role": "system", "content": text}, *messages[count:]] if count else messages
+
+
+def with_late_system_from_user(messages: list[Message]) -> list[Message]:
+    count = opening_length(messages)
+    late = (
+        each | {"role": "user"} if each["role"] == "system" else each for each in messages[count:]
+    )
+    return [*messages[:count], *late]
+
+
+def with_user_first(messages: list[Message]) -> list[Message]:
+    """An empty turn, before an assistant who speaks first."""
+    count = opening_length(messages)
+    if count == len(messages) or messages[count]["role"] != "assistant":
+        return messages
+    return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
 
 
 def with_instructions(messages: list[Message], instructions: str) -> list[Message]:

@@ -1,6 +1,5 @@
 """How each family of models writes a tool call."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import regex
 
 from llamita.model.text.grammar.notations import GEMMA, JSON, PYTHON, XML, Notation
+from llamita.model.text.json_text import json_text
 
 CALL_START = '{"name": "'
 GAP = r"(\n[ \t]{0,32}| )?"  # in a call that is indented
@@ -58,7 +58,7 @@ class CallSyntax:
 
     def _write(self, name: str, arguments: Mapping[str, Any]) -> str:
         if self.notation is JSON:
-            return json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+            return json_text({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
         return self.call_start + name + self.notation.write(arguments)
 
 

@@ -3,12 +3,13 @@
 import json
 import shutil
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jsonschema
 import llguidance
 import pytest
 from checkpoints import edit_json, random_llama
+from pydantic import BaseModel, Field
 from servers import serving
 from tokenizers import AddedToken, Tokenizer
 
@@ -20,6 +21,7 @@ from llamita.model.text.grammar.trial import try_rules
 from llamita.model.text.markers import unescape
 from llamita.model.text.reply_form import Thinking
 from llamita.model.text.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML, CallSyntax
+from llamita.server.engine import RequestError
 from llamita.server.requests.request import Chat
 
 
@@ -210,12 +212,58 @@ def test_functiongemma_gets_its_opening_words_named_results_and_closed_turns(tin
     assert own.endswith("][system] Be brief.[user] Hello")
 
 
+# As FunctionGemma's: it skips parameters that are named like keywords, and reads only their own types.
+DECLARES = """\
+{% macro declare(properties) %}{% for name, value in properties | dictsort %}\
+{% if name not in ['description', 'type', 'properties', 'required', 'nullable'] %}\
+{{ name }}:{{ value['type'] }}({{ value['description'] }}{{ value['enum'] | join('|') }}\
+{% if value['type'] == 'object' %}{{ declare(value['properties'] if 'properties' in value else value) }}\
+{% elif value['type'] == 'array' %}{{ declare(value['items']['properties'] | default({})) }}{% endif %})\
+{% endif %}{% endfor %}{% endmacro %}\
+{% for tool in tools or [] %}{{ tool.function.name }} {{ declare(tool.function.parameters.properties) }}{% endfor %}"""
+
+
+class Place(BaseModel):
+    type: Literal["city"]
+    within: "Place | None" = None
+
+
+class Trip(BaseModel):
+    description: str = Field(description="Why")
+    days: int | None = Field(None, description="How long")
+    extras: dict[str, int]
+    goal: Place
+    stops: list[Place] | None
+
+
+def declared(folder, schema):
+    source = DECLARES + NOTATION_TEMPLATES["gemma"].replace("{{ tools | tojson if tools }}", "")
+    chat = Chat(messages=HELLO, tools=[function("plan", schema)])
+    return unescape(chats_for(source, folder).render(chat)).partition("[system]")[0]
+
+
+def test_functiongemma_is_shown_every_parameter(tiny_model):
+    place = "type:string(city)within:object()"
+    assert declared(tiny_model, Trip.model_json_schema()) == (
+        "plan days:integer(How long)description:string(Why)extras:object()"
+        f"goal:object({place})stops:array({place})"
+    )
+
+
+def test_references_cannot_multiply_functiongemmas_tools(tiny_model):
+    levels = {
+        str(n): record(**{key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}) for n in range(40)
+    }
+    with pytest.raises(RequestError, match="written out for this model"):
+        declared(tiny_model, {"$ref": "#/$defs/0", "$defs": levels})
+
+
 def test_a_template_that_writes_python_calls_gets_past_reasoning(tiny_model):
     prompt = prompt_of("writes python", tiny_model, with_call("é", "a", reasoning_content="So."))
     assert "So.<|tool_call_start|>[say(text='é')]<|tool_call_end|>[tool] a" in prompt
 
 
-def test_qwen_gets_a_query_and_one_system_message(tiny_model):
+def test_qwen_gets_a_query_and_no_late_system_message(tiny_model):
     system = {"role": "system", "content": "Be brief."}
     assert "[user] Be brief." in prompt_of("xml", tiny_model, [system])
-    assert "[system] Be brief.[user] Hello" in prompt_of("xml", tiny_model, [*HELLO, system])
+    assert "[user] Hello[user] Be brief." in prompt_of("xml", tiny_model, [*HELLO, system])

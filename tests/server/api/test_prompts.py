@@ -9,8 +9,10 @@ from checkpoints import edit_json
 from transformers import AutoTokenizer
 
 from api.calls import HELLO, function, record
-from api.templates import TEMPLATES, chats_for, text_of
+from api.templates import NOTATION_TEMPLATES, TEMPLATES, chats_for, text_of
+from llamita.model.text.format import TextFormat
 from llamita.model.text.markers import unescape
+from llamita.model.text.resolve import resolve_text
 from llamita.server.engine import RequestError
 from llamita.server.requests.request import Chat
 
@@ -84,6 +86,49 @@ def test_every_message_is_in_the_prompt(granite_folder, template, chat, tools):
     assert "Sunny" not in prompt or prompt.index("Snow") < prompt.index("Sunny")
     assert template != "opens a block" or prompt.endswith("<think>")
     assert ("Hmm." in prompt) == ((template, chat) == ("has a switch", "reasoning"))
+
+
+ALL_TEMPLATES = TEMPLATES | NOTATION_TEMPLATES
+HOISTS_SYSTEM = """\
+{% for message in messages if message.role == 'system' %}{{ message.content }}{% endfor %}\
+{% for message in messages if message.role != 'system' %}[{{ message.role }}] {{ message.content }}{% endfor %}"""
+
+
+@pytest.mark.parametrize("opening", [[], ASKED[:2]], ids=["no system", "system"])
+@pytest.mark.parametrize("template", [*ALL_TEMPLATES, "hoists system"])
+def test_a_late_system_message_keeps_its_place(tiny_model, template, opening):
+    source = ALL_TEMPLATES.get(template, HOISTS_SYSTEM)
+    earlier = [*opening, ASKED[2], says("assistant", "Neither.")]
+    before = prompt_of(source, tiny_model, messages=[*earlier, *HELLO])
+    late = says("system", "Be polite.")
+    prompt = prompt_of(source, tiny_model, messages=[*earlier, late, *HELLO])
+    assert prompt.startswith(before.partition("Neither.")[0])
+    assert prompt.index("Neither.") < prompt.index("Be polite.") < prompt.index("Hello")
+
+
+@pytest.mark.parametrize("tools", [[], [WEATHER]], ids=["no tools", "tools"])
+@pytest.mark.parametrize("opening", [[], ASKED[:1]], ids=["no system", "system"])
+@pytest.mark.parametrize("template", ["mistral", "no system"])
+def test_a_chat_may_open_with_the_assistants_greeting(tiny_model, template, opening, tools):
+    messages = [*opening, says("assistant", "Welcome."), *HELLO]
+    prompt = prompt_of(TEMPLATES[template], tiny_model, messages=messages, tools=tools)
+    assert re.search(r"\[user].*\[assistant] +Welcome\..*\[user].*Hello", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize("template", ALL_TEMPLATES)
+def test_a_past_calls_number_beyond_doubles_is_not_infinity(tiny_model, template):
+    call = {"id": "call_a", "function": {"name": "f", "arguments": '{"a": [1e999]}'}}
+    messages = [*HELLO, says("assistant", "", tool_calls=[call]), result("a", "Done")]
+    assert "Infinity" not in prompt_of(ALL_TEMPLATES[template], tiny_model, messages=messages)
+
+
+def test_the_token_that_ends_a_templates_turn_ends_a_reply(model_folder):
+    """The resolved text is what a packed folder holds, so earlier ones gain this too."""
+    resolved = resolve_text(model_folder) | {"end_tokens": [0]}
+    text = TextFormat.of(resolved)
+    assert list(map(text.tokenizer.name, text.end_tokens)) == ["<|endoftext|>", "<|im_end|>"]
+    in_words = resolved | {"templates": {"default": TEMPLATES["no tools"]}}
+    assert TextFormat.of(in_words).end_tokens == (0,)
 
 
 def test_a_template_that_loses_a_message_whatever_is_done_is_refused(tiny_model):
