@@ -11,6 +11,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.server.engine.params import RequestError
 from llamita.server.engine.worker import EngineDown, QueueFull
 from llamita.server.requests.caller import CallerGone
+from llamita.server.requests.fields import PromptTooLong
 
 
 class StepFailed(Exception):
@@ -88,6 +89,9 @@ def describe_for(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
     if speaks_anthropic(scope):
         kind = ANTHROPIC_TYPES.get(status, "invalid_request_error")
         body = {"type": "error", "error": body["error"] | {"type": kind}}
+        if isinstance(error, PromptTooLong):  # clients compact a chat on these words
+            words = f"prompt is too long: {error.tokens} tokens > {error.context} maximum"
+            body["error"]["message"] = words
     return status, body
 
 

@@ -1,9 +1,10 @@
 """Reads a request's body, within bounds, and keeps the work on it off the event loop."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -15,7 +16,7 @@ from llamita.model.threads import lower_priority
 from llamita.server.engine.worker import EngineDown, QueueFull
 from llamita.server.http.body import Body
 from llamita.server.http.heap import return_memory
-from llamita.server.requests.caller import Caller, WouldWait
+from llamita.server.requests.caller import Caller, TooLarge, WouldWait
 
 MAX_BODY_BYTES = 4 << 20
 MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
@@ -108,17 +109,26 @@ class Intake:
         work: Callable[[Parsed, Caller], T],
         caller: Caller,
     ) -> T:
-        with suppress(WouldWait):
-            if len(body) > SMALL_BYTES:
-                lane = self._large if len(body) > MEDIUM_BYTES else self._medium
+        """Work that turns out to be heavier than its lane is for starts again in another."""
+        size = len(body)
+        while True:
+            caller.size = len(body)
+            try:
+                if size <= SMALL_BYTES and not caller.may_wait:
+                    request, caller.max_size = kind.parse(body), SMALL_BYTES
+                    lane = self._grammars if request.constrained else self._plain
+                    return await lane.run(partial(work, request, caller))
+                if size <= MEDIUM_BYTES:
+                    caller.max_size = MEDIUM_BYTES
+                    lane = self._new_grammars if caller.may_wait else self._medium
+                else:
+                    caller.max_size = math.inf
+                    lane = self._large_new_grammars if caller.may_wait else self._large
                 return await lane.run(lambda: work(kind.parse(body), caller))
-            request = kind.parse(body)
-            return await (self._grammars if request.constrained else self._plain).run(
-                lambda: work(request, caller)
-            )
-        caller.may_wait = True
-        lane = self._new_grammars if len(body) <= MEDIUM_BYTES else self._large_new_grammars
-        return await lane.run(lambda: work(kind.parse(body), caller))
+            except TooLarge:
+                size = caller.size
+            except WouldWait:
+                size, caller.may_wait = caller.size, True
 
     async def _while_serving(self, task: asyncio.Task[T], *hang_ups: asyncio.Task[None]) -> T:
         tasks = task, *hang_ups

@@ -8,7 +8,7 @@ from llamita.model.text.chat import ChatTemplate
 from llamita.model.text.chat_prompt import ChatPrompt
 from llamita.model.text.grammar.rules import Rules
 from llamita.model.text.markers import Markers
-from llamita.model.text.reply_form import END_THINK, THINK, ReplyForm, Thinking
+from llamita.model.text.reply_form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
 from llamita.model.text.tool_syntax import LFM2
 from llamita.server.engine import RequestError
 from llamita.server.requests.messages import Conversation, NamedTool, text_of
@@ -55,9 +55,14 @@ class Chats:
             raise RequestError(
                 "beside tools, structured_outputs takes only json", "structured_outputs"
             )
+        thinking = self._thinking(chat, prompt)
+        if chat.must_call:
+            content = None
+        elif content and thinking is Thinking.NEVER and (begun := _begun_answer(chat, content)):
+            content, functions = content._replace(begun=begun), []  # no call can follow it
         return ReplyForm(
-            content=None if chat.must_call else content,
-            thinking=self._thinking(chat, prompt),
+            content=content,
+            thinking=thinking,
             tools={
                 each.name: Rules("arguments", each.parameters, each.strict) for each in functions
             },
@@ -69,7 +74,9 @@ class Chats:
         )
 
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
-        messages = [message.for_template() for message in chat.messages]
+        kept = filter(None, (message.without_billing_header() for message in chat.messages))
+        if not (messages := [message.for_template() for message in kept]):
+            raise RequestError("there is no message but a billing header", chat.PROMPT_FIELD)
         tools = [tool.function.for_template() for tool in chat.tools]
         variables = (
             variables | {"add_generation_prompt": chat.opens_turn} | chat.chat_template_kwargs
@@ -91,3 +98,11 @@ class Chats:
             return Thinking.BEGUN
         # Templates turn thinking off with an empty block.
         return Thinking.NEVER if begun or prompt.rstrip().endswith(END_THINK) else Thinking.ALLOWED
+
+
+def _begun_answer(chat: Chat, content: Rules) -> str:
+    """What the message that is continued has after any reasoning."""
+    text = text_of(chat.messages[-1].content) if chat.continue_final_message else ""
+    if text.lstrip().startswith(THINK) and END_THINK in text:
+        text = text.partition(END_THINK)[2].lstrip("\n")
+    return text.lstrip(WHITESPACE) if content.kind == "json" else text

@@ -12,11 +12,20 @@ from llamita.server.engine import RequestError
 
 MAX_SCHEMA_BYTES = 128 << 10
 UNSUPPORTED = "unsupported_parameter"
+TOO_LONG = "context_length_exceeded"
 
 Json = dict[str, Any]
 # A bad list is reported by its first bad item, not by a million of them.
 Tokens = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+class PromptTooLong(RequestError):
+    """With its numbers, since a protocol may have its own words for it."""
+
+    def __init__(self, message: str, tokens: int, context: int) -> None:
+        super().__init__(message, "prompt", TOO_LONG)
+        self.tokens, self.context = tokens, context
 
 
 class Fields(BaseModel):

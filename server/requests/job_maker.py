@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import zip_longest
+
+from regex import Pattern
 
 from llamita.model.text.format import TextFormat
 from llamita.model.text.grammar.compiler import Compiled, GrammarCompiler, GrammarError
@@ -10,15 +13,17 @@ from llamita.model.text.infill import find_infill
 from llamita.model.text.markers import Markers
 from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.reply_parser import ReplyParser
+from llamita.model.text.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
 from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
 from llamita.server.engine.admission import served_context
+from llamita.server.engine.detokenizer import Split
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.chats import Chats
-from llamita.server.requests.fields import UNSUPPORTED
+from llamita.server.requests.fields import TOO_LONG, UNSUPPORTED, PromptTooLong
 from llamita.server.requests.job import Choice, Job
 from llamita.server.requests.messages import Conversation, Message
 from llamita.server.requests.request import Chat, Completion
-from llamita.server.requests.truncation import truncate
+from llamita.server.requests.truncation import estimate_tokens, truncate
 
 MAX_LOGPROBS = 1 << 22  # in one reply, the listed alternatives included
 # Real text has about 4 characters a token. A prompt far beyond that is refused without tokenizing it.
@@ -99,7 +104,10 @@ class JobMaker:
         params = self._params(request, form, adapter)
         grammar = self._compile(request, form, caller).grammar if form.constrained else None
         choices = []
-        sequences = self._sequences(encoded, request.n, params, form, grammar, caller)
+        repeats = []
+        if request.fills_in and not (grammar or params.ignore_eos):
+            repeats = [repeat_pattern(str(prefix), request.suffix) for prefix in prompts]
+        sequences = self._sequences(encoded, request.n, params, form, grammar, caller, repeats)
         for index, sequence in enumerate(sequences):
             echo = prompts[index // request.n] if request.echo else ""
             echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
@@ -112,6 +120,10 @@ class JobMaker:
         rendered = chats.render(request)
         self._check_length(rendered)
         form = chats.form(request, rendered)
+        if form.content and (begun := form.content.begun):
+            # A template may trim the spaces at its end, which the grammar takes to be written.
+            spaces = begun[len(begun.rstrip()) :]
+            rendered = rendered.removesuffix(spaces) + spaces
         params = self._params(request, form, adapter)
         grammar, labels = (
             self._compile(request, form, caller) if form.constrained else (None, False)
@@ -141,16 +153,16 @@ class JobMaker:
         room = self._room(chat) - LEAD_IN_TOKENS * chat.constrained
 
         def fits(messages: list[Message]) -> bool:
+            caller.check()
             rendered = chats.render(chat.model_copy(update={"messages": messages}))
             is_plausible = len(rendered) <= room * MAX_CHARACTERS_PER_TOKEN
             return is_plausible and len(chats.encode(rendered, caller.check)) <= room
 
         def count_tokens(text: str) -> int:
             caller.check()
-            return len(self.tokenizer.encode(text, False, caller.check))
+            return self._count_tokens(text)
 
-        kept, cut = truncate(chat.messages, self._context, count_tokens, fits)
-        dropped = {"messages": cut.messages, "tokens": cut.tokens}
+        kept, dropped = truncate(chat.messages, room, count_tokens, fits)
         return chat.model_copy(update={"messages": kept}), dropped
 
     def _room(self, request: Chat | Completion) -> int:
@@ -175,11 +187,12 @@ class JobMaker:
         form: ReplyForm,
         grammar: Grammar | None,
         caller: Caller,
+        repeats: Iterable[Pattern[str] | None] = (),
     ) -> Iterator[Sequence]:
-        """In the order of the reply's choices: n for each prompt."""
+        """In the order of the reply's choices: n for each prompt. A prompt's `repeats` end its replies."""
         has_parts = form.tools or form.thinking is not Thinking.NEVER
         logprobs = 0
-        for prompt in prompts:
+        for prompt, repeat in zip_longest(prompts, repeats):
             for index in range(n):
                 caller.check()
                 seeded = (
@@ -188,7 +201,10 @@ class JobMaker:
                     else replace(params, seed=(params.seed + index) % 2**64)
                 )
                 split = ReplyParser(form).split if has_parts else None
-                sequence = self._engine.create(prompt, seeded, grammar, split)
+                if repeat:
+                    seeded = replace(seeded, stop=[*params.stop, SUFFIX_BEGINS])
+                    split = SuffixWatch(repeat, params.min_tokens).split
+                sequence = self._create(prompt, seeded, grammar, split)
                 if params.logprobs is not None:
                     scored = sequence.max_tokens + params.score_prompt * len(prompt)
                     logprobs += (params.logprobs + 1) * scored
@@ -199,12 +215,32 @@ class JobMaker:
                     )
                 yield sequence
 
+    def _create(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        grammar: Grammar | None,
+        split: Split | None,
+    ) -> Sequence:
+        try:
+            return self._engine.create(prompt, params, grammar, split)
+        except RequestError as error:
+            if error.code != TOO_LONG:
+                raise
+            # A prompt that fits is too long only with the least of a reply.
+            reply = max(params.min_tokens, 1) if len(prompt) <= self._context else 0
+            raise PromptTooLong(str(error), len(prompt) + reply, self._context) from None
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self.tokenizer.encode(text, add_special_tokens=False))
+
     def _check_length(self, prompt: str) -> None:
         context = self._engine.runner.max_context
         if len(prompt) > max(context * MAX_CHARACTERS_PER_TOKEN, ALWAYS_TOKENIZED):
             limit = f"This model's maximum context length is {context} tokens."
             message = f"{limit} The prompt has {len(prompt)} characters."
-            raise RequestError(message, "prompt", "context_length_exceeded")
+            tokens = max(estimate_tokens([prompt], self._count_tokens), self._context + 1)
+            raise PromptTooLong(message, tokens, self._context)
 
     def _params(
         self, request: Chat | Completion, form: ReplyForm, adapter: str | None

@@ -1,5 +1,6 @@
 """The fields that make a chat's prompt: its messages, its tools and the template's options."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
@@ -11,6 +12,8 @@ from llamita.server.requests.fields import Fields, Json, check_schema_size, unsu
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+# Claude Code's. It differs in each request, so nothing after it would come from the cache.
+BILLING_HEADER = re.compile(r"\s*x-anthropic-billing-header:( *[\w-]+=[^;\s]*;?)* *[\r\n]*")
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
@@ -91,6 +94,23 @@ class Message(Fields):
             raw = raw | {"reasoning_content": raw["reasoning"]}
         silent = raw.get("role") == "assistant" and raw.get("content") is None  # OpenAI allows it
         return raw | {"content": raw.get("refusal") or ""} if silent else raw
+
+    def without_billing_header(self) -> Self | None:
+        """None if that is all that it has."""
+        if self.role not in ("system", "developer"):
+            return self
+        parts = (
+            [self.content]
+            if isinstance(self.content, str)
+            else [each.text for each in self.content]
+        )
+        if not any(map(BILLING_HEADER.match, parts)):
+            return self
+        rests = (
+            part[found.end() :] if (found := BILLING_HEADER.match(part)) else part for part in parts
+        )
+        text = "\n".join(filter(None, rests))
+        return self.model_copy(update={"content": text}) if text else None
 
     def for_template(self) -> Json:
         """Without empty keys, since templates test for a key's presence."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from llamita.model.text.suffix import SUFFIX_BEGINS
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.engine.sequence import Output, Sequence
 from llamita.server.http.body import GenerationBody
@@ -112,7 +113,8 @@ class InfillFormatter(Formatter[InfillRequest]):
         sequence, usage, timings = self._sequence, summary.usage, dict(summary.figures["timings"])
         for phase in ("prompt", "predicted"):
             timings[f"{phase}_per_token_ms"] = timings[f"{phase}_ms"] / (timings[f"{phase}_n"] or 1)
-        stop_type = "word" if sequence.stop_string else "eos"
+        word = None if sequence.stop_string == SUFFIX_BEGINS else sequence.stop_string
+        stop_type = "word" if word else "eos"
         if sequence.finish_reason == "length" or self._early_end(sequence.outputs):
             stop_type = "limit"
         return {
@@ -121,7 +123,7 @@ class InfillFormatter(Formatter[InfillRequest]):
             "content": self._unsent(),
             "stop": True,
             "stop_type": stop_type,
-            "stopping_word": sequence.stop_string or "",
+            "stopping_word": word or "",
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_predicted": usage.completion_tokens,
             "tokens_cached": len(sequence.tokens),

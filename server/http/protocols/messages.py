@@ -2,6 +2,7 @@
 
 import sys
 
+from llamita.model.text.json_text import json_text
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import Formatter, dump
 from llamita.server.http.protocols.messages_request import MessagesRequest
@@ -39,7 +40,8 @@ class MessagesFormatter(Formatter[MessagesRequest]):
             if isinstance(event, Delta):
                 self._read(event)
         content = [_filled(*each) for each in zip(self._blocks, self._texts, strict=True)]
-        return dump(self._message(content, summary.usage) | summary.figures)
+        message = self._message(content, summary.usage) | summary.figures
+        return json_text(message, separators=(",", ":"))
 
     def stream(self, events: list[Event]) -> str:
         for event in events:

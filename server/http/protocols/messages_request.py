@@ -10,12 +10,35 @@ from llamita.server.requests.fields import Fields, Json, Texts, naming_fields, u
 from llamita.server.requests.messages import MAX_MESSAGES, MAX_TOOLS, Content, ToolName, text_of
 from llamita.server.requests.request import Chat, Count, Sampling
 
-BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+TEXT_TYPES = ("text", "search_result", "tool_reference")
+BLOCK_TYPES = (*TEXT_TYPES, "thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 class TextBlock(Fields):
     type: Literal["text"]
     text: str
+
+
+class SearchResult(Fields):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: Content
+
+    @property
+    def text(self) -> str:
+        return f"{self.title} ({self.source})\n{text_of(self.content)}"
+
+
+class ToolReference(Fields):
+    """What a search for tools has found. Every tool is in the prompt already, so its name will do."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"Tool: {self.tool_name}"
 
 
 class ThinkingBlock(Fields):
@@ -30,14 +53,38 @@ class ToolUse(Fields):
     input: Json
 
 
+def _refuse_others(raw: Any, types: tuple[str, ...]) -> Any:
+    for block in raw if isinstance(raw, list) else ():
+        if isinstance(block, dict) and (kind := block.get("type")) not in types:
+            raise unsupported(f"a block has the type {kind!r:.64}; use {', '.join(types)}")
+    return raw
+
+
+ResultBlock = Annotated[TextBlock | SearchResult | ToolReference, Field(discriminator="type")]
+
+
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = ""
+    content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] = ""
     is_error: bool = False
 
+    @field_validator("content", mode="before")
+    @classmethod
+    def _refuse_media(cls, raw: Any) -> Any:
+        return _refuse_others(raw, TEXT_TYPES)
 
-Block = Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+    @property
+    def text(self) -> str:
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(each.text for each in content)
+        return "Error: " * self.is_error + text
+
+
+Block = Annotated[
+    TextBlock | SearchResult | ToolReference | ThinkingBlock | ToolUse | ToolResult,
+    Field(discriminator="type"),
+]
 
 
 class Turn(Fields):
@@ -47,12 +94,7 @@ class Turn(Fields):
     @field_validator("content", mode="before")
     @classmethod
     def _refuse_media(cls, raw: Any) -> Any:
-        for block in raw if isinstance(raw, list) else ():
-            if isinstance(block, dict) and (kind := block.get("type")) not in BLOCK_TYPES:
-                raise unsupported(
-                    f"a block has the type {kind!r:.64}; use {', '.join(BLOCK_TYPES)}"
-                )
-        return raw
+        return _refuse_others(raw, BLOCK_TYPES)
 
     def for_chat(self) -> Iterator[Json]:
         """Results are blocks of a user's turn here, and messages of their own in a chat."""
@@ -62,7 +104,7 @@ class Turn(Fields):
         texts, thoughts, calls, has_results = [], [], [], False
         for block in self.content:
             match block:
-                case TextBlock():
+                case TextBlock() | SearchResult() | ToolReference():
                     texts.append(block.text)
                 case ThinkingBlock():
                     thoughts.append(block.thinking)
@@ -70,8 +112,8 @@ class Turn(Fields):
                     function = {"name": block.name, "arguments": block.input}
                     calls.append({"id": block.id, "function": function})
                 case ToolResult():
-                    content, has_results = "Error: " * block.is_error + text_of(block.content), True
-                    yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+                    has_results = True
+                    yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.text}
         if texts or calls or not has_results:
             own = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
             yield {"role": self.role, "content": "\n".join(texts), **own}
@@ -151,8 +193,8 @@ class MessagesRequest(Sampling, GenerationBody):
 
     def as_chat(self) -> Chat:
         messages = [each for turn in self.messages for each in turn.for_chat()]
-        if system := text_of(self.system):
-            messages.insert(0, {"role": "system", "content": system})
+        if text_of(self.system):
+            messages.insert(0, {"role": "system", "content": self.system})
         last = messages[-1]
         chat = {name: value for name, value in self if name in Sampling.model_fields}
         thinks = self.thinking.type != "disabled"

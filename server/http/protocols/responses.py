@@ -3,7 +3,7 @@
 import sys
 import time
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json, to_jsonable_python
 
 from llamita.model.text.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import Formatter, dump
@@ -159,8 +159,9 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         if self._stores:
             self._store_items()
             self._store.put("response", self.id, dump(response).encode())
-            history = [*from_json(self._history), *response["output"]]
-            self._store.put("history", self.id, to_json(history))
+            # Joined as text, since parsing a long history would hold up the event loop.
+            lists = self._history[1:-1], to_json(response["output"])[1:-1]
+            self._store.put("history", self.id, b"[%b]" % b",".join(filter(None, lists)))
         return response
 
     def _store_items(self) -> None:
@@ -187,4 +188,5 @@ def _repeated(request: ResponsesRequest) -> Json:
         else {}
     )
     repeated["text"] = {"format": {"type": format.type, **stated}}
-    return repeated
+    finite: Json = to_jsonable_python(repeated, inf_nan_mode="null")  # 1e999 was read as infinite
+    return finite

@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
+from pydantic import ConfigDict, Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from llamita.server.engine import RequestError
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.responses_tools import AnyTool, ToolChoice, full_name, offered
+from llamita.server.requests.caller import Caller
 from llamita.server.requests.constraints import ResponseFormat
-from llamita.server.requests.fields import UNSUPPORTED, Fields, Json, Texts, naming_fields
+from llamita.server.requests.fields import (
+    TOO_LONG,
+    UNSUPPORTED,
+    Fields,
+    Json,
+    Texts,
+    check_schema_size,
+    naming_fields,
+)
 from llamita.server.requests.messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -22,6 +31,10 @@ from llamita.server.requests.request import Chat, Count, Sampling
 
 STATEFUL = ("conversation", "prompt", "background")
 MAX_RECALLED_BYTES = 4 << 20  # as much as a body could have sent
+
+# OpenAI's limits. A stored response repeats these, and would otherwise push out those of others.
+Name = Annotated[str, Field(max_length=64)]
+Metadata = Annotated[dict[Name, Annotated[str, Field(max_length=512)]], Field(max_length=16)]
 
 
 class MessageItem(Fields):
@@ -77,11 +90,11 @@ InputItem = Annotated[
     | Annotated[ItemReference, Tag("item_reference")],
     Discriminator(_item_type),
 ]
-ITEMS = TypeAdapter(list[InputItem])
+ITEMS = TypeAdapter(list[InputItem], config=ConfigDict(ser_json_inf_nan="constants"))
 
 
 class NamedFormat(ResponseFormat):
-    name: str = "reply"
+    name: Name = "reply"
 
 
 class TextOptions(Fields):
@@ -94,11 +107,8 @@ class ResponsesChat(Chat):
 
 
 class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
-    input: (
-        str
-        | Annotated[
-            list[InputItem], Field(min_length=1, max_length=MAX_MESSAGES - 1, fail_fast=True)
-        ]
+    input: str | Annotated[list[InputItem], Field(max_length=MAX_MESSAGES - 1, fail_fast=True)] = (
+        Field([])
     )
     instructions: str | None = None
     max_output_tokens: Count | None = None
@@ -106,7 +116,7 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
     tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    metadata: Json = Field({})
+    metadata: Metadata = Field({})
     include: Texts = Field([])
     store: bool = True
     previous_response_id: str | None = None
@@ -121,12 +131,18 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 raise RequestError(f"{name} is not supported{advice}", name, UNSUPPORTED)
         return raw
 
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        if self.input == [] and not self.previous_response_id:
+            raise RequestError("input is required, unless there is a previous_response_id", "input")
+        return self
+
     @property
     def items(self) -> list[InputItem]:
         text = self.input
         return [MessageItem(role="user", content=text)] if isinstance(text, str) else text
 
-    def recall(self, store: Store) -> Self:
+    def recall(self, store: Store, caller: Caller) -> Self:
         """With the earlier conversation before its input, and each reference replaced by its item."""
         items, recalled = [], 0
 
@@ -134,7 +150,8 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
             nonlocal recalled
             if (recalled := recalled + len(stored)) > MAX_RECALLED_BYTES:
                 message = f"the stored conversation has over {MAX_RECALLED_BYTES} bytes; start anew"
-                raise RequestError(message, "input", "context_length_exceeded")
+                raise RequestError(message, "input", TOO_LONG)
+            caller.reading(len(stored))
             with naming_fields():
                 return ITEMS.validate_json(stored)
 
@@ -159,6 +176,8 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 "include: logprobs are given by /v1/chat/completions", "include", UNSUPPORTED
             )
         tools, choice = list(offered(self.tools)), self.tool_choice
+        if isinstance(choice, ToolChoice):  # a stored response repeats even its unknown keys
+            check_schema_size(choice.model_dump(), "tool_choice")
         shared = {name: value for name, value in self if name in Chat.model_fields}
         translated = {
             "messages": self._messages(),

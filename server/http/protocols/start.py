@@ -34,7 +34,7 @@ def start(body: GenerationBody, models: Models, store: Store, caller: Caller) ->
     """The job is not yet submitted."""
     protocol, more = FORMATTERS[type(body)], {}
     if isinstance(body, ResponsesRequest):
-        body, more = body.recall(store), {"store": store}
+        body, more = body.recall(store, caller), {"store": store}
     request = protocol.request_of(body)
     model = models.generator_for(body.model, request)
     model.worker.check_room(request.sequence_count)

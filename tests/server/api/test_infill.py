@@ -6,6 +6,7 @@ import pytest
 
 from api.calls import both_ways, complete, post, say
 from llamita.model.text.infill import InfillPrompt
+from llamita.model.text.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
 
 PREFIX, SUFFIX = 'def area(radius):\n    """Of a circle."""\n    result = ', "\n    return result\n"
 AS_LLAMA_VIM = {
@@ -38,8 +39,44 @@ def test_a_suffix_gives_what_the_written_out_prompt_gives(granite):
     options = {"max_tokens": 24, "temperature": 0}
     written = f"<|fim_prefix|>{PREFIX}<|fim_suffix|>{SUFFIX}<|fim_middle|>"
     text = say(granite, prompt=PREFIX, suffix=SUFFIX, **options)
-    assert "radius" in text and text == say(granite, prompt=written, **options)
+    assert "radius" in text and say(granite, prompt=written, **options).startswith(text)
     both_ways(granite, prompt=[PREFIX, "x = "], suffix=SUFFIX, **options)
+
+
+def test_a_reply_ends_where_the_suffix_begins(granite):
+    prefix = "def double(x):\n    result = "
+    options = {"max_tokens": 24, "temperature": 0}
+    written = f"<|fim_prefix|>{prefix}<|fim_suffix|>{SUFFIX}<|fim_middle|>"
+    middle, repeat, _ = say(granite, prompt=written, **options).partition(SUFFIX.rstrip())
+    (choice,), _ = both_ways(granite, prompt=prefix, suffix=SUFFIX, logprobs=0, **options)
+    assert repeat and (choice["text"], choice["finish_reason"]) == (middle, "stop")
+    reply = infill(granite, input_prefix=prefix, prompt="", input_extra=[])
+    assert (reply["content"], reply["stop_type"], reply["stopping_word"]) == (middle, "eos", "")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "suffix", "middle", "repeat"),
+    [
+        ("a = ", "\n    return a\n", "2", "\n    return a"),
+        ("a = ", "\n    return a\n\nb = 1\n", "2", "\n    return a\n\n\nc = 3"),
+        ("a = ", "\r\n\r\nb = 1\r\n", "2", "\r\n\r\nb = 1\r\n"),
+        ("a = ", "\n    return a\n", "2\n    return ab", ""),
+        ("a = ", "\n    return a\n", "2\n    if b:\n        return a\n", ""),
+        ("def f():\n", "    return a\n", "    if b:\n        return a\n", "    return a\n"),
+        ("def f():\n    ", "return a\n", "a = 1\n    ", "return a"),
+        ("def f():\n", "    return a\n", "", "    return a\n"),
+        ("print(", ")\n", "len(a)", ""),
+        ("print(", ")\n", "len(a)", ")\nb = 1"),
+        ("f({", "\n}", "a: {\n}\n, b", "\n}"),
+        ("a = ", "\n" + "b" * 2000, "2", "\n" + "b" * 300),
+    ],
+)
+def test_only_a_repeat_of_the_suffix_is_cut(prefix, suffix, middle, repeat):
+    for pieces in ([middle + repeat], middle + repeat):
+        watch, sent = SuffixWatch(repeat_pattern(prefix, suffix), 0), ""
+        for count, piece in enumerate(pieces, 1):
+            sent += "" if SUFFIX_BEGINS in sent else watch.split(piece, count == len(pieces))[1]
+        assert sent == middle + SUFFIX_BEGINS * bool(repeat)
 
 
 def test_a_marker_in_the_code_is_text(granite):

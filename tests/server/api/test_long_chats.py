@@ -1,14 +1,19 @@
 """Conversations that go on: stored responses, and truncation."""
 
+import asyncio
 import json
+import threading
 import time
 
 import pytest
 from servers import serving, wait_until
 
-from api.calls import complete, named_events, post
+from api.calls import complete, error_of, named_events, post
 from llamita.server.engine import RequestError
+from llamita.server.http.intake import MEDIUM_BYTES, SMALL_BYTES, Intake
+from llamita.server.http.protocols.responses_request import ResponsesRequest
 from llamita.server.http.protocols.responses_store import Store
+from llamita.server.requests.caller import Caller
 from llamita.server.requests.messages import Message
 from llamita.server.requests.truncation import truncate
 
@@ -167,9 +172,138 @@ def test_a_call_goes_only_with_its_result(most, roles):
         reply,
     ]
     kept, cut = truncate(
-        [Message.model_validate(each) for each in chat], 3, len, lambda kept: len(kept) <= most
+        [Message.model_validate(each) for each in chat], 1000, len, lambda kept: len(kept) <= most
     )
-    assert "".join(each.role[0] for each in kept) == roles and cut.messages == len(chat) - len(kept)
+    assert "".join(each.role[0] for each in kept) == roles and cut["messages"] == len(chat) - len(
+        kept
+    )
+
+
+def steps(count, between=()):
+    for number in range(count):
+        call = {"id": str(number), "function": {"name": "read"}}
+        yield {"role": "assistant", "tool_calls": [call]}
+        yield {
+            "role": "tool",
+            "tool_call_id": str(number),
+            "content": f"{number} " + "the work " * 40,
+        }
+        yield from between
+
+
+def kept_of(chat, room):
+    def fits(messages):
+        return sum(len(each.content) for each in messages) <= room
+
+    kept, _ = truncate([Message.model_validate(each) for each in chat], room, len, fits)
+    assert fits(kept)
+    return [each.content[:4] for each in kept if each.content]
+
+
+@pytest.mark.parametrize(
+    "between", [[], [user("Go on.")], [{"role": "assistant", "content": "So"}]]
+)
+def test_a_long_task_keeps_its_words_and_loses_its_earliest_calls(between):
+    earlier = [user("Old"), {"role": "assistant", "content": "Done"}]
+    kept = kept_of([*earlier, user("Rule"), user("Task"), *steps(10, between)], 1500)
+    results = [each for each in kept if each[0].isdigit()]
+    assert kept[:2] == ["Rule", "Task"] and 1 < len(results) < 5
+    assert results == [f"{number} th" for number in range(10 - len(results), 10)]
+
+
+def test_a_task_that_fits_loses_no_call():
+    for size in range(400, 4000, 400):
+        chat = [
+            user("a" * size),
+            {"role": "assistant", "content": "Done"},
+            user("Task"),
+            *steps(10),
+        ]
+        assert len(kept_of(chat, 4000)) == 11
+
+
+def test_a_long_task_is_cut_on_every_route(short):
+    chat = [user("Task"), *steps(14)]
+    items, turns = chat[:1], chat[:1]
+    for result in chat[2::2]:
+        id, text = result["tool_call_id"], result["content"]
+        items.append({"type": "function_call", "call_id": id, "name": "read"})
+        items.append({"type": "function_call_output", "call_id": id, "output": text})
+        call = {"type": "tool_use", "id": id, "name": "read", "input": {}}
+        turns.append({"role": "assistant", "content": [call]})
+        turns.append(user([{"type": "tool_result", "tool_use_id": id, "content": text}]))
+    options = {"max_tokens": 2, "truncation": "auto"}
+    dropped = complete(short, messages=chat, **options)["truncated"]
+    assert 0 < dropped["messages"] < 26 and dropped["messages"] % 2 == 0
+    response = respond(short, input=items, max_output_tokens=2, truncation="auto")
+    message = short.http.post("/v1/messages", json={"messages": turns, **options}).json()
+    assert response["truncated"] == message["truncated"] == dropped
+
+
+@pytest.mark.parametrize("turns", [1, 1000])
+def test_what_is_dropped_is_not_tokenized(turns):
+    turn = [user("word " * (700_000 // turns)), {"role": "assistant", "content": "Yes"}]
+    chat, read = [Message.model_validate(each) for each in [*turn * turns, user("more")]], []
+
+    def count(text):
+        read.append(len(text))
+        return len(text.split())
+
+    kept, dropped = truncate(
+        chat, 2000, count, lambda kept: sum(count(each.content) for each in kept) <= 2000
+    )
+    assert kept[-1].content == "more" and sum(read) < 100_000
+    assert dropped["tokens"] == pytest.approx(700_000, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("size", "lane"), [(10, "_plain"), (SMALL_BYTES, "_medium"), (MEDIUM_BYTES, "_large")]
+)
+@pytest.mark.parametrize("body", [{"previous_response_id": "a"}, {"input": [{"id": "a"}]}])
+def test_a_request_is_queued_by_what_it_recalls(body, size, lane):
+    store, intake = Store(8, 1000), Intake(lambda: None, 1)
+    for kind in ("history", "item"):
+        store.put(kind, "a", json.dumps([user("a" * size)]).encode())
+
+    def work(request, caller):
+        request.recall(store, caller)
+        return threading.current_thread()
+
+    sent = bytearray(json.dumps(body).encode())
+    thread = asyncio.run(intake._prepare(sent, ResponsesRequest, work, Caller(may_wait=False)))
+    assert thread in getattr(intake, lane)._threads._threads
+
+
+def test_a_response_can_be_continued_with_no_input(short):
+    first = respond(short, input="Hi")
+    expected = gist(respond(short, input=[user("Hi"), *first["output"]]))
+    for nothing in ({}, {"input": []}):
+        assert gist(respond(short, previous_response_id=first["id"], **nothing)) == expected
+        assert error_of(short.http.post(ROUTE, json=nothing))["param"] == "input"
+
+
+def test_what_a_stored_response_only_repeats_is_bounded(short):
+    most = {f"{number:064}": "v" * 512 for number in range(16)}
+    assert respond(short, input="Hi", metadata=most)["metadata"] == most
+    long = "v" * 200_000
+    for field, value in [
+        *(
+            ("metadata", each)
+            for each in (most | {"a": "b"}, {"k" * 65: "v"}, {"k": "v" * 513}, {"k": [long]})
+        ),
+        ("text", {"format": {"type": "json_schema", "schema": {}, "name": long}}),
+        ("tool_choice", {"type": "allowed_tools", "mode": "auto", "tools": [], "more": long}),
+    ]:
+        assert (
+            error_of(short.http.post(ROUTE, json={"input": "Hi", field: value}))["param"] == field
+        )
+
+
+def test_a_response_is_json_whatever_numbers_it_repeats(short):
+    format = '{"type": "json_schema", "schema": {"type": "number", "maximum": 1e999}}'
+    body = f'{{"input": "Hi", "max_output_tokens": 2, "text": {{"format": {format}}}}}'
+    response = short.http.post(ROUTE, content=body)
+    assert response.status_code == 200 and "Infinity" not in response.text
 
 
 def test_the_log_as_json_has_the_callers_ids_and_a_refusals_code(short):

@@ -1,11 +1,17 @@
 """Anthropic's protocol. `make clients-check` also runs its SDK."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from api.calls import CAT, HELLO, complete, named_events, record
+from llamita.model.text.reply_parser import CallPiece
+from llamita.server.http.protocols.messages import MessagesFormatter
+from llamita.server.http.protocols.messages_request import MessagesRequest
+from llamita.server.requests.events import Delta, Summary, Usage
 
 ROUTE = "/v1/messages"
 WEATHER = {
@@ -147,6 +153,78 @@ def test_errors_have_anthropics_form(server, body, status, kind, words):
     reply = response.json()
     assert (response.status_code, reply["type"], reply["error"]["type"]) == (status, "error", kind)
     assert words in reply["error"]["message"] and response.headers["request-id"]
+
+
+def count(server, **body):
+    return server.http.post(f"{ROUTE}/count_tokens", json=body).json()["input_tokens"]
+
+
+def text_blocks(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def test_claude_codes_billing_header_is_not_in_the_prompt(tiny):
+    header = "x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch=fa690;"
+    plain = count(tiny, messages=HELLO, system="Be brief.")
+    forms = (
+        text_blocks(header, "Be brief."),
+        text_blocks("Be brief.", header),
+        f"{header}\nBe brief.",
+    )
+    for system in forms:
+        assert count(tiny, messages=HELLO, system=system) == plain
+        chat = complete(
+            tiny, messages=[{"role": "system", "content": system}, *HELLO], max_tokens=1
+        )
+        assert chat["usage"]["prompt_tokens"] == plain
+    assert count(tiny, messages=HELLO, system=header) == count(tiny, messages=HELLO)
+    assert count(tiny, messages=[{"role": "user", "content": header}]) > plain
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompt_is_refused_in_the_words_that_clients_know(tiny, stream):
+    def refusal(words):
+        body = {"messages": [{"role": "user", "content": "the " * words}], "stream": stream}
+        error = tiny.http.post(ROUTE, json=body | {"max_tokens": 32000}).json()["error"]
+        return int(
+            re.fullmatch(r"prompt is too long: (\d+) tokens > 4096 maximum", error["message"])[1]
+        )
+
+    around = count(tiny, messages=[{"role": "user", "content": "the " * 10}]) - 10
+    assert (refusal(5000), refusal(4096 - around)) == (5000 + around, 4097)
+    assert refusal(100_000) == pytest.approx(100_000, rel=0.01)
+
+
+def test_search_results_and_tool_references_are_text():
+    found = {
+        "type": "search_result",
+        "title": "Oslo",
+        "source": "atlas",
+        "content": text_blocks("Cold", "Wet"),
+    }
+    blocks = [found, {"type": "tool_reference", "tool_name": "get_weather"}]
+    turns = [
+        {"role": "user", "content": blocks},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "find", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": blocks}],
+        },
+    ]
+    question, _, result = MessagesRequest(messages=turns).as_chat().messages
+    assert question.content == result.content == "Oslo (atlas)\nCold\nWet\nTool: get_weather"
+
+
+def test_a_number_beyond_doubles_is_written_as_json():
+    arguments = '{"a":[1e999,-1e999],"b":"Infinity \\" NaN"}'
+    call = CallPiece(0, "call_1", "f", arguments, True)
+    delta, usage = Delta(0, True, 1, "", "", False, [call], None, None), Usage(1, 0, 1)
+    job = SimpleNamespace(events=lambda limit: [delta], usage=lambda tokens: usage)
+    formatter = MessagesFormatter(MessagesRequest(messages=HELLO), job, "model", None)
+    assert f'"input":{arguments}' in formatter.whole(Summary(usage, {}))
 
 
 def test_the_key_may_come_as_x_api_key(tiny):

@@ -3,9 +3,10 @@
 import json
 import re
 
+import jsonschema
 import pytest
 
-from api.calls import HELLO, both_ways, complete, error_of, post, say, tokenize
+from api.calls import HELLO, both_ways, complete, error_of, function, post, record, say, tokenize
 from benchmarks.classify.reviews import NEGATIVE, POSITIVE
 
 LABELS = ["positive", "negative"]
@@ -146,3 +147,48 @@ def test_any_end_token_ends_a_complete_value(thinker):
 def test_a_chat_refuses_another_routes_field(tiny, field):
     error = error_of(post(tiny, messages=HELLO, **field))
     assert (error["param"], error["code"]) == (*field, "unsupported_parameter")
+
+
+CITY = record(city={"enum": ["Paris", "New York"]}, big={"type": "boolean"})
+
+
+def continuing(begun, **fields):
+    messages = [*HELLO, {"role": "assistant", "content": begun}]
+    return {
+        "messages": messages,
+        "continue_final_message": True,
+        "max_tokens": 400,
+        "seed": 0,
+    } | fields
+
+
+@pytest.mark.parametrize(
+    "begun",
+    ['{"city": "', '{"city":"New ', '\n{\n  "big": true,', '{"city": "Paris", "big": true}'],
+)
+def test_a_continued_message_fits_the_schema_with_its_start(tiny, begun):
+    reply = complete(tiny, **continuing(begun, structured_outputs={"json": CITY}, n=2))
+    for choice in reply["choices"]:
+        jsonschema.validate(json.loads(begun + choice["message"]["content"]), CITY)
+
+
+def test_a_message_is_continued_under_any_constraint_and_on_any_route(tiny, thinker):
+    assert say(tiny, **continuing("東 b", structured_outputs={"choice": ["a", "東 bc"]})) == "c"
+    assert say(tiny, **continuing("aa", structured_outputs={"regex": "a{3}"})) == "a"
+    label, begun = {"type": "json_schema", "schema": {"enum": ["Paris", "Rome"]}}, '"Ro'
+    after_thought = continuing(f"<think>So</think>\n\n{begun}", response_format=label)
+    assert say(thinker, **after_thought, tools=[function("ping")]) == 'me"'
+    messages = continuing(begun)["messages"]
+    body = {"messages": messages, "output_config": {"format": label}}
+    assert tiny.http.post("/v1/messages", json=body).json()["content"][0]["text"] == 'me"'
+    body = {"input": messages, "continue_final_message": True, "text": {"format": label}}
+    (item,) = tiny.http.post("/v1/responses", json=body).json()["output"]
+    assert item["content"][0]["text"] == 'me"'
+
+
+def test_a_start_that_cannot_fit_is_refused(tiny):
+    error = error_of(post(tiny, **continuing('{"city": "Oslo', structured_outputs={"json": CITY})))
+    assert (
+        error["param"] == "structured_outputs"
+        and "does not fit it, from 'Oslo'" in error["message"]
+    )
