@@ -182,6 +182,10 @@ def test_a_constant_that_is_not_finite_is_refused():
     assert not matcher_of({"enum": [1, json.loads("1e999")]})
 
 
+def test_true_is_not_1_at_any_depth():
+    assert not matcher_of({"const": [{"a": True}], "enum": [[{"a": 1}]]})
+
+
 def test_property_names_are_enforced_or_refused():
     not_id = {"type": "object", "propertyNames": {"not": {"const": "id"}}}
     assert not any(map(matcher_of, (not_id, not_id | {"required": ["id"]})))

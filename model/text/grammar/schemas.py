@@ -185,9 +185,18 @@ def constants_of(parts: Parts) -> list[Any] | None:
     if not lists:
         return None
     types = types_of(parts)
-    typed = [[(type_of(value), value) for value in each] for each in lists]  # since True == 1
-    common = (each for each in typed[0] if all(each in other for other in typed[1:]))
-    return [value for kind, value in common if kind in types]
+    others = [list(map(_typed, each)) for each in lists[1:]]
+    common = (value for value in lists[0] if all(_typed(value) in other for other in others))
+    return [value for value in common if type_of(value) in types]
+
+
+def _typed(value: Any) -> Any:
+    """For comparing, since True == 1."""
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    return type_of(value), value
 
 
 def required_of(parts: Parts) -> list[str]:
