@@ -105,16 +105,10 @@ class ChatPrompt:
         }
         repairs = self._choose_repairs(messages, bool(tools), variables)
         escaped = [self._escaped(message) for message in messages]
+        is_gemma = self.syntax is FUNCTION_GEMMA
+        tools = with_keywords_hidden(escape(flat_tools(tools))) if is_gemma else escape(tools)
         render = self._template.render_unfinished if unfinished else self._template.render
-        return render(*self._fit(escaped, self._escaped_tools(tools), repairs), variables)
-
-    def _escaped_tools(self, tools: list[Json]) -> list[Json]:
-        escaped: list[Json]
-        if self.syntax is FUNCTION_GEMMA:
-            escaped = with_keywords_hidden(self._markers.escape(flat_tools(tools)))
-        else:
-            escaped = self._markers.escape(tools)
-        return escaped
+        return render(*self._fit(escaped, tools, repairs), variables)
 
     def _escaped(self, message: Message) -> Message:
         escaped: Message = self._markers.escape(message)

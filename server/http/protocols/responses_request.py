@@ -134,7 +134,10 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
     @model_validator(mode="after")
     def _check_input(self) -> Self:
         if self.input == [] and not self.previous_response_id:
-            raise RequestError("input is required, unless there is a previous_response_id", "input")
+            message = (
+                "input needs a text or at least 1 item, unless there is a previous_response_id"
+            )
+            raise RequestError(message, "input")
         return self
 
     @property
