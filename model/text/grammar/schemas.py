@@ -112,7 +112,7 @@ class SchemaReader:
         factors: list[list[Parts]] = []
         for name, value in keywords.items():
             if name == "$ref":
-                factors.append(self._alternatives(self._resolve(value)))
+                factors.append(self._alternatives(self.resolve(value)))
             elif name == "allOf":
                 factors += map(self._alternatives, value)
             elif name in JOINS:
@@ -137,7 +137,7 @@ class SchemaReader:
                 self.cannot_enforce(f"{name} cannot be {value!r:.60}")
         return keywords
 
-    def _resolve(self, reference: str) -> Any:
+    def resolve(self, reference: str) -> Any:
         """Only within the schema: nothing is ever fetched."""
         address, _, fragment = reference.partition("#")
         try:
@@ -185,9 +185,18 @@ def constants_of(parts: Parts) -> list[Any] | None:
     if not lists:
         return None
     types = types_of(parts)
-    typed = [[(type_of(value), value) for value in each] for each in lists]  # since True == 1
-    common = (each for each in typed[0] if all(each in other for other in typed[1:]))
-    return [value for kind, value in common if kind in types]
+    others = [list(map(_typed, each)) for each in lists[1:]]
+    common = (value for value in lists[0] if all(_typed(value) in other for other in others))
+    return [value for value in common if type_of(value) in types]
+
+
+def _typed(value: Any) -> Any:
+    """For comparing, since True == 1."""
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    return type_of(value), value
 
 
 def required_of(parts: Parts) -> list[str]:
