@@ -1,14 +1,17 @@
 """Text to tokens and back."""
 
 import re
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import tokenizers
 
-# Tokenizing takes up to 350 bytes a character, so a long text goes in windows, which overlap by about two margins.
+# Tokenizing takes up to 350 bytes a character, so a long text goes in windows, which overlap by three margins.
 WINDOW, MARGIN = 1 << 16, 1 << 10  # characters
+WIDE_WINDOW = 1 << 17  # once a long word has been met
+STARTS = 32  # that are tried for the next window
 
 # Byte-level BPE writes a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -63,38 +66,77 @@ def encode_text(
     inner: "tokenizers.Tokenizer", text: str, add_special_tokens: bool, check: Callable[[], None]
 ) -> list[int]:
     """`check` is called along a long text, and may raise to stop the work."""
-    if len(text) > WINDOW and (tokens := _encode_in_windows(inner, text, check)) is not None:
-        frame = inner.encode("a", add_special_tokens=add_special_tokens)
-        inside = [
-            index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None
-        ]
-        return [*frame.ids[: inside[0]], *tokens, *frame.ids[inside[-1] + 1 :]]
-    # Only the batch call releases the GIL.
-    return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    if len(text) <= WINDOW:
+        # Only the batch call releases the GIL.
+        return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    frame = inner.encode("a", add_special_tokens=add_special_tokens)
+    inside = [index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None]
+    tokens: list[int] = frame.ids[: inside[0]]
+    for part in encode_in_parts(inner, text, check):
+        tokens += part
+    tokens += frame.ids[inside[-1] + 1 :]
+    return tokens
 
 
-def _encode_in_windows(
+def encode_in_parts(
     inner: "tokenizers.Tokenizer", text: str, check: Callable[[], None]
-) -> list[int] | None:
-    """Each starts at a word of the last. None if there is no such word, or if the two disagree on what follows."""
-    tokens: list[int] = []
-    overlap: list[int] = []
-    start = 0
-    while True:
+) -> Iterator[list[int]]:
+    """The tokens, with no special ones added, a window at a time. Two windows are joined where they agree.
+
+    If they cannot agree, as within a very long word under some tokenizers, the text is split there.
+    """
+    done, size = -1, WINDOW  # the tokens that end by `done` have been given
+    window = _Window(inner, text, 0, size)
+    while window.end < len(text):
         check()
-        (window,) = inner.encode_batch([text[start : start + WINDOW]], add_special_tokens=False)
-        ids: list[int] = window.ids
-        if ids[: len(overlap)] != overlap:
-            return None
-        if start + WINDOW >= len(text):
-            return tokens + ids
-        # A character that a normalizer merges into another is in no word.
-        near = (range(WINDOW - margins * MARGIN, WINDOW) for margins in (2, 1))
-        first, last = (next(filter(None, map(window.char_to_word, each)), 0) for each in near)
-        cut, end = window.word_to_tokens(first), window.word_to_tokens(last)
-        if not (
-            0 < first < last - 1 and cut and end and (characters := window.word_to_chars(first))
-        ):
-            return None
-        tokens += ids[: cut[0]]
-        start, overlap = start + characters[0], ids[cut[0] : end[0]]
+        seam = window.end - 2 * MARGIN
+        is_widest = size == WIDE_WINDOW
+        following = window.following(seam, size) if is_widest or window.has_word(seam) else None
+        if following:
+            yield window.ids[window.count(done) : window.count(seam)]
+            window, done = following, seam
+        elif is_widest:
+            window = _Window(inner, text, window.start, seam)
+            yield window.ids[window.count(done) :]
+            window, done = _Window(inner, text, seam, seam + size), -1
+        else:
+            size = WIDE_WINDOW
+            window = _Window(inner, text, window.start, window.start + size)
+    yield window.ids[window.count(done) :]
+
+
+class _Window:
+    """A stretch of a text, tokenized alone. Places count characters from the start of the whole text."""
+
+    def __init__(self, inner: "tokenizers.Tokenizer", text: str, start: int, end: int) -> None:
+        self._inner, self._text = inner, text
+        self.start, self.end = start, end
+        (self._encoding,) = inner.encode_batch([text[start:end]], add_special_tokens=False)
+        self.ids: list[int] = self._encoding.ids
+
+    def count(self, place: int) -> int:
+        """Of the tokens that end by this place."""
+        return bisect_right(range(len(self.ids)), place, key=self._end_of)
+
+    def has_word(self, seam: int) -> bool:
+        """Whether a whole one lies in the margin after the seam, so that later text cannot change earlier tokens."""
+        margin = range(self.count(seam), self.count(seam + MARGIN))
+        return len(set(map(self._encoding.token_to_word, margin))) > 2
+
+    def following(self, seam: int, size: int) -> "_Window | None":
+        """One that starts before the seam, and has the same tokens in the margin after it."""
+        ours = self._margin(seam)
+        latest = max(self._end_of(self.count(seam - MARGIN) - 1), seam - 2 * MARGIN)
+        # In a run of one character, or of digits, only some starts fall into step.
+        for start in range(latest, latest - STARTS, -1):
+            if _Window(self._inner, self._text, start, self.end)._margin(seam) == ours:
+                window = _Window(self._inner, self._text, start, start + size)
+                return window if window._margin(seam) == ours else None
+        return None
+
+    def _margin(self, seam: int) -> list[tuple[int, int]]:
+        indices = range(self.count(seam), self.count(seam + MARGIN))
+        return [(self.ids[index], self._end_of(index)) for index in indices]
+
+    def _end_of(self, index: int) -> int:
+        return self.start + (self._encoding.token_to_chars(index)[1] if index >= 0 else 0)
