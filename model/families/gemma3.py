@@ -74,7 +74,9 @@ def _read(stated: Json, as_llama: AsLlama) -> Config:
     if "sliding_attention" in raw.get("layer_types", layer_types):
         count(raw, "sliding_window")  # or they would pass for full layers
     if flag(raw, "use_bidirectional_attention"):  # the window is then centred on the token
-        config = replace(config, causal=False, window=config.window // 2 + 1)
+        # A width is even. An odd number is width // 2 + 1 already, as older transformers saved it.
+        window = config.window if config.window % 2 else config.window // 2 + 1
+        config = replace(config, causal=False, window=window)
     return replace(
         config,
         sliding_rope_theta=positive(raw | sliding, "rope_theta"),

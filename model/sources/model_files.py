@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+VERSION = (
+    1  # rises when the same files give another config or tokenizer, so that the cache is not used
+)
+
 
 class ModelFiles:
     def __init__(self, model: str | None, adapter: str | None, merge: bool = True) -> None:
@@ -45,7 +49,8 @@ class ModelFiles:
             )
 
     def fingerprint(self) -> str:
-        return " ".join(fingerprint(path) for path in (self.base, self.adapter) if path)
+        marks = [fingerprint(path) for path in (self.base, self.adapter) if path]
+        return " ".join([str(VERSION), *marks])
 
     @cached_property
     def source(self) -> Source:

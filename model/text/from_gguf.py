@@ -1,6 +1,7 @@
 """The tokenizer, templates, end tokens and sampling defaults in a GGUF file's metadata."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -81,6 +82,9 @@ USUAL_ENDS = (
     ),
     "<|file_sep|>",
 )
+USUAL_STARTS = ("<start_of_turn>", "<|im_start|>")
+MARKER = re.compile(r"<[^<>\s]{2,64}>|\[/?[A-Z_]{3,64}\]")
+TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 STATED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 SAMPLING |= {"repetition_penalty": "penalty_repeat"}
@@ -128,10 +132,12 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     }
     ends = [ids[f"{name}_token_id"] for name in STATED_ENDS if f"{name}_token_id" in ids]
     usual_ends = [piece for piece in USUAL_ENDS if piece in vocab]
-    special.update(usual_ends)  # whatever type the file gives them
-    whole = special | {
-        tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED
-    }
+    # Some converters give the markers of a chat the type of ordinary pieces.
+    special.update(usual_ends, vocab.keys() & USUAL_STARTS)
+    templates = {name: metadata[key] for name, key in TEMPLATES.items() if key in metadata}
+    written = {marker for each in templates.values() for marker in MARKER.findall(str(each))}
+    whole = special | (written & vocab.keys())
+    whole |= {tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
 
     if stated["model"] == "llama":
         scores = dict(zip(tokens, _list(stated, "scores", float, len(tokens)), strict=True))
@@ -157,15 +163,11 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     }
     parts["post_processor"] = _surround(around["bos_token"], around["eos_token"], vocab)
 
-    templates = {
-        "default": "tokenizer.chat_template",
-        "tool_use": "tokenizer.chat_template.tool_use",
-    }
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
     return {
         "tokenizer": json.dumps(parts, ensure_ascii=False, separators=(",", ":")),
         "named_tokens": named,
-        "templates": {name: metadata[key] for name, key in templates.items() if key in metadata},
+        "templates": templates,
         "end_tokens": ends + [vocab[piece] for piece in usual_ends],
         "sampling_defaults": {
             name: round(value, 6)

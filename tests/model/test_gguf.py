@@ -131,6 +131,16 @@ def test_usual_end_tokens_end_a_reply_whatever_their_type(vocabulary, name):
     assert 399 in text.end_tokens and text.tokenizer.encode(name, False) == [399]
 
 
+@pytest.mark.parametrize("name", ["<start_of_turn>", "<start_function_call>", "[INST]"])
+def test_a_templates_markers_stay_whole_whatever_their_type(vocabulary, name):
+    tokens, kinds = (vocabulary[f"tokenizer.ggml.{key}"][:-1] for key in ("tokens", "token_type"))
+    changed = {"tokenizer.ggml.tokens": [*tokens, name], "tokenizer.ggml.token_type": [*kinds, 1]}
+    changed["tokenizer.chat_template"] = "{{ '" + name + "user' + messages[0].content }}"
+    tokenizer = TextFormat.of(text_from_gguf(vocabulary | changed)).tokenizer
+    assert tokenizer.encode(f"{name}user", False)[0] == 399
+    assert (399 in tokenizer.special) == (name == "<start_of_turn>")
+
+
 def test_a_checkpoints_code_tokens_end_a_reply_too(granite_folder):
     text = load_text(granite_folder)
     assert {text.tokenizer.piece(token) for token in text.end_tokens} == {
