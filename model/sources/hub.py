@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.convert.folder import WEIGHTS as PACKED_WEIGHTS
 from llamita.model.files import read_json
 from llamita.model.sources.config_json import read_config
-from llamita.model.sources.pooling_files import MODULE_FILE, POOLING_FILES
+from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
 from llamita.model.text.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
 
 log = logging.getLogger(__name__)
@@ -37,12 +38,18 @@ def locate(name: str, role: str = "`model`", revision: str | None = None) -> Pat
     """The folder or GGUF file of a path or a hub id. What is whole in the hub's cache is used without the network."""
     if found := find(name, role, revision):
         return found
+    unlisted = _cached(name, revision, trust=True)
     try:
-        return _download(name, revision)
+        return _download(name, unlisted.name if unlisted else revision)
     except LlamitaError:
         raise
     # The hub client passes on the errors of whichever HTTP library it uses.
     except Exception as error:
+        if unlisted and _is_readable(unlisted):
+            log.warning(
+                "Using %s as it is in the hub's cache, which may lack files: %s", name, error
+            )
+            return unlisted
         raise LlamitaError(
             f"{role} is {name!r}: no such folder, and the download failed: {error}"
         ) from error
@@ -96,10 +103,11 @@ def fingerprint(path: Path) -> str:
         return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
     if path.is_dir():
-        names = (*SMALL_FILES, *VOCABULARIES, "merges.txt")
-        files = {*(path / name for name in names), *weight_files(path), *path.glob("*.safetensors")}
-        nested = (file.relative_to(path).as_posix() for file in path.glob("[0-9]*_*/*"))
-        files |= {path / name for name in nested if MODULE_FILE.fullmatch(name)}
+        known = (*SMALL_FILES, *VOCABULARIES, "merges.txt", SINGLE)
+        present = [name for name in known if os.path.exists(path / name)]
+        present += [file.relative_to(path).as_posix() for file in path.glob("[0-9]*_*/*")]
+        names = (*_small_files(present), ADAPTER_WEIGHTS, PACKED_WEIGHTS)
+        files = {*(path / name for name in names), *weight_files(path)}
     else:
         files = set(gguf_parts(path))
     return repr([(file.name, mark(file)) for file in sorted(files) if os.path.exists(file)])
@@ -112,7 +120,15 @@ def _starts_as_gguf(path: str) -> bool:
     return False
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _is_readable(folder: Path) -> bool:
+    with suppress(LlamitaError):
+        read_config(folder)
+        return True
+    return False
+
+
+def _cached(name: str, revision: str | None, trust: bool = False) -> Path | None:
+    """With `trust`, a checkpoint that another program fetched is taken to lack nothing but essentials."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -130,7 +146,12 @@ def _cached(name: str, revision: str | None) -> Path | None:
     # Another program fetched it, so only the essentials are known to be needed.
     except CachedRepoTreeNotFoundError:
         listed = [str(file.relative_to(folder)) for file in folder.rglob("*")]
+        # transformers leaves out the files of sentence-transformers, and without them even a decoder
+        # that embeds passes for a chat model. It fetches generation_config.json only to generate.
+        generates = "generation_config.json" in listed and MODULES not in listed
         if not quant and ADAPTER_CONFIG not in listed:
+            if {SINGLE, INDEX} & set(listed) and not (generates or trust):
+                return None
             listed += (
                 ["config.json"]
                 if set(VOCABULARIES) & set(listed)
