@@ -22,8 +22,11 @@ class Pooling:
     dense: tuple[Dense, ...]
     dimensions: int
     normalized: bool = False
-    prompt: str = ""  # before every text
+    prompt: str = ""  # before every text, unless a request asks for another
     lowercase: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)  # by name
+    include_prompt: bool = True  # among the tokens that are pooled
+    message_format: str = ""  # "flat" or "structured", if texts go through the chat template
 
 
 class Delta(NamedTuple):

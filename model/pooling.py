@@ -37,7 +37,7 @@ class Pooler:
             if name.startswith(("dense", "final_norm"))
         }
 
-    def __call__(self, states: Floats, dimensions: int) -> Floats:
+    def __call__(self, states: Floats, dimensions: int, normalized: bool) -> Floats:
         if (gain := self._vectors.get("final_norm")) is not None:
             squares = np.square(states).mean(axis=1, keepdims=True)
             states = states / np.sqrt(squares + self._epsilon) * gain
@@ -49,6 +49,6 @@ class Pooler:
             vector += self._vectors[f"dense{index}_bias"] if dense.bias else 0
             vector = ACTIVATIONS[dense.activation](vector)
         vector = vector[:dimensions]
-        if self._pooling.normalized:
+        if normalized:
             vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
         return vector

@@ -79,7 +79,12 @@ def with_pooling(config: Config, stated: dict[str, Any], folder: Path) -> Config
         for name in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
             if transformer.get(name):
                 raise LlamitaError(f"{name} is set, and is not supported")
-        pooling = replace(pooling, lowercase=flag(transformer, "do_lower_case"))
+        pooling = replace(
+            pooling,
+            lowercase=flag(transformer, "do_lower_case"),
+            prompts=_prompts(settings),
+            message_format=_message_format(transformer, pooling),
+        )
     context = min(config.max_context, _length_limit(transformer, folder) or config.max_context)
     return replace(config, pooling=pooling, max_context=context, tied=False, logit_scale=1.0)
 
@@ -106,17 +111,20 @@ def _embedder(config: Config, folder: Path, settings: dict[str, Any]) -> Pooling
         supported = "supported are Transformer, Pooling, any Dense and Normalize, in that order"
         raise LlamitaError(f"{MODULES} lists {kinds}; {supported}")
     stated = read_json(file := modules[1].folder / "config.json")
-    prompt = _default_prompt(settings)
+    prompt, include_prompt = _default_prompt(settings), stated.get("include_prompt") is not False
     with naming(file):
         modes = _modes(stated)
-        if prompt and stated.get("include_prompt") is False:
+        if prompt and not include_prompt:
             raise LlamitaError("include_prompt is false, which is not supported with a prompt")
     dense = tuple(_dense(each.folder / "config.json") for each in modules if each.kind == "Dense")
     dimensions = dense[-1].outputs if dense else len(modes) * config.hidden
     if settings.get("truncate_dim"):
         with naming(SETTINGS):
             dimensions = min(dimensions, count(settings, "truncate_dim"))
-    return Pooling("embed", modes, dense, dimensions, kinds.endswith("Normalize"), prompt)
+    normalized = kinds.endswith("Normalize")
+    return Pooling(
+        "embed", modes, dense, dimensions, normalized, prompt, include_prompt=include_prompt
+    )
 
 
 def _reranker(
@@ -165,12 +173,31 @@ def _activation(path: object) -> str:
     return name
 
 
+def _prompts(settings: dict[str, Any]) -> dict[str, str]:
+    prompts = settings.get("prompts") or {}
+    if not isinstance(prompts, dict) or not all(
+        isinstance(each, str | None) for each in prompts.values()
+    ):
+        raise LlamitaError(f"{SETTINGS}: prompts must be an object of texts, not {prompts!r}")
+    return {name: prompt or "" for name, prompt in prompts.items()}
+
+
 def _default_prompt(settings: dict[str, Any]) -> str:
-    name, prompts = settings.get("default_prompt_name"), settings.get("prompts")
-    prompt = prompts.get(str(name)) if isinstance(prompts, dict) else None
-    if name and not isinstance(prompt, str):
+    name, prompts = settings.get("default_prompt_name"), _prompts(settings)
+    if name and str(name) not in prompts:
         raise LlamitaError(f"{SETTINGS}: default_prompt_name is {name!r}, which prompts lacks")
-    return prompt if name and prompt else ""
+    return prompts[str(name)] if name else ""
+
+
+def _message_format(transformer: dict[str, Any], pooling: Pooling) -> str:
+    match transformer.get("modality_config"):
+        case {"message": _} if pooling.task == "rerank":
+            raise LlamitaError("the message modality is set, and is not supported for a reranker")
+        case {"message": {"format": "structured"}}:
+            return "structured"
+        case {"message": _}:
+            return "flat"
+    return ""
 
 
 def _length_limit(transformer: dict[str, Any], folder: Path) -> int | None:

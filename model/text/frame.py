@@ -10,11 +10,12 @@ from llamita.model.text.tokenizer import Tokenizer
 class Framed(NamedTuple):
     tokens: Sequence[int]
     types: Sequence[int]  # which text of a pair each belongs to
+    truncated: bool = False
 
 
 class Frame:
-    def __init__(self, tokenizer: Tokenizer, pair: bool = False) -> None:
-        sample = tokenizer.inner.encode("a", "a" if pair else None)
+    def __init__(self, tokenizer: Tokenizer, pair: bool = False, special: bool = True) -> None:
+        sample = tokenizer.inner.encode("a", "a" if pair else None, add_special_tokens=special)
         places = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
         # Each run is the place of a text, by its number, or else special tokens.
         self._runs = [

@@ -1,4 +1,4 @@
-"""The engine of an embedder or a reranker. A step packs texts from the running requests, one of each in turn."""
+"""The engine of an embedder or a reranker. A step packs texts from several requests."""
 
 import logging
 import time
@@ -22,10 +22,13 @@ log = logging.getLogger(__name__)
 class Encoding:
     """One request's texts. Other threads may read it: `vectors` only grows, and `finish_reason` is set last."""
 
-    def __init__(self, texts: list[Framed], dimensions: int) -> None:
+    def __init__(self, texts: list[Framed], dimensions: int, normalized: bool) -> None:
         self.unread = deque(texts)
         self.count = len(texts)
+        self.truncated = [text.truncated for text in texts]
+        self.length = sum(len(text.tokens) for text in texts)
         self.dimensions = dimensions
+        self.normalized = normalized
         self.vectors: list[Floats] = []
         self.computed = 0  # tokens
         self.finish_reason: str | None = None  # "stop", "cancelled" or "error"
@@ -39,7 +42,7 @@ class Text:
 
     def __init__(self, request: Encoding, framed: Framed, blocks: list[int]) -> None:
         self.request = request
-        self.tokens, self.types = framed
+        self.tokens, self.types = framed.tokens, framed.types
         self.blocks = blocks
         self.computed = 0
         self.states: list[Floats] = []
@@ -51,27 +54,37 @@ class Piece(NamedTuple):
 
 
 class Packer:
+    """Every other step serves the request with the least work left, and the rest serve all in turn.
+
+    So a short request waits for no long ones, and no stream of short ones stops a long one.
+    """
+
     def __init__(self, runner: EncoderRunner) -> None:
         self.pool = BlockPool(runner.kv.blocks)
-        self.waiting: deque[Encoding] = deque()
-        self.running: deque[Encoding] = deque()  # the first is next
-        self.unfinished: Text | None = None  # only a decoder's, and it goes first
+        self.waiting: deque[Encoding] = deque()  # only until the next step
+        self.running: deque[Encoding] = deque()  # the first has the next turn
+        self.unfinished: Text | None = None  # only a decoder's
         self._most = runner.capacity.sequences
         self._step_rows = runner.step_rows
         self._cuts_texts = runner.config.causal
+        self._shortest_first = False
 
     def pack(self) -> list[Piece]:
-        while self.waiting and len(self.running) < self._most:
-            self.running.appendleft(self.waiting.popleft())
+        self.running += self.waiting
+        self.waiting.clear()
+        self._shortest_first = not self._shortest_first
         pieces: list[Piece] = []
         rows = self._step_rows
         while rows > 0 and len(pieces) < self._most:
-            text = self.unfinished or self._begin(rows if pieces else None)
+            text = self._next(rows)
             if not text:
                 break
             end = len(text.tokens)
             end = min(end, text.computed + rows) if self._cuts_texts else end
-            self.unfinished = text if end < len(text.tokens) else None
+            if end < len(text.tokens):
+                self.unfinished = text
+            elif text is self.unfinished:
+                self.unfinished = None
             pieces.append(Piece(text, slice(text.computed, end)))
             rows -= end - text.computed
         return pieces
@@ -82,18 +95,25 @@ class Packer:
             self.pool.release(self.unfinished.blocks)
             self.unfinished = None
 
-    def _begin(self, room: int | None) -> Text | None:
+    def _next(self, rows: int) -> Text | None:
         """None if the next text must wait. In an empty step, any fits."""
-        turn = next((at for at, request in enumerate(self.running) if request.unread), None)
-        if turn is None:
+        ready = [request for request in self.running if request.unread]
+        if not ready:
+            return self.unfinished
+        shortest = min(ready, key=lambda each: each.length - each.computed)
+        request = shortest if self._shortest_first else ready[0]
+        fits = len(request.unread[0].tokens) <= rows
+        if self.unfinished:
+            # A request's texts must end in order, and only one text may be unfinished.
+            may_pass = self._shortest_first and fits and request is not self.unfinished.request
+            return (self._begin(request) if may_pass else None) or self.unfinished
+        return self._begin(request) if fits or self._cuts_texts or rows == self._step_rows else None
+
+    def _begin(self, request: Encoding) -> Text | None:
+        if not (blocks := self.pool.claim((), blocks_for(len(request.unread[0].tokens)))):
             return None
-        request = self.running[turn]
-        length = len(request.unread[0].tokens)
-        if room is not None and length > room and not self._cuts_texts:
-            return None
-        if not (blocks := self.pool.claim((), blocks_for(length))):
-            return None
-        self.running.rotate(-turn - 1)
+        self.running.remove(request)
+        self.running.append(request)
         request.costs.start(cached_tokens=0)
         return Text(request, request.unread.popleft(), blocks)
 
@@ -162,7 +182,9 @@ class EncoderEngine:
             blocks[request] += len(text.blocks)
             request.costs.add_step("prefill", blocks[request], encoded)
             if text.computed == len(text.tokens):
-                vector = self._pooler(np.concatenate(text.states), request.dimensions)
+                vector = self._pooler(
+                    np.concatenate(text.states), request.dimensions, request.normalized
+                )
                 if not np.isfinite(vector).all():
                     request.error = FloatingPointError("the model's output is NaN or infinite")
                 request.vectors.append(vector)

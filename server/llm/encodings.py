@@ -25,13 +25,14 @@ class Ranked:
     index: int
     score: float
     document: str
+    truncated: bool = False
 
 
 def embed(model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress) -> Floats:
     with naming_fields():
         request = Embed.model_validate(plain_fields(options) | {"input": ""})
     width = model.maker.make(request.model_copy(update={"input": []}), Caller()).dimensions
-    vectors = _run(model, request, "input", texts, bar)
+    vectors = [each for part in _run(model, request, "input", texts, bar) for each in part.vectors]
     return np.array(vectors, np.float32).reshape(len(texts), width)
 
 
@@ -40,13 +41,15 @@ def rerank(
 ) -> list[Ranked]:
     with naming_fields():
         request = Rerank.model_validate(plain_fields(options) | {"documents": []})
-    ranking = request.ranking(_run(model, request, "documents", texts, bar))
-    return [Ranked(index, score, texts[index]) for index, score in ranking]
+    parts = _run(model, request, "documents", texts, bar)
+    truncated = [each for part in parts for each in part.truncated]
+    ranking = request.ranking([each for part in parts for each in part.vectors])
+    return [Ranked(index, score, texts[index], truncated[index]) for index, score in ranking]
 
 
 def _run(
     model: Encoder, request: Embed | Rerank, field: str, texts: list[str], bar: Progress
-) -> list[Floats]:
+) -> list[Encoding]:
     """All are checked before any runs."""
     for index, text in enumerate(texts):
         if not isinstance(text, str):
@@ -75,4 +78,4 @@ def _run(
         if part.error:
             raise part.error
         bar.update(part.count)
-    return [vector for part in parts for vector in part.vectors]
+    return parts

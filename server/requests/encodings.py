@@ -1,33 +1,45 @@
 """A request to embed or to rerank, which HTTP and `LLM` come down to, and its texts as tokens."""
 
+import json
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from llamita.kernels.errors import LlamitaError
 from llamita.model.pooling import Floats
+from llamita.model.text.encoder_input import EncoderInput
 from llamita.model.text.frame import Frame, Framed
-from llamita.model.text.tokenizer import encode_text
 from llamita.server.engine import RequestError
 from llamita.server.engine.admission import check_tokens
 from llamita.server.engine.encoder_engine import EncoderEngine, Encoding
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.fields import Fields
+from llamita.server.requests.encoding_options import TO_THE_LIMIT, EncodingOptions, agreed
+from llamita.server.requests.fields import Json, Texts
 
 MAX_TEXTS = 2048
 MAX_TOKENS = 1 << 20  # of a request's texts together, as they are run
-TO_THE_LIMIT = -1  # as vLLM writes it
+MAX_RANK_FIELDS = 64
 
 
-class Truncating(Fields):
-    truncate_prompt_tokens: int | None = Field(None, ge=TO_THE_LIMIT)
+class Embed(EncodingOptions):
+    HARMLESS: ClassVar[dict[str, tuple[Any, ...]]] = EncodingOptions.HARMLESS | {
+        "late_chunking": (False,),
+        "endianness": ("native", "little"),
+        **dict.fromkeys(("embed_dtype", "output_dtype", "precision"), ("float", "float32")),
+        **dict.fromkeys(("embedding_type", "embedding_types"), ("float", ["float"])),
+        **dict.fromkeys(("output_dimension", "truncate_dim", "embd_normalize", "messages"), ()),
+    }
 
-
-class Embed(Truncating):
     input: str | Annotated[list[str], Field(fail_fast=True, min_length=1, max_length=MAX_TEXTS)]
     dimensions: int | None = Field(None, ge=1)
+    normalize: bool | None = None
+    # The same, as Jina, sentence-transformers and vLLM write it.
+    normalized: bool | None = None
+    normalize_embeddings: bool | None = None
+    use_activation: bool | None = None
 
     @field_validator("input", mode="before")
     @classmethod
@@ -41,20 +53,59 @@ class Embed(Truncating):
                 raise RequestError(message, "input")
         return raw
 
+    def normalizes(self, default: bool) -> bool:
+        names = "normalize", "normalized", "normalize_embeddings", "use_activation"
+        return agreed({name: getattr(self, name) for name in names}, default)
 
-class Document(Fields):
-    text: str
 
+class Rerank(EncodingOptions):
+    HARMLESS: ClassVar[dict[str, tuple[Any, ...]]] = EncodingOptions.HARMLESS | {
+        "max_chunks_per_doc": (1,),
+        "score_threshold": (),
+        **dict.fromkeys(("raw_scores", "normalize"), (False,)),
+        **dict.fromkeys(("use_activation", "activation"), (True,)),
+    }
+    TRUNCATES: ClassVar[bool] = True
 
-class Rerank(Truncating):
     query: str
-    documents: list[str | Document] = Field(fail_fast=True, max_length=MAX_TEXTS)
-    top_n: int | None = Field(None, ge=0)  # 0 is all, as in vLLM
-    max_tokens_per_doc: int | None = Field(None, ge=1)
+    documents: list[str | Json] = Field(fail_fast=True, max_length=MAX_TEXTS)
+    rank_fields: Texts = Field([], max_length=MAX_RANK_FIELDS)
+    # For each of these, 0 is all, as in vLLM.
+    top_n: int | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)  # Voyage's name for it
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(0, ge=0)
 
-    @property
-    def texts(self) -> list[str]:
-        return [each if isinstance(each, str) else each.text for each in self.documents]
+    @model_validator(mode="after")
+    def _settle_top_n(self) -> Self:
+        self.top_n = agreed({"top_n": self.top_n, "top_k": self.top_k}, 0)
+        return self
+
+    def document(self, index: int) -> Json:
+        """As a reply returns it."""
+        document = self.documents[index]
+        if isinstance(document, str):
+            return {"text": document}
+        return document if self.rank_fields else {"text": document.get("text")}
+
+    def text(self, index: int) -> str:
+        """The fields that are ranked, each on a line."""
+        document, names = self.document(index), dict.fromkeys(self.rank_fields or ["text"])
+        values = [document[name] for name in names if document.get(name) is not None]
+        if not self.rank_fields and not isinstance(document["text"], str):
+            message = f"documents[{index}] has no text: give it one, or name others in rank_fields"
+            raise RequestError(message, "documents")
+        if not values:
+            raise RequestError(f"documents[{index}] has none of the rank_fields", "rank_fields")
+        try:
+            json.dumps(document, allow_nan=False)
+        except ValueError:
+            message = f"documents[{index}] has a number that is not finite"
+            raise RequestError(message, "documents") from None
+        return "\n".join(
+            each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
+            for each in values
+        )
 
     def ranking(self, vectors: list[Floats]) -> list[tuple[int, float]]:
         """Indices and scores, best first."""
@@ -67,38 +118,69 @@ class EncodingMaker:
 
     def __init__(self, engine: EncoderEngine) -> None:
         assert engine.runner.config.pooling
-        self._pooling = engine.runner.config.pooling
+        self._pooling = pooling = engine.runner.config.pooling
         self._runner = engine.runner
         self._tokenizer = engine.text.tokenizer
-        self._frame = Frame(self._tokenizer, pair=self._pooling.task == "rerank")
+        self._template = engine.text.chat_template if pooling.message_format else None
+        if pooling.message_format and not self._template:
+            raise LlamitaError("the model has the message modality, and no chat template")
+        # A template writes its own special tokens.
+        self._frame = Frame(self._tokenizer, pooling.task == "rerank", special=not self._template)
 
     def make(self, request: Embed | Rerank, caller: Caller, first_index: int = 0) -> Encoding:
-        most = self._pooling.dimensions
+        most, normalized = self._pooling.dimensions, self._pooling.normalized
         if isinstance(request, Embed):
-            texts, field = self._singles(request, caller), "input"
-            dimensions = request.dimensions or most
+            texts, field = self._singles(request, caller, first_index), "input"
+            dimensions, normalized = request.dimensions or most, request.normalizes(normalized)
         else:
-            texts, field, dimensions = self._pairs(request, caller), "documents", most
+            texts, field, dimensions = self._pairs(request, caller, first_index), "documents", most
         if dimensions > most:
             raise RequestError(
                 f"dimensions is {dimensions}, and this model has {most}", "dimensions"
             )
-        return Encoding(self._checked(texts, field, first_index), dimensions)
+        try:
+            return Encoding(self._checked(texts, field, first_index), dimensions, normalized)
+        except RequestError:
+            raise
+        except LlamitaError as error:  # the template's
+            raise RequestError(str(error), field) from error
 
-    def _singles(self, request: Embed, caller: Caller) -> Iterator[Framed]:
+    def _singles(self, request: Embed, caller: Caller, first_index: int) -> Iterator[Framed]:
         """Special tokens in a text are read as such, as they were when the model was trained."""
-        room = self._room(request)
-        for text in [request.input] if isinstance(request.input, str) else request.input:
-            tokens = self._encode(self._tokenizer.inner, self._pooling.prompt + text, caller)
-            yield self._frame.around(tokens[:room])
+        room, truncates = self._room(request), request.truncates
+        prompt = request.prompt_for(self._pooling)
+        reader = self._reader(self._tokenizer.inner, prompt, request, caller)
+        _check_prompt(reader, room)
+        texts = [request.input] if isinstance(request.input, str) else request.input
+        for index, text in enumerate(texts, first_index):
+            read = reader.read(text, room, count_all=not truncates)
+            if read.length > room and not truncates:
+                raise self._too_long(f"input[{index}]", read.length, "input")
+            framed = self._frame.around(reader.cut(read, room))
+            yield framed._replace(truncated=read.length > room)
 
-    def _pairs(self, request: Rerank, caller: Caller) -> Iterator[Framed]:
-        room = self._room(request)
-        query = self._encode(self._literal, self._pooling.prompt + request.query, caller)
-        for text in request.texts:
-            document = self._encode(self._literal, text, caller)[: request.max_tokens_per_doc]
-            kept = _cut_longest(len(query), len(document), room) if room else (None, None)
-            yield self._frame.around(query[: kept[0]], document[: kept[1]])
+    def _pairs(self, request: Rerank, caller: Caller, first_index: int) -> Iterator[Framed]:
+        room, truncates = self._room(request), request.truncates
+        queries = self._reader(self._literal, request.prompt_for(self._pooling), request, caller)
+        documents = self._reader(self._literal, "", request, caller)
+        query = queries.read(request.query, room, count_all=not truncates)
+        query_length = min(query.length, request.max_tokens_per_query or query.length)
+        for index in range(len(request.documents)):
+            document = documents.read(request.text(index), room, count_all=not truncates)
+            lengths = (
+                query_length,
+                min(document.length, request.max_tokens_per_doc or document.length),
+            )
+            if sum(lengths) > room:
+                if not truncates:
+                    name = f"documents[{first_index + index}] with the query"
+                    raise self._too_long(name, sum(lengths), "documents")
+                lengths = _cut_longest(*lengths, room)
+            if lengths[0] < query.length:
+                _check_prompt(queries, lengths[0])
+            kept = queries.cut(query, lengths[0]), documents.cut(document, lengths[1])
+            truncated = lengths != (query.length, document.length)
+            yield self._frame.around(*kept)._replace(truncated=truncated)
 
     @cached_property
     def _literal(self) -> Any:
@@ -107,41 +189,53 @@ class EncodingMaker:
         inner.encode_special_tokens = True
         return inner
 
-    def _encode(self, tokenizer: Any, text: str, caller: Caller) -> list[int]:
-        caller.check()
-        text = text.lower() if self._pooling.lowercase else text
-        return encode_text(tokenizer, text, False, caller.check)
+    def _reader(
+        self, tokenizer: Any, prompt: str, request: EncodingOptions, caller: Caller
+    ) -> EncoderInput:
+        return EncoderInput(
+            tokenizer, self._pooling, self._template, prompt, request.side, caller.check
+        )
 
-    def _room(self, request: Truncating) -> int | None:
-        """For the tokens of text, if it may be cut."""
+    def _room(self, request: EncodingOptions) -> int:
+        """For the tokens inside the frame."""
         wanted, limit = request.truncate_prompt_tokens, self._runner.max_context
-        if wanted is None:
-            return None
-        if wanted != TO_THE_LIMIT and not self._frame.size < wanted <= limit:
+        if wanted is None or wanted == TO_THE_LIMIT:
+            return max(limit - self._frame.size, 0)
+        if not self._frame.size < wanted <= limit:
             advice = f"use {self._frame.size + 1} to {limit}, or -1 for this model's limit"
             message = f"truncate_prompt_tokens is {wanted}: {advice}"
             raise RequestError(message, "truncate_prompt_tokens")
-        return (limit if wanted == TO_THE_LIMIT else wanted) - self._frame.size
+        return wanted - self._frame.size
+
+    def _too_long(self, name: str, length: int, field: str) -> RequestError:
+        message = (
+            f"This model's maximum context length is {self._runner.max_context} tokens, and {name} has "
+            f"{length + self._frame.size}. Split it, or send truncate_prompt_tokens: -1 to keep its start"
+        )
+        return RequestError(message, field, "context_length_exceeded")
 
     def _checked(self, texts: Iterable[Framed], field: str, first_index: int) -> list[Framed]:
-        checked, total, limit = [], 0, self._runner.max_context
-        for index, (tokens, types) in enumerate(texts, first_index):
-            name = f"{field}[{index}]" + (" with the query" if field == "documents" else "")
+        checked, total = [], 0
+        for index, (tokens, types, truncated) in enumerate(texts, first_index):
             if not tokens:
-                raise RequestError(f"{name} has no tokens", field)
-            if len(tokens) > limit:
-                message = (
-                    f"This model's maximum context length is {limit} tokens, and {name} has "
-                    f"{len(tokens)}. Split it, or send truncate_prompt_tokens: -1 to keep its start"
-                )
-                raise RequestError(message, field, "context_length_exceeded")
+                raise RequestError(f"{field}[{index}] has no tokens", field)
+            if len(tokens) > self._runner.max_context:  # a context too small for the frame
+                raise self._too_long(f"{field}[{index}]", len(tokens) - self._frame.size, field)
             if (total := total + len(tokens)) > MAX_TOKENS:
                 raise RequestError(
                     f"{field} has over {MAX_TOKENS} tokens: send fewer at once", field
                 )
             check_tokens([max(tokens)], field, self._runner.config.vocab)
-            checked.append(Framed(array("i", tokens), bytes(types)))  # a tenth of a list's memory
+            # A tenth of a list's memory.
+            checked.append(Framed(array("i", tokens), bytes(types), truncated))
         return checked
+
+
+def _check_prompt(reader: EncoderInput, room: int) -> None:
+    """Or every text would be cut to the same tokens."""
+    if (length := sum(map(len, reader.around))) and length >= room:
+        message = f"the prompt takes {length} tokens, and there is room for {room} with the text"
+        raise RequestError(message, "prompt", "context_length_exceeded")
 
 
 def _cut_longest(query: int, document: int, room: int) -> tuple[int, int]:

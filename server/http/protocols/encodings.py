@@ -14,11 +14,13 @@ ID_PREFIXES = {EmbeddingsBody: "embd-", RerankBody: "rerank-"}
 def spell(body: EmbeddingsBody | RerankBody, encoding: Encoding, common: Json) -> str:
     """`common` has the id, the model and the figures."""
     reply = common | {"usage": dict.fromkeys(("prompt_tokens", "total_tokens"), encoding.computed)}
+    if count := sum(encoding.truncated):
+        reply["truncated"] = {"documents" if isinstance(body, RerankBody) else "inputs": count}
     if isinstance(body, RerankBody):
-        texts = body.texts
         results = [
             {"index": index, "relevance_score": score}
-            | ({"document": {"text": texts[index]}} if body.return_documents else {})
+            | ({"document": body.document(index)} if body.return_documents else {})
+            | ({"truncated": True} if encoding.truncated[index] else {})
             for index, score in body.ranking(encoding.vectors)
         ]
         return dump(reply | {"results": results})

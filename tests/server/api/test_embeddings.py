@@ -3,7 +3,7 @@
 import numpy as np
 import openai
 import pytest
-from published import EMBEDDER
+from published import EMBEDDER, RERANKER
 from servers import wait_until
 
 from api.calls import raw_request
@@ -13,6 +13,7 @@ from llamita.server.engine import RequestError
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["Llamas live in the Andes.", "Paris is the capital of France.", "Stocks fell on Monday."]
 LONG = "word " * 600
+PAIR = {"query": "a", "documents": ["b", LONG]}
 
 
 def answer(server, route, **body):
@@ -64,6 +65,70 @@ def test_truncation_keeps_the_start_and_the_frame(rag, limit, words):
     assert np.array_equal(cut, vectors(rag, "word " * words))
 
 
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate": True}, "cat"),
+        ({"truncation": True}, "cat"),
+        ({"truncate": "END"}, "cat"),
+        ({"truncate": "START"}, "dog"),
+        ({"truncate": True, "truncation_direction": "Left"}, "dog"),
+        ({"truncate_prompt_tokens": -1, "truncation_side": "left"}, "dog"),
+    ],
+    ids=str,
+)
+def test_each_spelling_of_truncation(rag, fields, kept):
+    reply = answer(rag, EMBED, input=["cat " * 20000 + "dog " * 20000, "a"], **fields)
+    assert reply["data"][0]["embedding"] == vectors(rag, f"{kept} " * 254)[0].tolist()
+    assert reply["truncated"] == {"inputs": 1}
+
+
+def test_a_prompt_outlasts_a_cut_from_the_left(rag):
+    cut = vectors(rag, "cat " * 300 + "dog " * 300, prompt="query: ", truncate="START")
+    assert np.array_equal(cut, vectors(rag, "query: " + "dog " * 252))
+
+
+@pytest.mark.parametrize("field", ["normalize", "normalized", "use_activation"])
+def test_a_vector_need_not_be_normalized(rag, field):
+    raw = vectors(rag, TEXTS, **{field: False})
+    lengths = np.linalg.norm(raw, axis=1, keepdims=True)
+    assert lengths.min() > 2
+    np.testing.assert_allclose(raw / lengths, vectors(rag, TEXTS), atol=1e-6)
+
+
+def ranked(server, query, documents, **body):
+    results = answer(server, RERANK, query=query, documents=documents, **body)["results"]
+    return [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
+
+
+def test_a_long_document_is_cut_and_the_reply_says_so(rag):
+    reply = answer(rag, RERANK, **PAIR)
+    assert reply["truncated"] == {"documents": 1}
+    assert [each["index"] for each in reply["results"] if each.get("truncated")] == [1]
+    assert ranked(rag, **PAIR) == ranked(rag, "a", ["b", "word " * 508])
+    assert "truncated" not in answer(rag, RERANK, query="a", documents=["word " * 508])
+    results = LLM(RERANKER, progress=False).rerank(**PAIR)
+    assert {each.index: each.truncated for each in results} == {0: False, 1: True}
+
+
+def test_a_query_and_a_document_each_have_a_limit_and_a_side(rag):
+    limits = {"max_tokens_per_query": 1, "max_tokens_per_doc": 2}
+    assert ranked(rag, "a b", ["c d e"], **limits) == ranked(rag, "a", ["c d"])
+    from_left = ranked(rag, "a b", ["c d e"], truncation_side="left", **limits)
+    assert from_left == ranked(rag, "b", ["d e"])
+
+
+def test_rank_fields(rag):
+    documents = [{"title": TEXTS[0], "text": TEXTS[1], "year": 1999}, {"title": TEXTS[1]}]
+    assert ranked(rag, "France", documents, rank_fields=["title"]) == ranked(
+        rag, "France", TEXTS[:2]
+    )
+    both = ranked(rag, "France", documents, rank_fields=["year", "title"])
+    assert both == ranked(rag, "France", [f"1999\n{TEXTS[0]}", TEXTS[1]])
+    reply = answer(rag, RERANK, query="France", documents=documents, rank_fields=["title"], top_k=1)
+    assert [each["document"] for each in reply["results"]] == documents[1:]
+
+
 @pytest.mark.parametrize("route", [RERANK, "/rerank", "/v2/rerank"])
 def test_rerank(rag, route):
     documents = [TEXTS[0], {"text": TEXTS[1]}, TEXTS[2]]
@@ -96,7 +161,26 @@ def test_a_separator_in_a_document_is_text(rag):
         (EMBED, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBED, {"input": "a", "truncate_prompt_tokens": 257}, "use 3 to 256, or -1"),
         (EMBED, {"input": "a", "model": "chat"}, "'chat' cannot embed: use 'embedder'"),
-        (RERANK, {"query": "a", "documents": ["b", LONG]}, "documents[1] with the query has 604"),
+        (EMBED, {"input": LONG, "truncate": "NONE"}, "input[0] has 602"),
+        (EMBED, {"input": LONG, "truncation_side": "left"}, "input[0] has 602"),
+        (EMBED, {"input": "a", "truncate": "END", "truncation_side": "left"}, "disagree"),
+        (EMBED, {"input": "a", "truncate": False, "truncate_prompt_tokens": 9}, "disagree"),
+        (EMBED, {"input": "a", "truncate": "MIDDLE"}, "truncate"),
+        (EMBED, {"input": "a", "input_type": "query"}, "input_type is 'query', and this model"),
+        (EMBED, {"input": "a", "prompt_name": "query"}, "prompt_name is 'query'"),
+        (EMBED, {"input": "a", "task": "retrieval.query"}, "task is 'retrieval.query'"),
+        (EMBED, {"input": "a", "instruction": "Find"}, "instruction is not supported"),
+        (EMBED, {"input": "a", "late_chunking": True}, "late_chunking is not supported"),
+        (EMBED, {"input": "a", "output_dimension": 8}, "use dimensions"),
+        (EMBED, {"input": "a", "embed_dtype": "float16"}, "embed_dtype is not supported"),
+        (EMBED, {"input": "a", "prompt": LONG, "truncate": True}, "the prompt takes 600 tokens"),
+        (RERANK, PAIR | {"truncate": False}, "documents[1] with the query has 604"),
+        (RERANK, PAIR | {"truncation": False}, "documents[1] with the query has 604"),
+        (RERANK, PAIR | {"instruction": "Find"}, "instruction is not supported"),
+        (RERANK, PAIR | {"raw_scores": True}, "raw_scores is not supported"),
+        (RERANK, PAIR | {"max_chunks_per_doc": 4}, "max_chunks_per_doc is not supported"),
+        (RERANK, PAIR | {"rank_fields": ["title"]}, "documents[0] has none of the rank_fields"),
+        (RERANK, {"query": "a", "documents": [{"title": "b"}]}, "documents[0] has no text"),
         (RERANK, {"query": "a", "documents": "b"}, "documents"),
         (RERANK, {"query": "a", "documents": ["b"], "model": "embedder"}, "use 'reranker'"),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, "use 'chat'"),

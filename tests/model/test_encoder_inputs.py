@@ -1,0 +1,145 @@
+"""Prompts and templates of embedders, against sentence-transformers, and the order in which requests run."""
+
+import numpy as np
+import pytest
+from checkpoints import edit_json, random_llama, save_sentencepiece
+from other_families import GEMMA
+from test_encoders import (
+    REFERENCE,
+    TEXTS,
+    cosines,
+    load,
+    refusal,
+    save_embedder,
+    save_encoder,
+)
+from transformers import AutoTokenizer
+
+from llamita.model.config import Config
+from llamita.model.sources.config_json import parse_config
+from llamita.server.engine import RequestError
+from llamita.server.requests.caller import Caller
+from llamita.server.requests.encodings import Embed
+
+FLAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}The end"
+STRUCTURED = FLAT.replace("m.content", "m.content[0].text")
+
+
+def embedder(folder, **settings):
+    return load(folder, **REFERENCE | settings)._models.encoder(None, "embed")
+
+
+def submit(model, texts, **fields):
+    encoding = model.maker.make(Embed.model_validate({"input": texts, **fields}), Caller())
+    model.engine.add(encoding)
+    return encoding
+
+
+def embed(model, texts, **fields):
+    encoding = submit(model, texts, **fields)
+    while model.engine.busy:
+        model.engine.step()
+    return np.array(encoding.vectors)
+
+
+def save_decoder(folder, template=None, **options):
+    base = folder / "base"
+    random_llama("qwen3", head_dim=16, max_position_embeddings=2048).model.save_pretrained(base)
+    save_sentencepiece(base)
+    edit_json(base / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(base, pad_token="</s>", add_eos_token=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(base)
+    return save_embedder(base, folder / "model", "lasttoken", **options)
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompted")
+    prompts = {"query": "query: ", "passage": "passage: ", "Clustering": "group these "}
+    theirs = save_embedder(save_encoder(folder / "base"), folder / "model", "mean", prompts=prompts)
+    return folder / "model", embedder(folder / "model"), theirs
+
+
+@pytest.mark.parametrize(
+    ("fields", "as_theirs"),
+    [
+        ({}, {}),
+        ({"prompt_name": "query"}, {"prompt_name": "query"}),
+        ({"input_type": "search_query"}, {"prompt_name": "query"}),
+        ({"input_type": "document"}, {"prompt_name": "passage"}),
+        ({"task": "retrieval.passage"}, {"prompt_name": "passage"}),
+        ({"input_type": "clustering"}, {"prompt_name": "Clustering"}),
+        ({"prompt": "find "}, {"prompt": "find "}),
+        ({"normalize": True}, {"normalize_embeddings": True}),
+    ],
+    ids=str,
+)
+def test_the_models_own_prompts(prompted, fields, as_theirs):
+    _, ours, theirs = prompted
+    expected = theirs.encode(TEXTS, **as_theirs)
+    np.testing.assert_allclose(embed(ours, TEXTS, **fields), expected, atol=0.02, rtol=0.01)
+
+
+def test_a_prompt_that_cannot_be_obeyed_is_refused(prompted, tmp_path):
+    folder, ours, _ = prompted
+    with pytest.raises(RequestError, match=r"its prompts are .*passage"):
+        embed(ours, "a", task="separation")
+    with pytest.raises(RequestError, match="prompt_name and input_type disagree"):
+        embed(ours, "a", prompt_name="query", input_type="document")
+    save_embedder(folder.with_name("base"), tmp_path, "mean", prompts={"query": "query: "})
+    edit_json(tmp_path / "1_Pooling/config.json", include_prompt=False)
+    with pytest.raises(RequestError, match="input_type: this model has include_prompt false"):
+        embed(embedder(tmp_path), "a", input_type="query")
+
+
+@pytest.mark.parametrize("template", [FLAT, STRUCTURED], ids=["flat", "structured"])
+def test_the_message_modality_goes_through_the_template(tmp_path, template):
+    theirs = save_decoder(tmp_path, template, prompts={"query": "Find the work"})
+    ours = embedder(tmp_path / "model")
+    assert cosines(embed(ours, TEXTS), theirs.encode(TEXTS)).min() > 0.9999
+    assert (
+        cosines(embed(ours, TEXTS, input_type="query"), theirs.encode_query(TEXTS)).min() > 0.9999
+    )
+    theirs.max_seq_length = 40
+    cut = embed(ours, TEXTS, truncate_prompt_tokens=40)
+    assert cosines(cut, theirs.encode(TEXTS)).min() > 0.9999
+    (tmp_path / "model/chat_template.jinja").unlink()
+    assert "the message modality, and no chat template" in refusal(tmp_path / "model")
+
+
+@pytest.mark.parametrize(("stated", "window"), [(512, 257), (257, 257), (129, 129)])
+def test_an_embedding_gemmas_window_is_halved_once(stated, window):
+    config = GEMMA | {"use_bidirectional_attention": True, "sliding_window": stated}
+    assert parse_config(config, is_pooled=True).window == window
+
+
+def test_pooling_as_earlier_releases_packed_it():
+    shape = "vocab", "hidden", "intermediate", "layers", "heads", "kv_heads", "head_dim"
+    pooling = {"task": "embed", "modes": ["mean"], "dense": [], "dimensions": 8, "prompt": "a"}
+    config = Config.from_json(dict.fromkeys((*shape, "max_context"), 8) | {"pooling": pooling})
+    assert Embed(input="b").prompt_for(config.pooling) == "a"
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_neither_short_requests_nor_long_ones_starve(prompted, tmp_path, kind):
+    if kind == "decoder":
+        save_decoder(tmp_path)
+    model = embedder(tmp_path / "model" if kind == "decoder" else prompted[0], max_batch=4)
+    alone = embed(model, TEXTS)
+    text = "the terms of this work " * (200 if kind == "decoder" else 12)
+    long = [submit(model, [text] * 30) for _ in range(4 if kind == "decoder" else 64)]
+    model.engine.step()
+    short = submit(model, TEXTS)
+    for _ in range(2):
+        model.engine.step()
+    assert short.finish_reason == "stop"
+    assert cosines(np.array(short.vectors), alone).min() > 0.9999
+    for _ in range(40):
+        submit(model, TEXTS * 2)
+        model.engine.step()
+    assert all(each.computed for each in long)
+    for each in model.engine.scheduler.running:
+        each.cancelled = True
+    model.engine.step()
+    assert not model.engine.busy and not model.engine.scheduler.pool.in_use
