@@ -3,7 +3,7 @@ BIN := .venv/bin
 LLAMA_CPP := 0.3.38
 CSRC := kernels/cpu/csrc
 
-.PHONY: install serve test lint clean gguf-check package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check mac-check peers
+.PHONY: install serve test test-quick floors-check lint clean gguf-check package-check clients-check ray-check gpu-check gpu-compile sanitize arm-check mac-check peers
 
 install: .venv/installed
 
@@ -17,6 +17,21 @@ serve: install
 
 test: install
 	$(BIN)/pytest
+
+# A few files from each folder of tests.
+test-quick: install
+	$(BIN)/pytest @tests/quick.txt
+
+# The same, with the lowest allowed version of each direct dependency but torch ahead of those in .venv.
+floors-check: install build/floors/installed
+	PYTHONPATH=$(abspath build/floors):$(abspath src) $(BIN)/pytest @tests/quick.txt
+
+# The tests' own openai, pandas and scipy come too, in versions that work with the floors.
+build/floors/installed: pyproject.toml tests/install/floors.py | install
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(BIN)/python tests/install/floors.py >build/floors.txt
+	$(BIN)/pip install --no-warn-conflicts --target $(@D) --requirement build/floors.txt openai pandas scipy
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,17 @@
+"""Prints the lowest version that the package allows of each direct dependency, as requirements.
+
+torch is left out, since PyPI has it for Linux only with several GB of CUDA.
+"""
+
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+for requirement in map(Requirement, project["dependencies"]):
+    floors = [each.version for each in requirement.specifier if each.operator == ">="]
+    if not floors:
+        raise SystemExit(f"pyproject.toml gives {requirement.name} no lowest version")
+    if requirement.name != "torch":
+        print(f"{requirement.name}=={floors[0]}")
