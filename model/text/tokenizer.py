@@ -139,4 +139,5 @@ class _Window:
         return [(self.ids[index], self._end_of(index)) for index in indices]
 
     def _end_of(self, index: int) -> int:
-        return self.start + (self._encoding.token_to_chars(index)[1] if index >= 0 else 0)
+        characters = self._encoding.token_to_chars(index) if index >= 0 else None
+        return self.start + (characters[1] if characters else 0)
