@@ -76,7 +76,7 @@ def main() -> int:
     missing = serving.missing_package()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         work += [] if missing else serving.jobs(device, options.rehearse, Path(folder))
-        tests, results = jobs.run(groups, work, options.seconds, options.seconds / 12)
+        tests, results = jobs.run(groups, work, options.seconds, options.seconds / 8)
     if reason:
         tests.append({"group": "scaled_mm", "summary": f"skipped: {reason}"})
     report = {

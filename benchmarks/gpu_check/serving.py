@@ -11,6 +11,7 @@ import time
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -64,9 +65,10 @@ def cases(device: Device, folder: Path, config: Config, prompt: int, output: int
         time.sleep(0.1)
 
     def measure(server: subprocess.Popen, count: int, stream: bool) -> Entry:
-        """The better of two rounds. It holds `server`, which ends once that is dropped."""
+        """The median round. It holds `server`, which ends once that is dropped."""
         load = partial(_seconds, address[1], config.vocab, count, prompt, output, stream)
-        return {"tokens_per_second": count * output / min(asyncio.run(load()) for _ in range(2))}
+        seconds = median(asyncio.run(load()) for _ in range(15 if count == 1 else 3))
+        return {"tokens_per_second": count * output / seconds}
 
     for name, load in LOADS.items():
         yield name, partial(measure, server, *load)

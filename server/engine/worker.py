@@ -135,12 +135,12 @@ class Worker(Generic[T]):
 
     def _run(self) -> None:
         try:
-            busy = False  # as of the last step, since a listener's caller may then use the engine itself
+            busy = (
+                False  # with its own sequences, since a listener's caller may use the engine itself
+            )
             while self._wait_for_work(busy):
                 with self._turns.take(self):
                     changed = self.engine.step()
-                if not (busy := self.engine.busy):
-                    self._turns.leave(self)
                 woke_reader = False
                 for sequence in changed:
                     listener = (
@@ -149,6 +149,8 @@ class Worker(Generic[T]):
                         else self._listeners[sequence]
                     )
                     woke_reader |= listener(sequence)
+                if not (busy := bool(self._listeners)):
+                    self._turns.leave(self)
                 if woke_reader and self._makes_way and self.engine.in_flight:
                     time.sleep(READER_SECONDS)
         except BaseException as error:

@@ -18,6 +18,7 @@ from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.loading import load_models
 from llamita.server.requests.caller import Caller
+from llamita.server.requests.encodings import Embed, Rerank
 from llamita.server.requests.events import Delta
 from llamita.server.requests.feed import Work, feed
 from llamita.server.requests.job import Job
@@ -179,9 +180,14 @@ class LLM:
         model: str | None = None,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
+        **more: Any,
     ) -> Floats:
         """A text's vector, or a row for each text, as /v1/embeddings gives them."""
-        options = {"dimensions": dimensions, "truncate_prompt_tokens": truncate_prompt_tokens}
+        check_names(more, set(Embed.model_fields) - {"input"})
+        options = {
+            "dimensions": dimensions,
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+        } | more
         texts = [text] if isinstance(text, str) else list(iterate(text, "input"))
         with self._bar(len(texts), "text") as bar:
             vectors = encodings.embed(self._models.encoder(model, "embed"), texts, options, bar)
@@ -195,11 +201,14 @@ class LLM:
         model: str | None = None,
         top_n: int | None = None,
         truncate_prompt_tokens: int | None = None,
+        **more: Any,
     ) -> list[Ranked]:
         """The documents by how well they answer the query, best first, as /v1/rerank gives them."""
         if isinstance(documents, str):
             raise RequestError("documents must be a list, even of one text", "documents")
+        check_names(more, set(Rerank.model_fields) - {"rank_fields"})
         options = {"query": query, "top_n": top_n, "truncate_prompt_tokens": truncate_prompt_tokens}
+        options |= more
         texts = list(iterate(documents, "documents"))
         with self._bar(len(texts), "text") as bar:
             return encodings.rerank(self._models.encoder(model, "rerank"), texts, options, bar)

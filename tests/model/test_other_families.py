@@ -15,8 +15,9 @@ from transformers import AutoConfig, AutoModel
 
 from llamita import LLM
 from llamita.kernels import formats
-from llamita.kernels.gpu.cublas import Cublas
+from llamita.kernels.gpu.cublas import CublasFloat16
 from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.config_json import parse_config, read_config
 from llamita.server.cli import main
 
@@ -153,7 +154,8 @@ def test_gemmas_residual_may_pass_the_end_of_float16(tmp_path, monkeypatch):
     theirs = result.logits[0]
     assert_agree(our_logits(tmp_path), theirs)
     assert is_near(served_logits(load(tmp_path, weights="int8")), theirs[:32], 0.1)
-    monkeypatch.setattr(Cublas, "unavailable", lambda self, format: None)
+    monkeypatch.setitem(BACKENDS["linear"], "cublas", "gpu.cublas:CublasFloat16")
+    monkeypatch.setattr(CublasFloat16, "unavailable", lambda self, format: None)
     assert is_near(our_logits(tmp_path, format="bf16", linear="cublas"), theirs)
 
 

@@ -123,7 +123,8 @@ def _trial(given: bytes, waiting: Callable[[], None]) -> bytes:
     waiting()
     command = [sys.executable, "-P", "-m", "llamita.model.text.grammar.trial"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment)
+    # In a group of its own, so that a terminal's signal leaves it to the server, which lets requests finish.
+    process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment, process_group=0)
     # On a thread, since `communicate` stops writing after a timeout.
     with process, ThreadPoolExecutor(1) as thread:
         exchange = thread.submit(process.communicate, given)

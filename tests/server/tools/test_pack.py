@@ -150,7 +150,7 @@ def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_withou
     runner = load(SAMPLES / "v2-int8-calibrated").runner
     chunks = [Chunk([5], 0, [0], 1)]
     exact = runner.logits(chunks)[0]
-    runner.prepare(chunks).forward.run()
+    runner.prepare(chunks).forward.program.run()
     gaps = runner.buffers.logits[0] - exact
     assert runner.kv.format == "int8" and 0 < gaps.min() < gaps.max() < 2 * gaps.mean()
     older = load(SAMPLES / "v2-fp6-rotated").runner
