@@ -213,6 +213,9 @@ def test_a_large_batch_stops_no_other_request_and_ends_with_its_client(rag):
 
 def test_python_names_the_bad_text_of_a_long_list():
     llm = LLM(EMBEDDER, progress=False)
+    assert np.array_equal(llm.embed("alpaca", prompt="the "), llm.embed("the alpaca"))
+    with pytest.raises(TypeError, match="normalise"):
+        llm.embed("alpaca", normalise=False)
     with pytest.raises(RequestError, match=r"input\[300\] has 602"):
         llm.embed(["a"] * 300 + [LONG])
     with pytest.raises(RequestError, match=r"input\[1\] must be text, not float"):
