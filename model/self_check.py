@@ -28,6 +28,10 @@ STEPS = (
     *[(132,)] * 2,  # a long prompt, after which attention may split the context
     (24,),
     *[(1,)] * 3,
+    (
+        0,
+        *[23] * 8,
+    ),  # several prompts. Rounding moves the logits of a sequence's first tokens far more
     (1, *[8] * 8),  # many streams, with drafts
     *[(1, 3, 66)] * 2,  # a prompt beside streams
     (1, 1, 4),

@@ -16,7 +16,8 @@ from filelock import FileLock, Timeout
 from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.folder import MANIFEST, WEIGHTS, check_folder, write_folder
+from llamita.model.convert.folder import MANIFEST, check_folder, write_folder
+from llamita.model.sources.hub import PACKED_WEIGHTS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class SourceCache:
             return None
         try:
             check_folder(self._entry(form))
-            return load(self._entry(form) / WEIGHTS)
+            return load(self._entry(form) / PACKED_WEIGHTS)
         except Exception:  # whatever is wrong with an entry, the source can replace it
             if form not in self._damaged:
                 log.warning(
@@ -112,7 +113,7 @@ class SourceCache:
                         old.name.startswith(self._stamp) and (old / MANIFEST).exists()
                     ):
                         shutil.rmtree(old)
-                write_folder(self._entry(form), {}, lambda folder: save(folder / WEIGHTS))
+                write_folder(self._entry(form), {}, lambda folder: save(folder / PACKED_WEIGHTS))
         return self._writable
 
     def _entry(self, form: str) -> Path:

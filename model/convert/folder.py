@@ -15,16 +15,16 @@ from xxhash import xxh3_64
 from llamita.kernels import formats
 from llamita.kernels.errors import LlamitaError
 from llamita.model.files import read_json
+from llamita.model.sources.hub import PACKED_WEIGHTS
 
 VERSION = 2  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"
-WEIGHTS = "weights.safetensors"
 TEXT = "text.json"
 
 
 def is_packed(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (
-        (folder / WEIGHTS).exists() and not any(folder.glob("model*.safetensors"))
+        (folder / PACKED_WEIGHTS).exists() and not any(folder.glob("model*.safetensors"))
     )
 
 
@@ -60,7 +60,7 @@ def check_folder(folder: Path) -> dict[str, Any]:
             raise LlamitaError(
                 f"{folder} {problem}: upgrade llamita, or pack the model again with this one"
             )
-        case {"version": 1 | 2, "files": dict(files)} if WEIGHTS in files:
+        case {"version": 1 | 2, "files": dict(files)} if PACKED_WEIGHTS in files:
             pass
         case _:
             raise _damaged(folder / MANIFEST, "lacks its version or its list of files")

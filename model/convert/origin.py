@@ -24,7 +24,6 @@ from llamita.model.convert.calibrate import calibrated
 from llamita.model.convert.folder import (
     MANIFEST,
     TEXT,
-    WEIGHTS,
     check_folder,
     is_packed,
     write_folder,
@@ -34,7 +33,7 @@ from llamita.model.convert.sizes import check_memory, format_for
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
 from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
-from llamita.model.sources.hub import SMALL_FILES, gguf_parts, locate
+from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, locate
 from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
 from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
@@ -63,7 +62,7 @@ class Origin:
                     f"{self.path} is packed, and an adapter needs the model that it was made from"
                 )
             stated = check_folder(self.path).get("weights")
-            about = read_about(self.path / WEIGHTS)
+            about = read_about(self.path / PACKED_WEIGHTS)
             self.format, self._layouts = about["format"], set(about["layouts"])
             if stated != self.format or stated not in formats.NAMES:
                 problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
@@ -103,7 +102,7 @@ class Origin:
         self.check_format(format)
         check_memory(self.config, format, len(layouts), device)
         if self.format and self._layouts >= selection.needed_layouts:
-            packed = read(self.path / WEIGHTS)
+            packed = read(self.path / PACKED_WEIGHTS)
             self._check_unchanged()  # since its checksums were taken
             return packed
         form = "-".join([format, *sorted(layouts)])
@@ -123,11 +122,11 @@ class Origin:
         with self._cache.writing():
             cached = self._cache.read(f"{format}-{layout}", partial(load_model, device=cpu))
             if self.format and layout in self._layouts:
-                cached = load_model(self.path / WEIGHTS, cpu)
+                cached = load_model(self.path / PACKED_WEIGHTS, cpu)
             model = cached or self._convert(format, {layout}, cpu)
 
         def fill(folder: Path) -> None:
-            save_model(model, folder / WEIGHTS)
+            save_model(model, folder / PACKED_WEIGHTS)
             (folder / TEXT).write_text(json.dumps(self._about["text"]))
 
         write_folder(out, {"weights": format, "layout": layout}, fill)
@@ -147,7 +146,7 @@ class Origin:
             log.warning(
                 "Repacking %s from %s, which may round its weights a second time", self.name, change
             )
-            floats = Unpacked(load_model(self.path / WEIGHTS, probe("cpu")))
+            floats = Unpacked(load_model(self.path / PACKED_WEIGHTS, probe("cpu")))
         else:
             floats = Fused(self._files.source)
         if "rotated" in layouts and formats.get(format).levels:

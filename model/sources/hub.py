@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.folder import WEIGHTS as PACKED_WEIGHTS
 from llamita.model.files import read_json
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PACKED_WEIGHTS = "weights.safetensors"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
