@@ -100,8 +100,8 @@ class Trial:
         selection, kind = self.selection, self.case.kind
         found = [self._default(kind)]
         for name in filter(self._is_worth_timing, BACKENDS[kind]):
-            if not (backend := selection.registry.get(kind, name)).declines(op):
-                found += [KernelChoice(name, config) for config in (None, *backend.configs(op))]
+            configs = selection.registry.get(kind, name).configs(op)
+            found += [KernelChoice(name, config) for config in (None, *configs)]
         return list(dict.fromkeys(found))
 
     def _is_worth_timing(self, name: str) -> bool:

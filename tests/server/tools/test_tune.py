@@ -10,6 +10,7 @@ import torch
 
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.dispatch.buckets import StepShape
+from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.dispatch.selection import KernelChoice
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.ops import Attention, Backend, Linear
@@ -89,7 +90,12 @@ def test_every_shape_and_candidate_is_measured_and_checked(llamita):
         available = {
             each["name"] for each in listed["backends"][key.split()[0]] if each["available"]
         }
-        assert set(backends) == available - {"triton", "scaled_mm"}  # interpreted here
+        assert set(backends) == available - {
+            "triton",
+            "scaled_mm",
+            "gluon",
+            "cublas",
+        }  # interpreted
         assert backends.count("native") > 1 or "attention" in key
         for each in measured["candidates"]:
             assert each["error"] < 0.02 and min(each["seconds"]) > 0
@@ -164,11 +170,12 @@ def test_winning_must_be_more_than_luck():
 def test_a_rule_joins_the_lengths_that_another_backend_wins():
     times = {256: 0.5, 512: 0.8, 1024: 0.95, 2048: 3, 4096: 0.25}
     ratios = {length: {"native": 1, "sdpa": ratio} for length, ratio in times.items()}
-    assert faster_rule(ratios, "native") == (
+    assert faster_rule(ratios, Rule(("native",))) == (
         "sdpa:512,native:2048,sdpa",
         {256: 2, 512: 1.25, 4096: 4},
     )
-    assert faster_rule({1024: ratios[1024]}, "native") is None
+    assert faster_rule({1024: ratios[1024]}, Rule(("native",))) is None
+    assert faster_rule(ratios, Rule(("sdpa", "native"), (512,))).speedups == {4096: 4}
 
 
 def test_auto_binds_the_saved_config_to_the_same_bits(llamita, table, monkeypatch):
