@@ -26,7 +26,11 @@ def is_service_link(key: str, text: str) -> bool:
 def check_stray(key: str, known: Collection[str]) -> None:
     """A near miss is an error, since a misspelt API key would leave the server open."""
     if meant := _meant(key, known):
-        raise LlamitaError(f"{key} is not a setting; is it {meant}? Rename it, or unset it")
+        is_secret = key.endswith("_FILE") and meant.endswith(
+            "_KEY"
+        )  # or its path would become the key
+        advice = "Put the file's text there and unset it" if is_secret else "Rename it, or unset it"
+        raise LlamitaError(f"{key} is not a setting; is it {meant}? {advice}")
     if key.startswith(f"{PREFIX}_"):
         log.warning("%s is not a setting and is ignored", key)
 

@@ -32,15 +32,32 @@ def truncate(
     count_tokens: CountTokens,
     fits: Callable[[list[Message]], bool],
 ) -> tuple[list[Message], dict[str, int]]:
-    """What stays, and counts of what goes. The user's last message and the last calls stay, even if they do not fit."""
+    """What stays, and counts of what goes. The user's last message and the last calls stay, even if they do not fit.
 
+    Late system messages go with their turns only if nothing else helps, as when an agent adds one to every turn.
+    """
+    system = [index for index, each in enumerate(messages) if each.role in KEPT_ROLES]
+    leading = {index for place, index in enumerate(system) if place == index}
+    kept, counts = _truncate(messages, set(system), room, count_tokens, fits)
+    if len(leading) < len(system) and not fits(kept):
+        return _truncate(messages, leading, room, count_tokens, fits)
+    return kept, counts
+
+
+def _truncate(
+    messages: list[Message],
+    pinned: set[int],
+    room: int,
+    count_tokens: CountTokens,
+    fits: Callable[[list[Message]], bool],
+) -> tuple[list[Message], dict[str, int]]:
     def stays(index: int, cut: Cut) -> bool:
-        return index >= cut.first_kept or index in cut.task or messages[index].role in KEPT_ROLES
+        return index >= cut.first_kept or index in cut.task or index in pinned
 
     def after(cut: Cut) -> list[Message]:
         return [each for index, each in enumerate(messages) if stays(index, cut)]
 
-    texts = list(map(_text, messages))
+    texts = ["" if index in pinned else _text(each) for index, each in enumerate(messages)]
     earliest = _earliest_kept(texts, room, count_tokens)
     *cuts, last_resort = _cuts(messages)
     cut = next((cut for cut in _choices(cuts, texts, earliest) if fits(after(cut))), last_resort)
@@ -64,8 +81,6 @@ def _slices(texts: Iterable[str]) -> Iterator[str]:
 
 def _text(message: Message) -> str:
     """Without reasoning, which many templates leave out."""
-    if message.role in KEPT_ROLES:
-        return ""
     text = text_of(message.content)
     if message.role == "assistant":
         text = text.rpartition(END_THINK)[2]

@@ -243,3 +243,8 @@ def write_cgroups(root, membership, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content + "\n")
     return root, root / "membership"
+
+
+def test_a_file_of_a_key_is_not_to_be_renamed_into_the_key():
+    with pytest.raises(LlamitaError, match="Put the file's text there"):
+        Settings.read({"LLAMITA_API_KEY_FILE": "/run/secrets/key"})

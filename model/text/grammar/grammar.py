@@ -74,7 +74,7 @@ class Grammar:
         while not self.prepare(Budget(math.inf)):
             time.sleep(POLL_SECONDS)
         if not isinstance(mask := self._state.mask, bytes):
-            raise LlamitaError(f"the schema cannot be enforced: {mask}")
+            raise LlamitaError(f"the schema or grammar cannot be enforced: {mask}")
         return mask
 
     def has_mask(self, budget: Budget) -> bool:

@@ -322,3 +322,12 @@ def test_the_log_as_json_has_the_callers_ids_and_a_refusals_code(short):
         assert line["time"].startswith(time.strftime("%Y-", time.gmtime()))
     assert (done["outcome"], done["prompt_n"]) == ("completed", 2)
     assert (refused["status"], refused["code"]) == (404, "model_not_found")
+
+
+@pytest.mark.parametrize(("reminder", "all_stay"), [("note", True), ("note" * 25, False)])
+def test_late_system_messages_go_only_if_they_cannot_all_stay(reminder, all_stay):
+    turn = [user("word " * 30), {"role": "assistant", "content": "ok"}]
+    turn.append({"role": "system", "content": reminder})
+    kept = kept_of([{"role": "system", "content": "lead"}, *turn * 20, user("last")], 900)
+    assert (kept[0], kept[-1]) == ("lead", "last") and "word" in kept
+    assert (kept.count("note") == 20) == all_stay
