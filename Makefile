@@ -22,7 +22,7 @@ test: install
 test-quick: install
 	$(BIN)/pytest @tests/quick.txt
 
-# The same, with the lowest allowed version of each direct dependency but torch ahead of those in .venv.
+# The same, with the lowest allowed version of each direct dependency ahead of those in .venv. With torch's CUDA, it is 5 GB.
 floors-check: install build/floors/installed
 	PYTHONPATH=$(abspath build/floors):$(abspath src) $(BIN)/pytest @tests/quick.txt
 

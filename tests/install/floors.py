@@ -1,7 +1,4 @@
-"""Prints the lowest version that the package allows of each direct dependency, as requirements.
-
-torch is left out, since PyPI has it for Linux only with several GB of CUDA.
-"""
+"""Prints the lowest version that the package allows of each direct dependency, as requirements."""
 
 import tomllib
 from pathlib import Path
@@ -13,5 +10,4 @@ for requirement in map(Requirement, project["dependencies"]):
     floors = [each.version for each in requirement.specifier if each.operator == ">="]
     if not floors:
         raise SystemExit(f"pyproject.toml gives {requirement.name} no lowest version")
-    if requirement.name != "torch":
-        print(f"{requirement.name}=={floors[0]}")
+    print(f"{requirement.name}=={floors[0]}")
