@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "classify"]
 
 
 class Dense(NamedTuple):
@@ -15,7 +15,7 @@ class Dense(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling:
-    """How an embedder or a reranker makes one vector of a text."""
+    """How an encoder makes one vector of a text. A classifier's is its logits."""
 
     task: Task
     modes: tuple[str, ...]  # their results are joined
@@ -27,6 +27,9 @@ class Pooling:
     prompts: dict[str, str] = field(default_factory=dict)  # by name
     include_prompt: bool = True  # among the tokens that are pooled
     message_format: str = ""  # "flat" or "structured", if texts go through the chat template
+    labels: tuple[str, ...] = ()  # a classifier's, or a reranker's one
+    # What makes probabilities of the logits. A regression has none.
+    link: Literal["softmax", "sigmoid", "none"] = "none"
 
 
 class Delta(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs an embedder or a reranker, from tokens to their hidden states. A step's texts are packed with no padding."""
+"""Runs an encoder, from tokens to their hidden states. A step's texts are packed with no padding."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from llamita.model.config import Pooling
 from llamita.model.packed import PackedModel
 
 Floats = NDArray[np.float32]
@@ -26,6 +27,15 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
+def probabilities(pooling: Pooling, logits: Floats) -> Floats:
+    """Of one text's labels. A regression's values stay as they are."""
+    if pooling.link == "softmax":
+        weights: Floats = np.exp(logits - logits.max())
+        weights /= weights.sum()
+        return weights
+    return ACTIVATIONS["Sigmoid"](logits) if pooling.link == "sigmoid" else logits
+
+
 class Pooler:
     def __init__(self, model: PackedModel) -> None:
         assert model.config.pooling
@@ -37,7 +47,10 @@ class Pooler:
             if name.startswith(("dense", "final_norm"))
         }
 
-    def __call__(self, states: Floats, dimensions: int, normalized: bool) -> Floats:
+    def __call__(
+        self, states: Floats, dimensions: int, normalized: bool, logits: bool = False
+    ) -> Floats:
+        """With `logits`, a reranker leaves out its last activation, as a classifier always does."""
         if (gain := self._vectors.get("final_norm")) is not None:
             squares = np.square(states).mean(axis=1, keepdims=True)
             states = states / np.sqrt(squares + self._epsilon) * gain
@@ -47,7 +60,8 @@ class Pooler:
             # Not by BLAS, whose sums depend on its threads.
             vector = np.einsum("oi,i->o", self._vectors[f"dense{index}"], vector)
             vector += self._vectors[f"dense{index}_bias"] if dense.bias else 0
-            vector = ACTIVATIONS[dense.activation](vector)
+            if not (logits and index == len(self._pooling.dense) - 1):
+                vector = ACTIVATIONS[dense.activation](vector)
         vector = vector[:dimensions]
         if normalized:
             vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)

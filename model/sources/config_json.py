@@ -23,6 +23,7 @@ from llamita.model.files import (
 )
 from llamita.model.sources.bert_config import MODEL_TYPES as BERT_TYPES
 from llamita.model.sources.bert_config import parse_bert_config
+from llamita.model.sources.classifier import is_classifier
 from llamita.model.sources.fp8_config import fp8_block
 from llamita.model.sources.pooling_files import UNKNOWN_POOLING, has_pooling, with_pooling
 
@@ -143,6 +144,9 @@ def _family(stated: dict[str, Any], is_pooled: bool) -> Relative:
     names = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
     if headless.keys() & set(names) and not is_pooled:
         raise LlamitaError(f"the model is {names[0]}, which has no head, and {UNKNOWN_POOLING}")
+    if str(kind) in MODEL_TYPES and is_classifier(stated):
+        encoders = f"only these encoders may classify or rerank: {', '.join(BERT_TYPES)}"
+        raise LlamitaError(f"the model is {names[0]}, a decoder, and {encoders}")
     unknown = [name for name in names if name not in by_class | headless]
     if unknown or (str(kind) not in MODEL_TYPES if kind else not names):
         if "granitemoe" in f"{kind} {names}".lower() and kind != "granitemoehybrid":

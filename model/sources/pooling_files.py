@@ -1,4 +1,4 @@
-"""What makes a checkpoint an embedder or a reranker: the files of sentence-transformers, or a classifier."""
+"""What makes a checkpoint an encoder: the files of sentence-transformers, or a head that classifies."""
 
 import re
 from dataclasses import replace
@@ -10,6 +10,7 @@ from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families.bert import ARCHITECTURE as BERT
 from llamita.model.files import count, flag, naming, positive, read_json, read_json_list
 from llamita.model.pooling import ACTIVATIONS, MODES
+from llamita.model.sources.classifier import classifier_of, is_classifier
 
 MODULES, TRANSFORMER, SETTINGS = POOLING_FILES = (
     "modules.json",
@@ -71,8 +72,8 @@ def with_pooling(config: Config, stated: dict[str, Any], folder: Path) -> Config
         )
     if has_pooling(folder):
         pooling = _embedder(config, folder, settings)
-    elif "ForSequenceClassification" in str(stated.get("architectures")):
-        pooling = _reranker(config, stated, folder, settings)
+    elif is_classifier(stated):
+        pooling = _classifier(config, stated, folder, settings)
     else:
         raise LlamitaError(UNKNOWN_POOLING)
     with naming(TRANSFORMER):
@@ -100,7 +101,7 @@ def usual_name(config: Config, stored: str) -> str:
     if config.architecture != BERT:
         return stored if stored.startswith(("model.", "lm_head.")) else f"model.{stored}"
     module, _, part = re.sub(r"^(bert|roberta)\.", "", stored).rpartition(".")
-    module = CLASSIFIER.get(module, module) if config.task == "rerank" else module
+    module = CLASSIFIER.get(module, module) if config.task != "embed" else module
     return module + "." + {"gamma": "weight", "beta": "bias"}.get(part, part)
 
 
@@ -127,14 +128,17 @@ def _embedder(config: Config, folder: Path, settings: dict[str, Any]) -> Pooling
     )
 
 
-def _reranker(
+def _classifier(
     config: Config, stated: dict[str, Any], folder: Path, settings: dict[str, Any]
 ) -> Pooling:
-    labels = stated.get("id2label")
-    if (found := len(labels) if isinstance(labels, dict) else stated.get("num_labels", 2)) != 1:
-        raise LlamitaError(f"it is a classifier with {found} labels, and a reranker has one")
+    """With one label, it is a reranker."""
     if extra := [module.kind for module in modules_of(folder) if module.kind != "Transformer"]:
-        raise LlamitaError(f"{MODULES} lists {extra[0]}, which a reranker may not have")
+        raise LlamitaError(f"{MODULES} lists {extra[0]}, which a classifier may not have")
+    with naming("config.json"):
+        pooling = classifier_of(config, stated)
+    pooling = replace(pooling, prompt=_default_prompt(settings))
+    if len(pooling.labels) > 1:
+        return pooling
     section = stated.get("sentence_transformers")
     activation = (
         settings.get("activation_fn")
@@ -142,8 +146,9 @@ def _reranker(
         or stated.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
-    dense = Dense(config.hidden, True, "Tanh"), Dense(1, True, _activation(activation))
-    return Pooling("rerank", ("cls",), dense, 1, prompt=_default_prompt(settings))
+    *first, last = pooling.dense
+    dense = *first, last._replace(activation=_activation(activation))
+    return replace(pooling, task="rerank", dense=dense)
 
 
 def _modes(stated: dict[str, Any]) -> tuple[str, ...]:
@@ -191,8 +196,8 @@ def _default_prompt(settings: dict[str, Any]) -> str:
 
 def _message_format(transformer: dict[str, Any], pooling: Pooling) -> str:
     match transformer.get("modality_config"):
-        case {"message": _} if pooling.task == "rerank":
-            raise LlamitaError("the message modality is set, and is not supported for a reranker")
+        case {"message": _} if pooling.task != "embed":
+            raise LlamitaError("the message modality is set, and only an embedder may have it")
         case {"message": {"format": "structured"}}:
             return "structured"
         case {"message": _}:

@@ -213,10 +213,8 @@ def test_what_is_not_covered_is_refused_by_name(minilm, file, changes, words):
     assert words in refusal(minilm)
 
 
-def test_pooling_is_never_guessed(bert, minilm, tmp_path):
+def test_pooling_is_never_guessed(bert, minilm):
     assert "the pooling is unknown" in refusal(bert)
-    classifier = save_encoder(tmp_path / "two", kind=AutoModelForSequenceClassification)
-    assert "a classifier with 2 labels" in refusal(classifier)
     listed = json.loads((minilm / "modules.json").read_text())
     unknown = {"type": "sentence_transformers.models.LSTM", "path": "3_LSTM"}
     (minilm / "modules.json").write_text(json.dumps([*listed, unknown]))

@@ -97,7 +97,7 @@ def test_a_damaged_file_is_named(packed, name, damage):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 3}, "is packed in version 3, and this llamita reads up to 2"),
+        ({"version": 4}, "is packed in version 4, and this llamita reads up to 3"),
         ({"files": {}}, "lacks its version or its list of files"),
         ({"weights": "int4"}, "says that the weights are int4, and they are int8"),
     ],
@@ -157,9 +157,9 @@ def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_withou
     assert (older.kv.format, older.parameters.rough_head) == ("bf16", None)
 
 
-def test_packing_version_1_again_gives_version_2_with_the_same_answers(llamita, tmp_path):
+def test_packing_version_1_again_gives_the_latest_with_the_same_answers(llamita, tmp_path):
     llamita.text("pack", SAMPLES / "v1-fp6-rotated", "--out", tmp_path / "again")
-    assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 3
     assert torch.equal(logits(tmp_path / "again"), logits(SAMPLES / "v1-fp6-rotated"))
 
 
