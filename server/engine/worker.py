@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sized
 from typing import Generic, Protocol, TypeVar
 
+import torch
+
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.server.engine.params import RequestError
@@ -134,6 +136,7 @@ class Worker(Generic[T]):
             self._thread.join(timeout=min(self._stall_seconds, 5))
 
     def _run(self) -> None:
+        torch.get_num_threads()  # a thread keeps the count that it first sees, and a reload lowers it
         try:
             busy = (
                 False  # with its own sequences, since a listener's caller may use the engine itself
