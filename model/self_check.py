@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from statistics import median_high
 
@@ -20,6 +20,7 @@ from llamita.model.capacity import Capacity
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.sampling import Draw
+from llamita.model.warm_up import Turn
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +54,15 @@ class Refusal(LlamitaError):
         self.failure, self.kinds = failure, kinds
 
 
-def check_or_fall_back(runner: Runner | EncoderRunner, draft: Runner | None = None) -> None:
+def check_or_fall_back(
+    runner: Runner | EncoderRunner, draft: Runner | None = None, turn: Turn = nullcontext
+) -> None:
     """If a backend that `auto` chose fails, `triton` takes its place, for the draft model too."""
     while True:
         try:
-            return check(runner) if isinstance(runner, Runner) else check_encoder(runner)
+            return (
+                check(runner, turn) if isinstance(runner, Runner) else check_encoder(runner, turn)
+            )
         except Refusal as refusal:
             if runner.device.fault():  # nothing can run in this process any more
                 raise
@@ -70,15 +75,15 @@ def check_or_fall_back(runner: Runner | EncoderRunner, draft: Runner | None = No
                     draft.selection.avoid(kind, CHAINED)
 
 
-def check(runner: Runner) -> None:
+def check(runner: Runner, turn: Turn = nullcontext) -> None:
     """Raises unless the runner agrees with the reference. It overwrites the first blocks of the KV pool."""
     steps = _steps(runner)
-    _check_steps(runner, steps)
+    _check_steps(runner, steps, turn)
     if runner.adapters:
-        _check_steps(runner, [[each._replace(adapter=1) for each in step] for step in steps])
+        _check_steps(runner, [[each._replace(adapter=1) for each in step] for step in steps], turn)
 
 
-def check_encoder(runner: EncoderRunner) -> None:
+def check_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
     longest = min(ENCODER_ROWS[0], runner.max_context)
     selection = Selection(
         runner.device, runner.selection.format, "sdpa", "reference", runner.kv.format
@@ -87,8 +92,9 @@ def check_encoder(runner: EncoderRunner) -> None:
     twin = EncoderRunner(runner.parameters, selection, capacity)
     for length in (min(rows, longest) for rows in ENCODER_ROWS for _ in range(2)):
         chunk = Chunk(_random_tokens(runner, length), 0, range(blocks_for(length)), 0)
-        expected = torch.from_numpy(twin.run([chunk], [0] * length).states)
-        with _blaming(runner, "attention", "linear"):
+        with turn():
+            expected = torch.from_numpy(twin.run([chunk], [0] * length).states)
+        with turn(), _blaming(runner, "attention", "linear"):
             found = torch.from_numpy(runner.run([chunk], [0] * length).states)
         if (error := _error(found, expected, [[chunk._replace(logits=length)]])) > _limit(runner):
             problem = f"its hidden states are off by {error:.0%} of the reference's"
@@ -104,21 +110,21 @@ def _random_tokens(runner: Runner | EncoderRunner, count: int, seed: int = 0) ->
     return torch.randint(runner.config.vocab, (count,), generator=seeded).tolist()
 
 
-def _check_steps(runner: Runner, steps: list[Step]) -> None:
+def _check_steps(runner: Runner, steps: list[Step], turn: Turn) -> None:
     rules, limit = runner.selection.rules, _limit(runner)
-    expected = _logits(_twin(runner, steps, "sdpa"), steps)
+    expected = _logits(_twin(runner, steps, "sdpa"), steps, turn)
     if not expected.isfinite().all():
         raise LlamitaError(
             "`model` gives logits that are not finite even on the reference backends, so it is damaged"
         )
     with _blaming(runner, "attention", "linear"):
-        error = _error(_logits(runner, steps), expected, steps)
+        error = _error(_logits(runner, steps, turn), expected, steps)
     if error > limit:
         with _blaming(runner, "attention"):
-            alone = _logits(_twin(runner, steps, str(rules["attention"])), steps)
+            alone = _logits(_twin(runner, steps, str(rules["attention"])), steps, turn)
         kind = "attention" if _error(alone, expected, steps) > limit else "linear"
         raise _refusal(runner, [kind], f"its logits are off by {error:.0%} of the reference's")
-    with _blaming(runner, "linear"):
+    with turn(), _blaming(runner, "linear"):
         wrong = [draw for draw in DRAWS if not _draws_right(runner, steps[0][0], draw)]
     if wrong:
         raise _refusal(runner, ["linear"], "it draws other tokens than the reference")
@@ -161,8 +167,12 @@ def _twin(runner: Runner, steps: Sequence[Step], attention: str) -> Runner:
     return Runner(runner.parameters, selection, capacity, runner.adapters)
 
 
-def _logits(runner: Runner, steps: Sequence[Step]) -> Tensor:
-    return torch.cat([runner.logits(step) for step in steps])
+def _logits(runner: Runner, steps: Sequence[Step], turn: Turn) -> Tensor:
+    logits = []
+    for step in steps:
+        with turn():
+            logits.append(runner.logits(step))
+    return torch.cat(logits)
 
 
 def _error(logits: Tensor, expected: Tensor, steps: Sequence[Step]) -> float:

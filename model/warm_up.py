@@ -1,7 +1,8 @@
 """Runs a step of each usual size, so that no request waits for a kernel to compile or a graph to be recorded."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 from llamita.kernels.dispatch.buckets import (
     FEW_LOGIT_ROWS,
@@ -22,26 +23,32 @@ LONGEST_CONTEXT = 4096
 STEP_SECONDS = 0.004  # that a stream may wait for a prompt beside it
 FEWEST_ROWS_BESIDE_STREAMS = 64
 
+Turn = Callable[
+    [], AbstractContextManager[None]
+]  # held for each step, while other models are serving
 
-def warm_up(runner: Runner) -> None:
+
+def warm_up(runner: Runner, turn: Turn = nullcontext) -> None:
     """It overwrites the first block and slot of the KV pool."""
     warm, sizes = set(), set()
     for chunks in Progress(list(_usual_steps(runner)), "Warming up"):
-        plans, size = runner.plans(chunks), (len(chunks), len(chunks[-1].tokens))
-        # With no graph to record, one context is enough.
-        if plans not in warm and (size not in sizes or plans.forward.program.asynchronous):
-            _run(runner, chunks)
+        with turn():
+            plans, size = runner.plans(chunks), (len(chunks), len(chunks[-1].tokens))
+            # With no graph to record, one context is enough.
+            if plans not in warm and (size not in sizes or plans.forward.program.asynchronous):
+                _run(runner, chunks)
         warm.add(plans)
         sizes.add(size)
 
 
-def warm_up_encoder(runner: EncoderRunner) -> None:
+def warm_up_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
     """A few texts, and then many."""
     longest, most = min(runner.step_rows, runner.max_context), runner.capacity.sequences
     for rows in Progress(_row_counts(runner.step_rows), "Warming up"):
         for texts in {-(-rows // longest), min(FEW_LOGIT_ROWS + 1, rows)}:
             if texts <= most and (length := rows // texts) <= longest:
-                runner.run([_chunk(length, length, 0)] * texts, [0] * (length * texts))
+                with turn():
+                    runner.run([_chunk(length, length, 0)] * texts, [0] * (length * texts))
 
 
 def rows_beside_streams(runner: Runner) -> int:

@@ -95,10 +95,10 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(terminal, monkeypatc
 def test_a_cpu_checks_itself_and_warms_up_only_when_asked(pristine, monkeypatch, value):
     called = []
     monkeypatch.setattr(
-        "llamita.model.self_check.check", lambda runner: called.append(("check", runner))
+        "llamita.model.self_check.check", lambda runner, *_: called.append(("check", runner))
     )
     monkeypatch.setattr(
-        "llamita.server.loading.warm_up", lambda runner: called.append(("warm", runner))
+        "llamita.server.loading.warm_up", lambda runner, *_: called.append(("warm", runner))
     )
     engine = load(pristine, draft_model=str(pristine), self_check=value, warm_up=value)
     everything = [("check", engine.runner), ("warm", engine.runner), ("warm", engine.draft_runner)]
