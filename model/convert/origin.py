@@ -3,10 +3,11 @@
 import hashlib
 import json
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from xxhash import xxh3_128
 
@@ -29,7 +30,7 @@ from llamita.model.convert.folder import (
     write_folder,
 )
 from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
-from llamita.model.convert.sizes import check_memory, format_for
+from llamita.model.convert.sizes import check_memory, format_for, least_bytes
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
 from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
@@ -42,16 +43,31 @@ from llamita.model.text.resolve import VOCABULARIES, ResolvedText
 
 log = logging.getLogger(__name__)
 
+# Runs a call in another process, which needs so many bytes for weights.
+Elsewhere = Callable[[Callable[[], None], int], None]
+
 
 class Origin:
     """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
 
     def __init__(
-        self, model: str | None, cache: Path | None, adapter: str | None = None, merge: bool = True
+        self,
+        model: str | None,
+        cache: Path | None,
+        adapter: str | None = None,
+        merge: bool = True,
+        known: Mapping[str, dict[str, Any]] | None = None,
+        elsewhere: Elsewhere | None = None,
     ) -> None:
+        """`known` has the `about` of earlier origins, by `identity`. What the cache lacks is made `elsewhere`."""
+        self._arguments, self._elsewhere = (
+            (model, cache, adapter, merge),
+            elsewhere if cache else None,
+        )
         self._files = _locate_files(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
+        self.identity = f"{self._files.label} {self._fingerprint}"
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
         self._cache = SourceCache(cache, self._files.label, stamp)
         self.format: str | None = None
@@ -68,13 +84,19 @@ class Origin:
                 problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
                 raise LlamitaError(f"{problem}; this llamita reads {', '.join(formats.NAMES)}")
             about["text"] = read_json(self.path / TEXT)
+        elif known and self.identity in known:
+            about = known[self.identity]
         # So only a first start imports transformers or gguf.
-        elif kept := self._cache.read("about", read_about):
+        elif kept := self._kept_about():
             about = kept
         else:
             about, self._about_is_kept = self._files.describe(), False
         self._about = about
         self.config: Config = about["config"]
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return self._about
 
     @cached_property
     def text(self) -> TextFormat:
@@ -105,9 +127,14 @@ class Origin:
             packed = read(self.path / PACKED_WEIGHTS)
             self._check_unchanged()  # since its checksums were taken
             return packed
-        form = "-".join([format, *sorted(layouts)])
+        form = _form(format, layouts)
         if self._about_is_kept and (model := self._cache.read(form, read)):
             return model
+        if self._elsewhere:
+            weights = format, layouts, replace(device)  # a copy, without a GPU's recorder
+            nbytes = len(layouts) * least_bytes(self.config, format)
+            self._elsewhere(partial(_fill_cache, self._arguments, weights), nbytes)
+            self._check_unchanged()
         with self._cache.writing():
             self._keep_about()
             if model := self._cache.read(form, read):  # from the process that this one waited for
@@ -156,6 +183,12 @@ class Origin:
         self._check_unchanged()
         return model
 
+    def _kept_about(self) -> dict[str, Any] | None:
+        if self._elsewhere and not self._cache.read("about", read_about):
+            self._elsewhere(partial(_fill_cache, self._arguments), 0)
+            self._check_unchanged()
+        return self._cache.read("about", read_about)
+
     def _keep_about(self) -> None:
         if not self._about_is_kept and not self._cache.read("about", read_about):
             self._check_unchanged()
@@ -167,6 +200,22 @@ class Origin:
             raise LlamitaError(
                 f"the files of {self._files.label} changed while they were being read: start again"
             )
+
+
+def _fill_cache(
+    arguments: tuple[Any, ...], weights: tuple[str, set[Layout], Device] | None = None
+) -> None:
+    origin = Origin(*arguments)
+    with origin._cache.writing():
+        origin._keep_about()
+        if weights:
+            format, layouts, device = weights
+            model = origin._convert(format, layouts, probe("cpu", device.threads, device.isa))
+            origin._cache.write(_form(format, layouts), partial(save_model, model))
+
+
+def _form(format: str, layouts: Collection[Layout]) -> str:
+    return "-".join([format, *sorted(layouts)])
 
 
 def checksum(model: str | None, adapters: Collection[str]) -> str:
