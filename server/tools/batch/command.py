@@ -4,45 +4,56 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-
-from xxhash import xxh3_64_hexdigest
+from typing import Protocol
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.origin import checksum
 from llamita.model.progress import Progress
 from llamita.server.config_file import MODEL_SETTINGS
-from llamita.server.http.protocols.responses_store import Store
-from llamita.server.loading import load_models
-from llamita.server.model_list import Listing, list_models
-from llamita.server.requests.fields import Json
-from llamita.server.requests.models import Models
 from llamita.server.settings import Settings, add_flags, flag
-from llamita.server.tools.batch.answers import answer, prepare
-from llamita.server.tools.batch.layouts import Layout, OpenAiLines, Result, RowLines, RowTable
+from llamita.server.tools.batch.disk_map import DiskMap
+from llamita.server.tools.batch.layouts import Layout, OpenAiLines, Result, RowLines
+from llamita.server.tools.batch.remote import CONCURRENCY, Remote
 from llamita.server.tools.batch.results import open_results
-from llamita.server.tools.batch.rows import NOT_TEXT, Input, Row, folded
-from llamita.server.tools.batch.seen import Seen
+from llamita.server.tools.batch.rows import NOT_TEXT, TAB_SUFFIXES, Input, Json
+from llamita.server.tools.batch.schema_fields import fields_of
+from llamita.server.tools.batch.sheet import Sheet
 from llamita.server.tools.batch.stock import take_stock
 from llamita.server.tools.batch.table import QUOTES
 from llamita.server.tools.batch.tasks import Batch, Task
 from llamita.server.tools.batch.template import Template, names_in
-from llamita.server.tools.options import add_reply_arguments, one_of, reply_options
+from llamita.server.tools.options import add_reply_arguments, at_least, one_of, reply_options
 from llamita.server.tools.text_file import read_text
+from llamita.server.tools.urls import key_for
 
 log = logging.getLogger(__name__)
 
-CUT = {"error": {"message": "the reply was cut before its JSON ended: raise --max-tokens"}}
+LOCAL = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
+CUT = "the reply was cut before its JSON ended: raise --max-tokens"
+
+
+class Answerer(Protocol):
+    setup: object  # names the models
+
+    def check(self, batch: Batch) -> None: ...
+
+    def checksum(self) -> str:
+        """Of the models' files. It may download them."""
+
+    def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
+        """In the order in which they end."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, metavar="IN", help="OpenAI's batch JSONL, or rows as CSV or JSONL")
-    add("--out", type=Path, required=True, help="JSONL, or for rows a .csv; it is continued")
+    add(
+        "--out", type=Path, required=True, help="JSONL, or for rows a .csv or .tsv; it is continued"
+    )
     add("--prompt", help="for rows, with their fields in braces: 'Classify: {text}'")
     add(
         "--schema",
@@ -51,22 +62,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--id", metavar="FIELD", help="that names a row (default: id, or else the row's number)")
     add("--quotes", type=one_of(QUOTES), help="in a table: csv if they enclose cells, or else text")
+    add("--url", help="send the rows to this server, and load no model")
+    add(
+        "--concurrency",
+        type=at_least(1),
+        metavar="N",
+        help=f"with --url, the most requests at a time (default: {CONCURRENCY})",
+    )
     add_reply_arguments(parser)
-    add_flags(parser, (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config"))
+    add_flags(parser, (*LOCAL, "api_key"))
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
-    batch = _batch(args, settings)
-    layout = _layout(args, batch.rows, batch.id_field)
-    with open_results(args.out, layout) as results, Seen() as done, Seen() as failed:
-        batch = take_stock(batch, results, done, failed)
-        total, answered = _count(batch, done)
-        left = (task for task in batch.tasks() if task.digest not in done)
+    batch, answerer = _batch(args)
+    total = sum(1 for _ in batch.rows)
+    with open_results(args.out, _layout(args, batch)) as results, DiskMap() as done:
+        batch = take_stock(batch, results, done)
+        answered = len(done)
         if answered == total:
             results.resume()
         else:
-            with closing(_answers(settings, batch, left)) as answers:
+            left = (task for task in batch.tasks() if task.digest not in done)
+            with closing(answerer.answer(batch, left)) as answers:
                 first = next(answers)  # so that nothing is written or drawn if the start fails
                 results.resume()
                 every = chain([first], answers)
@@ -74,14 +91,14 @@ def run(args: argparse.Namespace) -> int:
                     every, total=total, initial=answered, unit="row", leave=True
                 ):
                     result = _failed_if_cut(result) if args.schema else result
-                    if not (result.error and result.task.digest in failed):
-                        results.add(result)
+                    results.add(result)
                     answered += not result.error
+        results.finish(batch.rows)
     log.info("Rows in %s: %d answered, %d with an error", args.out, answered, total - answered)
     return int(answered < total)
 
 
-def _batch(args: argparse.Namespace, settings: Settings) -> Batch:
+def _batch(args: argparse.Namespace) -> tuple[Batch, Answerer]:
     options = _options(args)
     rows, template = _rows_and_template(args)
     if args.out.exists() and args.out.samefile(args.input):
@@ -89,43 +106,35 @@ def _batch(args: argparse.Namespace, settings: Settings) -> Batch:
     if args.out.suffix.lower() in NOT_TEXT:
         raise LlamitaError(f"cannot write {args.out}: name a .csv or a .jsonl")
     id_field = args.id or ("id" if template else "custom_id")
-    listings = list_models(settings)
-    setup = [(each.settings.model, each.settings.weights, each.adapters) for each in listings]
-    batch = Batch(rows, template, options, id_field, setup, checksum="")
+    answerer = _remote(args) if args.url else _local(args)
+    batch = Batch(rows, template, options, id_field, answerer.setup, checksum="")
     _check_some_row_runs(batch, args.input)
-    if settings.adapter and not template:
-        _check_some_request_names_an_adapter(batch, listings[0])
-    # Last, since it may download the models.
-    sums = " ".join(checksum(each.settings.model, each.adapters.values()) for each in listings)
-    return replace(batch, checksum=xxh3_64_hexdigest(sums.encode()))
+    answerer.check(batch)
+    return replace(batch, checksum=answerer.checksum()), answerer
 
 
-def _answers(
-    settings: Settings, batch: Batch, tasks: Iterator[Task]
-) -> Generator[Result, None, None]:
-    models = Models(load_models(settings), bounded=False)
-    try:
-        if batch.template:
-            which = {"model": _adapter_for_rows(models, batch)}
-            tasks = (task._replace(body=task.body | which) for task in tasks)
-            # So that a bad schema stops the command, and does not fail every row.
-            trial = batch.task(0, Row(0, dict.fromkeys(batch.template.fields, "a")))
-            prepare(trial._replace(body=trial.body | batch.options), models, Store(0, 0))
-        yield from answer(models, tasks)
-    finally:
-        models.stop()
+def _local(args: argparse.Namespace) -> Answerer:
+    from llamita.server.tools.batch.local import Local  # here, since it loads torch
+
+    if given := _given(args, "concurrency", "api_key"):
+        raise LlamitaError(f"{given} needs --url")
+    return Local(Settings.read(os.environ, args))
 
 
-def _adapter_for_rows(models: Models, batch: Batch) -> str | None:
-    """A row cannot choose one by its name, as a request does."""
-    model = models.generator(None)
-    names = [] if model.merged else model.adapters
-    if len(names) > 1:
-        raise LlamitaError(f"--prompt takes one adapter, and there are {', '.join(names)}")
-    if names and batch.version == 1:
-        problem = f"--out was begun by a release that ran the base model, and not {names[0]}"
-        raise LlamitaError(f"{problem}: name another file, or remove it")
-    return names[0] if names else None
+def _remote(args: argparse.Namespace) -> Answerer:
+    if given := _given(args, *(name for name in LOCAL if name != "model")):
+        raise LlamitaError(f"{given} is for a model in this process, and not for --url")
+    if args.model and (len(args.model) > 1 or args.prompt is None):
+        raise LlamitaError("with --url, --model names the one model that answers --prompt")
+    own = Settings.read(os.environ, args).api_key
+    key = key_for(args.url, args.api_key and args.api_key.strip(), own)
+    model = args.model[0] if args.model else None
+    return Remote(args.url, key, model, args.prompt is not None, args.concurrency or CONCURRENCY)
+
+
+def _given(args: argparse.Namespace, *names: str) -> str | None:
+    """The first of these flags that the command has."""
+    return next((flag(name) for name in names if getattr(args, name) is not None), None)
 
 
 def _rows_and_template(args: argparse.Namespace) -> tuple[Input, Template | None]:
@@ -142,12 +151,8 @@ def _rows_and_template(args: argparse.Namespace) -> tuple[Input, Template | None
 def _options(args: argparse.Namespace) -> Json:
     options = reply_options(args)
     if args.prompt is None:
-        if given := [
-            name for name in (*options, "schema", "system") if getattr(args, name) is not None
-        ]:
-            raise LlamitaError(
-                f"{flag(given[0])} needs --prompt; a request in OpenAI's form has its own"
-            )
+        if given := _given(args, *options, "schema", "system"):
+            raise LlamitaError(f"{given} needs --prompt; a request in OpenAI's form has its own")
         if args.out.suffix.lower() == ".csv":
             raise LlamitaError(
                 "results in CSV need --prompt; those in OpenAI's form are JSON Lines"
@@ -162,15 +167,23 @@ def _options(args: argparse.Namespace) -> Json:
     return options
 
 
-def _layout(args: argparse.Namespace, rows: Input, id_field: str) -> Layout:
+def _layout(args: argparse.Namespace, batch: Batch) -> Layout:
     if args.prompt is None:
         return OpenAiLines()
-    if args.out.suffix.lower() != ".csv":
-        return RowLines(bool(args.schema))
-    return RowTable(
-        bool(args.schema),
-        [name for name in rows.columns if name and folded(name) != folded(id_field)],
-    )
+    dialect, suffix = batch.rows.dialect, args.out.suffix.lower()
+    if suffix in TAB_SUFFIXES and not (args.out.is_file() and _holds_json(args.out)):
+        dialect = dialect._replace(delimiter="\t")
+    elif suffix != ".csv":
+        return RowLines()
+    fields = fields_of(batch.options["response_format"]["schema"]) if args.schema else []
+    return Sheet(dialect, batch.rows.columns, batch.id_field, fields)
+
+
+def _holds_json(path: Path) -> bool:
+    """Version 1 wrote JSON Lines under any name but .csv."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(1) == b"{"
+    return False
 
 
 def _check_some_row_runs(batch: Batch, path: Path) -> None:
@@ -184,27 +197,6 @@ def _check_some_row_runs(batch: Batch, path: Path) -> None:
     raise LlamitaError(f"{path} has {problem}")
 
 
-def _check_some_request_names_an_adapter(batch: Batch, listing: Listing) -> None:
-    names = list(listing.adapters)
-    if (
-        names
-        and not listing.merged
-        and not any(task.body.get("model") in names for task in batch.tasks())
-    ):
-        advice = "name it as a body's model, or give --adapter no name, which applies it to all"
-        raise LlamitaError(f"no request would use the adapter {names[0]}: {advice}")
-
-
-def _count(batch: Batch, done: Seen) -> tuple[int, int]:
-    """How many tasks there are, and how many are answered."""
-    total = answered = 0
-    with Seen() as counted:
-        for task in batch.tasks():
-            total += counted.add(task.digest)
-            answered += task.digest in done
-    return total, answered
-
-
 def _failed_if_cut(result: Result) -> Result:
     is_cut = not result.error and result.body["choices"][0]["finish_reason"] == "length"
-    return Result(result.task, 400, CUT) if is_cut else result
+    return Result.failure(result.task, CUT) if is_cut else result

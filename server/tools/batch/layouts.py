@@ -1,21 +1,17 @@
-"""The three layouts of results. Each record holds its task's digest, so the file alone says what is done."""
+"""Results as JSON Lines. Each record holds its task's digest, so the file alone says what is done."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from pydantic_core import from_json, to_json
 
-from llamita.server.requests.fields import Json
-from llamita.server.tools.batch.table import read_cells
-from llamita.server.tools.batch.tasks import Task
+from llamita.server.tools.batch.dialect import cell
+from llamita.server.tools.batch.rows import Json
+from llamita.server.tools.batch.tasks import URLS, Task
 
-FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-RESULT_COLUMNS = ("output", "finish_reason", "error", "digest")
+LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # to some readers
 
 
 class Result(NamedTuple):
@@ -23,9 +19,40 @@ class Result(NamedTuple):
     status: int  # as HTTP would give it
     body: Json
 
+    @classmethod
+    def failure(
+        cls, task: Task, message: str, status: int = 400, param: str | None = None
+    ) -> "Result":
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        error = {"message": message, "type": kind, "param": param, "code": None}
+        return cls(task, status, {"error": error})
+
+    @classmethod
+    def refusal(cls, task: Task) -> "Result | None":
+        """Of a task that no model need see."""
+        if task.fault:
+            return cls.failure(task, task.fault)
+        if task.url not in URLS:
+            return cls.failure(task, f"url is {task.url!r:.64}: use {', '.join(URLS)}", param="url")
+        return None
+
     @property
     def error(self) -> Json | None:
         return self.body["error"] if self.status >= 400 else None
+
+    def of_row(self) -> Json:
+        """The fields that follow the row's own."""
+        output, reason, error = None, None, self.error and self.error["message"]
+        if not self.error:
+            choice = self.body["choices"][0]
+            output, reason = choice["message"]["content"], choice["finish_reason"]
+            output = from_json(output) if "response_format" in self.task.body else output
+        return {
+            "output": output,
+            "finish_reason": reason,
+            "error": error,
+            "digest": self.task.digest,
+        }
 
 
 class Done(NamedTuple):
@@ -33,14 +60,28 @@ class Done(NamedTuple):
     digest: str
     failed: bool
     cut: bool = False  # by the limit on tokens
+    cells: Json | None = None  # of a table, by their columns
+    resaved: bool = False  # by another program
+
+    @classmethod
+    def of_row(cls, fields: Json) -> "Done":
+        is_cut = fields["finish_reason"] == "length"
+        return cls(str(fields["id"]), fields["digest"], bool(fields["error"]), is_cut)
 
     def is_of(self, task: Task) -> bool:
-        return self.id in (str(task.id), _cell(task.id))
+        return self.id in (str(task.id), cell(task.id))
 
 
 class Layout(Protocol):
-    header: bytes
-    ending: bytes  # of every record
+    @property
+    def header(self) -> bytes: ...
+
+    @property
+    def ending(self) -> bytes:
+        """Of every record."""
+
+    def stored(self, file: BinaryIO) -> "Layout":
+        """Reads the file's header, and gives the layout that it has. Raises EOFError at one that was cut."""
 
     def opening(self, task: Task) -> bytes:
         """What its record starts with, whatever the result."""
@@ -54,13 +95,16 @@ class Layout(Protocol):
 class OpenAiLines:
     header, ending = b"", b"\n"
 
+    def stored(self, file: BinaryIO) -> Layout:
+        return self
+
     def opening(self, task: Task) -> bytes:
         return b'{"id":"batch_req_'
 
     def write(self, result: Result) -> bytes:
         response = {"status_code": result.status, "request_id": result.body.get("id", "")}
         error = result.error and {
-            "code": result.error["code"] or result.error["type"],
+            "code": result.error.get("code") or result.error.get("type"),
             "message": result.error["message"],
         }
         record = {
@@ -80,83 +124,20 @@ class OpenAiLines:
 class RowLines:
     header, ending = b"", b"\n"
 
-    def __init__(self, has_schema: bool) -> None:
-        self._has_schema = has_schema
+    def stored(self, file: BinaryIO) -> Layout:
+        return self
 
     def opening(self, task: Task) -> bytes:
         start = _json_line({"id": task.id, "input": task.row.fields})
         return start.removesuffix(b"}\n") + b',"output":'
 
     def write(self, result: Result) -> bytes:
-        task, fields = result.task, _row_result(result, self._has_schema)
-        return _json_line({"id": task.id, "input": task.row.fields, **fields})
+        return _json_line({"id": result.task.id, "input": result.task.row.fields} | result.of_row())
 
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
-        for record in map(json.loads, lines):
-            yield _row_done(record["id"], record)
-
-
-class RowTable:
-    ending = b"\r\n"
-
-    def __init__(self, has_schema: bool, columns: list[str]) -> None:
-        self._has_schema, self._columns = has_schema, columns
-        own = "id", *RESULT_COLUMNS
-        names = (f"input.{name}" if name.casefold() in own else name for name in columns)
-        self.header = _table_line(["id", *names, *RESULT_COLUMNS])
-
-    def opening(self, task: Task) -> bytes:
-        start = _table_line([task.id, *map(task.row.get, self._columns)])
-        return start.removesuffix(self.ending) + b","
-
-    def write(self, result: Result) -> bytes:
-        task, fields = result.task, _row_result(result, self._has_schema)
-        return _table_line([task.id, *map(task.row.get, self._columns), *fields.values()])
-
-    def read(self, lines: Iterable[str]) -> Iterator[Done]:
-        width = 1 + len(self._columns) + len(RESULT_COLUMNS)
-        try:
-            for cells in read_cells(lines, strict=True):
-                if len(cells) != width:
-                    raise ValueError
-                own = zip(RESULT_COLUMNS, cells[-len(RESULT_COLUMNS) :], strict=True)
-                yield _row_done(cells[0], dict(own))
-        except csv.Error as error:
-            if "unexpected end of data" not in str(error):  # within a cell of several lines
-                raise ValueError from error
-
-
-def _row_done(id: object, fields: Json) -> Done:
-    is_cut = fields["finish_reason"] == "length"
-    return Done(str(id), fields["digest"], bool(fields["error"]), is_cut)
-
-
-def _row_result(result: Result, has_schema: bool) -> Json:
-    output, reason, error = None, None, result.error and result.error["message"]
-    if not error:
-        (choice,) = result.body["choices"]
-        output, reason = choice["message"]["content"], choice["finish_reason"]
-        output = from_json(output) if has_schema else output
-    return dict(zip(RESULT_COLUMNS, (output, reason, error, result.task.digest), strict=True))
+        return map(Done.of_row, map(json.loads, lines))
 
 
 def _json_line(record: Json) -> bytes:
-    """Some readers would end a line at these three."""
     text = to_json(record, inf_nan_mode="null").decode()
-    return (
-        re.sub("[\x85\u2028\u2029]", lambda found: json.dumps(found[0])[1:-1], text).encode()
-        + b"\n"
-    )
-
-
-def _table_line(values: Iterable[object]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
-    return line.getvalue().encode()
-
-
-def _cell(value: object) -> str:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    text = value if isinstance(value, str) else "" if value is None else to_json(value).decode()
-    text = text.replace("\0", "\ufffd")
-    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
+    return LINE_ENDS.sub(lambda found: json.dumps(found[0])[1:-1], text).encode() + b"\n"

@@ -1,79 +1,124 @@
-"""The file of results. It only grows, a whole record at a time, and one process writes it."""
+"""The file of results. It grows a whole record at a time, and one process writes it."""
 
 import fcntl
+import filecmp
 import io
+import logging
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.batch.disk_map import DiskMap
 from llamita.server.tools.batch.layouts import Done, Layout, Result
+from llamita.server.tools.batch.rows import Input
+from llamita.server.tools.batch.sheet import OtherColumns, Sheet
 from llamita.server.tools.batch.tasks import Task
+
+log = logging.getLogger(__name__)
 
 DIGEST = re.compile("[0-9a-f]{32}")
 NOT_A_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-OTHER_RESULTS = "holds results of other rows, options or models, or was saved by another program"
+OTHER_RESULTS = "holds results of other rows, options or models, or was changed by another program"
 
 
 class Results:
-    def __init__(self, path: Path, file: BinaryIO, layout: Layout) -> None:
-        self._path, self._file, self._layout = path, file, layout
+    """JSON Lines only grow."""
+
+    def __init__(self, path: Path, layout: Layout, stack: ExitStack) -> None:
+        self._path, self._layout, self._stack = path, layout, stack
+        self._file = self._open(path, "a+b")
+        self._stored = layout  # which the file has
+        self._failed = stack.enter_context(DiskMap())  # the digests of its errors
+        self._resaved = False  # by another program
         self._whole = 0  # bytes, up to the end of the last whole record
         self._rest = b""  # after that
         self._missing = b""  # of that record's line ending
 
     def earlier(self) -> Iterator[Done]:
         """What other runs wrote. It changes nothing."""
-        file, layout, read = self._file, self._layout, 0
+        file = self._file
+        file.seek(0)
 
         def whole_lines() -> Iterator[str]:
-            nonlocal read
-            for line in file:
-                if line.endswith(b"\n"):
-                    read += len(line)
-                    yield line.decode()
+            return (line.decode() for line in file if line.endswith(b"\n"))
 
-        file.seek(0)
         try:
-            if not layout.header.startswith(start := file.read(len(layout.header))):
-                raise ValueError
-            self._whole = read = len(start) if start == layout.header else 0
+            self._stored = self._layout.stored(file)
+            self._whole = file.tell()
             for done in self._read(whole_lines()):
-                self._whole = read
+                self._whole = file.tell()
                 yield done
+        except EOFError:  # within the header
+            return
+        except UnicodeError:
+            raise LlamitaError(f"{self._path} is not UTF-8 text: save it as UTF-8") from None
+        except OtherColumns as error:
+            raise self.foreign(str(error)) from None
         except NOT_A_RECORD:
             raise self.foreign() from None
-        file.seek(max(self._whole, len(start)))
+        file.seek(self._whole)
         self._rest = file.read()
         with suppress(*NOT_A_RECORD):  # a last record may lack only its line ending
-            (done,) = self._read(io.StringIO(self._rest.decode(), newline=""))
-            self._missing = b"\n" if self._rest.endswith(b"\r") else layout.ending
-            self._whole, self._rest = self._whole + len(self._rest), b""
-            yield done
+            records = list(self._read(io.StringIO(self._rest.decode(), newline="")))
+            if records:
+                self._missing = b"\n" if self._rest.endswith(b"\r") else self._stored.ending
+                self._whole, self._rest = self._whole + len(self._rest), b""
+                yield from records
+
+    def has_error_of(self, tasks: Iterable[Task]) -> bool:
+        """After `earlier`."""
+        return bool(self._failed) and any(task.digest in self._failed for task in tasks)
 
     def check_ending(self, tasks: Iterable[Task]) -> None:
         """After `earlier`. What follows the last whole record will go, so it must be the start of one of these."""
-        rest, openings = self._rest, map(self._layout.opening, tasks)
+        rest, openings = self._rest, map(self._stored.opening, tasks)
+        if self._whole and not rest.strip(b",;|\t\r\n"):  # a spreadsheet's blank rows
+            return
         if rest and not any(rest.startswith(each) or each.startswith(rest) for each in openings):
             raise self.foreign()
 
     def foreign(self, problem: str = OTHER_RESULTS) -> LlamitaError:
         return LlamitaError(f"{self._path} {problem}: name another file, or remove it")
 
+    def keep(self, task: Task, done: Done) -> None:
+        """Before `resume`: this earlier record is the task's."""
+
     def resume(self) -> None:
         """After `check_ending`. It removes a record that a kill cut short."""
-        self._file.truncate(self._whole)
+        if self._file.seek(0, os.SEEK_END) > self._whole:
+            self._file.truncate(self._whole)
         self._append(self._missing if self._whole else self._layout.header)
 
-    def add(self, result: Result) -> None:
-        self._append(self._layout.write(result))
+    def add(self, result: Result) -> bytes:
+        """Returns its record. A file that has the same error already does not get it again."""
+        record = self._layout.write(result)
+        if not (result.error and result.task.digest in self._failed):
+            self._append(record)
+        return record
+
+    def finish(self, rows: Input) -> None:
+        """Once every row has a record."""
+
+    def _open(self, path: Path, mode: str) -> BinaryIO:
+        file: BinaryIO = self._stack.enter_context(path.open(mode))  # type: ignore[assignment]
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # its writer replaced it
+            raise BlockingIOError
+        return file
 
     def _read(self, lines: Iterable[str]) -> Iterator[Done]:
-        for done in self._layout.read(lines):
+        for done in self._stored.read(lines):
             if not DIGEST.fullmatch(done.digest):
                 raise ValueError
+            if done.failed:
+                self._failed.add(done.digest)
+            self._resaved |= done.resaved
             yield done
 
     def _append(self, record: bytes) -> None:
@@ -81,14 +126,76 @@ class Results:
         self._file.flush()
 
 
+class SheetResults(Results):
+    """A table is at last replaced, in one step, by one with a record for each row, in their order."""
+
+    def __init__(self, path: Path, sheet: Sheet, stack: ExitStack) -> None:
+        super().__init__(path, sheet, stack)
+        self._sheet = sheet
+        self._records = stack.enter_context(DiskMap())  # by their rows' numbers
+
+    def keep(self, task: Task, done: Done) -> None:
+        self._records[task.row.number] = self._sheet.rewrite(task, done.cells or {})
+
+    def resume(self) -> None:
+        self._file.seek(0)
+        header = self._sheet.header
+        if self._resaved or (self._whole and self._file.read(len(header)) != header):
+            self._replace()
+        else:
+            super().resume()
+
+    def add(self, result: Result) -> bytes:
+        self._records[result.task.row.number] = record = super().add(result)
+        return record
+
+    def finish(self, rows: Input) -> None:
+        rows.check_unchanged()  # or else a number may have stood for two rows
+        self._replace()
+
+    def _replace(self) -> None:
+        path = self._path.resolve()  # a link stays one
+        draft = path.with_name(f".{path.name}.tmp")
+        draft.unlink(missing_ok=True)  # which a kill left
+        try:
+            # It is locked before it takes the name.
+            file = self._open(draft, "xb")
+            draft.chmod(os.fstat(self._file.fileno()).st_mode)
+            file.write(self._sheet.header)
+            file.writelines(self._records.values())
+            file.flush()
+            filecmp.clear_cache()
+            if path.exists() and filecmp.cmp(draft, path, shallow=False):
+                return
+            os.fsync(file.fileno())
+            if path.exists() and (self._resaved or self._was_saved_meanwhile()):
+                self._back_up()
+            draft.replace(path)
+            self._file, self._resaved = file, False
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _was_saved_meanwhile(self) -> bool:
+        return not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+
+    def _back_up(self) -> None:
+        """Someone may have changed the input's cells there."""
+        path = self._path
+        names = (path.with_stem(f"{path.stem}.saved-{number}") for number in count(1))
+        backup = shutil.copy2(path, next(each for each in names if not os.path.lexists(each)))
+        log.warning("Another program saved %s. It is kept as it was in %s", path, backup)
+
+
 @contextmanager
 def open_results(path: Path, layout: Layout) -> Iterator[Results]:
     if path.exists() and not path.is_file():
         raise LlamitaError(f"{path} must be a file, since a later run reads it to go on")
     try:
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield Results(path, file, layout)
+        with ExitStack() as stack:
+            if isinstance(layout, Sheet):
+                yield SheetResults(path, layout, stack)
+            else:
+                yield Results(path, layout, stack)
     except BlockingIOError:
         raise LlamitaError(f"another batch is writing {path}") from None
     except OSError as error:

@@ -4,15 +4,18 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.tools.batch.dialect import Dialect
 from llamita.server.tools.batch.table import Table, read_cells
 from llamita.server.tools.text_file import read_lines
+
+Json = dict[str, Any]
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TAB_SUFFIXES = (".tsv", ".tab")
@@ -24,13 +27,16 @@ ONE_A_LINE = "write one whole object on each line"
 
 class Row(NamedTuple):
     number: int  # from 1, without blank rows
-    fields: dict[str, Any]
+    fields: Json
     fault: str | None = None
+    cells: list[str | None] | None = None  # of a table: one for each column, with or without a name
 
     def get(self, name: str) -> Any:
         """A name's letter case counts only where it tells two fields apart."""
-        similar = (value for key, value in self.fields.items() if folded(key) == folded(name))
-        return self.fields.get(name, next(similar, None))
+        if name in self.fields:
+            return self.fields[name]
+        name = folded(name)
+        return next((value for key, value in self.fields.items() if folded(key) == name), None)
 
 
 def folded(name: str) -> str:
@@ -56,6 +62,7 @@ class Input:
         if path.suffix.lower() in NOT_TEXT:
             raise LlamitaError(f"{path} is not text: save it as CSV in UTF-8, or as JSON Lines")
         self._path = path
+        self.dialect = Dialect()
         with closing(read_lines(path)) as lines:
             head = list(islice(lines, HEADER_LINES))
         start = "".join(head).lstrip()
@@ -66,17 +73,28 @@ class Input:
             line, delimiter, self.columns = self._find_header(head, needed, possible)
             self._table = Table(path, line, delimiter, len(self.columns), quotes)
             self.present = _among(possible, self.columns)
+            with path.open(encoding="utf-8", newline="") as file:
+                self.dialect = Dialect.of(file.readline().encode(), delimiter)
         elif quotes:
             raise LlamitaError(f"--quotes is for a table, and {path} is JSON Lines")
         else:
             self.present = _among(possible, (name for row in self for name in row.fields))
-            self.columns = [*needed, *self.present]
+            self.columns = list(dict.fromkeys([*needed, *self.present]))
+        self._stamp = _stamp(path)
 
     def __iter__(self) -> Iterator[Row]:
-        records = self._cells(self._table) if self._table else self._objects()
-        return (Row(number, *record) for number, record in enumerate(records, 1))
+        if self._table:
+            return self._rows(self._table)
+        return (Row(number, *record) for number, record in enumerate(self._objects(), 1))
 
-    def _objects(self) -> Iterator[tuple[dict[str, Any], str | None]]:
+    def may_have(self, field: str) -> bool:
+        return not self._table or bool(_among([field], self.columns))
+
+    def check_unchanged(self) -> None:
+        if _stamp(self._path) != self._stamp:
+            raise LlamitaError(f"{self._path} changed while the batch ran: run the command again")
+
+    def _objects(self) -> Iterator[tuple[Json, str | None]]:
         for number, line in enumerate(read_lines(self._path), 1):
             if text := line.strip().strip("\ufeff"):  # joining files leaves such marks inside
                 try:
@@ -94,8 +112,8 @@ class Input:
                         else ({}, f"line {number} is not an object; {ONE_A_LINE}")
                     )
 
-    def _cells(self, table: Table) -> Iterator[tuple[dict[str, Any], str | None]]:
-        width = len(self.columns)
+    def _rows(self, table: Table) -> Iterator[Row]:
+        width, numbers = len(self.columns), count(1)
         for line, _, cells, _ in table:
             if any(cell.strip() for cell in cells):
                 fault = None
@@ -103,7 +121,8 @@ class Input:
                     advice = f"put quotes around a text that holds {table.delimiter!r}"
                     fault = f"line {line} has {len(cells)} cells, and the header {width}: {advice}"
                 named = zip(self.columns, cells, strict=False)
-                yield {name: cell for name, cell in named if name}, fault
+                fields = {name: cell for name, cell in named if name}
+                yield Row(next(numbers), fields, fault, [*cells, *[None] * (width - len(cells))])
 
     def _find_header(
         self, head: list[str], needed: Collection[str], possible: Collection[str]
@@ -135,6 +154,10 @@ class Input:
         raise LlamitaError(
             f"{self._path} has no header with {names}, which --prompt names; it starts {first!r:.200}"
         )
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
 def _among(names: Collection[str], fields: Iterable[str]) -> list[str]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.requests.fields import Json
-from llamita.server.tools.batch.rows import Input, Row, is_missing
-from llamita.server.tools.batch.seen import Seen
+from llamita.server.tools.batch.disk_map import DiskMap
+from llamita.server.tools.batch.rows import Input, Json, Row, is_missing
 from llamita.server.tools.batch.template import Template
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
+URLS = (CHAT, "/v1/completions", "/v1/responses", EMBEDDINGS)
 OPTIONS = ("temperature", "max_tokens", "seed", "response_format")  # a digest depends on this order
 REQUEST_DIGITS = 24  # of a digest's 32. The rest are of the models' files
 
@@ -40,14 +40,22 @@ class Batch:
 
     def tasks(self) -> Iterator[Task]:
         """A row with no id goes by its number, which must not pass for another's id."""
-        has_ids = any(_id_of(row, self.id_field) is not None for row in self.rows)
-        with Seen() as ids:
+        has_ids = self.rows.may_have(self.id_field) and any(
+            _id_of(row, self.id_field) is not None for row in self.rows
+        )
+        with DiskMap() as ids:
             for row in self.rows:
                 if (id := _id_of(row, self.id_field)) is None:
                     id = f"row {row.number}" if has_ids else row.number
-                if not ids.add(repr(id)) and not row.fault:
+                if has_ids and not ids.add(repr(id)) and not row.fault:
                     row = row._replace(fault=f"row {row.number} has the id of an earlier row")
                 yield self.task(id, row)
+
+    def trial(self) -> Task:
+        """Of a row that is sure to fit, so that a bad option stops the command, and does not fail every row."""
+        assert self.template
+        task = self.task(0, Row(0, dict.fromkeys(self.template.fields, "a")))
+        return task._replace(body=task.body | self.options)
 
     def task(self, id: str | int, row: Row) -> Task:
         url, body, fault = "", Json(), row.fault

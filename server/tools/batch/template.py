@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.requests.fields import Json
-from llamita.server.tools.batch.rows import Row, is_missing
+from llamita.server.tools.batch.rows import Json, Row, is_missing
 
 BRACES = re.compile(r"\{(\{)?([^{}\n]*)\}(?(1)\})")  # one pair, or two
 # A name that can only be a field's. Any other, as in an example of JSON, is text unless the rows have it.

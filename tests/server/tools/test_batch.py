@@ -6,19 +6,26 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Barrier, Thread
 
 import pytest
 from checkpoints import edit_json, random_llama
 from peft import LoraConfig, get_peft_model
 from published import EMBEDDER
 from safetensors.torch import load_file, save_file
-from servers import LLAMITA, environment, wait_until
+from servers import LLAMITA, environment, serving, wait_until
 
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
-from llamita.server.tools.batch.layouts import _cell
+from llamita.server.tools.batch.dialect import Dialect, cell
+from llamita.server.tools.batch.results import SheetResults, open_results
 from llamita.server.tools.batch.rows import Input
+from llamita.server.tools.batch.schema_fields import fields_of
+from llamita.server.tools.batch.sheet import Sheet
 
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 ROWS = 'id,text,note\na,"good, very",1\nb,"two\nlines",2\nc,=1+1,3\n'
@@ -98,7 +105,7 @@ def test_a_schema_and_a_table_with_no_formula(batch):
     assert list(table["c"]) == ["id", "text", "note", "output", "finish_reason", "error", "digest"]
     assert (table["c"]["text"], table["c"]["output"]) == ("'=1+1", "'=SUM(A1)")
     cells = ["-2.5", "-2+3", " @a", "\ta", "+x", "a=b"]
-    assert list(map(_cell, cells)) == ["-2.5", "'-2+3", "' @a", "'\ta", "'+x", "a=b"]
+    assert list(map(cell, cells)) == ["-2.5", "'-2+3", "' @a", "'\ta", "'+x", "a=b"]
     assert batch(ROWS, "--prompt={text}", f"--schema={schema}", "--max-tokens=1")[0] == 1
     assert "raise --max-tokens" in lines()["a"]["error"]
 
@@ -409,7 +416,7 @@ def test_a_higher_limit_runs_only_the_rows_that_were_cut(batch, out):
     cut = sum(bool(each["error"]) for each in records(out))
     for higher in (["--max-tokens=60"], []):
         assert batch(COPIES, *flags, *higher, out=out)[0] == 0
-        assert 0 < cut < 12 and len(records(out)) == 12 + cut
+        assert 0 < cut < 12 and len(records(out)) == 12 + (cut if out == "out.jsonl" else 0)
     batch(COPIES, *flags, out=f"unbroken.{out}")
     assert outputs(out) == outputs(f"unbroken.{out}")
     assert batch(COPIES, *flags, "--max-tokens=12", out=out)[0] == 2
@@ -427,9 +434,291 @@ def test_a_full_disk_gives_a_message_and_the_batch_goes_on_later(batch, model, m
 
     def connect_to_a_full_disk(name, connect=sqlite3.connect):
         database = connect(name)
-        database.execute("PRAGMA max_page_count = 2")
+        database.execute("PRAGMA max_page_count = 3")
         return database
 
     monkeypatch.setattr(sqlite3, "connect", connect_to_a_full_disk)
-    status, err = batch("text\n" + "a\n" * 1000, *FLAGS, out="more.jsonl")
+    status, err = batch("text\n" + "a\n" * 1000, *FLAGS, out="more.csv")
     assert status == 2 and "cannot write a temporary file (database or disk is full)" in err
+
+
+def table(path="out.csv", **dialect):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.reader(file, **dialect))
+
+
+def save(rows, path="out.csv", encoding="utf-8", **dialect):
+    with Path(path).open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+@pytest.mark.parametrize(
+    ("start", "delimiter", "ending", "out"),
+    [
+        ("", ",", "\n", "out.csv"),
+        ("\ufeff", ";", "\r\n", "out.csv"),
+        ("sep=|\r\n", "|", "\r\n", "out.csv"),
+        ("\ufeff", "\t", "\n", "out.tsv"),
+    ],
+)
+def test_a_table_comes_back_in_its_dialect_and_order(batch, start, delimiter, ending, out):
+    rows = [["", "sku", "text"], *([str(n), f"00{9 - n}", f"é {n}" * (n != 4)] for n in range(9))]
+    saved = start + "".join(delimiter.join(row) + ending for row in rows)
+    assert batch(saved, *FLAGS, "--id=sku", out=out)[0] == 1  # the blank row ends first
+    names = "id", *rows[0], "output", "finish_reason", "error", "digest"
+    header = start + delimiter.join(f'"{name}"' for name in names) + ending
+    assert Path(out).read_bytes().startswith(header.encode())
+    assert [row[1:4] for row in table(out, delimiter=delimiter)[-10:]] == rows
+
+    whole, before = Path(out).read_bytes(), Path(out).stat()
+    assert batch(saved, *FLAGS, "--id=sku", out=out)[0] == 1
+    assert (Path(out).read_bytes(), Path(out).stat().st_mtime_ns) == (whole, before.st_mtime_ns)
+    for size in (2, len(header) - 3, len(whole) // 2):
+        Path(out).write_bytes(whole[:size])
+        batch(saved, *FLAGS, "--id=sku", out=out)
+        assert Path(out).read_bytes() == whole
+
+
+def test_a_mended_row_replaces_its_error_and_the_table_follows_the_input(batch):
+    assert batch("id,text,note\na,one,1\nb,,2\nc,three,3\nsum,,6\n", *FLAGS, out="out.csv")[0] == 1
+    Path("out.csv").chmod(0o640)
+    Path("link.csv").symlink_to("out.csv")
+    mended = "id,text,note\nc,three,30\nnew,four,4\nb,two,2\na,one,1\n"
+    assert batch(mended, *FLAGS, out="link.csv")[0] == 0
+    batch(mended, *FLAGS, out="unbroken.csv")
+    assert table() == table("unbroken.csv") and table()[1][:3] == ["c", "three", "30"]
+    assert Path("link.csv").is_symlink() and Path("out.csv").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_schemas_fields_are_columns(batch):
+    schema = object_of(
+        note={"const": "=1+1"},
+        Error={"const": -1e-7},
+        place={"anyOf": [{"$ref": "#/$defs/place"}]},
+        tags={"const": ["a", "b"]},
+        **{"=cmd": {"const": True}},
+    )
+    schema["$defs"] = {"place": object_of(city={"const": "Lima"}, zip={"const": None})}
+    saved = "text,note,output,input.output\nHello,1,2,3\n"
+    assert batch(saved, "--prompt={text}", f"--schema={json.dumps(schema)}", out="out.csv")[0] == 0
+    (row,) = records("out.csv")
+    assert json.loads(row.pop("output"))["note"] == "=1+1" and row.pop("digest")
+    assert list(row.items()) == [
+        *{"id": "1", "text": "Hello", "note": "1"}.items(),
+        *{"input.input.output": "2", "input.output": "3"}.items(),
+        *{"output.note": "'=1+1", "output.Error": "-1e-7"}.items(),
+        *{"place.city": "Lima", "place.zip": "", "tags": '["a","b"]', "'=cmd": "true"}.items(),
+        *{"finish_reason": "stop", "error": ""}.items(),
+    ]
+    assert batch(saved, "--prompt={text}", f"--schema={json.dumps(schema)}", out="out.csv")[0] == 0
+
+
+def test_an_object_within_itself_is_one_field():
+    node = object_of(name={}, next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})
+    assert fields_of({"$ref": "#/$defs/node", "$defs": {"node": node}}) == [("name",), ("next",)]
+    assert fields_of(object_of(child={"$ref": "#"})) == [("child",)]
+
+
+def test_a_table_that_a_spreadsheet_saved_goes_on_with_its_corrections(batch):
+    saved = "id,text,note\n007,é,0.50\n008,,x\n009,three,y\n"
+    batch(saved, *FLAGS, out="out.csv")
+    header, *rows = table()
+    rows[0][:4] = "7", "é", "0,5", "=corrected"
+    resaved = [[*row, ""] for row in (header, *reversed(rows), [""] * 7)]
+
+    save([[*header, "my notes"], *rows], delimiter=";")
+    status, err = batch(saved, *FLAGS, out="out.csv")
+    assert status == 2 and "digest, my notes, and not id, text" in err
+    Path("out.csv").write_bytes(",".join(header).encode() + b"\r\n7,\xe9\r\n")
+    assert "out.csv is not UTF-8" in batch(saved, *FLAGS, out="out.csv")[1]
+
+    save(resaved, encoding="utf-8-sig", delimiter=";")
+    theirs = Path("out.csv").read_bytes()
+    for _ in range(2):
+        assert batch(saved.replace(",,", ",two,"), *FLAGS, out="out.csv")[0] == 0
+        assert table()[1][:4] == ["007", "é", "0.50", "'=corrected"]
+        assert [row[1] for row in table()] == ["text", "é", "two", "three"]
+    assert [each.read_bytes() for each in Path().glob("out.saved-*.csv")] == [theirs]
+
+
+def test_a_kill_while_the_rows_are_put_in_order_loses_nothing(batch, model):
+    saved = "text\none\ntwo\n \t,x\n"
+    kill = "import os, sys; os.fsync = lambda file: os._exit(9); from llamita.server import cli"
+    batch(saved, *FLAGS, out="out.csv")
+    header, *rows = table()
+    whole = Path("out.csv").read_bytes()
+    save([header, *reversed(rows)], quoting=csv.QUOTE_ALL, lineterminator="\n")
+    unordered = Path("out.csv").read_bytes()
+    command = "batch", "in.csv", "--out=out.csv", f"--model=m={model}", *FLAGS
+    assert subprocess.call([sys.executable, "-c", f"{kill}; cli.main()", *command]) == 9
+    assert Path("out.csv").read_bytes() == unordered and Path(".out.csv.tmp").exists()
+    batch(saved, *FLAGS, out="out.csv")
+    assert Path("out.csv").read_bytes() == whole and not Path(".out.csv.tmp").exists()
+
+
+def test_a_table_stays_locked_once_it_is_replaced(tmp_path):
+    sheet = Sheet(Dialect(";"), ["text"], "id", [])
+    (path := tmp_path / "out.csv").write_text("id,text,output,finish_reason,error,digest\n")
+    with open_results(path, sheet) as results:
+        assert not list(results.earlier())
+        results.resume()
+        assert path.read_bytes() == sheet.header
+        with pytest.raises(LlamitaError, match="another batch"), open_results(path, sheet):
+            pass
+
+
+def test_an_input_that_changes_under_a_run_is_not_put_in_order(batch, monkeypatch):
+    def resume_and_edit(results, resume=SheetResults.resume):
+        resume(results)
+        Path("in.csv").write_text(ROWS + "d,more,4\n")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SheetResults, "resume", resume_and_edit)
+        status, err = batch(ROWS, *FLAGS, out="out.csv")
+    assert status == 2 and "in.csv changed while the batch ran" in err
+    assert batch(ROWS + "d,more,4\n", *FLAGS, out="out.csv")[0] == 0
+    assert list(outputs("out.csv")) == list("abcd")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_table_goes_on_and_ends_in_the_inputs_dialect(
+    llamita, model, tmp_path, monkeypatch, version
+):
+    monkeypatch.chdir(shutil.copytree(VERSION_1.with_name(f"batch_v{version}"), tmp_path / "old"))
+    shutil.copytree(model, "model")
+    monkeypatch.setattr("llamita.server.tools.batch.local.checksum", lambda *model: "any")
+    stored = Path("fields.csv").read_bytes().splitlines(keepends=True)
+    Path("out.csv").write_bytes(stored[0] + stored[3] + stored[1] + stored[2][:-9])
+    schema = json.dumps(object_of(label={"const": "good"}))
+    flags = "--prompt={text}", f"--schema={schema}", "--id=sku", "--model=model"
+    llamita.text("batch", "excel.csv", "--out=out.csv", *flags)
+    assert (
+        Path("out.csv")
+        .read_bytes()
+        .startswith('\ufeff"id";"sku";"text";"output";"label";'.encode())
+    )
+    rows = table(delimiter=";")[1:]
+    assert [(row[1], row[4]) for row in rows] == [("a", "good"), ("b", "good"), ("c", "good")]
+    assert all(row[-1].encode() in b"".join(stored) for row in rows)
+    assert not list(Path().glob("*.saved-*"))
+
+
+def test_json_lines_under_the_name_of_a_table_go_on(batch):
+    batch("text\none\n", *FLAGS)
+    Path("out.jsonl").rename("out.tsv")
+    assert batch("text\none\ntwo\n", *FLAGS, out="out.tsv")[0] == 0 and len(lines("out.tsv")) == 2
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    """With room for few requests, so that it turns many away."""
+    settings = {"max_batch": 2, "max_queue": 2, "api_key": "key", "threads": 1, "device": "cpu"}
+    with serving(model=f"m={model}", **settings) as server:
+        yield server
+
+
+def test_a_server_gives_what_this_process_gives(batch, llamita, served, monkeypatch):
+    saved = COPIES + "12,\n13," + "a " * 300 + "\n"
+    batch(saved, *FLAGS, out="here.csv")
+    command = "batch", "in.csv", "--out=out.csv", f"--url={served.url}", *FLAGS
+    assert "wants a valid API key" in llamita.refusal(*command)
+    monkeypatch.setenv("LLAMITA_API_KEY", "key")
+    assert "cannot be enforced" in llamita.refusal(*command, '--schema={"type": "colour"}')
+    assert "can answer rows with m" in llamita.refusal(*command, "--model=other")
+    assert "--threads is for a model in this process" in llamita.refusal(*command, "--threads=1")
+    assert "--concurrency needs --url" in batch(saved, *FLAGS, "--concurrency=2")[1]
+    assert llamita.run(*command, "--concurrency=6")[0] == 1
+    assert [row[:-1] for row in table()] == [row[:-1] for row in table("here.csv")]
+    whole = Path("out.csv").read_bytes()
+    Path("out.csv").write_bytes(whole[:-400])
+    assert llamita.run(*command, "--model=m")[0] == 1 and Path("out.csv").read_bytes() == whole
+
+
+def test_openais_form_through_a_server_imports_no_torch(served, tmp_path):
+    bodies = [("/v1/completions", {"prompt": "Hi"}), ("/v1/completions", {}), ("/stats", {})]
+    rows = (json.dumps({"url": url, "body": body}) for url, body in bodies)
+    (tmp_path / "in.jsonl").write_text("\n".join(rows))
+    script = "import sys; from llamita.server import cli; cli.main(); print('torch' in sys.modules)"
+    command = "batch", "in.jsonl", "--out=out.jsonl", f"--url={served.url}", "--api-key=key"
+    ran = subprocess.run(
+        [sys.executable, "-c", script, *command], cwd=tmp_path, stdout=subprocess.PIPE, check=True
+    )
+    results = lines(tmp_path / "out.jsonl", "custom_id")
+    assert [results[id]["response"]["status_code"] for id in (1, 2, 3)] == [200, 400, 400]
+    assert results[3]["error"]["message"].startswith("url is") and ran.stdout == b"False\n"
+
+
+@pytest.fixture
+def scripted(llamita, tmp_path, monkeypatch):
+    """Runs rows against a server whose status for each text is what `script` says."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("llamita.server.tools.batch.remote.FIRST_WAIT", 0.001)
+
+    def run(texts, script, *flags):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.reply(200, {"data": [{"id": "m"}]})
+
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+                text = body["messages"][0]["content"]
+                choice = {"message": {"content": text.upper()}, "finish_reason": "stop"}
+                if status := 200 if text == "a" else script(text):  # "a" is the trial
+                    self.reply(status, {"choices": [choice]} if status == 200 else "no")
+
+            def reply(self, status, body):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
+
+        Path("in.csv").write_text("\n".join(["text", *texts]))
+        with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            Thread(target=server.serve_forever, args=[0.01]).start()
+            url = f"--url=127.0.0.1:{server.server_port}"
+            try:
+                return llamita.run(
+                    "batch", "in.csv", "--out=out.csv", url, "--prompt={text}", *flags
+                )
+            finally:
+                server.shutdown()
+
+    return run
+
+
+def test_a_busy_server_is_asked_again_with_few_requests_at_a_time(scripted):
+    texts, tries, unfinished, most = [f"row {n}" for n in range(20)], Counter(), set(), []
+    together = Barrier(3, timeout=60)
+
+    def script(text):
+        unfinished.add(text)
+        most.append(len(unfinished))
+        tries[text] += 1
+        if text in texts[:3] and tries[text] == 1:
+            together.wait()
+        if tries[text] < 3:
+            return (429, 503)[tries[text] - 1]
+        unfinished.remove(text)
+        return 500 if text == "row 7" else 200
+
+    assert scripted(texts, script, "--concurrency=3")[0] == 1
+    assert max(most) == 3 and set(tries.values()) == {3}
+    found = [each["output"] or each["error"] for each in records("out.csv")]
+    assert found == ['"no"' if text == "row 7" else text.upper() for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("status", "words"), [(None, "no answer from"), (503, "stays busy"), (302, "did not answer as")]
+)
+def test_a_server_that_fails_stops_the_batch_which_goes_on_later(
+    scripted, monkeypatch, status, words
+):
+    monkeypatch.setattr("llamita.server.tools.batch.remote.PATIENCE", 0.05)
+    texts, asked = ["one", "two", "three"], []
+    code, _, err = scripted(texts, lambda text: 200 if text == "one" else status, "--concurrency=1")
+    assert code == 2 and words in err and outputs("out.csv") == {"1": "ONE"}
+    assert scripted(texts, lambda text: asked.append(text) or 200)[0] == 0
+    assert sorted(asked) == ["three", "two"] and len(outputs("out.csv")) == 3

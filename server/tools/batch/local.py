@@ -1,4 +1,4 @@
-"""Runs tasks through the server's own protocols, with no HTTP."""
+"""Models in this process. Tasks run through the server's own protocols, with no HTTP."""
 
 import json
 import uuid
@@ -6,9 +6,10 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from pydantic_core import from_json, to_json
+from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.engine import RequestError
+from llamita.model.convert.origin import checksum
 from llamita.server.engine.worker import EngineDown
 from llamita.server.http.body import EmbeddingsBody, GenerationBody
 from llamita.server.http.errors import describe
@@ -18,12 +19,15 @@ from llamita.server.http.protocols.encodings import ID_PREFIXES, spell
 from llamita.server.http.protocols.responses_request import ResponsesRequest
 from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.start import start
+from llamita.server.loading import load_models
+from llamita.server.model_list import list_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.feed import Work, feed
 from llamita.server.requests.figures import figures_of
 from llamita.server.requests.models import Models
+from llamita.server.settings import Settings
 from llamita.server.tools.batch.layouts import Result
-from llamita.server.tools.batch.tasks import CHAT, EMBEDDINGS, Task
+from llamita.server.tools.batch.tasks import CHAT, EMBEDDINGS, Batch, Task
 
 BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatRequest,
@@ -34,13 +38,59 @@ BODIES: dict[str, type[GenerationBody]] = {
 Finish = Callable[[], Result]
 
 
-def answer(models: Models, tasks: Iterable[Task]) -> Generator[Result, None, None]:
-    """In the order in which they end."""
+class Local:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._listings = settings, list_models(settings)
+        self.setup: object = [
+            (each.settings.model, each.settings.weights, each.adapters) for each in self._listings
+        ]
+
+    def check(self, batch: Batch) -> None:
+        listing = self._listings[0]
+        names = list(listing.adapters)
+        if (
+            self._settings.adapter
+            and names
+            and not (batch.template or listing.merged)
+            and not any(task.body.get("model") in names for task in batch.tasks())
+        ):
+            advice = "name it as a body's model, or give --adapter no name, which applies it to all"
+            raise LlamitaError(f"no request would use the adapter {names[0]}: {advice}")
+
+    def checksum(self) -> str:
+        sums = (checksum(each.settings.model, each.adapters.values()) for each in self._listings)
+        return xxh3_64_hexdigest(" ".join(sums).encode())
+
+    def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
+        models = Models(load_models(self._settings), bounded=False)
+        try:
+            if batch.template:
+                which = {"model": _adapter_for_rows(models, batch)}
+                tasks = (task._replace(body=task.body | which) for task in tasks)
+                _prepare(batch.trial(), models, Store(0, 0))
+            yield from _answer(models, tasks)
+        finally:
+            models.stop()
+
+
+def _adapter_for_rows(models: Models, batch: Batch) -> str | None:
+    """A row cannot choose one by its name, as a request does."""
+    model = models.generator(None)
+    names = [] if model.merged else model.adapters
+    if len(names) > 1:
+        raise LlamitaError(f"--prompt takes one adapter, and there are {', '.join(names)}")
+    if names and batch.version == 1:
+        problem = f"--out was begun by a release that ran the base model, and not {names[0]}"
+        raise LlamitaError(f"{problem}: name another file, or remove it")
+    return names[0] if names else None
+
+
+def _answer(models: Models, tasks: Iterable[Task]) -> Generator[Result, None, None]:
     store = Store(0, 0)
 
     def work_for(task: Task) -> Work[Finish]:
         try:
-            return prepare(task, models, store)
+            return _prepare(task, models, store)
         except LlamitaError as error:
             failure = Result(task, *describe(error))
             return Work(lambda: failure)
@@ -52,15 +102,11 @@ def answer(models: Models, tasks: Iterable[Task]) -> Generator[Result, None, Non
             yield work.subject()
 
 
-def prepare(task: Task, models: Models, store: Store) -> Work[Finish]:
-    if task.fault:
-        raise RequestError(task.fault)
+def _prepare(task: Task, models: Models, store: Store) -> Work[Finish]:
+    if refusal := Result.refusal(task):
+        return Work(lambda: refusal)
     if task.url == EMBEDDINGS:
         return _embedding(task, models)
-    if task.url not in BODIES:
-        raise RequestError(
-            f"url is {task.url!r:.64}: use {', '.join([*BODIES, EMBEDDINGS])}", "url"
-        )
     formatter, model, _ = start(BODIES[task.url].parse(to_json(task.body)), models, store, Caller())
     job = formatter.job
 
