@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--id", metavar="FIELD", help="that names a row (default: id, or else the row's number)")
     add("--quotes", type=one_of(QUOTES), help="in a table: csv if they enclose cells, or else text")
+    add("--decimal-comma", action="store_true", help="in the columns of a table's fields: 0,5")
     add("--url", help="send the rows to this server, and load no model")
     add(
         "--concurrency",
@@ -75,8 +76,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     batch, answerer = _batch(args)
-    total = sum(1 for _ in batch.rows)
-    with open_results(args.out, _layout(args, batch)) as results, DiskMap() as done:
+    total, layout = sum(1 for _ in batch.rows), _layout(args, batch)
+    if args.decimal_comma and not (isinstance(layout, Sheet) and layout.fields):
+        raise LlamitaError("--decimal-comma is for a table that has columns for an output's fields")
+    with open_results(args.out, layout) as results, DiskMap() as done:
         batch = take_stock(batch, results, done)
         answered = len(done)
         if answered == total:
@@ -176,7 +179,9 @@ def _layout(args: argparse.Namespace, batch: Batch) -> Layout:
     elif suffix != ".csv":
         return RowLines()
     fields = fields_of(batch.options["response_format"]["schema"]) if args.schema else []
-    return Sheet(dialect, batch.rows.columns, batch.id_field, fields)
+    return Sheet(
+        dialect, batch.rows.columns, batch.id_field, fields, "," if args.decimal_comma else "."
+    )
 
 
 def _holds_json(path: Path) -> bool:

@@ -2,14 +2,13 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import BinaryIO
 
 from pydantic_core import from_json
 
-from llamita.server.tools.batch.dialect import HINT, Dialect, cell
+from llamita.server.tools.batch.dialect import HINT, NUMBER, Dialect, cell
 from llamita.server.tools.batch.layouts import Done, Result
 from llamita.server.tools.batch.rows import DELIMITERS, Json, folded
 from llamita.server.tools.batch.schema_fields import Field, value_at
@@ -29,6 +28,7 @@ class Sheet:
     columns: Sequence[str]  # the input's
     id_field: str
     fields: Sequence[Field]  # of an output, which are columns too
+    decimal_mark: str = "."  # in those
     # Version 1 had no column for a field, nor for one of the input's that --id named or that had no name.
     version: int = 2
 
@@ -68,11 +68,13 @@ class Sheet:
 
     def rewrite(self, task: Task, cells: Json) -> bytes:
         """A stored record: its answer as it stands, beside the row as the input has it."""
-        if self._parts and not self._parts.keys() <= cells.keys():
-            with suppress(ValueError):  # an output that was edited stands alone
-                return self._line(task, cells | self._parts_of(from_json(cells["output"])))
-            cells = cells | self._parts_of(None)
-        return self._line(task, cells)
+        try:
+            parts = self._parts_of(from_json(cells["output"]) if self._parts else None)
+        except ValueError:  # it was edited
+            parts = self._parts_of(None)
+        # A cell that says the same takes the present decimal mark.
+        same = {name: each for name, each in parts.items() if _is_same(each, cells.get(name, ""))}
+        return self._line(task, parts | cells | same)
 
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
         taken: list[str] = []
@@ -102,7 +104,11 @@ class Sheet:
         return [task.id, *(cells[place] for place in self._places)]
 
     def _parts_of(self, output: object) -> Json:
-        return {name: value_at(output, field) for name, field in self._parts.items()}
+        values = {name: value_at(output, field) for name, field in self._parts.items()}
+        return {
+            name: cell(value).replace(".", self.decimal_mark) if type(value) is float else value
+            for name, value in values.items()
+        }
 
     @cached_property
     def _places(self) -> list[int]:
@@ -139,6 +145,12 @@ def _free(name: str, prefix: str, taken: set[str]) -> str:
         name = prefix + name
     taken.add(folded(name))
     return name
+
+
+def _is_same(value: object, stored: str) -> bool:
+    return bool(NUMBER.fullmatch(stored)) and cell(value).replace(",", ".") == stored.replace(
+        ",", "."
+    )
 
 
 def _trimmed(cells: list[str]) -> list[str]:

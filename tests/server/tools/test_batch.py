@@ -517,6 +517,15 @@ def test_a_schemas_fields_are_columns(batch):
     assert batch(saved, "--prompt={text}", f"--schema={json.dumps(schema)}", out="out.csv")[0] == 0
 
 
+def test_decimal_commas_come_and_go_with_their_flag(batch):
+    schema = json.dumps(object_of(score={"const": -0.5}, text={"const": "1.5"}))
+    for more, score in (([], "-0.5"), (["--decimal-comma"], "-0,5"), ([], "-0.5")):
+        batch("text;price\na;2.5\n", "--prompt={text}", f"--schema={schema}", *more, out="out.csv")
+        row = table(delimiter=";")[1]
+        assert (row[2], *row[4:6]) == ("2.5", score, "1.5")
+    assert "--decimal-comma is for a table" in batch(ROWS, *FLAGS, "--decimal-comma")[1]
+
+
 def test_an_object_within_itself_is_one_field():
     node = object_of(name={}, next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})
     assert fields_of({"$ref": "#/$defs/node", "$defs": {"node": node}}) == [("name",), ("next",)]
