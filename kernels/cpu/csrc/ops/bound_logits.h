@@ -6,6 +6,7 @@
 namespace head {
 
 constexpr int kBoundTaskTiles = 16;
+constexpr int kTilesAhead = 4;  // that are on their way while one is scored
 constexpr int kRoughGroupBytes = kGroup * kTile / 4;
 
 // What the bounds of one row share.
@@ -26,12 +27,9 @@ public:
         if (!staged) stage();
     }
 
-    // `next` is the tile that will be asked for after this one.
-    void write_exact(int64_t tile, int64_t next) {
-        task_.tile = tile;
-        integer::with_bits(op_.bits, [&]<int kBits>() {
-            integer::multiply_tile<kBits>(op_, task_, memory_, (next - tile) * op_.tile_bytes);
-        });
+    // `next` has the tiles that will be asked for after this one.
+    void write_exact(int64_t tile, const int64_t (&next)[kTilesAhead]) const {
+        integer::with_bits(op_.bits, [&]<int kBits>() { multiply<kBits>(tile, next); });
     }
 
     template <class Dot = ByteDot>
@@ -79,6 +77,41 @@ private:
     INLINE const uint32_t* operands_of(uint64_t group) const {
         const uint64_t step = group * (kGroup / 4);
         return memory_.operands[step / integer::kSlabSteps].steps + step % integer::kSlabSteps;
+    }
+
+    // Linear's sums. But these tiles lie apart, so fetch.h cannot serve: a part of each of the next is fetched by turns.
+    template <int kBits, class Dot = ByteDot>
+    void multiply(int64_t tile, const int64_t (&next)[kTilesAhead]) const {
+        constexpr int kVectors = kTile / kLanes, kSumSteps = integer::sum_steps(kBits), kSteps = kGroup / 4;
+        constexpr int kGroupBytes = kBits * kGroup * kTile / 8, kGroupLines = kGroupBytes / 64;
+        const Levels<kBits> levels(op_);
+        const int64_t steps = round_up(op_.inputs, kGroup) / 4, part = op_.tile_bytes / kTilesAhead;
+        const uint8_t *weights = op_.weight + tile * op_.tile_bytes, *ahead[kTilesAhead];
+        UNROLL for (int i = 0; i < kTilesAhead; ++i) ahead[i] = op_.weight + (next[i] + 1) * op_.tile_bytes - (i + 1) * part;
+        prefetch_row(op_.scale + next[1] * kTile, kTile);
+        Words totals[kVectors], sums[kVectors];
+        UNROLL for (int i = 0; i < kVectors; ++i) totals[i] = Words{} + uint32_t(memory_.rows->start);
+        for (uint64_t first = 0; first < uint64_t(steps); first += kSteps) {
+            const integer::Operands& x = memory_.operands[first / integer::kSlabSteps];
+            const uint32_t* operands = x.steps + first % integer::kSlabSteps;
+            const uint32_t* starts = x.starts + first % integer::kSlabSteps / kSumSteps;
+            UNROLL for (int step = 0; step < kSteps; ++step) {
+                UNROLL for (int line = step * kGroupLines / kSteps; line < (step + 1) * kGroupLines / kSteps; ++line)
+                    prefetch(ahead[line % kTilesAhead]), ahead[line % kTilesAhead] += 64;
+                UNROLL for (int i = 0; i < kVectors; ++i) {
+                    const Bytes codes = levels.read(weights, step, i * kLanes) - Dot::kSubtracted;
+                    if constexpr (Dot::kShortSums) {
+                        if (step % kSumSteps == 0) sums[i] = Words{} + starts[step / kSumSteps];
+                        sums[i] = Dot::dot(sums[i], codes, Words{} + operands[step]);
+                        if ((step + 1) % kSumSteps == 0) totals[i] += Dot::add_halves(sums[i]);
+                    } else totals[i] = Dot::dot(totals[i], codes, Words{} + operands[step]);
+                }
+            }
+            weights += kGroupBytes;
+        }
+        finish(op_, tile, 0, 1, [&](int64_t, int column) {
+            return __builtin_convertvector(Ints(totals[column / kLanes]), Floats) * memory_.rows->unit;
+        });
     }
 
     void stage() {

@@ -10,12 +10,13 @@
 namespace head {
 
 constexpr int kProbes = 3;           // the luckiest tiles are settled first, which raises the bar for the rest
+constexpr int kWaves = 2;            // then those far above it, which raise it for the many that are just above
 constexpr int kSettleTaskTiles = 8;  // no more than this are settled at once by the row's own task
 constexpr int kDepths = 3;           // tries at proving that the filters keep the winner, before the whole head is read
 
 // In shared scratch, followed by its arrays.
 struct alignas(64) RowState {
-    int32_t listed, probes, depth;
+    int32_t listed, probes, waves, depth;
     bool drawn, whole;
 };
 
@@ -59,12 +60,14 @@ public:
         op.spread = false;  // tiles are too short for it
         OneRow one(op, row_, worker_.scratch, std::exchange(worker_.staged, row_) == row_);
         for (int64_t i = first; i < end; ++i) {
-            const int64_t tile = list_[i], next = list_[std::min<int64_t>(i + 1, state_.listed - 1)];
+            const int64_t tile = list_[i];
+            int64_t next[kTilesAhead];
+            for (int j = 0; j < kTilesAhead; ++j) next[j] = list_[std::min<int64_t>(i + 1 + j, state_.listed - 1)];
             float *logits = logits_ + tile * kTile, before[kTile];
             const int64_t count = std::min<int64_t>(kTile, op.outputs - tile * kTile);
             std::copy_n(logits, count, before);
             if (op.holds_bounds) one.write_exact(tile, next);
-            else one.write_bounds(tile, (next - tile) * one.rough_tile_bytes());
+            else one.write_bounds(tile, (next[0] - tile) * one.rough_tile_bytes());
             edit(tile);
             for (int64_t token = 0; token < count; ++token) logits[token] = std::min(logits[token], before[token]);
             shortlist_.survey(tile);
@@ -81,7 +84,9 @@ private:
 
         const Winner winner = shortlist_.winner();
         if (std::isfinite(winner.score)) {
-            if (list(tiles_.luck, shortlist_.bar(winner))) return;
+            const float bar = shortlist_.bar(winner), lead = tiles_.luck[shortlist_.luckiest()] - bar;
+            if (state_.waves++ < kWaves && list(tiles_.luck, bar + lead / 2)) return;
+            if (list(tiles_.luck, bar)) return;
             if (winner.second < shortlist_.bar(winner)) {
                 if (shortlist_.surely_kept(winner, room)) return finish(winner.token);
                 while (state_.depth < kDepths)
