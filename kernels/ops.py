@@ -146,12 +146,13 @@ class AddRows:
 
 @dataclass(eq=False)
 class LayerNorm:
-    """x = rms_norm(x - mean(x)) + bias, in float32."""
+    """out = rms_norm(x - mean(x)) + bias, in float32."""
 
     x: Tensor
     norm: Norm
     bias: Tensor
     live: Field
+    out: Tensor | None = None  # or else x itself
 
 
 @dataclass(eq=False)

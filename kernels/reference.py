@@ -154,7 +154,8 @@ def add_rows(op: AddRows) -> int:
 
 def layer_norm(op: LayerNorm) -> int:
     x = op.x[: op.live.host[0]]
-    x.copy_(F.layer_norm(x, x.shape[1:], op.norm.gain, op.bias, op.norm.epsilon))
+    out = x if op.out is None else op.out[: len(x)]
+    out.copy_(F.layer_norm(x, x.shape[1:], op.norm.gain, op.bias, op.norm.epsilon))
     return x.nbytes
 
 

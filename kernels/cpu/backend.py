@@ -169,8 +169,9 @@ def _fields(op: Op) -> dict[str, Any]:
             }
         case AddRows(table, index, out, live):
             return _rows("add_rows", table, live.device, out) | {"index": index.device}
-        case LayerNorm(x, norm, bias, live):
-            return _rows("layer_norm", x, live.device, x) | norm._asdict() | {"bias": bias}
+        case LayerNorm(x, norm, bias, live, normed):
+            out = x if normed is None else normed
+            return _rows("layer_norm", x, live.device, out) | norm._asdict() | {"bias": bias}
         case LowRank(x, factors, adapters, out, live, norm):
             assert factors.lines.dtype == torch.bfloat16
             fields = {"weight": factors.lines, "parts": factors.table, "rank": factors.rank}

@@ -61,7 +61,8 @@ def add_norm(op: AddNorm) -> Kernel:
 def layer_norm(op: LayerNorm) -> Kernel:
     grid, shape = whole_rows(op.x)
     source = op.x, op.x.shape[1], op.live.device
-    return Kernel(layer_norm_kernel, grid, *source, *op.norm, op.bias, **shape)
+    out = op.x if op.out is None else op.out
+    return Kernel(layer_norm_kernel, grid, *source, *op.norm, op.bias, out, **shape)
 
 
 def normalize(
@@ -156,7 +157,7 @@ def add_norm_kernel(
 
 @triton.jit
 def layer_norm_kernel(
-    x, width, live_rows, gain, epsilon, bias, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    x, width, live_rows, gain, epsilon, bias, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ):
     follow()
     values, row, column, alive = load_rows(x, width, live_rows, None, 0.0, HEIGHT, WIDTH)
@@ -164,7 +165,7 @@ def layer_norm_kernel(
     values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + epsilon)
     values = values * tl.load(gain + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
-    tl.store(x + row * width + column, values, alive & inside)
+    tl.store(out + row * width + column, values, alive & inside)
 
 
 @triton.jit

@@ -385,7 +385,10 @@ def test_add_rows_and_layer_norm(linear, width):
     summed = x[:19] + table[[*range(7, 12), *range(14)]]
     linear.run(AddRows(table, batch.positions, x, batch.rows))
     assert torch.equal(x[:19], summed)
+    linear.run(LayerNorm(x, Norm(gain, 0.1), bias, batch.rows, out := torch.zeros_like(x)))
+    assert torch.equal(x[:19], summed)
     linear.run(LayerNorm(x, Norm(gain, 0.1), bias, batch.rows))
+    assert torch.equal(x[:19], out[:19])
     torch.testing.assert_close(x[:19], F.layer_norm(summed, (width,), gain, bias, 0.1))
 
 

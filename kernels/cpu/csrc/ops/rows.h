@@ -29,13 +29,13 @@ inline void add_rows(const Args& op, int64_t row, Worker&) {
 
 inline void layer_norm(const Args& op, int64_t row, Worker&) {
     const int64_t size = op.outputs;
-    const float *gain = op.gain, *bias = op.bias;
+    const float *source = op.x + row * op.x_stride, *gain = op.gain, *bias = op.bias;
     float* x = op.out + row * size;
-    if (row + 1 < *op.live) prefetch_row(x + size, size);
+    if (row + 1 < *op.live) prefetch_row(source + op.x_stride, size);
     Floats total = {};
-    for (int64_t i = 0; i < size; i += kLanes) total += load_part(x + i, size - i);
+    for (int64_t i = 0; i < size; i += kLanes) total += load_part(source + i, size - i);
     const float mean = sum_of(total) / size;
-    for (int64_t i = 0; i < size; i += kLanes) store_part(x + i, load_part(x + i, size - i) - mean, size - i);
+    for (int64_t i = 0; i < size; i += kLanes) store_part(x + i, load_part(source + i, size - i) - mean, size - i);
     const float norm = inverse_rms(x, size, op.epsilon);
     for (int64_t i = 0; i < size; i += kLanes) {
         const int64_t left = size - i;
