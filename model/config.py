@@ -11,6 +11,7 @@ class Dense(NamedTuple):
     outputs: int
     bias: bool
     activation: str
+    normed: bool = False  # by a layer norm, after its activation
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Config:
     positions: int = 0  # rows in a table of learned positions
     first_position: int = 0
     token_types: int = 0
+    norm_bias: bool = False  # in ModernBERT's layer norms
 
     @property
     def task(self) -> Task:

@@ -1,5 +1,6 @@
 """From the hidden states of a text's tokens to its vector. Each text is done alone, so its batch changes no bit."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -24,6 +25,8 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "SiLU": lambda x: x * ACTIVATIONS["Sigmoid"](x),
+    "GELU": lambda x: x * np.array([math.erfc(-each / 2**0.5) / 2 for each in x.tolist()], x.dtype),
 }
 
 
@@ -62,6 +65,10 @@ class Pooler:
             vector += self._vectors[f"dense{index}_bias"] if dense.bias else 0
             if not (logits and index == len(self._pooling.dense) - 1):
                 vector = ACTIVATIONS[dense.activation](vector)
+            if dense.normed:
+                vector = (vector - vector.mean()) / np.sqrt(vector.var() + self._epsilon)
+                vector *= self._vectors[f"dense{index}_norm"]
+                vector += self._vectors[f"dense{index}_norm_bias"]
         vector = vector[:dimensions]
         if normalized:
             vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)

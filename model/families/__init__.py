@@ -1,7 +1,7 @@
 """The families of models. Each is a module that gives its layers, its tensors and the cache that it needs."""
 
 from llamita.model.config import Config
-from llamita.model.families import bert, gemma3, lfm2, llama, qwen3_5
+from llamita.model.families import bert, gemma3, lfm2, llama, modernbert, qwen3_5
 from llamita.model.families.base import Decoder, Family
 from llamita.model.families.relatives import RELATIVES
 
@@ -17,7 +17,11 @@ DECODERS: dict[str, Decoder] = {
     lfm2.RELATIVE.architecture: lfm2,
     qwen3_5.RELATIVE.architecture: qwen3_5,
 }
-FAMILIES: dict[str, Family] = {**DECODERS, bert.ARCHITECTURE: bert}
+FAMILIES: dict[str, Family] = {
+    **DECODERS,
+    **dict.fromkeys(bert.NAMES, bert),
+    modernbert.ARCHITECTURE: modernbert,
+}
 
 
 def family_of(config: Config) -> Family:

@@ -72,11 +72,22 @@ def dense_vectors(config: Config) -> Vectors:
     specs: Vectors = {}
     if pooling := config.pooling:
         width = len(pooling.modes) * config.hidden
-        for index, (outputs, bias, _) in enumerate(pooling.dense):
+        for index, (outputs, bias, _, normed) in enumerate(pooling.dense):
             specs[f"dense{index}"], width = TableSpec(f"dense.{index}", outputs, width), outputs
             if bias:
                 specs[f"dense{index}_bias"] = VectorSpec({f"dense.{index}.bias": outputs})
+            if normed:
+                specs |= norm_vectors(
+                    f"dense{index}_norm", f"dense.{index}.norm", outputs, config.norm_bias
+                )
     return specs
+
+
+def norm_vectors(name: str, module: str, width: int, bias: bool) -> Vectors:
+    """Of a layer norm. Without a bias of its own, it gets one of zeros."""
+    gain = VectorSpec({f"{module}.weight": width})
+    added = VectorSpec({f"{module}.bias": width}) if bias else gain._replace(scale=0)
+    return {name: gain, f"{name}_bias": added}
 
 
 class CacheShape(NamedTuple):

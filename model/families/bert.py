@@ -1,11 +1,14 @@
-"""BERT and RoBERTa: learned positions, attention both ways, a plain GELU, and a layer norm after each residual."""
+"""BERT, RoBERTa and DistilBERT: learned positions, attention both ways, GELU, and a layer norm after each residual."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.memory.batch import Batch
+from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.ops import AddRows, Attention, Embed, LayerNorm, Linear, Op, RopeStore
 from llamita.model.config import Config
@@ -15,20 +18,56 @@ from llamita.model.families.base import (
     MatrixSpec,
     TableSpec,
     Vectors,
-    VectorSpec,
     buffer,
     dense_vectors,
+    norm_vectors,
 )
 from llamita.model.packed import PackedModel
-from llamita.model.rope import rotation_table
+from llamita.model.rope import rotation_tables
 
-ARCHITECTURE = "BertModel"
+BERT, DISTILBERT = "BertModel", "DistilBertModel"
+
+
+class Names(NamedTuple):
+    """Of a layer's modules in a checkpoint."""
+
+    layers: str
+    qkv: tuple[str, str, str]
+    output: str
+    attention_norm: str
+    up: str
+    down: str
+    mlp_norm: str
+
+
+NAMES = {
+    BERT: Names(
+        "encoder.layer",
+        ("attention.self.query", "attention.self.key", "attention.self.value"),
+        "attention.output.dense",
+        "attention.output.LayerNorm",
+        "intermediate.dense",
+        "output.dense",
+        "output.LayerNorm",
+    ),
+    DISTILBERT: Names(
+        "transformer.layer",
+        ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+        "attention.out_lin",
+        "sa_layer_norm",
+        "ffn.lin1",
+        "ffn.lin2",
+        "output_layer_norm",
+    ),
+}
 
 
 class Activations:
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         self.residual = buffer(device, torch.float32, most.rows, config.hidden)
-        self.no_rotation = rotation_table(config, most.context, False).to(self.residual.device)
+        if config.positions:  # which take the place of RoPE
+            config = replace(config, unrotated_layers=tuple(range(config.layers)))
+        self.rotations = rotation_tables(config, most.context, self.residual.device.type)
         self.qkv = buffer(device, dtype, most.rows, 3 * config.heads, config.head_dim)
         self.attended = buffer(device, dtype, most.rows, config.hidden)
         self.expanded = buffer(device, dtype, most.rows, config.intermediate)
@@ -43,12 +82,11 @@ def cache_shape(config: Config) -> CacheShape:
 def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> list[Op]:
     x = buffers.residual[: shape.rows]
     positions = model.vectors["positions"][model.config.first_position :]
-    return [
-        Embed(model.embedding, x, batch),
-        AddRows(model.vectors["token_types"], batch.token_types, x, batch.rows),
-        AddRows(positions, batch.positions, x, batch.rows),
-        _layer_norm(model, "embedding_norm", x, batch),
-    ]
+    ops: list[Op] = [Embed(model.embedding, x, batch)]
+    if model.config.token_types:
+        ops.append(AddRows(model.vectors["token_types"], batch.token_types, x, batch.rows))
+    ops.append(AddRows(positions, batch.positions, x, batch.rows))
+    return [*ops, layer_norm(model, "embedding_norm", x, batch.rows)]
 
 
 def layer(
@@ -59,53 +97,69 @@ def layer(
     batch: Batch,
     shape: StepShape,
 ) -> list[Op]:
-    assert isinstance(cache, LayerCache)
-    x, qkv = buffers.residual[: shape.rows], buffers.qkv[: shape.rows]
+    x = buffers.residual[: shape.rows]
     attended, expanded = buffers.attended[: shape.rows], buffers.expanded[: shape.rows]
-    queries = qkv[:, : model.config.heads]
-    weights = {role: model.weights[f"{index}.{role}"] for role in ("qkv", "output", "up", "down")}
+    weights = {role: model.weights[f"{index}.{role}"] for role in ("output", "up", "down")}
     return [
-        Linear("qkv", x, weights["qkv"], qkv.flatten(1), batch.rows),
-        RopeStore(qkv, buffers.no_rotation, cache, batch),
-        Attention(queries, cache, attended, batch, shape.context, causal=False),
+        *attention(model, index, buffers, x, cache, batch, shape),
         Linear("output", attended, weights["output"], x, batch.rows, epilogue="add"),
-        _layer_norm(model, f"{index}.attention_norm", x, batch),
+        layer_norm(model, f"{index}.attention_norm", x, batch.rows),
         Linear("up", x, weights["up"], expanded, batch.rows, epilogue="gelu"),
         Linear("down", expanded, weights["down"], x, batch.rows, epilogue="add"),
-        _layer_norm(model, f"{index}.mlp_norm", x, batch),
+        layer_norm(model, f"{index}.mlp_norm", x, batch.rows),
     ]
 
 
-def _layer_norm(model: PackedModel, name: str, x: Tensor, batch: Batch) -> LayerNorm:
-    return LayerNorm(x, model.norm(name), model.vectors[f"{name}_bias"], batch.rows)
+def attention(
+    model: PackedModel,
+    index: int,
+    buffers: Activations,
+    x: Tensor,
+    cache: Cache,
+    batch: Batch,
+    shape: StepShape,
+) -> list[Op]:
+    """From x to `buffers.attended`."""
+    assert isinstance(cache, LayerCache)
+    qkv, attended = buffers.qkv[: shape.rows], buffers.attended[: shape.rows]
+    queries, window = qkv[:, : model.config.heads], model.config.window_of(index)
+    return [
+        Linear("qkv", x, model.weights[f"{index}.qkv"], qkv.flatten(1), batch.rows),
+        RopeStore(qkv, buffers.rotations[index], cache, batch),
+        Attention(queries, cache, attended, batch, shape.context, causal=False, window=window),
+    ]
+
+
+def layer_norm(
+    model: PackedModel, name: str, x: Tensor, live: Field, out: Tensor | None = None
+) -> LayerNorm:
+    return LayerNorm(x, model.norm(name), model.vectors[f"{name}_bias"], live, out)
 
 
 def matrices(config: Config) -> dict[str, MatrixSpec]:
-    hidden, width = config.hidden, config.intermediate
+    hidden, width, names = config.hidden, config.intermediate, NAMES[config.architecture]
     specs = {"embedding": MatrixSpec({"embeddings.word_embeddings": config.vocab}, hidden)}
     for index in range(config.layers):
-        name = f"encoder.layer.{index}"
-        qkv = {f"{name}.attention.self.{part}": hidden for part in ("query", "key", "value")}
+        name = f"{names.layers}.{index}"
+        qkv = {f"{name}.{part}": hidden for part in names.qkv}
         specs |= {
             f"{index}.qkv": MatrixSpec(qkv, hidden, bias=True),
-            f"{index}.output": MatrixSpec({f"{name}.attention.output.dense": hidden}, hidden, True),
-            f"{index}.up": MatrixSpec({f"{name}.intermediate.dense": width}, hidden, True),
-            f"{index}.down": MatrixSpec({f"{name}.output.dense": hidden}, width, True),
+            f"{index}.output": MatrixSpec({f"{name}.{names.output}": hidden}, hidden, bias=True),
+            f"{index}.up": MatrixSpec({f"{name}.{names.up}": width}, hidden, bias=True),
+            f"{index}.down": MatrixSpec({f"{name}.{names.down}": hidden}, width, bias=True),
         }
     return specs
 
 
 def vectors(config: Config) -> Vectors:
-    hidden = config.hidden
-    specs = dense_vectors(config) | {
-        "positions": TableSpec("embeddings.position_embeddings", config.positions, hidden),
-        "token_types": TableSpec("embeddings.token_type_embeddings", config.token_types, hidden),
-    }
-    norms = {"embedding_norm": "embeddings"}
+    hidden, names, specs = config.hidden, NAMES[config.architecture], dense_vectors(config)
+    specs["positions"] = TableSpec("embeddings.position_embeddings", config.positions, hidden)
+    if types := config.token_types:
+        specs["token_types"] = TableSpec("embeddings.token_type_embeddings", types, hidden)
+    norms = {"embedding_norm": "embeddings.LayerNorm"}
     for index in range(config.layers):
-        norms[f"{index}.attention_norm"] = f"encoder.layer.{index}.attention.output"
-        norms[f"{index}.mlp_norm"] = f"encoder.layer.{index}.output"
+        norms[f"{index}.attention_norm"] = f"{names.layers}.{index}.{names.attention_norm}"
+        norms[f"{index}.mlp_norm"] = f"{names.layers}.{index}.{names.mlp_norm}"
     for name, module in norms.items():
-        specs[name] = VectorSpec({f"{module}.LayerNorm.weight": hidden})
-        specs[f"{name}_bias"] = VectorSpec({f"{module}.LayerNorm.bias": hidden})
+        specs |= norm_vectors(name, module, hidden, bias=True)
     return specs

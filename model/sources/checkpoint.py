@@ -12,7 +12,9 @@ from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.weights import row_slices
+from llamita.model.families import bert
 from llamita.model.families.base import EMBEDDING, HEAD
+from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
 from llamita.model.sources.pooling_files import dense_files, usual_name
@@ -111,7 +113,8 @@ class Checkpoint:
     def _check_nothing_is_left_out(self) -> None:
         """A model that lost a layer, biases or norms to a wrong config.json would still run, and talk nonsense."""
         layers = self.config.layers
-        further = f"model.layers.{layers}.", f"encoder.layer.{layers}."
+        stacks = "model.layers", *(names.layers for names in bert.NAMES.values())
+        further = tuple(f"{stack}.{layers}." for stack in stacks)
         if any(name.startswith(further) and "norm" in name.lower() for name in self._files.shapes):
             raise LlamitaError(
                 f"the checkpoint has layer {layers}, which num_hidden_layers in config.json leaves out"
@@ -124,7 +127,10 @@ class Checkpoint:
             if in_first_layer and name not in expected:
                 part = "mlp" if ".mlp." in name else "conv" if ".conv." in name else "attention"
                 field = "layer_types" if self.config.conv_taps else "model_type"
-                field = f"{part}_bias" if name.endswith(("_proj.bias", "conv.bias")) else field
+                if name.endswith(("_proj.bias", "conv.bias", "Wqkv.bias", "Wi.bias", "Wo.bias")):
+                    field = f"{part}_bias"
+                elif name.endswith("norm.bias") and self.config.architecture == MODERNBERT:
+                    field = "norm_bias"
                 raise LlamitaError(
                     f"the checkpoint has {name}, which {field} in config.json leaves out"
                 )

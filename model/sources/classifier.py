@@ -4,9 +4,19 @@ from typing import Any, Literal
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
-from llamita.model.files import count
+from llamita.model.families import bert, modernbert
+from llamita.model.files import count, flag
 
 PROBLEMS = ("single_label_classification", "multi_label_classification", "regression")
+# Every head is two dense layers, under each family's own names.
+HEAD_MODULES = {
+    **dict.fromkeys(
+        ("pooler.dense", "classifier.dense", "pre_classifier", "head.dense"), "dense.0"
+    ),
+    "head.norm": "dense.0.norm",
+    **dict.fromkeys(("classifier", "classifier.out_proj"), "dense.1"),
+}
+HEAD_ACTIVATIONS = {"gelu": "GELU", "silu": "SiLU", "relu": "ReLU", "tanh": "Tanh"}
 MOST_LABELS = 1 << 20  # so that a wrong num_labels cannot use up the memory
 
 
@@ -17,9 +27,20 @@ def is_classifier(stated: dict[str, Any]) -> bool:
 def classifier_of(config: Config, stated: dict[str, Any]) -> Pooling:
     raw = {name: value for name, value in stated.items() if value is not None}
     labels = _labels(raw)
-    dense = Dense(config.hidden, True, "Tanh"), Dense(len(labels), True, "Identity")
-    link = _link(raw.get("problem_type"), len(labels))
-    return Pooling("classify", ("cls",), dense, len(labels), labels=labels, link=link)
+    mode, first = _head(config, raw)
+    dense = first, Dense(len(labels), True, "Identity")
+    link = _link(_one_of(raw, "problem_type", *PROBLEMS), len(labels))
+    return Pooling("classify", (mode,), dense, len(labels), labels=labels, link=link)
+
+
+def _head(config: Config, raw: dict[str, Any]) -> tuple[str, Dense]:
+    """Its pooling, and its first layer."""
+    if config.architecture != modernbert.ARCHITECTURE:
+        activation = "ReLU" if config.architecture == bert.DISTILBERT else "Tanh"
+        return "cls", Dense(config.hidden, True, activation)
+    mode = _one_of(raw, "classifier_pooling", "cls", "mean")
+    activation = HEAD_ACTIVATIONS[_one_of(raw, "classifier_activation", *HEAD_ACTIVATIONS)]
+    return mode, Dense(config.hidden, flag(raw, "classifier_bias"), activation, normed=True)
 
 
 def _labels(raw: dict[str, Any]) -> tuple[str, ...]:
@@ -37,10 +58,15 @@ def _labels(raw: dict[str, Any]) -> tuple[str, ...]:
     return tuple(map(str, labels))
 
 
-def _link(problem: object, labels: int) -> Literal["softmax", "sigmoid", "none"]:
+def _link(problem: str, labels: int) -> Literal["softmax", "sigmoid", "none"]:
     """As transformers' pipeline chooses it."""
-    if problem not in (None, *PROBLEMS):
-        raise LlamitaError(f"problem_type is {problem!r}; supported are {', '.join(PROBLEMS)}")
     if problem == "regression":
         return "none"
     return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"
+
+
+def _one_of(raw: dict[str, Any], name: str, *supported: str) -> str:
+    """The first is the default."""
+    if (value := raw.get(name, supported[0])) not in supported:
+        raise LlamitaError(f"{name} is {value!r}; supported are {', '.join(supported)}")
+    return str(value)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
-from llamita.model.families.bert import ARCHITECTURE as BERT
+from llamita.model.families import bert
 from llamita.model.files import count, flag, naming, positive, read_json, read_json_list
 from llamita.model.pooling import ACTIVATIONS, MODES
-from llamita.model.sources.classifier import classifier_of, is_classifier
+from llamita.model.sources.classifier import HEAD_MODULES, classifier_of, is_classifier
 
 MODULES, TRANSFORMER, SETTINGS = POOLING_FILES = (
     "modules.json",
@@ -26,12 +26,6 @@ MODE_FLAGS = {
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
-}
-CLASSIFIER = {
-    "pooler.dense": "dense.0",
-    "classifier": "dense.1",
-    "classifier.dense": "dense.0",  # RoBERTa's two
-    "classifier.out_proj": "dense.1",
 }
 UNKNOWN_POOLING = (
     f"the pooling is unknown, since no {MODULES} lists a Pooling module. "
@@ -98,10 +92,11 @@ def dense_files(folder: Path) -> list[Path]:
 
 def usual_name(config: Config, stored: str) -> str:
     """A tensor's name as its family has it. A model with a head and one without store it differently."""
-    if config.architecture != BERT:
+    module, _, part = re.sub(r"^(bert|roberta|distilbert)\.", "", stored).rpartition(".")
+    if config.task != "embed" and module in HEAD_MODULES:
+        return f"{HEAD_MODULES[module]}.{part}"
+    if config.architecture not in bert.NAMES:
         return stored if stored.startswith(("model.", "lm_head.")) else f"model.{stored}"
-    module, _, part = re.sub(r"^(bert|roberta)\.", "", stored).rpartition(".")
-    module = CLASSIFIER.get(module, module) if config.task != "embed" else module
     return module + "." + {"gamma": "weight", "beta": "bias"}.get(part, part)
 
 

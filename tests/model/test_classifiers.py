@@ -10,6 +10,8 @@ from llamita.kernels.memory.batch import Chunk
 from llamita.model.pooling import Pooler, probabilities
 from llamita.model.sources.config_json import read_config
 
+BIASES = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
+
 
 def save_classifier(folder, family="bert", **config):
     return save_encoder(folder, family, AutoModelForSequenceClassification, **config)
@@ -32,6 +34,9 @@ def classified(llm, text):
         ("bert", {"num_labels": 12, "problem_type": "multi_label_classification"}),
         ("bert", {"num_labels": 2, "problem_type": "regression"}),
         ("bert", {"num_labels": 1}),
+        ("distilbert", {"num_labels": 3}),
+        ("modernbert", {"num_labels": 3}),
+        ("modernbert", {"classifier_pooling": "mean", "classifier_activation": "silu"} | BIASES),
     ],
     ids=str,
 )

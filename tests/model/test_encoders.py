@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -28,6 +29,13 @@ SHAPE = {
     "num_attention_heads": 2,
     "max_position_embeddings": 80,
 }
+OWN_KEYS = {
+    "distilbert": {"hidden_dim": 72},
+    "modernbert": {"local_attention": 12, "local_rope_theta": 30.0}
+    | dict.fromkeys(
+        ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0
+    ),
+}
 
 
 def cosines(ours, theirs):
@@ -53,9 +61,10 @@ def refusal(model):
 def save_encoder(folder, family="bert", kind=AutoModel, **config):
     """With MiniLM's tokenizer, and no tensor left at its initial one or zero."""
     torch.manual_seed(0)
-    model = kind.from_config(AutoConfig.for_model(family, vocab_size=30522, **SHAPE | config))
+    config = SHAPE | OWN_KEYS.get(family, {}) | config
+    model = kind.from_config(AutoConfig.for_model(family, vocab_size=30522, **config))
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "LayerNorm.weight" in name else 0, 0.15)
+        parameter.data.normal_(1 if name.lower().endswith("norm.weight") else 0, 0.15)
         parameter.data.copy_(parameter.bfloat16())  # so that bf16 holds it exactly
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(locate(EMBEDDER), model_max_length=64)
@@ -127,9 +136,13 @@ def test_each_pooling(bert, tmp_path, pooling):
     )
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 @pytest.mark.parametrize(
-    "backends", [REFERENCE, {}, {"attention": "triton", "linear": "triton"}], ids=str
+    ("family", "backends"),
+    [
+        *product(("bert", "roberta", "xlm-roberta", "distilbert", "modernbert"), (REFERENCE, {})),
+        *product(("bert", "roberta", "modernbert"), [{"attention": "triton", "linear": "triton"}]),
+    ],
+    ids=str,
 )
 def test_dense_layers_a_prompt_and_normalization(tmp_path, family, backends):
     base = save_encoder(tmp_path / "base", family)
@@ -161,7 +174,7 @@ def test_a_decoder_with_pooling_takes_a_text_longer_than_a_step(tmp_path):
     assert np.array_equal(llm.embed(texts), [llm.embed(text) for text in texts])
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "distilbert", "modernbert"])
 def test_a_reranker_cuts_a_pair_as_transformers_does(tmp_path, family):
     save_encoder(tmp_path, family, AutoModelForSequenceClassification, num_labels=1)
     llm, model = load(tmp_path, **REFERENCE), CrossEncoder(str(tmp_path), device="cpu")
