@@ -1,6 +1,6 @@
 """Runs an encoder, from tokens to their hidden states. A step's texts are packed with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from llamita.model.pooling import Floats
 
 
 class Encoded(NamedTuple):
-    states: Floats  # [rows, hidden], until the next step
+    states: Floats  # [rows, hidden]
     backends: dict[str, list[str]]
     activation_bytes: int
 
@@ -52,7 +52,13 @@ class EncoderRunner:
         self._buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
 
-    def run(self, chunks: Sequence[Chunk], token_types: Sequence[int]) -> Encoded:
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        token_types: Sequence[int],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Encoded:
+        """`meanwhile` is called while a GPU, or the CPU's other threads, are at work."""
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
         plan = self._buckets.plans(shape, self.ops).whole
         self.batch.fill(chunks)
@@ -61,8 +67,15 @@ class EncoderRunner:
                 raise ValueError("a token's type is not one of the model's")
             self.batch.token_types.host[: shape.rows] = token_types
         self.batch.upload()
-        held = plan.program.run() + shape.rows * self.buffers.row_bytes
-        return Encoded(self.buffers.residual[: shape.rows].cpu().numpy(), plan.backends, held)
+        held = plan.program.start() + shape.rows * self.buffers.row_bytes
+        try:
+            # From a GPU, this queues a copy to pinned memory. On a CPU, it is the buffer itself.
+            states = self.buffers.residual[: shape.rows].to("cpu", non_blocking=True).numpy()
+            meanwhile()
+        finally:
+            plan.program.wait()
+        self.device.synchronize()
+        return Encoded(states.copy() if self.device.kind == "cpu" else states, plan.backends, held)
 
     def ops(self, shape: StepShape) -> list[Op]:
         model = self.parameters
