@@ -12,11 +12,13 @@ from llamita.kernels.errors import LlamitaError
 
 log = logging.getLogger(__name__)
 
+ENCODER_SETTINGS = ("default_prompt", "default_prompt_name", "truncate", "truncation_side")
 # Those that a model's table may set. The others belong to the process.
 MODEL_SETTINGS = (
     *("model", "model_names", "adapter", "weights", "attention", "linear", "kv_format"),
     *("max_context", "max_batch", "max_queue", "kv_cache_mb", "prefix_cache", "reasoning"),
     *("speculate", "draft_model", "draft_weights", "share_weights", "self_check", "warm_up"),
+    *ENCODER_SETTINGS,
 )
 PATHS = ("model", "adapter", "draft_model", "cache_dir")
 

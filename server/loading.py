@@ -27,6 +27,7 @@ from llamita.model.files import naming
 from llamita.model.kv import block_bytes, pool_size
 from llamita.model.runner import Runner
 from llamita.model.warm_up import rows_beside_streams, warm_up, warm_up_encoder
+from llamita.server.config_file import ENCODER_SETTINGS
 from llamita.server.draft_loading import load_draft, runner_beside
 from llamita.server.engine import Engine, RequestError, SamplingParams
 from llamita.server.engine.encoder_engine import EncoderEngine
@@ -35,6 +36,7 @@ from llamita.server.model_list import Listing, check_distinct, list_models
 from llamita.server.settings import (
     DEFAULT_KV_MEGABYTES,
     DEFAULT_WEIGHTS,
+    FIELDS,
     Settings,
     errors_naming_variables,
 )
@@ -125,6 +127,10 @@ class _Loader:
             settings.model, cache_root(settings.cache_dir), adapter, listing.merged
         )
         self.name = listing.name or self.origin.name
+        for name in () if self.origin.config.pooling else ENCODER_SETTINGS:
+            is_meant = name in listing.own or not self._among_several
+            if is_meant and getattr(settings, name) != FIELDS[name].default:
+                raise LlamitaError(f"{self.name} generates text, and `{name}` is for encoders")
         unmerged = {} if listing.merged else listing.adapters
         self._loras = {
             name: self.origin.open_adapter(name, each) for name, each in unmerged.items()

@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 DEFAULT_WEIGHTS = "fp8"
 DEFAULT_KV_MEGABYTES = 1024
+MAX_PROMPT_CHARACTERS = 4096  # of an encoder's, which is tokenized with every text
 
 
 class Values(NamedTuple):
@@ -100,7 +101,7 @@ class Settings:
     weights: Name | None = setting(
         None,
         FORMAT,
-        "Weight format; unset, the model's own, int8 for an embedder or a reranker, or else fp8",
+        "Weight format; unset, the model's own, int8 for an encoder, or else fp8",
     )
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
@@ -200,6 +201,22 @@ class Settings:
     log_format: Name = setting(
         "text", one_of("text", "json"), "Of [the log](operations.md#the-log)"
     )
+    default_prompt: str | None = setting(
+        None,
+        Values("up to 4096 characters", {"max_length": MAX_PROMPT_CHARACTERS}),
+        "An encoder's [prompt](embeddings.md#defaults-for-a-model), unless a request says; unset, the model's",
+    )
+    default_prompt_name: str | None = setting(
+        None, text_for("one of the model's prompts"), "The same, by its name"
+    )
+    truncate: Name = setting(
+        "auto",
+        AUTO_BOOLEAN,
+        "Whether an encoder cuts a long text, unless a request says; auto, only to rerank",
+    )
+    truncation_side: Name = setting(
+        "right", one_of("right", "left"), "The side that such a cut drops, unless a request says"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -227,6 +244,8 @@ class Settings:
         if isinstance(value, Mapping):
             value = [f"{key}={each}" for key, each in value.items()]
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+        if name == "default_prompt":  # its spaces count
+            text = value
         try:
             return None if value is None else parse(text)
         except ValidationError:
