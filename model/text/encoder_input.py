@@ -1,19 +1,17 @@
-"""A text as an embedder or a reranker reads it: with its prompt, in any template, and cut to a length."""
+"""A text as an encoder reads it: with its prompt, in any template, and cut to a length."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Pooling
 from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.tokenizer import encode_in_parts
-
-if TYPE_CHECKING:
-    import tokenizers
+from llamita.model.text.tokenizer import WINDOW, encode_in_parts
+from llamita.model.text.words import WordCache
 
 Side = Literal["left", "right"]  # that loses tokens
 
@@ -25,7 +23,7 @@ class Read(NamedTuple):
 
 @dataclass
 class EncoderInput:
-    tokenizer: "tokenizers.Tokenizer"
+    words: WordCache
     pooling: Pooling
     template: ChatTemplate | None
     prompt: str
@@ -35,10 +33,14 @@ class EncoderInput:
     def read(self, text: str, most: int, count_all: bool = False) -> Read:
         """Only `most` tokens are held, however long the text is."""
         written = self._write(text)
+        if len(written) <= WINDOW:
+            tokens = self.words.encode(written)
+            start = 0 if self.side == "right" else max(len(tokens) - most, 0)
+            return Read(tokens[start : start + most], len(tokens))
         last = deque[int](maxlen=most)
         first: list[int] = []
         length = 0
-        for part in self._parts(written):
+        for part in encode_in_parts(self.words.tokenizer, written, self.check):
             length += len(part)
             first += part[: most - len(first)]
             last += part
@@ -63,27 +65,22 @@ class EncoderInput:
             raise LlamitaError("the model's chat template leaves out the text to embed")
         if not (self.prompt or self.template):
             return [], []
-        first, second = map(self._encode, written)
+        first, second = map(self.words.encode, written)
         return _common_start(first, second), _common_start(first[::-1], second[::-1])[::-1]
 
     def _write(self, text: str) -> str:
-        if not self.template:
-            return self.prompt + text
+        self.check()
+        written = self._render(self.template, text) if self.template else self.prompt + text
+        return written.lower() if self.pooling.lowercase else written
+
+    def _render(self, template: ChatTemplate, text: str) -> str:
         turns = [("system", self.prompt)] if self.prompt else []
         is_flat = self.pooling.message_format == "flat"
         messages = [
             {"role": role, "content": words if is_flat else [{"type": "text", "text": words}]}
             for role, words in (*turns, ("user", text))
         ]
-        return self.template.render(messages, variables={"add_generation_prompt": False})
-
-    def _encode(self, written: str) -> list[int]:
-        return [token for part in self._parts(written) for token in part]
-
-    def _parts(self, written: str) -> Iterator[list[int]]:
-        self.check()
-        written = written.lower() if self.pooling.lowercase else written
-        return encode_in_parts(self.tokenizer, written, self.check)
+        return template.render(messages, variables={"add_generation_prompt": False})
 
 
 def _common_start(first: list[int], second: list[int]) -> list[int]:

@@ -1,14 +1,15 @@
-"""The engine of an embedder or a reranker. A step packs texts from several requests."""
+"""The engine of an encoder. A step packs texts from several requests, and the last step's are pooled while it runs."""
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
 
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
+from llamita.model.config import Pooling
 from llamita.model.encoder import Encoded, EncoderRunner
 from llamita.model.pooling import Floats, Pooler
 from llamita.model.text.format import TextFormat
@@ -18,23 +19,47 @@ from llamita.server.engine.costs import Costs
 
 log = logging.getLogger(__name__)
 
+STARVED_SECONDS = 0.001  # that a step waits, if all requests' next texts are still being tokenized
+
+
+class Output(NamedTuple):
+    """What a request wants of the `Pooler`."""
+
+    dimensions: int
+    normalized: bool = False
+    logits: bool = False
+
 
 class Encoding:
-    """One request's texts. Other threads may read it: `vectors` only grows, and `finish_reason` is set last."""
+    """One request's texts, which may still be coming as the first ones run.
 
-    def __init__(self, texts: list[Framed], dimensions: int, normalized: bool) -> None:
-        self.unread = deque(texts)
-        self.count = len(texts)
-        self.truncated = [text.truncated for text in texts]
-        self.length = sum(len(text.tokens) for text in texts)
-        self.dimensions = dimensions
-        self.normalized = normalized
-        self.vectors: list[Floats] = []
+    Other threads may read it: `vectors` only grows, and `finish_reason` is set last.
+    """
+
+    def __init__(self, count: int, pooling: Pooling, output: Output) -> None:
+        self.count = count
+        self.pooling = pooling
+        self.output = output
+        self.unread: deque[Framed] = deque()
+        self.truncated: list[bool] = []  # for each text that has come
+        self.length = 0  # their tokens
         self.computed = 0  # tokens
+        self.ended = 0  # texts that have been run to their end
+        self.vectors: list[Floats] = []
         self.finish_reason: str | None = None  # "stop", "cancelled" or "error"
         self.error: Exception | None = None
         self.cancelled = False  # any thread may set it, and the next step acts on it
         self.costs = Costs()
+
+    def extend(self, texts: list[Framed]) -> None:
+        """From one thread, which may be any."""
+        self.truncated += [text.truncated for text in texts]
+        self.length += sum([len(text.tokens) for text in texts])
+        self.unread += texts
+
+    def tokens_left(self) -> float:
+        """Texts to come count as long as those so far."""
+        return self.length * self.count / len(self.truncated) - self.computed
 
 
 class Text:
@@ -73,10 +98,12 @@ class Packer:
         self.running += self.waiting
         self.waiting.clear()
         self._shortest_first = not self._shortest_first
+        ready = [request for request in self.running if request.unread]
+        line = deque(sorted(ready, key=Encoding.tokens_left) if self._shortest_first else ready)
         pieces: list[Piece] = []
         rows = self._step_rows
         while rows > 0 and len(pieces) < self._most:
-            text = self._next(rows)
+            text = self._next(line, rows)
             if not text:
                 break
             end = len(text.tokens)
@@ -95,31 +122,34 @@ class Packer:
             self.pool.release(self.unfinished.blocks)
             self.unfinished = None
 
-    def _next(self, rows: int) -> Text | None:
+    def _next(self, line: deque[Encoding], rows: int) -> Text | None:
         """None if the next text must wait. In an empty step, any fits."""
-        ready = [request for request in self.running if request.unread]
-        if not ready:
+        if not line:
             return self.unfinished
-        shortest = min(ready, key=lambda each: each.length - each.computed)
-        request = shortest if self._shortest_first else ready[0]
-        fits = len(request.unread[0].tokens) <= rows
+        fits = len(line[0].unread[0].tokens) <= rows
         if self.unfinished:
             # A request's texts must end in order, and only one text may be unfinished.
-            may_pass = self._shortest_first and fits and request is not self.unfinished.request
-            return (self._begin(request) if may_pass else None) or self.unfinished
-        return self._begin(request) if fits or self._cuts_texts or rows == self._step_rows else None
+            may_pass = self._shortest_first and fits and line[0] is not self.unfinished.request
+            return (self._begin(line) if may_pass else None) or self.unfinished
+        return self._begin(line) if fits or self._cuts_texts or rows == self._step_rows else None
 
-    def _begin(self, request: Encoding) -> Text | None:
+    def _begin(self, line: deque[Encoding]) -> Text | None:
+        request = line[0]
         if not (blocks := self.pool.claim((), blocks_for(len(request.unread[0].tokens)))):
             return None
+        text = Text(request, request.unread.popleft(), blocks)
+        if not request.unread:
+            line.popleft()
+        elif not self._shortest_first:
+            line.rotate(-1)
         self.running.remove(request)
         self.running.append(request)
         request.costs.start(cached_tokens=0)
-        return Text(request, request.unread.popleft(), blocks)
+        return text
 
 
 class EncoderEngine:
-    in_flight = None  # no step is launched early
+    in_flight = None  # nothing runs between steps
 
     def __init__(self, runner: EncoderRunner, text: TextFormat, name: str) -> None:
         self.name = name
@@ -129,6 +159,7 @@ class EncoderEngine:
         self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
         self.activation_peak_bytes = 0
         self._pooler = Pooler(runner.parameters)
+        self._unpooled: list[Text] = []
 
     def add(self, request: Encoding) -> None:
         self.scheduler.waiting.append(request)
@@ -138,58 +169,80 @@ class EncoderEngine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> list[Encoding]:
-        """Returns the requests that have finished."""
+        """Returns the requests that may have new vectors, or have finished."""
         packer = self.scheduler
-        ended = [each for each in (*packer.running, *packer.waiting) if each.cancelled]
-        for request in ended:
+        cancelled = [each for each in (*packer.running, *packer.waiting) if each.cancelled]
+        for request in cancelled:
             self._finish(request, "cancelled")
-        if not (pieces := packer.pack()):
-            return ended
-        requests = list(dict.fromkeys(text.request for text, _ in pieces))
+        pieces = packer.pack()
+        texts = [*self._unpooled, *(text for text, _ in pieces)]
+        requests = list(dict.fromkeys([text.request for text in texts]))
+        if not requests and not cancelled and self.busy:
+            time.sleep(STARVED_SECONDS)
         try:
-            self._commit(pieces, self._run(pieces))
+            if pieces:
+                self._commit(pieces, self._run(pieces))
+            # A request's last texts do not wait for another step.
+            if not pieces or any(each.ended == each.count for each in requests):
+                self._pool()
         except Exception as error:
             if self.runner.device.fault():
                 raise
             log.exception("A step failed, and with it %d requests", len(requests))
             for request in requests:
                 request.error = error
-        for text, rows in pieces:
-            if rows.stop == len(text.tokens):
-                packer.pool.release(text.blocks)
+        ended = (text for text, rows in pieces if rows.stop == len(text.tokens))
+        packer.pool.release([block for text in ended for block in text.blocks])
         for request in requests:
             if request.error or len(request.vectors) == request.count:
                 self._finish(request, "error" if request.error else "stop")
-                ended.append(request)
-        return ended
+        return cancelled + requests
 
     def _run(self, pieces: list[Piece]) -> Encoded:
         chunks = [Chunk(text.tokens[rows], rows.start, text.blocks, 0) for text, rows in pieces]
-        encoded = self.runner.run(
-            chunks, [each for text, rows in pieces for each in text.types[rows]]
-        )
+        types = bytearray().join([bytes(text.types[rows]) for text, rows in pieces])
+        encoded = self.runner.run(chunks, types, meanwhile=self._pool)
         self.steps.update((op, name) for op, names in encoded.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, encoded.activation_bytes)
         return encoded
 
     def _commit(self, pieces: list[Piece], encoded: Encoded) -> None:
-        first, blocks = 0, Counter[Encoding]()
+        first, blocks = 0, defaultdict[Encoding, int](int)
         for text, rows in pieces:
             request, count = text.request, rows.stop - rows.start
-            text.states.append(encoded.states[first : first + count].copy())
-            first, text.computed = first + count, rows.stop
+            text.states.append(encoded.states[first : first + count])
+            first += count
+            text.computed = rows.stop
             request.computed += count
             blocks[request] += len(text.blocks)
-            request.costs.add_step("prefill", blocks[request], encoded)
             if text.computed == len(text.tokens):
-                vector = self._pooler(
-                    np.concatenate(text.states), request.dimensions, request.normalized
-                )
-                if not np.isfinite(vector).all():
-                    request.error = FloatingPointError("the model's output is NaN or infinite")
-                request.vectors.append(vector)
+                request.ended += 1
+                self._unpooled.append(text)
+            else:
+                text.states[-1] = text.states[-1].copy()  # or it would keep the whole step's
+        for request, held in blocks.items():
+            request.costs.add_step("prefill", held, encoded)
+
+    def _pool(self) -> None:
+        alike = defaultdict[Output, list[Text]](list)
+        for text in self._unpooled:
+            alike[text.request.output].append(text)
+        self._unpooled = []
+        for output, texts in alike.items():
+            parts = (text.states for text in texts)
+            states = [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
+            vectors = np.array([self._pooler(each, *output) for each in states])
+            finite = np.isfinite(vectors).all(axis=1).tolist()
+            for text, vector, is_finite in zip(texts, vectors, finite, strict=True):
+                if not is_finite:
+                    text.request.error = FloatingPointError("the model's output is NaN or infinite")
+                # A view would keep other requests' vectors for as long as this one lasts.
+                text.request.vectors.append(vector.copy())
 
     def _finish(self, request: Encoding, reason: str) -> None:
         self.scheduler.remove(request)
-        request.costs.prefilled = time.perf_counter() if reason == "stop" else None
+        if reason == "stop":
+            request.costs.prefilled = time.perf_counter()
+        else:
+            self._unpooled = [text for text in self._unpooled if text.request is not request]
         request.finish_reason = reason

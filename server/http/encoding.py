@@ -1,61 +1,111 @@
-"""Carries a request to embed or to rerank over HTTP, from its submission to its reply."""
+"""Carries a request to embed, rerank or classify over HTTP. Its first texts run while the rest are tokenized."""
 
 import asyncio
+import time
 import uuid
+from typing import Any
 
 from fastapi import Request, Response
 
+from llamita.model.config import Task
 from llamita.server.engine.encoder_engine import Encoding
 from llamita.server.engine.worker import EngineDown
-from llamita.server.http.body import EmbeddingsBody, RerankBody
+from llamita.server.http.body import EncodingBody, RerankBody
 from llamita.server.http.errors import EXPECTED, StepFailed, error_response
 from llamita.server.http.intake import Intake
-from llamita.server.http.protocols.encodings import ID_PREFIXES, spell
+from llamita.server.http.protocols.encodings import ID_PREFIXES, item, spell
 from llamita.server.http.stats import Stats
+from llamita.server.requests.caller import Caller
 from llamita.server.requests.figures import figures_of
-from llamita.server.requests.models import Encoder
+from llamita.server.requests.models import Encoder, Models
 
-FEW_VALUES = 4096  # which are written out sooner than another thread could be asked to
+TEXTS_AT_A_TIME = 32  # are written out, in about a millisecond, before the loop turns to others
 
 
-async def respond(
-    http: Request, body: EmbeddingsBody | RerankBody, model: Encoder, encoding: Encoding
+async def answer_encoding(
+    http: Request, kind: type[EncodingBody], task: Task, models: Models
 ) -> Response:
-    intake: Intake = http.app.state.intake
-    stats: Stats = http.app.state.stats
-    id = ID_PREFIXES[type(body)] + uuid.uuid4().hex
-    loop, finished = asyncio.get_running_loop(), asyncio.Event()
-
-    def on_finish(_: Encoding) -> bool:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(finished.set)
-        return False
-
-    if encoding.count:
-        model.worker.submit([encoding], on_finish)
-    else:
-        finished.set()
-    failure, outcome = None, "cancelled"
+    exchange = _Exchange(http, task, models)
     try:
-        await intake.while_wanted(http, finished.wait())
-        failure = encoding.error
-        outcome = "error" if failure else "completed"
-    except EXPECTED as error:
-        failure, outcome = error, "error" if isinstance(error, EngineDown) else "cancelled"
+        await exchange.intake.handle(http, kind, exchange.prepare)
+        return await exchange.respond()
     finally:
-        encoding.cancelled = True
-        figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        stats.record(id, model, model.name, outcome, figures, http.scope)
+        if exchange.submitted:
+            exchange.submitted.cancelled = True
 
-    if failure:
-        is_known = isinstance(failure, EXPECTED)
-        response: Response = error_response(
-            http.scope, failure if is_known else StepFailed(f"the step failed: {failure}")
-        )
-    else:
-        parts = body, encoding, {"id": id, "model": model.name, **figures}
-        is_short = encoding.count * encoding.dimensions <= FEW_VALUES
-        content = spell(*parts) if is_short else await asyncio.to_thread(spell, *parts)
-        response = Response(content, media_type="application/json")
-    response.headers["x-request-id"] = id
-    return response
+
+class _Exchange:
+    def __init__(self, http: Request, task: Task, models: Models) -> None:
+        self.intake: Intake = http.app.state.intake
+        self.submitted: Encoding | None = None
+        self._http, self._task, self._models = http, task, models
+        self._arrived = time.perf_counter()
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._written: list[bytes] = []
+
+    def prepare(self, body: Any, caller: Caller) -> None:
+        """On one of the intake's threads."""
+        self._body: EncodingBody = body
+        self._model: Encoder = self._models.encoder(body.model, self._task)
+        self._model.worker.check_room(1)
+
+        def submit(encoding: Encoding) -> None:
+            self.submitted = encoding
+            caller.check()  # second, so that a caller who leaves now finds it to cancel
+            self._model.worker.submit([encoding], self._on_change)
+
+        self._encoding = self._model.maker.make(body, caller, submit)
+        self._encoding.costs.arrived = self._arrived
+
+    async def respond(self) -> Response:
+        http, body, model, encoding = self._http, self._body, self._model, self._encoding
+        stats: Stats = http.app.state.stats
+        id = ID_PREFIXES[type(body)] + uuid.uuid4().hex
+        failure, outcome = None, "cancelled"
+        try:
+            if encoding.count and not encoding.finish_reason:
+                await self.intake.while_wanted(http, self._follow())
+            failure = encoding.error
+            outcome = "error" if failure else "completed"
+        except EXPECTED as error:
+            failure, outcome = error, "error" if isinstance(error, EngineDown) else "cancelled"
+        finally:
+            figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
+            stats.record(id, model, model.name, outcome, figures, http.scope)
+
+        if failure:
+            is_known = isinstance(failure, EXPECTED)
+            response: Response = error_response(
+                http.scope, failure if is_known else StepFailed(f"the step failed: {failure}")
+            )
+        else:
+            parts = body, encoding, {"id": id, "model": model.name, **figures}, self._written
+            is_short = encoding.count <= TEXTS_AT_A_TIME
+            content = spell(*parts) if is_short else await asyncio.to_thread(spell, *parts)
+            response = Response(content, media_type="application/json")
+        response.headers["x-request-id"] = id
+        return response
+
+    async def _follow(self) -> None:
+        body, encoding, written = self._body, self._encoding, self._written
+        while not encoding.finish_reason:
+            if self._may_write(encoding):
+                assert not isinstance(body, RerankBody)
+                indices = range(len(written), len(written) + TEXTS_AT_A_TIME)
+                written += [item(body, encoding, index) for index in indices]
+                await asyncio.sleep(0)
+            else:
+                await self._changed.wait()
+                self._changed.clear()
+
+    def _may_write(self, encoding: Encoding) -> bool:
+        """Only a lone request: JSON is several times the size of its vectors, and others keep the engine busy."""
+        ready = len(encoding.vectors) - len(self._written)
+        is_alone = self._model.worker.running == 1
+        return ready >= TEXTS_AT_A_TIME and is_alone and self._task != "rerank"
+
+    def _on_change(self, encoding: Encoding) -> bool:
+        """On the engine's thread."""
+        if (encoding.finish_reason or self._may_write(encoding)) and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._changed.set)
+        return False

@@ -1,8 +1,9 @@
-"""Embedding and reranking a list of any length, as requests of a bounded size."""
+"""Embedding, reranking and classifying a list of any length."""
 
-from collections.abc import Mapping
+import math
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from llamita.server.engine import RequestError
 from llamita.server.engine.encoder_engine import Encoding
 from llamita.server.llm.inputs import plain_fields
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.encodings import MAX_TOKENS, Embed, Rerank
+from llamita.server.requests.encoding_maker import Request
+from llamita.server.requests.encodings import Classification, Classify, Embed, Rerank
 from llamita.server.requests.fields import naming_fields
 from llamita.server.requests.models import Encoder
 
-TEXTS_AT_A_TIME = 256
+PROGRESS_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,8 @@ class Ranked:
 def embed(model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress) -> Floats:
     with naming_fields():
         request = Embed.model_validate(plain_fields(options) | {"input": ""})
-    width = model.maker.make(request.model_copy(update={"input": []}), Caller()).dimensions
-    vectors = [each for part in _run(model, request, "input", texts, bar) for each in part.vectors]
-    return np.array(vectors, np.float32).reshape(len(texts), width)
+    encoding = _run(model, request, "input", texts, bar)
+    return np.array(encoding.vectors, np.float32).reshape(len(texts), encoding.output.dimensions)
 
 
 def rerank(
@@ -41,41 +42,58 @@ def rerank(
 ) -> list[Ranked]:
     with naming_fields():
         request = Rerank.model_validate(plain_fields(options) | {"documents": []})
-    parts = _run(model, request, "documents", texts, bar)
-    truncated = [each for part in parts for each in part.truncated]
-    ranking = request.ranking([each for part in parts for each in part.vectors])
-    return [Ranked(index, score, texts[index], truncated[index]) for index, score in ranking]
+    encoding = _run(model, request, "documents", texts, bar)
+    ranking = request.ranking(encoding.vectors)
+    return [Ranked(at, score, texts[at], encoding.truncated[at]) for at, score in ranking]
+
+
+def classify(
+    model: Encoder, inputs: list[Any], options: Mapping[str, Any], bar: Progress
+) -> list[Classification]:
+    with naming_fields():
+        request = Classify.model_validate(plain_fields(options) | {"input": ""})
+    encoding = _run(model, request, "input", inputs, bar)
+    results = zip(encoding.vectors, encoding.truncated, strict=True)
+    return [request.result(encoding.pooling, *each) for each in results]
 
 
 def _run(
-    model: Encoder, request: Embed | Rerank, field: str, texts: list[str], bar: Progress
-) -> list[Encoding]:
-    """All are checked before any runs."""
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise RequestError(f"{field}[{index}] must be text, not {type(text).__name__}", field)
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise RequestError(f"{field}[{index}] is not valid text: {error}", field) from None
-    size = max(1, min(TEXTS_AT_A_TIME, MAX_TOKENS // model.context))
-    parts = [
-        model.maker.make(request.model_copy(update={field: texts[at : at + size]}), Caller(), at)
-        for at in range(0, len(texts), size)
-    ]
-    finished: SimpleQueue[Encoding] = SimpleQueue()
+    model: Encoder, request: Request, field: str, inputs: Sequence[Any], bar: Progress
+) -> Encoding:
+    """The tokenizer runs far ahead of the model, so a bad text is found early."""
+    for index, each in enumerate(inputs):
+        is_pair = isinstance(request, Classify) and isinstance(each, list | tuple | np.ndarray)
+        for text in each if is_pair else [each]:
+            _check_text(text, field, index)
+    finished = threading.Event()
 
-    def on_finish(encoding: Encoding) -> bool:
-        finished.put(encoding)
+    def on_change(encoding: Encoding) -> bool:
+        if encoding.finish_reason:
+            finished.set()
         return False
 
-    for part in parts:
-        try:
-            model.worker.submit([part], on_finish)
-            finished.get()
-        finally:
-            part.cancelled = True
-        if part.error:
-            raise part.error
-        bar.update(part.count)
-    return parts
+    def submit(encoding: Encoding) -> None:
+        model.worker.submit([encoding], on_change)
+
+    request = request.model_copy(update={field: inputs})
+    encoding, shown = model.maker.make(request, Caller(), submit, math.inf), 0
+    try:
+        while shown < encoding.count and not encoding.error:
+            finished.wait(PROGRESS_SECONDS)
+            done = len(encoding.vectors)
+            bar.update(done - shown)
+            shown = done
+    finally:
+        encoding.cancelled = True
+    if encoding.error:
+        raise encoding.error
+    return encoding
+
+
+def _check_text(text: object, field: str, index: int) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"{field}[{index}] must be text, not {type(text).__name__}", field)
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise RequestError(f"{field}[{index}] is not valid text: {error}", field) from None

@@ -1,4 +1,4 @@
-"""What a request to embed and one to rerank share: the prompt and truncation, as each server spells them."""
+"""What requests to embed, rerank and classify share: the prompt and truncation, as each server spells them."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
@@ -9,11 +9,11 @@ from llamita.model.config import Pooling
 from llamita.model.text.encoder_input import Side
 from llamita.server.engine import RequestError
 from llamita.server.requests.fields import UNSUPPORTED, Fields
+from llamita.server.settings import MAX_PROMPT_CHARACTERS
 
 T = TypeVar("T")
 
 TO_THE_LIMIT = -1  # as vLLM writes it
-MAX_PROMPT_CHARACTERS = 4096  # it is tokenized with every text
 # What requests and models call the two sides of a search.
 ROLES = (
     ("query", "search_query", "retrieval.query"),
@@ -26,7 +26,8 @@ class EncodingOptions(Fields):
     # Other servers' fields that would change the result, with the values that ask for nothing.
     HARMLESS: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_special_tokens": (True,),
-        "chat_template_kwargs": ({},),
+        "padding": ("do_not_pad", False),
+        **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
         **dict.fromkeys(("instruction", "instruct", "chat_template", "task_type"), ("",)),
     }
     INSTEAD: ClassVar[dict[str, str]] = {
@@ -57,23 +58,21 @@ class EncodingOptions(Fields):
                 raise RequestError(message, name, UNSUPPORTED)
         return raw
 
-    @property
-    def truncates(self) -> bool:
+    def truncates(self, default: bool | None) -> bool:
         asked = {
             "truncate_prompt_tokens": None if self.truncate_prompt_tokens is None else True,
             "truncate": None if self.truncate is None else self.truncate not in (False, "NONE"),
             "truncation": self.truncation,
         }
-        return agreed(asked, self.TRUNCATES)
+        return agreed(asked, self.TRUNCATES if default is None else default)
 
-    @property
-    def side(self) -> Side:
+    def side(self, default: str) -> Side:
         asked = {
             "truncation_side": self.truncation_side,
             "truncation_direction": self.truncation_direction and self.truncation_direction.lower(),
             "truncate": COHERE_SIDES.get(self.truncate),
         }
-        return "left" if agreed(asked, "right") == "left" else "right"
+        return "left" if agreed(asked, default) == "left" else "right"
 
     def prompt_for(self, pooling: Pooling) -> str:
         names = {"prompt_name": self.prompt_name, "input_type": self.input_type, "task": self.task}
