@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, ValidationInfo, model_validator
 
 from llamita.server.engine import RequestError
-from llamita.server.requests.encodings import Embed, Rerank
+from llamita.server.requests.encodings import Classify, Embed, Rerank
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Tokens, naming_fields
 from llamita.server.requests.messages import Conversation, Messages
 
@@ -132,6 +132,13 @@ class EmbeddingsBody(Body, Embed):
 
 class RerankBody(Body, Rerank):
     return_documents: bool = True
+
+
+class ClassifyBody(Body, Classify):
+    pass
+
+
+EncodingBody = EmbeddingsBody | RerankBody | ClassifyBody
 
 
 class DetokenizeRequest(Body):

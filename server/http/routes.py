@@ -9,19 +9,18 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from llamita.model.config import Task
 from llamita.server.engine import RequestError
 from llamita.server.engine.admission import check_tokens
-from llamita.server.engine.encoder_engine import Encoding
 from llamita.server.engine.worker import EngineDown
 from llamita.server.http.body import (
+    ClassifyBody,
     DetokenizeRequest,
     EmbeddingsBody,
     GenerationBody,
     RerankBody,
     TokenizeRequest,
 )
-from llamita.server.http.encoding import respond
+from llamita.server.http.encoding import answer_encoding
 from llamita.server.http.intake import Intake
 from llamita.server.http.protocols.base import dump
 from llamita.server.http.protocols.chat import ChatRequest
@@ -36,9 +35,9 @@ from llamita.server.http.stats import Stats, shown_id
 from llamita.server.http.streaming import JobResponse
 from llamita.server.model_list import ANY_NAME
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.models import Encoder, Model, Models
+from llamita.server.requests.models import Model, Models
 
-BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, TokenizeRequest, DetokenizeRequest)
+BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, ClassifyBody, TokenizeRequest, DetokenizeRequest)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON
 
 router = APIRouter()
@@ -80,19 +79,6 @@ async def _generate(http: Request, kind: type[GenerationBody]) -> Response:
         return JobResponse(formatter, body.stream, model, name, _stats(http))
 
     return await _intake(http).handle(http, kind, prepare)
-
-
-async def _encode(http: Request, kind: type[EmbeddingsBody | RerankBody], task: Task) -> Response:
-    arrived = time.perf_counter()
-
-    def prepare(body: Any, caller: Caller) -> tuple[Any, Encoder, Encoding]:
-        model = _models(http).encoder(body.model, task)
-        model.worker.check_room(1)
-        encoding = model.maker.make(body, caller)
-        encoding.costs.arrived = arrived
-        return body, model, encoding
-
-    return await respond(http, *await _intake(http).handle(http, kind, prepare))
 
 
 @router.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
@@ -143,19 +129,27 @@ async def infill(http: Request) -> Response:
 
 @router.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsBody))
 async def embeddings(http: Request) -> Response:
-    return await _encode(http, EmbeddingsBody, "embed")
+    return await answer_encoding(http, EmbeddingsBody, "embed", _models(http))
 
 
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", openapi_extra=_takes(RerankBody))
 async def rerank(http: Request) -> Response:
-    return await _encode(http, RerankBody, "rerank")
+    return await answer_encoding(http, RerankBody, "rerank", _models(http))
+
+
+@router.post("/classify", include_in_schema=False)
+@router.post("/v1/classify", openapi_extra=_takes(ClassifyBody))
+async def classify(http: Request) -> Response:
+    return await answer_encoding(http, ClassifyBody, "classify", _models(http))
 
 
 def _card(http: Request, model: Model, name: str) -> dict[str, object]:
     card = {"id": name, "object": "model", "created": _stats(http).created, "owned_by": "llamita"}
     parent = model.name if name in model.adapters else None
+    if (pooling := model.engine.runner.config.pooling) and model.task == "classify":
+        card["labels"] = pooling.labels
     return card | {
         "root": model.name,
         "parent": parent,

@@ -12,11 +12,17 @@ from llamita.server.engine.turns import Turns
 from llamita.server.engine.worker import Worker
 from llamita.server.loading import Loaded
 from llamita.server.model_list import ANY_NAME, Listing
-from llamita.server.requests.encodings import EncodingMaker
+from llamita.server.requests.encoding_maker import EncodingMaker
 from llamita.server.requests.job_maker import JobMaker
 from llamita.server.requests.request import Chat, Completion
 
-DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank"}
+DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank", "classify": "classify"}
+ASKED_BY = {
+    "generate": "POST /v1/chat/completions or LLM.chat",
+    "embed": "POST /v1/embeddings or LLM.embed",
+    "rerank": "POST /v1/rerank or LLM.rerank",
+    "classify": "POST /v1/classify or LLM.classify",
+}
 
 
 class _Named:
@@ -56,7 +62,7 @@ class Encoder(_Named):
     ) -> None:
         super().__init__(engine, listing)
         self.engine = engine
-        self.maker = EncodingMaker(engine)
+        self.maker = EncodingMaker(engine, self.settings)
         self.worker = Worker(engine, *limits, turns)
 
 
@@ -107,7 +113,12 @@ class Models:
         return self.generator(name)
 
     def encoder(self, name: str | None, task: Task) -> Encoder:
-        if not isinstance(model := self.find(name, task), Encoder) or model.task != task:
+        """A reranker is also a classifier, with one label."""
+        model = self.find(name, task)
+        if task == "classify" and model.task != task:
+            model = self.find(name, "rerank")
+        able = (task, "rerank") if task == "classify" else (task,)
+        if not isinstance(model, Encoder) or model.task not in able:
             raise self._unable(name, task)
         return model
 
@@ -123,4 +134,6 @@ class Models:
         able = ", ".join(repr(each.name) for each in self if each.task == task)
         advice = f"use {able}" if able else "none was named when the server started"
         subject = f"{name!r:.200} cannot" if name else "no model here can"
+        model = self.find(name, task)
+        advice += f". For {model.name!r}, use {ASKED_BY[model.task]}"
         return RequestError(f"{subject} {DOES[task]}: {advice}", "model", "unsupported_task")

@@ -59,7 +59,11 @@ def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
 def open_generator(settings: Settings) -> Origin:
     origin = open_origin(settings)
     if origin.config.pooling:
-        advice = "`llamita load --embeddings` measures a server"
+        advice = {
+            "embed": "`llamita load --embeddings` measures a server",
+            "rerank": "`llamita serve` answers /v1/rerank with it",
+            "classify": "`llamita serve` answers /v1/classify with it",
+        }[origin.config.task]
         raise LlamitaError(
             f"{origin.name} does not generate text, which this command needs; {advice}"
         )

@@ -42,7 +42,7 @@ def test_schemathesis_finds_no_server_error(tiny, mode):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank"])
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank", "/v1/classify"])
 def test_schemathesis_finds_no_server_error_in_the_encoders(rag, path, mode):
     schema = schemathesis.openapi.from_dict(rag.http.get("/openapi.json").json())
     statuses = set()

@@ -27,7 +27,9 @@ def test_requests(request, page, model, answers):
 
 def test_embeddings_and_reranking(rag):
     examples = CURL.findall((DOCS / "embeddings.md").read_text())
-    vectors, ranking = (rag.http.post(route, content=body).json() for route, body in examples)
+    replies = (rag.http.post(route, content=body).json() for route, body in examples)
+    vectors, ranking, labels = replies
+    assert [each["num_classes"] for each in labels["data"]] == [1, 1]  # the reranker's
     assert len(vectors["data"]) == 2 and [each["index"] for each in ranking["results"]] == [1]
 
 
