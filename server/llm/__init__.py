@@ -3,5 +3,6 @@
 from llamita.server.llm.encodings import Ranked
 from llamita.server.llm.llm import LLM
 from llamita.server.llm.results import Chunk, Reply, Score, Token, ToolCall
+from llamita.server.requests.encodings import Classification
 
-__all__ = ["LLM", "Chunk", "Ranked", "Reply", "Score", "Token", "ToolCall"]
+__all__ = ["LLM", "Chunk", "Classification", "Ranked", "Reply", "Score", "Token", "ToolCall"]

@@ -18,7 +18,7 @@ from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.loading import load_models
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.encodings import Embed, Rerank
+from llamita.server.requests.encodings import Classification, Classify, Embed, Rerank
 from llamita.server.requests.events import Delta
 from llamita.server.requests.feed import Work, feed
 from llamita.server.requests.job import Job
@@ -212,6 +212,31 @@ class LLM:
         texts = list(iterate(documents, "documents"))
         with self._bar(len(texts), "text") as bar:
             return encodings.rerank(self._models.encoder(model, "rerank"), texts, options, bar)
+
+    @overload
+    def classify(
+        self, text: str, *, model: str | None = None, **options: Any
+    ) -> Classification: ...
+    @overload
+    def classify(
+        self, text: Iterable[str | Sequence[str]], *, model: str | None = None, **options: Any
+    ) -> list[Classification]: ...
+    def classify(
+        self, text: str | Iterable[str | Sequence[str]], *, model: str | None = None, **options: Any
+    ) -> Classification | list[Classification]:
+        """A text's label, or that of each text or pair in a list, as /v1/classify gives them."""
+        check_names(options, set(Classify.model_fields) - {"input"})
+        if isinstance(text, tuple) and [type(each) for each in text] == [str, str]:
+            message = (
+                "input may be one pair or two texts: pass [(first, second)] or [first, second]"
+            )
+            raise RequestError(message, "input")
+        inputs = [text] if isinstance(text, str) else list(iterate(text, "input"))
+        with self._bar(len(inputs), "text") as bar:
+            found = encodings.classify(
+                self._models.encoder(model, "classify"), inputs, options, bar
+            )
+        return found[0] if isinstance(text, str) else found
 
     def _bar(self, total: int, unit: str) -> Progress:
         quiet = not self._progress or total < LONG_LIST
