@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 from llamita.server.tools import plots
 from llamita.server.tools.load.options import Run
+from llamita.server.tools.load.summary import SHARED_READS
 from llamita.server.tools.load.tables import describe_server
 from llamita.server.tools.load.target import Json
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-PANELS = {"ttft_ms": "Time to first token", "itl_ms": "Inter-token time"}
 
 Line = list[tuple[str, Json]]  # the name and the figures of each run
 
@@ -30,7 +29,7 @@ def draw(report: Json, path: Path) -> None:
     if report["failed"]:
         title += f" They leave out {report['failed']:,} failed of {report['failed'] + report['completed']:,} requests."
     embeddings = report["options"].get("embeddings")
-    shown, unit = ({"latency_ms": "Latency"}, "texts") if embeddings else (PANELS, "output tokens")
+    shown, unit = latency_panels(report["runs"]), "texts" if embeddings else "output tokens"
     with plots.figure(path, title, len(shown)) as panels:
         for axes, (key, heading) in zip(panels, shown.items(), strict=True):
             axes.set(title=heading, xlabel=f"Throughput ({unit}/s)", ylabel="ms")
@@ -43,6 +42,15 @@ def draw(report: Json, path: Path) -> None:
                 )
             _frame(axes)
         panels[0].legend(loc="best")
+
+
+def latency_panels(runs: list[Json]) -> dict[str, str]:
+    """The heading of each time that is worth drawing."""
+    if any(run["asked"].get("texts") for run in runs):
+        return {"latency_ms": "Latency"}
+    shared = any((run["client"].get("tokens_per_read") or 1) > SHARED_READS for run in runs)
+    pace = {"tpot_ms": "Time per token"} if shared else {"itl_ms": "Inter-token time"}
+    return {"ttft_ms": "Time to first token"} | pace
 
 
 def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:

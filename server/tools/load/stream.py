@@ -3,12 +3,14 @@
 import asyncio
 import json
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
 
 from llamita.server.tools.load.client import Failure, one_line, request
 from llamita.server.tools.load.target import Answer, Json, Target, read_answer
-
-OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
 @dataclass
@@ -19,6 +21,7 @@ class TimedReply:
     resent: bool = False
     token_times: list[float] = field(default_factory=list)
     texts: int = 0  # that were embedded
+    digest: int = 0  # of the text or the vectors; it compares only within one process
     figures: Json = field(default_factory=dict)  # the server's usage, timings, memory and backends
     failure: Failure | None = None
 
@@ -58,6 +61,7 @@ def _take_embeddings(answer: Answer, asked: int, reply: TimedReply) -> None:
     match answer.document:
         case {"data": list(items)} if len(items) == asked:
             reply.texts, reply.figures = asked, _figures(answer.document)
+            reply.digest = hash(str(items))
         case _:
             raise Failure("bad_response", f"not a list of {asked} embeddings: {answer.message}")
 
@@ -75,30 +79,34 @@ class EventReader:
         # Other servers send empty chunks before any token exists. llamita's are tokens with no text of their own.
         self._every_chunk_is_a_token = every_chunk_is_a_token
         self._rest = b""
-        self._started = self._finished = False
+        self._texts: defaultdict[object, list[str]] = defaultdict(list)  # by choice
+        self._finished = False
 
     def feed(self, data: bytes, now: float) -> None:
+        """Tokens that come in one read all have its time."""
         *lines, self._rest = (self._rest + data).split(b"\n")
-        for line in lines:
+        for line in filter(None, lines):
             if line.startswith(b"data:") and (payload := line[5:].strip()):
                 self._event(payload, now)
 
     def close(self, content_type: str) -> None:
         self.feed(b"\n", time.perf_counter())
-        if not self._started:
+        if not self._texts:
             raise Failure(
                 "bad_response",
                 f"the reply ({one_line(content_type)}) is not a stream of completion chunks",
             )
         if not self._finished:
             raise Failure("disconnect", "the stream ended with neither a finish reason nor [DONE]")
+        texts = ((index, "".join(map(str, pieces))) for index, pieces in self._texts.items())
+        self._reply.digest = hash(frozenset(texts))
 
     def _event(self, payload: bytes, now: float) -> None:
         if payload == b"[DONE]":
             self._finished = True
             return
         try:
-            event = json.loads(payload.decode(errors="replace"))
+            event = _parse(payload)
             if error := event.get("error"):
                 raise Failure(
                     "stream_error",
@@ -110,19 +118,29 @@ class EventReader:
             raise Failure(
                 "bad_response", f"not a completion chunk: {one_line(repr(payload)[1:])}"
             ) from None
-        self._reply.figures |= _figures(event)
+        if event.get("usage") or "timings" in event:
+            self._reply.figures |= _figures(event)
 
     def _choice(self, choice: Json, now: float) -> None:
-        self._started = True
-        reason = choice.get("finish_reason")
-        if reason in ("error", "abort"):
-            raise Failure("stream_error", f"the finish reason is {reason}")
-        self._finished |= bool(reason)
-        if self._every_chunk_is_a_token:
-            is_token = not reason
-        else:
-            is_token = bool(choice.get("text")) or any(
-                map((choice.get("delta") or {}).get, OUTPUT_FIELDS)
-            )
-        if is_token:
+        if reason := choice.get("finish_reason"):
+            if reason in ("error", "abort"):
+                raise Failure("stream_error", f"the finish reason is {reason}")
+            self._finished = True
+        delta = choice.get("delta")
+        text = (delta.get("content") or _other_output(delta)) if delta else choice.get("text")
+        self._texts[choice.get("index")].append(text or "")
+        if (not reason) if self._every_chunk_is_a_token else text:
             self._reply.token_times.append(now)
+
+
+def _parse(payload: bytes) -> Any:
+    try:
+        return from_json(payload)  # in under half the time of `json`
+    except ValueError:  # it refuses half a character, which some servers send
+        return json.loads(payload.decode(errors="replace"))
+
+
+def _other_output(delta: Json) -> str:
+    """Reasoning or tool calls, less the calls' ids, which are random."""
+    calls = "".join(str(call.get("function")) for call in delta.get("tool_calls") or ())
+    return delta.get("reasoning_content") or delta.get("reasoning") or calls

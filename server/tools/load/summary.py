@@ -19,6 +19,7 @@ PHASES = {
 }  # to the names in `timings`
 MEMORY = ("weights_bytes", "kv_bytes", "activation_peak_bytes", "process_bytes")
 BUSY_CLIENT = 0.5  # of a core
+SHARED_READS = 1.25  # tokens in a read, past which the median gap misleads
 
 
 @dataclass
@@ -36,6 +37,7 @@ def summarize(measurements: list[Measurement]) -> Json:
     failures = [reply.failure for reply in replies if reply.failure]
     answered = [reply for reply in done if reply.token_times]
     output_tokens = sum(map(_output_tokens, done))
+    cpu_seconds = sum(each.cpu_seconds for each in measurements)
     return {
         "completed": len(done),
         "failed": len(failures),
@@ -60,7 +62,11 @@ def summarize(measurements: list[Measurement]) -> Json:
         "latency_ms": spread(1000 * (reply.ended - reply.planned) for reply in done),
         "server": _server_figures(done),
         "client": {
-            "cpu_share": round(sum(each.cpu_seconds for each in measurements) / seconds, 4),
+            "cpu_share": round(cpu_seconds / seconds, 4),
+            "cpu_us_per_token": round(1e6 * cpu_seconds / output_tokens, 2)
+            if output_tokens
+            else None,
+            "tokens_per_read": _tokens_per_read(done),
             "resent": sum(reply.resent for reply in replies),
             "send_lag_ms": spread(1000 * (reply.sent - reply.planned) for reply in replies),
         },
@@ -85,6 +91,10 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
     if sum(len(reply.token_times) for reply in done) < 0.9 * sum(map(_output_tokens, done)):
         notes.append(
             "Chunks held several tokens, so inter-token time is between chunks. tpot_ms is by token."
+        )
+    elif (_tokens_per_read(done) or 1) > SHARED_READS:
+        notes.append(
+            "Tokens came several at a time, so many inter-token times are 0. The time per token is their mean."
         )
     if run.concurrency and run.requests < run.concurrency:
         notes.append(f"{run.requests} requests cannot fill {run.concurrency} streams.")
@@ -124,6 +134,11 @@ def _server_figures(done: list[TimedReply]) -> Json | None:
             for phase, ops in used[0].items()
         }
     return figures
+
+
+def _tokens_per_read(done: list[TimedReply]) -> float | None:
+    reads = sum(len(set(reply.token_times)) for reply in done)
+    return round(sum(map(_output_tokens, done)) / reads, 2) if reads else None
 
 
 def _output_tokens(reply: TimedReply) -> int:

@@ -5,6 +5,13 @@ from llamita.server.tools.load.summary import MEMORY, PERCENTILES, PHASES
 from llamita.server.tools.load.target import Json
 from llamita.server.tools.output import markdown
 
+TIMES = {
+    "first token": "ttft_ms",
+    "inter-token": "itl_ms",
+    "per token": "tpot_ms",
+    "total": "latency_ms",
+}
+
 Row = list[str]
 
 
@@ -22,8 +29,7 @@ def print_tables(report: Json) -> None:
         ["done", "failed", *counts, "req/s", unit],
         [[run["name"], *_throughput(run, counts, rate)] for run in runs],
     )
-    latencies = {} if embeddings else {"first token": "ttft_ms", "inter-token": "itl_ms"}
-    latencies["total"] = "latency_ms"
+    latencies = {"total": "latency_ms"} if embeddings else TIMES
     _table(
         "Latency in ms (p50 / p90 / p99)",
         list(latencies),

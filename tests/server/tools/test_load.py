@@ -18,9 +18,11 @@ from servers import LLAMITA, environment
 from llamita.kernels.errors import LlamitaError
 from llamita.server.cli import main
 from llamita.server.tools.load import traffic
+from llamita.server.tools.load.options import Run
+from llamita.server.tools.load.plot import latency_panels
 from llamita.server.tools.load.prompt_file import read_prompts
 from llamita.server.tools.load.stream import EventReader, TimedReply
-from llamita.server.tools.load.summary import spread
+from llamita.server.tools.load.summary import Measurement, caveats, spread, summarize
 
 
 @pytest.fixture
@@ -459,6 +461,49 @@ def test_tokens_are_timed_wherever_the_bytes_are_cut():
     reader.close("text/event-stream")
     assert reply.token_times == [len(head) - 2]
     assert reply.figures["usage"]["completion_tokens"] == 2
+
+
+def read(*writes, llamita=True):
+    reply = TimedReply(0, 0)
+    reader = EventReader(reply, every_chunk_is_a_token=llamita)
+    for now, data in enumerate(writes, 1):
+        reader.feed(data, now)
+    reader.close("text/event-stream")
+    return reply
+
+
+@pytest.mark.parametrize("llamita", [True, False])
+def test_tokens_that_share_a_write_are_each_counted_and_share_its_time(llamita):
+    end = END.replace(b'"completion_tokens": 2', b'"completion_tokens": 9')
+    reply = read(TOKEN, TOKEN * 4 + TOKEN[:9], TOKEN[9:] + TOKEN * 3 + end, llamita=llamita)
+    assert reply.token_times == [1, 2, 2, 2, 2, 3, 3, 3, 3]
+    measurement = Measurement(Run(1, 1, None, 128, 9), [reply], 3, 0.0009)
+    figures = summarize([measurement])
+    assert (figures["output_tokens"], figures["tpot_ms"]["p50"]) == (9, 250)
+    assert [figures["itl_ms"][each] for each in ("p50", "mean", "max")] == [0, 250, 1000]
+    assert [figures["client"][each] for each in ("tokens_per_read", "cpu_us_per_token")] == [3, 100]
+    [note] = caveats(measurement, ignore_eos=True)
+    assert "several at a time" in note
+    assert "tpot_ms" in latency_panels([figures | {"asked": {}}])
+
+
+def test_a_replys_digest_follows_its_output_and_not_its_chunks():
+    def digest(*choices):
+        return read(*(event({"choices": [each]}) for each in choices), b"data: [DONE]").digest
+
+    def call(id, name):
+        return {"delta": {"tool_calls": [{"id": id, "function": {"name": name}}]}}
+
+    a, b, second = {"text": "a"}, {"text": "b"}, {"text": "c", "index": 1}
+    assert digest(a, b) == digest({"text": "ab"}) != digest(b, a)
+    assert digest(a, second, b) == digest(second, a, b) != digest(a, b)
+    assert digest(call("1", "f")) == digest(call("2", "f")) != digest(call("1", "g"))
+    assert len({digest({"delta": {"reasoning_content": text}}) for text in "ab"}) == 2
+
+
+@pytest.mark.parametrize("half", [rb"\ud83d", b"\xf0\x9f"])
+def test_half_a_character_is_still_a_token(half):
+    assert read(TOKEN.replace(b'"a"', b'"%s"' % half), END, llamita=False).token_times == [1]
 
 
 @pytest.mark.parametrize("size", [1, 2, 101])
