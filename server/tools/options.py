@@ -24,14 +24,19 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
+def split_list(text: str) -> list[str]:
+    """A comma after a limit belongs to a rule: `naive:128,native,sdpa` is two items."""
+    return re.findall(r"(?:[^,:]*:[^,]*,+)*[^,]+", text) or [""]
+
+
 def list_of(parse: Callable[[str], object]) -> dict[str, Any]:
-    """Keywords for `add_argument`. A comma after a limit belongs to a rule: `naive:128,native,sdpa` is two items."""
+    """Keywords for `add_argument`."""
 
     class Split(argparse.Action):
         def __call__(
             self, parser: Any, namespace: Any, values: Any, option_string: Any = None
         ) -> None:
-            items = re.findall(r"(?:[^,:]*:[^,]*,+)*[^,]+", ",".join(values)) or [""]
+            items = split_list(",".join(values))
             try:
                 setattr(namespace, self.dest, list(dict.fromkeys(map(parse, items))))
             except argparse.ArgumentTypeError as error:
