@@ -1,4 +1,4 @@
-"""`llamita load`: a load test of any OpenAI-compatible server. Nothing here imports torch."""
+"""`llamita load`: a load test of any OpenAI-compatible server. Only --vary imports torch."""
 
 from llamita.server.tools.load.command import run
 from llamita.server.tools.load.options import add_arguments

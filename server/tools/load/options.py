@@ -12,10 +12,18 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.settings import add_flags, flag
 
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_REQUESTS = 32
 DEFAULT_REQUESTS_A_STREAM = 4
+DEFAULT_ROUNDS = 3
+DEFAULT_URL = "http://127.0.0.1:8000"
+# Of the servers that --vary starts. Variables give their other settings.
+SERVER_FLAGS = (
+    *("device", "weights", "attention", "linear", "threads"),
+    *("kv_format", "kv_cache_mb", "speculate", "config"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     server = parser.add_argument_group("server")
     add = server.add_argument
-    add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
-    add("--model", help="default: the first that the server lists for the job")
+    add("--url", help=f"with or without /v1 (default: {DEFAULT_URL})")
+    add(
+        "--model",
+        help="default: the first that the server lists for the job. With --vary, the one to serve",
+    )
     add("--api-key", metavar="KEY", help="Bearer token (default: on loopback, LLAMITA_API_KEY)")
     add(
         "--timeout",
@@ -74,9 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load.add_argument(
         "--warmup",
         type=_one(int, 0),
-        default=0,
         metavar="N",
-        help="unmeasured requests before each",
+        help="unmeasured requests before each (default: 0, or 1 with --vary)",
     )
     add = load.add_mutually_exclusive_group().add_argument
     add(
@@ -145,8 +155,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot",
         type=Path,
         metavar="FILE",
-        help="draw latency against throughput, as .png, .svg or .pdf",
+        help="draw latency against throughput, or a comparison, as .png, .svg or .pdf",
     )
+
+    about = (
+        "--vary starts a server for each value, with the settings below and any LLAMITA_ variables."
+    )
+    add = parser.add_argument_group("comparing settings", about).add_argument
+    add(
+        "--vary",
+        action="append",
+        metavar="SETTING=VALUE,...",
+        help="such as attention=naive,sdpa,native or attention=naive:128,native,sdpa; repeat it for each combination",
+    )
+    add("--rounds", type=count, metavar="N", help=f"of each run (default: {DEFAULT_ROUNDS})")
+    add_flags(parser, SERVER_FLAGS)
+
+
+def settle_flags(args: argparse.Namespace) -> None:
+    """Refuses those that would be ignored, and fills in the defaults that depend on --vary."""
+    unfit = ("url", "api_key", "compare") if args.vary else ("rounds", *SERVER_FLAGS)
+    for name in unfit:
+        if getattr(args, name) is not None:
+            fault = "does not go with" if args.vary else "is for"
+            raise LlamitaError(f"{flag(name)} {fault} --vary, which starts servers of its own")
+    defaults = {"url": DEFAULT_URL, "rounds": DEFAULT_ROUNDS, "warmup": 1 if args.vary else 0}
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
 
 
 def runs_of(args: argparse.Namespace, prompts_in_file: int, embeddings: bool) -> list[Run]:

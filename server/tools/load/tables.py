@@ -5,12 +5,14 @@ from llamita.server.tools.load.summary import MEMORY, PERCENTILES, PHASES
 from llamita.server.tools.load.target import Json
 from llamita.server.tools.output import markdown
 
+KINDS = ("attention", "linear")
 TIMES = {
     "first token": "ttft_ms",
     "inter-token": "itl_ms",
     "per token": "tpot_ms",
     "total": "latency_ms",
 }
+MEMORY_NAMES = dict(zip(("weights", "request KV", "activations", "process"), MEMORY, strict=True))
 
 Row = list[str]
 
@@ -42,7 +44,7 @@ def print_tables(report: Json) -> None:
     )
     _table(
         "The server's peak memory in MiB, and its backends (prefill / decode)",
-        ["weights", "request KV", "activations", "process", "attention", "linear"],
+        [*MEMORY_NAMES, *KINDS],
         [[run["name"], *_resources(run["server"])] for run in served if "memory" in run["server"]],
     )
     errors = [
@@ -81,6 +83,10 @@ def describe_server(report: Json) -> str:
     return one_line(name)
 
 
+def backends_of(server: Json, kind: str) -> str:
+    return " / ".join("+".join(phase[kind]) or "-" for phase in server["backends"].values())
+
+
 def _table(title: str, headers: Row, rows: list[Row], labels: int = 1) -> None:
     if rows:
         print(title, markdown(["run", *headers], rows, labels), sep="\n")
@@ -105,8 +111,5 @@ def _spread(figures: Json) -> str:
 
 
 def _resources(server: Json) -> Row:
-    phases = server["backends"].values()
-    backends = (
-        " / ".join("+".join(phase[op]) or "-" for phase in phases) for op in ("attention", "linear")
-    )
+    backends = (backends_of(server, kind) for kind in KINDS)
     return [*(f"{server['memory'][name] / 2**20:.1f}" for name in MEMORY), *backends]

@@ -48,7 +48,7 @@ class Target:
         self.embeddings = embeddings or path.endswith("/embeddings")
         self.chat = chat or path.endswith("/chat/completions")
         self.timeout = timeout
-        self.setup: Json | None = None  # llamita's device, weight format and backend rules
+        self.setup: Json | None = None  # llamita's device, formats and backend rules
         has_login = address.user or address.password  # which takes the same header as the key
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key and not has_login else {}
 
@@ -81,8 +81,11 @@ class Target:
         match answer.document:
             case {"error": {"code": "model_not_found"}}:
                 raise LlamitaError(answer.message)
-            case {"weights": weights, "device": device, "selection": selection}:
+            case {"weights": weights, "device": device, "selection": selection, **others}:
                 self.setup = {"weights": weights, "device": device, "selection": selection}
+                match others:
+                    case {"kv": {"format": kv_format}, "memory": {"kv_pool_bytes": pool_bytes}}:
+                        self.setup |= {"kv_format": kv_format, "kv_pool_bytes": pool_bytes}
             case _:  # a proxy that passes only /v1
                 log.warning(
                     "llamita's /stats is out of reach, so it is tested like any other server"
