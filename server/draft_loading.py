@@ -1,16 +1,18 @@
 """A draft model, loaded beside the model that it guesses for."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin
 from llamita.model.kv import LEAST_SLOTS, block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
+from llamita.server.loaded import Running, Weights
 from llamita.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -19,11 +21,11 @@ DEFAULT_DRAFT_WEIGHTS = "int8"
 
 
 class Draft(NamedTuple):
-    model: PackedModel
+    weights: Weights
     selection: Selection
 
 
-def load_draft(settings: Settings, target: Origin, beside: Selection) -> Draft | None:
+def open_draft(settings: Settings, running: Running) -> Origin | None:
     if not settings.draft_model:
         if settings.draft_weights:
             log.warning("LLAMITA_DRAFT_WEIGHTS is ignored, since LLAMITA_DRAFT_MODEL is not set")
@@ -31,12 +33,19 @@ def load_draft(settings: Settings, target: Origin, beside: Selection) -> Draft |
     if settings.speculate == "off":
         log.warning("LLAMITA_DRAFT_MODEL is ignored, since LLAMITA_SPECULATE is off")
         return None
+    with _blaming_the_draft():
+        return running.open(settings.draft_model, settings)
+
+
+def load_draft(
+    settings: Settings, origin: Origin, target: Origin, beside: Selection, running: Running
+) -> Draft:
     device = beside.device
-    try:
-        origin = Origin(settings.draft_model, cache_root(settings.cache_dir))
+    with _blaming_the_draft():
         if origin.config.pooling:
             raise LlamitaError(f"{origin.name} does not generate text")
-        _check_vocabulary(origin, target)
+        if not running.has_pair(target, origin):
+            _check_vocabulary(origin, target)
         format = (
             settings.draft_weights
             or origin.own_format(device.kind == "cuda")
@@ -47,15 +56,21 @@ def load_draft(settings: Settings, target: Origin, beside: Selection) -> Draft |
         )
         # The two take turns, so one pool of threads serves both.
         selection.registry = beside.registry
-        model = origin.load(selection, settings.share_weights)
+        weights = running.load(origin, selection, settings.share_weights)
+    log.info("Drafting with %s in %s", settings.draft_model, format)
+    return Draft(weights, selection)
+
+
+@contextmanager
+def _blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
     except LlamitaError as error:
         cause = (
             str(error).replace("`weights`", "`draft_weights`").replace("`model`", "`draft_model`")
         )
         prefix = "" if "`draft_model`" in cause else "cannot use `draft_model`: "
         raise LlamitaError(prefix + cause) from error
-    log.info("Drafting with %s in %s", settings.draft_model, format)
-    return Draft(model, selection)
 
 
 def _check_vocabulary(draft: Origin, target: Origin) -> None:

@@ -4,12 +4,16 @@ import logging
 
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.errors import LlamitaError
 from llamita.model.packed import PackedModel
+from llamita.server.engine import Engine
+from llamita.server.loaded import Loaded, Running
 from llamita.server.settings import DEFAULT_KV_MEGABYTES
 
 log = logging.getLogger(__name__)
 
 SPARE_MEGABYTES = 512  # for steps, requests and grammars
+LEAST_SPARE_MEGABYTES = 128  # with less, a reload is refused
 
 
 class KvBudget:
@@ -23,6 +27,25 @@ class KvBudget:
         self._sharers = 0
         self._copies: list[tuple[Selection, float]] = []  # the megabytes that `cublas` is to take
         self._limit = self._room = self._generous = 0
+        self._running = Running()
+        # The megabytes of the running models' pools.
+        self._kept_shares: list[float] = []
+        self._kept = self._leaving = self._filled = 0.0
+
+    def add_running(self, running: Running, kept: list[Loaded]) -> None:
+        """The pools of `kept` stay as they are. Those of the others go, but only after the new ones have come."""
+        self._running, self.mapped = running, running.mapped_bytes
+        for each in (*running.models, *running.draining):
+            if not each.engine.runner.config.causal:
+                continue
+            megabytes, pool = _pool_megabytes(each), each.engine.scheduler.pool
+            self._filled += megabytes * (pool.in_use + pool.idle) / pool.total
+            if each not in kept:
+                self._leaving += megabytes
+                continue
+            self._kept += megabytes
+            if each.recipe.own_megabytes is None:
+                self._kept_shares.append(each.engine.runner.capacity.kv_megabytes)
 
     def add(self, model: PackedModel, selection: Selection, own_megabytes: float | None) -> None:
         self.add_weights(model, selection)
@@ -31,7 +54,8 @@ class KvBudget:
             self._sharers += own_megabytes is None
 
     def add_weights(self, model: PackedModel, selection: Selection) -> None:
-        self.mapped += model.nbytes if self._device.kind == "cpu" else 0
+        if self._device.kind == "cpu" and not self._running.holds(model):
+            self.mapped += model.nbytes
         if "cublas" in selection.rules["linear"].names:
             self._copies.append((selection, copy_bytes(model) / 2**20))
 
@@ -39,6 +63,8 @@ class KvBudget:
         """After all the weights are loaded, and before any pool is."""
         self._limit, held = self._device.memory_budget()
         free = int((self._limit - held - self.mapped) / 2**20 - self._claimed)
+        if self._device.kind == "cpu":  # where a pool is held only as far as it has been filled
+            free += int(self._filled - self._kept)
         for selection, megabytes in self._copies:
             fits = free - megabytes >= SPARE_MEGABYTES + self._least_megabytes()
             if megabytes and not fits and selection.avoid("linear", ["cublas"]):
@@ -46,8 +72,11 @@ class KvBudget:
                 log.warning(message, megabytes)
             else:
                 free -= int(megabytes)
-        self._generous = free // 4 if self._device.kind == "cuda" else 0
+        if self._device.kind == "cuda":
+            self._generous = int(free + self._kept + self._leaving) // 4
         self._room = max(free - SPARE_MEGABYTES, free // 2, 0)
+        if self._running.models:
+            self._check_beside_running(free)
 
     def share(self, usable_blocks: int, block_bytes: int, draft_block_bytes: int = 0) -> float:
         """One model's megabytes. Its draft model has as many blocks again.
@@ -55,20 +84,49 @@ class KvBudget:
         On a GPU the default grows, up to what a full batch could use.
         """
         if self._given is not None:
-            return self._given / self._sharers
+            return self._usual_share()
         fitted, generous = (
             each * block_bytes // (block_bytes + draft_block_bytes)
             for each in (self._room, self._generous)
         )
-        if fitted < DEFAULT_KV_MEGABYTES:
+        most = fitted / self._sharers
+        if most < self._usual_share():
             message = "The KV pool has %d MiB, to fit a memory limit of %d MiB; %s"
             advice = "LLAMITA_KV_CACHE_MB sets its size"
-            log.warning(message, fitted // self._sharers, self._limit >> 20, advice)
-        least = min(DEFAULT_KV_MEGABYTES, fitted) / self._sharers
-        return max(least, min(generous / self._sharers, usable_blocks * block_bytes / 2**20))
+            log.warning(message, most, self._limit >> 20, advice)
+        grown = min(generous / self._all_sharers(), usable_blocks * block_bytes / 2**20)
+        return min(max(self._usual_share(), grown), most)
+
+    def _check_beside_running(self, free: int) -> None:
+        """At start-up a size that was given is taken on trust. Now there are requests to lose."""
+        shares = self._least_megabytes() if self._given is not None else 0
+        stated = self._claimed + shares
+        # A CPU's new pools fill as the old ones go.
+        takes_no_more = self._device.kind == "cpu" and 0 < stated <= self._leaving + 1
+        if free - shares < LEAST_SPARE_MEGABYTES and not takes_no_more:
+            needed, left = stated + LEAST_SPARE_MEGABYTES, max(free + self._claimed, 0)
+            problem = f"KV pools and steps need {needed:,.0f} MiB, and the running models leave {left:,.0f}"
+            raise LlamitaError(f"{problem}: lower `kv_cache_mb`, or restart")
+        total = self._least_megabytes() + sum(self._kept_shares)
+        if self._given is not None and total > self._given + 0.01:
+            message = "The KV pools have %g MiB together and not %g, since a model that did not change keeps its own"
+            log.warning(message, round(total, 2), self._given)
+
+    def _all_sharers(self) -> int:
+        return self._sharers + len(self._kept_shares)
+
+    def _usual_share(self) -> float:
+        whole = DEFAULT_KV_MEGABYTES if self._given is None else self._given
+        return whole / self._all_sharers()
 
     def _least_megabytes(self) -> float:
-        return (self._given or DEFAULT_KV_MEGABYTES) if self._sharers else 0
+        return self._sharers * self._usual_share() if self._sharers else 0
+
+
+def _pool_megabytes(loaded: Loaded) -> float:
+    engine = loaded.engine
+    draft = engine.draft_runner if isinstance(engine, Engine) else None
+    return sum(each.capacity.kv_megabytes for each in (engine.runner, draft) if each)
 
 
 def copy_bytes(model: PackedModel) -> int:

@@ -4,7 +4,6 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -26,12 +25,15 @@ from llamita.model.encoder import EncoderRunner
 from llamita.model.files import naming
 from llamita.model.kv import block_bytes, pool_size
 from llamita.model.runner import Runner
-from llamita.model.warm_up import rows_beside_streams, warm_up, warm_up_encoder
+from llamita.model.sources.hub import fingerprint
+from llamita.model.sources.model_files import locate_adapter
+from llamita.model.warm_up import Turn, rows_beside_streams, warm_up, warm_up_encoder
 from llamita.server.config_file import ENCODER_SETTINGS
-from llamita.server.draft_loading import load_draft, runner_beside
+from llamita.server.draft_loading import load_draft, open_draft, runner_beside
 from llamita.server.engine import Engine, RequestError, SamplingParams
 from llamita.server.engine.encoder_engine import EncoderEngine
 from llamita.server.kv_budget import KvBudget
+from llamita.server.loaded import Loaded, Recipe, Running
 from llamita.server.model_list import Listing, check_distinct, list_models
 from llamita.server.settings import (
     DEFAULT_KV_MEGABYTES,
@@ -47,16 +49,11 @@ log = logging.getLogger(__name__)
 GPU_CAPACITY = Capacity(rows=4096, logit_rows=256, sequences=256, rows_beside_streams=512)
 
 
-class Loaded(NamedTuple):
-    engine: Engine | EncoderEngine
-    listing: Listing
-
-
 @errors_naming_variables()
 def load_engine(settings: Settings | None) -> Engine:
     if len(list_models(settings := settings or Settings())) > 1:
         raise LlamitaError("an Engine runs one model, and `model` names several: use LLM")
-    ((engine, _),) = load_models(settings)
+    engine = load_models(settings)[0].engine
     if not isinstance(engine, Engine):
         raise LlamitaError(f"{engine.name} does not generate text: use LLM")
     return engine
@@ -64,54 +61,80 @@ def load_engine(settings: Settings | None) -> Engine:
 
 @errors_naming_variables()
 def load_models(settings: Settings) -> list[Loaded]:
+    return load_listings(list_models(settings), Running())
+
+
+def load_listings(listings: list[Listing], running: Running) -> list[Loaded]:
+    """A running model that has not changed comes back as it is. None of them is altered."""
     # In a forked child, OpenMP hangs on any thread that the parent used it from.
     with one_torch_thread():
-        loaded = _load(settings)
+        loaded = _load(listings, running)
     device = loaded[0].engine.runner.device
     torch.set_num_threads(device.threads)
     for each in loaded:
+        if running.with_recipe(each.recipe):
+            continue
         if device.kind == "cuda":
-            _prepare(each, ("true", "auto"))
+            _prepare(each, ("true", "auto"), running.turn)
         else:
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(_prepare, each, ("true",)).result()
+                thread.submit(_prepare, each, ("true",), running.turn).result()
     return loaded
 
 
-def _load(settings: Settings) -> list[Loaded]:
+def _load(listings: list[Listing], running: Running) -> list[Loaded]:
     """Whatever can be checked is checked before any download, or else before any conversion."""
-    listings = list_models(settings)
-    models = [_Loader(each, len(listings) > 1) for each in listings]
+    models = [_Loader(each, len(listings) > 1, running) for each in listings]
     for model in models:
         with model.naming_errors():
             model.open()
     check_distinct([name for model in models for name in model.names()])
-    threads = max(device_for(settings, model.origin.config).threads for model in models)
+    threads = _threads(models, running)
     for model in models:
         with model.naming_errors():
             model.choose(threads)
         # They take turns, so one pool of threads serves all.
         model.selection.registry = models[0].selection.registry
 
-    budget = KvBudget(settings.kv_cache_mb, models[0].selection.device)
-    for model in models:
+    kept = {model: each for model in models if (each := running.with_recipe(model.recipe))}
+    changed = [model for model in models if model not in kept]
+    for model in changed:
+        with model.naming_errors():
+            model.open_adapters()
+    budget = KvBudget(_common_megabytes(listings), models[0].selection.device)
+    budget.add_running(running, list(kept.values()))
+    for model in changed:
         with model.naming_errors():
             model.load_weights(budget)
-    budget.settle()
-    loaded = []
-    for model in models:
+    if changed:
+        budget.settle()
+    for model in changed:
         with model.naming_errors():
-            loaded.append(Loaded(model.engine(budget), model.listing))
-    return loaded
+            kept[model] = Loaded(model.engine(budget), model.listing, model.recipe, model.weights)
+    return [kept[model] for model in models]
+
+
+def _threads(models: "list[_Loader]", running: Running) -> int:
+    wanted = max(device_for(model.settings, model.origin.config).threads for model in models)
+    threads = running.models[0].engine.runner.device.threads if running.models else wanted
+    if threads < wanted:
+        log.info("The pool keeps its %d threads, where a restart would take %d", threads, wanted)
+    return threads
+
+
+def _common_megabytes(listings: list[Listing]) -> float | None:
+    sharing = (each for each in listings if "kv_cache_mb" not in each.own)
+    return next((each.settings.kv_cache_mb for each in sharing), None)
 
 
 class _Loader:
     """One model, through the stages that all go through together."""
 
-    def __init__(self, listing: Listing, among_several: bool) -> None:
+    def __init__(self, listing: Listing, among_several: bool, running: Running) -> None:
         self.listing = listing
         self.settings = listing.settings
         self._among_several = among_several
+        self._running = running
         with self.naming_errors():
             self.selection = select(self.settings, early_format(self.settings))
 
@@ -123,18 +146,13 @@ class _Loader:
         settings, listing = self.settings, self.listing
         first = next(iter(listing.adapters.values()), None)
         adapter = first if listing.merged or not settings.model else None
-        self.origin = Origin(
-            settings.model, cache_root(settings.cache_dir), adapter, listing.merged
-        )
+        self.origin = self._running.open(settings.model, settings, adapter, listing.merged)
         self.name = listing.name or self.origin.name
         for name in () if self.origin.config.pooling else ENCODER_SETTINGS:
             is_meant = name in listing.own or not self._among_several
             if is_meant and getattr(settings, name) != FIELDS[name].default:
                 raise LlamitaError(f"{self.name} generates text, and `{name}` is for encoders")
-        unmerged = {} if listing.merged else listing.adapters
-        self._loras = {
-            name: self.origin.open_adapter(name, each) for name, each in unmerged.items()
-        }
+        self._unmerged = {} if listing.merged else listing.adapters
         if self._among_several and settings.max_context and "max_context" not in listing.own:
             context = min(settings.max_context, self.origin.config.max_context)
             self.settings = replace(settings, max_context=context)
@@ -142,42 +160,70 @@ class _Loader:
     def names(self) -> list[str]:
         own = [self.name, *self.settings.model_names]
         merged = list(self.listing.adapters) if self.listing.merged else []
-        return [*dict.fromkeys(own + merged), *self._loras]
+        return [*dict.fromkeys(own + merged), *self._unmerged]
 
     def choose(self, threads: int) -> None:
-        settings, early = self.settings, self.selection
-        format = chosen_format(settings, self.origin, early.layouts != {"rotated"})
+        """Settles its `recipe`."""
+        settings, origin, early = self.settings, self.origin, self.selection
+        format = chosen_format(settings, origin, early.layouts != {"rotated"})
         if (format, threads) != (early.format, early.device.threads):
             self.selection = select(replace(settings, threads=threads), format)
-        _check_against_model(settings, self.origin, self.selection)
+        if self._running.models:
+            # On a GPU the graphs then share one stream, each of which keeps a workspace for good.
+            serving = self._running.models[0].engine.runner.selection
+            self.selection.device, self.selection.registry = serving.device, serving.registry
+        _check_against_model(settings, origin, self.selection)
+        self._table = TuningTable(settings.cache_dir, self.selection, origin.config)
+        self._is_tuned = self._table.apply()
+        self._draft_origin = open_draft(settings, self._running)
+        files = [each.identity for each in (origin, self._draft_origin) if each]
+        files += [fingerprint(locate_adapter(each)) for each in self._unmerged.values()]
+        self.recipe = Recipe(
+            self.name, settings, tuple(files), self._own_megabytes, self.selection.tuned
+        )
+
+    def open_adapters(self) -> None:
+        self._loras = {
+            name: self.origin.open_adapter(name, each) for name, each in self._unmerged.items()
+        }
 
     def load_weights(self, budget: KvBudget) -> None:
-        settings, origin, selection = self.settings, self.origin, self.selection
-        self._draft = draft = load_draft(settings, origin, selection)
-        table = TuningTable(settings.cache_dir, selection, origin.config)
-        if table.apply():
-            log.info("Using %d tuned choices from %s", len(selection.tuned), table.path)
-        copies = len(selection.layouts)
-        check_memory(origin.config, selection.format, copies, selection.device, budget.mapped)
-        self._model = model = origin.load(selection, settings.share_weights)
-        if draft and draft.model.nbytes >= model.nbytes:
-            advice = "so it cannot pay. Are the two swapped?"
-            log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
+        settings, origin, selection, running = (
+            self.settings,
+            self.origin,
+            self.selection,
+            self._running,
+        )
+        self._draft = draft = self._draft_origin and load_draft(
+            settings, self._draft_origin, origin, selection, running
+        )
+        if self._is_tuned:
+            log.info("Using %d tuned choices from %s", len(selection.tuned), self._table.path)
+        if not running.held(origin, selection, settings.share_weights):
+            copies = len(selection.layouts)
+            check_memory(origin.config, selection.format, copies, selection.device, budget.mapped)
+        self.weights = [running.load(origin, selection, settings.share_weights)]
+        model = self.weights[0].model
         self._adapters = None
         if self._loras:
             rows = serving_capacity(settings, selection.device).rows
             self._adapters = load_adapters(self._loras, model, selection.device, rows)
         budget.add(model, selection, self._own_megabytes)
         if draft:
-            budget.add_weights(*draft)
+            self.weights.append(draft.weights)
+            budget.add_weights(draft.weights.model, draft.selection)
+            if draft.weights.model.nbytes >= model.nbytes:
+                advice = "so it cannot pay. Are the two swapped?"
+                log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
 
     def engine(self, budget: KvBudget) -> Engine | EncoderEngine:
-        settings, model, selection, draft = self.settings, self._model, self.selection, self._draft
+        settings, selection, draft = self.settings, self.selection, self._draft
+        model = self.weights[0].model
         capacity = serving_capacity(settings, selection.device)
         if model.config.causal and self._own_megabytes is None:
             sizes = [
-                block_bytes(each.config, selection.kv_format_for(each.kv_format))
-                for each in ([model, draft.model] if draft else [model])
+                block_bytes(each.model.config, selection.kv_format_for(each.model.kv_format))
+                for each in self.weights
             ]
             usable = capacity.sequences * blocks_for(capacity.context_for(model.config))
             capacity = replace(capacity, kv_megabytes=budget.share(usable, *sizes))
@@ -192,7 +238,9 @@ class _Loader:
         if 0 < runner.kv.slots <= capacity.sequences:
             message = "%s has %d slots for states, so %d sequences run at once; LLAMITA_KV_CACHE_MB sets that"
             log.info(message, self.name, runner.kv.slots, runner.kv.slots - 1)
-        draft_runner = runner_beside(runner, *draft) if draft else None
+        draft_runner = (
+            runner_beside(runner, draft.weights.model, draft.selection) if draft else None
+        )
         torch.set_num_threads(1)  # again, since a runner sets the count
         speculate = settings.speculate == "auto"
         return Engine(runner, text, settings.prefix_cache, speculate, draft_runner, self.name)
@@ -202,20 +250,21 @@ class _Loader:
         return self.settings.kv_cache_mb if "kv_cache_mb" in self.listing.own else None
 
 
-def _prepare(loaded: Loaded, chosen: tuple[str, ...]) -> None:
+def _prepare(loaded: Loaded, chosen: tuple[str, ...], turn: Turn) -> None:
     engine, settings = loaded.engine, loaded.listing.settings
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
         draft = engine.draft_runner if isinstance(engine, Engine) else None
-        self_check.check_or_fall_back(engine.runner, draft)
+        self_check.check_or_fall_back(engine.runner, draft, turn)
         log.info("They agree")
     if settings.warm_up in chosen and isinstance(engine, Engine):
         for runner in filter(None, (engine.runner, engine.draft_runner)):
-            warm_up(runner)
+            warm_up(runner, turn)
         if engine.runner.device.kind == "cuda":
-            engine.scheduler.rows_beside_streams = rows_beside_streams(engine.runner)
+            with turn():
+                engine.scheduler.rows_beside_streams = rows_beside_streams(engine.runner)
     elif settings.warm_up in chosen and isinstance(engine, EncoderEngine):
-        warm_up_encoder(engine.runner)
+        warm_up_encoder(engine.runner, turn)
 
 
 def open_origin(settings: Settings) -> Origin:

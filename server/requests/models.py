@@ -10,7 +10,7 @@ from llamita.server.engine.admission import served_context
 from llamita.server.engine.encoder_engine import EncoderEngine
 from llamita.server.engine.turns import Turns
 from llamita.server.engine.worker import Worker
-from llamita.server.loading import Loaded
+from llamita.server.loaded import Loaded
 from llamita.server.model_list import ANY_NAME, Listing
 from llamita.server.requests.encoding_maker import EncodingMaker
 from llamita.server.requests.job_maker import JobMaker
@@ -72,23 +72,12 @@ Model = Generator | Encoder
 class Models:
     def __init__(self, loaded: list[Loaded], bounded: bool = True) -> None:
         """Unless `bounded`, a queue may be of any length, and a step take any time."""
-        turns = Turns()
+        self.turns, self._bounded = Turns(), bounded
         self._models: list[Model] = []
-        for engine, listing in loaded:
-            settings = listing.settings
-            limits = (
-                (settings.max_queue, settings.stall_seconds) if bounded else (sys.maxsize, math.inf)
-            )
-            if isinstance(engine, Engine):
-                self._models.append(Generator(engine, listing, limits, turns))
-            else:
-                self._models.append(Encoder(engine, listing, limits, turns))
+        self._models = self._start(loaded)
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
-
-    def __len__(self) -> int:
-        return len(self._models)
 
     def find(self, name: str | None, task: Task = "generate") -> Model:
         """Of the models that answer to the name, the first that can do the task, or else the first."""
@@ -129,6 +118,29 @@ class Models:
     def stop(self) -> None:
         for each in self:
             each.worker.stop()
+
+    def _start(self, loaded: list[Loaded]) -> list[Model]:
+        """An engine that already runs keeps its model."""
+        running, models = {each.engine: each for each in self}, []
+        try:
+            for each in loaded:
+                models.append(running.get(each.engine) or self._new(each.engine, each.listing))
+        except BaseException:
+            for model in set(models) - set(self):
+                model.worker.stop()
+            raise
+        return models
+
+    def _new(self, engine: Engine | EncoderEngine, listing: Listing) -> Model:
+        settings = listing.settings
+        limits = (
+            (settings.max_queue, settings.stall_seconds)
+            if self._bounded
+            else (sys.maxsize, math.inf)
+        )
+        if isinstance(engine, Engine):
+            return Generator(engine, listing, limits, self.turns)
+        return Encoder(engine, listing, limits, self.turns)
 
     def _unable(self, name: str | None, task: Task) -> RequestError:
         able = ", ".join(repr(each.name) for each in self if each.task == task)

@@ -1,0 +1,100 @@
+"""A model that is ready to run, and what a later load can take over from those that are serving."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llamita.kernels.dispatch.selection import KernelChoice, Selection
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.origin import Elsewhere, Origin
+from llamita.model.packed import PackedModel
+from llamita.model.warm_up import Turn
+from llamita.server.engine import Engine
+from llamita.server.engine.encoder_engine import EncoderEngine
+from llamita.server.model_list import Listing
+from llamita.server.settings import Settings
+
+
+class Recipe(NamedTuple):
+    """All that decides a model. If it is the same after a reload, the engine stays."""
+
+    name: str
+    settings: Settings
+    files: tuple[str, ...]  # fingerprints: the model's, its draft model's and its adapters'
+    own_megabytes: float | None  # of KV, if it has no share of the common budget
+    tuned: dict[str, KernelChoice]
+
+
+class Weights(NamedTuple):
+    """A model's or its draft model's, and what they were made from."""
+
+    model: PackedModel
+    key: tuple[object, ...]
+    identity: str
+    about: dict[str, Any]
+
+
+class Loaded(NamedTuple):
+    engine: Engine | EncoderEngine
+    listing: Listing
+    recipe: Recipe
+    weights: list[Weights]  # its own come first
+
+
+@dataclass(frozen=True)
+class Running:
+    """The models that go on serving during a load. At start-up there are none."""
+
+    models: Sequence[Loaded] = ()
+    draining: Sequence[Loaded] = ()  # those that only finish their requests
+    turn: Turn = nullcontext
+    elsewhere: Elsewhere | None = None
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of their weights, if those are in the host's memory."""
+        on_cpu = any(each.engine.runner.device.kind == "cpu" for each in self.models)
+        return on_cpu * sum(
+            {id(each.model): each.model.nbytes for each in self._weights()}.values()
+        )
+
+    def with_recipe(self, recipe: Recipe) -> Loaded | None:
+        return next((each for each in self.models if each.recipe == recipe), None)
+
+    def open(
+        self, model: str | None, settings: Settings, adapter: str | None = None, merge: bool = True
+    ) -> Origin:
+        known = {each.identity: each.about for each in self._weights()}
+        origin = Origin(
+            model, cache_root(settings.cache_dir), adapter, merge, known, self.elsewhere
+        )
+        for each in self.models:
+            if each.weights[0].identity == origin.identity and each.engine.text:
+                origin.text = each.engine.text
+        return origin
+
+    def has_pair(self, target: Origin, draft: Origin) -> bool:
+        pair = [target.identity, draft.identity]
+        return any([each.identity for each in loaded.weights] == pair for loaded in self.models)
+
+    def holds(self, model: PackedModel) -> bool:
+        return any(each.model is model for each in self._weights())
+
+    def held(self, origin: Origin, selection: Selection, share: bool) -> Weights | None:
+        key = _key(origin, selection, share)
+        return next((each for each in self._weights() if each.key == key), None)
+
+    def load(self, origin: Origin, selection: Selection, share: bool) -> Weights:
+        if held := self.held(origin, selection, share):
+            return held
+        model = origin.load(selection, share)
+        return Weights(model, _key(origin, selection, share), origin.identity, origin.about)
+
+    def _weights(self) -> list[Weights]:
+        return [each for loaded in (*self.models, *self.draining) for each in loaded.weights]
+
+
+def _key(origin: Origin, selection: Selection, share: bool) -> tuple[object, ...]:
+    """Backends that could read another layout still get their own, so that they answer as after a restart."""
+    return origin.identity, selection.format, selection.layouts, share
