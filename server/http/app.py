@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamita.server.http.errors import EXPECTED, refuse
 from llamita.server.http.guards import Guards
@@ -18,11 +18,11 @@ from llamita.server.http.intake import Intake
 from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.routes import BODIES, router
 from llamita.server.http.stats import Stats
-from llamita.server.requests.models import Models
+from llamita.server.reload.live_models import LiveModels
 from llamita.server.settings import Settings
 
 
-def create_app(models: Models, settings: Settings) -> FastAPI:
+def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     # FastAPI's docs pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(
         title="llamita",
@@ -43,6 +43,7 @@ def create_app(models: Models, settings: Settings) -> FastAPI:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(405, _wrong_method)
+    app.add_middleware(_Leases, models=models)
     app.add_middleware(Guards, settings=settings)
     if settings.cors_origins:
         app.add_middleware(
@@ -57,6 +58,18 @@ def create_app(models: Models, settings: Settings) -> FastAPI:
     _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
+
+
+class _Leases:
+    """A request keeps the models that it finds until it ends, whatever a reload does meanwhile."""
+
+    def __init__(self, app: ASGIApp, models: LiveModels) -> None:
+        self._app = app
+        self._models = models
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._models.lease() as scope["llamita.models"]:
+            await self._app(scope, receive, send)
 
 
 @asynccontextmanager

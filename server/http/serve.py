@@ -1,4 +1,4 @@
-"""`llamita serve`: takes the port, starts uvicorn, and loads the models meanwhile."""
+"""`llamita serve`: takes the port, starts uvicorn, loads the models meanwhile, and obeys signals."""
 
 import argparse
 import asyncio
@@ -10,7 +10,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -18,12 +19,13 @@ import uvicorn
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.http.connection import Connection
+from llamita.server.http.hangups import Hangups
 from llamita.server.http.heap import share_one_heap
 from llamita.server.http.startup import WaitForModel
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
 if TYPE_CHECKING:
-    from llamita.server.requests.models import Models
+    from llamita.server.requests.models import Model
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-    serve(settings, listener)
+    serve(settings, listener, partial(Settings.read, os.environ, args))
     return 0
 
 
@@ -65,52 +67,72 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(settings: Settings, listener: socket.socket) -> None:
+def serve(
+    settings: Settings, listener: socket.socket, read_settings: Callable[[], Settings]
+) -> None:
     """The models load on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
-    entrance = WaitForModel()
+    entrance, hangups = WaitForModel(), Hangups()
     server = _Server(entrance, settings)
     http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
-    endings = [signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        endings.append(signal.SIGHUP)
-    usual = {number: signal.getsignal(number) for number in (*endings, signal.SIGINT)}
-    http.start()
+    usual = {
+        number: signal.getsignal(number)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+    }
+
+    def stop_loading(number: int, frame: FrameType | None) -> None:
+        """Nothing needs finishing. A reload waits for the start, which may have read its files already."""
+        if number != signal.SIGHUP or hangups.receive():
+            sys.exit(0)
+
     try:
-        # While loading, nothing needs finishing.
-        for number in endings:
-            signal.signal(number, lambda number, frame: sys.exit(0))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, stop_loading)
+        http.start()
         from llamita.server.http.app import create_app
         from llamita.server.loading import load_models
-        from llamita.server.requests.models import Models
+        from llamita.server.reload.live_models import LiveModels
+        from llamita.server.reload.reloader import Reloader
 
-        models = Models(load_models(settings))
+        models = LiveModels(load_models(settings))
         app = create_app(models, settings)
         server.stop_engine = models.stop
+        announce = partial(_announce, _url(listener))
+        reloader = Reloader(models, app.state.stats, settings, read_settings, announce)
         gc.freeze()  # a full collection over torch's modules would stall every stream
         signals = []
 
         def stop(number: int, frame: FrameType | None) -> None:
-            signals.append(number)
-            server.handle_exit(number, frame)
+            if number != signal.SIGHUP or hangups.receive():
+                signals.append(number)
+                reloader.stop()
+                server.handle_exit(number, frame)
 
         for number in usual:
             signal.signal(number, stop)
         entrance.open(app)
-        _announce(models, listener)
+        announce(models)
+        reloader.start(hangups.reloads)
         while http.is_alive():
             http.join(FAULT_POLL_SECONDS)
-            for model in models:
-                if model.worker.death:
-                    sys.exit(f"llamita: {model.worker.death}")
+            if death := models.death():
+                reloader.stop()
+                sys.exit(f"llamita: {death}")
+            if not signals and hangups.lost_terminal():
+                stop(signal.SIGHUP, None)
         server.stop_engine()
         if not signals:
             raise RuntimeError("the HTTP server stopped by itself")
+        if (
+            reloader.is_working()
+        ):  # Python would wait for a download's threads, and abort in torch's
+            os._exit(128 + signal.SIGINT if signal.SIGINT in signals else 0)
         if signal.SIGINT in signals:
             raise KeyboardInterrupt
     finally:
         entrance.open(None)
         server.should_exit = True
-        http.join()
+        if http.is_alive():
+            http.join()
         for number, handler in usual.items():
             signal.signal(number, handler)
 
@@ -138,9 +160,12 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _announce(models: "Models", listener: socket.socket) -> None:
+def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _announce(url: str, models: "Iterable[Model]") -> None:
     for model in models:
         runner = model.engine.runner
         if model.context < (whole := runner.capacity.context_for(runner.config)):

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -18,8 +18,10 @@ from llamita.server.engine.blocks import BlockPool
 from llamita.server.http.metrics import Metrics
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.logs import log_request
+from llamita.server.reload.live_models import LiveModels
+from llamita.server.reload.record import Reloads
 from llamita.server.requests.figures import adapter_bytes, model_bytes
-from llamita.server.requests.models import Generator, Model, Models
+from llamita.server.requests.models import Generator, Model
 
 log = logging.getLogger(__name__)
 
@@ -75,23 +77,25 @@ class Totals:
 
 
 class Stats:
-    def __init__(self, models: Models, preparing: Callable[[], int]) -> None:
+    def __init__(self, models: LiveModels, preparing: Callable[[], int]) -> None:
         self.created = int(time.time())
         self._preparing = preparing
-        self._totals = {model: Totals() for model in models}
+        self._models = models
+        self._totals: dict[str, Totals] = defaultdict(Totals)  # by name, so they outlast a reload
+        self.reloads = Reloads()
         device = models.find(None).engine.runner.device
         self._device = asdict(device) | {"isa": Native(device).isa}
         self._started = time.monotonic()
         self._refusals: Counter[str] = Counter()  # by HTTP status
         # Oldest first; it holds no text.
         self.history: OrderedDict[str, dict[str, Any]] = OrderedDict()
-        self.metrics = Metrics(models, self.snapshot, self._refusals)
+        self.metrics = Metrics(models, self.snapshot, self._refusals, lambda: self.reloads)
 
     def record(
         self, id: str, model: Model, name: str, outcome: str, figures: dict[str, Any], scope: Scope
     ) -> None:
         """`name` is the model's, or its adapter's."""
-        id, timings, totals = shown_id(id), figures["timings"], self._totals[model]
+        id, timings, totals = shown_id(id), figures["timings"], self._totals[model.name]
         self.history[id] = {
             "id": id,
             "model": name,
@@ -104,7 +108,7 @@ class Stats:
         totals.outcomes[outcome] += 1
         totals.by_name[name] += 1
         totals.tokens.update({kind: timings[field] for kind, field in TOKEN_COUNTS.items()})
-        histograms = self.metrics.histograms[model]
+        histograms = self.metrics.histograms[model.name]
         if timings["ttft_ms"] is not None:
             histograms.queue.observe(timings["queue_ms"] / 1000)
             histograms.first_token.observe(timings["ttft_ms"] / 1000)
@@ -119,8 +123,17 @@ class Stats:
         cause = {"status": status, "param": error["param"], "code": error["code"]}
         log_request(log, scope["llamita.id"], "refused", cause | _caller_ids(scope))
 
+    def report(self, chosen: Model) -> dict[str, Any]:
+        """/stats, with this model's figures at the top."""
+        reloads = asdict(self.reloads)  # first, so that the rest is no older
+        snapshots = {each: self.snapshot(each) for each in self._models}
+        return (snapshots.get(chosen) or self.snapshot(chosen)) | {
+            "models": list(snapshots.values()),
+            "reloads": reloads | {"draining": [each.name for each in self._models.draining]},
+        }
+
     def snapshot(self, model: Model) -> dict[str, Any]:
-        engine, totals = model.engine, self._totals[model]
+        engine, totals = model.engine, self._totals[model.name]
         runner, pool = engine.runner, engine.scheduler.pool
         draft, preemptions = None, 0
         states: dict[str, Any] = {}

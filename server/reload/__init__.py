@@ -1,0 +1,1 @@
+"""Changing the models of a server that is running."""

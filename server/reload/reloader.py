@@ -1,0 +1,187 @@
+"""Reads the settings and the models' files again, on a thread of its own, and frees the models that this replaces."""
+
+import gc
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+import torch
+
+from llamita.kernels.device import probe
+from llamita.kernels.errors import LlamitaError
+from llamita.server.config_file import MODEL_SETTINGS
+from llamita.server.http.heap import return_memory
+from llamita.server.http.stats import Stats
+from llamita.server.loaded import Running
+from llamita.server.loading import load_listings
+from llamita.server.model_list import Listing, list_models
+from llamita.server.reload.converter import Converter
+from llamita.server.reload.live_models import LiveModels
+from llamita.server.reload.record import Outcome
+from llamita.server.requests.models import Model
+from llamita.server.settings import FIELDS, Settings, name_variables
+
+log = logging.getLogger(__name__)
+
+DRAIN_POLL_SECONDS = 0.1
+PROCESS_SETTINGS = [name for name in FIELDS if name not in (*MODEL_SETTINGS, "config")]
+
+
+class Reloader:
+    def __init__(
+        self,
+        models: LiveModels,
+        stats: Stats,
+        settings: Settings,
+        read_settings: Callable[[], Settings],
+        announce: Callable[[list[Model]], None],
+    ) -> None:
+        self._models = models
+        self._stats = stats
+        self._process_settings = {name: getattr(settings, name) for name in PROCESS_SETTINGS}
+        self._read_settings = read_settings
+        self._announce = announce
+        self._converter = Converter(settings, self._free_bytes)
+        self._unfreed: weakref.WeakSet[object] = weakref.WeakSet()  # engines that have stopped
+        self._stopped = False
+        self._working = threading.Lock()
+
+    def start(self, requests: SimpleQueue[None]) -> None:
+        threading.Thread(
+            target=self._run, args=(requests,), name="llamita-reload", daemon=True
+        ).start()
+
+    def stop(self) -> None:
+        """No other reload begins. Of one that has begun, only a conversion can be interrupted."""
+        self._stopped = True
+        self._converter.stop()
+
+    def is_working(self) -> bool:
+        return self._working.locked()
+
+    def reload(self) -> Outcome:
+        log.info("Reloading")
+        self._stats.reloads = replace(self._stats.reloads, loading=True)
+        began, outcome = time.monotonic(), Outcome()
+        try:
+            self._reload(outcome)
+        except BaseException as error:  # which a panic in a Rust library is
+            is_known = isinstance(error, LlamitaError)
+            outcome.error = name_variables(str(error)) if is_known else repr(error)
+            # A path may have bytes that JSON cannot hold.
+            outcome.error = outcome.error.encode(errors="backslashreplace").decode()
+            log.error(
+                "The reload failed, so nothing changed: %s", outcome.error, exc_info=not is_known
+            )
+        outcome.seconds, outcome.finished = round(time.monotonic() - began, 3), time.time()
+        if outcome.error is None:
+            log.info("Reloaded in %.2f s: %s", outcome.seconds, _changes(outcome))
+        self._stats.reloads = self._stats.reloads.after(outcome)
+        return outcome
+
+    def _run(self, requests: SimpleQueue[None]) -> None:
+        patience = DRAIN_POLL_SECONDS
+        while True:
+            timeout = (
+                DRAIN_POLL_SECONDS if self._models.draining else patience if self._unfreed else None
+            )
+            asked = _take_all(requests, timeout)
+            with self._working:
+                if self._stopped:
+                    return
+                if self._retire():
+                    patience = DRAIN_POLL_SECONDS
+                # Such as a thread that still tokenizes for a client that has gone.
+                elif self._unfreed and not self._models.draining:
+                    self._free_memory()
+                    patience *= 4
+                if asked and self.reload().error is not None:
+                    self._free_memory()
+
+    def _reload(self, outcome: Outcome) -> None:
+        settings, models = self._read_settings(), self._models
+        outcome.needs_restart = [
+            name
+            for name, value in self._process_settings.items()
+            if getattr(settings, name) != value
+        ]
+        if outcome.needs_restart:
+            log.warning("Only a restart changes %s", ", ".join(outcome.needs_restart))
+        loaded = load_listings(self._listings(settings), self._running())
+
+        before = {model.name: model for model in models}
+        models.replace(loaded)
+        new = [model for model in models if model is not before.get(model.name)]
+        outcome.added = [model.name for model in new if model.name not in before]
+        outcome.replaced = [model.name for model in new if model.name in before]
+        outcome.removed = [name for name in before if all(each.name != name for each in models)]
+        self._announce(new)
+
+    def _running(self) -> Running:
+        draining = list(self._models.draining.values())
+        return Running(self._models.loaded, draining, self._turn, self._converter.run)
+
+    def _listings(self, settings: Settings) -> list[Listing]:
+        listings = list_models(settings)
+        # A file is empty for a moment while it is saved, and then stands for the default model.
+        if not (settings.model or settings.adapter or listings[0].name) and (
+            [each.name for each in self._models] != [Settings.model]
+        ):
+            raise LlamitaError(f"{settings.config} names no model")
+        return [
+            each._replace(settings=replace(each.settings, **self._process_settings))
+            for each in listings
+        ]
+
+    def _retire(self) -> bool:
+        if not (drained := self._models.drained()):
+            return False
+        self._unfreed.update(model.engine for model in drained)
+        self._models.retire(drained)
+        self._free_memory(drained)
+        return True
+
+    def _free_memory(self, last_references: list[Model] | None = None) -> None:
+        """In a turn, since on a GPU, freeing a graph or memory would abort another model's capture."""
+        with self._turn():
+            if last_references:
+                last_references.clear()
+            gc.unfreeze()
+            return_memory()
+            gc.freeze()
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        turns = self._models.turns
+        try:
+            with turns.take(self):
+                yield
+        finally:
+            turns.leave(self)
+
+    def _free_bytes(self) -> int:
+        """Of the host's memory."""
+        limit, held = probe("cpu").memory_budget()
+        return limit - held - self._running().mapped_bytes
+
+
+def _take_all(requests: SimpleQueue[None], timeout: float | None) -> bool:
+    """Whether there was any. All that came during one reload make one more."""
+    taken = False
+    with suppress(Empty):
+        while True:
+            requests.get(block=not taken, timeout=timeout)
+            taken = True
+    return taken
+
+
+def _changes(outcome: Outcome) -> str:
+    lists = {"added": outcome.added, "replaced": outcome.replaced, "removed": outcome.removed}
+    parts = [f"{verb} {', '.join(names)}" for verb, names in lists.items() if names]
+    return "; ".join(parts) or "no model changed"
