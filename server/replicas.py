@@ -20,13 +20,13 @@ class Replica:
         # Imported here, so that the process that deploys loads no torch.
         from llamita.server.http.app import create_app
         from llamita.server.loading import load_models
-        from llamita.server.requests.models import Models
+        from llamita.server.reload.live_models import LiveModels
 
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         settings = Settings.read({"LLAMITA_THREADS": str(max(1, int(cpus))), **os.environ})
         start_logging(settings)
-        self._app = create_app(Models(load_models(settings)), settings)
+        self._app = create_app(LiveModels(load_models(settings)), settings)
         self._app.add_middleware(
             _Signature, replica=serve.get_replica_context().replica_id.unique_id
         )

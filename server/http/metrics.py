@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from llamita.server.engine.sequence import Output
+from llamita.server.reload.record import Reloads
 from llamita.server.requests.models import Model, Models
 
 SECONDS = (
@@ -26,6 +28,7 @@ HISTOGRAMS = {
     "queue": "From a request's arrival to its first step",
     "time_to_first_token": "From a request's arrival to its first token",
     "request_latency": "From a completed request's arrival to its end",
+    "inter_token": "Between one sequence's tokens",
 }
 # Each has its meaning, and then its labels.
 COUNTERS = {
@@ -42,28 +45,37 @@ GAUGES = {
 }
 
 
-class Histograms(NamedTuple):
-    queue: prometheus.Histogram
-    first_token: prometheus.Histogram
-    latency: prometheus.Histogram
-
-
-class Gaps:
-    """The histogram of the time between one sequence's tokens. The library's takes two locks for each."""
+class Histogram:
+    """The library's takes two locks for each value, and has labels that no reload could change."""
 
     def __init__(self) -> None:
         self.counts, self.seconds = [0] * (len(SECONDS) + 1), 0.0
 
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = map(floatToGoString, (*SECONDS, math.inf))
+        return list(zip(bounds, accumulate(self.counts.copy()), strict=True))
+
+
+class Gaps(Histogram):
     def add(self, outputs: list[Output], start: int) -> None:
-        """The waits for the outputs from `start` on. Only the engine's thread calls it."""
+        """The waits for the outputs from `start` on. Only an engine's thread calls it."""
         for index in range(start or 1, len(outputs)):
             gap = outputs[index].time - outputs[index - 1].time
             self.counts[bisect_left(SECONDS, gap)] += 1
             self.seconds += gap
 
-    def buckets(self) -> list[tuple[str, float]]:
-        bounds = map(floatToGoString, (*SECONDS, math.inf))
-        return list(zip(bounds, accumulate(self.counts.copy()), strict=True))
+
+class Histograms(NamedTuple):
+    """In the order of HISTOGRAMS."""
+
+    queue: Histogram
+    first_token: Histogram
+    latency: Histogram
+    gaps: Gaps
 
 
 class Metrics:
@@ -72,58 +84,50 @@ class Metrics:
         models: Models,
         snapshot: Callable[[Model], dict[str, Any]],
         refusals: Mapping[str, int],
+        reloads: Callable[[], Reloads],
     ) -> None:
         self._models = models
         self._snapshot = snapshot
         self._refusals = refusals
-        self._model_label = ["model"] if len(models) > 1 else []
-        self.gaps = {model: Gaps() for model in models}
+        self._reloads = reloads
+        # By the model's name.
+        self.histograms: dict[str, Histograms] = defaultdict(
+            lambda: Histograms(Histogram(), Histogram(), Histogram(), Gaps())
+        )
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
-        shared = [
-            prometheus.Histogram(
-                f"llamita_{name}_seconds",
-                meaning,
-                self._model_label,
-                buckets=SECONDS,
-                registry=self.registry,
-            )
-            for name, meaning in HISTOGRAMS.items()
-        ]
-        self.histograms = {
-            model: Histograms(
-                *(each.labels(model.name) if self._model_label else each for each in shared)
-            )
-            for model in models
-        }
 
     def collect(self) -> Iterator[Metric]:
         """Called by Prometheus at each scrape."""
         values = {model.name: _values(model, self._snapshot(model)) for model in self._models}
+        label = ["model"] if len(values) > 1 else []
         for kind, families in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
             for name, (meaning, *labels) in families.items():
-                family = kind(f"llamita_{name}", meaning, labels=labels + self._model_label)
+                family = kind(f"llamita_{name}", meaning, labels=labels + label)
                 for model, own in values.items():
                     for key, value in own[name].items():
-                        family.add_metric([*key, model] if self._model_label else key, value)
+                        family.add_metric([*key, model] if label else key, value)
                 if name == "memory_bytes":  # with no model
                     process = self._models.find(None).engine.runner.device.process_bytes()
                     family.add_metric(["process"], process)
                 yield family
-        gaps = HistogramMetricFamily(
-            "llamita_inter_token_seconds", "Between one sequence's tokens", labels=self._model_label
-        )
-        for served, each in self.gaps.items():
-            gaps.add_metric(
-                [served.name] if self._model_label else [], each.buckets(), each.seconds
-            )
-        yield gaps
-        refusals = CounterMetricFamily(
-            "llamita_refusals", "Requests that were not accepted", labels=["status"]
-        )
-        for status, count in self._refusals.items():
-            refusals.add_metric([status], count)
-        yield refusals
+        for index, (name, meaning) in enumerate(HISTOGRAMS.items()):
+            times = HistogramMetricFamily(f"llamita_{name}_seconds", meaning, labels=label)
+            for model in values:
+                each = self.histograms[model][index]
+                times.add_metric([model] if label else [], each.buckets(), each.seconds)
+            yield times
+        yield _counter("refusals", "Requests that were not accepted", "status", self._refusals)
+        reloads = self._reloads()
+        outcomes = {"completed": reloads.completed, "failed": reloads.failed}
+        yield _counter("reloads", "Reloads on SIGHUP", "outcome", outcomes)
+
+
+def _counter(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"llamita_{name}", meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family
 
 
 def _values(model: Model, now: dict[str, Any]) -> dict[str, dict[tuple[str, ...], float]]:

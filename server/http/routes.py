@@ -44,7 +44,7 @@ router = APIRouter()
 
 
 def _models(http: Request) -> Models:
-    models: Models = http.app.state.models
+    models: Models = http.scope["llamita.models"]
     return models
 
 
@@ -228,9 +228,8 @@ async def metrics(http: Request) -> Response:
 
 @router.get("/stats")
 async def current_stats(http: Request) -> Response:
-    snapshots = {each: _stats(http).snapshot(each) for each in _models(http)}
     chosen = _models(http).find(http.query_params.get("model"))
-    return JSONResponse(snapshots[chosen] | {"models": list(snapshots.values())})
+    return JSONResponse(_stats(http).report(chosen))
 
 
 @router.get("/stats/requests")

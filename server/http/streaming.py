@@ -56,7 +56,7 @@ class JobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, loop = scope, asyncio.get_running_loop()
         seen = dict.fromkeys(self._job.sequences, 0)  # outputs
-        gaps = self._stats.metrics.gaps[self._model]
+        gaps = self._stats.metrics.histograms[self._model.name].gaps
 
         def on_change(sequence: Sequence) -> bool:
             gaps.add(sequence.outputs, seen[sequence])
