@@ -19,6 +19,7 @@ BENCHMARKS = {
     "tool-calls": "tool_calls.command",
     "classify": "classify.command",
     "soak": "soak",
+    "reloads": "reloads",
     "gpu-check": "gpu_check.command",
 }
 
