@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
@@ -17,7 +17,7 @@ from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.settings import Settings, add_flags, flag
 from llamita.server.tools.batch.disk_map import DiskMap
 from llamita.server.tools.batch.layouts import Layout, OpenAiLines, Result, RowLines
-from llamita.server.tools.batch.remote import CONCURRENCY, Remote
+from llamita.server.tools.batch.remote import CONCURRENCY, Remote, Rows
 from llamita.server.tools.batch.results import open_results
 from llamita.server.tools.batch.rows import NOT_TEXT, TAB_SUFFIXES, Input, Json
 from llamita.server.tools.batch.schema_fields import fields_of
@@ -33,16 +33,20 @@ from llamita.server.tools.urls import key_for
 log = logging.getLogger(__name__)
 
 LOCAL = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
+GENERATING = ("schema", "system", "temperature", "max_tokens", "seed")
 CUT = "the reply was cut before its JSON ended: raise --max-tokens"
 
 
 class Answerer(Protocol):
     setup: object  # names the models
 
+    def labels(self, pairs: bool) -> Sequence[str]:
+        """If it is a classifier that answers rows. It may download the models, as may `checksum`."""
+
     def check(self, batch: Batch) -> None: ...
 
     def checksum(self) -> str:
-        """Of the models' files. It may download them."""
+        """Of the models' files."""
 
     def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
         """In the order in which they end."""
@@ -55,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, required=True, help="JSONL, or for rows a .csv or .tsv; it is continued"
     )
     add("--prompt", help="for rows, with their fields in braces: 'Classify: {text}'")
+    add("--pair", metavar="PROMPT", help="for a classifier of pairs, the second text")
     add(
         "--schema",
         metavar="JSON",
@@ -113,7 +118,12 @@ def _batch(args: argparse.Namespace) -> tuple[Batch, Answerer]:
     batch = Batch(rows, template, options, id_field, answerer.setup, checksum="")
     _check_some_row_runs(batch, args.input)
     answerer.check(batch)
-    return replace(batch, checksum=answerer.checksum()), answerer
+    labels = answerer.labels(args.pair is not None) if template else ()
+    if labels and (given := _given(args, *GENERATING)):
+        raise LlamitaError(f"{given} is for a model that generates text, and not for a classifier")
+    if args.pair is not None and not labels:
+        raise LlamitaError("--pair is for a classifier: name one with --model")
+    return replace(batch, checksum=answerer.checksum(), labels=labels), answerer
 
 
 def _local(args: argparse.Namespace) -> Answerer:
@@ -125,14 +135,21 @@ def _local(args: argparse.Namespace) -> Answerer:
 
 
 def _remote(args: argparse.Namespace) -> Answerer:
-    if given := _given(args, *(name for name in LOCAL if name != "model")):
+    sent = ("model", "truncate", "truncation_side") if args.prompt is not None else ("model",)
+    if given := _given(args, *(name for name in LOCAL if name not in sent)):
         raise LlamitaError(f"{given} is for a model in this process, and not for --url")
     if args.model and (len(args.model) > 1 or args.prompt is None):
         raise LlamitaError("with --url, --model names the one model that answers --prompt")
-    own = Settings.read(os.environ, args).api_key
-    key = key_for(args.url, args.api_key and args.api_key.strip(), own)
-    model = args.model[0] if args.model else None
-    return Remote(args.url, key, model, args.prompt is not None, args.concurrency or CONCURRENCY)
+    settings = Settings.read(os.environ, args)
+    key = key_for(args.url, args.api_key and args.api_key.strip(), settings.api_key)
+    truncation: Json = {}
+    if args.truncate and settings.truncate != "auto":
+        truncation["truncate"] = settings.truncate == "true"
+    if args.truncation_side:
+        truncation["truncation_side"] = settings.truncation_side
+    rows = Rows(args.model[0] if args.model else None, args.pair is not None, truncation)
+    concurrency = args.concurrency or CONCURRENCY
+    return Remote(args.url, key, concurrency, None if args.prompt is None else rows)
 
 
 def _given(args: argparse.Namespace, *names: str) -> str | None:
@@ -143,18 +160,19 @@ def _given(args: argparse.Namespace, *names: str) -> str | None:
 def _rows_and_template(args: argparse.Namespace) -> tuple[Input, Template | None]:
     if args.prompt is None:
         return Input(args.input, (), (), args.quotes), None
-    needed, possible = names_in(args.prompt)
+    prompts = [each for each in (args.prompt, args.pair) if each is not None]
+    needed, possible = names_in("\n".join(prompts))
     if needed or possible:
         rows = Input(args.input, [*needed, *filter(None, [args.id])], possible, args.quotes)
         if fields := [*needed, *rows.present]:
-            return rows, Template(args.prompt, args.system, fields)
+            return rows, Template(prompts, args.system, fields)
     raise LlamitaError("--prompt names no field of a row: write one in braces, as in {text}")
 
 
 def _options(args: argparse.Namespace) -> Json:
     options = reply_options(args)
     if args.prompt is None:
-        if given := _given(args, *options, "schema", "system"):
+        if given := _given(args, *GENERATING, "pair"):
             raise LlamitaError(f"{given} needs --prompt; a request in OpenAI's form has its own")
         if args.out.suffix.lower() == ".csv":
             raise LlamitaError(
@@ -179,6 +197,8 @@ def _layout(args: argparse.Namespace, batch: Batch) -> Layout:
     elif suffix != ".csv":
         return RowLines()
     fields = fields_of(batch.options["response_format"]["schema"]) if args.schema else []
+    if batch.labels:
+        fields = [("label",), *(("probs", label) for label in batch.labels)]
     return Sheet(
         dialect, batch.rows.columns, batch.id_field, fields, "," if args.decimal_comma else "."
     )

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from llamita.server.tools.batch.dialect import cell
 from llamita.server.tools.batch.rows import Json
-from llamita.server.tools.batch.tasks import URLS, Task
+from llamita.server.tools.batch.tasks import CLASSIFY, URLS, Task
 
 LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # to some readers
 
@@ -43,7 +43,16 @@ class Result(NamedTuple):
     def of_row(self) -> Json:
         """The fields that follow the row's own."""
         output, reason, error = None, None, self.error and self.error["message"]
-        if not self.error:
+        if self.error and self.task.url == CLASSIFY:
+            error = self.error["message"].replace(
+                "send truncate_prompt_tokens: -1", "pass --truncate true"
+            )
+        elif self.task.url == CLASSIFY:
+            found = self.body["data"][0]
+            probs = dict(zip(self.body["labels"], found["probs"], strict=True))
+            output = {"label": found["label"], "probs": probs}
+            reason = "length" if found.get("truncated") else "stop"
+        elif not self.error:
             choice = self.body["choices"][0]
             output, reason = choice["message"]["content"], choice["finish_reason"]
             output = from_json(output) if "response_format" in self.task.body else output

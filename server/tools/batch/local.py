@@ -1,17 +1,21 @@
-"""Models in this process. Tasks run through the server's own protocols, with no HTTP."""
+"""Models in this process. Tasks run through the server's own code, with no HTTP."""
 
-import json
 import uuid
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 from pydantic_core import from_json, to_json
 from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.origin import checksum
+from llamita.model.convert.cache import cache_root
+from llamita.model.convert.origin import Origin, checksum
+from llamita.server.config_file import ENCODER_SETTINGS
+from llamita.server.engine.encoder_engine import Encoding
 from llamita.server.engine.worker import EngineDown
-from llamita.server.http.body import EmbeddingsBody, GenerationBody
+from llamita.server.http.body import ClassifyBody, EmbeddingsBody, GenerationBody
 from llamita.server.http.errors import describe
 from llamita.server.http.protocols.chat import ChatRequest
 from llamita.server.http.protocols.completions import CompletionRequest
@@ -22,12 +26,17 @@ from llamita.server.http.protocols.start import start
 from llamita.server.loading import load_models
 from llamita.server.model_list import list_models
 from llamita.server.requests.caller import Caller
+from llamita.server.requests.encodings import Classify
 from llamita.server.requests.feed import Work, feed
+from llamita.server.requests.fields import Json, naming_fields
 from llamita.server.requests.figures import figures_of
-from llamita.server.requests.models import Models
+from llamita.server.requests.job import Job
+from llamita.server.requests.models import Encoder, Models
+from llamita.server.requests.models import Generator as Model
+from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
 from llamita.server.tools.batch.layouts import Result
-from llamita.server.tools.batch.tasks import CHAT, EMBEDDINGS, Batch, Task
+from llamita.server.tools.batch.tasks import CHAT, CLASSIFYING, EMBEDDINGS, Batch, Task
 
 BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatRequest,
@@ -36,14 +45,28 @@ BODIES: dict[str, type[GenerationBody]] = {
 }
 
 Finish = Callable[[], Result]
+Prepare = Callable[[Task], Work[Finish]]
 
 
 class Local:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._listings = settings, list_models(settings)
         self.setup: object = [
-            (each.settings.model, each.settings.weights, each.adapters) for each in self._listings
+            (each.settings.model, each.settings.weights, each.adapters, *_reading(each.settings))
+            for each in self._listings
         ]
+
+    def labels(self, pairs: bool) -> Sequence[str]:
+        poolings = []
+        for listing in self._listings:
+            adapter = None if listing.settings.model else next(iter(listing.adapters.values()))
+            cache = cache_root(listing.settings.cache_dir)
+            pooling = Origin(listing.settings.model, cache, adapter, listing.merged).config.pooling
+            if not (pooling or pairs):
+                return ()
+            poolings.append(pooling)
+        able = (each for task in CLASSIFYING for each in poolings if each and each.task == task)
+        return next((each.labels for each in able), ())
 
     def check(self, batch: Batch) -> None:
         listing = self._listings[0]
@@ -64,18 +87,28 @@ class Local:
     def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
         models = Models(load_models(self._settings), bounded=False)
         try:
+            prepare: Prepare = partial(_request, models, Store(0, 0))
+            if batch.labels:
+                prepare = partial(_classified_row, models.encoder(None, "classify"))
+            elif batch.template:
+                model = models.generator(None)
+                prepare = partial(_answered_row, model, _adapter_for_rows(model, batch))
             if batch.template:
-                which = {"model": _adapter_for_rows(models, batch)}
-                tasks = (task._replace(body=task.body | which) for task in tasks)
-                _prepare(batch.trial(), models, Store(0, 0))
-            yield from _answer(models, tasks)
+                prepare(batch.trial())
+            yield from _answer(prepare, tasks)
         finally:
             models.stop()
 
 
-def _adapter_for_rows(models: Models, batch: Batch) -> str | None:
+def _reading(settings: Settings) -> list[object]:
+    """How an encoder reads a text, unless that is the default. `truncate` only turns errors into answers."""
+    names = (name for name in ENCODER_SETTINGS if name != "truncate")
+    given = ((name, getattr(settings, name)) for name in names)
+    return [(name, value) for name, value in given if value != getattr(Settings, name)]
+
+
+def _adapter_for_rows(model: Model, batch: Batch) -> str | None:
     """A row cannot choose one by its name, as a request does."""
-    model = models.generator(None)
     names = [] if model.merged else model.adapters
     if len(names) > 1:
         raise LlamitaError(f"--prompt takes one adapter, and there are {', '.join(names)}")
@@ -85,15 +118,13 @@ def _adapter_for_rows(models: Models, batch: Batch) -> str | None:
     return names[0] if names else None
 
 
-def _answer(models: Models, tasks: Iterable[Task]) -> Generator[Result, None, None]:
-    store = Store(0, 0)
-
+def _answer(prepare: Prepare, tasks: Iterable[Task]) -> Generator[Result, None, None]:
     def work_for(task: Task) -> Work[Finish]:
         try:
-            return _prepare(task, models, store)
+            failure = Result.refusal(task)
+            return Work(lambda: failure) if failure else prepare(task)
         except LlamitaError as error:
-            failure = Result(task, *describe(error))
-            return Work(lambda: failure)
+            return Work(partial(Result, task, *describe(error)))
 
     with closing(feed(map(work_for, tasks))) as works:
         for work in works:
@@ -102,32 +133,53 @@ def _answer(models: Models, tasks: Iterable[Task]) -> Generator[Result, None, No
             yield work.subject()
 
 
-def _prepare(task: Task, models: Models, store: Store) -> Work[Finish]:
-    if refusal := Result.refusal(task):
-        return Work(lambda: refusal)
-    if task.url == EMBEDDINGS:
-        return _embedding(task, models)
+def _answered_row(model: Model, adapter: str | None, task: Task) -> Work[Finish]:
+    """A row's record has no figures, so it goes past the protocol, which would work them out."""
+    with naming_fields():
+        job = model.maker.make(Chat.model_validate(task.body), Caller(), adapter)
+
+    def body() -> Json:
+        whole = job.choices[0].whole()
+        choice = {"message": {"content": whole.text}, "finish_reason": whole.finish_reason}
+        return {"choices": [choice]}
+
+    return Work(partial(_result, task, job, body), model, job.sequences)
+
+
+def _classified_row(model: Encoder, task: Task) -> Work[Finish]:
+    request = Classify.model_validate(task.body)
+    encoding = model.maker.make(request, Caller())
+
+    def body() -> Json:
+        found = request.result(encoding.pooling, encoding.vectors[0], encoding.truncated[0])
+        return {"data": [vars(found)], "labels": found.labels}
+
+    return Work(partial(_result, task, encoding, body), model, [encoding])
+
+
+def _request(models: Models, store: Store, task: Task) -> Work[Finish]:
+    if task.url not in BODIES:
+        return _encoding(models, task)
     formatter, model, _ = start(BODIES[task.url].parse(to_json(task.body)), models, store, Caller())
     job = formatter.job
-
-    def finish() -> Result:
-        if error := job.error:
-            return Result(task, *describe(error))
-        return Result(task, 200, from_json(formatter.whole(job.summary())))
-
+    finish = partial(_result, task, job, lambda: from_json(formatter.whole(job.summary())))
     return Work(finish, model, job.sequences)
 
 
-def _embedding(task: Task, models: Models) -> Work[Finish]:
-    body = EmbeddingsBody.parse(to_json(task.body))
-    model = models.encoder(body.model, "embed")
-    encoding = model.maker.make(body, Caller())
+def _encoding(models: Models, task: Task) -> Work[Finish]:
+    embeds = task.url == EMBEDDINGS
+    request = (EmbeddingsBody if embeds else ClassifyBody).parse(to_json(task.body))
+    model = models.encoder(request.model, "embed" if embeds else "classify")
+    encoding = model.maker.make(request, Caller())
 
-    def finish() -> Result:
-        if encoding.error:
-            return Result(task, *describe(encoding.error))
-        head = {"id": ID_PREFIXES[EmbeddingsBody] + uuid.uuid4().hex, "model": model.name}
+    def body() -> Any:
+        head = {"id": ID_PREFIXES[type(request)] + uuid.uuid4().hex, "model": model.name}
         figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        return Result(task, 200, json.loads(spell(body, encoding, head | figures)))
+        return from_json(spell(request, encoding, head | figures))
 
-    return Work(finish, model, [encoding])
+    return Work(partial(_result, task, encoding, body), model, [encoding])
+
+
+def _result(task: Task, ended: Job | Encoding, body: Callable[[], Json]) -> Result:
+    error = ended.error
+    return Result(task, *describe(error)) if error else Result(task, 200, body())

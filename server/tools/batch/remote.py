@@ -4,9 +4,10 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from typing import NamedTuple
 
 from pydantic_core import to_json
 from xxhash import xxh3_64_hexdigest
@@ -14,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.batch.layouts import Result
 from llamita.server.tools.batch.rows import Json
-from llamita.server.tools.batch.tasks import Batch, Task
+from llamita.server.tools.batch.tasks import CHAT, CLASSIFY, CLASSIFYING, Batch, Task
 from llamita.server.tools.load.client import Failure, one_line, request
 from llamita.server.tools.load.target import Answer, Target, read_answer
 from llamita.server.tools.urls import KEY_ADVICE, parse_url, route_url
@@ -28,19 +29,36 @@ PATIENCE = 300.0  # seconds for which the server may turn every request away
 AGAIN = "run the command again to go on"
 
 
+class Rows(NamedTuple):
+    """What the command asks of the model that answers them."""
+
+    model: str | None
+    pairs: bool
+    truncation: Json  # as fields of a request
+
+
 class Remote:
-    def __init__(
-        self, url: str, key: str | None, model: str | None, has_rows: bool, concurrency: int
-    ) -> None:
+    def __init__(self, url: str, key: str | None, concurrency: int, rows: Rows | None) -> None:
         self._url, self._key, self._concurrency = url, key, concurrency
+        self._labels: Sequence[str] = ()
+        self._more: Json = {}  # fields of each row's request
         with _connected(url, key) as (runner, client):
             cards = runner.run(client.cards())
-            cards = [_card_for_rows(cards, model)] if has_rows else cards
+            if rows:
+                cards = [card := _card_for_rows(cards, rows)]
+                self._more = {"model": card["id"]} | rows.truncation
+                if card.get("task") in CLASSIFYING:
+                    self._labels = runner.run(client.labels(self._more))
+                elif rows.truncation:
+                    raise LlamitaError(f"truncation is for a classifier, and not for {card['id']}")
             # The first for each task answers a request that names none.
             firsts = {str(each.get("task")): each for each in reversed(cards)}
-            self._formats = [runner.run(client.format_of(firsts[task])) for task in sorted(firsts)]
-        self._which = {"model": cards[0]["id"]} if has_rows else {}
-        self.setup: object = [_name_of(firsts[task]) for task in sorted(firsts)]
+            cards = [firsts[task] for task in sorted(firsts)]
+            self._formats = [runner.run(client.format_of(each)) for each in cards]
+        self.setup: object = [*map(_name_of, cards), self._more.get("truncation_side")]
+
+    def labels(self, pairs: bool) -> Sequence[str]:
+        return self._labels
 
     def check(self, batch: Batch) -> None:
         """The server's models are its operator's business."""
@@ -51,8 +69,8 @@ class Remote:
 
     def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
         with _connected(self._url, self._key) as (runner, client):
-            if batch.template:
-                trial = client.answer(batch.trial(), self._which | {"max_tokens": 1})
+            if batch.template and not batch.labels:
+                trial = client.answer(batch.trial(), self._more | {"max_tokens": 1})
                 if error := runner.run(trial).error:
                     raise LlamitaError(error["message"])
             loop, running = runner.get_loop(), set[asyncio.Task[Result]]()
@@ -65,7 +83,7 @@ class Remote:
 
             try:
                 for task in tasks:
-                    running.add(started := loop.create_task(client.answer(task, self._which)))
+                    running.add(started := loop.create_task(client.answer(task, self._more)))
                     started.add_done_callback(ended.put_nowait)
                     if len(running) == self._concurrency:
                         yield take()
@@ -96,6 +114,13 @@ class Client:
         stats = (await self._send("../stats", model=card["id"])).document
         return stats.get("weights") if isinstance(stats, dict) else None  # a proxy may hide it
 
+    async def labels(self, more: Json) -> list[str]:
+        answer = await self._send("classify", to_json({"input": "a"} | more).decode())
+        match answer.document:
+            case {"labels": [str(), *_] as labels}:
+                return list(labels)
+        raise LlamitaError(f"{self._shown} names no labels: {answer.message}")
+
     async def answer(self, task: Task, more: Json) -> Result:
         if refusal := Result.refusal(task):
             return refusal
@@ -106,7 +131,11 @@ class Client:
                 return Result(task, status, document)
             case _ if status >= 400:
                 return Result.failure(task, message or f"status {status}", status)
-            case {"choices": [{"message": {"content": _}, "finish_reason": _}, *_]}:
+            case {"choices": [{"message": {"content": _}, "finish_reason": _}, *_]} if (
+                task.url == CHAT
+            ):
+                return Result(task, status, document)
+            case {"data": [{"label": _, "probs": _}, *_], "labels": _} if task.url == CLASSIFY:
                 return Result(task, status, document)
             case dict() if status == 200 and not more:  # which OpenAI's form stores as it is
                 return Result(task, status, document)
@@ -161,14 +190,16 @@ async def _cancel(tasks: set[asyncio.Task[Result]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _card_for_rows(cards: list[Json], model: str | None) -> Json:
-    able = [each for each in cards if each.get("task") in (None, "generate")]
+def _card_for_rows(cards: list[Json], rows: Rows) -> Json:
+    tasks = CLASSIFYING if rows.pairs else ("generate", None, *CLASSIFYING)
+    able = [each for task in tasks for each in cards if each.get("task") == task]
     if not able:
-        raise LlamitaError("the server has no model that generates text")
-    if named := [each for each in able if model in (None, each["id"])]:
+        what = "classifies pairs" if rows.pairs else "generates text or classifies"
+        raise LlamitaError(f"the server has no model that {what}")
+    if named := [each for each in able if rows.model in (None, each["id"])]:
         return named[0]
     names = one_line(", ".join(each["id"] for each in able))
-    raise LlamitaError(f"--model is {model}, and the server can answer rows with {names}")
+    raise LlamitaError(f"--model is {rows.model}, and the server can answer rows with {names}")
 
 
 def _name_of(card: Json) -> object:

@@ -67,6 +67,6 @@ def _run_that_wrote(record: Done, batch: Batch, results: Results) -> Batch:
 def _earlier_options(batch: Batch) -> Iterator[Json]:
     """The present ones, or those with a lower --max-tokens. A digest does not tell which, so each is tried."""
     yield batch.options
-    if batch.template:
+    if batch.template and not batch.labels:
         for limit in range(1, min(batch.options.get("max_tokens", math.inf), LARGEST_LIMIT + 1)):
             yield batch.options | {"max_tokens": limit}

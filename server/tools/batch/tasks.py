@@ -1,7 +1,7 @@
 """What a row asks for: a request in OpenAI's batch form, or a prompt filled in from its fields."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,12 @@ from llamita.server.tools.batch.disk_map import DiskMap
 from llamita.server.tools.batch.rows import Input, Json, Row, is_missing
 from llamita.server.tools.batch.template import Template
 
-CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
-URLS = (CHAT, "/v1/completions", "/v1/responses", EMBEDDINGS)
+CHAT, EMBEDDINGS, CLASSIFY = "/v1/chat/completions", "/v1/embeddings", "/v1/classify"
+URLS = (CHAT, "/v1/completions", "/v1/responses", EMBEDDINGS, CLASSIFY)
+CLASSIFYING = (
+    "classify",
+    "rerank",
+)  # models' tasks, as they are preferred. A reranker has one label
 OPTIONS = ("temperature", "max_tokens", "seed", "response_format")  # a digest depends on this order
 REQUEST_DIGITS = 24  # of a digest's 32. The rest are of the models' files
 
@@ -35,6 +39,7 @@ class Batch:
     id_field: str
     setup: object  # names the models
     checksum: str  # of their files
+    labels: Sequence[str] = ()  # if a classifier answers the template
     # Of the results. Version 1 had no checksum, sampled under a schema, and gave all rows one --seed.
     version: int = 2
 
@@ -60,13 +65,16 @@ class Batch:
     def task(self, id: str | int, row: Row) -> Task:
         url, body, fault = "", Json(), row.fault
         try:
-            if not fault and self.template:
+            if not fault and self.template and self.labels:
+                texts = self.template.texts(row)
+                url, body = CLASSIFY, {"input": texts if len(texts) == 1 else [texts]}
+            elif not fault and self.template:
                 url, body = CHAT, self._options_for(id) | {"messages": self.template.messages(row)}
             elif not fault:
                 url, body = _request(row)
         except LlamitaError as error:
             fault = str(error)
-        if url != EMBEDDINGS and body.get("seed") is None:
+        if url not in (EMBEDDINGS, CLASSIFY) and body.get("seed") is None:
             body["seed"] = xxh3_64_intdigest(str(id).encode())
         digest = xxh3_128_hexdigest(json.dumps([self.setup, id, url, body, fault]).encode())
         if self.version > 1:

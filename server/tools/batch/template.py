@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import chain
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.batch.rows import Json, Row, is_missing
@@ -21,12 +22,17 @@ def names_in(prompt: str) -> tuple[list[str], list[str]]:
 
 
 class Template:
-    def __init__(self, prompt: str, system: str | None, fields: Collection[str]) -> None:
-        self._prompt = prompt
+    def __init__(self, prompts: Sequence[str], system: str | None, fields: Collection[str]) -> None:
+        """`prompts` has one, or the two of a classifier's pair."""
         self._opening = [{"role": "system", "content": system}] if system else []
+        self._prompts = prompts
+        self._names = [[*filter(fields.__contains__, chain(*names_in(each)))] for each in prompts]
         self.fields = fields
 
     def messages(self, row: Row) -> list[Json]:
+        return [*self._opening, {"role": "user", "content": self.texts(row)[0]}]
+
+    def texts(self, row: Row) -> list[str]:
         def value(found: re.Match[str]) -> str:
             is_doubled, name = found.groups()
             if name not in self.fields and not PLAIN_NAME.fullmatch(name):
@@ -37,10 +43,9 @@ class Template:
                 raise LlamitaError(f"row {row.number} has no {name!r}")
             return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
-        message = {"role": "user", "content": BRACES.sub(value, self._prompt)}
-        # An answer would be made up.
-        if not any(str(row.get(name)).strip() for name in self.fields):
-            raise LlamitaError(
-                f"row {row.number} has nothing in {', '.join(map(repr, self.fields))}"
-            )
-        return [*self._opening, message]
+        texts = [BRACES.sub(value, each) for each in self._prompts]
+        for names in filter(None, self._names):
+            # An answer would be made up.
+            if not any(str(row.get(name)).strip() for name in names):
+                raise LlamitaError(f"row {row.number} has nothing in {', '.join(map(repr, names))}")
+        return texts

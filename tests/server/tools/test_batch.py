@@ -13,14 +13,17 @@ from pathlib import Path
 from threading import Barrier, Thread
 
 import pytest
+import torch
 from checkpoints import edit_json, random_llama
 from peft import LoraConfig, get_peft_model
 from published import EMBEDDER
 from safetensors.torch import load_file, save_file
 from servers import LLAMITA, environment, serving, wait_until
+from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
+from llamita.model.sources.hub import locate
 from llamita.server.tools.batch.dialect import Dialect, cell
 from llamita.server.tools.batch.results import SheetResults, open_results
 from llamita.server.tools.batch.rows import Input
@@ -32,6 +35,7 @@ ROWS = 'id,text,note\na,"good, very",1\nb,"two\nlines",2\nc,=1+1,3\n'
 FLAGS = "--prompt", "Classify: {text}", "--max-tokens", "6"
 COPIES = "id,text\n" + "".join(f"{id},the same review\n" for id in range(12))
 LABELS = "--prompt={text}", '--schema={"enum": ["a", "b", "c"]}'
+CLASSES = ["no", "sí", "=maybe"]
 VERSION_1 = Path(__file__).with_name("batch_v1")
 
 
@@ -192,6 +196,7 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         (ROWS, (), "needs --prompt"),
         (ROWS, ("--prompt=Classify",), "names no field"),
         (ROWS, ("--prompt={review}",), "no header with 'review'"),
+        (ROWS, (*FLAGS, "--pair={note}"), "--pair is for a classifier"),
         (ROWS, (*FLAGS, "--schema={"), "--schema is not JSON"),
         (ROWS, (*FLAGS, '--schema={"type": "colour"}'), "cannot be enforced"),
         (ROWS, (*FLAGS, "--out=in.csv"), "is the input file"),
@@ -623,10 +628,31 @@ def test_json_lines_under_the_name_of_a_table_go_on(batch):
 
 
 @pytest.fixture(scope="module")
-def served(model):
+def classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    shape = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = BertConfig(
+        id2label=dict(enumerate(CLASSES)),
+        max_position_embeddings=64,
+        initializer_range=0.3,
+        **shape,
+    )
+    torch.manual_seed(0)
+    BertForSequenceClassification(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(locate(EMBEDDER)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(model, classifier):
     """With room for few requests, so that it turns many away."""
     settings = {"max_batch": 2, "max_queue": 2, "api_key": "key", "threads": 1, "device": "cpu"}
-    with serving(model=f"m={model}", **settings) as server:
+    with serving(model=f"c={classifier},m={model}", **settings) as server:
         yield server
 
 
@@ -637,7 +663,7 @@ def test_a_server_gives_what_this_process_gives(batch, llamita, served, monkeypa
     assert "wants a valid API key" in llamita.refusal(*command)
     monkeypatch.setenv("LLAMITA_API_KEY", "key")
     assert "cannot be enforced" in llamita.refusal(*command, '--schema={"type": "colour"}')
-    assert "can answer rows with m" in llamita.refusal(*command, "--model=other")
+    assert "can answer rows with m, c" in llamita.refusal(*command, "--model=other")
     assert "--threads is for a model in this process" in llamita.refusal(*command, "--threads=1")
     assert "--concurrency needs --url" in batch(saved, *FLAGS, "--concurrency=2")[1]
     assert llamita.run(*command, "--concurrency=6")[0] == 1
@@ -645,6 +671,52 @@ def test_a_server_gives_what_this_process_gives(batch, llamita, served, monkeypa
     whole = Path("out.csv").read_bytes()
     Path("out.csv").write_bytes(whole[:-400])
     assert llamita.run(*command, "--model=m")[0] == 1 and Path("out.csv").read_bytes() == whole
+
+
+@pytest.mark.parametrize("has_url", [False, True])
+def test_a_classifier_labels_texts_and_pairs(
+    llamita, classifier, served, tmp_path, monkeypatch, has_url
+):
+    monkeypatch.chdir(tmp_path)
+    where = (
+        [f"--url={served.url}", "--api-key=key", "--model=c"]
+        if has_url
+        else [f"--model={classifier}"]
+    )
+    command = "batch", "in.csv", "--prompt={text}", *where
+    rows = [["a good phone", "it is good"], ["broken", "it works"], ["cat " * 100, " "]]
+    save([["text", "claim", "label"], *([*row, "mine"] for row in rows)], "in.csv")
+    llm = LLM(classifier)
+
+    assert llamita.run(*command, "--out=out.csv")[0] == 1
+    assert "pass --truncate true" in records("out.csv")[2]["error"]
+    llamita.text(*command, "--out=out.csv", "--truncate=true")
+    expected = llm.classify([text for text, _ in rows], truncate=True)
+    for row, each, reason in zip(
+        records("out.csv"), expected, ("stop", "stop", "length"), strict=True
+    ):
+        assert (row["label"], row["output.label"], row["finish_reason"]) == (
+            "mine",
+            cell(each.label),
+            reason,
+        )
+        assert [float(row[f"probs.{name}"]) for name in CLASSES] == each.probs
+    assert "other rows, options" in llamita.refusal(
+        *command, "--out=out.csv", "--truncation-side=left"
+    )
+
+    assert llamita.run(*command, "--pair={claim}.", "--out=out.jsonl")[0] == 1
+    for id, each in enumerate(llm.classify([(text, f"{claim}.") for text, claim in rows[:2]]), 1):
+        probs = dict(zip(CLASSES, each.probs, strict=True))
+        assert lines()[id]["output"] == {"label": each.label, "probs": probs}
+    assert lines()[3]["error"] == "row 3 has nothing in 'claim'"
+    assert "--seed is for a model that generates" in llamita.refusal(
+        *command, "--out=no.csv", "--seed=1"
+    )
+
+    Path("in.jsonl").write_text(json.dumps({"url": "/v1/classify", "body": {"input": "broken"}}))
+    llamita.text("batch", "in.jsonl", "--out=requests.jsonl", *where[:2])
+    assert records("requests.jsonl")[0]["response"]["body"]["data"][0]["probs"] == expected[1].probs
 
 
 def test_openais_form_through_a_server_imports_no_torch(served, tmp_path):
