@@ -1,7 +1,7 @@
-"""From the hidden states of a text's tokens to its vector. Each text is done alone, so its batch changes no bit."""
+"""From the hidden states of texts' tokens to their vectors. No sum spans texts, so a batch changes no bit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ MODES: dict[str, Callable[[Floats], Floats]] = {
     "cls": lambda states: states[0],
     "lasttoken": lambda states: states[-1],
     "max": lambda states: states.max(axis=0),
-    "mean": lambda states: states.mean(axis=0),
+    "mean": lambda states: np.add.reduce(states) / len(states),
     "mean_sqrt_len_tokens": lambda states: states.sum(axis=0) / len(states) ** 0.5,
     "weightedmean": lambda states: np.average(states, 0, np.arange(1, len(states) + 1)),
 }
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "ReLU": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "SiLU": lambda x: x * ACTIVATIONS["Sigmoid"](x),
-    "GELU": lambda x: x * np.array([math.erfc(-each / 2**0.5) / 2 for each in x.tolist()], x.dtype),
+    "GELU": lambda x: x * np.vectorize(lambda each: math.erfc(-each / 2**0.5) / 2, "f")(x),
 }
 
 
@@ -51,25 +51,31 @@ class Pooler:
         }
 
     def __call__(
-        self, states: Floats, dimensions: int, normalized: bool, logits: bool = False
+        self, texts: Sequence[Floats], dimensions: int, normalized: bool, logits: bool = False
     ) -> Floats:
-        """With `logits`, a reranker leaves out its last activation, as a classifier always does."""
+        """A row for each. With `logits`, a reranker leaves out its last activation, as a classifier always does."""
         if (gain := self._vectors.get("final_norm")) is not None:
-            squares = np.square(states).mean(axis=1, keepdims=True)
-            states = states / np.sqrt(squares + self._epsilon) * gain
-        pooled = [MODES[mode](states) for mode in self._pooling.modes]
-        vector: Floats = np.concatenate(pooled, dtype=np.float32)
+            texts = [self._rms_norm(states) * gain for states in texts]
+        pooled = [np.array(list(map(MODES[mode], texts))) for mode in self._pooling.modes]
+        vectors: Floats = np.concatenate(pooled, axis=1, dtype=np.float32)
         for index, dense in enumerate(self._pooling.dense):
-            # Not by BLAS, whose sums depend on its threads.
-            vector = np.einsum("oi,i->o", self._vectors[f"dense{index}"], vector)
-            vector += self._vectors[f"dense{index}_bias"] if dense.bias else 0
+            # Not by BLAS, whose sums depend on its threads and on the number of rows.
+            weight = self._vectors[f"dense{index}"]
+            vectors = np.array([np.einsum("oi,i->o", weight, each) for each in vectors])
+            vectors += self._vectors[f"dense{index}_bias"] if dense.bias else 0
             if not (logits and index == len(self._pooling.dense) - 1):
-                vector = ACTIVATIONS[dense.activation](vector)
+                vectors = ACTIVATIONS[dense.activation](vectors)
             if dense.normed:
-                vector = (vector - vector.mean()) / np.sqrt(vector.var() + self._epsilon)
-                vector *= self._vectors[f"dense{index}_norm"]
-                vector += self._vectors[f"dense{index}_norm_bias"]
-        vector = vector[:dimensions]
+                vectors = self._rms_norm(vectors - vectors.mean(axis=1, keepdims=True))
+                vectors *= self._vectors[f"dense{index}_norm"]
+                vectors += self._vectors[f"dense{index}_norm_bias"]
+        vectors = vectors[:, :dimensions]
         if normalized:
-            vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
-        return vector
+            lengths = np.sqrt(np.square(vectors).sum(axis=1, keepdims=True))
+            vectors = vectors / np.maximum(lengths, 1e-12)
+        return vectors
+
+    def _rms_norm(self, rows: Floats) -> Floats:
+        squares = np.square(rows).mean(axis=1, keepdims=True)
+        normed: Floats = rows / np.sqrt(squares + self._epsilon)
+        return normed

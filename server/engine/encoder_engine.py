@@ -200,7 +200,7 @@ class EncoderEngine:
 
     def _run(self, pieces: list[Piece]) -> Encoded:
         chunks = [Chunk(text.tokens[rows], rows.start, text.blocks, 0) for text, rows in pieces]
-        types = bytearray().join([bytes(text.types[rows]) for text, rows in pieces])
+        types = bytearray().join([text.types[rows] for text, rows in pieces])
         encoded = self.runner.run(chunks, types, meanwhile=self._pool)
         self.steps.update((op, name) for op, names in encoded.backends.items() for name in names)
         self.activation_peak_bytes = max(self.activation_peak_bytes, encoded.activation_bytes)
@@ -231,8 +231,8 @@ class EncoderEngine:
         for output, texts in alike.items():
             parts = (text.states for text in texts)
             states = [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
-            vectors = np.array([self._pooler(each, *output) for each in states])
-            finite = np.isfinite(vectors).all(axis=1).tolist()
+            vectors = self._pooler(states, *output)
+            finite = np.all(np.isfinite(vectors), axis=1)
             for text, vector, is_finite in zip(texts, vectors, finite, strict=True):
                 if not is_finite:
                     text.request.error = FloatingPointError("the model's output is NaN or infinite")

@@ -22,7 +22,7 @@ def classified(llm, text):
     runner, tokens = model.engine.runner, model.engine.text.tokenizer.encode(text)
     pooling = runner.config.pooling
     states = runner.run([Chunk(tokens, 0, range(2), 0)], [0] * len(tokens)).states
-    logits = Pooler(runner.parameters)(states, pooling.dimensions, False, logits=True)
+    (logits,) = Pooler(runner.parameters)([states], pooling.dimensions, False, logits=True)
     return dict(zip(pooling.labels, probabilities(pooling, logits), strict=True))
 
 
