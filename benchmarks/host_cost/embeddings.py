@@ -1,7 +1,9 @@
 """The host's CPU time for each text that is embedded, on a model so small that its kernels cost next to nothing."""
 
 import asyncio
+import itertools
 import json
+import random
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,22 +28,40 @@ HIDDEN, DIMENSIONS = 32, 384
 CLIENTS, ROUNDS = 64, 3
 
 
-def embedding_costs(prose: str | None = None) -> Iterator[tuple[str, float]]:
-    """Each case's name, and its microseconds for a text. The texts are passages of 4 to 160 words of `prose`."""
-    words = (prose or (Path(__file__).parents[2] / "docs/architecture.md").read_text()).split()
-    texts = [text for seed in range(4) for text in passages(words, seed)]
+def embedding_costs(words: list[str] | None = None) -> Iterator[tuple[str, float]]:
+    """Each case's name, and its microseconds for a text. The texts are passages of 4 to 160 of these words."""
+    words, seeds = words or zipf_words(), itertools.count()
+
+    def least(run: Callable[[list[str]], object], clock: Callable[[], float]) -> float:
+        """Each round has new texts, since words are cached."""
+        spent = []
+        for _ in range(ROUNDS):
+            texts = [text for _ in range(4) for text in passages(words, next(seeds))]
+            before = clock()
+            run(texts)
+            spent.append((clock() - before) / len(texts) * 1e6)
+        return min(spent)
+
     with TemporaryDirectory() as temporary:
         model = save_checkpoint(Path(temporary))
         with llamita(1, model=model, max_batch=256, cache_dir="off") as server:
             process = psutil.Process(server.pid)
-            for name, inputs in (("in one request", [texts]), ("a request each", texts)):
+            for together, name in ((True, "in one request"), (False, "a request each")):
                 for format in ("float", "base64"):
-                    bodies = [{"input": each, "encoding_format": format} for each in inputs]
-                    run = partial(post, str(server.http.base_url), bodies)
-                    seconds = least(run, lambda: sum(process.cpu_times()[:2]))
-                    yield f"embeddings, {name}, {format}", seconds / len(texts) * 1e6
+                    run = partial(post, str(server.http.base_url), together, format)
+                    cost = least(run, lambda: sum(process.cpu_times()[:2]))
+                    yield f"embeddings, {name}, {format}", cost
         llm = LLM(model, progress=False, device="cpu", threads=1, max_batch=256, cache_dir="off")
-        yield "LLM.embed", least(partial(llm.embed, texts), time.process_time) / len(texts) * 1e6
+        yield "LLM.embed", least(llm.embed, time.process_time)
+
+
+def zipf_words() -> list[str]:
+    """As frequent as in prose. The vocabulary lists the commonest first, and rarer ones have an ending."""
+    vocab = AutoTokenizer.from_pretrained(locate(TOKENIZER_OF)).get_vocab()
+    stems = [word for word in sorted(vocab, key=vocab.get) if word.isalpha() and len(word) > 1]
+    words = [stem + ending for ending in ("", ",", ".", "'s", "ish") for stem in stems]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    return random.Random(0).choices(words, weights, k=2_000_000)
 
 
 def save_checkpoint(folder: Path) -> Path:
@@ -62,16 +82,11 @@ def save_checkpoint(folder: Path) -> Path:
     return folder
 
 
-def least(run: Callable[[], object], clock: Callable[[], float]) -> float:
-    spent = []
-    for _ in range(ROUNDS):
-        before = clock()
-        run()
-        spent.append(clock() - before)
-    return min(spent)
+def post(url: str, together: bool, format: str, texts: list[str]) -> None:
+    bodies = [
+        {"input": each, "encoding_format": format} for each in ([texts] if together else texts)
+    ]
 
-
-def post(url: str, bodies: list[dict[str, Any]]) -> None:
     async def send(session: aiohttp.ClientSession, body: dict[str, Any]) -> None:
         async with session.post("/v1/embeddings", data=json.dumps(body)) as reply:
             assert reply.status == 200, await reply.text()

@@ -1,7 +1,7 @@
 """A text as an encoder reads it: with its prompt, in any template, and cut to a length."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -17,7 +17,7 @@ Side = Literal["left", "right"]  # that loses tokens
 
 
 class Read(NamedTuple):
-    tokens: list[int]  # as many as were asked for
+    tokens: Sequence[int]  # as many as were asked for
     length: int  # of the whole, or of as much as was read, which is then more than `tokens`
 
 
@@ -48,14 +48,14 @@ class EncoderInput:
                 break
         return Read(first if self.side == "right" else list(last), length)
 
-    def cut(self, read: Read, room: int) -> list[int]:
+    def cut(self, read: Read, room: int) -> Sequence[int]:
         """The prompt and the template stay, and only the text is cut."""
         if read.length <= room:
             return read.tokens
         before, after = self.around
         if self.side == "right":
-            return read.tokens[: room - len(after)] + after
-        return before + read.tokens[len(read.tokens) - room + len(before) :]
+            return [*read.tokens[: room - len(after)], *after]
+        return [*before, *read.tokens[len(read.tokens) - room + len(before) :]]
 
     @cached_property
     def around(self) -> tuple[list[int], list[int]]:
@@ -83,6 +83,6 @@ class EncoderInput:
         return template.render(messages, variables={"add_generation_prompt": False})
 
 
-def _common_start(first: list[int], second: list[int]) -> list[int]:
+def _common_start(first: Sequence[int], second: Sequence[int]) -> list[int]:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     return [token for token, _ in pairs]

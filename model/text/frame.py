@@ -1,5 +1,6 @@
 """The special tokens that a tokenizer puts around one text, or around a pair."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from llamita.model.text.tokenizer import Tokenizer
 
 class Framed(NamedTuple):
     tokens: Sequence[int]
-    types: Sequence[int]  # which text of a pair each belongs to
+    types: bytes  # which text of a pair each belongs to
     truncated: bool = False
 
 
@@ -19,15 +20,14 @@ class Frame:
         places = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
         # Each run is the place of a text, by its number, or else special tokens.
         self._runs = [
-            (text, type, [token for *_, token in run])
+            (text, bytes([type]), array("i", [token for *_, token in run]))
             for (text, type), run in groupby(places, lambda place: place[:2])
         ]
         self.size: int = sample.sequence_ids.count(None)
 
-    def around(self, *texts: list[int]) -> Framed:
-        tokens: list[int] = []
-        types: list[int] = []
+    def around(self, *texts: Sequence[int], truncated: bool = False) -> Framed:
+        tokens, types = array("i"), b""  # a tenth of the memory of lists
         for text, type, special in self._runs:
-            tokens += special if text is None else texts[text]
-            types += [type] * (len(tokens) - len(types))
-        return Framed(tokens, types)
+            tokens.extend(special if text is None else texts[text])
+            types += type * (len(tokens) - len(types))
+        return Framed(tokens, types, truncated)

@@ -1,7 +1,7 @@
 """Tokenizes short texts a word at a time, where that gives the same tokens. Most words were seen before."""
 
-from functools import lru_cache
-from itertools import chain
+from array import array
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,22 +14,19 @@ LONGEST_WORD = 32  # characters
 class WordCache:
     def __init__(self, tokenizer: "tokenizers.Tokenizer") -> None:
         self.tokenizer = tokenizer
+        self._by_word = _splits_at_spaces(tokenizer)
+        self._cached = lru_cache(CACHED_WORDS)(partial(_encode_word, tokenizer))
 
-        def encode(text: str) -> list[int]:
-            # Only the batch call releases the GIL.
-            return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-
-        def encode_word(word: str) -> tuple[int, ...]:
-            return tuple(tokenizer.encode(word, add_special_tokens=False).ids)
-
-        self._whole = encode
-        self._word = lru_cache(CACHED_WORDS)(encode_word) if _splits_at_spaces(tokenizer) else None
-
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> "array[int]":
         """With no special tokens added."""
-        if self._word and max(map(len, words := text.split(" "))) <= LONGEST_WORD:
-            return list(chain.from_iterable(map(self._word, words)))
-        return self._whole(text)
+        if self._by_word and max(map(len, words := text.split(" "))) <= LONGEST_WORD:
+            return array("i", b"".join(map(self._cached, words)))
+        # Only the batch call releases the GIL.
+        return array("i", self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _encode_word(tokenizer: "tokenizers.Tokenizer", word: str) -> bytes:
+    return array("i", tokenizer.encode(word, add_special_tokens=False).ids).tobytes()
 
 
 def _splits_at_spaces(tokenizer: "tokenizers.Tokenizer") -> bool:

@@ -1,6 +1,5 @@
 """From a request to embed, to rerank or to classify, to its texts as tokens."""
 
-from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -33,6 +32,10 @@ class EncodingMaker:
         if pooling.message_format and not self.template:
             raise LlamitaError("the model has the message modality, and no chat template")
         self.words = WordCache(engine.text.tokenizer.inner)
+        # Which the model lacks.
+        self.has_spare_tokens = (
+            max(self.words.tokenizer.get_vocab().values()) >= engine.runner.config.vocab
+        )
         # A template writes its own special tokens.
         self.frame = Frame(engine.text.tokenizer, special=not self.template)
         self.pair_frame = Frame(engine.text.tokenizer, pair=True)
@@ -114,7 +117,7 @@ class _Reader:
         self, maker: EncodingMaker, request: EncodingOptions, field: str, caller: Caller
     ) -> None:
         self._maker, self._field, self._caller = maker, field, caller
-        self._context, self._vocab = maker.runner.max_context, maker.runner.config.vocab
+        self._context = maker.runner.max_context
         self._wanted = request.truncate_prompt_tokens
         self._truncates = request.truncates(maker.truncates)
         self._side = request.side(maker.side)
@@ -149,7 +152,8 @@ class _Reader:
         read = reader.read(text, room, count_all=not self._truncates)
         if read.length > room and not self._truncates:
             raise self._too_long(index, read.length + frame.size)
-        return self._checked(frame.around(reader.cut(read, room)), read.length > room, index)
+        framed = frame.around(reader.cut(read, room), truncated=read.length > room)
+        return self._checked(framed, index)
 
     def _pair(self, first: Read, second: Read, lengths: tuple[int, int], index: int) -> Framed:
         (firsts, seconds, room), frame = self._pairs, self._maker.pair_frame
@@ -159,8 +163,9 @@ class _Reader:
             lengths = _cut_longest(*lengths, room)
         if lengths[0] < first.length:
             _check_prompt(firsts, lengths[0])
-        framed = frame.around(firsts.cut(first, lengths[0]), seconds.cut(second, lengths[1]))
-        return self._checked(framed, lengths != (first.length, second.length), index)
+        kept = firsts.cut(first, lengths[0]), seconds.cut(second, lengths[1])
+        framed = frame.around(*kept, truncated=lengths != (first.length, second.length))
+        return self._checked(framed, index)
 
     @cached_property
     def _singles(self) -> tuple[EncoderInput, int]:
@@ -189,15 +194,15 @@ class _Reader:
             raise RequestError(message, "truncate_prompt_tokens")
         return wanted - frame.size
 
-    def _checked(self, framed: Framed, truncated: bool, index: int) -> Framed:
-        tokens, types, _ = framed
+    def _checked(self, framed: Framed, index: int) -> Framed:
+        tokens = framed.tokens
         if not tokens:
             raise RequestError(f"{self._field}[{index}] has no tokens", self._field)
         if len(tokens) > self._context:  # a context too small for the frame
             raise self._too_long(index, len(tokens))
-        check_tokens([max(tokens)], self._field, self._vocab)
-        # A tenth of a list's memory.
-        return Framed(array("i", tokens), bytes(types), truncated)
+        if self._maker.has_spare_tokens:
+            check_tokens([max(tokens)], self._field, self._maker.runner.config.vocab)
+        return framed
 
     def _too_long(self, index: int, length: int) -> RequestError:
         name = f"{self._field}[{index}]" + " with the query" * (self._field == "documents")

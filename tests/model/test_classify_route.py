@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from servers import serving
-from test_encoders import REFERENCE, TEXTS, load, save_embedder, save_encoder
+from servers import serving, wait_until
+from test_encoders import TEXTS, load, save_embedder, save_encoder
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from llamita.kernels.errors import LlamitaError
@@ -11,6 +11,7 @@ from llamita.server.engine import RequestError
 from llamita.server.llm import Classification
 
 CLASSIFY, EMBED = "/v1/classify", "/v1/embeddings"
+UNROUNDED = {"device": "cpu", "weights": "bf16", "kv_format": "bf16"}
 LABELS = ["no", "sí", 'may"be']
 PAIRS = [[TEXTS[0], TEXTS[1]], [TEXTS[1], TEXTS[0]]]
 LONG = "cat " * 100 + "dog " * 100
@@ -54,7 +55,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with serving(config=folder / "llamita.toml", threads=1, **REFERENCE) as server:
+    with serving(config=folder / "llamita.toml", threads=1, **UNROUNDED) as server:
         yield server
 
 
@@ -137,8 +138,22 @@ def test_refusals(served, route, body, words):
     assert response.status_code == 400 and words in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(("route", "model"), [(CLASSIFY, "single"), (EMBED, "plain")])
+def test_a_long_list_is_answered_as_its_texts_alone(served, route, model):
+    alone = [answer(served, route, model=model, input=text)["data"][0] for text in TEXTS]
+    found = answer(served, route, model=model, input=TEXTS * 333)["data"]
+    assert found == [each | {"index": index} for index, each in enumerate(alone * 333)]
+
+
+def test_a_late_bad_text_ends_the_whole_request(served):
+    response = served.http.post(CLASSIFY, json={"input": TEXTS * 600 + [LONG]})
+    assert response.status_code == 400 and "input[1800] has 202" in response.text
+    wait_until(lambda: not served.http.get("/stats?model=single").json()["requests"]["running"])
+    assert len(probs(served, TEXTS)) == 3
+
+
 def test_python_gives_the_same(served, folder):
-    llm = load(folder / "single", **REFERENCE)
+    llm = load(folder / "single", **UNROUNDED)
     found = llm.classify(iter([*TEXTS, tuple(PAIRS[0]), np.array(PAIRS[1])]))
     assert [each.probs for each in found] == probs(served, TEXTS + PAIRS).tolist()
     label = LABELS[np.argmax(found[0].probs)]
@@ -183,7 +198,7 @@ def test_a_table_sets_defaults_and_a_request_wins(served, model, input, fields, 
 )
 def test_a_bad_default_stops_start_up(folder, settings, words):
     with pytest.raises(LlamitaError, match=words):
-        load(folder / "embedder", **REFERENCE, **settings)
+        load(folder / "embedder", **UNROUNDED, **settings)
 
 
 def test_a_model_that_generates_refuses_them(pristine):

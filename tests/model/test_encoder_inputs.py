@@ -1,9 +1,12 @@
 """Prompts and templates of embedders, against sentence-transformers, and the order in which requests run."""
 
+import random
+
 import numpy as np
 import pytest
 from checkpoints import edit_json, random_llama, save_sentencepiece
 from other_families import GEMMA
+from published import EMBEDDER
 from test_encoders import (
     REFERENCE,
     TEXTS,
@@ -13,10 +16,14 @@ from test_encoders import (
     save_embedder,
     save_encoder,
 )
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
+from varied_texts import varied_texts
 
 from llamita.model.config import Config
 from llamita.model.sources.config_json import parse_config
+from llamita.model.sources.hub import locate
+from llamita.model.text.words import WordCache
 from llamita.server.engine import RequestError
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.encodings import Embed
@@ -143,3 +150,61 @@ def test_neither_short_requests_nor_long_ones_starve(prompted, tmp_path, kind):
         each.cancelled = True
     model.engine.step()
     assert not model.engine.busy and not model.engine.scheduler.pool.in_use
+
+
+def test_first_texts_run_while_later_ones_are_tokenized(prompted):
+    model, early = embedder(prompted[0], attention="native", linear="native"), []
+    alone = embed(model, TEXTS)
+
+    def run_dry(encoding):
+        model.engine.add(encoding)
+        for _ in range(5):
+            model.engine.step()
+        early.append(len(encoding.vectors))
+        other = submit(model, TEXTS)
+        model.engine.step()
+        assert np.array_equal(other.vectors, alone) and not encoding.finish_reason
+
+    encoding = model.maker.make(Embed(input=TEXTS * 50), Caller(), run_dry)
+    while model.engine.busy:
+        model.engine.step()
+    assert len(early) == 1 and 0 < early[0] < 150
+    assert np.array_equal(encoding.vectors, np.tile(alone, (50, 1)))
+
+    with pytest.raises(RequestError, match=r"input\[150\]"):
+        model.maker.make(Embed(input=TEXTS * 50 + ["a " * 99]), Caller(), model.engine.add)
+    assert [each.finish_reason for each in model.engine.step()] == ["cancelled"]
+
+
+def test_a_step_pools_the_last_ones_texts_and_a_failure_leaves_nothing(prompted, monkeypatch):
+    model = prompted[1]
+    encoding = submit(model, TEXTS * 50)
+    model.engine.step()
+    first = encoding.ended
+    assert first and not encoding.vectors
+    model.engine.step()
+    assert len(encoding.vectors) == first < encoding.ended
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine.runner, "run", lambda *_, **__: 1 / 0)
+        assert model.engine.step() == [encoding] and encoding.finish_reason == "error"
+    assert model.engine.step() == [] and not model.engine.scheduler.pool.in_use
+
+
+@pytest.mark.parametrize("added", [[], ["llama"], ["new york"], ["\u7f8a\u9a7c"]], ids=ascii)
+def test_cached_words_give_the_tokenizers_own_tokens(added):
+    tokenizer = Tokenizer.from_file(str(locate(EMBEDDER) / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.add_tokens(added)
+    pieces = [
+        *" " * 8,
+        *"aE.'#\t\n\0\u00a0\u0301\u03a3\u7f8a\u9a7c\ufffd",
+        "[SEP]",
+        "new",
+        "York",
+        "llama",
+    ]
+    dice, words = random.Random(0), WordCache(tokenizer)
+    texts = ["".join(dice.choices(pieces, k=12)) for _ in range(1000)]
+    for text in [*texts, *varied_texts(50), "New York", "", "a" * 200]:
+        assert list(words.encode(text)) == tokenizer.encode(text, add_special_tokens=False).ids
