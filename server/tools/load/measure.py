@@ -1,6 +1,7 @@
 """One run against one server."""
 
 import argparse
+import gc
 import time
 
 from llamita.model.progress import Progress
@@ -31,6 +32,7 @@ async def measure(
         replies.append(reply)
         bar.update()
 
+    gc.freeze()  # a full collection would pause every stream for 20 ms, or far more beside torch
     start, cpu_start = time.perf_counter(), time.process_time()
     if run.rate:
         offsets = poisson_offsets(len(bodies), run.rate, args.seed)
@@ -38,4 +40,5 @@ async def measure(
     else:
         await closed_loop(target, bodies, run.concurrency or 1, on_reply)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    gc.unfreeze()
     return Measurement(run, sorted(replies, key=lambda each: each.planned), seconds, cpu_seconds)

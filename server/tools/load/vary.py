@@ -1,7 +1,6 @@
 """`--vary`: the same load against a server for each value of a setting, in alternating rounds."""
 
 import argparse
-import gc
 import signal
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -39,8 +38,6 @@ async def alternate(
         # SIGTERM then ends it as Ctrl-C does.
         usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         stack.callback(signal.signal, signal.SIGTERM, usual)
-        gc.freeze()  # a full collection over torch's modules would delay a reading
-        stack.callback(gc.unfreeze)
         # One at a time, since a server sizes its KV pool by the memory that is free.
         for variant in variants:
             server = await stack.enter_async_context(serving(variant))
