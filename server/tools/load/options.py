@@ -179,6 +179,10 @@ def settle_flags(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None:
             fault = "does not go with" if args.vary else "is for"
             raise LlamitaError(f"{flag(name)} {fault} --vary, which starts servers of its own")
+    if args.compare and (args.json or args.save):
+        raise LlamitaError(
+            "--compare makes no JSON document, so it takes neither --json nor --save"
+        )
     defaults = {"url": DEFAULT_URL, "rounds": DEFAULT_ROUNDS, "warmup": 1 if args.vary else 0}
     for name, value in defaults.items():
         if getattr(args, name) is None:

@@ -141,6 +141,7 @@ def test_values(llamita, texts, names):
         ("--vary threads=1,2 --compare a.json", "--compare does not go with --vary"),
         ("--vary threads=1,2 --texts 2", "--texts is for --embeddings"),
         ("--vary weights=fp8,int8 --config a.toml --model a", "a.toml [models.a] sets it"),
+        ("--compare a.json --save b.json", "takes neither --json nor --save"),
         ("--compare a.json --rounds 2", "--rounds is for --vary"),
         ("--compare a.json --attention naive", "--attention is for --vary"),
     ],
