@@ -114,7 +114,7 @@ def _batch(args: argparse.Namespace) -> tuple[Batch, Answerer]:
     if args.out.suffix.lower() in NOT_TEXT:
         raise LlamitaError(f"cannot write {args.out}: name a .csv or a .jsonl")
     id_field = args.id or ("id" if template else "custom_id")
-    answerer = _remote(args) if args.url else _local(args)
+    answerer = _local(args) if args.url is None else _remote(args)
     batch = Batch(rows, template, options, id_field, answerer.setup, checksum="")
     _check_some_row_runs(batch, args.input)
     answerer.check(batch)

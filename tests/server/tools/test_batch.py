@@ -198,6 +198,7 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         (ROWS, ("--prompt={review}",), "no header with 'review'"),
         (ROWS, (*FLAGS, "--pair={note}"), "--pair is for a classifier"),
         (ROWS, (*FLAGS, "--schema={"), "--schema is not JSON"),
+        (ROWS, (*FLAGS, "--url="), "--url must look like"),
         (ROWS, (*FLAGS, '--schema={"type": "colour"}'), "cannot be enforced"),
         (ROWS, (*FLAGS, "--out=in.csv"), "is the input file"),
         (ROWS + 'd,"open\ne,f\n', FLAGS, "line 6"),
