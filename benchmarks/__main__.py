@@ -13,6 +13,7 @@ BENCHMARKS = {
     "many-cores": "many_cores",
     "head": "head",
     "embeddings": "embeddings",
+    "encoders": "encoders",
     "adapters": "adapters",
     "batch": "batch",
     "applications": "applications",

@@ -56,7 +56,7 @@ def main() -> None:
         sides: dict[str, Callable[[int], Result]] = {"llamita": partial(ours, server, texts)}
         for runtime, format in PEERS:
             peer = stack.enter_context(running(options, runtime))
-            file = converted(options, peer, runtime, format, calibration[:128])
+            file = converted(options.runtimes, options.model, peer, runtime, format, calibration[:128])
             run = partial(peer, "embed", file, folder)
             _, size = max((run(texts[:128], size)[0], size) for size in 2 * BATCH_SIZES)
             sides[f"{runtime} {format}, {size} at a time"] = partial(theirs, run, texts, size)
@@ -82,11 +82,11 @@ def passages(words: list[str], seed: int) -> list[str]:
 
 
 def converted(
-    options: argparse.Namespace, peer: Peer, runtime: str, format: str, calibration: list[str]
+    folder: Path, model: str, peer: Peer, runtime: str, format: str, calibration: list
 ) -> Path:
     """Kept beside the peers."""
-    file = options.runtimes / f"{Path(options.model).name}-{runtime.replace(' ', '-')}-{format}"
-    checkpoint, part = locate(options.model), f"{file}.part"
+    file = folder / f"{Path(model).name}-{runtime.replace(' ', '-')}-{format}"
+    checkpoint, part = locate(model), f"{file}.part"
     if not file.exists():
         if runtime == "llama.cpp":
             subprocess.run(["make", CONVERTER], check=True, stdout=sys.stderr)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from functools import lru_cache
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import encoders
@@ -68,7 +69,10 @@ def convert_encoder(checkpoint: str, format: str, calibration: list[str], out: s
     with TemporaryDirectory() as folder:
         encoders.export(checkpoint, file := f"{folder}/model.onnx")
         optimize_model(file).save_model_to_file(file)
-        quantize_dynamic(file, out, per_channel=True, extra_options={"DefaultTensorType": 1})
+        # Without VNNI, its sums of full bytes saturate, and its manual says to give up a bit.
+        narrow = "vnni" not in Path("/proc/cpuinfo").read_text()
+        options = {"DefaultTensorType": 1}
+        quantize_dynamic(file, out, per_channel=True, reduce_range=narrow, extra_options=options)
 
 
 @lru_cache(maxsize=1)
