@@ -257,6 +257,21 @@ def test_linear(linear, format, rows, inputs, outputs, norm, bias, epilogue):
         )
 
 
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 70), (29, 1088)])
+def test_scaled_bf16_keeps_its_values_and_no_sum_overflows(linear, rows, inputs):
+    if linear.name != "native":
+        pytest.skip("only the native kernels are given it")
+    values = torch.randn(50, inputs) * torch.logspace(-6, 6, 50)[:, None]
+    values[0], values[1] = 0, 0.9999  # which rounds up to the largest
+    weight = linear.store.matrix(values, "scaled_bf16")
+    assert torch.equal(weight.dense(slice(0, 64))[:50], values.bfloat16().float())
+    x, out = linear.random(bucket(rows), inputs), torch.empty(bucket(rows), 50)
+    x[0] = 0.998
+    linear.run(Linear("test", x, weight, out, linear.rows(rows).rows))
+    lengths = values.norm(dim=1).clamp(min=1e-30)
+    assert_close(out[:rows] / lengths, x[:rows] @ values.bfloat16().float().T / lengths)
+
+
 @pytest.mark.parametrize("format", ["fp8", "int8", "fp6"])
 @pytest.mark.parametrize("rows", [1, 64])
 def test_every_code_is_read_exactly(linear, format, rows):

@@ -7,12 +7,14 @@
 
 #include "bf16.h"
 #include "fp8.h"
+#include "scaled_bf16.h"
 
 // Calls visit(format, number) for each.
 template <class Visit>
 INLINE void for_formats(Visit visit) {
     visit(Bf16{}, 0);
     visit(Fp8{}, 1);
+    visit(ScaledBf16{}, 2);
 }
 
 inline int64_t find_format(const char* name) {

@@ -13,8 +13,9 @@ namespace {
 
 #include "float_pairs.h"
 
-// E4M3 is multiplied as pairs of int16, at twice the rate of floats.
-struct E4m3Dot {
+// Pairs of int16 are multiplied at twice the rate of floats.
+#define HAS_INT16_DOT
+struct Int16Dot {
     using Vector = Ints;
     static constexpr int kDepth = 2;
 
@@ -32,6 +33,19 @@ struct E4m3Dot {
         store(to, _mm256_permute4x64_epi64(packed, 0xd8));
     }
 
+    static INLINE Strip totals(StripOf<Ints> sums) {
+        return {_mm256_cvtepi32_ps(__m256i(sums.low)), _mm256_cvtepi32_ps(__m256i(sums.high))};
+    }
+};
+
+// From pairs of bf16 to pairs of int16.
+INLINE Ints round_pairs(const uint8_t* pairs) {
+    const Words both = load<Words>(pairs);
+    const __m256i first = _mm256_cvtps_epi32(Floats(both << 16)), second = _mm256_cvtps_epi32(Floats(both & 0xffff0000));
+    return Ints(_mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xaa));
+}
+
+struct E4m3Dot : Int16Dot {
     // Unpacking bytes works within each half of a vector, which has left the middle eight outputs swapped.
     static INLINE Strip totals(StripOf<Ints> sums) {
         const __m256i low = __m256i(sums.low), high = __m256i(sums.high);
