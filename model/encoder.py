@@ -12,14 +12,14 @@ from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Op
 from llamita.model.capacity import Capacity
-from llamita.model.families import family_of
+from llamita.model.families import bert, family_of
 from llamita.model.kv import KVPool, block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.pooling import Floats
 
 
 class Encoded(NamedTuple):
-    states: Floats  # [rows, hidden]
+    states: Floats  # [rows, hidden]. With cls pooling, only each text's first may be final
     backends: dict[str, list[str]]
     activation_bytes: int
 
@@ -46,9 +46,16 @@ class EncoderRunner:
         self.max_context = min(context, self.kv.blocks * BLOCK)
         self._family = family_of(config)
         dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
-        largest = StepShape(capacity.rows, 1, self.max_context)
+        largest = StepShape(capacity.rows, capacity.sequences, self.max_context)
         self.buffers = self._family.Activations(config, device, dtype, largest)
-        self.batch = Batch(device, capacity.rows, 1, capacity.sequences, self.max_context)
+        texts = capacity.sequences
+        self.batch = Batch(device, capacity.rows, texts, texts, self.max_context)
+        # Where it leaves each text's first row, if the last layer is to finish no others.
+        self._first_rows: Floats | None = None
+        assert config.pooling
+        is_first_only = config.pooling.modes == ("cls",) and device.kind == "cpu"
+        if is_first_only and isinstance(self.buffers, bert.Activations):
+            self._first_rows = self.buffers.last_residual.numpy()
         self._buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
 
@@ -60,8 +67,13 @@ class EncoderRunner:
     ) -> Encoded:
         """`meanwhile` is called while a GPU, or the CPU's other threads, are at work."""
         shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
-        plan = self._buckets.plans(shape, self.ops).whole
         self.batch.fill(chunks)
+        starts = self.batch.query_start.host[: len(chunks)]
+        if self._first_rows is not None:
+            shape = shape._replace(logit_rows=len(chunks))
+            self.batch.logit_rows.host[0] = len(chunks)
+            self.batch.logit_index.host[: len(chunks)] = starts
+        plan = self._buckets.plans(shape, self.ops).whole
         if self.config.token_types > 1:
             if not 0 <= min(token_types) <= max(token_types) < self.config.token_types:
                 raise ValueError("a token's type is not one of the model's")
@@ -75,10 +87,12 @@ class EncoderRunner:
         finally:
             plan.program.wait()
         self.device.synchronize()
+        if self._first_rows is not None:
+            states[starts] = self._first_rows[: len(chunks)]
         return Encoded(states.copy() if self.device.kind == "cpu" else states, plan.backends, held)
 
     def ops(self, shape: StepShape) -> list[Op]:
-        model = self.parameters
+        model, shape = self.parameters, shape._replace(gathers=self._first_rows is not None)
         ops = self._family.embed(model, self.buffers, self.batch, shape)
         for index, cache in enumerate(self.kv.layers):
             ops += self._family.layer(model, index, self.buffers, cache, self.batch, shape)

@@ -73,7 +73,7 @@ class Conversion:
         tokens = [token for chunk in chunks for token in chunk.tokens]
         self._batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW, bool(config.recurrent_layers))
         self._batch.fill(chunks)
-        self._shape = StepShape(len(tokens), 1, WINDOW)
+        self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
         positions = max(WINDOW, min(POSITIONS, config.max_context))
         largest = self._shape._replace(context=positions)
         self._buffers = family.Activations(config, cpu, torch.float32, largest)

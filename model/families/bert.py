@@ -10,7 +10,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.paged import LayerCache
-from llamita.kernels.ops import AddRows, Attention, Embed, LayerNorm, Linear, Op, RopeStore
+from llamita.kernels.ops import AddRows, Attention, Embed, Gather, LayerNorm, Linear, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.families.base import (
     Cache,
@@ -71,6 +71,8 @@ class Activations:
         self.qkv = buffer(device, dtype, most.rows, 3 * config.heads, config.head_dim)
         self.attended = buffer(device, dtype, most.rows, config.hidden)
         self.expanded = buffer(device, dtype, most.rows, config.intermediate)
+        self.last_residual = buffer(device, torch.float32, most.logit_rows, config.hidden)
+        self.last_attended = buffer(device, dtype, most.logit_rows, config.hidden)
         by_row = self.residual, self.qkv, self.attended, self.expanded
         self.row_bytes = sum(each[0].nbytes for each in by_row)
 
@@ -97,17 +99,35 @@ def layer(
     batch: Batch,
     shape: StepShape,
 ) -> list[Op]:
-    x = buffers.residual[: shape.rows]
-    attended, expanded = buffers.attended[: shape.rows], buffers.expanded[: shape.rows]
+    ops = attention(model, index, buffers, buffers.residual[: shape.rows], cache, batch, shape)
+    gathers, x, attended, live = needed_rows(model.config, index, buffers, batch, shape)
+    expanded = buffers.expanded[: len(x)]
     weights = {role: model.weights[f"{index}.{role}"] for role in ("output", "up", "down")}
     return [
-        *attention(model, index, buffers, x, cache, batch, shape),
-        Linear("output", attended, weights["output"], x, batch.rows, epilogue="add"),
-        layer_norm(model, f"{index}.attention_norm", x, batch.rows),
-        Linear("up", x, weights["up"], expanded, batch.rows, epilogue="gelu"),
-        Linear("down", expanded, weights["down"], x, batch.rows, epilogue="add"),
-        layer_norm(model, f"{index}.mlp_norm", x, batch.rows),
+        *ops,
+        *gathers,
+        Linear("output", attended, weights["output"], x, live, epilogue="add"),
+        layer_norm(model, f"{index}.attention_norm", x, live),
+        Linear("up", x, weights["up"], expanded, live, epilogue="gelu"),
+        Linear("down", expanded, weights["down"], x, live, epilogue="add"),
+        layer_norm(model, f"{index}.mlp_norm", x, live),
     ]
+
+
+def needed_rows(
+    config: Config, index: int, buffers: Activations, batch: Batch, shape: StepShape
+) -> tuple[list[Op], Tensor, Tensor, Field]:
+    """The ops that gather them, their residual, their attention's result, and their count.
+
+    If the step gathers, only the rows that are pooled go on from the last attention.
+    """
+    x, attended = buffers.residual[: shape.rows], buffers.attended[: shape.rows]
+    if not shape.gathers or index < config.layers - 1:
+        return [], x, attended, batch.rows
+    count = min(shape.logit_rows, shape.rows)
+    last_x, last_attended = buffers.last_residual[:count], buffers.last_attended[:count]
+    gathers: list[Op] = [Gather(x, last_x, batch), Gather(attended, last_attended, batch)]
+    return gathers, last_x, last_attended, batch.logit_rows
 
 
 def attention(

@@ -43,23 +43,24 @@ def layer(
     shape: StepShape,
 ) -> list[Op]:
     """The gate's GELU is the approximation by tanh, which is within 0.0005 of the model's own."""
-    config, live = model.config, batch.rows
     x, normed = buffers.residual[: shape.rows], buffers.normed[: shape.rows]
-    attended, gated = buffers.attended[: shape.rows], buffers.expanded[: shape.rows]
     output, gate_up, down = (
         model.weights[f"{index}.{role}"] for role in ("output", "gate_up", "down")
     )
     ops: list[Op] = []
     if index:  # the first layer reads the embedding's norm
-        ops.append(layer_norm(model, f"{index}.attention_norm", x, live, normed))
+        ops.append(layer_norm(model, f"{index}.attention_norm", x, batch.rows, normed))
     ops += bert.attention(model, index, buffers, normed if index else x, cache, batch, shape)
+    gathers, x, attended, live = bert.needed_rows(model.config, index, buffers, batch, shape)
+    normed, gated = normed[: len(x)], buffers.expanded[: len(x)]
     ops += [
+        *gathers,
         Linear("output", attended, output, x, live, epilogue="add"),
         layer_norm(model, f"{index}.mlp_norm", x, live, normed),
         Linear("gate_up", normed, gate_up, gated, live, epilogue="geglu"),
         Linear("down", gated, down, x, live, epilogue="add"),
     ]
-    if index == config.layers - 1:
+    if index == model.config.layers - 1:
         ops.append(layer_norm(model, "last_norm", x, live))
     return ops
 
