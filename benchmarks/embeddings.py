@@ -56,7 +56,9 @@ def main() -> None:
         sides: dict[str, Callable[[int], Result]] = {"llamita": partial(ours, server, texts)}
         for runtime, format in PEERS:
             peer = stack.enter_context(running(options, runtime))
-            file = converted(options.runtimes, options.model, peer, runtime, format, calibration[:128])
+            file = converted(
+                options.runtimes, options.model, peer, runtime, format, calibration[:128]
+            )
             run = partial(peer, "embed", file, folder)
             _, size = max((run(texts[:128], size)[0], size) for size in 2 * BATCH_SIZES)
             sides[f"{runtime} {format}, {size} at a time"] = partial(theirs, run, texts, size)

@@ -95,6 +95,7 @@ def main() -> int:
     parser.add_argument("job", choices=("agreement", "speed"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--threads", type=int, default=probe("cpu").threads)
+    parser.add_argument("--weights", help="llamita's format, if not each model's default")
     parser.add_argument("--texts", type=int, default=96, help="in a round of speed")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--runtimes", type=Path, default="build/runtimes")
@@ -102,8 +103,9 @@ def main() -> int:
 
     job, rows = agreement if options.job == "agreement" else speed, []
     for model in map(MODELS.get, options.models):
-        with LLM(model.name, progress=False, device="cpu", threads=options.threads) as llm:
-            rows += [[Path(model.name).name, *row] for row in job(options, model, llm)]
+        settings = {"device": "cpu", "threads": options.threads, "weights": options.weights}
+        llm = LLM(model.name, progress=False, **settings)
+        rows += [[Path(model.name).name, *row] for row in job(options, model, llm)]
     print(name_device(probe("cpu", options.threads)))
     if job is speed:
         print(markdown(("Model", "Runtime", "Errors", "Texts/s", "Our ratio", "Range"), rows))
@@ -138,7 +140,7 @@ def speed(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]
         model.inputs(passages(words, 0)[:count])
         for words, count in (
             ([*LICENSE.read_text().split(), *" ".join(SENTENCES).split()], options.texts),
-            (calibrate.TEXT.read_text(encoding="utf-8").split(), 128),
+            (calibrate.TEXT.read_text(encoding="utf-8").split(), 32),
         )
     )
     expected = model.expected(texts)

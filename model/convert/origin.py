@@ -114,7 +114,8 @@ class Origin:
         if self.format or not self.config.pooling:
             return self.format
         # Vectors must stay within a cosine of 0.999 of float32's, which int8 does only when rotated.
-        return "bf16" if plain_only else "int8"
+        # Even then it moves a probability by up to 0.07, where a classifier is unsure.
+        return "bf16" if plain_only or self.config.task == "classify" else "int8"
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""
