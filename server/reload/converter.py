@@ -26,6 +26,7 @@ class Converter:
         self._settings = settings
         self._free_bytes = free_bytes
         self._process: subprocess.Popen[bytes] | None = None
+        self._stopped = False
 
     def run(self, work: Callable[[], None], weight_bytes: int) -> None:
         if (needed := weight_bytes + OWN_BYTES) > (free := self._free_bytes()):
@@ -39,6 +40,8 @@ class Converter:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             process_group=0,
         ) as self._process:
+            if self._stopped:
+                self._process.terminate()
             output, _ = self._process.communicate(pickle.dumps((self._settings, work)))
         if (status := self._process.returncode) < 0:
             cause = ", as when memory runs out" if status == -signal.SIGKILL else ""
@@ -47,6 +50,7 @@ class Converter:
             raise LlamitaError(os.fsdecode(output) or "the conversion failed, and the log says how")
 
     def stop(self) -> None:
+        self._stopped = True
         if self._process:
             self._process.terminate()
 

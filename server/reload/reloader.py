@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
@@ -96,12 +96,12 @@ class Reloader:
                     return
                 if self._retire():
                     patience = DRAIN_POLL_SECONDS
-                # Such as a thread that still tokenizes for a client that has gone.
+                # Something still held one, such as a thread that tokenizes for a client that has gone.
                 elif self._unfreed and not self._models.draining:
                     self._free_memory()
                     patience *= 4
                 if asked and self.reload().error is not None:
-                    self._free_memory()
+                    self._free_memory(frozen_too=False)
 
     def _reload(self, outcome: Outcome) -> None:
         settings, models = self._read_settings(), self._models
@@ -143,18 +143,24 @@ class Reloader:
             return False
         self._unfreed.update(model.engine for model in drained)
         self._models.retire(drained)
-        self._free_memory(drained)
+        with self._apart_from_captures():
+            del drained
+        self._free_memory()
         return True
 
-    def _free_memory(self, last_references: list[Model] | None = None) -> None:
-        """In a turn, since on a GPU, freeing a graph or memory would abort another model's capture."""
-        with self._turn():
-            if last_references:
-                last_references.clear()
-            gc.unfreeze()
+    def _free_memory(self, frozen_too: bool = True) -> None:
+        with self._apart_from_captures():
+            if frozen_too:
+                gc.unfreeze()
             return_memory()
-            gc.freeze()
+            if frozen_too:
+                gc.freeze()
             torch.cuda.empty_cache()
+
+    def _apart_from_captures(self) -> AbstractContextManager[None]:
+        """On a GPU, freeing a graph or memory could abort the capture of another model's graph."""
+        on_gpu = self._models.find(None).engine.runner.device.kind == "cuda"
+        return self._turn() if on_gpu else nullcontext()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

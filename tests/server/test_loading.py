@@ -49,8 +49,8 @@ def held_up(tmp_path):
             process.kill()
 
 
-def test_health_says_so_and_other_requests_wait(held_up):
-    http, lock, _ = held_up
+def test_health_says_so_and_other_requests_and_a_reload_wait(held_up):
+    http, lock, process = held_up
     with ThreadPoolExecutor() as clients:
         early = clients.submit(
             http.post, "/v1/completions", json={"prompt": "The", "max_tokens": 1}
@@ -60,9 +60,11 @@ def test_health_says_so_and_other_requests_wait(held_up):
             503,
             "the model is loading",
         )
+        process.send_signal(signal.SIGHUP)
         assert not wait([early], timeout=0.2).done
         lock.release()
         assert early.result().status_code == http.get("/health").status_code == 200
+    wait_until(lambda: http.get("/stats").json()["reloads"]["completed"] == 1)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])

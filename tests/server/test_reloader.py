@@ -75,6 +75,7 @@ def start(pristine, tmp_path, monkeypatch):
     yield start
     for each in started:
         each.reloader.stop()
+        wait_until(lambda each=each: not each.reloader.is_working())
         each.models.stop()
     gc.unfreeze()
 
@@ -161,6 +162,22 @@ def test_an_embedder_joins_and_changes(start):
     )
     assert server.http.get("/v1/models/find").json()["max_model_len"] == 8
     assert server.models.find(None) is kept
+
+    def vector(**more):
+        return server.http.post("/v1/embeddings", json={"input": "a"} | more).json()["data"]
+
+    plain, prompted = vector(), vector(prompt="query: ")
+    assert server.reload(text + 'default_prompt = "query: "').replaced == ["find"]
+    assert vector() == prompted != plain
+
+    # This fails only once the model before it has its thread.
+    threads = {each for each in threading.enumerate() if each.name == "llamita-engine"}
+    bad = text.replace("TINY", "TINY\nmax_batch = 2") + 'default_prompt_name = "absent"'
+    assert "absent" in server.reload(bad).error
+    wait_until(
+        lambda: {each for each in threading.enumerate() if each.name == "llamita-engine"} <= threads
+    )
+    assert server.models.find(None) is kept and vector() == prompted
 
 
 def test_a_request_between_its_lookup_and_its_submission_keeps_its_model(start, monkeypatch):

@@ -488,6 +488,19 @@ def test_long_names_show_where_they_differ(page, tiny, width):
     page.unroute_all(behavior="ignoreErrors")
 
 
+def test_the_menu_follows_a_reload(page, tiny):
+    def answer(route):
+        stats = route.fetch().json()
+        models = [stats["models"][0] | {"model": name} for name in ("a", "b")]
+        route.fulfill(json=stats | {"models": models, "reloads": {"completed": 1}})
+
+    connect(page, tiny.url)
+    page.route("**/tokenizer_info*", lambda route: route.fulfill(json={"chat_template": "a"}))
+    page.route("**/stats", answer)
+    expect(page.locator("#choice option")).to_have_text(["a", "b"])
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_server_that_cannot_generate_offers_no_run(page, tiny):
     change_stats(page, lambda models: [models[0] | {"task": "embed"}])
     connect(page, tiny.url)

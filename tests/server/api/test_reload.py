@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from filelock import FileLock
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save
 from servers import serving, wait_until
@@ -18,6 +19,7 @@ from api import calls, faults
 from api.calls import complete, post, stats
 from api.faults import fault
 from llamita import LLM
+from llamita.model.convert.cache import cache_root, list_entries
 
 PROMPT = "Each reply is that of the model that it began on. " * 3
 REQUEST = {"prompt": PROMPT, "max_tokens": 48, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -132,7 +134,9 @@ def test_twenty_reloads_under_sixteen_streams(server, background):
 
 
 def test_a_running_request_ends_on_the_old_weights(server, background):
-    answer(server, "steady"), answer(server, "chat")
+    settle(server)
+    for model in ("steady", "chat"):
+        answer(server, model)
     assert cached_tokens(server, "chat") > 0
     with fault(server, "hold") as struck:
         old = background(answer, server, "chat")
@@ -200,3 +204,37 @@ def test_weights_that_are_overwritten_in_place(server):
     file.write_bytes(tuned)
     assert changes(reload(server, text)) == {"replaced": ["chat"]}
     assert answer(server, "chat") == alone(folder, cache_dir="off") != first
+
+
+def test_signals_during_a_reload(server):
+    """It comes last, since it ends the server."""
+
+    def begin(weights):
+        server.config.write_text(config(weights=weights))
+        server.process.send_signal(signal.SIGHUP)
+        return wait_until(psutil.Process(server.process.pid).children)[0]
+
+    entry = next(
+        each
+        for each in list_entries(cache_root(None))
+        if each.source == str(server.folder / "tiny")
+    )
+    before = stats(server)["reloads"]
+    with FileLock(entry.folder.parent / "lock"):  # which holds up any conversion
+        conversion = begin("int5")
+        assert (
+            stats(server)["reloads"]["loading"] and answer(server, "chat") == server.answers["fp8"]
+        )
+        server.config.write_text(config(weights="int4"))
+        server.process.send_signal(signal.SIGHUP)
+        conversion.kill()
+        wait_until(lambda: stats(server)["reloads"]["completed"] > before["completed"])
+        assert stats(server)["reloads"]["failed"] == before["failed"] + 1
+        assert answer(server, "chat") == server.answers["int4"]
+
+        conversion = begin("int5")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        wait_until(
+            lambda: not conversion.is_running() or conversion.status() == psutil.STATUS_ZOMBIE
+        )
