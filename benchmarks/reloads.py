@@ -151,11 +151,12 @@ def main() -> int:
             before = one_round()
             done.clear()
             running = clients.map(client, range(options.streams))
-            eras, seconds = [Era("fp8", 0, float("inf"))], []
+            eras, seconds, replies = [Era("fp8", 0, float("inf"))], [], []
             good, bad = islice(cycle(TABLES), 1, None), cycle(BAD_TABLES)
             try:
                 for number in range(options.reloads):
-                    time.sleep(1.5)
+                    # So each model that is loaded gets requests, however slow the machine.
+                    replies.append(ask(server, "changing", PROMPTS[0], tokens))
                     name = None if number % 5 in (1, 3) else next(good)
                     asked = time.time()
                     outcome = reload(
@@ -172,7 +173,7 @@ def main() -> int:
                         seconds.append(outcome["seconds"])
             finally:
                 done.set()
-            replies = [reply for each in running for reply in each]
+            replies += [reply for each in running for reply in each]
             reload(server, file, config(model, TABLES["fp8"]))
             after = one_round()
 
