@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     import tokenizers
 
 CACHED_WORDS = 1 << 15  # about 8 MB
-LONGEST_WORD = 32  # characters
+# In characters. Words are looked up with the GIL held, so a long text goes to the tokenizer whole.
+LONGEST_WORD, LONGEST_TEXT = 32, 4096
 
 
 class WordCache:
@@ -19,7 +20,8 @@ class WordCache:
 
     def encode(self, text: str) -> "array[int]":
         """With no special tokens added."""
-        if self._by_word and max(map(len, words := text.split(" "))) <= LONGEST_WORD:
+        by_word = self._by_word and len(text) <= LONGEST_TEXT
+        if by_word and max(map(len, words := text.split(" "))) <= LONGEST_WORD:
             return array("i", b"".join(map(self._cached, words)))
         # Only the batch call releases the GIL.
         return array("i", self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -1,5 +1,6 @@
 """From a request to embed, to rerank or to classify, to its texts as tokens."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -95,6 +96,7 @@ class EncodingMaker:
             if (rows := rows + len(text.tokens)) >= self.runner.step_rows:
                 yield part
                 part, rows = [], 0
+                time.sleep(0)  # or an engine would wait 5 ms for the GIL
         if part:
             yield part
 
