@@ -190,21 +190,18 @@ def test_a_step_pools_the_last_ones_texts_and_a_failure_leaves_nothing(prompted,
     assert model.engine.step() == [] and not model.engine.scheduler.pool.in_use
 
 
-@pytest.mark.parametrize("added", [[], ["llama"], ["new york"], ["\u7f8a\u9a7c"]], ids=ascii)
-def test_cached_words_give_the_tokenizers_own_tokens(added):
+@pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.parametrize("added", [[], ["Llamá"], ["new york"], ["\u7f8a\u9a7c"]], ids=ascii)
+def test_cached_words_give_the_tokenizers_own_tokens(added, lowercase):
     tokenizer = Tokenizer.from_file(str(locate(EMBEDDER) / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    tokenizer.normalizer.lowercase = lowercase
     tokenizer.add_tokens(added)
-    pieces = [
-        *" " * 8,
-        *"aE.'#\t\n\0\u00a0\u0301\u03a3\u7f8a\u9a7c\ufffd",
-        "[SEP]",
-        "new",
-        "York",
-        "llama",
-    ]
+    pieces = [*" " * 8, *"aE7.'#\t\n\0\u00a0\u0301\u03a3\u7f8a\u9a7c\ufffd"]
+    pieces += ["[SEP]", "[sep]", "new", "York", "llama"]
     dice, words = random.Random(0), WordCache(tokenizer)
     texts = ["".join(dice.choices(pieces, k=12)) for _ in range(1000)]
-    for text in [*texts, *varied_texts(50), "New York", "", "a" * 200]:
+    texts += [f"a{chr(code)}b" for code in range(256)]
+    for text in [*texts, *varied_texts(30), "New York", "", "a" * 200]:
         assert list(words.encode(text)) == tokenizer.encode(text, add_special_tokens=False).ids
