@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from llamita.kernels.dispatch.buckets import Buckets, StepShape
@@ -75,9 +76,10 @@ class EncoderRunner:
             self.batch.logit_index.host[: len(chunks)] = starts
         plan = self._buckets.plans(shape, self.ops).whole
         if self.config.token_types > 1:
-            if not 0 <= min(token_types) <= max(token_types) < self.config.token_types:
+            types = np.asarray(token_types)
+            if types.min() < 0 or types.max() >= self.config.token_types:
                 raise ValueError("a token's type is not one of the model's")
-            self.batch.token_types.host[: shape.rows] = token_types
+            self.batch.token_types.host[: shape.rows] = types
         self.batch.upload()
         held = plan.program.start() + shape.rows * self.buffers.row_bytes
         try:
