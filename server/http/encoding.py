@@ -20,6 +20,7 @@ from llamita.server.requests.figures import figures_of
 from llamita.server.requests.models import Encoder, Models
 
 TEXTS_AT_A_TIME = 32  # are written out, in about a millisecond, before the loop turns to others
+TEXTS_TO_WAKE = 128  # that are worth taking the GIL from the engine for
 
 
 async def answer_encoding(
@@ -89,7 +90,7 @@ class _Exchange:
     async def _follow(self) -> None:
         body, encoding, written = self._body, self._encoding, self._written
         while not encoding.finish_reason:
-            if self._may_write(encoding):
+            if self._may_write(encoding, TEXTS_AT_A_TIME):
                 assert not isinstance(body, RerankBody)
                 indices = range(len(written), len(written) + TEXTS_AT_A_TIME)
                 written += [item(body, encoding, index) for index in indices]
@@ -98,14 +99,15 @@ class _Exchange:
                 await self._changed.wait()
                 self._changed.clear()
 
-    def _may_write(self, encoding: Encoding) -> bool:
+    def _may_write(self, encoding: Encoding, texts: int) -> bool:
         """Only a lone request: JSON is several times the size of its vectors, and others keep the engine busy."""
         ready = len(encoding.vectors) - len(self._written)
         is_alone = self._model.worker.running == 1
-        return ready >= TEXTS_AT_A_TIME and is_alone and self._task != "rerank"
+        return ready >= texts and is_alone and self._task != "rerank"
 
     def _on_change(self, encoding: Encoding) -> bool:
         """On the engine's thread."""
-        if (encoding.finish_reason or self._may_write(encoding)) and not self._loop.is_closed():
+        has_news = encoding.finish_reason or self._may_write(encoding, TEXTS_TO_WAKE)
+        if has_news and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._changed.set)
         return False

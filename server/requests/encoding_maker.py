@@ -20,6 +20,7 @@ from llamita.server.requests.fields import TOO_LONG
 from llamita.server.settings import Settings, errors_naming_variables
 
 MAX_TOKENS = 1 << 20  # of a request's texts together, as they are run
+GIL_SECONDS = 0.002  # that looking up words may keep the engines waiting
 
 Request = Embed | Rerank | Classify
 
@@ -90,13 +91,15 @@ class EncodingMaker:
         return Output(dimensions, request.normalizes(self.pooling.normalized))
 
     def _in_steps(self, texts: Iterator[Framed]) -> Iterator[list[Framed]]:
-        part, rows = [], 0
+        part, rows, paused = [], 0, time.perf_counter()
         for text in texts:
+            if time.perf_counter() - paused > GIL_SECONDS:
+                time.sleep(0)
+                paused = time.perf_counter()
             part.append(text)
             if (rows := rows + len(text.tokens)) >= self.runner.step_rows:
                 yield part
                 part, rows = [], 0
-                time.sleep(0)  # or an engine would wait 5 ms for the GIL
         if part:
             yield part
 
