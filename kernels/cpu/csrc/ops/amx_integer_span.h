@@ -17,7 +17,7 @@ struct AmxIntegerProducts {
             sums.clear();
             for (int64_t chunk = 0; chunk < in.width / kChunk; ++chunk) {
                 pass.values_ahead.fetch(kProductBytes);
-                sums.add(in.queries + chunk * kMaxRows, sizeof(QueryChunk),
+                sums.add(in.queries + chunk * in.chunk_stride, sizeof(QueryChunk),
                          pass.keys.list[block] + chunk * kProductBytes, 4 * kBlock);
             }
         };

@@ -1,5 +1,5 @@
-// Flash attention over the paged KV. A task takes some tokens of one sequence with all the query heads of one KV head,
-// so that head's KV is read once.
+// Flash attention over the paged KV. A task takes some tokens, of one sequence or of several with the same prefix,
+// with all the query heads of one KV head, so that head's KV is read once.
 //
 // The context is cut into spans at fixed positions. Each span gets a softmax of its own and the spans are merged in
 // order, so the bits are the same whether one task walks them (prefill) or each is a task (decode).
@@ -8,6 +8,7 @@
 //
 //   bytes     the scratch that it needs
 //   stage     takes the query of one row
+//   open      is told of other blocks, before their first Pass
 //   attend    gives the results of one Pass
 #pragma once
 
@@ -36,98 +37,112 @@ inline void merge(float* total, const float* part, int64_t width, bool first) {
     total[width + 1] = total[width + 1] * old[0] + part[width + 1] * added[0];
 }
 
-// Shared scratch, when spans are split off: a count of finished spans for each task's rows, then every span's results.
+// One query head of one token, and the positions that it sees.
+struct Row {
+    int32_t token, head, begin, end;
+};
+
+// When spans are split off, the plan is followed by a count of finished spans for each task's rows, and by every
+// span's results.
 inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * op.heads, 64); }
+
+inline int64_t rows_bytes(const Shape& shape) { return round_up(shape.task_rows * sizeof(Row), 64); }
 
 template <class Span>
 Scratch scratch(const Args& op) {
     const Shape shape(op);
-    const int64_t each = 4 * (kMaxRows + shape.task_rows) * shape.result + Span::bytes(shape);
+    const int64_t each = rows_bytes(shape) + 4 * (kMaxRows + shape.task_rows) * shape.result + Span::bytes(shape);
     const int64_t results = op.max_rows * op.heads * shape.max_spans * shape.result;
-    return {each, shape.split ? counter_bytes(op) + 4 * results : 0};
+    return {each, Plan::bytes(op) + (shape.split ? counter_bytes(op) + 4 * results : 0)};
 }
 
 inline int64_t begin(const Args& op, uint8_t* shared) {
-    const Shape shape = shape_of_step(op);
-    if (shape.split) std::memset(shared, 0, counter_bytes(op));
-    Task none;
-    return find_task(op, shape, INT64_MAX, none);
+    const Plan* plan = new (shared) Plan(op);
+    if (plan->shape.split) std::memset(shared + Plan::bytes(op), 0, counter_bytes(op));
+    return plan->tasks(op);
+}
+
+template <class Span>
+INLINE void stage(const Args& op, const Task& task, int64_t group, Row* rows, Span& span) {
+    int64_t row = 0;
+    for (const Piece* piece = task.pieces; piece < task.pieces + task.count; ++piece)
+        for (int64_t within = 0; within < piece->tokens; ++within) {
+            const Seen seen = piece->seen_by(op, within);
+            const int32_t token = piece->first_token + within;
+            for (int32_t head = task.first_head; head < task.first_head + group; ++head, ++row) {
+                const float* query = op.x + token * op.x_stride + head * op.head_dim;
+                if (within + 4 < piece->tokens) prefetch_row(query + 4 * op.x_stride, op.head_dim);
+                rows[row] = {token, head, int32_t(seen.begin), int32_t(seen.end)};
+                span.stage(op, task.kv_head, row, query);
+            }
+        }
 }
 
 template <class Span>
 void run(const Args& op, int64_t number, Worker& worker) {
-    const Shape shape = shape_of_step(op);
-    Task task{}, next{};  // threads mostly take tasks in order
-    find_task(op, shape, number, task), find_task(op, shape, number + 1, next);
-    const bool follows = std::exchange(worker.staged, number + 1) == number;
-    const int64_t rows = task.tokens * shape.group, width = shape.width;
-    const int64_t height = pass_height(rows);
-    const auto token = [&](int row) { return row / int(shape.group); };
-    const auto head = [&](int row) { return task.first_head + row % int(shape.group); };
-    const auto output = [&](int row) {
-        return op.out + (task.first_token + token(row)) * op.outputs + head(row) * op.head_dim;
-    };
-    const auto shared_result = [&](int row, int64_t span) {
-        const int64_t query = (task.first_token + token(row)) * op.heads + head(row);
-        float* results = reinterpret_cast<float*>(worker.shared + counter_bytes(op));
-        return results + (query * shape.max_spans + span) * shape.result;
+    const Plan& plan = *reinterpret_cast<const Plan*>(worker.shared);
+    const Shape shape = plan.shape;
+    Task task, next;  // threads mostly take tasks in order
+    plan.find(op, number, task), plan.find(op, number + 1, next);
+    const bool follows = std::exchange(worker.staged, number + 1) == number, alone = task.sharers == 1;
+    const int64_t width = shape.width, tallest = pass_height(task.rows);
+    uint8_t* counters = worker.shared + Plan::bytes(op);
+    const auto output = [&](const Row& row) { return op.out + row.token * op.outputs + row.head * op.head_dim; };
+    const auto shared_result = [&](const Row& row, int64_t span) {
+        float* results = reinterpret_cast<float*>(counters + counter_bytes(op));
+        return results + ((row.token * op.heads + row.head) * shape.max_spans + span) * shape.result;
     };
 
     Pass pass;
-    pass.results = reinterpret_cast<float*>(worker.scratch);
+    Row* rows = reinterpret_cast<Row*>(worker.scratch);
+    pass.results = reinterpret_cast<float*>(worker.scratch + rows_bytes(shape));
     float* totals = pass.results + kMaxRows * shape.result;
-    Span span(shape, rows, totals + shape.task_rows * shape.result);
+    Span span(shape, task.rows, totals + shape.task_rows * shape.result);
 
-    if (!follows) Blocks(op, op.keys, task, task.span).fetch();
-    const bool staged = follows && task.spans > 1 && task.span > task.begin / kSpan;  // by the task of the span before
-    for (int64_t row = 0; row < rows && !staged; ++row) {
-        const float* query = op.x + (task.first_token + token(row)) * op.x_stride + head(row) * op.head_dim;
-        if (token(row) + 4 < task.tokens) prefetch_row(query + 4 * op.x_stride, op.head_dim);
-        span.stage(op, task.kv_head, row, query);
-    }
+    Visit visit = task.first_visit();
+    Blocks next_keys(op, op.keys, task, visit);
+    if (!follows) next_keys.fetch();
+    if (!follows || !task.place) stage(op, task, shape.group, rows, span);  // else the task before had the same rows
 
-    const bool alone = task.spans == 1;
-    const int64_t last_span = alone ? (task.end - 1) / kSpan : task.span;
-    for (int64_t each = task.span; each <= last_span; ++each) {
-        const bool last = each == last_span;
-        const int64_t start = task.start_of(each), stop = (each + 1) * kSpan;
-        const Blocks next_keys(op, op.keys, last ? next : task, last ? next.span : each + 1);
-        pass.keys = Blocks(op, op.keys, task, each), pass.values = Blocks(op, op.values, task, each);
+    for (Visit coming; visit; visit = coming) {
+        const int64_t start = task.pieces[visit.first].start_of(visit.span), stop = (visit.span + 1) * kSpan;
+        const int64_t first_row = task.first_row(visit.first), end_row = task.first_row(visit.end);
+        const int64_t height = std::min(tallest, pass_height(end_row - first_row));
+        coming = task.after(visit);
+        pass.keys = next_keys, pass.values = Blocks(op, op.values, task, visit);
+        next_keys = coming ? Blocks(op, op.keys, task, coming) : Blocks(op, op.keys, next, next.first_visit());
         pass.values_ahead = {&pass.values}, pass.keys_ahead = {&next_keys};
-        for (int64_t first = 0; first < rows; first += height) {
-            pass.first_row = first, pass.rows = std::min(height, rows - first), pass.length = 0;
-            bool opens[kMaxRows];  // whether this is the row's first span
+        span.open(pass);
+        for (int64_t first = first_row; first < end_row; first += height) {
+            pass.first_row = first, pass.rows = std::min(height, end_row - first), pass.length = 0;
             for (int64_t i = 0; i < pass.rows; ++i) {
-                const Seen seen = task.seen_by(op, token(first + i));
-                const int64_t from = std::max(seen.begin, start), to = std::min(seen.end, stop);
+                const Row& row = rows[first + i];
+                const int64_t from = std::max<int64_t>(row.begin, start), to = std::min<int64_t>(row.end, stop);
                 pass.hidden[i] = from < to ? from - start : 0, pass.visible[i] = from < to ? to - start : 0;
-                pass.length = std::max(pass.length, pass.visible[i]), opens[i] = seen.begin >= start;
+                pass.length = std::max(pass.length, pass.visible[i]);
+                for (int64_t j = 0; alone && !coming && j < op.head_dim; j += 16) __builtin_prefetch(output(row) + j, 1);
             }
             if (!pass.length) continue;
-            for (int64_t row = first; alone && last && row < first + pass.rows; ++row)
-                for (int64_t i = 0; i < op.head_dim; i += 16) __builtin_prefetch(output(row) + i, 1);
             span.attend(pass);
             for (int64_t i = 0; i < pass.rows; ++i) {
                 if (!pass.visible[i]) continue;
-                float* total = alone ? totals + (first + i) * shape.result : shared_result(first + i, each);
-                merge(total, pass.results + i * shape.result, width, !alone || opens[i]);
+                float* total = alone ? totals + (first + i) * shape.result : shared_result(rows[first + i], visit.span);
+                merge(total, pass.results + i * shape.result, width, !alone || rows[first + i].begin >= start);
             }
         }
         pass.keys_ahead.fetch(pass.keys_ahead.left);
     }
 
     if (!alone) {  // the last span to finish merges them all
-        int32_t* finished = reinterpret_cast<int32_t*>(worker.shared) + task.first_token * op.heads + task.first_head;
-        if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.spans) return;
-        for (int64_t row = 0; row < rows; ++row) {
-            const Seen seen = task.seen_by(op, token(row));
-            for (int64_t each = seen.begin / kSpan; each * kSpan < seen.end; ++each)
-                merge(totals + row * shape.result, shared_result(row, each), width, each == seen.begin / kSpan);
-        }
+        int32_t* finished = reinterpret_cast<int32_t*>(counters) + rows->token * op.heads + rows->head;
+        if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.sharers) return;
+        for (int64_t i = 0; i < task.rows; ++i)
+            for (int64_t first = rows[i].begin / kSpan, each = first; each * kSpan < rows[i].end; ++each)
+                merge(totals + i * shape.result, shared_result(rows[i], each), width, each == first);
     }
-    for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t row = 0; row < task.rows; ++row) {
         const float *total = totals + row * shape.result, inverse = 1 / total[width + 1];
-        float* out = output(row);
+        float* out = output(rows[row]);
         for (int64_t i = 0; i < op.head_dim; i += kLanes)
             store_part(out + i, load(total + i) * inverse, op.head_dim - i);
     }

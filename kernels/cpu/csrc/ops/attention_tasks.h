@@ -4,6 +4,8 @@
 namespace attention {
 
 constexpr int kSpan = 256;      // tokens of context under one softmax
+constexpr int kSpanBlocks = kSpan / kBlock;
+constexpr int kMostBundled = 16;  // sequences in a task
 constexpr int kTaskRows = 96, kLeastTaskRows = 24;  // query heads times tokens
 constexpr int kSplitRows = 16;  // a step with no more tokens than this has too few tasks unless spans are split off
 
@@ -35,62 +37,168 @@ struct Seen {
           end(op.causal ? position + 1 : op.window ? std::min(position + op.window, context) : context) {}
 };
 
-struct Task {
-    int64_t sequence, kv_head, first_head, first_token, tokens, first_position, context;
-    int64_t span, spans;  // its first, and how many tasks share its rows
-    int64_t begin, end;   // of the context that its tokens see, from the start of a block
+// Some tokens of one sequence.
+struct Piece {
+    const int32_t* table;
+    int64_t first_token, tokens, first_position, context;
+    int64_t first_row;   // in its task
+    int64_t begin, end;  // of the context that its tokens see, from the start of a block
 
     Seen seen_by(const Args& op, int64_t token) const { return {op, first_position + token, context}; }
     int64_t start_of(int64_t span) const { return std::max(span * kSpan, begin); }
+    bool reaches(int64_t span) const { return start_of(span) < std::min(end, (span + 1) * kSpan); }
+
+    bool shares(int64_t span, const Piece& other) const {
+        const int64_t first = span * kSpanBlocks;
+        return std::min(first_position, other.first_position) >= (span + 1) * kSpan &&
+               !std::memcmp(table + first, other.table + first, 4 * kSpanBlocks);
+    }
 };
 
-// Finds the task with this number. If there is none, returns how many there are.
-inline int64_t find_task(const Args& op, const Shape& shape, int64_t number, Task& task) {
-    const int64_t groups = op.kv_heads * shape.parts;
-    int64_t passed = 0;
-    for (int64_t sequence = 0; sequence < *op.live; ++sequence) {
-        const int64_t start = op.query_start[sequence], tokens = op.query_start[sequence + 1] - start;
-        const int64_t context = op.context[sequence], first_span = Seen(op, context - tokens, context).begin / kSpan;
-        const int64_t pieces = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
-        const int64_t spans = shape.split ? ceil_div(context, kSpan) - first_span : 1;
-        if (const int64_t local = number - passed; local < groups * pieces * spans) {
-            // Later tokens take longer, so they come first, and what is left to steal at the end is short.
-            const int64_t offset = (pieces - 1 - local / spans % pieces) * shape.task_tokens, group = local / spans / pieces;
-            task = {sequence, shape.parts == 1 ? group : group / shape.parts, group * shape.group, start + offset,
-                    std::min(shape.task_tokens, tokens - offset), context - tokens + offset, context};
-            task.begin = task.seen_by(op, 0).begin / kBlock * kBlock, task.end = task.seen_by(op, task.tokens - 1).end;
-            task.span = spans > 1 ? first_span + local % spans : task.begin / kSpan, task.spans = spans;
-            break;
-        }
-        passed += groups * pieces * spans;
+// Neighbouring pieces of a task against one span, which they have in common.
+struct Visit {
+    int64_t span, first = 0, end = 0;
+
+    explicit operator bool() const { return first < end; }
+};
+
+struct Task {
+    int64_t kv_head, first_head, rows = 0;
+    int64_t first_span = 0, last_span = -1;
+    int64_t place, sharers;  // among the tasks that have these rows, when each takes one span
+    int64_t count = 0;
+    Piece pieces[kMostBundled];
+
+    Visit first_visit() const { return after({first_span}); }
+
+    Visit after(Visit visit) const {
+        for (int64_t span = visit.span, first = visit.end; span <= last_span; ++span, first = 0)
+            for (; first < count; ++first) {
+                if (!pieces[first].reaches(span)) continue;
+                int64_t end = first + 1;
+                while (end < count && pieces[first].shares(span, pieces[end])) ++end;
+                return {span, first, end};
+            }
+        return {};
     }
-    return passed;
-}
 
-// With too few tasks for the threads, as under one KV head, each takes fewer query heads, and they read the same KV.
-inline Shape shape_of_step(const Args& op) {
-    Shape shape(op);
-    if (*op.live * op.kv_heads >= op.threads) return shape;
-    Task none;
-    const int64_t tasks = find_task(op, shape, INT64_MAX, none), heads = shape.group;
-    while (shape.parts < heads && (tasks * shape.parts < op.threads || heads % shape.parts)) ++shape.parts;
-    shape.group = heads / shape.parts;
-    return shape;
-}
+    int64_t first_row(int64_t piece) const { return piece < count ? pieces[piece].first_row : rows; }
+};
 
-// The keys or the values of one span, less the blocks that lie before the window.
+// A step's tasks. It lies in shared scratch, followed by its two arrays.
+//
+// A bundle is a prompt, which is cut into pieces with tasks of their own, or else some sequences with few new tokens
+// whose contexts begin in the same blocks. Those attend to what they share together, as the rows of a prompt do.
+class Plan {
+public:
+    Shape shape;
+
+    static int64_t bytes(const Args& op) { return round_up(sizeof(Plan) + op.max_rows * (sizeof(Bundle) + 8), 64); }
+
+    explicit Plan(const Args& op) : shape(op) {
+        const int64_t sequences = sort_by_prefix(op);
+        bundle(op, sequences, 1);
+        const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMostBundled);
+        if (sequences > 1 && most > 1) bundle(op, sequences, most);
+
+        // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.
+        const int64_t heads = shape.group;
+        while (shape.parts < heads && (tasks(op) < op.threads || heads % shape.parts)) ++shape.parts;
+        shape.group = heads / shape.parts;
+    }
+
+    int64_t tasks(const Args& op) const { return group_tasks_ * op.kv_heads * shape.parts; }
+
+    // Past the last, it is left with no pieces.
+    void find(const Args& op, int64_t number, Task& task) const {
+        if (number >= tasks(op)) return;
+        const int64_t groups = op.kv_heads * shape.parts;
+        const auto is_reached = [&](const Bundle& each) { return each.tasks_before * groups <= number; };
+        const Bundle& bundle = std::partition_point(bundles(op), bundles(op) + count_, is_reached)[-1];
+        const int32_t local = number - bundle.tasks_before * groups, cut = local / bundle.spans, group = cut / bundle.cuts;
+        // Later tokens take longer, so they come first, and what is left to steal at the end is short.
+        const int64_t offset = (bundle.cuts - 1 - cut % bundle.cuts) * shape.task_tokens;
+        task.kv_head = shape.parts == 1 ? group : group / shape.parts, task.first_head = group * shape.group;
+        task.place = local % bundle.spans, task.sharers = bundle.spans, task.count = bundle.count;
+        for (int64_t i = 0; i < bundle.count; ++i) {
+            const int64_t sequence = int32_t(order()[bundle.first + i]), context = op.context[sequence];
+            const int64_t left = new_tokens(op, sequence) - offset;
+            Piece& piece = task.pieces[i];
+            piece = {op.block_table + sequence * op.table_stride, op.query_start[sequence] + offset,
+                     std::min(shape.task_tokens, left), context - left, context, task.rows};
+            piece.begin = piece.seen_by(op, 0).begin / kBlock * kBlock, piece.end = piece.seen_by(op, piece.tokens - 1).end;
+            task.rows += piece.tokens * shape.group, task.last_span = std::max(task.last_span, (piece.end - 1) / kSpan);
+        }
+        task.first_span = task.pieces[0].begin / kSpan;
+        if (bundle.spans > 1) task.first_span = task.last_span = bundle.first_span + task.place;
+    }
+
+private:
+    struct Bundle {
+        int32_t first, count;  // in the order
+        int32_t cuts, first_span, spans;
+        int32_t tasks_before;  // for one group of query heads
+    };
+
+    static int64_t new_tokens(const Args& op, int64_t sequence) {
+        return op.query_start[sequence + 1] - op.query_start[sequence];
+    }
+
+    // An entry is a sequence, under one more than the last block of its first span, or under 0 if it is to stay alone.
+    int64_t sort_by_prefix(const Args& op) {
+        int64_t count = 0;
+        for (int64_t sequence = 0; sequence < *op.live; ++sequence) {
+            const int64_t tokens = new_tokens(op, sequence);
+            const bool shares = op.causal && !op.window && tokens < shape.task_tokens && op.context[sequence] - tokens >= kSpan;
+            const int64_t prefix = shares ? op.block_table[sequence * op.table_stride + kSpanBlocks - 1] + 1 : 0;
+            if (tokens) order()[count++] = prefix << 32 | sequence;
+        }
+        std::sort(order(), order() + count);
+        return count;
+    }
+
+    void bundle(const Args& op, int64_t sequences, int64_t most) {
+        count_ = group_tasks_ = 0;
+        for (int32_t first = 0, end; first < sequences; first = end) {
+            const int64_t prefix = order()[first] >> 32, leader = int32_t(order()[first]);
+            int64_t tokens = new_tokens(op, leader), context = op.context[leader];
+            const int32_t first_span = Seen(op, context - tokens, context).begin / kSpan;
+            for (end = first + 1; prefix && end < std::min(sequences, first + most) && order()[end] >> 32 == prefix; ++end) {
+                const int64_t sequence = int32_t(order()[end]);
+                if (tokens + new_tokens(op, sequence) > shape.task_tokens) break;
+                tokens += new_tokens(op, sequence), context = std::max<int64_t>(context, op.context[sequence]);
+            }
+            const int32_t cuts = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
+            const int32_t spans = shape.split ? ceil_div(context, kSpan) - first_span : 1;
+            bundles(op)[count_++] = {first, end - first, cuts, first_span, spans, group_tasks_};
+            group_tasks_ += cuts * spans;
+        }
+    }
+
+    int64_t* order() const { return reinterpret_cast<int64_t*>(const_cast<Plan*>(this) + 1); }
+    Bundle* bundles(const Args& op) const { return reinterpret_cast<Bundle*>(order() + op.max_rows); }
+
+    int32_t count_, group_tasks_;
+};
+
+// The keys or the values of one visit, less the blocks that lie before the window.
 struct Blocks {
-    const uint8_t* list[kSpan / kBlock];
-    int64_t count, bytes;
+    const uint8_t* list[kSpanBlocks];
+    int64_t count = 0, bytes;
 
     Blocks() = default;
-    Blocks(const Args& op, const uint8_t* pool, const Task& task, int64_t span)
+    INLINE Blocks(const Args& op, const uint8_t* pool, const Task& task, Visit visit)
         : bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
-        const int64_t start = task.start_of(span);
-        count = std::max<int64_t>(ceil_div(std::min(task.end, (span + 1) * kSpan) - start, kBlock), 0);
-        const int32_t* table = op.block_table + task.sequence * op.table_stride + start / kBlock;
-        for (int64_t i = 0; i < count; ++i) list[i] = pool + table[i] * op.block_stride + task.kv_head * op.head_stride;
-        std::fill(list + count, list + kSpan / kBlock, count ? list[0] : pool);
+        if (!visit) {
+            std::fill_n(list, kSpanBlocks, pool);
+            return;
+        }
+        const Piece& piece = task.pieces[visit.first];
+        const int64_t start = piece.start_of(visit.span);
+        const int32_t* table = piece.table + start / kBlock;
+        count = ceil_div(std::min(piece.end, (visit.span + 1) * kSpan) - start, kBlock);
+        pool += task.kv_head * op.head_stride;
+        UNROLL for (int i = 0; i < kSpanBlocks; ++i) list[i] = pool + table[i < count ? i : 0] * op.block_stride;
     }
 
     void fetch() const {

@@ -90,25 +90,27 @@ template <class Products = FloatProducts>
 class FloatSpan {
 public:
     static int64_t bytes(const Shape& shape) {
-        return 4 * (2 * kMaxRows * kSpan + Passes<Bf16Dot>::operands(shape.task_rows, shape.width));
+        return 4 * (2 * kMaxRows * kSpan + (shape.task_rows + kMaxRows) * ceil_div(shape.width, kGroup) * kRowSteps);
     }
 
-    FloatSpan(const Shape& shape, int64_t rows, float* memory) : passes_(rows, shape.width), scale_(shape.scale) {
+    FloatSpan(const Shape& shape, int64_t rows, float* memory) : scale_(shape.scale) {
         Operand* weights = reinterpret_cast<Operand*>(memory + kMaxRows * kSpan);
         queries_ = weights + kMaxRows * kSpan;
-        buffers_ = {shape.width, shape.result, passes_.group_stride(), nullptr, memory, weights};
-        Products::prepare(passes_.height);
+        buffers_ = {shape.width, shape.result, rows * kRowSteps, nullptr, memory, weights};
+        Products::prepare(pass_height(rows));
     }
 
     void stage(const Args& op, int64_t /*kv_head*/, int64_t row, const float* query) {
-        Operand* to = queries_ + passes_.row_offset(row);
+        Operand* to = queries_ + row * kRowSteps;
         for (int64_t i = 0; i < buffers_.width; i += kStripWidth)
-            Bf16Dot::stage(to + passes_.input_offset(i), load_part(query + i, op.head_dim - i),
-                           load_part(query + i + kLanes, op.head_dim - i - kLanes));
+            Bf16Dot::stage(to + i / kGroup * buffers_.group_stride + i % kGroup / Bf16Dot::kDepth,
+                           load_part(query + i, op.head_dim - i), load_part(query + i + kLanes, op.head_dim - i - kLanes));
     }
 
+    void open(const Pass&) {}
+
     void attend(Pass& pass) {
-        buffers_.queries = queries_ + passes_.row_offset(pass.first_row);
+        buffers_.queries = queries_ + pass.first_row * kRowSteps;
         Products::score(pass, buffers_);
         for (int64_t row = 0; row < pass.rows; ++row) softmax(pass, row);
         Products::mix(pass, buffers_);
@@ -137,9 +139,10 @@ private:
         result[buffers_.width + 1] = sum_of(total);
     }
 
-    Passes<Bf16Dot> passes_;
+    static constexpr int kRowSteps = kGroupSteps<Bf16Dot>;
+
     float scale_;
-    Operand* queries_;
+    Operand* queries_;  // [group][row][kRowSteps], with spare rows after the last for AMX to read
     FloatBuffers buffers_;
 };
 

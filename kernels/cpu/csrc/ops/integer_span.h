@@ -69,18 +69,18 @@ template <class Products = IntegerProducts>
 class IntegerSpan {
 public:
     static int64_t bytes(const Shape& shape) {
-        const int64_t rows = round_up(shape.task_rows, kMaxRows);
+        const int64_t rows = shape.task_rows + kMaxRows;  // AMX reads past a short pass
         return rows * (shape.width / kChunk * sizeof(QueryChunk) + 8) + 2 * 4 * shape.width;
     }
 
-    IntegerSpan(const Shape& shape, int64_t rows, float* memory) : height_(pass_height(rows)), scale_(shape.scale) {
-        const int64_t most_rows = round_up(shape.task_rows, kMaxRows);
-        buffers_.width = shape.width, buffers_.result_stride = shape.result;
+    IntegerSpan(const Shape& shape, int64_t rows, float* memory) : scale_(shape.scale) {
+        const int64_t most_rows = shape.task_rows + kMaxRows;
+        buffers_.width = shape.width, buffers_.result_stride = shape.result, buffers_.chunk_stride = rows;
         room_ = memory;
         queries_ = reinterpret_cast<QueryChunk*>(room_ + 2 * shape.width);
         query_units_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
         query_sums_ = reinterpret_cast<int32_t*>(query_units_ + most_rows);
-        Products::prepare(height_);
+        Products::prepare(pass_height(rows));
     }
 
     void stage(const Args& op, int64_t kv_head, int64_t row, const float* query) {
@@ -89,9 +89,9 @@ public:
             return load_part(query + i, op.head_dim - i) * load(op.balance + kv_head * width + i);
         });
         const float unit = head_unit(rotated, width, kQueryLimits), inverse = 1 / unit;
-        QueryChunk* chunk = queries_of(row);
+        QueryChunk* chunk = queries_ + row;
         uint32_t total = 0;
-        for (int64_t first = 0; first < width; first += kChunk, chunk += kMaxRows) {
+        for (int64_t first = 0; first < width; first += kChunk, chunk += buffers_.chunk_stride) {
             constexpr int kSumVectors = 4 * kHeadSumSteps / kLanes;
             Words codes[kChunk / kLanes];
             UNROLL for (int sum = 0; sum < kChunkSteps / kHeadSumSteps; ++sum) {
@@ -107,24 +107,21 @@ public:
         query_units_[row] = unit * scale_, query_sums_[row] = total;
     }
 
+    void open(const Pass& pass) {
+        scaled_tokens_ = 0;
+        if (pass.values.count < kSpanBlocks) pass.values.fetch();  // scoring would fetch only part of them
+        for (int64_t token = 0; token < pass.values.count * kBlock; token += 16)
+            prefetch(pass.values.key_scales(token)), prefetch(pass.values.value_scales(token));
+    }
+
     void attend(Pass& pass) {
-        if (std::exchange(scaled_block_, pass.values.list[0]) != pass.values.list[0]) {
-            scaled_tokens_ = 0;
-            if (pass.values.count < kSpan / kBlock) pass.values.fetch();  // scoring would fetch only part of them
-            for (int64_t token = 0; token < pass.values.count * kBlock; token += 16)
-                prefetch(pass.values.key_scales(token)), prefetch(pass.values.value_scales(token));
-        }
-        buffers_.queries = queries_of(pass.first_row), buffers_.query_sums = query_sums_ + pass.first_row;
+        buffers_.queries = queries_ + pass.first_row, buffers_.query_sums = query_sums_ + pass.first_row;
         Products::score(pass, buffers_);
         for (int64_t row = 0; row < pass.rows; ++row) pass.hidden[row] ? softmax<true>(pass, row) : softmax<false>(pass, row);
         Products::mix(pass, buffers_);
     }
 
 private:
-    QueryChunk* queries_of(int row) const {
-        return queries_ + row / height_ * kMaxRows * (buffers_.width / kChunk) + row % height_;
-    }
-
     static INLINE Ints is_seen(int64_t first, int64_t hidden, int64_t visible) {
         return Words(lane_numbers() + int(first - hidden)) < uint32_t(visible - hidden);
     }
@@ -195,10 +192,8 @@ private:
 
     IntegerBuffers buffers_;
     alignas(64) float value_factors_[kSpan];
-    const uint8_t* scaled_block_ = nullptr;
-    int64_t scaled_hidden_ = 0, scaled_tokens_ = 0;  // of the span that starts at that block, for which the factors are made
+    int64_t scaled_hidden_ = 0, scaled_tokens_ = 0;  // for which the factors are made
     float weight_unit_ = 0;
-    int height_;
     float scale_, *room_, *query_units_;
     QueryChunk* queries_;
     int32_t* query_sums_;

@@ -26,8 +26,8 @@ struct alignas(64) WeightChunk {
 };
 
 struct IntegerBuffers {
-    int64_t width, result_stride;
-    const QueryChunk* queries;  // [chunk][kMaxRows], of this pass
+    int64_t width, result_stride, chunk_stride;
+    const QueryChunk* queries;  // [chunk][row], from this pass's first
     const int32_t* query_sums;
     alignas(64) int32_t scores[kMaxRows][kSpan];
     WeightChunk weights[kSpan / kChunk][kMaxRows];
@@ -85,7 +85,7 @@ struct IntegerScore {
                 };
                 add_chunk(in.queries, true);
                 PRAGMA(GCC unroll 1)
-                for (int64_t chunk = 1; chunk < chunks; ++chunk) add_chunk(in.queries + chunk * kMaxRows, false);
+                for (int64_t chunk = 1; chunk < chunks; ++chunk) add_chunk(in.queries + chunk * in.chunk_stride, false);
                 if constexpr (!Dot::kShortSums) EACH_SUM store(SCORE, sums[row][i]);
 #undef SCORE
             }
