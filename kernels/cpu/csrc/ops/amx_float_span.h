@@ -13,7 +13,7 @@ struct AmxFloatProducts {
     static INLINE void prepare(int rows) { amx::configure(rows); }
 
     static void score(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.values_ahead;
+        Cursor ahead = pass.ahead;
         const auto sum = [&](auto sums, int64_t block) {
             sums.clear();
             for (uint64_t i = 0; i < uint64_t(in.width); i += 32) {
@@ -29,11 +29,11 @@ struct AmxFloatProducts {
             kEven.write(in.scores + block * kBlock, 4 * kSpan);
             if (both) kOdd.write(in.scores + (block + 1) * kBlock, 4 * kSpan);
         }
-        pass.values_ahead = ahead;
+        pass.ahead = ahead;
     }
 
     static void mix(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.keys_ahead;
+        Cursor ahead = pass.ahead;
         const auto add = [&](auto sums, uint64_t token, int64_t column) {
             const Operand* x = in.weights + weight_offset(token);
             const uint8_t* values = pass.values.list[token / kBlock] + 4 * column;
@@ -55,7 +55,7 @@ struct AmxFloatProducts {
             kEven.write(pass.results + column, 4 * in.result_stride);
             if (both) kOdd.write(pass.results + column + kTile, 4 * in.result_stride);
         }
-        pass.keys_ahead = ahead;
+        pass.ahead = ahead;
     }
 };
 

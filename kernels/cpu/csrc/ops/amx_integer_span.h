@@ -14,9 +14,9 @@ struct AmxIntegerProducts {
     // Two blocks by turns, so that neither waits for its last product.
     static void score(Pass& pass, IntegerBuffers& in) {
         const auto sum = [&](auto sums, int64_t block) {
-            sums.clear();
+            sums.clear(), pass.values.fetch_scales(block);
             for (int64_t chunk = 0; chunk < in.width / kChunk; ++chunk) {
-                pass.values_ahead.fetch(kProductBytes);
+                pass.ahead.fetch(kProductBytes);
                 sums.add(in.queries + chunk * in.chunk_stride, sizeof(QueryChunk),
                          pass.keys.list[block] + chunk * kProductBytes, 4 * kBlock);
             }
@@ -36,7 +36,7 @@ struct AmxIntegerProducts {
             kFirst.clear(), kSecond.clear();
             for (int64_t block = 0; block * kBlock < pass.length; ++block) {
                 const WeightChunk* x = in.weights[block];
-                pass.keys_ahead.fetch(kProductBytes);
+                pass.ahead.fetch(kProductBytes);
                 kFirst.add(x->steps, sizeof *x, pass.values.list[block] + 4 * column, 4 * in.width);
                 kSecond.add(x->rest, sizeof *x);
             }

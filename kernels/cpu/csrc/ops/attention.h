@@ -7,7 +7,7 @@
 // A Span class does the arithmetic for one format of KV. It is made for each task, and has:
 //
 //   bytes     the scratch that it needs
-//   stage     takes the query of one row
+//   stage     takes the queries of up to kMaxRows rows
 //   open      is told of other blocks, before their first Pass
 //   attend    gives the results of one Pass
 #pragma once
@@ -21,7 +21,7 @@ namespace attention {
 // A row's result is `width` weighted sums of the values, then the largest score, then the sum of the weights.
 struct Pass {
     Blocks keys, values;
-    Cursor values_ahead, keys_ahead;  // scoring fetches the span's values, and mixing the next span's keys
+    Cursor ahead;  // over the values, and then over the next visit's keys
     int64_t first_row, rows;
     int64_t hidden[kMaxRows], visible[kMaxRows];  // each row sees these blocks' tokens from the one up to the other
     int64_t length;                               // the most that are visible
@@ -64,18 +64,23 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
 
 template <class Span>
 INLINE void stage(const Args& op, const Task& task, int64_t group, Row* rows, Span& span) {
-    int64_t row = 0;
+    Row* row = rows;
     for (const Piece* piece = task.pieces; piece < task.pieces + task.count; ++piece)
         for (int64_t within = 0; within < piece->tokens; ++within) {
             const Seen seen = piece->seen_by(op, within);
-            const int32_t token = piece->first_token + within;
-            for (int32_t head = task.first_head; head < task.first_head + group; ++head, ++row) {
-                const float* query = op.x + token * op.x_stride + head * op.head_dim;
-                if (within + 4 < piece->tokens) prefetch_row(query + 4 * op.x_stride, op.head_dim);
-                rows[row] = {token, head, int32_t(seen.begin), int32_t(seen.end)};
-                span.stage(op, task.kv_head, row, query);
-            }
+            for (int32_t head = task.first_head; head < task.first_head + group; ++head)
+                *row++ = {int32_t(piece->first_token + within), head, int32_t(seen.begin), int32_t(seen.end)};
         }
+    const auto query = [&](int64_t row) { return op.x + rows[row].token * op.x_stride + rows[row].head * op.head_dim; };
+    for (int64_t first = 0; first < task.rows; first += kMaxRows) {
+        const int64_t count = std::min<int64_t>(kMaxRows, task.rows - first);
+        const float* queries[kMaxRows];
+        for (int64_t i = 0; i < count; ++i) {
+            queries[i] = query(first + i);
+            if (first + i + 12 < task.rows) prefetch_row(query(first + i + 12), op.head_dim);
+        }
+        span.stage(op, task.kv_head, first, count, queries);
+    }
 }
 
 template <class Span>
@@ -101,18 +106,18 @@ void run(const Args& op, int64_t number, Worker& worker) {
 
     Visit visit = task.first_visit();
     Blocks next_keys(op, op.keys, task, visit);
-    if (!follows) next_keys.fetch();
+    if (!follows) Cursor{&next_keys}.finish();
     if (!follows || !task.place) stage(op, task, shape.group, rows, span);  // else the task before had the same rows
 
-    for (Visit coming; visit; visit = coming) {
+    for (Visit following; visit; visit = following) {
         const int64_t start = task.pieces[visit.first].start_of(visit.span), stop = (visit.span + 1) * kSpan;
         const int64_t first_row = task.first_row(visit.first), end_row = task.first_row(visit.end);
         const int64_t height = std::min(tallest, pass_height(end_row - first_row));
-        coming = task.after(visit);
+        following = task.after(visit);
         pass.keys = next_keys, pass.values = Blocks(op, op.values, task, visit);
-        next_keys = coming ? Blocks(op, op.keys, task, coming) : Blocks(op, op.keys, next, next.first_visit());
-        pass.values_ahead = {&pass.values}, pass.keys_ahead = {&next_keys};
-        span.open(pass);
+        next_keys = following ? Blocks(op, op.keys, task, following) : Blocks(op, op.keys, next, next.first_visit());
+        pass.ahead = {&pass.values, next_keys.count ? &next_keys : nullptr};
+        span.open();
         for (int64_t first = first_row; first < end_row; first += height) {
             pass.first_row = first, pass.rows = std::min(height, end_row - first), pass.length = 0;
             for (int64_t i = 0; i < pass.rows; ++i) {
@@ -120,7 +125,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
                 const int64_t from = std::max<int64_t>(row.begin, start), to = std::min<int64_t>(row.end, stop);
                 pass.hidden[i] = from < to ? from - start : 0, pass.visible[i] = from < to ? to - start : 0;
                 pass.length = std::max(pass.length, pass.visible[i]);
-                for (int64_t j = 0; alone && !coming && j < op.head_dim; j += 16) __builtin_prefetch(output(row) + j, 1);
+                for (int64_t j = 0; alone && !following && j < op.head_dim; j += 16) __builtin_prefetch(output(row) + j, 1);
             }
             if (!pass.length) continue;
             span.attend(pass);
@@ -130,7 +135,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
                 merge(total, pass.results + i * shape.result, width, !alone || rows[first + i].begin >= start);
             }
         }
-        pass.keys_ahead.fetch(pass.keys_ahead.left);
+        pass.ahead.finish();
     }
 
     if (!alone) {  // the last span to finish merges them all

@@ -100,6 +100,8 @@ public:
         bundle(op, sequences, 1);
         const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMostBundled);
         if (sequences > 1 && most > 1) bundle(op, sequences, most);
+        if (shape.split && tasks(op) >= 2 * kTasksPerThread * op.threads * most_spans_)  // even the longest is a small share
+            shape.split = false, bundle(op, sequences, most);
 
         // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.
         const int64_t heads = shape.group;
@@ -158,7 +160,7 @@ private:
     }
 
     void bundle(const Args& op, int64_t sequences, int64_t most) {
-        count_ = group_tasks_ = 0;
+        count_ = group_tasks_ = most_spans_ = 0;
         for (int32_t first = 0, end; first < sequences; first = end) {
             const int64_t prefix = order()[first] >> 32, leader = int32_t(order()[first]);
             int64_t tokens = new_tokens(op, leader), context = op.context[leader];
@@ -171,14 +173,14 @@ private:
             const int32_t cuts = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
             const int32_t spans = shape.split ? ceil_div(context, kSpan) - first_span : 1;
             bundles(op)[count_++] = {first, end - first, cuts, first_span, spans, group_tasks_};
-            group_tasks_ += cuts * spans;
+            group_tasks_ += cuts * spans, most_spans_ = std::max(most_spans_, spans);
         }
     }
 
     int64_t* order() const { return reinterpret_cast<int64_t*>(const_cast<Plan*>(this) + 1); }
     Bundle* bundles(const Args& op) const { return reinterpret_cast<Bundle*>(order() + op.max_rows); }
 
-    int32_t count_, group_tasks_;
+    int32_t count_, group_tasks_, most_spans_;
 };
 
 // The keys or the values of one visit, less the blocks that lie before the window.
@@ -189,10 +191,7 @@ struct Blocks {
     Blocks() = default;
     INLINE Blocks(const Args& op, const uint8_t* pool, const Task& task, Visit visit)
         : bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
-        if (!visit) {
-            std::fill_n(list, kSpanBlocks, pool);
-            return;
-        }
+        if (!visit) return;
         const Piece& piece = task.pieces[visit.first];
         const int64_t start = piece.start_of(visit.span);
         const int32_t* table = piece.table + start / kBlock;
@@ -201,38 +200,40 @@ struct Blocks {
         UNROLL for (int i = 0; i < kSpanBlocks; ++i) list[i] = pool + table[i < count ? i : 0] * op.block_stride;
     }
 
-    void fetch() const {
-        for (int64_t offset = 0; offset < bytes; offset += 64)
-            for (int64_t i = 0; i < count; ++i) prefetch(list[i] + offset);
-    }
-
     // In the int8 KV, these follow the values.
-    const uint8_t* key_scales(uint64_t token) const { return list[token / kBlock] + bytes + 4 * (token % kBlock); }
-    const uint8_t* value_scales(uint64_t token) const { return key_scales(token) + 4 * kBlock; }
+    const uint8_t* key_scales(uint64_t block) const { return list[block] + bytes; }
+    const uint8_t* value_scales(uint64_t block) const { return key_scales(block) + 4 * kBlock; }
+
+    INLINE void fetch_scales(uint64_t block) const {
+        UNROLL for (int line = 0; line < 2 * 4 * kBlock; line += 64) prefetch(key_scales(block) + line);
+    }
 };
 
-// Blocks lie apart, where the hardware cannot guess them. This fetches a line of each by turns.
+// Blocks lie apart, where the hardware cannot guess them. This fetches a line of each by turns, and then goes on to
+// the second list. Zen 3 drops the prefetches that come faster than memory serves them, so callers keep a steady pace.
 struct Cursor {
-    const Blocks* blocks = nullptr;
-    int64_t block = 0, offset = 0, left = blocks ? blocks->count * blocks->bytes : 0;
+    const Blocks *blocks, *second = nullptr;
+    int64_t offset = 0, owed = 0;
 
     INLINE void fetch(int64_t bytes) {
-        if (left <= 0) return;
-        left -= bytes;
-        UNROLL for (int64_t line = 0; line < bytes; line += 64) {
-            prefetch(blocks->list[block] + offset);
-            if (++block == blocks->count) block = 0, offset += 64;
+        if (!blocks) return;
+        for (owed += bytes; owed > 0 && blocks; advance()) {
+            if (blocks->count == kSpanBlocks) UNROLL for (const uint8_t* block : blocks->list) prefetch(block + offset);
+            else for (int64_t i = 0; i < blocks->count; ++i) prefetch(blocks->list[i] + offset);
+            owed -= 64 * blocks->count;
         }
     }
 
-    // The same with no branch, for an inner loop: this for each place in the list, and then `pass_lines`.
-    template <int kLines>
-    INLINE void fetch_lines(int place) const {
-        UNROLL for (int line = 0; line < kLines; ++line) prefetch(blocks->list[place] + offset + 64 * line);
+    // The rest at once, and so by loads.
+    INLINE void finish() {
+        for (; blocks; advance())
+            for (int64_t i = 0; i < blocks->count; ++i) {
+                [[maybe_unused]] const uint8_t byte = *static_cast<const volatile uint8_t*>(blocks->list[i] + offset);
+            }
     }
 
-    INLINE void pass_lines(int lines) {
-        if ((left -= 64 * lines * blocks->count) > 0) offset += 64 * lines;
+    INLINE void advance() {
+        if ((offset += 64) == blocks->bytes) offset = 0, blocks = std::exchange(second, nullptr);
     }
 };
 

@@ -15,9 +15,8 @@ struct FloatBuffers {
 // A chunk is 8 steps along the summed dimension, each `columns` wide. Meanwhile it fetches as much as it reads.
 template <int kRows, class Dot = Bf16Dot>
 INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x, Cursor& ahead) {
-    constexpr int kStepBytes = Sums<Dot, kRows>::kWidth * Dot::kDepth * 2;
+    ahead.fetch(8 * 2 * Sums<Dot, kRows>::kWidth);
     UNROLL for (int step = 0; step < kSteps<Dot>; ++step) {
-        if (step * kStepBytes % 64 == 0) ahead.fetch(round_up(kStepBytes, 64));
         const uint8_t* pairs = chunk + step * Dot::kDepth / 2 * columns * 4;
         UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
             sums.add(strip, widen_pairs(pairs + strip * kStripWidth * 4, step % 2), x + step);
@@ -31,7 +30,7 @@ INLINE int64_t weight_offset(uint64_t token) {
 struct FloatScore {
     template <int kRows, class Dot = Bf16Dot>
     static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.values_ahead;
+        Cursor ahead = pass.ahead;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += Sums<Dot, kRows>::kWidth) {
                 Sums<Dot, kRows> sums;
@@ -43,7 +42,7 @@ struct FloatScore {
                 }
                 sums.write(in.scores + block * kBlock + column, kSpan);
             }
-        pass.values_ahead = ahead;
+        pass.ahead = ahead;
     }
 };
 
@@ -61,7 +60,7 @@ INLINE void copy_tail(const uint8_t* pairs, int64_t pitch, int64_t tokens, int c
 struct FloatMix {
     template <int kRows, class Dot = Bf16Dot>
     static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.keys_ahead;
+        Cursor ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;
             sums.clear();
@@ -76,7 +75,7 @@ struct FloatMix {
             }
             sums.write(pass.results + column, in.result_stride);
         }
-        pass.keys_ahead = ahead;
+        pass.ahead = ahead;
     }
 };
 
@@ -100,14 +99,16 @@ public:
         Products::prepare(pass_height(rows));
     }
 
-    void stage(const Args& op, int64_t /*kv_head*/, int64_t row, const float* query) {
-        Operand* to = queries_ + row * kRowSteps;
-        for (int64_t i = 0; i < buffers_.width; i += kStripWidth)
-            Bf16Dot::stage(to + i / kGroup * buffers_.group_stride + i % kGroup / Bf16Dot::kDepth,
-                           load_part(query + i, op.head_dim - i), load_part(query + i + kLanes, op.head_dim - i - kLanes));
+    void stage(const Args& op, int64_t /*kv_head*/, int64_t first_row, int64_t rows, const float* const* queries) {
+        for (int64_t row = 0; row < rows; ++row)
+            for (int64_t i = 0; i < buffers_.width; i += kStripWidth) {
+                Operand* group = queries_ + i / kGroup * buffers_.group_stride + (first_row + row) * kRowSteps;
+                Bf16Dot::stage(group + i % kGroup / Bf16Dot::kDepth, load_part(queries[row] + i, op.head_dim - i),
+                               load_part(queries[row] + i + kLanes, op.head_dim - i - kLanes));
+            }
     }
 
-    void open(const Pass&) {}
+    void open() {}
 
     void attend(Pass& pass) {
         buffers_.queries = queries_ + pass.first_row * kRowSteps;

@@ -28,11 +28,10 @@ INLINE void rough_exp2(Floats (&x)[kCount]) {
 }
 
 // Gives each short sum a factor, by which its codes add up to 255 before rounding. So against values of 120, it cannot
-// overflow. A block's four lie across four lanes. The work is in two loops, since one would wait for each division.
-INLINE void stage_with_factors(const float* weights, int64_t blocks, WeightChunk (*to)[kMaxRows], int64_t row) {
+// overflow. A block's four lie across four lanes.
+INLINE void find_factors(const float* weights, int64_t blocks, Floats* inverses, WeightChunk (*to)[kMaxRows], int64_t row) {
     constexpr int kHalf = kBlock / 2;
     const Ints even = (lane_numbers() & 1) == 0;
-    Floats inverses[kSpan / kBlock];
     for (int64_t block = 0; block < blocks; ++block) {
         const float* at = weights + block * kBlock;
         Floats first = load(at), second = load(at + kHalf);
@@ -43,6 +42,11 @@ INLINE void stage_with_factors(const float* weights, int64_t blocks, WeightChunk
         const Words pairs = Words(factors) | Words(exchange<2>(factors)) << 16;
         std::memcpy(to[block][row].rest, &pairs, 8);
     }
+}
+
+INLINE void stage_in_one_byte(const float* weights, int64_t blocks, const Floats* inverses, WeightChunk (*to)[kMaxRows], int64_t row) {
+    constexpr int kHalf = kBlock / 2;
+    const Ints even = (lane_numbers() & 1) == 0;
     for (int64_t block = 0; block < blocks; ++block) {
         const Floats own = inverses[block], other = exchange<1>(own), halves[] = {even ? own : other, even ? other : own};
         Words codes[kBlock / kLanes];
@@ -70,28 +74,55 @@ class IntegerSpan {
 public:
     static int64_t bytes(const Shape& shape) {
         const int64_t rows = shape.task_rows + kMaxRows;  // AMX reads past a short pass
-        return rows * (shape.width / kChunk * sizeof(QueryChunk) + 8) + 2 * 4 * shape.width;
+        return rows * (shape.width / kChunk * sizeof(QueryChunk) + 8) + kMaxRows * 2 * 4 * shape.width;
     }
 
     IntegerSpan(const Shape& shape, int64_t rows, float* memory) : scale_(shape.scale) {
         const int64_t most_rows = shape.task_rows + kMaxRows;
         buffers_.width = shape.width, buffers_.result_stride = shape.result, buffers_.chunk_stride = rows;
         room_ = memory;
-        queries_ = reinterpret_cast<QueryChunk*>(room_ + 2 * shape.width);
+        queries_ = reinterpret_cast<QueryChunk*>(room_ + kMaxRows * 2 * shape.width);
         query_units_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
         query_sums_ = reinterpret_cast<int32_t*>(query_units_ + most_rows);
         Products::prepare(pass_height(rows));
     }
 
-    void stage(const Args& op, int64_t kv_head, int64_t row, const float* query) {
+    // Each stage is done for all the rows, here and in the softmax, since one row's would wait for the one before.
+    void stage(const Args& op, int64_t kv_head, int64_t first_row, int64_t rows, const float* const* queries) {
         const int64_t width = buffers_.width;
-        const float* rotated = rotate_head(op, room_, [&](int64_t i) {
-            return load_part(query + i, op.head_dim - i) * load(op.balance + kv_head * width + i);
-        });
-        const float unit = head_unit(rotated, width, kQueryLimits), inverse = 1 / unit;
+        const float* rotated[kMaxRows];
+        float inverses[kMaxRows];
+        for (int64_t row = 0; row < rows; ++row)
+            rotated[row] = rotate_head(op, room_ + row * 2 * width, [&](int64_t i) {
+                return load_part(queries[row] + i, op.head_dim - i) * load(op.balance + kv_head * width + i);
+            });
+        for (int64_t row = 0; row < rows; ++row) {
+            const float unit = head_unit(rotated[row], width, kQueryLimits);
+            inverses[row] = 1 / unit, query_units_[first_row + row] = unit * scale_;
+        }
+        for (int64_t row = 0; row < rows; ++row) stage_codes(first_row + row, rotated[row], inverses[row]);
+    }
+
+    void open() { scaled_tokens_ = 0; }
+
+    void attend(Pass& pass) {
+        // The products leave to the softmax its share of the fetching, so that memory is never idle.
+        const int64_t read = kChunk * kLanes, left = read - read * pass.rows * kSoftmaxFetch / (2 * kBlock * buffers_.width);
+        buffers_.fetched = std::max(left, read / 2);
+        buffers_.queries = queries_ + pass.first_row, buffers_.query_sums = query_sums_ + pass.first_row;
+        Products::score(pass, buffers_);
+        softmax(pass);
+        Products::mix(pass, buffers_);
+    }
+
+private:
+    static constexpr int kVectors = kBlock / kLanes;
+    static constexpr int kSoftmaxFetch = 512;  // bytes for each row and block
+
+    INLINE void stage_codes(int64_t row, const float* rotated, float inverse) {
         QueryChunk* chunk = queries_ + row;
         uint32_t total = 0;
-        for (int64_t first = 0; first < width; first += kChunk, chunk += buffers_.chunk_stride) {
+        for (int64_t first = 0; first < buffers_.width; first += kChunk, chunk += buffers_.chunk_stride) {
             constexpr int kSumVectors = 4 * kHeadSumSteps / kLanes;
             Words codes[kChunk / kLanes];
             UNROLL for (int sum = 0; sum < kChunkSteps / kHeadSumSteps; ++sum) {
@@ -104,94 +135,105 @@ public:
             }
             store_bytes(chunk->steps, codes);
         }
-        query_units_[row] = unit * scale_, query_sums_[row] = total;
+        query_sums_[row] = total;
     }
 
-    void open(const Pass& pass) {
-        scaled_tokens_ = 0;
-        if (pass.values.count < kSpanBlocks) pass.values.fetch();  // scoring would fetch only part of them
-        for (int64_t token = 0; token < pass.values.count * kBlock; token += 16)
-            prefetch(pass.values.key_scales(token)), prefetch(pass.values.value_scales(token));
-    }
-
-    void attend(Pass& pass) {
-        buffers_.queries = queries_ + pass.first_row, buffers_.query_sums = query_sums_ + pass.first_row;
-        Products::score(pass, buffers_);
-        for (int64_t row = 0; row < pass.rows; ++row) pass.hidden[row] ? softmax<true>(pass, row) : softmax<false>(pass, row);
-        Products::mix(pass, buffers_);
-    }
-
-private:
     static INLINE Ints is_seen(int64_t first, int64_t hidden, int64_t visible) {
         return Words(lane_numbers() + int(first - hidden)) < uint32_t(visible - hidden);
     }
 
-    // A weight takes in its value's scale. The unit is set by the largest that the row can see: no other may matter.
-    INLINE void scale_values(const Blocks& values, int64_t hidden, int64_t visible) {
-        if (scaled_hidden_ == hidden && scaled_tokens_ == visible) return;
-        scaled_hidden_ = hidden, scaled_tokens_ = visible;
-        const uint64_t length = round_up(visible, kBlock);
-        Floats largest = splat(1e-30f), total = {};
-        for (uint64_t i = 0; i < length; i += kLanes) {
-            const Floats scale = is_seen(i, hidden, visible) ? load(values.value_scales(i)) : Floats{};
-            largest = max(scale, largest), total += scale;
-            store(value_factors_ + i, scale);
-        }
-        weight_unit_ = max_of(largest) / kLargestWeight + sum_of(total) * 0;
-        const float inverse = 1 / weight_unit_;
-        for (uint64_t i = 0; i < length; i += kLanes) store(value_factors_ + i, load(value_factors_ + i) * inverse);
+    // Visits the blocks that a row sees, and says of each whether part of it is to be masked.
+    static INLINE void for_blocks(int64_t hidden, int64_t visible, auto visit) {
+        uint64_t first = hidden / kBlock * kBlock;
+        if (hidden % kBlock) visit(first, true), first += kBlock;
+        for (; first + kBlock <= uint64_t(visible); first += kBlock) visit(first, false);
+        if (first < uint64_t(visible)) visit(first, true);
     }
 
-    // Turns a row's visible scores into weights, and the rest, up to the pass's length, into zeros.
-    template <bool kHides>
-    __attribute__((noinline)) void softmax(const Pass& pass, int64_t row) {
-        constexpr int kVectors = kBlock / kLanes;
-        const int64_t hidden = kHides ? pass.hidden[row] : 0, visible = pass.visible[row];
-        const int64_t first_block = hidden / kBlock, blocks = ceil_div(visible, kBlock);
-        for (int64_t block = blocks; block * kBlock < pass.length; ++block) buffers_.weights[block][row] = {};
-        buffers_.weight_sums[row] = 0, buffers_.weight_units[row] = 0;
-        if (!visible) return;
-        scale_values(pass.values, hidden, visible);
+    // A weight takes in its value's scale. The unit is set by the largest that the row can see: no other may matter.
+    INLINE void scale_values(const Pass& pass, int64_t hidden, int64_t visible) {
+        if (scaled_hidden_ == hidden && scaled_tokens_ == visible) return;
+        scaled_hidden_ = hidden, scaled_tokens_ = visible;
+        Floats largest[2] = {splat(1e-30f), splat(1e-30f)}, totals[2] = {};
+        for_blocks(hidden, visible, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
+            const uint8_t* scales = pass.values.value_scales(first / kBlock);
+            UNROLL for (int i = 0; i < kVectors; ++i) {
+                Floats scale = load(scales + 4 * kLanes * i);
+                if (masked) scale = is_seen(first + i * kLanes, hidden, visible) ? scale : Floats{};
+                largest[i % 2] = max(scale, largest[i % 2]), totals[i % 2] += scale;
+                store(value_scales_ + first + i * kLanes, scale);
+            }
+        });
+        weight_unit_ = max_of(max(largest[0], largest[1])) / kLargestWeight + sum_of(totals[0] + totals[1]) * 0;
+        const float inverse = 1 / weight_unit_;
+        for (int64_t first = hidden / kBlock * kBlock; first < visible; first += kBlock)
+            UNROLL for (int i = 0; i < kBlock; i += kLanes) store(value_scales_ + first + i, load(value_scales_ + first + i) * inverse);
+    }
 
-        alignas(64) float scores[kSpan];
+    // Turns each row's visible scores into weights, and the rest, up to the pass's length, into zeros.
+    __attribute__((noinline)) void softmax(Pass& pass) {
+        Cursor ahead = pass.ahead;
+        const int64_t fetched = ceil_div(pass.length, kBlock) * kSoftmaxFetch / (ByteDot::kShortSums ? 6 : 4);
+        for (int64_t row = 0; row < pass.rows; ++row) ahead.fetch(fetched), find_peak(pass, row);
+        for (int64_t row = 0; row < pass.rows; ++row) weigh(pass, row, ahead);
+        for (int64_t row = 0; ByteDot::kShortSums && row < pass.rows; ++row) {
+            ahead.fetch(fetched);
+            find_factors(scores_of(row), ceil_div(pass.visible[row], kBlock), inverses_[row], buffers_.weights, row);
+        }
+        for (int64_t row = 0; row < pass.rows; ++row) {
+            const int64_t blocks = ceil_div(pass.visible[row], kBlock);
+            ahead.fetch(fetched);
+            if constexpr (ByteDot::kShortSums) stage_in_one_byte(scores_of(row), blocks, inverses_[row], buffers_.weights, row);
+            else buffers_.weight_sums[row] = stage_in_two_bytes(scores_of(row), blocks, buffers_.weights, row);
+            for (int64_t block = blocks; block * kBlock < pass.length; ++block) buffers_.weights[block][row] = {};
+        }
+        pass.ahead = ahead;
+    }
+
+    // The integer scores give way to floats, and those to weights.
+    float* scores_of(int64_t row) { return reinterpret_cast<float*>(buffers_.scores[row]); }
+
+    INLINE void find_peak(const Pass& pass, int64_t row) {
+        const int64_t hidden = pass.hidden[row], visible = pass.visible[row];
+        float* scores = scores_of(row);
         Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)};
-        const auto scale_scores = [&](uint64_t first, bool masked) __attribute__((always_inline)) {
-            const uint8_t* key_scales = pass.values.key_scales(first);
+        for_blocks(hidden, visible, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
+            const uint8_t* key_scales = pass.values.key_scales(first / kBlock);
             UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-                const Floats sums = __builtin_convertvector(load<Ints>(buffers_.scores[row] + first + i), Floats);
-                Floats score = sums * load(key_scales + 4 * i);
+                Floats score = __builtin_convertvector(load<Ints>(scores + first + i), Floats) * load(key_scales + 4 * i);
                 if (masked) score = is_seen(first + i, hidden, visible) ? score : splat(-INFINITY);
                 store(scores + first + i, score);
                 peaks[i / kLanes % 2] = max(score, peaks[i / kLanes % 2]);
             }
-        };
-        if constexpr (kHides) std::fill_n(scores, first_block * kBlock, 0.f), scale_scores(first_block * kBlock, true);
-        for (int64_t block = first_block + kHides; block < visible / kBlock; ++block)
-            scale_scores(block * kBlock, false);
-        if (visible % kBlock) scale_scores((blocks - 1) * kBlock, true);
+        });
+        pass.results[row * buffers_.result_stride + buffers_.width] = max_of(max(peaks[0], peaks[1])) * query_units_[pass.first_row + row];
+    }
 
-        const float unit = query_units_[pass.first_row + row], peak = max_of(max(peaks[0], peaks[1])) * unit;
+    INLINE void weigh(const Pass& pass, int64_t row, Cursor& ahead) {
+        const int64_t start = pass.hidden[row] / kBlock * kBlock, visible = pass.visible[row];
+        float *scores = scores_of(row), *result = pass.results + row * buffers_.result_stride + buffers_.width;
+        buffers_.weight_units[row] = 0;
+        if (!visible) return;
+        scale_values(pass, pass.hidden[row], visible);
+        if (start) std::memset(scores, 0, 4 * start);
+        const Floats unit = splat(query_units_[pass.first_row + row]), below = splat(-result[0]);
         Floats totals[2] = {};
-        for (int64_t first = first_block * kBlock; first < visible; first += kBlock) {
+        for (int64_t first = start; first < visible; first += kBlock) {
+            ahead.fetch(kSoftmaxFetch / 2);
             Floats weights[kVectors];
-            UNROLL for (int i = 0; i < kVectors; ++i)
-                weights[i] = fma(load(scores + first + i * kLanes), splat(unit), splat(-peak));
+            UNROLL for (int i = 0; i < kVectors; ++i) weights[i] = fma(load(scores + first + i * kLanes), unit, below);
             rough_exp2(weights);
             UNROLL for (int i = 0; i < kVectors; ++i) {
                 totals[i % 2] += weights[i];
-                store(scores + first + i * kLanes, weights[i] * load(value_factors_ + first + i * kLanes));
+                store(scores + first + i * kLanes, weights[i] * load(value_scales_ + first + i * kLanes));
             }
         }
-        if constexpr (ByteDot::kShortSums) stage_with_factors(scores, blocks, buffers_.weights, row);
-        else buffers_.weight_sums[row] = stage_in_two_bytes(scores, blocks, buffers_.weights, row);
-        buffers_.weight_units[row] = weight_unit_;
-        float* result = pass.results + row * buffers_.result_stride;
-        result[buffers_.width] = peak;
-        result[buffers_.width + 1] = sum_of(totals[0] + totals[1]);
+        buffers_.weight_units[row] = weight_unit_, result[1] = sum_of(totals[0] + totals[1]);
     }
 
     IntegerBuffers buffers_;
-    alignas(64) float value_factors_[kSpan];
+    alignas(64) float value_scales_[kSpan];  // in units of the weights
+    Floats inverses_[kMaxRows][kSpanBlocks];  // of the factors
     int64_t scaled_hidden_ = 0, scaled_tokens_ = 0;  // for which the factors are made
     float weight_unit_ = 0;
     float scale_, *room_, *query_units_;

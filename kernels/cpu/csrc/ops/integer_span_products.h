@@ -27,6 +27,7 @@ struct alignas(64) WeightChunk {
 
 struct IntegerBuffers {
     int64_t width, result_stride, chunk_stride;
+    int64_t fetched;            // bytes, for each vector's width of a chunk that is read
     const QueryChunk* queries;  // [chunk][row], from this pass's first
     const int32_t* query_sums;
     alignas(64) int32_t scores[kMaxRows][kSpan];
@@ -36,7 +37,6 @@ struct IntegerBuffers {
 };
 
 constexpr int vectors_for(int rows) { return std::min(kTile / kLanes, 2 * rows <= kMaxRows ? 4 : 2); }
-constexpr int lines_for(int vectors) { return ceil_div(vectors * kLanes, 16); }  // a step fetches as much as it reads
 
 #define EACH_SUM UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int i = 0; i < kVectors; ++i)
 
@@ -57,18 +57,19 @@ INLINE void add_bytes(Words (&sums)[kRows][kVectors], const uint8_t* codes, cons
 struct IntegerScore {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
     static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
-        Cursor ahead = pass.values_ahead;
+        Cursor ahead = pass.ahead;
         const int64_t chunks = in.width / kChunk;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += kVectors * kLanes) {
+                if (!column) pass.values.fetch_scales(block);
                 const uint8_t* keys = pass.keys.list[block] + 4 * column;
                 int32_t* scores = in.scores[0] + block * kBlock + column;
                 Words sums[kRows][kVectors];
 #define SCORE (scores + row * kSpan + i * kLanes)
                 if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = Words{} - kOffset * uint32_t(in.query_sums[row]);
                 const auto add_chunk = [&](const QueryChunk* x, bool first) __attribute__((always_inline)) {
+                    ahead.fetch(kVectors * in.fetched);
                     UNROLL for (int step = 0; step < kChunkSteps; ++step, keys += 4 * kBlock) {
-                        ahead.fetch_lines<lines_for(kVectors)>(step);
                         if (Dot::kShortSums && step % kHeadSumSteps == 0)
                             EACH_SUM sums[row][i] = Words{} + x[row].starts[step / kHeadSumSteps];
                         add_bytes(sums, keys, x, step);
@@ -81,7 +82,6 @@ struct IntegerScore {
                                 asm volatile("" ::: "memory");  // else GCC keeps copies of the scores, and spills them
                             }
                     }
-                    ahead.pass_lines(lines_for(kVectors));
                 };
                 add_chunk(in.queries, true);
                 PRAGMA(GCC unroll 1)
@@ -89,14 +89,14 @@ struct IntegerScore {
                 if constexpr (!Dot::kShortSums) EACH_SUM store(SCORE, sums[row][i]);
 #undef SCORE
             }
-        pass.values_ahead = ahead;
+        pass.ahead = ahead;
     }
 };
 
 struct IntegerMix {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
     static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
-        Cursor ahead = pass.keys_ahead;
+        Cursor ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += kVectors * kLanes) {
             Words totals[kRows][kVectors];
             EACH_SUM totals[row][i] = Words{};
@@ -105,7 +105,7 @@ struct IntegerMix {
             EACH_SUM store(pass.results + row * in.result_stride + column + i * kLanes,
                            __builtin_convertvector(Ints(totals[row][i]), Floats) * in.weight_units[row]);
         }
-        pass.keys_ahead = ahead;
+        pass.ahead = ahead;
     }
 
     // Here the weights are the unsigned side.
@@ -118,8 +118,8 @@ struct IntegerMix {
             const uint8_t* values = pass.values.list[block] + 4 * column;
             const WeightChunk* x = in.weights[block];
             Words sums[kRows][kVectors];
+            ahead.fetch(kVectors * in.fetched);
             UNROLL for (int step = 0; step < kChunkSteps; ++step, values += pitch) {
-                ahead.fetch_lines<lines_for(kVectors)>(step);
                 EACH_SUM {
                     const Bytes weights = Bytes(Words{} + x[row].steps[step]);
                     const Words codes = load<Words>(values + 4 * kLanes * i);
@@ -130,7 +130,6 @@ struct IntegerMix {
                 asm volatile("" : : "r"(totals) : "memory");  // the registers are for the sums
                 EACH_SUM totals[row][i] += Dot::add_halves(sums[row][i], x[row].rest[step / kHeadSumSteps]);
             }
-            ahead.pass_lines(lines_for(kVectors));
         }
     }
 
@@ -143,11 +142,9 @@ struct IntegerMix {
             PRAGMA(GCC unroll 1)
             for (int64_t block = 0; block * kBlock < pass.length; ++block) {
                 const uint8_t* values = pass.values.list[block] + 4 * column;
-                UNROLL for (int step = 0; step < kChunkSteps; ++step, values += pitch) {
-                    if (!low) ahead.fetch_lines<lines_for(kVectors)>(step);
+                ahead.fetch(kVectors * in.fetched / 2);
+                UNROLL for (int step = 0; step < kChunkSteps; ++step, values += pitch)
                     add_bytes(totals, values, in.weights[block], low * kChunkSteps + step);
-                }
-                if (!low) ahead.pass_lines(lines_for(kVectors));
             }
         }
         EACH_SUM totals[row][i] -= kOffset * uint32_t(in.weight_sums[row]);
