@@ -219,7 +219,7 @@ struct Cursor {
         if (!blocks) return;
         for (owed += bytes; owed > 0 && blocks; advance()) {
             if (blocks->count == kSpanBlocks) UNROLL for (const uint8_t* block : blocks->list) prefetch(block + offset);
-            else for (int64_t i = 0; i < blocks->count; ++i) prefetch(blocks->list[i] + offset);
+            else PRAGMA(GCC unroll 1) for (int64_t i = 0; i < blocks->count; ++i) prefetch(blocks->list[i] + offset);
             owed -= 64 * blocks->count;
         }
     }
@@ -227,7 +227,7 @@ struct Cursor {
     // The rest at once, and so by loads.
     INLINE void finish() {
         for (; blocks; advance())
-            for (int64_t i = 0; i < blocks->count; ++i) {
+            PRAGMA(GCC unroll 1) for (int64_t i = 0; i < blocks->count; ++i) {
                 [[maybe_unused]] const uint8_t byte = *static_cast<const volatile uint8_t*>(blocks->list[i] + offset);
             }
     }

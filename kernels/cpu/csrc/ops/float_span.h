@@ -20,6 +20,8 @@ INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t colu
         const uint8_t* pairs = chunk + step * Dot::kDepth / 2 * columns * 4;
         UNROLL for (int strip = 0; strip < Sums<Dot, kRows>::kStrips; ++strip)
             sums.add(strip, widen_pairs(pairs + strip * kStripWidth * 4, step % 2), x + step);
+        if constexpr (kLanes == 4)  // with no fma, GCC would leave the additions to the end, and spill the products
+            UNROLL for (auto& row : sums.lanes) UNROLL for (auto& sum : row) asm volatile("" : VECTOR_REGISTER(sum));
     }
 }
 
