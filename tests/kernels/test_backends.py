@@ -632,6 +632,44 @@ def test_one_kv_head_has_a_task_for_every_thread(context, threads):
     assert len(subject.backend.compile([op]).trace()) >= threads
 
 
+@pytest.mark.parametrize("isa", library.supported_isas(library.load()) if library.load() else [])
+@pytest.mark.parametrize("kv_format", ["bf16", "int8"])
+@pytest.mark.parametrize(("prompt", "window"), [(1, 0), (40, 0), (1, 300)])
+def test_native_attends_to_a_shared_prefix_as_each_stream_alone(isa, kv_format, prompt, window):
+    """They part at a span's end, within a span, and within the first. With the prompt, a task takes all its spans."""
+    subject = Subject("attention", "native", probe("cpu", 1, isa))
+    (cache,) = subject.caches(2, 64, 96, kv_format)
+    cache.write(torch.arange(96 * BLOCK), *torch.randn(2, 96 * BLOCK, 2, 64))
+    own, chunks = iter(range(24, 96)), []
+    # Shared blocks, tokens before the step, and tokens in it.
+    streams = [(16, 520, 1), (0, 300, 1), (24, 800, 3), (24, 768, 1), (12, 600, 1), (8, 256, 2)]
+    for shared, start, new in [*streams, (7, 400, 1), (16, 512, prompt), (16, 767, 1)]:
+        table = [i if i < shared else next(own) for i in range(-(-(start + new) // BLOCK))]
+        chunks.append(Chunk([0] * new, start, table, 0))
+
+    def attend(chunks, query):
+        padded = F.pad(query, (0, 0, 0, 0, 0, bucket(len(query)) - len(query)))
+        out = torch.empty_like(padded).flatten(1)
+        subject.run(Attention(padded, cache, out, subject.batch(chunks), 1024, window=window))
+        return out[: len(query)]
+
+    queries = [torch.randn(len(chunk.tokens), 6, 64) * 2 for chunk in chunks]
+    alone = [attend([chunk], query) for chunk, query in zip(chunks, queries, strict=True)]
+    assert torch.equal(attend(chunks, torch.cat(queries)), torch.cat(alone))
+
+
+def test_streams_with_the_same_prefix_share_their_tasks():
+    subject = Subject("attention", "native", probe("cpu", 1))
+    (cache,) = subject.caches(1, 32, 8, "int8")
+
+    def tasks(prefixes):
+        batch = subject.batch([Chunk([0], 512, [block] * 17, 0) for block in prefixes])
+        op = Attention(torch.randn(8, 2, 32), cache, torch.empty(8, 64), batch, 1024)
+        return len(subject.backend.compile([op]).trace())
+
+    assert tasks([0, 1] * 4) == tasks(range(8)) / 4
+
+
 def test_a_backend_that_has_only_attend_honours_a_window():
     class Own(GatheredAttention):
         def attend(self, query, keys, values):

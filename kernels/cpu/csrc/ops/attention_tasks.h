@@ -7,7 +7,7 @@ constexpr int kSpan = 256;      // tokens of context under one softmax
 constexpr int kSpanBlocks = kSpan / kBlock;
 constexpr int kMostBundled = 16;  // sequences in a task
 constexpr int kTaskRows = 96, kLeastTaskRows = 24;  // query heads times tokens
-constexpr int kSplitRows = 16;  // a step with no more tokens than this has too few tasks unless spans are split off
+constexpr int kSplitRows = 16;  // a step with no more tokens than this may have too few tasks unless spans are split off
 
 inline int64_t rows_in_a_task(const Args& op) {
     int64_t rows = kTaskRows;
@@ -100,7 +100,8 @@ public:
         bundle(op, sequences, 1);
         const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMostBundled);
         if (sequences > 1 && most > 1) bundle(op, sequences, most);
-        if (shape.split && tasks(op) >= 2 * kTasksPerThread * op.threads * most_spans_)  // even the longest is a small share
+        // Spans stay together if even the longest context is a small part of a thread's work.
+        if (shape.split && tasks(op) >= 2 * kTasksPerThread * op.threads * most_spans_)
             shape.split = false, bundle(op, sequences, most);
 
         // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.

@@ -10,7 +10,7 @@
 namespace attention {
 
 constexpr int kChunk = 32, kChunkSteps = kChunk / 4;  // inputs that are staged together: dimensions, or a block's tokens
-static_assert(kChunk == kBlock && kChunkSteps == kSpan / kBlock);
+static_assert(kChunk == kBlock);
 
 // What is added to a code, for a dot product that wants one side unsigned.
 constexpr uint8_t kOffset = kZero - ByteDot::kSubtracted;
@@ -30,7 +30,8 @@ struct IntegerBuffers {
     int64_t fetched;            // bytes, for each vector's width of a chunk that is read
     const QueryChunk* queries;  // [chunk][row], from this pass's first
     const int32_t* query_sums;
-    alignas(64) int32_t scores[kMaxRows][kSpan];
+    const float* query_units;
+    alignas(64) float scores[kMaxRows][kSpan];  // first as the bits of integers, and last as weights
     WeightChunk weights[kSpan / kChunk][kMaxRows];
     int32_t weight_sums[kMaxRows];  // only with long sums
     float weight_units[kMaxRows];
@@ -63,7 +64,7 @@ struct IntegerScore {
             for (int column = 0; column < kBlock; column += kVectors * kLanes) {
                 if (!column) pass.values.fetch_scales(block);
                 const uint8_t* keys = pass.keys.list[block] + 4 * column;
-                int32_t* scores = in.scores[0] + block * kBlock + column;
+                float* scores = in.scores[0] + block * kBlock + column;
                 Words sums[kRows][kVectors];
 #define SCORE (scores + row * kSpan + i * kLanes)
                 if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = Words{} - kOffset * uint32_t(in.query_sums[row]);
