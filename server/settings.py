@@ -101,7 +101,7 @@ class Settings:
     weights: Name | None = setting(
         None,
         FORMAT,
-        "Weight format; unset, the model's own, int8 for an encoder, or else fp8",
+        "Weight format; unset, the model's own, int8 to embed or rerank, bf16 to classify, or else fp8",
     )
     attention: str = setting("auto", BACKEND, "Attention backend, or a rule by context length")
     linear: str = setting("auto", BACKEND, "Linear backend, or a rule by token rows in a step")
