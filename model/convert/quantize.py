@@ -31,9 +31,13 @@ def quantize(
 
     def weight(name: str) -> Weight:
         values, bias, fp8_scale = model.matrix(name)
-        return store.matrix(values, formats.get(format).of(name.split(".")[-1]), bias, fp8_scale)
+        held = formats.get(format).of(name.split(".")[-1])
+        held = "scaled_bf16" if is_scaled and name != "embedding" else held
+        return store.matrix(values, held, bias, fp8_scale)
 
     config, family = model.config, family_of(model.config)
+    # An encoder only prefills, which the CPU kernels may then do in integers.
+    is_scaled = format == "bf16" and not config.causal and set(layouts) == {"rotated"}
     with one_torch_thread():
         vectors = {name: store.vector(model.vector(name)) for name in family.vectors(config)}
         weights = {
