@@ -32,6 +32,7 @@ from llamita.model.convert.folder import (
 from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
 from llamita.model.convert.sizes import check_memory, format_for, least_bytes
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
+from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
 from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
 from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, locate
@@ -114,8 +115,9 @@ class Origin:
         if self.format or not self.config.pooling:
             return self.format
         # Vectors must stay within a cosine of 0.999 of float32's, which int8 does only when rotated.
-        # Even then it moves a probability by up to 0.07, where a classifier is unsure.
-        return "bf16" if plain_only or self.config.task == "classify" else "int8"
+        # Even then, it moves a probability by up to 0.07, and a few of ModernBERT's vectors to 0.995.
+        is_sensitive = self.config.task == "classify" or self.config.architecture == MODERNBERT
+        return "bf16" if plain_only or is_sensitive else "int8"
 
     def load(self, selection: Selection, share: bool = True, keep: bool = True) -> PackedModel:
         """`share` leaves a CPU's weights in the file's pages. Without `keep`, a new conversion is not stored."""
