@@ -30,6 +30,7 @@ LICENSE = Path(__file__).parents[1] / "LICENSE"
 SENTENCES = [*reviews.POSITIVE, *reviews.NEGATIVE, *tickets.BILLING, *tickets.SHIPPING]
 TEXTS, LONG_TEXTS, LONG_TOKENS = 500, 8, 2000
 MARGIN, MOST_ERROR, LEAST_COSINE = 0.05, 0.02, 0.999
+RACE_TEXTS = 64
 BATCH_SIZES = (1, 4, 16)  # each peer runs with its best
 
 
@@ -96,7 +97,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--threads", type=int, default=probe("cpu").threads)
     parser.add_argument("--weights", help="llamita's format, if not each model's default")
-    parser.add_argument("--texts", type=int, default=96, help="in a round of speed")
+    parser.add_argument("--texts", type=int, help=f"{TEXTS} for agreement, {RACE_TEXTS} for speed")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--runtimes", type=Path, default="build/runtimes")
     options = parser.parse_args()
@@ -126,8 +127,8 @@ def agreement_texts(model: Model) -> list[Text]:
     return model.inputs(texts)
 
 
-def agreement(_: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]]:
-    texts = agreement_texts(model)
+def agreement(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]]:
+    texts = agreement_texts(model)[-(options.texts or TEXTS) :]
     together = model.ours(llm, texts)
     alone = np.concatenate([model.ours(llm, [text]) for text in texts])
     words, is_within = model.errors(together, model.expected(texts))
@@ -139,7 +140,10 @@ def speed(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]
     texts, calibration = (
         model.inputs(passages(words, 0)[:count])
         for words, count in (
-            ([*LICENSE.read_text().split(), *" ".join(SENTENCES).split()], options.texts),
+            (
+                [*LICENSE.read_text().split(), *" ".join(SENTENCES).split()],
+                options.texts or RACE_TEXTS,
+            ),
             (calibrate.TEXT.read_text(encoding="utf-8").split(), 32),
         )
     )

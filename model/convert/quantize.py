@@ -17,7 +17,7 @@ from llamita.model.progress import Progress
 from llamita.model.sources.source import Source
 
 # Rises with every change to the bytes that a conversion gives, so that caches convert again.
-VERSION = 4
+VERSION = 5
 
 
 def quantize(
