@@ -2,7 +2,7 @@
 // with all the query heads of one KV head, so that head's KV is read once.
 //
 // The context is cut into spans at fixed positions. Each span gets a softmax of its own and the spans are merged in
-// order, so the bits are the same whether one task walks them (prefill) or each is a task (decode).
+// order, so the bits are the same whether one task walks them (prefill) or several share them (decode).
 //
 // A Span class does the arithmetic for one format of KV. It is made for each task, and has:
 //
@@ -42,7 +42,7 @@ struct Row {
     int32_t token, head, begin, end;
 };
 
-// When spans are split off, the plan is followed by a count of finished spans for each task's rows, and by every
+// When spans are split off, the plan is followed by a count of finished tasks for each set of rows, and by every
 // span's results.
 inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * op.heads, 64); }
 
@@ -138,7 +138,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
         pass.ahead.finish();
     }
 
-    if (!alone) {  // the last span to finish merges them all
+    if (!alone) {  // the last to finish merges all the spans
         int32_t* finished = reinterpret_cast<int32_t*>(counters) + rows->token * op.heads + rows->head;
         if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.sharers) return;
         for (int64_t i = 0; i < task.rows; ++i)

@@ -65,7 +65,7 @@ struct Visit {
 struct Task {
     int64_t kv_head, first_head, rows = 0;
     int64_t first_span = 0, last_span = -1;
-    int64_t place, sharers;  // among the tasks that have these rows, when each takes one span
+    int64_t place, sharers;  // among the tasks that have these rows, and each take some of their spans
     int64_t count = 0;
     Piece pieces[kMostBundled];
 
@@ -100,9 +100,9 @@ public:
         bundle(op, sequences, 1);
         const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMostBundled);
         if (sequences > 1 && most > 1) bundle(op, sequences, most);
-        // Spans stay together if even the longest context is a small part of a thread's work.
-        if (shape.split && tasks(op) >= 2 * kTasksPerThread * op.threads * most_spans_)
-            shape.split = false, bundle(op, sequences, most);
+        // A task takes several spans, if that leaves it a small part of a thread's work.
+        if (const int64_t spans = tasks(op) / (2 * kTasksPerThread * op.threads); shape.split && spans > 1)
+            task_spans_ = spans, bundle(op, sequences, most);
 
         // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.
         const int64_t heads = shape.group;
@@ -118,11 +118,11 @@ public:
         const int64_t groups = op.kv_heads * shape.parts;
         const auto is_reached = [&](const Bundle& each) { return each.tasks_before * groups <= number; };
         const Bundle& bundle = std::partition_point(bundles(op), bundles(op) + count_, is_reached)[-1];
-        const int32_t local = number - bundle.tasks_before * groups, cut = local / bundle.spans, group = cut / bundle.cuts;
+        const int32_t local = number - bundle.tasks_before * groups, cut = local / bundle.sharers, group = cut / bundle.cuts;
         // Later tokens take longer, so they come first, and what is left to steal at the end is short.
         const int64_t offset = (bundle.cuts - 1 - cut % bundle.cuts) * shape.task_tokens;
         task.kv_head = shape.parts == 1 ? group : group / shape.parts, task.first_head = group * shape.group;
-        task.place = local % bundle.spans, task.sharers = bundle.spans, task.count = bundle.count;
+        task.place = local % bundle.sharers, task.sharers = bundle.sharers, task.count = bundle.count;
         for (int64_t i = 0; i < bundle.count; ++i) {
             const int64_t sequence = int32_t(order()[bundle.first + i]), context = op.context[sequence];
             const int64_t left = new_tokens(op, sequence) - offset;
@@ -133,13 +133,14 @@ public:
             task.rows += piece.tokens * shape.group, task.last_span = std::max(task.last_span, (piece.end - 1) / kSpan);
         }
         task.first_span = task.pieces[0].begin / kSpan;
-        if (bundle.spans > 1) task.first_span = task.last_span = bundle.first_span + task.place;
+        if (bundle.sharers == 1) return;
+        task.first_span = bundle.first_span + task.place * task_spans_, task.last_span = task.first_span + task_spans_ - 1;
     }
 
 private:
     struct Bundle {
         int32_t first, count;  // in the order
-        int32_t cuts, first_span, spans;
+        int32_t cuts, first_span, sharers;
         int32_t tasks_before;  // for one group of query heads
     };
 
@@ -161,7 +162,7 @@ private:
     }
 
     void bundle(const Args& op, int64_t sequences, int64_t most) {
-        count_ = group_tasks_ = most_spans_ = 0;
+        count_ = group_tasks_ = 0;
         for (int32_t first = 0, end; first < sequences; first = end) {
             const int64_t prefix = order()[first] >> 32, leader = int32_t(order()[first]);
             int64_t tokens = new_tokens(op, leader), context = op.context[leader];
@@ -172,16 +173,16 @@ private:
                 tokens += new_tokens(op, sequence), context = std::max<int64_t>(context, op.context[sequence]);
             }
             const int32_t cuts = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
-            const int32_t spans = shape.split ? ceil_div(context, kSpan) - first_span : 1;
-            bundles(op)[count_++] = {first, end - first, cuts, first_span, spans, group_tasks_};
-            group_tasks_ += cuts * spans, most_spans_ = std::max(most_spans_, spans);
+            const int32_t sharers = shape.split ? ceil_div(ceil_div(context, kSpan) - first_span, task_spans_) : 1;
+            bundles(op)[count_++] = {first, end - first, cuts, first_span, sharers, group_tasks_};
+            group_tasks_ += cuts * sharers;
         }
     }
 
     int64_t* order() const { return reinterpret_cast<int64_t*>(const_cast<Plan*>(this) + 1); }
     Bundle* bundles(const Args& op) const { return reinterpret_cast<Bundle*>(order() + op.max_rows); }
 
-    int32_t count_, group_tasks_, most_spans_;
+    int32_t count_, group_tasks_, task_spans_ = 1;
 };
 
 // The keys or the values of one visit, less the blocks that lie before the window.
