@@ -12,6 +12,7 @@ BENCHMARKS = {
     "start": "start",
     "many-cores": "many_cores",
     "head": "head",
+    "host-cost": "host_cost.command",
     "embeddings": "embeddings",
     "encoders": "encoders",
     "adapters": "adapters",
