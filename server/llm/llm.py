@@ -292,17 +292,20 @@ class LLM:
                 return Work((index, error))
             return Work((index, job), model, job.sequences)
 
-        def results() -> Iterator[tuple[int, Reply[Any] | Exception]]:
-            with closing(feed(starmap(work_for, enumerate(rows.items)))) as finished:
-                for index, job in (work.subject for work in finished):
-                    if isinstance(job, Exception):
-                        yield index, _in_row(index, job)
-                    elif error := job.error:
-                        yield index, _in_row(index, error)
-                    else:
-                        yield from ((index, reply) for reply in _replies(job, model, options))
+        return self._results(model, options, starmap(work_for, enumerate(rows.items)))
 
-        return results()
+    def _results(
+        self, model: Model, options: Options, works: Iterable[Work[tuple[int, Job | Exception]]]
+    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+        """As a method, it keeps an LLM alive that its caller has not kept."""
+        with closing(feed(works)) as finished:
+            for index, job in (work.subject for work in finished):
+                if isinstance(job, Exception):
+                    yield index, _in_row(index, job)
+                elif error := job.error:
+                    yield index, _in_row(index, error)
+                else:
+                    yield from ((index, reply) for reply in _replies(job, model, options))
 
     def _chunks(self, model: Model, works: list[Work[tuple[int, Job]]]) -> Iterator[Chunk]:
         with closing(feed(works, every_token=True)) as changed:

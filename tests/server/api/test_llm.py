@@ -164,6 +164,11 @@ def test_many_prompts_with_a_schema_share_a_thread_and_hold_no_matchers_while_th
         assert process.num_threads() <= threads + 16 and process.memory_info().rss < resident + 50e6
 
 
+def test_an_iterator_keeps_its_llm_alive(tiny_model):
+    results = LLM(tiny_model, progress=False).iter_generate([[1], [2]], max_tokens=2)
+    assert [reply.finish_reason for _, reply in results] == ["length"] * 2
+
+
 def test_a_dead_engine_raises(tiny_model, monkeypatch):
     llm = LLM(tiny_model, threads=1)
     monkeypatch.setattr(llm.engine.scheduler, "schedule", lambda ready: 1 / 0)
