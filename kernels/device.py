@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,6 +17,9 @@ from llamita.kernels.cpu.cores import DEVICES, fast_cores, mac_fast_cores
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.program import Program, Series
+
+if TYPE_CHECKING:
+    import psutil
 
 HUGE_PAGE = 2 << 20
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -83,18 +87,20 @@ class Device:
     def process_bytes(self) -> int:
         if self.kind == "cuda":
             return torch.cuda.memory_allocated()
+        return self._process.memory_info().rss
+
+    @cached_property
+    def _process(self) -> "psutil.Process":
         import psutil  # a bare GPU box does without it
 
-        return psutil.Process().memory_info().rss
+        return psutil.Process()
 
     def memory_budget(self) -> tuple[int, int]:
         """The most bytes that this process may hold, and those that it holds and the system cannot take back."""
         if self.kind == "cuda":
             free, _ = torch.cuda.mem_get_info()  # other processes may hold some of it
             return free + torch.cuda.memory_reserved(), self.process_bytes()
-        import psutil
-
-        held = psutil.Process().memory_info()
+        held = self._process.memory_info()
         return usable_memory(self.memory_bytes), held.rss - getattr(held, "shared", 0)
 
 

@@ -79,6 +79,11 @@ class Body(Fields):
     def constrained(self) -> bool:
         return False
 
+    @property
+    def is_light(self) -> bool:
+        """Whether the work on it is bounded by its size."""
+        return not self.constrained and getattr(self, "n", 1) == 1
+
     @model_validator(mode="before")
     @classmethod
     def _take_a_break(cls, raw: Any, info: ValidationInfo) -> Any:
@@ -95,7 +100,7 @@ class StreamOptions(Fields):
 
 class GenerationBody(Body):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     @model_validator(mode="before")
     @classmethod
@@ -107,12 +112,9 @@ class GenerationBody(Body):
                 message = "text.format is not supported on this route; use response_format"
                 raise RequestError(message, "text", UNSUPPORTED)
         if isinstance(raw, dict):
-            for name, harmless in (HARMLESS | {"best_of": (1, raw.get("n"))}).items():
-                if (
-                    raw.get(name) is not None
-                    and name not in cls.model_fields
-                    and raw[name] not in harmless
-                ):
+            all_harmless = HARMLESS | {"best_of": (1, raw.get("n"))}
+            for name in filter(raw.__contains__, all_harmless):
+                if raw[name] not in (None, *all_harmless[name]) and name not in cls.model_fields:
                     advice = f"; use {INSTEAD[name]}" if name in INSTEAD else ""
                     raise RequestError(
                         f"{name} is not supported on this route{advice}", name, UNSUPPORTED

@@ -2,15 +2,17 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from llamita.model.threads import lower_priority
 from llamita.server.engine.worker import EngineDown, QueueFull
@@ -20,6 +22,7 @@ from llamita.server.requests.caller import Caller, TooLarge, WouldWait
 
 MAX_BODY_BYTES = 4 << 20
 MAX_UPLOADING_BYTES = 256 << 20  # of all bodies together; past it, only small ones are read
+TINY_BYTES = 2 << 10  # such a request is read sooner than another thread could be asked to
 SMALL_BYTES, MEDIUM_BYTES = 64 << 10, 512 << 10
 HEALTH_CHECK_SECONDS = 0.5
 # After heavy work, by when its body, and work that was dropped, have been freed too.
@@ -92,7 +95,11 @@ class Intake:
     ) -> T:
         """The work is dropped if the client hangs up or the server stops."""
         caller = Caller(may_wait=False)
-        body = await self._while_serving(asyncio.create_task(self._read(http)))
+        body = await self._read(http)
+        if len(body) <= TINY_BYTES and (request := kind.parse(body)).is_light:
+            caller.size, caller.max_size = len(body), TINY_BYTES
+            with suppress(TooLarge, WouldWait):
+                return work(request, caller)
         try:
             return await self.while_wanted(http, self._prepare(body, kind, work, caller))
         finally:
@@ -100,7 +107,19 @@ class Intake:
 
     async def while_wanted(self, http: Request, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)
-        return await self._while_serving(task, asyncio.create_task(hang_up(http.receive)))
+        tasks = task, asyncio.create_task(hang_up(http.receive))
+        wait = partial(
+            asyncio.wait, timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
+        try:
+            while not (await wait(tasks))[0]:
+                self._check_serving()
+            if not task.done():
+                raise ClientDisconnect
+            return task.result()
+        finally:
+            for each in tasks:
+                each.cancel()
 
     async def _prepare(
         self,
@@ -130,48 +149,48 @@ class Intake:
             except WouldWait:
                 size, caller.may_wait = caller.size, True
 
-    async def _while_serving(self, task: asyncio.Task[T], *hang_ups: asyncio.Task[None]) -> T:
-        tasks = task, *hang_ups
-        try:
-            while not (
-                await asyncio.wait(
-                    tasks, timeout=HEALTH_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
-                )
-            )[0]:
-                if problem := self._engine_problem():
-                    raise EngineDown(problem)
-            if not task.done():
-                raise ClientDisconnect
-            return task.result()
-        finally:
-            for each in tasks:
-                each.cancel()
+    def _check_serving(self) -> None:
+        if problem := self._engine_problem():
+            raise EngineDown(problem)
 
     async def _read(self, http: Request) -> bytearray:
         if (encoding := http.headers.get("content-encoding", "")).lower() not in ("", "identity"):
-            message = f"the body has the Content-Encoding {encoding!r:.64}; send it uncompressed"
-            raise HTTPException(415, message, {"accept-encoding": "identity"})
-        too_large = HTTPException(
-            413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes"
-        )
-        if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body = bytearray()
+            advice = f"the body has the Content-Encoding {encoding!r:.64}; send it uncompressed"
+            raise HTTPException(415, advice, {"accept-encoding": "identity"})
+        _check_size(int(http.headers.get("content-length", 0)))
+        body, deadline = bytearray(), time.monotonic() + self._stall_seconds
         try:
-            async with asyncio.timeout(self._stall_seconds):
-                async for part in http.stream():
-                    body += part
-                    self._uploading += len(part)
-                    if len(body) > MAX_BODY_BYTES:
-                        raise too_large
-                    if len(body) > SMALL_BYTES and self._uploading > MAX_UPLOADING_BYTES:
-                        raise QueueFull(
-                            "too many large bodies are being sent at once; try again shortly"
-                        )
-        except TimeoutError:
-            raise HTTPException(
-                408, f"the request body did not arrive within {self._stall_seconds:g} s"
-            ) from None
+            while True:
+                message = await _next_part(http.receive)
+                body += (part := message.get("body", b""))
+                self._uploading += len(part)
+                _check_size(len(body))
+                if len(body) > SMALL_BYTES and self._uploading > MAX_UPLOADING_BYTES:
+                    raise QueueFull(
+                        "too many large bodies are being sent at once; try again shortly"
+                    )
+                if not message.get("more_body"):
+                    return body
+                self._check_serving()
+                if time.monotonic() > deadline:
+                    late = f"the request body did not arrive within {self._stall_seconds:g} s"
+                    raise HTTPException(408, late)
         finally:
             self._uploading -= len(body)
-        return body
+
+
+async def _next_part(receive: Receive) -> Message:
+    """It is empty if none has come in time for a health check."""
+    try:
+        async with asyncio.timeout(HEALTH_CHECK_SECONDS):
+            message = await receive()
+    except TimeoutError:
+        return {"more_body": True}
+    if message["type"] == "http.disconnect":
+        raise ClientDisconnect
+    return message
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")

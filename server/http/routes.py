@@ -1,11 +1,14 @@
 """The routes. Each looks up its model in the app's state."""
 
 import time
+from collections.abc import Callable, Coroutine
+from inspect import signature
 from typing import Any
 
 import prometheus_client as prometheus
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
@@ -40,7 +43,16 @@ from llamita.server.requests.models import Model, Models
 BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, ClassifyBody, TokenizeRequest, DetokenizeRequest)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON
 
-router = APIRouter()
+
+class PlainRoute(APIRoute):
+    """FastAPI's solver of dependencies has nothing to do for a route that takes only the request."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        is_plain = list(signature(self.endpoint).parameters) == ["http"]
+        return self.endpoint if is_plain else super().get_route_handler()
+
+
+router = APIRouter(route_class=PlainRoute)
 
 
 def _models(http: Request) -> Models:
