@@ -21,8 +21,8 @@ from benchmarks.peers.client import Peer, llama_cpp
 from benchmarks.rounds import Row, alternate, row
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
+from llamita.kernels.memory.sampling import Draw
 from llamita.model.convert.calibrate import TEXT
-from llamita.model.sampling import Draw
 from llamita.model.sources.hub import locate
 from llamita.model.sources.random_weights import SHAPES
 from llamita.server.engine import Engine

@@ -19,9 +19,9 @@ from benchmarks.rounds import alternate
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
+from llamita.kernels.memory.sampling import Draw
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
 from llamita.server.loading import load_engine, select
 from llamita.server.logs import start_logging
 from llamita.server.settings import Settings

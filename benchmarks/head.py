@@ -4,15 +4,16 @@ import argparse
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.sampling import Draw
 from llamita.kernels.ops import Op, Sample
 from llamita.kernels.program import Program
 from llamita.model.runner import Runner
-from llamita.model.sampling import Edits
 from llamita.model.text.grammar.compiler import GrammarCompiler
 from llamita.model.text.grammar.rules import Rules
 from llamita.server.engine import Engine
@@ -41,41 +42,33 @@ def main() -> int:
 
 
 def compare(engine: Engine, text: str) -> Iterator[bool]:
-    """Each position of the text is drawn from at every temperature, with a filter and edits picked at random."""
+    """Each position of the text is drawn from at every temperature, with a random filter, penalty and mask."""
     runner, chance = engine.runner, random.Random(0)
-    tokens, logits, batch = engine.text.tokenizer.encode(text), runner.buffers.logits, runner.batch
-    *_, head, sample = runner.ops(StepShape(ROWS, ROWS, WINDOW))
-    second = sample.second_stage._replace(holds_bounds=True)
-    bounds, settled, plain = (
-        program_of(runner, op)
-        for op in (second.bounds, replace(sample, second_stage=second), Sample(head.out, batch))
-    )
+    tokens, tables = engine.text.tokenizer.encode(text), runner.sampler.tables
     compiler = GrammarCompiler(engine.text, runner.config.vocab)
-    grammars = [compiler.compile({"main": Rules("regex", each)}).grammar for each in GRAMMARS]
-    masked = [Edits((), 1, {}, each.allowed()) for each in grammars]
+    masks = [compiler.compile({"main": Rules("regex", each)}).grammar.mask() for each in GRAMMARS]
     for first in range(0, len(tokens) - ROWS, ROWS):
         chunk = Chunk(tokens[first : first + ROWS], first % WINDOW, range(WINDOW // 32), ROWS)
         exact = runner.logits([chunk])
-        bounds.run()
-        rough = logits.clone()
-        for temperature, _ in itertools.product(TEMPERATURES, range(2)):
-            penalized = Edits(chunk.tokens, 1.1, dict.fromkeys(chunk.tokens[:9], -0.5), None)
-            edits = chance.choices([None, penalized, *masked], [6, 3, 1, 1, 1], k=ROWS)
-            batch.set_sampling(
-                [(temperature, *chance.choice(FILTERS), chance.random()) for _ in edits]
-            )
-            logits.copy_(exact)
-            for row, each in enumerate(edits):
-                second.edited[row] = each is not None
-                if each:
-                    each.apply(logits[row])
-                    each.spell_out(*second.edits[row].numpy())
+        tables.start(0, chunk.tokens, ROWS - 9, (), {})
+        *_, head, _ = runner.ops(StepShape(ROWS, ROWS, WINDOW))
+        states = head.x.clone()
+        runner.batch.fill([Chunk([0], 0, [0], 1)])
+        *_, head, draw = runner.ops(StepShape(1, 1, WINDOW, only_drawn=True))
+        two_stages = program_of(runner, [head, *runner.sampler.ops(draw, True, False)])
+        plain = program_of(runner, runner.sampler.ops(Sample(head.out, runner.batch), True, False))
+        for row, temperature in itertools.product(range(ROWS), TEMPERATURES * 2):
+            penalized, masked = chance.random() < 0.25, chance.random() < 0.25
+            settings = temperature, *chance.choice(FILTERS), chance.random(), penalized, masked
+            draws = [Draw(*settings, repetition_penalty=1.1, presence_penalty=0.5)]
+            runner.batch.set_draws(np.array(draws, np.float32))
+            tables.set_masks({0: chance.choice(masks)})
+            head.x[0], head.out[0] = states[row], exact[row]
             plain.run()
-            expected = batch.sampled.host.copy()
-            logits.copy_(rough)
-            settled.run()
-            yield from (batch.sampled.host == expected).tolist()
+            expected = runner.batch.sampled.host[0]
+            two_stages.run()
+            yield bool(runner.batch.sampled.host[0] == expected)
 
 
-def program_of(runner: Runner, op: Op) -> Program:
-    return runner.selection.plan([op], "native", "native").program
+def program_of(runner: Runner, ops: list[Op]) -> Program:
+    return runner.selection.plan(ops, "native", "native").program

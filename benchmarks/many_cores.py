@@ -90,7 +90,7 @@ def record(runners: dict[int, Runner], chunks: Sequence[Chunk]) -> dict[int, lis
     settings = [(0.8, 0, 0.95, 0, draw.random()) for _ in chunks]
     for _ in range(TRACES):
         for threads, runner in runners.items():
-            runner.batch.set_sampling(settings)
+            runner.batch.sampling.host[: len(settings)] = settings
             traces[threads].append(runner.prepare(chunks).whole.program.trace())
     recorded = {}
     for threads, runner in runners.items():

@@ -17,6 +17,7 @@ from llamita.kernels.memory.batch import Batch, Field
 from llamita.kernels.memory.factors import Factors
 from llamita.kernels.memory.paged import LayerCache
 from llamita.kernels.memory.rough_head import RoughHead
+from llamita.kernels.memory.sampling import TokenTables
 from llamita.kernels.memory.weights import Layout, Weight
 from llamita.kernels.program import Launch as Launch
 from llamita.kernels.program import Program
@@ -53,6 +54,9 @@ class Linear:
     live: Field
     norm: Norm | None = None
     epilogue: Literal["store", "add", "gelu"] | Gated = "store"
+    # Of the head. If only a draw reads `out`, a backend may leave in it whatever its own Sample needs.
+    rough: RoughHead | None = None
+    only_drawn: bool = False
 
 
 @dataclass(eq=False)
@@ -102,27 +106,18 @@ class Gather:
 
 
 @dataclass(eq=False)
-class BoundLogits:
-    """head.out = an upper bound of each of the head's logits. Only the native backend is given this."""
+class ProcessLogits:
+    """out = the logits after each row's repetition penalty, bias, other penalties and mask, by batch.processing."""
 
-    head: Linear
-    rough: RoughHead
-
-
-class SecondStage(NamedTuple):
-    """For a draw in which a token's logit is the lesser of its bound and the head's. Only for the native backend."""
-
-    bounds: BoundLogits
-    holds_bounds: (
-        bool  # which of the two the logits are. The other is computed where it could matter
-    )
-    edited: Tensor  # int32 [rows]: whether a row has edits
-    edits: Tensor  # [rows, 2, vocab]: each token's repetition penalty, and what is then added
+    logits: Tensor
+    out: Tensor
+    tables: TokenTables
+    batch: Batch
 
 
 @dataclass(eq=False)
 class Sample:
-    """batch.sampled = a token from each row of logits, by batch.sampling. Only a second stage changes them.
+    """batch.sampled = a token from each row of logits, by batch.sampling. Given a head, it may overwrite them.
 
     Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
     turn, and ties are kept. The draw is by Gumbel-max: the kept token with the most weight for its `reference.noise`.
@@ -131,7 +126,16 @@ class Sample:
 
     logits: Tensor
     batch: Batch
-    second_stage: SecondStage | None = None
+    head: Linear | None = None  # these two made the logits
+    process: ProcessLogits | None = None
+
+
+@dataclass(eq=False)
+class TopLogprobs:
+    """For each row that is scored, batch.logprobs = its token's logprob, then pairs of a likely token and its own."""
+
+    logits: Tensor
+    batch: Batch
 
 
 @dataclass(eq=False)
@@ -254,7 +258,7 @@ class DeltaRule:
         return (self.qkv.shape[1] - self.out.shape[1]) // (2 * self.key_dim)
 
 
-LlamaOp = Embed | Linear | RopeStore | Attention | Gather | BoundLogits | Sample
+LlamaOp = Embed | Linear | RopeStore | Attention | Gather | ProcessLogits | Sample | TopLogprobs
 # The rest are for encoders, adapters and other families.
 Op = LlamaOp | AddRows | LayerNorm | LowRank | Gate | AddNorm | SigmoidGate | Conv | DeltaRule
 
@@ -266,6 +270,7 @@ class Backend(ABC):
     # Whether its launches read nothing on the host, so a CUDA graph can replay them.
     capturable = False
     computes_dead_rows = False  # if so, its buckets of rows are finer
+    processes_logits = False  # if not, ProcessLogits and TopLogprobs go to `reference`
 
     def __init__(self, device: Device) -> None:
         self.device = device

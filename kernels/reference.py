@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.factors import STRIP
 from llamita.kernels.memory.paged import DTYPES
 from llamita.kernels.memory.rotated import TILE
 from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.memory.sampling import DISCOURAGED, IS_END, ONCE, Draw
 from llamita.kernels.memory.weights import GATE_RUN
 from llamita.kernels.ops import (
     GATED,
@@ -26,15 +28,18 @@ from llamita.kernels.ops import (
     Linear,
     LowRank,
     Op,
+    ProcessLogits,
     RopeStore,
     Sample,
     SigmoidGate,
+    TopLogprobs,
 )
 from llamita.kernels.reference_state import conv, delta_rule
 
 
 class Reference(Backend):
     kv_formats = tuple(DTYPES)
+    processes_logits = True
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
         match op:
@@ -48,6 +53,10 @@ class Reference(Backend):
                 return partial(gather, op)
             case Sample():
                 return partial(sample, op)
+            case ProcessLogits():
+                return partial(process_logits, op)
+            case TopLogprobs():
+                return partial(top_logprobs, op)
             case AddRows():
                 return partial(add_rows, op)
             case LayerNorm():
@@ -185,6 +194,48 @@ def gather(op: Gather) -> int:
     rows = int(op.batch.logit_rows.host[0])
     torch.index_select(op.x, 0, op.batch.logit_index.device[:rows], out=op.out[:rows])
     return 0
+
+
+def _draws(batch: Batch) -> list[Draw]:
+    rows = range(batch.logit_rows.host[0])
+    return [
+        Draw(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
+        for row in rows
+    ]
+
+
+def process_logits(op: ProcessLogits) -> int:
+    tables, vocab = op.tables, op.logits.shape[1]
+    tokens = torch.arange(vocab, device=op.logits.device)
+    for row, draw in enumerate(_draws(op.batch)):
+        logits = op.logits[row]
+        if draw.penalized:
+            drafts = op.batch.drafts.device[int(draw.first_draft) :][: int(draw.drafts)]
+            entries = tables.counts[int(draw.sequence), :vocab]
+            entries = entries + ONCE * (tokens == drafts[:, None]).sum(dim=0)
+            counts, bias = entries // ONCE, tables.bias[int(draw.sequence), :vocab]
+            penalty = torch.where(entries & ~IS_END != 0, draw.repetition_penalty, 1)
+            lowered = bias - draw.presence_penalty - draw.frequency_penalty * counts
+            added = torch.where(counts > 0, lowered, bias)
+            if draw.too_early:
+                added = torch.where(entries & IS_END != 0, DISCOURAGED, added)
+            logits = torch.where(logits > 0, logits / penalty, logits * penalty) + added
+        if draw.masked:
+            allowed = tables.masks[row, tokens // 32] >> tokens % 32 & 1
+            logits = torch.where(allowed != 0, logits, logits - torch.inf)  # NaN stays NaN
+        op.out[row] = logits
+    return 4 * tokens.nbytes
+
+
+def top_logprobs(op: TopLogprobs) -> int:
+    for row, draw in enumerate(_draws(op.batch)):
+        if draw.scored:
+            logprobs, out = op.logits[row].log_softmax(dim=0), op.batch.logprobs.device[row]
+            drawn = op.batch.sampled.device[row].long()
+            out[0] = logprobs.take(drawn) if draw.known < 0 else logprobs[int(draw.known)]
+            values, tokens = logprobs.topk(int(draw.top_logprobs))
+            out[1 : 1 + 2 * len(tokens)] = torch.stack([tokens, values], dim=1).flatten()
+    return op.logits[0].nbytes
 
 
 def sample(op: Sample) -> int:

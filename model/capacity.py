@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import NO_SLOT, Chunk, leading_streams
+from llamita.kernels.memory.batch import NO_SLOT, Chunk, Decodes, leading_streams
 from llamita.kernels.memory.paged import BLOCK
 from llamita.kernels.ops import Mix
 from llamita.model.config import Config
@@ -30,10 +30,16 @@ class Capacity:
         return self.context or config.max_context
 
     def measure(
-        self, chunks: Sequence[Chunk], config: Config, pool_blocks: int, pool_slots: int = 0
+        self,
+        chunks: Sequence[Chunk],
+        config: Config,
+        pool_blocks: int,
+        pool_slots: int = 0,
+        decodes: Decodes | None = None,
     ) -> StepShape:
-        """Kernels trust the batch, so every index is checked here."""
-        rows = logit_rows = context = 0
+        """Kernels trust the batch, so every index of a chunk is checked here."""
+        rows = logit_rows = count = len(decodes.positions) if decodes else 0
+        context = decodes.context if decodes else 0
         max_context = self.context_for(config)
         for tokens, start, blocks, logits, _, _ in chunks:
             end = start + len(tokens)
@@ -53,12 +59,13 @@ class Capacity:
                 raise ValueError("a token is outside the vocabulary, or a block outside the pool")
             rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
         if (
-            not 0 < len(chunks) <= self.sequences
+            not 0 < count + len(chunks) <= self.sequences
+            or context > max_context
             or rows > self.rows
             or logit_rows > self.logit_rows
         ):
             raise ValueError(
-                f"{len(chunks)} chunks, {rows} rows and {logit_rows} logit rows do not fit {self}"
+                f"{count + len(chunks)} sequences, {rows} rows and {logit_rows} logit rows do not fit {self}"
             )
         if pool_slots:
             _check_slots(chunks, pool_slots)

@@ -2,22 +2,26 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llamita.kernels.dispatch.buckets import Buckets, Plans, StepShape
+from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Batch, Chunk, NextTokens
-from llamita.kernels.ops import BoundLogits, Mix, Op
+from llamita.kernels.memory.batch import Batch, Chunk, Decodes, Inputs
+from llamita.kernels.memory.sampling import COLUMN, SAMPLING, Draw
+from llamita.kernels.ops import Op, Sample
 from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity
 from llamita.model.families import DECODERS
-from llamita.model.head import TwoStageHead, WholeHead
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
-from llamita.model.sampling import Draw, Logprobs, Scores
+from llamita.model.sampling import Logprobs, Sampler
 
 
 class StepResult(NamedTuple):
@@ -28,12 +32,13 @@ class StepResult(NamedTuple):
     seconds: float
 
 
-class ForwardPass(NamedTuple):
-    """One that was launched. On a GPU and on the native kernels, it runs beside Python."""
+class Prepared(NamedTuple):
+    """A step that is in a batch."""
 
     plans: Plans
-    temporary_bytes: int
-    began: float
+    draws: NDArray[np.float32]
+    processed: bool  # whether any row has penalties or a mask
+    scored: bool
 
 
 class Runner:
@@ -71,131 +76,128 @@ class Runner:
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch = Batch(device, *sizes, bool(self.kv.slots))  # which the kernels read
         self._staged = Batch(device, *sizes, bool(self.kv.slots))  # the next step's, while they do
-        self._head = WholeHead(self.buffers.logits, self.batch)
-        if parameters.rough_head and selection.all_native:
-            self._head = TwoStageHead(
-                self.buffers.logits, self.batch, parameters.rough_head, device
-            )
+        self.sampler = Sampler(device, self.buffers.logits, self.batch, capacity.sequences)
         self._buckets = Buckets(selection, self.max_context)
         self._adapted_buckets = Buckets(selection, self.max_context)
-        self._head_buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
-        self._launched: Plans | None = None
-        self._last_result = 0.0
+        self._running: Prepared | None = None  # its forward pass runs beside Python, if it can
+        self._temporary_bytes, self._began = 0, 0.0
         torch.set_num_threads(device.threads)
 
     def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
         """Runs the chunks and makes one draw for each row that needs logits, in order."""
-        forward = self.launch(chunks)
-        return self.sample(forward, self.set_draws(draws))[0]
+        self.launch(Inputs(chunks, None, np.array(draws, np.float32).reshape(-1, len(COLUMN))))
+        return self.sample()
 
-    def launch(self, chunks: Sequence[Chunk]) -> ForwardPass:
-        return self._start(self.prepare(chunks))
+    def launch(self, inputs: Inputs) -> None:
+        self.abandon()
+        prepared = self._fill(self.batch, inputs)
+        self.batch.upload()
+        self._start(prepared)
 
-    def set_draws(self, draws: Sequence[Draw]) -> dict[int, Draw]:
-        """Puts their settings in the batch. Returns those that `sample` needs too, by row."""
-        if draws:
-            self.batch.set_sampling([draw.settings for draw in draws])
-        rows = enumerate(draws)
-        return {row: draw for row, draw in rows if draw.edits or draw.top_logprobs is not None}
+    def stage(self, inputs: Inputs) -> Prepared | None:
+        """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
+        prepared = self._fill(self._staged, inputs)
+        return prepared if prepared.plans.forward.program.asynchronous else None
+
+    def stage_again(self, draws: NDArray[np.float32], context: int) -> Prepared | None:
+        """As `stage`, for the decodes that were staged last, a token further on."""
+        assert self._running
+        plans, _, processed, scored = self._running
+        if self.selection.pick(len(draws), context) != self.selection.pick(len(draws), context - 1):
+            return None
+        self._staged.advance()
+        self._staged.set_draws(draws)
+        return Prepared(plans, draws, processed, scored)
+
+    @property
+    def asynchronous(self) -> bool:
+        return bool(self._running and self._running.plans.forward.program.asynchronous)
 
     def sample(
-        self, forward: ForwardPass, draws: Mapping[int, Draw], staged: Plans | None = None
-    ) -> tuple[StepResult, ForwardPass | None]:
-        """Draws, and launches any staged step before it waits for the tokens.
-
-        Each of that step's rows takes the token that it has just drawn, or 0 if that failed.
-        """
-        batch, logits, plans = self.batch, self.buffers.logits, forward.plans
-        count = int(batch.logit_rows.host[0])
-        held = int(batch.rows.host[0]) * self.buffers.row_bytes
-        held += count * self.buffers.logit_row_bytes
-        scores = {}
-        if scored := [row for row, draw in draws.items() if draw.top_logprobs is not None]:
-            plans = self._exact_logits(plans)
-            scores = {row: Scores(logits[row], draws[row]) for row in scored}
-        edits = {row: draw.edits for row, draw in draws.items() if draw.edits}
-        self._head.edit(edits, plans.forward.program.wait)
-        sample_bytes = plans.sample.program.run() + len(scores) * 4 * self.config.vocab
-        for row, score in scores.items():
-            score.download(batch.sampled.device[row])
-        batch.download()
+        self, masks: Mapping[int, bytes] | None = None, staged: Prepared | None = None
+    ) -> StepResult:
+        """Draws for the step that was launched, and launches any staged step before it waits for the tokens."""
+        assert self._running
+        plans, draws, processed, scored = self._running
+        batch, count, began = self.batch, len(draws), self._began
+        held = batch.rows.host.data[0] * self.buffers.row_bytes
+        held += count * (
+            self.buffers.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
+        )
+        if masks:
+            self.sampler.tables.set_masks(masks)
+        held += max(self._temporary_bytes, self._sampling(plans, processed, scored).program.run())
+        batch.download(scored)
         if staged:
             batch.take_staged(self._staged)
         wait_for_tokens = self.device.mark()
-        following = self._start(staged) if staged else None
+        if staged:
+            self._start(staged)
 
         wait_for_tokens()
         tokens = batch.sampled.host[:count].tolist()
         logprobs: list[Logprobs | None] = [None] * count
-        for row, score in scores.items():
-            logprobs[row] = score.read()
-        peak = held + max(forward.temporary_bytes, sample_bytes)
-        began = max(forward.began, self._last_result)  # a GPU queued it behind the last step
-        self._last_result = time.perf_counter()
-        backends = forward.plans.forward.backends
-        return StepResult(tokens, logprobs, backends, peak, self._last_result - began), following
-
-    def stage(self, step: NextTokens) -> Plans | None:
-        """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
-        staged, rows = self._staged, len(step.rows)
-        staged.advance(self.batch, step)
-        context = max(staged.context.host[:rows].tolist())
-        if (
-            context > self.max_context
-            or not 0 <= min(step.blocks) <= max(step.blocks) < self.kv.blocks
-        ):
-            raise ValueError("a position is outside the context, or a block outside the pool")
-        shape = StepShape(rows, rows, context, False, Mix(rows, 0))
-        plans = self._plans_for(shape, bool(self.adapters and staged.adapters.host[:rows].any()))
-        return plans if plans.forward.program.asynchronous else None
+        if scored:
+            logprobs = self.sampler.read_logprobs(draws)
+        self._began = time.perf_counter()  # a GPU queued the staged step behind this one
+        return StepResult(tokens, logprobs, plans.forward.backends, held, self._began - began)
 
     def abandon(self) -> None:
         """Stops the forward pass, if one is running. On a GPU it runs to its end."""
-        if self._launched:
-            self._launched.forward.program.wait(abandon=True)
+        if self._running:
+            self._running.plans.forward.program.wait(abandon=True)
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """Runs the chunks and returns a copy of the logits that they ask for."""
-        self._exact_logits(self.launch(chunks).plans)
+        self.prepare(chunks, only_drawn=False).forward.program.run()
         return self.buffers.logits[: sum(chunk.logits for chunk in chunks)].to("cpu", copy=True)
 
-    def prepare(self, chunks: Sequence[Chunk]) -> Plans:
+    def prepare(self, chunks: Sequence[Chunk], only_drawn: bool = True) -> Plans:
         """Loads the chunks into the batch and returns the plans that fit them."""
         self.abandon()
-        plans = self.plans(chunks)
+        plans = self.plans(chunks, None, only_drawn)
         self.batch.fill(chunks)
         self.batch.upload()
         return plans
 
-    def ops(self, shape: StepShape) -> list[Op]:
-        model, buffers, batch = self.parameters, self.buffers, self.batch
-        ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
-        head = self._family.head(model, buffers, batch, shape)
-        return ops + self._head.ops(head, whole=False)
-
-    def _exact_logits(self, plans: Plans) -> Plans:
-        """Waits for the forward pass. If that gave only bounds, runs the whole head, and returns its plans."""
-        plans.forward.program.wait()
-        last = plans.forward.ops[-1]
-        if isinstance(last, BoundLogits):
-            head, rows = last.head, len(last.head.out)
-            shape = StepShape(rows, rows, 0)
-            plans = self._head_buckets.plans(shape, lambda _: self._head.ops(head, True))
-            plans.forward.program.run()
-        return plans
-
-    def plans(self, chunks: Sequence[Chunk]) -> Plans:
-        shape = self.capacity.measure(chunks, self.config, self.kv.blocks, self.kv.slots)
-        return self._plans_for(shape, any(chunk.adapter for chunk in chunks))
-
-    def _plans_for(self, shape: StepShape, adapted: bool) -> Plans:
-        if adapted and (adapters := self.adapters):
+    def plans(
+        self, chunks: Sequence[Chunk], decodes: Decodes | None = None, only_drawn: bool = True
+    ) -> Plans:
+        shape = self.capacity.measure(chunks, self.config, self.kv.blocks, self.kv.slots, decodes)
+        if only_drawn and self.parameters.rough_head:
+            shape = StepShape(*shape[:-1], only_drawn=True)
+        if (adapters := self.adapters) and (
+            (decodes and decodes.adapters is not None) or any(chunk.adapter for chunk in chunks)
+        ):
             return self._adapted_buckets.plans(
                 shape, lambda bucket: adapters.add_to(self.ops(bucket), self.batch)
             )
         return self._buckets.plans(shape, self.ops)
 
-    def _start(self, plans: Plans) -> ForwardPass:
-        self._launched, began = plans, time.perf_counter()
-        return ForwardPass(plans, plans.forward.program.start(), began)
+    def ops(self, shape: StepShape) -> list[Op]:
+        model, buffers, batch = self.parameters, self.buffers, self.batch
+        head = self._family.head(model, buffers, batch, shape)
+        head = replace(head, rough=model.rough_head, only_drawn=shape.only_drawn)
+        ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
+        return [*ops, head, Sample(head.out, batch, head)]
+
+    def _fill(self, batch: Batch, inputs: Inputs) -> Prepared:
+        chunks, decodes, draws, drafts = inputs
+        penalized, masked, scored = np.add.reduce(draws[:, SAMPLING : SAMPLING + 3]).tolist()
+        plans = self.plans(chunks, decodes, not scored)
+        batch.fill(chunks, decodes)
+        batch.set_draws(draws, drafts)
+        return Prepared(plans, draws, bool(penalized or masked), bool(scored))
+
+    def _sampling(self, plans: Plans, processed: bool, scored: bool) -> Plan:
+        if (key := (processed, scored)) not in plans.sampling:
+            plain = plans.ops[-1]
+            assert isinstance(plain, Sample)
+            plans.sampling[key] = plans.plan(self.sampler.ops(plain, *key))
+        plans.forward.program.wait()
+        return plans.sampling[key]
+
+    def _start(self, prepared: Prepared) -> None:
+        self._running, self._began = prepared, time.perf_counter()
+        self._temporary_bytes = prepared.plans.forward.program.start()

@@ -15,11 +15,11 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import NO_SLOT, Chunk, StateSlots
 from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.memory.sampling import Draw
 from llamita.kernels.ops import Sample
 from llamita.model.capacity import Capacity
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
 from llamita.model.warm_up import Turn
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,10 @@ LOGIT_ROWS = 8  # of a chunk
 # The error of a typical row of logits, over their spread. On SmolLM2-135M, rounding activations to bf16 gives 0.013,
 # rounding them to FP8 as `scaled_mm` does 0.085, and losing one term in 64 of a prefill's sums 0.39.
 LIMIT, FP8_LIMIT = 0.1, 0.3
-DRAWS = [Draw((1, top_k, top_p, 0, 0.3)) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))]
+DRAWS = [
+    *(Draw(1, top_k, top_p, 0, 0.3) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))),
+    Draw(1, 0, 1, 0, 0.3, True, True, True, 0, 1.5, 0.5, 0.25, top_logprobs=2),
+]
 CHAINED = ("gluon", "cublas")  # `triton` can stand in for these
 
 Step = list[Chunk]
@@ -190,10 +193,20 @@ def _error(logits: Tensor, expected: Tensor, steps: Sequence[Step]) -> float:
 def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
     # With no state before it, so it repeats.
     step = step._replace(tokens=step.tokens[:1], logits=1, state=None)
-    (token,) = runner.step([step], [draw]).tokens
+    tables, batch = runner.sampler.tables, runner.batch
+    history = _random_tokens(runner, tables.vocab)
+    tables.start(0, history, len(history) // 2, (), dict.fromkeys(history[:99], 2))
+    tables.set_masks({0: b"\x6d" * tables.width})
+    result = runner.step([step], [draw])
     runner.logits([step])  # a head in two stages left most as bounds
-    reference.sample(Sample(runner.buffers.logits[:1], runner.batch))
-    return int(runner.batch.sampled.device[0]) == token
+    plain = Sample(runner.buffers.logits[:1], batch)
+    for op in runner.sampler.ops(plain, draw.penalized, draw.scored):
+        reference.Reference(runner.device).bind(op)()
+    if scores := result.logprobs[0]:
+        found = [scores.chosen, *(logprob for _, logprob in scores.top)]
+        if not torch.allclose(batch.logprobs.device[0, :5:2].cpu(), torch.tensor(found), atol=0.01):
+            return False
+    return [int(batch.sampled.device[0])] == result.tokens
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from llamita.kernels.dispatch.buckets import (
 )
 from llamita.kernels.memory.batch import LONGEST_STREAM_CHUNK, Chunk, StateSlots
 from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.memory.sampling import Draw
 from llamita.model.encoder import EncoderRunner
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
 
 LONGEST_CONTEXT = 4096
 STEP_SECONDS = 0.004  # that a stream may wait for a prompt beside it

@@ -140,7 +140,7 @@ class Settings:
     stream_interval_ms: float | None = setting(
         None,
         between(0, 1000, "a number"),
-        "Streamed tokens closer than this share a write; unset, 0, and [more on a GPU](gpu.md#defaults)",
+        "Streamed tokens closer than this share a write; unset, it follows the load",
     )
     shutdown_seconds: float = setting(20, AMOUNT, "How long running requests get after SIGTERM")
     stall_seconds: float = setting(

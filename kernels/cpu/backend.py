@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llamita.kernels import formats
 from llamita.kernels.cpu import library
+from llamita.kernels.cpu.head import leaves_bounds
 from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeProgram, Pool, Record
 from llamita.kernels.device import Device
 from llamita.kernels.memory.batch import Batch
@@ -22,7 +23,6 @@ from llamita.kernels.ops import (
     AddRows,
     Attention,
     Backend,
-    BoundLogits,
     Conv,
     DeltaRule,
     Embed,
@@ -32,9 +32,11 @@ from llamita.kernels.ops import (
     Linear,
     LowRank,
     Op,
+    ProcessLogits,
     RopeStore,
     Sample,
     SigmoidGate,
+    TopLogprobs,
 )
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
@@ -51,6 +53,7 @@ LINEAR_CONFIGS: dict[str, dict[str, int]] = {
 
 class Native(Backend):
     kv_formats = ("bf16", "int8")
+    processes_logits = True
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -130,14 +133,8 @@ def _fields(op: Op) -> dict[str, Any]:
                 | _weight(table)
                 | {"index": batch.tokens.device}
             )
-        case Linear(_, x, weight, out, live, norm, epilogue):
-            fields = {"epilogue": EPILOGUES.index(epilogue)}
-            return (
-                _rows("linear", x, live.device, out)
-                | _weight(weight)
-                | fields
-                | (norm._asdict() if norm else {})
-            )
+        case Linear():
+            return _two_stages("bound_logits", op) if leaves_bounds(op) else _linear("linear", op)
         case RopeStore(qkv, rotation, cache, batch, norm):
             fields = {
                 "rotation": rotation,
@@ -193,17 +190,37 @@ def _fields(op: Op) -> dict[str, Any]:
             fields |= {"head_dim": op.key_dim, "value_dim": op.value_dim}
             fields |= norm._asdict() | _state(state, batch)
             return _rows("delta_rule", qkv, batch.sequences.device, out) | fields
-        case BoundLogits(head, rough):
-            fields = {"rough": rough.data, "rough_terms": rough.terms}
-            fields |= {"centre": rough.centre, "mean_row": rough.mean_row}
-            return _fields(head) | fields | {"kind": KINDS.index("bound_logits")}
-        case Sample(logits, batch, second):
+        case ProcessLogits(logits, out, _, batch):
+            return _rows("process_logits", logits, batch.logit_rows.device, out) | _processing(op)
+        case Sample(logits, batch, head, process):
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
-            if not second:
+            if not (head and head.rough):
                 return _rows("sample", logits, batch.logit_rows.device, logits) | fields
-            fields |= {"edited": second.edited, "edits": second.edits}
-            fields |= {"holds_bounds": second.holds_bounds, "kind": KINDS.index("sample")}
-            return _fields(second.bounds) | fields
+            fields |= {"out": logits, "holds_bounds": leaves_bounds(head)}
+            return _two_stages("sample", head) | fields | (_processing(process) if process else {})
+        case TopLogprobs(logits, batch):
+            fields = {"processing": batch.processing.device, "index": batch.sampled.device}
+            out = batch.logprobs.device[: len(logits)]
+            return _rows("top_logprobs", logits, batch.logit_rows.device, out) | fields
+
+
+def _linear(kind: str, op: Linear) -> dict[str, Any]:
+    fields = {"epilogue": EPILOGUES.index(op.epilogue)} | (op.norm._asdict() if op.norm else {})
+    return _rows(kind, op.x, op.live.device, op.out) | _weight(op.weight) | fields
+
+
+def _two_stages(kind: str, head: Linear) -> dict[str, Any]:
+    assert head.rough
+    data, terms, centre, mean_row = head.rough
+    fields = {"rough": data, "rough_terms": terms, "centre": centre, "mean_row": mean_row}
+    return _linear(kind, head) | fields
+
+
+def _processing(op: ProcessLogits) -> dict[str, Any]:
+    tables, batch = op.tables, op.batch
+    fields = {"counts": tables.counts, "logit_bias": tables.bias, "masks": tables.masks}
+    rows = {"processing": batch.processing.device, "drafts": batch.drafts.device}
+    return fields | rows | {"table_stride": tables.width}
 
 
 def _rows(kind: str, x: Tensor, live: Tensor, out: Tensor) -> dict[str, Any]:

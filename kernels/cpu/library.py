@@ -17,7 +17,7 @@ EPILOGUES = ("store", "add", "swiglu", "gelu", "geglu")
 KINDS = (
     *("embed", "linear", "rope_store", "attention", "gather", "sample", "bound_logits"),
     *("add_rows", "layer_norm", "low_rank", "gate"),
-    *("add_norm", "sigmoid_gate", "conv", "delta_rule"),
+    *("add_norm", "sigmoid_gate", "conv", "delta_rule", "process_logits", "top_logprobs"),
 )
 MOST_TRACED = 1 << 19  # tasks
 

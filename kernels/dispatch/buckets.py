@@ -20,25 +20,23 @@ class StepShape(NamedTuple):
     context: int  # of the longest sequence
     gathers: bool = True  # false only if every row needs logits
     mix: Mix | None = None
+    only_drawn: bool = False  # whether nothing but a draw reads its logits
 
 
 class Plans:
     """Of one bucket. Each is compiled at its first use."""
 
     def __init__(self, ops: Sequence[Op], plan: Callable[[Sequence[Op]], Plan]) -> None:
-        self._ops, self._plan = ops, plan
+        self.ops, self.plan = ops, plan
+        self.sampling: dict[object, Plan] = {}  # in place of the last op, by what the draws need
 
     @cached_property
     def whole(self) -> Plan:
-        return self._plan(self._ops)
+        return self.plan(self.ops)
 
     @cached_property
     def forward(self) -> Plan:
-        return self._plan(self._ops[:-1])
-
-    @cached_property
-    def sample(self) -> Plan:
-        return self._plan(self._ops[-1:])
+        return self.plan(self.ops[:-1])
 
 
 class Buckets:
@@ -54,6 +52,7 @@ class Buckets:
             power_of_two(step.rows),
             power_of_two(max(step.logit_rows, min(step.rows, FEW_LOGIT_ROWS))),
             power_of_two(max(step.context, MIN_CONTEXT_BUCKET)),
+            only_drawn=step.only_drawn,
         )
         if selection.device.kind == "cuda":
             bucket = self._for_gpu(step, bucket, linear)

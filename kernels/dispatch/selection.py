@@ -10,7 +10,7 @@ from llamita.kernels.dispatch.plan import Assignment, Plan, kind_of
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.weights import Layout
-from llamita.kernels.ops import Attention, Linear, Op
+from llamita.kernels.ops import Attention, Linear, Op, ProcessLogits, TopLogprobs
 from llamita.kernels.registry import BACKENDS, PREFERRED, Registry
 
 log = logging.getLogger(__name__)
@@ -105,6 +105,8 @@ class Selection:
 
     def assign(self, op: Op, choice: KernelChoice) -> Assignment:
         backend = self.registry.get(kind_of(op), choice.backend)
+        if isinstance(op, ProcessLogits | TopLogprobs) and not backend.processes_logits:
+            return self.assign(op, KernelChoice("reference"))
         return Assignment(op, choice.backend, backend, choice.config)
 
     def fit_width(self, hidden: int) -> None:

@@ -10,6 +10,7 @@ from llamita.kernels.gpu import attention, linear, tiles
 from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
 from llamita.kernels.gpu.chain import Chain
 from llamita.kernels.gpu.launch import Calls, Launches, Scratch, capability
+from llamita.kernels.gpu.logits import process_logits, top_logprobs
 from llamita.kernels.gpu.low_rank import low_rank
 from llamita.kernels.gpu.rows import (
     add_norm,
@@ -40,9 +41,11 @@ from llamita.kernels.ops import (
     Linear,
     LowRank,
     Op,
+    ProcessLogits,
     RopeStore,
     Sample,
     SigmoidGate,
+    TopLogprobs,
 )
 from llamita.kernels.program import Program
 
@@ -51,6 +54,7 @@ class Triton(Backend):
     """The other GPU backends build on it, and leave to it what they have no kernel for."""
 
     kv_formats = ("bf16", "int8")
+    processes_logits = True
     chains = False  # whether its kernels are dependent launches
 
     def __init__(self, device: Device) -> None:
@@ -126,6 +130,10 @@ class Triton(Backend):
                 return [gather(op)]
             case Sample():
                 return sample(op, self.scratch)
+            case ProcessLogits():
+                return [process_logits(op)]
+            case TopLogprobs():
+                return [top_logprobs(op)]
             case AddRows():
                 return [add_rows(op)]
             case LayerNorm():

@@ -23,8 +23,10 @@ from llamita.kernels.ops import (
     Linear,
     LowRank,
     Op,
+    ProcessLogits,
     RopeStore,
     Sample,
+    TopLogprobs,
 )
 
 HEAD_DIMS = (64, 128)
@@ -72,7 +74,8 @@ def _unsupported(op: Op) -> str | None:
             return _heads_of(cache) or _type_of(query)
         case Gate(epilogue="geglu"):
             return "GELU"
-        case Embed() | Gather() | Sample() | LowRank() | Gate():  # all GPU backends share these
+        # All GPU backends share these.
+        case Embed() | Gather() | LowRank() | Gate() | ProcessLogits() | Sample() | TopLogprobs():
             return None
     return f"the {type(op).__name__} op"
 

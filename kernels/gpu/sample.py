@@ -86,7 +86,7 @@ def peak_kernel(
     token = part * PART + tl.arange(0, PART)
     x = tl.load(logits + token, token < vocab, -INF)
     x = tl.where(x == x, x, INF)
-    peak, first = _first_largest(x, token)
+    peak, first = first_largest(x, token)
     tl.store(results + part, peak)
     tl.store(results + PARTS + part, first)
     tl.store(run_peaks + part * RUNS + tl.arange(0, RUNS), tl.max(tl.reshape(x, (RUNS, RUN)), 1))
@@ -95,9 +95,7 @@ def peak_kernel(
 
     each = tl.arange(0, PARTS)
     peaks = tl.where(each < parts, load_part(results + each, each < parts), -INF)
-    peak, first = _first_largest(
-        peaks, load_part(results + PARTS + each, each < parts).to(tl.int32)
-    )
+    peak, first = first_largest(peaks, load_part(results + PARTS + each, each < parts).to(tl.int32))
     drawn, floor = (tl.abs(peak) < INF) & (temperature > 0) & (top_k != 1), -INF
     if drawn & (top_k > 0) & (top_k < vocab):
         run = tl.arange(0, PARTS * RUNS)
@@ -185,7 +183,7 @@ def round_kernel(
         load_part(results + PARTS + each, each < parts),
         load_part(results + 2 * PARTS + each, each < parts),
     )
-    score, winner = _first_largest(scores, winners.to(tl.int32))
+    score, winner = first_largest(scores, winners.to(tl.int32))
     wanted = tl.where(bar == -INF, tl.load(settings + 2) * mass, wanted)
     bar = _judge(logits, settings, state, sampled + row, bar, wanted, mass, score, winner)
     if LAST:
@@ -233,7 +231,7 @@ def _round(logits, vocab, first_part, end_part, settings, state, bar):
             tl.maximum(best, score),
             tl.where(score > best, token, winner),
         )
-    top_score, top_token = _first_largest(best, winner)
+    top_score, top_token = first_largest(best, winner)
     return tl.sum(mass, 0), top_score, top_token
 
 
@@ -257,6 +255,6 @@ def _mix(bits):
 
 
 @triton.jit
-def _first_largest(values, tokens):
+def first_largest(values, tokens):
     largest = tl.max(values, 0)
     return largest, tl.min(tl.where(values == largest, tokens, 2**30), 0)

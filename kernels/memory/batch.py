@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.sampling import COLUMN, MAX_TOP_LOGPROBS, SAMPLING, upload
 
 NO_SLOT = -1
 LONGEST_STREAM_CHUNK = 8  # a token and its drafts
@@ -38,13 +39,25 @@ class Chunk(NamedTuple):
         return self.state or StateSlots(place if self.start else NO_SLOT, {end: place})
 
 
-class NextTokens(NamedTuple):
-    """A step in which streams of the last one, which had a row each, go on from the tokens that they drew."""
+class Decodes(NamedTuple):
+    """Sequences that each add one token and need its logits, as arrays."""
 
-    rows: Sequence[int]  # theirs in the last step
-    blocks: Sequence[int]  # that each new token goes into
-    sampling: NDArray[np.float32]
+    # In a step that is staged, the last step's rows of logits that draw them.
+    tokens: Sequence[int] | NDArray[np.int32]
+    positions: NDArray[np.int32]
+    context: int  # of the longest, after the step
+    blocks: NDArray[np.int32]  # a row for each
+    adapters: NDArray[np.int32] | None
     states: Sequence[StateSlots]  # empty if the model has none
+
+
+class Inputs(NamedTuple):
+    """A step. Its decodes come first."""
+
+    chunks: Sequence[Chunk]
+    decodes: Decodes | None
+    draws: NDArray[np.float32]  # a Draw for each row of logits
+    drafts: Sequence[int] = ()
 
 
 def leading_streams(chunks: Sequence[Chunk]) -> int:
@@ -72,7 +85,9 @@ class Batch:
     ):
         self._has_state = has_state
         max_blocks = -(-max_context // BLOCK)
-        words = 100 + 7 * max_rows + 8 * max_logit_rows + (5 + max_blocks) * max_sequences
+        scores = 1 + 2 * MAX_TOP_LOGPROBS
+        words = 100 + 7 * max_rows + (4 + len(COLUMN) + scores) * max_logit_rows
+        words += (4 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
@@ -80,6 +95,7 @@ class Batch:
         # Written by Sample: a token, or -1 if the logits are not finite.
         self.sampled = self._field(max_logit_rows)
         self._sampled_on_host = torch.from_numpy(self.sampled.host)
+        self.logprobs = self._field(max_logit_rows, scores, dtype=torch.float32)  # by TopLogprobs
         self._first_input = self._taken
         self.rows, self.logit_rows, self.sequences = (
             self._field(1),
@@ -96,110 +112,77 @@ class Batch:
         self.token_types = self._field(max_rows)  # which only an encoder writes
         self.adapters, self.logit_adapters = self._field(max_rows), self._field(max_logit_rows)
         self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
-        # For each logit row: temperature, top-k (0 for all), top-p, min-p and a uniform draw from [0, 1).
-        self.sampling = self._field(max_logit_rows, 5, dtype=torch.float32)
-        self._token_sources = self._field(max_sequences)  # the rows of a NextTokens
+        # The two parts of each logit row's Draw.
+        self.sampling = self._field(max_logit_rows, SAMPLING, dtype=torch.float32)
+        self.processing = self._field(max_logit_rows, len(COLUMN) - SAMPLING, dtype=torch.float32)
+        self.drafts = self._field(max_logit_rows)
         self.query_start = self._field(max_sequences + 1)
         self.cached = self._field(max_sequences)  # each sequence's length before this step
         self.context = self._field(max_sequences)  # each sequence's length after this step
         self.state_sources, self.state_saves = self._field(max_sequences), self._field(max_rows)
         self.block_table = self._field(max_sequences, max_blocks)
-        most_streams = min(max_rows, max_logit_rows, max_sequences)
-        self._drawn_and_tokens = (
-            self.sampled.device[:most_streams],
-            self.tokens.device[:most_streams],
-        )
+        self._numbers = np.arange(max(max_rows, max_sequences) + 1, dtype=np.int32)
+        self._decodes = 0
 
-    def fill(self, chunks: Sequence[Chunk]) -> None:
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        logit_index: list[int] = []
-        adapters: list[int] = []
-        row_sequences: list[int] = []
-        for sequence, (new_tokens, start, blocks, logits, adapter, _) in enumerate(chunks):
-            span = range(start, start + len(new_tokens))
-            tokens += new_tokens
-            positions += span
-            adapters += [adapter] * len(span)
-            row_sequences += [sequence] * len(span)
-            slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
-            logit_index += range(len(tokens) - logits, len(tokens))
-            self.query_start.host[sequence + 1] = len(tokens)
-            self.cached.host[sequence], self.context.host[sequence] = start, span.stop
-            self.block_table.host[sequence, : len(blocks)] = blocks
-        rows = self.rows.host[0] = len(tokens)
-        self.logit_rows.host[0] = len(logit_index)
-        self.sequences.host[0] = len(chunks)
-        self.stream_rows.host[0] = self.query_start.host[leading_streams(chunks)]
-        self.row_sequences.host[:rows] = row_sequences
-        self.tokens.host[:rows] = tokens
-        self.positions.host[:rows] = positions
-        self.slots.host[:rows] = slots
-        self.logit_index.host[: len(logit_index)] = logit_index
-        self.adapters.host[:rows] = adapters
-        self.logit_adapters.host[: len(logit_index)] = [adapters[row] for row in logit_index]
+    def fill(self, chunks: Sequence[Chunk], decodes: Decodes | None = None) -> None:
+        first = self._decodes = len(decodes.positions) if decodes else 0
+        if decodes:
+            self._fill_decodes(decodes)
+        rows, logit_rows = self._fill_chunks(chunks, first) if chunks else (first, first)
+        self.rows.host[0], self.logit_rows.host[0] = rows, logit_rows
+        self.sequences.host[0] = first + len(chunks)
+        self.stream_rows.host[0] = self.query_start.host[first + leading_streams(chunks)]
         if self._has_state:
-            self._fill_state([chunk.state_slots(place) for place, chunk in enumerate(chunks)])
+            states = (chunk.state_slots(place) for place, chunk in enumerate(chunks, first))
+            self._fill_state([*(decodes.states if decodes else ()), *states])
 
-    def advance(self, last: "Batch", step: NextTokens) -> None:
-        """Fills it from a batch of its shape, with no work for each row. `take_staged` puts in the tokens."""
-        count = len(step.rows)
-        if count != self.rows.host[0]:
-            for field in (self.rows, self.logit_rows, self.sequences, self.stream_rows):
-                field.host[0] = count
-            self.query_start.host[: count + 1] = np.arange(count + 1)
-            self.row_sequences.host[:count] = self.logit_index.host[:count] = np.arange(count)
-        every = self.row_sequences.host[:count]
-        rows = slice(count) if count == last.rows.host[0] else np.array(step.rows)
-        positions, blocks = last.context.host[rows], np.array(step.blocks)
-        columns, offsets = np.divmod(positions, BLOCK)
-        width = max(columns.tolist()) + 1
-        self._token_sources.host[:count] = last.row_sequences.host[rows]
-        self.positions.host[:count] = self.cached.host[:count] = positions
-        self.context.host[:count] = positions + 1
-        self.slots.host[:count] = blocks * BLOCK + offsets
-        self.adapters.host[:count] = self.logit_adapters.host[:count] = last.adapters.host[rows]
-        self.sampling.host[:count] = step.sampling
-        self.block_table.host[:count, :width] = last.block_table.host[rows, :width]
-        self.block_table.host[every, columns] = blocks
-        if self._has_state:
-            self._fill_state(step.states)
+    def advance(self) -> None:
+        """Moves a staged step of decodes on by a token, within their blocks."""
+        count = self._decodes
+        self.tokens.host[:count] = self._numbers[:count]
+        for field in (self.positions, self.cached, self.context, self.slots):
+            field.host[:count] += 1
+
+    def set_draws(self, draws: NDArray[np.float32], drafts: Sequence[int] = ()) -> None:
+        self.sampling.host[: len(draws)] = draws[:, :SAMPLING]
+        self.processing.host[: len(draws)] = draws[:, SAMPLING:]
+        if drafts:
+            self.drafts.host[: len(drafts)] = drafts
 
     def upload(self) -> None:
         if self._device is not self._host:
             inputs = self._inputs()
-            _upload(np.asarray(self._words[inputs]), self._device[inputs])
-
-    def set_sampling(self, rows: Sequence[Sequence[float]]) -> None:
-        self.sampling.host[: len(rows)] = rows
-        if self._device is not self._host:
-            _upload(self.sampling.host, self.sampling.device)
+            upload(np.asarray(self._words[inputs]), self._device[inputs])
 
     def take_staged(self, staged: "Batch") -> None:
-        """Takes the contents of a batch that was advanced from this one, and the tokens that this one drew.
+        """Takes the next step from a batch of its shape, and gives its decodes the tokens that this one drew.
 
         A GPU reads `staged` when it gets that far, so wait for the device before changing it.
         """
-        inputs, count = staged._inputs(), staged.rows.host.data[0]
+        inputs, count = staged._inputs(), staged._decodes
         self._words[inputs] = staged._words[inputs]
-        sources = self._token_sources.host.data
+        tokens = self.tokens.host.data
         # The kernels are waiting, and numpy's code has left the caches.
         if self._device is self._host:
-            tokens, sampled = self.tokens.host.data, self.sampled.host.data
+            sampled = self.sampled.host.data
             for row in range(count):
-                tokens[row] = max(sampled[sources[row]], 0)
+                tokens[row] = max(sampled[tokens[row]], 0)
             return
         self._device[inputs].copy_(staged._host[inputs], non_blocking=True)
-        drawn, tokens_on_device = self._drawn_and_tokens
-        if sources[count - 1] >= count:  # some stream has left
-            drawn = self.sampled.device[self._token_sources.device[: len(drawn)]]
-        torch.clamp_min(drawn, 0, out=tokens_on_device)
+        if count:
+            sources, in_order = (
+                self.tokens.device[:count],
+                tokens[:count] == self._numbers.data[:count],
+            )
+            drawn = self.sampled.device[slice(count) if in_order else sources]
+            torch.clamp_min(drawn, 0, out=sources)
 
-    def download(self) -> None:
-        """Queues the copy of the sampled tokens. They are in `sampled.host` once the device has got that far."""
+    def download(self, logprobs: bool) -> None:
+        """Queues the copy of what was drawn. It is on the host once the device has got that far."""
         if self._device is not self._host:
             self._sampled_on_host.copy_(self.sampled.device, non_blocking=True)
+            if logprobs:
+                torch.from_numpy(self.logprobs.host).copy_(self.logprobs.device, non_blocking=True)
 
     def spans(self) -> Iterator[tuple[slice, int, Tensor]]:
         """Each live sequence's rows, context length and blocks, for backends that loop on the host."""
@@ -213,6 +196,52 @@ class Batch:
         sequences, width = self.block_table.host.shape
         idle = (sequences - self.sequences.host.data[0]) * width
         return slice(self._first_input, self._taken - idle)
+
+    def _fill_decodes(self, decodes: Decodes) -> None:
+        tokens, positions, _, blocks, adapters, _ = decodes
+        count = len(positions)
+        every = self.row_sequences.host[:count] = self.logit_index.host[:count] = self._numbers[
+            :count
+        ]
+        self.query_start.host[: count + 1] = self._numbers[: count + 1]
+        self.tokens.host[:count] = tokens
+        self.positions.host[:count] = self.cached.host[:count] = positions
+        self.context.host[:count] = positions + 1
+        columns, offsets = np.divmod(positions, BLOCK)
+        self.slots.host[:count] = blocks[every, columns] * BLOCK + offsets
+        self.block_table.host[:count, : blocks.shape[1]] = blocks
+        self.adapters.host[:count] = self.logit_adapters.host[:count] = (
+            0 if adapters is None else adapters
+        )
+
+    def _fill_chunks(self, chunks: Sequence[Chunk], first: int) -> tuple[int, int]:
+        """Returns the step's rows and logit rows."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        logit_index: list[int] = []
+        adapters: list[int] = []
+        row_sequences: list[int] = []
+        for sequence, (new_tokens, start, blocks, logits, adapter, _) in enumerate(chunks, first):
+            span = range(start, start + len(new_tokens))
+            tokens += new_tokens
+            positions += span
+            adapters += [adapter] * len(span)
+            row_sequences += [sequence] * len(span)
+            slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
+            end = self.query_start.host[sequence + 1] = first + len(tokens)
+            logit_index += range(end - logits, end)
+            self.cached.host[sequence], self.context.host[sequence] = start, span.stop
+            self.block_table.host[sequence, : len(blocks)] = blocks
+        rows, logit_rows = slice(first, first + len(tokens)), slice(first, first + len(logit_index))
+        self.row_sequences.host[rows] = row_sequences
+        self.tokens.host[rows] = tokens
+        self.positions.host[rows] = positions
+        self.slots.host[rows] = slots
+        self.adapters.host[rows] = adapters
+        self.logit_index.host[logit_rows] = logit_index
+        self.logit_adapters.host[logit_rows] = [adapters[row - first] for row in logit_index]
+        return rows.stop, logit_rows.stop
 
     def _fill_state(self, states: Sequence[StateSlots]) -> None:
         self.state_saves.host[: self.rows.host[0]] = NO_SLOT
@@ -229,10 +258,3 @@ class Batch:
             memory[span].view(dtype).view(shape) for memory in (self._host, self._device)
         )
         return Field(host.numpy(), device)
-
-
-def _upload(host: NDArray[Any], device: Tensor) -> None:
-    """Through a copy, since the host may write the next step's values before the GPU has come to these."""
-    pinned = torch.empty(device.shape, dtype=device.dtype, pin_memory=True)
-    pinned.numpy()[...] = host  # torch would wake its threads
-    device.copy_(pinned, non_blocking=True)

@@ -65,6 +65,11 @@ class ReplyParser:
         return self._state in (self._before_thought, self._thought)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether all further text is content, as it comes."""
+        return self._state == self._text
+
+    @property
     def finish(self) -> str:
         """The finish reason, if the model stopped here. A call that is cut, or owed, counts as `length`."""
         if self._state not in (self._call, self._arguments):

@@ -1,6 +1,7 @@
 """Checks a request against the model and the pool, so that whatever enters the engine can finish."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llamita.kernels.memory.paged import BLOCK
@@ -9,7 +10,6 @@ from llamita.model.runner import Runner
 from llamita.model.text.format import TextFormat
 from llamita.server.engine.detokenizer import Detokenizer, Split
 from llamita.server.engine.params import RequestError, SamplingParams
-from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ def create_sequence(
     end_tokens = set(params.stop_token_ids)
     if text and (grammar or not params.ignore_eos):  # a finished grammar allows nothing else
         end_tokens |= {token for token in text.end_tokens if 0 <= token < vocab}
-    sampler = Sampler(params, prompt, end_tokens, grammar and grammar.copy())
+    if (params.logprobs or 0) > vocab:
+        params = replace(params, logprobs=vocab)
     detokenizer = Detokenizer(params, text.tokenizer if text else None, split)
-    return Sequence(prompt, max_tokens, sampler, detokenizer, _adapter_number(params, runner))
+    adapter, grammar = _adapter_number(params, runner), grammar and grammar.copy()
+    return Sequence(prompt, params, max_tokens, end_tokens, detokenizer, grammar, adapter)
 
 
 def _adapter_number(params: SamplingParams, runner: Runner) -> int:

@@ -49,6 +49,7 @@ class Encoding:
         self.finish_reason: str | None = None  # "stop", "cancelled" or "error"
         self.error: Exception | None = None
         self.cancelled = False  # any thread may set it, and the next step acts on it
+        self.watched = True
         self.costs = Costs()
 
     def extend(self, texts: list[Framed]) -> None:

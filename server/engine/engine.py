@@ -1,4 +1,8 @@
-"""Continuous batching. A step schedules, proposes drafts, runs, and commits its tokens."""
+"""Continuous batching. A step schedules, proposes drafts, runs, and commits its tokens.
+
+Overlap: the kernels run beside Python, so the next step is scheduled while this one runs, and launched as soon as this
+one has drawn. The drawn tokens are copied to its inputs where they lie, before Python reads them.
+"""
 
 import logging
 import threading
@@ -8,19 +12,20 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from llamita.kernels.memory.paged import blocks_for
 from llamita.model.runner import Runner, StepResult
 from llamita.model.text.format import TextFormat
-from llamita.server.engine.admission import create_sequence
+from llamita.server.engine.admission import create_sequence, served_context
 from llamita.server.engine.blocks import BlockPool
+from llamita.server.engine.commit import Committer
 from llamita.server.engine.detokenizer import Split
 from llamita.server.engine.masks import Masks
-from llamita.server.engine.params import RequestError, SamplingParams
+from llamita.server.engine.params import SamplingParams
+from llamita.server.engine.penalties import count_tokens
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.speculation.speculator import Speculator
 from llamita.server.engine.states import States
-from llamita.server.engine.step import Outcome, ScheduledStep, Step, Work
+from llamita.server.engine.step import Step, Work
 
 if TYPE_CHECKING:
     from llamita.model.text.grammar.grammar import Grammar
@@ -49,11 +54,14 @@ class Engine:
         self.text = text
         kv, ends = runner.kv, text.end_tokens if text else ()
         states = States(kv.slots, kv.has_small_states, prefix_cache, ends)
-        self.scheduler = Scheduler(BlockPool(kv.blocks), runner.capacity, prefix_cache, states)
-        self.speculator = Speculator(runner, draft) if speculate else None
+        pool, context = BlockPool(kv.blocks), served_context(runner)
+        self.scheduler = Scheduler(pool, runner.capacity, context, prefix_cache, states)
+        self._table = self.scheduler.table
+        self.speculator = Speculator(runner, draft, self._table) if speculate else None
         self.in_flight: Step | None = None  # the next step, if the last one launched it
         self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
         self.activation_peak_bytes = 0
+        self._committer = Committer(self.scheduler, self.speculator)
         self._masks = Masks()
         self._running = threading.Lock()
 
@@ -82,31 +90,37 @@ class Engine:
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that may have new output or have finished."""
-        changed = [each for each in self.scheduler.sequences() if each.cancelled]
+        scheduler = self.scheduler
+        changed = [each for each in (*scheduler.running, *scheduler.waiting) if each.cancelled]
         for sequence in changed:
-            self._finish(sequence, "cancelled")
-        self._masks.begin_step(self.scheduler.running)
-
-        step = self._resume()
-        batch = [] if step else self._plan()
-        sequences = step.sequences if step else [work.sequence for work in batch]
-        if not sequences:
+            self._committer.finish(sequence, "cancelled")
+        self._masks.begin_step(self._table.constrained)
+        step, following = self._resume() or self._plan(), None
+        if not step:
             if self.busy and not changed:
                 time.sleep(IDLE_SECONDS)
             return changed
 
+        sequences = step.sequences
         try:
-            step = step or ScheduledStep(self.runner, batch)
-            result, self.in_flight = step.finish(self._going_on(step))
+            if not step.is_launched:
+                self.runner.launch(step.inputs)
+                step.launched()
+            following = self._plan_ahead(step)
+            result = self._sample(step, following)
         except Exception as error:
             if self.runner.device.fault():
                 raise
+            if following and following.is_launched:
+                sequences = list(dict.fromkeys(sequences + following.members))
             log.exception("A step failed, and with it %d sequences", len(sequences))
             self.runner.abandon()
             for sequence in sequences:
-                self._finish(sequence, "error", error)
+                self._committer.finish(sequence, "error", error)
         else:
-            self._commit(step, result)
+            self.in_flight = following if following and following.is_launched else None
+            self._count_step(result)
+            self._committer.commit(step, result)
         if not self.busy:
             self._resume()  # which abandons a step that nobody is left to want
         return changed + sequences
@@ -116,79 +130,67 @@ class Engine:
         step, self.in_flight = self.in_flight, None
         if not step:
             return None
-        ready = self._masks.ready
-        for sequence in step.sequences:
-            if sequence.finish_reason or (sequence.sampler.constrained and not ready(sequence)):
+        step.dropped.update([each for each in step.members if each.finish_reason])
+        for sequence in step.decoding if self._table.constrained else ():
+            if not self._masks.ready(sequence):
                 step.dropped.add(sequence)
-        if not step.sequences:
+                self._table.rewind(sequence)
+        if len(step.dropped) == len(step.members):
             self.runner.abandon()
             return None
         return step
 
-    def _plan(self) -> list[Work]:
-        schedule = self.scheduler.schedule(self._masks.ready)
-        drafts = {}
-        if self.speculator and schedule.streams:
+    def _plan(self) -> Step | None:
+        table, schedule = self._table, self.scheduler.schedule(self._masks.ready)
+        rows, works = schedule.streams, schedule.prefills
+        if self.speculator and len(rows) and schedule.spare_rows:
+            self._count_tokens()
             drafts = self.speculator.propose(schedule, self.scheduler.reserve, self._masks.budget)
-        decodes = [Work.decode(each, drafts.get(each, [])) for each in schedule.streams]
-        return decodes + schedule.prefills
+            if drafts:
+                rows = rows[[each not in drafts for each in table.at(rows)]]
+                works = [*map(Work.with_drafts, drafts, drafts.values()), *works]
+        return Step(table, rows, works, ahead=False) if len(rows) or works else None
 
-    def _going_on(self, step: Step) -> list[Sequence]:
-        """The next step's streams, if it is already known but for the token that each draws now."""
-        streams = step.sequences
-        if not step.is_plain_decode or (
-            self.speculator and self.speculator.expects_drafts(streams)
-        ):
-            return []
-        return self.scheduler.would_repeat(streams)
+    def _plan_ahead(self, step: Step) -> Step | None:
+        """The next step, if it can be known but for the token that each stream draws now."""
+        table = self._table
+        if step.inputs.drafts or not self.runner.asynchronous:
+            return None
+        if table.constrained:
+            # One that awaited its mask in the next step could not take its state back.
+            sat_out = table.constrained.keys() - step.sequences
+            if self.runner.kv.slots or any(each.decoding for each in sat_out):
+                return None
+        scheduler, speculator = self.scheduler, self.speculator
+        is_all = len(step.members) == len(scheduler.running) and not scheduler.waiting
+        if step.repeats and is_all and not step.dropped:
+            is_full = 2 * len(step.members) > self.runner.capacity.logit_rows
+            drafts = speculator and not is_full and speculator.expects_drafts(step.members)
+            return None if drafts else step.repeat()
+        schedule = scheduler.schedule_ahead(self._masks.ready)
+        if not schedule or not (len(schedule.streams) or schedule.prefills):
+            return None
+        rows, prefills, spare_rows = schedule
+        if speculator and spare_rows and speculator.expects_drafts(table.at(rows), bool(prefills)):
+            return None
+        return Step(table, rows, prefills, ahead=True)
 
-    def _commit(self, step: Step, result: StepResult) -> None:
-        self.steps.update((op, name) for op, names in result.backends.items() for name in names)
+    def _sample(self, step: Step, following: Step | None) -> StepResult:
+        self._count_tokens()
+        masks, staged = step.masks(), following.stage(self.runner) if following else None
+        if following and staged:
+            following.launched()
+        return self.runner.sample(masks, staged)
+
+    def _count_tokens(self) -> None:
+        if self._table.penalized:
+            count_tokens(self._table, [each for each in (self.runner, self.draft_runner) if each])
+
+    def _count_step(self, result: StepResult) -> None:
+        for kind, names in result.backends.items():
+            for name in names:
+                self.steps[kind, name] += 1
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
-        for sequence, error in step.failures.items():
-            self._finish(sequence, "error", RequestError(str(error), "response_format"))
-        for outcome in step.outcomes(result):
-            sequence, end, drafts, _ = outcome
-            phase = "decode" if sequence.decoding else "prefill"
-            # Without any block that it holds for the next step.
-            blocks = blocks_for(end + len(drafts) if drafts else len(sequence.tokens))
-            sequence.costs.add_step(phase, blocks, result)
-            try:
-                self._accept(outcome)
-            except FloatingPointError as error:
-                self._finish(sequence, "error", error)
-        if self.speculator:
-            self.speculator.after_step(step.sequences, step.rows, result.seconds)
-
-    def _accept(self, outcome: Outcome) -> None:
-        """A draft is accepted only if it is the very token that the row before it drew.
-
-        At the first that is not, the drawn token takes its place and the later rows are ignored.
-        Their KV lies past `computed`, so nothing reads it until it is written over.
-        """
-        sequence, before_drafts, drafts, drawn = outcome
-        accepted, reason = 0, None
-        for token, logprobs in drawn:
-            if token < 0:
-                raise FloatingPointError("the model's logits are NaN or infinite")
-            if sequence.scoring:
-                assert logprobs
-                sequence.prompt_logprobs.append(logprobs)
-                continue
-            reason = sequence.append(token, logprobs)
-            if reason or accepted == len(drafts) or token != drafts[accepted]:
-                break
-            accepted += 1
-        if self.speculator and drafts:
-            self.speculator.observe(sequence, len(drafts), accepted)
-        self.scheduler.advance(sequence, before_drafts + accepted)
-        if reason:
-            self._finish(sequence, reason)
-
-    def _finish(self, sequence: Sequence, reason: str, error: Exception | None = None) -> None:
-        model_failed = error is not None and not isinstance(error, RequestError)
-        self.scheduler.remove(sequence, trust_kv=not model_failed)
-        sequence.finish(reason, error)
 
     def generate(self, prompt: str | list[int], params: SamplingParams | None = None) -> Sequence:
         return self.run([self.create(prompt, params or SamplingParams())])[0]

@@ -16,16 +16,17 @@ class Masks:
         self.budget = Budget(STEP_SECONDS)
         self._turns: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
 
-    def begin_step(self, running: Iterable[Sequence]) -> None:
+    def begin_step(self, constrained: Iterable[Sequence]) -> None:
         """Makes the cheap masks first."""
         self.budget = Budget(STEP_SECONDS)
-        constrained = [each for each in running if each.sampler.constrained]
         for sequence in sorted(constrained, key=lambda each: self._turns.get(each, 0)):
             self.ready(sequence)
 
     def ready(self, sequence: Sequence) -> bool:
+        if not sequence.grammar:
+            return True
         before = self.budget.seconds
-        is_ready = sequence.sampler.prepare(self.budget)
+        is_ready = sequence.grammar.prepare(self.budget)
         if cost := before - self.budget.seconds:
             self._turns[sequence] = time.monotonic() + PENALTY * cost
         return is_ready

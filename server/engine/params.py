@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, fields
 from typing import TypeVar, get_args
 
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.sampling import MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BIAS_ENTRIES = 4096
-MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 1024
 
 
@@ -51,13 +51,9 @@ class SamplingParams:
     adapter: str | None = None  # the name of one that is applied at run time
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            name, value = each.name, getattr(self, each.name)
-            if "range" not in each.metadata or (
-                value is None and type(None) in get_args(each.type)
-            ):
+        for name, (low, high), whole, optional in RANGES:
+            if (value := getattr(self, name)) is None and optional:
                 continue
-            (low, high), whole = each.metadata["range"], each.type is not float
             if not isinstance(value, int if whole else (int, float)) or not low <= value <= high:
                 noun = "a whole number" if whole else "a number"
                 raise RequestError(
@@ -86,3 +82,11 @@ class SamplingParams:
                 f"logit_bias takes up to {MAX_BIAS_ENTRIES} entries, each from -100 to 100",
                 "logit_bias",
             )
+
+
+# Each number's name and range, whether it is whole, and whether it may be None.
+RANGES = [
+    (each.name, each.metadata["range"], each.type is not float, type(None) in get_args(each.type))
+    for each in fields(SamplingParams)
+    if "range" in each.metadata
+]

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Logprobs
@@ -36,12 +37,12 @@ class PrefixCache:
                 if len(self.scores) > self._pool.total:
                     self.scores.popitem(last=False)
 
-    def is_coming(self, sequence: Sequence, index: int, running: list[Sequence]) -> bool:
-        """Whether a running sequence is about to fill its block at `index`, or to score its next."""
+    def is_coming(self, sequence: Sequence, index: int, prompts: Iterable[Sequence]) -> bool:
+        """Whether a running prompt is about to fill its block at `index`, or to score its next."""
         end, unscored = (index + 1) * BLOCK, len(sequence.prompt_logprobs) // BLOCK
         wanted = sequence.block_hash(index) if end <= sequence.first_logit else None
         key = _score_key(sequence, unscored)
-        for other in running if self._enabled else ():
+        for other in prompts if self._enabled else ():
             if (
                 wanted
                 and other.computed < end <= len(other.tokens)

@@ -1,64 +1,77 @@
 """One prompt and its continuation: its tokens, its blocks of the KV pool, and what it has cost."""
 
-import time
-from typing import TYPE_CHECKING, NamedTuple
+import random
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
-from llamita.kernels.memory.batch import Chunk, StateSlots
+from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
 from llamita.model.sampling import Logprobs
 from llamita.server.engine.blocks import chain_hash, root_hash
 from llamita.server.engine.costs import Costs
-from llamita.server.engine.detokenizer import Detokenizer
+from llamita.server.engine.detokenizer import Detokenizer, Output
 from llamita.server.engine.params import SamplingParams
-from llamita.server.engine.sampler import Sampler
 
 if TYPE_CHECKING:
+    from llamita.model.text.grammar.grammar import Grammar
     from llamita.server.engine.states import State
 
 
-class Output(NamedTuple):
-    token: int
-    text: str  # what this token released, which may lag behind it
-    offset: int  # where in the whole text the token starts
-    logprobs: Logprobs | None
-    time: float
-    piece: bytes = b""  # what it added to the text, before a stop string cut any
-
-
 class Sequence:
-    """Other threads may read it: `outputs` only grows, and `finish_reason` is set after the last."""
+    """Other threads may read it: its outputs only grow, and `finish_reason` is set after the last."""
 
     def __init__(
         self,
         prompt: list[int],
+        params: SamplingParams,
         max_tokens: int,
-        sampler: Sampler,
+        end_tokens: Collection[int],
         detokenizer: Detokenizer,
+        grammar: "Grammar | None" = None,
         adapter: int = 0,
     ) -> None:
         self.prompt = prompt
-        self.params: SamplingParams = sampler.params
+        self.params = params
         self.max_tokens = max_tokens
+        self.end_tokens = end_tokens
+        self.grammar = grammar  # for the next token
         self.adapter = adapter
-        self.sampler = sampler  # for the next token
+        self.seed = random.getrandbits(64) if params.seed is None else params.seed % 2**64
         self.tokens = list(prompt)  # and then those that were generated
-        self.outputs: list[Output] = []
+        self.logprobs: list[Logprobs | None] = []  # these two are of the generated ones
+        self.times: list[float] = []
         self.prompt_logprobs: list[Logprobs] = []  # of prompt[1:], if it is to be scored
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
         self.cancelled = False  # any thread may set it, and the next step acts on it
+        self.watched = False  # whether a reader waits for its next token
+        self.on_token: Callable[[Sequence], None] | None = None  # which may lower `max_tokens`
         self.costs = Costs()
 
         self.request = object()  # the same for the sequences of one request
         self.blocks: list[int] = []  # it has some exactly while it is running
+        self.row = -1  # in the table, while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
         self.state: State | None = None  # while it is running, if the model has recurrent layers
         self._detokenizer = detokenizer
-        self._hashes = [root_hash(self.params.cache_salt, adapter)]
+        self._hashes = [root_hash(params.cache_salt, adapter)]
+
+    @property
+    def generated(self) -> int:
+        return len(self.times)
+
+    @property
+    def texts(self) -> list[str]:
+        """What each generated token released. It is made here, by whoever asks first."""
+        return self._detokenizer.catch_up(self)
+
+    @property
+    def outputs(self) -> list[Output]:
+        return self._detokenizer.outputs(self)
 
     @property
     def text(self) -> str:
-        return "".join(output.text for output in self.outputs)
+        return "".join(self.texts)
 
     @property
     def output_tokens(self) -> list[int]:
@@ -71,7 +84,7 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         """Whether only the token that was drawn last has no KV yet."""
-        return bool(self.outputs) and self.computed == len(self.tokens) - 1
+        return bool(self.times) and self.computed == len(self.tokens) - 1
 
     @property
     def scoring(self) -> bool:
@@ -79,8 +92,12 @@ class Sequence:
         return self.params.score_prompt and len(self.prompt_logprobs) < len(self.prompt) - 1
 
     @property
+    def needs_each_token(self) -> bool:
+        return bool(self.grammar or self.params.stop or self.state or self.on_token)
+
+    @property
     def tokens_left(self) -> int:
-        return self.max_tokens - len(self.outputs)
+        return self.max_tokens - self.generated
 
     @property
     def first_logit(self) -> int:
@@ -91,35 +108,33 @@ class Sequence:
         slots = self.state.plan(start, start + len(tokens)) if self.state else None
         return Chunk(tokens, start, self.blocks, logits, self.adapter, slots)
 
-    def next_state(self) -> StateSlots:
-        """For the token that the step in flight is about to draw."""
-        assert self.state
-        return self.state.plan(len(self.tokens), len(self.tokens) + 1)
-
     def block_hash(self, index: int) -> bytes:
         while (known := len(self._hashes) - 1) <= index:
             tokens = self.tokens[known * BLOCK : (known + 1) * BLOCK]
             self._hashes.append(chain_hash(self._hashes[-1], tokens))
         return self._hashes[index + 1]
 
-    def append(self, token: int, logprobs: Logprobs | None) -> str | None:
-        """Adds a generated token. Returns the finish reason, if it is the last."""
-        now = time.perf_counter()
+    def append(self, token: int, logprobs: Logprobs | None, now: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprobs)
+        self.times.append(now)  # last, since readers count these
+
+    def accept(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
+        """Appends a token and looks at it. Returns the finish reason, if it is the last."""
         self.costs.prefilled = self.costs.prefilled or now
         if not self.max_tokens:  # it only scores its prompt
             return "length"
-        self.tokens.append(token)
-        self.sampler = self.sampler.after(token)
-        ended, full = token in self.sampler.end_tokens, len(self.outputs) + 1 == self.max_tokens
-        may_stop = len(self.outputs) + 1 >= self.params.min_tokens
-        offset = self._detokenizer.offset
-        text, piece = self._detokenizer.add_token(token, ended, ended or full, may_stop)
-        self.outputs.append(Output(token, text, offset, logprobs, now, piece))
-        if ended or self._detokenizer.stopped:
+        self.append(token, logprobs, now)
+        self.grammar = self.grammar and self.grammar.after(token)
+        if self.params.stop:
+            self._detokenizer.catch_up(self)
+        if token in self.end_tokens or self.stop_string:
             return "stop"
-        return "length" if full else None
+        if self.on_token:
+            self.on_token(self)
+        return None if self.tokens_left else "length"
 
     def finish(self, reason: str, error: Exception | None) -> None:
-        self.sampler = self.sampler.without_grammar()
+        self.grammar = self.on_token = None  # so that its matchers are freed
         self.error = error
         self.finish_reason = reason

@@ -1,68 +1,66 @@
-"""One step in flight: from the launch of its forward pass to the tokens that it draws.
+"""One step's rows: a token for each sequence that is decoding, and then the chunks of drafts and prompts."""
 
-Overlap: the kernels run beside Python, so the next step's pass can be launched as soon as this one
-has drawn. The drawn tokens are copied to its inputs where they lie, before Python reads them.
-"""
-
-from abc import ABC, abstractmethod
 from collections import abc
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Chunk, NextTokens
-from llamita.kernels.memory.paged import BLOCK
-from llamita.model.runner import ForwardPass, Runner, StepResult
-from llamita.model.sampling import Draw, Logprobs
-from llamita.server.engine.sampler import SamplingTable
-from llamita.server.engine.sequence import Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-# A sequence, the end of its rows that are no drafts, its drafts, and what each row of logits drew.
-Outcome = tuple[Sequence, int, abc.Sequence[int], abc.Iterable[tuple[int, Logprobs | None]]]
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.batch import Chunk, Inputs
+from llamita.kernels.memory.sampling import COLUMN, Draw
+from llamita.model.runner import Prepared, Runner
+from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.table import Rows, Table
 
 
 class Work(NamedTuple):
-    """One sequence's rows in a step."""
+    """One sequence's chunk."""
 
     sequence: Sequence
     chunk: Chunk
+    drafts: abc.Sequence[int] = ()  # its last tokens
 
     @classmethod
-    def decode(cls, sequence: Sequence, drafts: list[int]) -> "Work":
+    def with_drafts(cls, sequence: Sequence, drafts: list[int]) -> "Work":
         """The last token, whose KV is not computed yet, and then the drafts. Each row needs logits."""
         tokens = [sequence.tokens[-1], *drafts]
-        return cls(sequence, sequence.chunk(tokens, sequence.computed, len(tokens)))
+        return cls(sequence, sequence.chunk(tokens, sequence.computed, len(tokens)), drafts)
 
     @property
-    def drafts(self) -> abc.Sequence[int]:
-        """Its tokens that the sequence does not have yet. Read this before the step is committed."""
-        return self.chunk.tokens[len(self.sequence.tokens) - self.chunk.start :]
-
-    def draws(self) -> list[Draw]:
-        """One for each row of logits. After a draft, it is the draw that would follow that token."""
-        sequence, chunk = self.sequence, self.chunk
-        end = chunk.start + len(chunk.tokens)
-        # Only when a prompt is scored: the row at a position scores the prompt's next token.
-        to_score = sequence.prompt[end - chunk.logits + 1 : end + 1]
-        draws = [Draw(top_logprobs=sequence.params.logprobs or 0, known=each) for each in to_score]
-        if len(draws) < chunk.logits:
-            sampler = sequence.sampler
-            draws.append(sampler.draw())
-            for token in self.drafts:
-                sampler = sampler.after(token)
-                draws.append(sampler.draw())
-        return draws
+    def end(self) -> int:
+        return self.chunk.start + len(self.chunk.tokens)
 
 
-class Step(ABC):
-    def __init__(self, runner: Runner, members: list[Sequence], forward: ForwardPass) -> None:
-        self.members = members
-        self.rows = int(runner.batch.rows.host[0])
+class Step:
+    def __init__(self, table: Table, rows: Rows, works: list[Work], ahead: bool) -> None:
+        """`ahead` of a step that is in flight."""
+        self._table, self.rows, self.works = table, rows, works
+        self.decoding = table.at(rows)
+        self.members = self.decoding + [work.sequence for work in works]
         # Their rows are computed and then ignored. Only a later pass can reuse their blocks.
         self.dropped: set[Sequence] = set()
         self.failures: dict[Sequence, LlamitaError] = {}  # of their grammars
-        self._runner = runner
-        self._forward = forward
+        self.is_launched = False
+        decodes = table.decodes(rows, self.decoding, ahead) if self.decoding else None
+        self.positions = decodes.positions if decodes else table.positions[rows]
+        drafts = [token for work in works for token in work.drafts]
+        self.inputs = Inputs([work.chunk for work in works], decodes, self._draws(), drafts)
+        is_steady = ahead and decodes and not (works or decodes.states)
+        self.repeats = table.steady_steps(rows) if is_steady else 0
+        self._is_repeat = False
+
+    def repeat(self) -> "Step":
+        """The same sequences, a token further on. Nothing is scheduled or filled in again."""
+        step = object.__new__(Step)  # copy.copy takes five times as long
+        vars(step).update(vars(self), dropped=set(), failures={}, is_launched=False)
+        step.positions, step.repeats, step._is_repeat = self.positions + 1, self.repeats - 1, True
+        return step
+
+    def stage(self, runner: Runner) -> Prepared | None:
+        if self._is_repeat:
+            return runner.stage_again(self._draws(), max(self.positions.tolist()) + 1)
+        return runner.stage(self.inputs)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -70,105 +68,61 @@ class Step(ABC):
         return [each for each in self.members if each not in dropped] if dropped else self.members
 
     @property
-    @abstractmethod
-    def is_plain_decode(self) -> bool:
-        """Whether each member is a stream with one row. After drafts, the next position is not known."""
+    def token_count(self) -> int:
+        return len(self.decoding) + sum([len(chunk.tokens) for chunk in self.inputs.chunks])
 
-    def finish(self, going_on: list[Sequence]) -> tuple[StepResult, "Step | None"]:
-        """Draws its tokens, and launches the next step for those of its members that are going on."""
-        runner, draws, staged = self._runner, self._draws(), None
-        if going_on and not self.failures and self._forward.plans.forward.program.asynchronous:
-            rows = self._rows_of(going_on)
-            table = self._sampling_table()
-            table.advance(rows)
-            blocks = [each.blocks[len(each.tokens) // BLOCK] for each in going_on]
-            states = [each.next_state() for each in going_on] if runner.kv.slots else []
-            staged = runner.stage(NextTokens(rows, blocks, table.settings, states))
-        result, following = runner.sample(self._forward, draws, staged)
-        return result, following and OverlappedStep(runner, going_on, following, table)
+    def launched(self) -> None:
+        """Moves its sequences on, so that the next step can be scheduled before this one ends."""
+        table, logit_rows = self._table, len(self.decoding)
+        table.positions[self.rows] = self.positions + 1
+        if not self._is_repeat:
+            table.logit_rows[self.rows] = np.arange(logit_rows)
+        for work in self.works:
+            sequence, logit_rows = work.sequence, logit_rows + work.chunk.logits
+            table.positions[sequence.row], table.logit_rows[sequence.row] = work.end, logit_rows - 1
+            sequence.costs.start(cached_tokens=work.chunk.start)
+        self.is_launched = True
 
-    @abstractmethod
-    def outcomes(self, result: StepResult) -> Iterator[Outcome]: ...
-
-    @abstractmethod
-    def _draws(self) -> dict[int, Draw]:
-        """Gives the runner each row's settings, and returns the draws that need more than those."""
-
-    @abstractmethod
-    def _sampling_table(self) -> SamplingTable: ...
-
-    def _rows_of(self, some: list[Sequence]) -> abc.Sequence[int]:
-        if len(some) == len(self.members):
-            return range(len(some))
-        wanted = set(some)
-        return [row for row, each in enumerate(self.members) if each in wanted]
-
-    def _fail(self, sequence: Sequence, error: LlamitaError) -> None:
-        self.failures[sequence] = error
-        self.dropped.add(sequence)
-
-
-class ScheduledStep(Step):
-    """Any mix of prompts, streams and drafts."""
-
-    def __init__(self, runner: Runner, batch: list[Work]) -> None:
-        forward = runner.launch([work.chunk for work in batch])
-        super().__init__(runner, [work.sequence for work in batch], forward)
-        self._batch = batch
-
-    @property
-    def is_plain_decode(self) -> bool:
-        return self.rows == len(self.members) and all(each.decoding for each in self.members)
-
-    def outcomes(self, result: StepResult) -> Iterator[Outcome]:
-        drawn, first = list(zip(result.tokens, result.logprobs, strict=True)), 0
-        for work in self._batch:
-            sequence, chunk = work
-            if sequence not in self.dropped:
-                drafts = work.drafts
-                end = chunk.start + len(chunk.tokens) - len(drafts)
-                yield sequence, end, drafts, drawn[first : first + chunk.logits]
-            first += chunk.logits
-
-    def _draws(self) -> dict[int, Draw]:
-        draws: list[Draw] = []
-        for work in self._batch:
+    def masks(self) -> dict[int, bytes]:
+        """By row of logits. After a draft, it is the mask that would follow that token."""
+        if not self._table.constrained:
+            return {}
+        masks = {}
+        last_rows: list[tuple[Sequence, int, abc.Sequence[int]]]
+        last_rows = [(each, row, ()) for row, each in enumerate(self.decoding)]
+        row = len(self.decoding)
+        for work in self.works:
+            row += work.chunk.logits
+            if work.end >= len(work.sequence.tokens):
+                last_rows.append((work.sequence, row - 1, work.drafts))
+        for sequence, last_row, drafts in last_rows:
+            if not (grammar := sequence.grammar) or sequence in self.dropped:
+                continue
             try:
-                draws += work.draws()
+                masks[last_row - len(drafts)] = grammar.mask()
+                for row, token in enumerate(drafts, last_row - len(drafts) + 1):
+                    masks[row] = (grammar := grammar.after(token)).mask()
             except LlamitaError as error:
-                self._fail(work.sequence, error)
-                draws += [Draw()] * work.chunk.logits
-        return self._runner.set_draws(draws)
+                self.failures[sequence] = error
+                self.dropped.add(sequence)
+        return masks
 
-    def _sampling_table(self) -> SamplingTable:
-        return SamplingTable([each.sampler for each in self.members])
-
-
-class OverlappedStep(Step):
-    """A row for each stream. Its batch is the last step's, advanced as arrays."""
-
-    is_plain_decode = True
-
-    def __init__(
-        self, runner: Runner, streams: list[Sequence], forward: ForwardPass, table: SamplingTable
-    ) -> None:
-        super().__init__(runner, streams, forward)
-        self._table = table
-
-    def outcomes(self, result: StepResult) -> Iterator[Outcome]:
-        for sequence, token, logprobs in zip(self.members, *result[:2], strict=True):
-            if sequence not in self.dropped:
-                yield sequence, sequence.computed + 1, (), ((token, logprobs),)
-
-    def _draws(self) -> dict[int, Draw]:
-        draws = {}
-        for row in self._table.rows_with_more():
-            if (sequence := self.members[row]) not in self.dropped:
-                try:
-                    draws[row] = sequence.sampler.draw()
-                except LlamitaError as error:
-                    self._fail(sequence, error)
+    def _draws(self) -> NDArray[np.float32]:
+        if not self.works:
+            return self._table.draws(self.rows, self.positions)
+        rows, positions = self.rows.tolist(), self.positions.tolist()
+        for work in self.works:
+            rows += [work.sequence.row] * work.chunk.logits
+            positions += range(work.end - work.chunk.logits, work.end)
+        draws = self._table.draws(np.array(rows, np.intp), np.array(positions, np.int32))
+        first, first_draft = len(self.decoding), 0
+        for work in self.works:
+            own, sequence = draws[first : first + work.chunk.logits], work.sequence
+            if work.drafts:
+                own[:, COLUMN.first_draft], own[:, COLUMN.drafts] = first_draft, range(len(own))
+            # Only when a prompt is scored: the row at a position scores the prompt's next token.
+            elif known := sequence.prompt[work.end - len(own) + 1 : work.end + 1]:
+                own[: len(known)] = Draw(scored=True, top_logprobs=sequence.params.logprobs or 0)
+                own[: len(known), COLUMN.known] = known
+            first, first_draft = first + len(own), first_draft + len(work.drafts)
         return draws
-
-    def _sampling_table(self) -> SamplingTable:
-        return self._table

@@ -34,6 +34,7 @@ class Task(Protocol):
 
     finish_reason: str | None
     error: Exception | None
+    watched: bool
 
 
 T = TypeVar("T", bound=Task)
@@ -113,7 +114,7 @@ class Worker(Generic[T]):
             raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
 
     def submit(self, sequences: list[T], listener: Callable[[T], bool]) -> None:
-        """The listener is called, on the engine's thread, whenever one of them may have changed.
+        """The listener is called, on the engine's thread, when one of them ends, or is watched and may have changed.
 
         It returns whether it woke a reader.
         """
@@ -146,12 +147,10 @@ class Worker(Generic[T]):
                     changed = self.engine.step()
                 woke_reader = False
                 for sequence in changed:
-                    listener = (
-                        self._listeners.pop(sequence)
-                        if sequence.finish_reason
-                        else self._listeners[sequence]
-                    )
-                    woke_reader |= listener(sequence)
+                    if sequence.finish_reason:
+                        woke_reader |= self._listeners.pop(sequence)(sequence)
+                    elif sequence.watched:
+                        woke_reader |= self._listeners[sequence](sequence)
                 if not (busy := bool(self._listeners)):
                     self._turns.leave(self)
                 if woke_reader and self._makes_way and self.engine.in_flight:
@@ -169,6 +168,8 @@ class Worker(Generic[T]):
                 listener(sequence)
 
     def _wait_for_work(self, busy: bool) -> bool:
+        if busy and not self._inbox:
+            return not self._down
         with self._changed:
             self._changed.wait_for(lambda: self._inbox or busy or self._down)
             arrivals, self._inbox = self._inbox, []

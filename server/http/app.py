@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -33,6 +34,7 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     )
     app.state.models = models
     app.state.intake = Intake(models.problem, settings.stall_seconds)
+    app.state.wakeups = WeakKeyDictionary()  # by worker
     app.state.store = Store(settings.store_mb, settings.store_seconds)
     app.state.stats = Stats(models, lambda: app.state.intake.preparing)
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
@@ -16,7 +16,6 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from llamita.server.engine.sequence import Output
 from llamita.server.reload.record import Reloads
 from llamita.server.requests.models import Model, Models
 
@@ -28,7 +27,7 @@ HISTOGRAMS = {
     "queue": "From a request's arrival to its first step",
     "time_to_first_token": "From a request's arrival to its first token",
     "request_latency": "From a completed request's arrival to its end",
-    "inter_token": "Between one sequence's tokens",
+    "inter_token": "Between the tokens of a finished request's sequence",
 }
 # Each has its meaning, and then its labels.
 COUNTERS = {
@@ -55,18 +54,14 @@ class Histogram:
         self.counts[bisect_left(SECONDS, seconds)] += 1
         self.seconds += seconds
 
+    def observe_gaps(self, times: list[float]) -> None:
+        for earlier, later in pairwise(times):
+            self.counts[bisect_left(SECONDS, later - earlier)] += 1
+        self.seconds += times[-1] - times[0] if times else 0
+
     def buckets(self) -> list[tuple[str, float]]:
         bounds = map(floatToGoString, (*SECONDS, math.inf))
         return list(zip(bounds, accumulate(self.counts.copy()), strict=True))
-
-
-class Gaps(Histogram):
-    def add(self, outputs: list[Output], start: int) -> None:
-        """The waits for the outputs from `start` on. Only an engine's thread calls it."""
-        for index in range(start or 1, len(outputs)):
-            gap = outputs[index].time - outputs[index - 1].time
-            self.counts[bisect_left(SECONDS, gap)] += 1
-            self.seconds += gap
 
 
 class Histograms(NamedTuple):
@@ -75,7 +70,7 @@ class Histograms(NamedTuple):
     queue: Histogram
     first_token: Histogram
     latency: Histogram
-    gaps: Gaps
+    gaps: Histogram
 
 
 class Metrics:
@@ -92,7 +87,7 @@ class Metrics:
         self._reloads = reloads
         # By the model's name.
         self.histograms: dict[str, Histograms] = defaultdict(
-            lambda: Histograms(Histogram(), Histogram(), Histogram(), Gaps())
+            lambda: Histograms(Histogram(), Histogram(), Histogram(), Histogram())
         )
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)

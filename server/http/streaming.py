@@ -1,6 +1,7 @@
 """Carries one job over HTTP, from its submission to its last byte, streamed or whole, in whatever protocol."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,14 +17,16 @@ from llamita.server.http.errors import StepFailed, describe_for, error_response
 from llamita.server.http.intake import HEALTH_CHECK_SECONDS, hang_up
 from llamita.server.http.protocols.base import Formatter
 from llamita.server.http.stats import Stats
+from llamita.server.http.wakeups import Wakeups
 from llamita.server.requests.events import Event, Summary
 from llamita.server.requests.models import Generator
 
 T = TypeVar("T")
 
 EVENTS_IN_A_WRITE = 64
-# Between a stream's writes, and for each running sequence. A GPU makes tokens faster than Python writes them singly.
-GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH = 0.002, 0.0002
+# A write costs both ends CPU time that the engine could use. So tokens share one if they come faster than this, by
+# device, or than this for each running sequence.
+WRITE_SECONDS, WRITE_SECONDS_EACH = {"cpu": 0.001, "cuda": 0.002}, 0.0002
 KEEPALIVE = ": keep-alive\n\n"
 STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -45,58 +48,68 @@ class JobResponse(Response):
         self._stats = stats
         settings = model.settings
         self._stall_seconds = settings.stall_seconds
-        self._keepalive_seconds = (stream and settings.keepalive_seconds) or None
+        self._keepalive_seconds = (stream and settings.keepalive_seconds) or math.inf
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
         self._recorded = False
-        self._wants_tokens = stream  # whether a new token should wake the event loop
+        self._write_seconds = 0.0  # the first token does not wait
         self._writing_since: float | None = None
         self._written = self._job.sequences[0].costs.arrived  # the client has heard nothing since
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, loop = scope, asyncio.get_running_loop()
-        seen = dict.fromkeys(self._job.sequences, 0)  # outputs
-        gaps = self._stats.metrics.histograms[self._model.name].gaps
-
-        def on_change(sequence: Sequence) -> bool:
-            gaps.add(sequence.outputs, seen[sequence])
-            seen[sequence] = len(sequence.outputs)
-            self._formatter.watch(sequence)
-            if sequence.error:
-                self._failure = self._failure or self._job.error_of(sequence)
-            wanted = sequence.finish_reason or (self._wants_tokens and sequence.outputs)
-            if wakes := bool(wanted) and not loop.is_closed():
-                self._wants_tokens = False  # it will read all that have come by then
-                loop.call_soon_threadsafe(self._changed.set)
-            return wakes
-
-        self._worker.submit(self._job.sequences, on_change)
-        reply = asyncio.create_task(self._reply(scope, receive, send))
-        watch = asyncio.create_task(hang_up(receive))
+        self._scope, wakeups = scope, scope["app"].state.wakeups
+        if self._worker not in wakeups:
+            wakeups[self._worker] = Wakeups(), Wakeups()
+        self._at_once: Wakeups = wakeups[self._worker][0]
+        self._paced: Wakeups = wakeups[self._worker][1]
+        self._watch()
+        self._worker.submit(self._job.sequences, self._on_change)
+        hung_up = asyncio.create_task(hang_up(receive))
         try:
-            while not (reply.done() or watch.done() or self._reader_stalled()):
-                await asyncio.wait(
-                    (reply, watch),
-                    timeout=HEALTH_CHECK_SECONDS,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-                if problem := self._worker.problem():  # an engine that hangs tells nobody
-                    self._failure = self._failure or EngineDown(problem)
-                    self._changed.set()
-            if reply.done():
-                reply.result()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._end:
+                    hung_up.add_done_callback(self._give_up)
+                    self._check_later()
+                    await self._reply(scope, receive, send)
         finally:
-            reply.cancel()
-            watch.cancel()
+            self._timer.cancel()
+            hung_up.remove_done_callback(self._give_up)
+            hung_up.cancel()
             self._record("cancelled")  # first, while the sequences still show how far they got
             self._job.cancel()
             self._formatter.close()
 
-    def _reader_stalled(self) -> bool:
-        return (
-            self._writing_since is not None
-            and time.monotonic() - self._writing_since > self._stall_seconds
-        )
+    def _watch(self) -> None:
+        for sequence in self._job.sequences if self._streamed else ():
+            sequence.watched = True
+
+    def _on_change(self, sequence: Sequence) -> bool:
+        """On the engine's thread."""
+        if sequence.error:
+            self._failure = self._failure or self._job.error_of(sequence)
+        if not (sequence.times or sequence.finish_reason):
+            return False
+        sequence.watched = False  # it will read all that have come by then
+        if sequence.finish_reason or not self._write_seconds:
+            return self._at_once.wake(self._changed)
+        return self._paced.wake(self._changed, self._write_seconds)
+
+    def _give_up(self, _: object = None) -> None:
+        with suppress(RuntimeError):  # it has already ended
+            self._end.reschedule(0)
+
+    def _check_later(self) -> None:
+        seconds = min(HEALTH_CHECK_SECONDS, self._until_keepalive() or self._keepalive_seconds)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
+
+    def _check(self) -> None:
+        if self._writing_since and time.monotonic() - self._writing_since > self._stall_seconds:
+            self._give_up()
+        if problem := self._worker.problem():  # an engine that hangs tells nobody
+            self._failure = self._failure or EngineDown(problem)
+        if problem or not self._until_keepalive():
+            self._changed.set()
+        self._check_later()
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -121,39 +134,27 @@ class JobResponse(Response):
             self._writing_since, self._written = None, time.perf_counter()
 
         def read(limit: int) -> tuple[list[Event], str]:
-            events = self._job.events(limit)
+            events = self._job.events(limit, runs=True)
             return events, self._formatter.stream(events)
 
         headers = STREAM_HEADERS | {"x-request-id": self._formatter.id}
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        loop, last_write = asyncio.get_running_loop(), 0.0
-        # A write costs both ends CPU time that the engine could use, so fast tokens share one.
-        paced = False
         while True:
-            self._wants_tokens = not paced
+            self._watch()
             long = self._job.owes_prompt_scores
             limit = 1 if long else EVENTS_IN_A_WRITE
             events, text = await _off_loop_if(long, partial(read, limit))
             if events and isinstance(events[-1], Summary):
                 self._record("completed", events[-1])
                 return await write(text, end=True)
-            was_paced, interval = paced, self._write_interval()
-            paced = bool(text) and loop.time() - last_write < 2 * interval
             try:
                 if text:
+                    self._write_seconds = self._write_interval()
                     await write(text)
-                    last_write = loop.time()
-                elif self._until_keepalive() == 0:
+                elif not self._until_keepalive():
                     await write(KEEPALIVE)
-                # While it was paced, a token may have come with no wake-up.
-                if len(events) >= limit or (was_paced and not paced):
-                    await asyncio.sleep(0)
-                elif paced:
-                    self._wants_tokens = False
-                    await self._wait(interval)
-                else:
-                    await self._wait()
+                await (asyncio.sleep(0) if self._job.has_more else self._wait())
             except (StepFailed, EngineDown, RequestError) as error:
                 return await write(
                     self._formatter.fail(describe_for(self._scope, error)[1]), end=True
@@ -162,19 +163,14 @@ class JobResponse(Response):
     def _write_interval(self) -> float:
         if (given := self._model.settings.stream_interval_ms) is not None:
             return given / 1000
-        if self._worker.engine.runner.device.kind == "cpu":
-            return 0
-        return max(GPU_WRITE_SECONDS, GPU_WRITE_SECONDS_EACH * self._worker.running)
+        least = WRITE_SECONDS[self._worker.engine.runner.device.kind]
+        return max(least, WRITE_SECONDS_EACH * self._worker.running)
 
-    def _until_keepalive(self) -> float | None:
-        return self._keepalive_seconds and max(
-            self._written + self._keepalive_seconds - time.perf_counter(), 0
-        )
+    def _until_keepalive(self) -> float:
+        return max(self._written + self._keepalive_seconds - time.perf_counter(), 0)
 
-    async def _wait(self, seconds: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds or self._until_keepalive()):
-                await self._changed.wait()
+    async def _wait(self) -> None:
+        await self._changed.wait()
         self._changed.clear()
         if error := self._failure:
             self._record("error")
@@ -188,6 +184,9 @@ class JobResponse(Response):
         """Only a request's first outcome is filed."""
         if not self._recorded:
             self._recorded = True
+            gaps = self._stats.metrics.histograms[self._model.name].gaps
+            for sequence in self._job.sequences:
+                gaps.observe_gaps(sequence.times[:])
             figures = (summary or self._job.summary()).figures
             self._stats.record(
                 self._formatter.id, self._model, self._name, outcome, figures, self._scope

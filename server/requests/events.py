@@ -15,7 +15,7 @@ class ScoredToken(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """A stretch of one choice: a token, its finish, or all of it at once."""
+    """A stretch of one choice: a token, a run of them, its finish, or all of it at once."""
 
     choice: int
     first: bool
@@ -26,6 +26,7 @@ class Delta(NamedTuple):
     calls: list[CallPiece]
     scores: list[ScoredToken] | None  # None unless logprobs were asked for
     finish_reason: str | None  # stop, length or tool_calls
+    run: list[str] | None = None  # each token's text, if it is a run. Those have nothing but text
 
 
 class Usage(NamedTuple):

@@ -31,8 +31,7 @@ def feed(works: Iterable[Work[T]], every_token: bool = False) -> Generator[Work[
     active: set[Work[T]] = set()
 
     def on_change(work: Work[T], task: Any) -> bool:
-        if every_token or task.finish_reason:
-            changed.put(work)
+        changed.put(work)
         return False
 
     def take() -> Generator[Work[T], None, None]:
@@ -51,6 +50,8 @@ def feed(works: Iterable[Work[T]], every_token: bool = False) -> Generator[Work[
             if not (work.model and work.tasks):
                 changed.put(work)
             else:
+                for task in work.tasks:
+                    task.watched = every_token
                 work.model.worker.submit(work.tasks, partial(on_change, work))
             # Two batches keep the engine busy, and more would only make its steps dearer.
             most = 2 * work.model.engine.runner.capacity.sequences if work.model else None

@@ -13,9 +13,9 @@ def report(
     sequences: list[Sequence], runner: Runner, draft: Runner | None = None
 ) -> dict[str, Any]:
     costs = [sequence.costs for sequence in sequences]
-    last_token = max((each.outputs[-1].time for each in sequences if each.outputs), default=None)
+    last_token = max((each.times[-1] for each in sequences if each.times), default=None)
     prompt_n = sum(map(_computed_prompt_tokens, sequences))
-    predicted_n = sum(len(sequence.outputs) for sequence in sequences)
+    predicted_n = sum(sequence.generated for sequence in sequences)
     return figures_of(costs, runner, prompt_n, draft, predicted_n, last_token)
 
 
@@ -99,12 +99,9 @@ def adapter_bytes(runner: Runner | EncoderRunner) -> dict[str, int]:
 
 def _computed_prompt_tokens(sequence: Sequence) -> int:
     """A request that was cancelled may not have reached the end of its prompt."""
-    reached = (
-        len(sequence.prompt)
-        if sequence.costs.prefilled
-        else min(sequence.computed, len(sequence.prompt))
-    )
-    return max(reached - sequence.costs.cached_tokens, 0)
+    costs, length = sequence.costs, len(sequence.prompt)
+    reached = length if costs.prefilled else min(sequence.computed, length)
+    return max(reached - costs.cached_tokens, 0) if costs.started else 0
 
 
 def _milliseconds(seconds: float) -> float:

@@ -39,24 +39,29 @@ class Choice:
         )
         self._read = 0  # outputs
 
-    def next(self) -> Delta | None:
-        """The next token, then the finish, or None if neither has come."""
+    def next(self, longest_run: int = 0) -> Delta | None:
+        """The next token or run, then the finish, or None if neither has come."""
         reason = self.sequence.finish_reason  # read first: outputs are complete once it is set
-        if self._read < len(self.sequence.outputs):
-            return self._take(1, None)
+        if self._read < self.sequence.generated:
+            if not (longest_run and self.opened and self._parser.is_plain) or self._scores:
+                return self._take(1, None)
+            run = self.sequence.texts[self._read : self._read + longest_run]
+            self._read += len(run)
+            text = self._parser.add("".join(run)).text
+            return Delta(self.index, False, len(run), text, "", False, [], None, None, run)
         return self._take(0, reason) if reason in FINISHED and not self.closed else None
 
     def whole(self) -> Delta:
-        return self._take(len(self.sequence.outputs), self.sequence.finish_reason)
+        return self._take(self.sequence.generated, self.sequence.finish_reason)
 
     def _take(self, count: int, finish_reason: str | None) -> Delta:
         first, params = not self.opened, self.sequence.params
-        outputs = self.sequence.outputs[self._read : self._read + count]
-        self._read, self.opened, self.closed = self._read + count, True, finish_reason is not None
+        taken = slice(self._read, self._read + count)
+        self._read, self.opened, self.closed = taken.stop, True, finish_reason is not None
         if held := self._scores:
-            for output in outputs:
-                held.add(output, output.token in self.sequence.sampler.end_tokens)
-        text = held.take_text(self.closed) if held else "".join(output.text for output in outputs)
+            for output in self.sequence.outputs[taken]:
+                held.add(output, output.token in self.sequence.end_tokens)
+        text = held.take_text(self.closed) if held else "".join(self.sequence.texts[taken])
         was_thinking, parts = self._parser.thinking, self._parser.add(text, last=self.closed)
         thinking = was_thinking or self._parser.thinking
         reason = self._parser.finish if finish_reason == "stop" else finish_reason
@@ -98,6 +103,7 @@ class Job:
         self._lead_in = lead_in
         self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
         self.truncated: dict[str, int] | None = None  # what was dropped, if the request allows that
+        self.has_more = False  # whether `events` stopped at its limit
 
     @property
     def finished(self) -> bool:
@@ -125,12 +131,14 @@ class Job:
             choice.opened for choice in self.choices
         )
 
-    def events(self, limit: int) -> list[Event]:
-        """Up to `limit` deltas that have not been read. The summary comes with the last."""
+    def events(self, limit: int, runs: bool = False) -> list[Event]:
+        """The deltas of up to `limit` tokens that have not been read. The summary comes with the last."""
         events: list[Event] = []
         for choice in self.choices:
-            while len(events) < limit and (delta := choice.next()):
+            while limit and (delta := choice.next(limit * runs)):
                 events.append(delta)
+                limit -= delta.tokens or 1
+        self.has_more = not limit
         return (
             [*events, self.summary()] if all(choice.closed for choice in self.choices) else events
         )
@@ -142,7 +150,7 @@ class Job:
 
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""
-        generated = sum(len(sequence.outputs) for sequence in self.sequences)
+        generated = sum(sequence.generated for sequence in self.sequences)
         figures = report(self.sequences, self._engine.runner, self._engine.draft_runner)
         if self.truncated is not None:
             figures["truncated"] = self.truncated

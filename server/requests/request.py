@@ -4,14 +4,15 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, create_model, field_validator
 
+from llamita.kernels.memory.sampling import MAX_TOP_LOGPROBS
 from llamita.model.text.grammar.rules import Rules
 from llamita.server.engine.params import (
     MAX_BIAS_ENTRIES,
-    MAX_TOP_LOGPROBS,
     RequestError,
     SamplingParams,
 )
@@ -77,7 +78,7 @@ class Generation(Sampling):
     FORMAT_FIELD: ClassVar[str] = "response_format"  # for errors, since a protocol may rename it
 
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = Field(default_factory=partial(ResponseFormat, type="text"))
     max_completion_tokens: Count | None = None
 
     @property

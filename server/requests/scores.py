@@ -2,16 +2,17 @@
 
 import codecs
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from llamita.server.engine.sequence import Output
+from llamita.server.engine.detokenizer import Output
 from llamita.server.requests.events import ScoredToken
 
 
 class _Held(NamedTuple):
     score: ScoredToken
     piece: bytes
-    places: list[int]  # for each byte, the character of the generated text that it is part of
+    places: Sequence[int]  # for each byte, the character of the generated text that it is part of
     end: int  # the characters up to here have all of it
     is_end_token: bool
 
@@ -23,19 +24,16 @@ class HeldScores:
         self._echoed = echoed
         self._spell = spell
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._decoded = 0  # characters
+        self._decoded = self._end = 0  # characters, without and with one that has only begun
         self._held: deque[_Held] = deque()
         self._text = ""  # released by the engine, but not yet a whole token's
         self._passed = 0  # characters
         self._sent = 0  # characters of content
 
     def add(self, output: Output, is_end_token: bool) -> None:
-        places = []
-        for index in range(len(output.piece)):
-            self._decoded += len(self._decoder.decode(output.piece[index : index + 1]))
-            places.append(self._end() - 1)
         score = ScoredToken(output.token, self._echoed + output.offset, output.logprobs)
-        self._held.append(_Held(score, output.piece, places, self._end(), is_end_token))
+        places = self._places(output.piece)
+        self._held.append(_Held(score, output.piece, places, self._end, is_end_token))
         self._text += output.text
 
     def take_text(self, last: bool) -> str:
@@ -52,14 +50,22 @@ class HeldScores:
         content, scores = range(start or 0, (start or 0) + self._sent), []
         while self._held and (last or self._held[0].end <= content.stop):
             score, piece, places, _, is_end_token = self._held.popleft()
-            kept = bytes(
-                byte for byte, place in zip(piece, places, strict=True) if place in content
-            )
-            if is_end_token or not self._spell or (kept and kept == piece):
+            is_whole = places and places[0] in content and places[-1] in content
+            if is_end_token or not self._spell or is_whole:
                 scores.append(score)
-            elif kept or not piece:  # a special token that is skipped has an entry with no text
+                continue
+            kept = bytes(byte for byte, at in zip(piece, places, strict=True) if at in content)
+            if kept or not piece:  # a special token that is skipped has an entry with no text
                 scores.append(score._replace(piece=kept))
         return scores
 
-    def _end(self) -> int:
-        return self._decoded + bool(self._decoder.getstate()[0])
+    def _places(self, piece: bytes) -> Sequence[int]:
+        if piece.isascii() and self._end == self._decoded:
+            self._end = self._decoded = self._decoded + len(piece)
+            return range(self._end - len(piece), self._end)
+        places = []
+        for index in range(len(piece)):
+            self._decoded += len(self._decoder.decode(piece[index : index + 1]))
+            self._end = self._decoded + bool(self._decoder.getstate()[0])
+            places.append(self._end - 1)
+        return places

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ from llamita.kernels.memory.paged import (
 )
 from llamita.kernels.memory.rotated import signs
 from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.memory.sampling import DISCOURAGED, Draw, TokenTables
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.memory.weights import interleave_gate_up
 from llamita.kernels.ops import (
@@ -39,9 +41,11 @@ from llamita.kernels.ops import (
     Linear,
     LowRank,
     Norm,
+    ProcessLogits,
     RopeStore,
     Sample,
     SigmoidGate,
+    TopLogprobs,
 )
 from llamita.kernels.reference import Reference, rotated_heads
 from llamita.kernels.registry import BACKENDS, Registry
@@ -722,6 +726,61 @@ def test_scores_keep_their_precision_beside_large_biases(name):
         *(each.double().transpose(0, 1) for each in (query, keys, values)), is_causal=True
     )
     assert_close(out, exact[0], 2**-7)
+
+
+def batch_of_draws(subject, draws, drafts=()):
+    batch = subject.rows(len(draws))
+    batch.set_draws(np.array(draws, np.float32), drafts)
+    batch.upload()
+    return batch
+
+
+@pytest.mark.parametrize("vocab", [45, 4160])
+def test_process_logits(linear, vocab):
+    prompt, output, drafts, ends = [0, 7, 7, 9], [9, 3, 3, vocab - 1], [1, 3, 30, 30], {7, 40}
+    bias, allowed = {3: 1.5, 8: -100, 40: 5}, torch.rand(vocab) < 0.5
+    tables = TokenTables(probe(linear.place), vocab, 3, 8)
+    tables.start(2, prompt + output[:2], len(prompt), ends, bias | {vocab + 50: 1})
+    tables.count([2, 2, 2], [*output[2:], vocab + 50])
+    tables.set_masks(
+        dict.fromkeys((1, 4), np.packbits(allowed.numpy(), bitorder="little").tobytes())
+    )
+    penalized = Draw(penalized=True, sequence=2, repetition_penalty=1.3)
+    penalized = penalized._replace(presence_penalty=0.5, frequency_penalty=-0.2, first_draft=1)
+    draws = [Draw(), Draw(masked=True), penalized, penalized._replace(drafts=3)]
+    draws.append(penalized._replace(drafts=1, too_early=True, masked=True))
+    logits = linear.random(8, vocab, dtype=torch.float32)
+    out, expected = torch.empty_like(logits), logits.to("cpu", copy=True)
+    linear.run(ProcessLogits(logits, out, tables, batch_of_draws(linear, draws, drafts)))
+
+    for row, draw in zip(expected, draws, strict=False):
+        generated = output + drafts[1 : 1 + draw.drafts]
+        for token in {*prompt, *generated, *bias, *ends} if draw.penalized else ():
+            if token in prompt + generated:
+                row[token] *= 1 / 1.3 if row[token] > 0 else 1.3
+            added = bias.get(token, 0) - 0.5 * (token in generated) + 0.2 * generated.count(token)
+            row[token] += DISCOURAGED if draw.too_early and token in ends else added
+        if draw.masked:
+            row[~allowed] = -torch.inf
+    torch.testing.assert_close(out[: len(draws)].cpu(), expected[: len(draws)])
+
+
+@pytest.mark.parametrize("vocab", [20, 8195])
+def test_top_logprobs(linear, vocab):
+    draws = [Draw(), *(Draw(scored=True, top_logprobs=top) for top in (0, 1, 20, 20))]
+    draws.append(Draw(scored=True, top_logprobs=2, known=vocab - 1))
+    batch, logits = batch_of_draws(linear, draws), torch.randn(len(draws), vocab) * 3
+    logits[4] = (logits[4] / 4).round()  # many ties
+    batch.sampled.device[: len(draws)] = 11
+    linear.run(TopLogprobs(logits.to(linear.place), batch))
+    scored = zip(draws, logits.log_softmax(dim=1), batch.logprobs.device.cpu(), strict=False)
+    for draw, logprobs, out in list(scored)[1:]:
+        tokens, values = out[1 : 1 + 2 * draw.top_logprobs].view(-1, 2).T
+        chosen = logprobs[11 if draw.known < 0 else draw.known]
+        assert len(set(tokens.tolist())) == draw.top_logprobs
+        torch.testing.assert_close(out[0], chosen)
+        torch.testing.assert_close(values, logprobs.topk(draw.top_logprobs).values)
+        torch.testing.assert_close(values, logprobs[tokens.long()])
 
 
 def sampled(subject, run, logits, settings):

@@ -1,19 +1,23 @@
 """The head in two stages, on each instruction set here, against the reference's draw from all the logits."""
 
 import itertools
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from llamita.kernels import reference
+from llamita.kernels.cpu import head as two_stages
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.rough_head import MARGIN, rough_head
+from llamita.kernels.memory.sampling import IN_PROMPT, Draw, TokenTables
 from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.ops import BoundLogits, Linear, Norm, Sample, SecondStage
+from llamita.kernels.ops import Linear, Norm, ProcessLogits, Sample
 
 ROWS, HIDDEN, VOCAB = 16, 330, 3003
 FILTERS = [(0, 1, 0), (0, 0.9, 0), (0, 0.3, 0), (5, 1, 0), (0, 1, 0.1), (40, 0.8, 0.01), (1, 1, 0)]
@@ -32,10 +36,20 @@ class Head:
         self.batch = Batch(device, ROWS, ROWS, 1, 32)
         self.batch.fill([Chunk([0] * ROWS, 0, [0], ROWS)])
         self.out = torch.empty(ROWS, VOCAB)
-        self.exact = Linear("head", x, weight, self.out, self.batch.logit_rows, norm)
-        self.bounds = BoundLogits(self.exact, rough_head(weight, mean * norm.gain / 2**0.5, store))
-        self.edited = torch.zeros(ROWS, dtype=torch.int32)
-        self.edits = torch.stack([torch.ones(ROWS, VOCAB), torch.zeros(ROWS, VOCAB)], dim=1)
+        rough = rough_head(weight, mean * norm.gain / 2**0.5, store)
+        self.exact = Linear("head", x, weight, self.out, self.batch.logit_rows, norm, rough=rough)
+        self.bounds = replace(self.exact, only_drawn=True)
+        tables = TokenTables(device, VOCAB, ROWS, ROWS)
+        self.process = ProcessLogits(self.out, torch.empty_like(self.out), tables, self.batch)
+        self.processed = False
+
+    def set_draws(self, settings):
+        more = [
+            (self.processed and row > 0, self.processed and row > 6, False, row, 1.7)
+            for row in range(ROWS)
+        ]
+        draws = [Draw(*each, *rest) for each, rest in zip(settings, more, strict=True)]
+        self.batch.set_draws(np.array(draws, np.float32))
 
     def logits(self, op):
         self.backend.bind(op)()
@@ -43,21 +57,27 @@ class Head:
 
     def draws(self, first):
         self.logits(first)
-        second = SecondStage(self.bounds, first is self.bounds, self.edited, self.edits)
-        self.backend.bind(Sample(self.out, self.batch, second))()
+        sample = Sample(self.out, self.batch, first)
+        if self.processed:
+            self.backend.bind(self.process)()
+            sample = Sample(self.process.out, self.batch, first, self.process)
+        self.backend.bind(sample)()
         return self.batch.sampled.host.tolist()
 
     def check(self, temperatures):
         logits = self.logits(self.exact).minimum(self.logits(self.bounds))
-        penalties, added = self.edits.unbind(1)
-        logits = torch.where(logits > 0, logits / penalties, logits * penalties) + added
+        processed = torch.empty_like(logits)
         for temperature, each in itertools.product(temperatures, FILTERS):
-            self.batch.set_sampling(
-                [(temperature, *each, draw) for draw in torch.rand(ROWS).tolist()]
-            )
-            reference.sample(Sample(logits, self.batch))
+            self.set_draws([(temperature, *each, draw) for draw in torch.rand(ROWS).tolist()])
+            reference.process_logits(replace(self.process, logits=logits, out=processed))
+            reference.sample(Sample(processed, self.batch))
             expected = self.batch.sampled.host.tolist()
             assert self.draws(self.bounds) == self.draws(self.exact) == expected
+
+
+@pytest.fixture(autouse=True)
+def any_rows_are_bounded(monkeypatch):
+    monkeypatch.setattr(two_stages, "MOST_BOUNDED_ROWS", ROWS)
 
 
 @pytest.fixture(params=library.supported_isas(library.load()) if library.load() else [])
@@ -88,15 +108,16 @@ def test_native_draws_the_same_token_from_either_stage_where_bounds_are_too_low(
     head.check([0, 1])
 
 
-def test_native_edits_both_stages(isa):
+def test_native_processes_both_stages(isa):
     head = Head(isa, "int8")
     likely = head.logits(head.exact).topk(20).indices
-    head.edited[1:] = 1
-    head.edits[1:5, 0].scatter_(1, likely[1:5], 1.7)
-    head.edits[3:8, 1] = torch.randn(5, VOCAB) * 3
-    head.edits[7:12, 1].masked_fill_(torch.rand(5, VOCAB) < 0.99, -torch.inf)
-    head.edits[12:, 1] = -torch.inf
-    head.edits[13:, 1, -1] = torch.tensor([0, -1e9, 100])
+    tables, head.processed = head.process.tables, True
+    tables.counts[1:5].scatter_(1, likely[1:5], IN_PROMPT)
+    tables.bias[3:8] = torch.randn(5, tables.width) * 3
+    tables.bias[13:, VOCAB - 1] = torch.tensor([0, -1e9, 100])
+    allowed = np.zeros((ROWS, VOCAB), bool)
+    allowed[7:12], allowed[13:, -1] = torch.rand(5, VOCAB) > 0.99, True
+    tables.set_masks(dict(enumerate(map(bytes, np.packbits(allowed, 1, "little")))))
     head.check([0, 1e-6, 1])
 
 
@@ -104,7 +125,7 @@ def test_native_reads_little_of_the_head_for_a_likely_token(isa):
     head = Head(isa, "int8")
     head.exact.x += head.exact.weight.take(torch.arange(ROWS)) * 5
     bounds = head.logits(head.bounds)
-    head.batch.set_sampling([(0, 0, 1, 0, 0)] * ROWS)
+    head.set_draws([(0, 0, 1, 0, 0)] * ROWS)
     assert head.draws(head.bounds) == list(range(ROWS))
     assert 0 < (head.out != bounds).float().mean() < 0.05
 
@@ -112,6 +133,6 @@ def test_native_reads_little_of_the_head_for_a_likely_token(isa):
 def test_native_finds_a_row_that_is_not_finite(isa):
     head = Head(isa, "int8")
     head.exact.x[3, 7] = torch.nan
-    head.batch.set_sampling([(1, 0, 0.9, 0, 0.5)] * ROWS)
+    head.set_draws([(1, 0, 0.9, 0, 0.5)] * ROWS)
     for first in (head.bounds, head.exact):
         assert [row for row, token in enumerate(head.draws(first)) if token < 0] == [3]

@@ -18,6 +18,7 @@ from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.origin import Origin
 from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.grammar import allowed_tokens
 from llamita.model.text.grammar.rules import Rules
 from llamita.model.text.grammar.trial import try_rules
 from llamita.model.text.reply_form import ReplyForm, Thinking
@@ -171,9 +172,7 @@ def test_schemas_and_grammars_as_far_as_their_masks(pristine):
     def walk(dice):
         grammar = compiler.compile({"start": some_rules(dice)}).grammar
         for _ in range(20):
-            grammar = grammar.after(
-                dice.choice([token for token, mark in enumerate(grammar.allowed()) if mark])
-            )
+            grammar = grammar.after(dice.choice(list(allowed_tokens(grammar.mask()))))
 
     assert len(fuzz(25, walk)) == 2
 

@@ -9,14 +9,15 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 from llguidance import LLMatcher
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.text.grammar.mask_threads import Budget, MaskQueue
 
-ALLOWED = 200  # llguidance's mark in a mask
 MAX_FORCED_BYTES = 32 << 10  # in a row
 MAX_MASK_SECONDS, MAX_SCOUTING_SECONDS = 0.25, 4  # of CPU
 POLL_SECONDS = 0.001
@@ -69,8 +70,8 @@ class Grammar:
                 self._state = self._state._replace(mask=str(error))
         return self._state.mask is not None
 
-    def allowed(self) -> bytes:
-        """A byte for each token; zero forbids it."""
+    def mask(self) -> bytes:
+        """A bit for each token, which is set if it is allowed."""
         while not self.prepare(Budget(math.inf)):
             time.sleep(POLL_SECONDS)
         if not isinstance(mask := self._state.mask, bytes):
@@ -83,20 +84,19 @@ class Grammar:
     def forced(self, budget: Budget) -> Iterator[int]:
         """The next tokens, for as long as only one is allowed. Once the text is complete, that is the end token."""
         grammar = self
-        while (mask := grammar._mask_within(budget)) and (
-            token := mask.find(ALLOWED)
-        ) == mask.rfind(ALLOWED) >= 0:
-            yield token
-            grammar = grammar.after(token)
+        while mask := grammar._mask_within(budget):
+            if len(tokens := list(islice(allowed_tokens(mask), 2))) != 1:
+                return
+            yield tokens[0]
+            grammar = grammar.after(tokens[0])
 
     def viable(self, tokens: Iterable[int], budget: Budget) -> Iterator[int]:
         """The tokens up to the first that is forbidden, or after which there is no mask."""
         grammar = self
         for token in tokens:
             mask = grammar._mask_within(budget)
-            if not (
-                mask and mask[token] and (grammar := grammar.after(token))._mask_within(budget)
-            ):
+            is_allowed = mask and mask[token // 8] >> token % 8 & 1
+            if not (is_allowed and (grammar := grammar.after(token))._mask_within(budget)):
                 return
             yield token
 
@@ -137,8 +137,8 @@ class Grammar:
 
     def _only_way(self, matcher: LLMatcher, mask: bytes) -> int | None:
         """The longest allowed token, if all the others are beginnings of it and the text cannot end here."""
-        longest, text, token = None, b"", -1
-        while (token := mask.find(ALLOWED, token + 1)) >= 0:
+        longest, text = None, b""
+        for token in allowed_tokens(mask):
             if not text.startswith(piece := self._piece(token)):
                 if not piece.startswith(text):
                     return None
@@ -146,8 +146,17 @@ class Grammar:
         return None if matcher.is_accepting() else longest
 
 
+def allowed_tokens(mask: bytes) -> Iterator[int]:
+    words = np.frombuffer(mask, np.uint32)
+    for index in map(int, words.nonzero()[0]):
+        word = int(words[index])
+        while word:
+            yield 32 * index + (word & -word).bit_length() - 1
+            word &= word - 1
+
+
 def _mask_of(matcher: LLMatcher) -> bytes:
-    start, mask = time.thread_time(), matcher.compute_logit_bias()
+    start, mask = time.thread_time(), matcher.compute_bitmask()
     if matcher.is_error():
         # Without its debug dumps.
         reason = " ".join(re.split("<state>|<backtrace>", matcher.get_error())[0].split())

@@ -9,16 +9,23 @@ If it has recurrent layers, a stream takes two slots: for the state after its ow
 import logging
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, ref
 
-from llamita.kernels.memory.batch import NO_SLOT, Chunk, StateSlots
+import numpy as np
+
+from llamita.kernels.memory.batch import NO_SLOT, Chunk, Inputs, StateSlots
 from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.memory.sampling import COLUMN
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
-from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.speculation.draft_lengths import AcceptanceRate, DraftLengths
+from llamita.server.engine.speculation.grammar import viable
 from llamita.server.engine.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.engine.table import Table
+
+if TYPE_CHECKING:
+    from llamita.model.text.grammar.grammar import Grammar
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +43,10 @@ class Tracked:
 
 
 class ModelProposer(Proposer):
-    def __init__(self, runner: Runner, target: Runner) -> None:
+    def __init__(self, runner: Runner, target: Runner, table: Table) -> None:
         assert runner.kv.blocks >= target.kv.blocks
         self.lengths = DraftLengths()
-        self._runner = runner
+        self._runner, self._table = runner, table
         self._target_vocab = target.config.vocab  # the two may differ in their padding
         self._acceptance = AcceptanceRate()  # of all streams, which a new one starts from
         self._tracked: WeakKeyDictionary[Sequence, Tracked] = WeakKeyDictionary()
@@ -58,21 +65,22 @@ class ModelProposer(Proposer):
         }
         for each in guesses if self._places else ():  # back to before the last guesses
             self._state(each).computed = self._state(each).settled
-        samplers = {each: reduce(Sampler.after, prefixes[each], each.sampler) for each in guesses}
         # A grammar that has failed is reported by the step itself, for its own request alone.
-        samplers = {each: one for each, one in samplers.items() if one.can_draw(room.masks)}
-        while samplers:
-            chunks = self._chunks(
-                {each: each.tokens + prefixes[each] + guesses[each] for each in samplers}
-            )
-            drawing = [each for each, chunk in chunks.items() if chunk.logits]
-            tokens = self._step(chunks, [self._draw(samplers[each]) for each in drawing])
-            before, samplers = samplers, {}
-            for each, token in zip(drawing, tokens, strict=True):
-                if 0 <= token < self._target_vocab and before[each].viable([token], room.masks):
+        drafts = {
+            each: prefixes[each]
+            for each in guesses
+            if not (grammar := _grammar_after(each, prefixes[each])) or grammar.has_mask(room.masks)
+        }
+        while drafts:
+            chunks = self._chunks({each: each.tokens + tokens for each, tokens in drafts.items()})
+            drawing = {each: drafts[each] for each, chunk in chunks.items() if chunk.logits}
+            drafts = {}
+            for each, token in zip(drawing, self._step(chunks, drawing), strict=True):
+                longer = [*drawing[each], token]
+                if 0 <= token < self._target_vocab and viable(each, longer, room.masks) == longer:
                     guesses[each].append(token)
                     if len(guesses[each]) < counts[each]:
-                        samplers[each] = before[each].after(token)
+                        drafts[each] = longer
         return guesses
 
     def expects_to_propose(self, streams: list[Sequence]) -> bool:
@@ -81,7 +89,7 @@ class ModelProposer(Proposer):
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         sequence.costs.model_drafted += proposed
         sequence.costs.model_accepted += accepted
-        self._state(sequence).acceptance.learn(accepted, proposed, len(sequence.outputs))
+        self._state(sequence).acceptance.learn(accepted, proposed, sequence.generated)
         self._acceptance.learn(accepted, proposed, self.lengths.target.steps)
 
     def after_step(self, sequences: list[Sequence], rows: int, seconds: float) -> None:
@@ -102,15 +110,20 @@ class ModelProposer(Proposer):
         """How many guesses are worth making for each, in a step that has these rows without them."""
         usual, rates = self._acceptance.rate(self.lengths.target.steps), {}
         for each, limit in limits.items():
-            likely_output = min(each.tokens_left - 1, len(each.outputs) + LIKELY_OUTPUT)
+            likely_output = min(each.tokens_left - 1, each.generated + LIKELY_OUTPUT)
             fits = len(each.tokens) < self._runner.max_context
             if fits and self._unread(each) <= UNREAD_PER_OUTPUT * likely_output:
-                rates[each] = self._state(each).acceptance.rate(len(each.outputs), usual), limit
+                rates[each] = self._state(each).acceptance.rate(each.generated, usual), limit
         return self.lengths.choose(rates, rows)
 
-    def _draw(self, sampler: Sampler) -> Draw:
-        draw = sampler.draw()
-        return Draw(draw.settings, draw.edits and draw.edits.within(self._runner.config.vocab))
+    def _inputs(self, chunks: list[Chunk], drafts: Drafts) -> Inputs:
+        rows = np.array([each.row for each in drafts], np.intp)
+        counts = np.array([len(tokens) for tokens in drafts.values()], np.int32)
+        positions = counts + np.array([len(each.tokens) - 1 for each in drafts], np.int32)
+        draws = self._table.draws(rows, positions)
+        draws[:, COLUMN.first_draft], draws[:, COLUMN.drafts] = counts.cumsum() - counts, counts
+        draws[:, COLUMN.scored] = False
+        return Inputs(chunks, None, draws, [token for each in drafts.values() for token in each])
 
     def _unread(self, sequence: Sequence) -> int:
         """Passes over the blocks that an earlier sequence left filled."""
@@ -153,18 +166,20 @@ class ModelProposer(Proposer):
         saves = {end: guessed} | ({final: own} if final > start else {})
         return StateSlots(source if start else NO_SLOT, saves)
 
-    def _step(self, chunks: dict[Sequence, Chunk], draws: list[Draw]) -> list[int]:
+    def _step(self, chunks: dict[Sequence, Chunk], drafts: Drafts) -> list[int]:
+        """Each sequence of `drafts` draws the token after those."""
         if not chunks:
             return []
         try:
-            result = self._runner.step(list(chunks.values()), draws)
+            self._runner.launch(self._inputs(list(chunks.values()), drafts))
+            result = self._runner.sample(_masks(drafts))
         except Exception:
             log.exception(
                 "A step of the draft model failed, so its streams go on without those guesses"
             )
             for sequence in chunks if self._places else ():  # whose states are now unknown
                 self._state(sequence).settled = 0
-            return [-1] * len(draws)
+            return [-1] * len(drafts)
         self.lengths.draft.add(sum(len(chunk.tokens) for chunk in chunks.values()), result.seconds)
         for sequence, chunk in chunks.items():
             end = self._state(sequence).computed = chunk.start + len(chunk.tokens)
@@ -173,3 +188,14 @@ class ModelProposer(Proposer):
                 final = (index + 1) * BLOCK <= min(end, len(sequence.tokens))
                 self._holds[sequence.blocks[index]] = sequence.block_hash(index) if final else None
         return result.tokens
+
+
+def _grammar_after(sequence: Sequence, tokens: list[int]) -> "Grammar | None":
+    return sequence.grammar and reduce(
+        lambda each, token: each.after(token), tokens, sequence.grammar
+    )
+
+
+def _masks(drafts: Drafts) -> dict[int, bytes]:
+    grammars = map(_grammar_after, drafts, drafts.values())
+    return {row: grammar.mask() for row, grammar in enumerate(grammars) if grammar}

@@ -3,6 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from llamita.server.engine.sequence import Sequence
+from llamita.server.engine.speculation.grammar import viable
 from llamita.server.engine.speculation.proposer import Drafts, Proposer, Room
 
 # How many tokens to draft, by the length of the match. Up to three are nearly free; more must be likely to pay.
@@ -20,7 +21,7 @@ class NgramProposer(Proposer):
         drafts = {}
         for each, prefix in prefixes.items():
             if guesses := self._guess(each, prefix, room.limit(each), room.streams):
-                drafts[each] = each.sampler.viable(prefix + guesses, room.masks)[len(prefix) :]
+                drafts[each] = viable(each, prefix + guesses, room.masks)[len(prefix) :]
         return drafts
 
     def expects_to_propose(self, streams: list[Sequence]) -> bool:
@@ -34,8 +35,9 @@ class NgramProposer(Proposer):
         limit = min(limit, CHEAP_ROWS // streams - 1) - len(prefix)
         if limit <= 0:
             return []
-        lookup = self._lookups.setdefault(sequence, PromptLookup())
-        return lookup.continuation(sequence.tokens + prefix, limit, streams - 1)
+        lookup = self._lookups.get(sequence) or self._lookups.setdefault(sequence, PromptLookup())
+        tokens = sequence.tokens + prefix if prefix else sequence.tokens
+        return lookup.continuation(tokens, limit, streams - 1)
 
 
 class PromptLookup:

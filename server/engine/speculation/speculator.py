@@ -10,23 +10,25 @@ from llamita.server.engine.speculation.draft_model import ModelProposer
 from llamita.server.engine.speculation.grammar import GrammarProposer
 from llamita.server.engine.speculation.ngram import NgramProposer
 from llamita.server.engine.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.engine.table import Table
 
 CONFIDENT = 4  # a proposer that makes this many guesses is a better bet than any later one
 
 
 class Speculator:
-    def __init__(self, target: Runner, draft: Runner | None) -> None:
+    def __init__(self, target: Runner, draft: Runner | None, table: Table) -> None:
+        self._table = table
         self._grammar = GrammarProposer()
         self._guessers: list[Proposer] = [NgramProposer()]
         if draft:
-            self._guessers.append(ModelProposer(draft, target))
+            self._guessers.append(ModelProposer(draft, target, table))
         self._guessed: dict[Sequence, tuple[Proposer, int]] = {}  # in this step: by whom, how many
 
     def propose(
         self, schedule: Schedule, reserve: Callable[[Sequence, int], bool], masks: Budget
     ) -> Drafts:
         """A forced token is worth any spare row. Beside a prompt, rows cost too much for a guess."""
-        streams, self._guessed = schedule.streams, {}
+        streams, self._guessed = self._table.at(schedule.streams), {}
         room = Room(len(streams), len(streams), schedule.spare_rows, reserve, masks)
         forced: Drafts = {each: [] for each in streams}
         forced |= _reserved(self._grammar.propose(forced, room), forced, room)
@@ -43,10 +45,13 @@ class Speculator:
             for each, tokens in _reserved(guesses, prefixes, room).items():
                 drafts[each] = forced[each] + tokens
                 self._guessed[each] = guesser, len(tokens)
-        return drafts
+        return {each: tokens for each, tokens in drafts.items() if tokens}
 
-    def expects_drafts(self, streams: list[Sequence]) -> bool:
-        return any(each.expects_to_propose(streams) for each in (self._grammar, *self._guessers))
+    def expects_drafts(self, streams: list[Sequence], beside_prompts: bool = False) -> bool:
+        if self._table.constrained and self._grammar.expects_to_propose(streams):
+            return True
+        guessers = () if beside_prompts or not streams else self._guessers
+        return any(each.expects_to_propose(streams) for each in guessers)
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.costs.drafted += drafted

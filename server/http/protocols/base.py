@@ -4,10 +4,11 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii
 from typing import ClassVar, Generic, TypeVar
 
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.engine.sequence import Sequence
 from llamita.server.http.body import GenerationBody
 from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json
@@ -18,6 +19,22 @@ Parsed = TypeVar("Parsed", bound=GenerationBody)
 
 # ASCII, since some clients split lines at U+2028.
 dump = json.JSONEncoder(separators=(",", ":")).encode
+HOLE = "\ud800"  # no text has a lone surrogate
+
+
+def named_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {dump(event)}\n\n"
+
+
+class Template:
+    """An event that is written once, and then filled with each token's text where it has HOLE."""
+
+    def __init__(self, written: str) -> None:
+        self._before, _, self._after = written.rpartition(dump(HOLE))
+
+    def fill(self, texts: Iterable[str]) -> list[str]:
+        before, after = self._before, self._after
+        return [f"{before}{text}{after}" for text in map(encode_basestring_ascii, texts)]
 
 
 class Formatter(ABC, Generic[Parsed]):
@@ -47,9 +64,6 @@ class Formatter(ABC, Generic[Parsed]):
     def fail(self, error: Json) -> str:
         """The end of a stream that has begun and cannot go on."""
 
-    def watch(self, sequence: Sequence) -> None:
-        """Called on the engine's thread, between steps, whenever the sequence may have changed."""
-
     def close(self) -> None:
         """Called last, however the reply has ended."""
 
@@ -65,6 +79,7 @@ class ChoicesFormatter(Formatter[Parsed]):
         kind = self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._streamed_tokens = 0
+        self._templates: dict[int, Template] = {}  # by choice
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json:
@@ -82,24 +97,38 @@ class ChoicesFormatter(Formatter[Parsed]):
         )
 
     def stream(self, events: list[Event]) -> str:
-        chunks: list[Json] = []
-        end = ""
+        chunks: list[Json | str] = []  # those of runs are already written
         for event in events:
             if isinstance(event, Delta):
-                chunks += map(self._chunk, self._split(event))
+                chunks += self._run(event) if event.run else map(self._chunk, self._split(event))
                 continue
             if self._body.stream_options.include_usage:
                 chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
-            chunks[-1] |= event.figures
-            end = "data: [DONE]\n\n"
-        return "".join(f"data: {dump(chunk)}\n\n" for chunk in chunks) + end
+            last = chunks.pop()
+            assert isinstance(last, dict)
+            chunks += last | event.figures, "data: [DONE]\n\n"
+        return "".join([each if isinstance(each, str) else _data(each) for each in chunks])
 
     def fail(self, error: Json) -> str:
-        return f"data: {dump(error)}\n\ndata: [DONE]\n\n"
+        return _data(error) + "data: [DONE]\n\n"
 
     def _split(self, delta: Delta) -> list[Delta]:
         """A delta for each chunk that it takes."""
         return [delta]
+
+    def _is_uniform(self, texts: list[str]) -> bool:
+        """Whether their chunks differ only in the text."""
+        return True
+
+    def _run(self, delta: Delta) -> Iterable[Json | str]:
+        """A chunk for each token."""
+        assert delta.run
+        if self._body.stream_options.continuous_usage_stats or not self._is_uniform(delta.run):
+            return [self._chunk(delta._replace(tokens=1, text=text)) for text in delta.run]
+        if delta.choice not in self._templates:
+            chunk = self._chunk(delta._replace(text=HOLE))
+            self._templates[delta.choice] = Template(_data(chunk))
+        return self._templates[delta.choice].fill(delta.run)
 
     def _chunk(self, delta: Delta) -> Json:
         chunk, options = self._head | {"choices": [self._choice(delta)]}, self._body.stream_options
@@ -115,6 +144,10 @@ class ChoicesFormatter(Formatter[Parsed]):
 
     def _choice(self, delta: Delta) -> Json:
         return {"index": delta.choice, **self._content(delta), "finish_reason": delta.finish_reason}
+
+
+def _data(chunk: Json) -> str:
+    return f"data: {dump(chunk)}\n\n"
 
 
 def _usage(usage: Usage) -> Json:

@@ -30,6 +30,9 @@ class ChatFormatter(ChoicesFormatter[ChatRequest]):
             ]
         return [delta]
 
+    def _is_uniform(self, texts: list[str]) -> bool:
+        return not self._body.tools or all(texts)
+
     def _content(self, delta: Delta) -> Json:
         stream = self._body.stream
         message: Json = {"role": "assistant"} if delta.first else {}

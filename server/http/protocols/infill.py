@@ -7,7 +7,8 @@ from pydantic import Field
 
 from llamita.model.text.suffix import SUFFIX_BEGINS
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.engine.sequence import Output, Sequence
+from llamita.server.engine.detokenizer import Output
+from llamita.server.engine.sequence import Sequence
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.base import Formatter, dump
 from llamita.server.requests.events import Event, Summary
@@ -68,10 +69,12 @@ class InfillFormatter(Formatter[InfillRequest]):
         self._model = model
         (self._sequence,) = job.sequences
         self._sent = 0  # characters
+        if body.n_indent or body.t_max_predict_ms > 0:
+            self._sequence.on_token = self._end_early
 
-    def watch(self, sequence: Sequence) -> None:
+    def _end_early(self, sequence: Sequence) -> None:
         if self._early_end(sequence.outputs) is not None:
-            sequence.max_tokens = min(sequence.max_tokens, len(sequence.outputs) + 1)
+            sequence.max_tokens = min(sequence.max_tokens, sequence.generated + 1)
 
     def whole(self, summary: Summary) -> str:
         reply = self._final(summary)

@@ -4,7 +4,7 @@ import sys
 
 from llamita.model.text.json_text import json_text
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.http.protocols.base import HOLE, Formatter, Template, named_event
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json
@@ -32,11 +32,12 @@ class MessagesFormatter(Formatter[MessagesRequest]):
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []  # as they start
         self._texts: list[str] = []  # what each has been sent since
-        self._events: list[Json] = []  # not yet sent
+        self._events: list[str] = []  # not yet sent
+        self._deltas = Template("")  # of the open block
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
     def whole(self, summary: Summary) -> str:
-        for event in self.job.events(sys.maxsize):
+        for event in self.job.events(sys.maxsize, runs=True):
             if isinstance(event, Delta):
                 self._read(event)
         content = [_filled(*each) for each in zip(self._blocks, self._texts, strict=True)]
@@ -54,24 +55,24 @@ class MessagesFormatter(Formatter[MessagesRequest]):
         return self._flush()
 
     def fail(self, error: Json) -> str:
-        self._events.append(error)
+        self._events.append(named_event(error))
         return self._flush()
 
     def _read(self, delta: Delta) -> None:
         if delta.first:
             self._tell("message_start", message=self._message([], self.job.usage(0)))
         thinking = {"type": "thinking", "thinking": "", "signature": ""}
-        for block, text in (
-            (thinking, delta.reasoning),
-            ({"type": "text", "text": ""}, delta.text),
+        for block, texts in (
+            (thinking, [delta.reasoning]),
+            ({"type": "text", "text": ""}, delta.run or [delta.text]),
         ):
-            if text and self._blocks[-1:] != [block]:
+            if any(texts) and self._blocks[-1:] != [block]:
                 self._open(block)
-            self._add(text)
+            self._add(texts)
         for piece in delta.calls:
             if piece.id:
                 self._open({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}})
-            self._add(piece.arguments)
+            self._add([piece.arguments])
         if delta.finish_reason:
             if not self._blocks:
                 self._open({"type": "text", "text": ""})  # clients read the first block
@@ -96,23 +97,24 @@ class MessagesFormatter(Formatter[MessagesRequest]):
         self._tell("content_block_start", index=len(self._blocks), content_block=block)
         self._blocks.append(block)
         self._texts.append("")
+        kind, field = DELTAS[block["type"]]
+        delta = {"index": len(self._blocks) - 1, "delta": {"type": kind, field: HOLE}}
+        self._deltas = Template(named_event({"type": "content_block_delta", **delta}))
 
-    def _add(self, text: str) -> None:
-        if text:
-            kind, field = DELTAS[self._blocks[-1]["type"]]
-            self._texts[-1] += text
-            delta = {"type": kind, field: text}
-            self._tell("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+    def _add(self, texts: list[str]) -> None:
+        if any(texts):
+            self._texts[-1] += "".join(texts)
+            self._events += self._deltas.fill(filter(None, texts))
 
     def _close(self) -> None:
         self._tell("content_block_stop", index=len(self._blocks) - 1)
 
     def _tell(self, kind: str, **fields: object) -> None:
-        self._events.append({"type": kind, **fields})
+        self._events.append(named_event({"type": kind, **fields}))
 
     def _flush(self) -> str:
         events, self._events = self._events, []
-        return "".join(f"event: {event['type']}\ndata: {dump(event)}\n\n" for event in events)
+        return "".join(events)
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         return self._head | {"content": content, **self._stop, "usage": _usage(usage)}

@@ -6,7 +6,7 @@ import time
 from pydantic_core import to_json, to_jsonable_python
 
 from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.http.protocols.base import HOLE, Formatter, Template, dump, named_event
 from llamita.server.http.protocols.responses_items import (
     CustomCall,
     FunctionCall,
@@ -48,17 +48,16 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         self._head |= _repeated(body) | {"temperature": params.temperature, "top_p": params.top_p}
         self._head["store"] = self._stores
         self._items: list[Item] = []
-        self._events: list[Json] = []  # not yet sent
+        self._events: list[str] = []  # not yet sent or numbered
+        self._deltas = Template("")  # of the open text
         self._sent = 0
         self._reasoning_tokens = 0
         self._cut = False
         for kind in ("created", "in_progress"):
-            self._events.append(
-                {"type": f"response.{kind}", "response": self._response("in_progress")}
-            )
+            self._send({"type": f"response.{kind}", "response": self._response("in_progress")})
 
     def whole(self, summary: Summary) -> str:
-        for event in self.job.events(sys.maxsize):
+        for event in self.job.events(sys.maxsize, runs=True):
             if isinstance(event, Delta):
                 self._read(event)
         return dump(self._final(summary))
@@ -69,9 +68,7 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
                 self._read(event)
             else:
                 response = self._final(event)
-                self._events.append(
-                    {"type": f"response.{response['status']}", "response": response}
-                )
+                self._send({"type": f"response.{response['status']}", "response": response})
         return self._flush()
 
     def fail(self, error: Json) -> str:
@@ -80,10 +77,8 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         response = self._response("failed") | {
             "error": {"code": code, "message": details["message"]}
         }
-        self._events += [
-            details | error | {"type": "error"},
-            {"type": "response.failed", "response": response},
-        ]
+        self._send(details | error | {"type": "error"})
+        self._send({"type": "response.failed", "response": response})
         return self._flush()
 
     def close(self) -> None:
@@ -93,11 +88,13 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
 
     def _read(self, delta: Delta) -> None:
         self._reasoning_tokens += delta.tokens * delta.thinking
-        for kind, text in ((Reasoning, delta.reasoning), (Text, delta.text)):
-            if text:
+        for kind, texts in ((Reasoning, [delta.reasoning]), (Text, delta.run or [delta.text])):
+            if any(texts):
                 if not (self._items and isinstance(self._items[-1], kind)):
-                    self._open(kind())
-                self._tell(*self._items[-1].add(text))
+                    self._open(item := kind())
+                    self._deltas = Template(named_event(self._placed(item.delta(HOLE))))
+                self._items[-1].text += "".join(texts)
+                self._events += self._deltas.fill(filter(None, texts))
         for piece in delta.calls:
             if piece.id:
                 tool, namespace = self._tools[str(piece.name)]
@@ -123,15 +120,21 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             self._tell(*self._items[-1].close(status))
 
     def _tell(self, *events: Json) -> None:
-        self._events += (event | {"output_index": len(self._items) - 1} for event in events)
+        for event in events:
+            self._send(self._placed(event))
+
+    def _placed(self, event: Json) -> Json:
+        return event | {"output_index": len(self._items) - 1}
+
+    def _send(self, event: Json) -> None:
+        if self._body.stream:
+            self._events.append(named_event(event))
 
     def _flush(self) -> str:
-        numbered = [
-            event | {"sequence_number": number}
-            for number, event in enumerate(self._events, self._sent)
-        ]
-        self._events, self._sent = [], self._sent + len(numbered)
-        return "".join(f"event: {event['type']}\ndata: {dump(event)}\n\n" for event in numbered)
+        events, first = self._events, self._sent
+        self._events, self._sent = [], first + len(events)
+        unclosed = enumerate((event.removesuffix("}\n\n") for event in events), first)
+        return "".join([f'{event},"sequence_number":{number}}}\n\n' for number, event in unclosed])
 
     def _response(self, status: str) -> Json:
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None

@@ -19,8 +19,9 @@ class Item(ABC):
     @abstractmethod
     def json(self) -> Json: ...
 
-    @abstractmethod
-    def add(self, text: str) -> list[Json]: ...
+    def add(self, text: str) -> list[Json]:
+        self.text += text
+        return []
 
     def open(self) -> list[Json]:
         return [{"type": "response.output_item.added", "item": self.json()}]
@@ -79,10 +80,6 @@ class CustomCall(CallOutput):
             "input": self._input,
         }
 
-    def add(self, text: str) -> list[Json]:
-        self.text += text
-        return []
-
     def close(self, status: str) -> list[Json]:
         self._input = read_arguments(self.text).get("input", "")
         delta = self._event("custom_tool_call_input.delta", delta=self._input)
@@ -110,13 +107,9 @@ class TextItem(Item):
             self._event("content_part.added", content_index=0, part=self._part()),
         ]
 
-    def add(self, text: str) -> list[Json]:
-        self.text += text
-        return [
-            self._event(
-                f"{self.PART['type']}.delta", content_index=0, delta=text, **self.IN_TEXT_EVENTS
-            )
-        ]
+    def delta(self, text: str) -> Json:
+        kind = f"{self.PART['type']}.delta"
+        return self._event(kind, content_index=0, delta=text, **self.IN_TEXT_EVENTS)
 
     def close(self, status: str) -> list[Json]:
         done = self._event(

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import blocks_for
+from llamita.kernels.memory.sampling import Draw
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
 from llamita.server.tools.bench.work import OpCost, total, work_of
 from llamita.server.tools.models import capacity_for
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.memory.paged import blocks_for
-from llamita.model.sampling import Draw
+from llamita.kernels.memory.sampling import SAMPLING, Draw
 from llamita.server.tools.bench.job import Step, TimedRun
 from llamita.server.tools.bench.work import op_name, work_of
 
@@ -72,7 +72,7 @@ class Profiler:
             sum(len(chunk.tokens) for chunk in step),
             sum(chunk.logits for chunk in step),
         )
-        runner.batch.sampling.host[:] = Draw().settings
+        runner.batch.sampling.host[:] = Draw()[:SAMPLING]
         plan = runner.prepare(step).whole
         clock = start + time.perf_counter_ns() - began
         timings = plan.profile()

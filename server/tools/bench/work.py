@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from llamita.kernels.cpu.head import leaves_bounds
 from llamita.kernels.ops import (
     AddNorm,
     Attention,
-    BoundLogits,
     Conv,
     DeltaRule,
     Embed,
@@ -31,9 +31,7 @@ def total(works: Iterable[OpCost]) -> OpCost:
 
 def op_name(op: Op) -> str:
     if isinstance(op, Linear):
-        return op.name
-    if isinstance(op, BoundLogits):
-        return "rough_head"
+        return "rough_head" if leaves_bounds(op) else op.name
     return re.sub(r"\B(?=[A-Z])", "_", type(op).__name__).lower()
 
 
@@ -47,7 +45,8 @@ def work_of(op: Op) -> OpCost:
         case Linear(_, x, weight, out, live, _, epilogue):
             rows = int(live.host[0])
             row_bytes = x[0].nbytes + out[0].nbytes * (2 if epilogue == "add" else 1)
-            weight_bytes = weight.copy_bytes if rows else 0
+            weight_bytes = op.rough.nbytes if op.rough and leaves_bounds(op) else weight.copy_bytes
+            weight_bytes *= rows > 0
             return OpCost(
                 weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs
             )
@@ -81,10 +80,6 @@ def work_of(op: Op) -> OpCost:
             return OpCost(states * state[0].nbytes + rows * row_bytes, 6 * rows * state[0].numel())
         case Gather(_, out, batch):
             return OpCost(2 * int(batch.logit_rows.host[0]) * out[0].nbytes)
-        case BoundLogits(head, rough):
-            rows, whole = int(head.live.host[0]), work_of(head)
-            saved = head.weight.copy_bytes - rough.nbytes if rows else 0
-            return OpCost(whole.bytes - saved, whole.flops)
         case Sample(logits, batch):
             return OpCost(int(batch.logit_rows.host[0]) * logits[0].nbytes)
     raise TypeError(f"a benchmark's steps have no {type(op).__name__}")

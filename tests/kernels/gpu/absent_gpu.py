@@ -17,6 +17,7 @@ from llamita.model.convert.fuse import Fused
 from llamita.model.convert.quantize import quantize
 from llamita.model.families import DECODERS
 from llamita.model.kv import KVPool
+from llamita.model.sampling import Sampler
 from llamita.model.sources.random_weights import RandomWeights
 
 CONTEXT = 512
@@ -98,4 +99,6 @@ def step_ops(device, config, format, rows, kv_format="bf16", shape=None):
         KVPool(config, device, kv_format, 1, slots=1),
     )
     ops = family.forward(parameters, buffers, kv.caches, batch, shape)
-    return [*ops, family.head(parameters, buffers, batch, shape), Sample(buffers.logits, batch)]
+    sampler = Sampler(device, buffers.logits, batch, 1)
+    draws = sampler.ops(Sample(buffers.logits, batch), processed=True, scored=True)
+    return [*ops, family.head(parameters, buffers, batch, shape), *draws]

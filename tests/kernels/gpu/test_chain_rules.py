@@ -11,6 +11,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.memory.sampling import Draw
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it watches the interpreter")
 
@@ -98,12 +99,13 @@ def primed(hopper, config):
 def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
     runner, watcher = primed(hopper, FAMILIES[family]), Watcher(monkeypatch)
     plans = runner.prepare(STEPS[step])
-    runner.batch.sampling.host[:] = 1, 5, 0.5, 0, 0.3
+    draw = Draw(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
+    runner.batch.set_draws(np.array([draw] * runner.capacity.logit_rows, np.float32))
     assert watcher.run(calls_of(plans.whole)) == set()
     assert {"few_rows_kernel" if step == "streams" else "prompts_kernel", "streams_kernel"} <= {
         *watcher.early
     }
-    assert watcher.run(calls_of(plans.sample)) == set()
+    assert watcher.run(calls_of(plans.plan(runner.sampler.ops(plans.ops[-1], True, True)))) == set()
     # The pool's other slots are NaN.
     assert runner.buffers.logits[: sum(each.logits for each in STEPS[step])].isfinite().all()
     if family != "qwen3.5":

@@ -14,6 +14,7 @@ from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.memory.paged import BLOCK, layer_caches
+from llamita.kernels.memory.sampling import Draw
 from llamita.kernels.memory.store import WeightStore
 from llamita.kernels.ops import Attention, Linear, RopeStore
 from llamita.kernels.program import Program
@@ -21,7 +22,6 @@ from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
-from llamita.model.sampling import Draw
 from llamita.model.sources.random_weights import RandomWeights
 from llamita.server.engine.engine import Engine
 from llamita.server.engine.params import SamplingParams
@@ -250,7 +250,10 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
 
 
 @needs_gpu
-@pytest.mark.parametrize("draw", [GREEDY, Draw((0.8, 20, 0.9, 0.01, 0.5)), Draw(top_logprobs=3)])
+@pytest.mark.parametrize(
+    "draw",
+    [GREEDY, Draw(0.8, 20, 0.9, 0.01, 0.5, penalized=True), Draw(scored=True, top_logprobs=3)],
+)
 def test_a_step_waits_for_the_gpu_once(monkeypatch, draw):
     """For an event, which torch's debug mode does not report."""
     runner, wait, events = make_runner(), torch.cuda.Event.synchronize, []

@@ -35,9 +35,8 @@ def fault(server, kind, position=1):
 def obey(folder):
     from llamita.kernels.device import Device
     from llamita.model.runner import Runner
-    from llamita.server.engine.step import Step
 
-    order, real_start, real_finish = folder / "order", Runner._start, Step.finish
+    order, real_start, real_sample = folder / "order", Runner._start, Runner.sample
 
     def strike(runner, *kinds):
         """The kind, the victim's blocks, and the file that says that it has struck."""
@@ -61,8 +60,8 @@ def obey(folder):
             "CUDA error: an illegal memory access was encountered\nSome advice on debugging"
         )
 
-    def finish(step, going_on):
-        kind, _, struck = strike(step._runner, "hold", "raise", "die", "lose")
+    def sample(runner, masks=None, staged=None):
+        kind, _, struck = strike(runner, "hold", "raise", "die", "lose")
         match kind:
             case "hold":
                 while struck.exists():
@@ -74,9 +73,9 @@ def obey(folder):
             case "lose":  # as CUDA does, from a kernel's fault on
                 Device.synchronize = lose
                 lose(None)
-        return real_finish(step, going_on)
+        return real_sample(runner, masks, staged)
 
-    Runner._start, Step.finish = start, finish
+    Runner._start, Runner.sample = start, sample
 
 
 if __name__ == "__main__":

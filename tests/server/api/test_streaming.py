@@ -15,7 +15,6 @@ from llamita.model.text.reply_form import ReplyForm, Thinking
 from llamita.model.text.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.server.engine import SamplingParams, Sequence
 from llamita.server.engine.detokenizer import Detokenizer
-from llamita.server.engine.sampler import Sampler
 from llamita.server.http.streaming import EVENTS_IN_A_WRITE
 from llamita.server.requests.job import Choice
 
@@ -59,12 +58,11 @@ def reply(pieces, params, form, ends=True):
     vocabulary = Pieces(pieces)
     tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)]
     tokens += [END] * ends
-    sampler = Sampler(params, [START], {END}, None)
-    sequence = Sequence([START], len(tokens), sampler, Detokenizer(params, vocabulary, None))
+    sequence = Sequence([START], params, len(tokens), {END}, Detokenizer(params, vocabulary, None))
     streamed, whole = (Choice(0, sequence, vocabulary, form, None) for _ in range(2))
     deltas = []
     for token in tokens:
-        sequence.finish_reason = sequence.append(token, Logprobs(-1, []))
+        sequence.finish_reason = sequence.accept(token, Logprobs(-1, []), 1)
         deltas += iter(streamed.next, None)
         if sequence.finish_reason:
             break

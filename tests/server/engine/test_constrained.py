@@ -11,6 +11,7 @@ from small_model import SMALL, small_runner
 from texts import engine_grammar, grammar_of
 
 from llamita.model.text.grammar.compiler import GrammarCompiler
+from llamita.model.text.grammar.grammar import allowed_tokens
 from llamita.model.text.grammar.mask_threads import MAX_LEFT_BEHIND, Budget, MaskQueue, MaskThreads
 from llamita.server.engine import Engine, RequestError, SamplingParams
 from llamita.server.http.heap import return_memory
@@ -148,12 +149,10 @@ def test_a_grammar_leaves_no_memory_behind(compiler, pattern):
     def resident_after(seeds):
         for seed in seeds:  # each takes about 10 MB
             grammar = grammar_of(compiler, pattern.replace("SEED", str(seed)), "regex")
-            grammar.allowed()
+            grammar.mask()
             dice = np.random.default_rng(seed)
             for _ in range(0 if "SEED" in pattern else 28):
-                grammar = grammar.after(
-                    int(dice.choice(np.flatnonzero(np.frombuffer(grammar.allowed(), np.uint8))))
-                )
+                grammar = grammar.after(int(dice.choice(list(allowed_tokens(grammar.mask())))))
         return_memory()
         return psutil.Process().memory_info().rss
 

@@ -58,10 +58,8 @@ def test_blocks_that_change_hands_are_read_again():
 def test_a_cached_prefix_is_not_read_again():
     engine = drafting()
     engine.generate(PROMPT, SEEDED)
-    starts, step = [], engine.draft_runner.step
-    engine.draft_runner.step = lambda chunks, draws: (
-        starts.append(chunks[0].start) or step(chunks, draws)
-    )
+    starts, launch = [], engine.draft_runner.launch
+    engine.draft_runner.launch = lambda step: starts.append(step.chunks[0].start) or launch(step)
     engine.generate(PROMPT, SEEDED)
     assert min(starts) == 3 * BLOCK
 
@@ -87,7 +85,7 @@ def test_guesses_end_with_the_drafts_own_context():
 
 def test_a_draft_that_fails_costs_only_its_guesses(caplog):
     engine = drafting()
-    engine.draft_runner.step = None
+    engine.draft_runner.launch = None
     assert answer(engine.generate(PROMPT, SEEDED)) == plain(PROMPT, SEEDED)
     assert "A step of the draft model failed" in caplog.text
 

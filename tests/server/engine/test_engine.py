@@ -13,8 +13,8 @@ from llamita.kernels.cpu.library import NativeProgram
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.memory.sampling import Draw
 from llamita.model.capacity import Capacity
-from llamita.model.sampling import Draw
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.engine.params import RequestError
 from llamita.server.requests.figures import report
@@ -102,10 +102,11 @@ def test_a_long_prompt_does_not_stall_a_stream():
     engine.add(stream)
     engine.step()
     engine.add(long)
+    engine.step()  # which had begun
     for step in range(1, 6):
         engine.step()
         assert (len(stream.outputs), long.computed) == (
-            1 + step,
+            2 + step,
             step * Capacity.rows_beside_streams,
         )
 
@@ -155,7 +156,7 @@ def allocator_peak(action):
 def test_a_decode_step_is_one_native_call_that_allocates_nothing():
     runner = small_runner()
     chunks = [Chunk([5], 300, range(10), 1), Chunk([6], 3, [10], 1)]
-    draws = [Draw((0.8, 0, 0.95, 0, 0.5))] * 2
+    draws = [Draw(0.8, 0, 0.95, 0, 0.5)] * 2
     assert isinstance(runner.prepare(chunks).whole.program, NativeProgram)
     runner.step(chunks, draws)
     runner.selection.registry = None  # so that a look-up would fail

@@ -22,7 +22,7 @@ def plain(**settings):
 
 
 def in_turn(engine):
-    engine.scheduler.would_repeat = lambda streams: []
+    engine.scheduler.schedule_ahead = lambda is_ready: None
     return engine
 
 
@@ -37,10 +37,10 @@ def steps_begun_early(engine, *sequences):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_every_step_is_begun_early_but_the_prompts_and_the_next(threads):
+def test_every_step_but_the_first_is_begun_early(threads):
     engine = plain(threads=threads)
     sequence = engine.create([1, 2, 3], SEEDED)
-    assert steps_begun_early(engine, sequence) == 60 - 2
+    assert steps_begun_early(engine, sequence) == 60 - 1
     expected = in_turn(plain()).generate([1, 2, 3], SEEDED)
     assert [(each.token, each.logprobs) for each in sequence.outputs] == [
         (each.token, each.logprobs) for each in expected.outputs
@@ -63,6 +63,27 @@ def test_streams_stay_overlapped_as_others_open_blocks_end_or_wait():
         expected = alone.generate(*request)
         assert sequence.tokens == expected.tokens
         assert sequence.costs.peak_blocks == expected.costs.peak_blocks
+
+
+def test_prompts_that_keep_arriving_are_overlapped_too():
+    engine, alone = plain(sequences=6, rows=40), in_turn(plain())
+    requests = [
+        ([1 + place] * 7 * (1 + place), replace(SEEDED, max_tokens=9)) for place in range(20)
+    ]
+    sequences = [engine.create(*each) for each in requests]
+    assert steps_begun_early(engine, *sequences) == engine.steps["linear", "native"] - 1
+    for sequence, request in zip(sequences, requests, strict=True):
+        expected = alone.generate(*request)
+        assert (sequence.tokens, sequence.logprobs) == (expected.tokens, expected.logprobs)
+        assert sequence.costs.peak_blocks == expected.costs.peak_blocks
+        assert {phase for phase, _ in sequence.costs.backends} == {"prefill", "decode"}
+
+
+def test_a_rule_takes_effect_in_the_midst_of_steps_that_repeat():
+    engine = plain(attention="native:20,sdpa")
+    sequence = engine.generate([1, 2, 3], replace(SEEDED, max_tokens=25))
+    assert (engine.steps["attention", "native"], engine.steps["attention", "sdpa"]) == (18, 7)
+    assert [used["attention"] for _, used in sequence.costs.backends][1:] == [["native"], ["sdpa"]]
 
 
 def test_a_backend_that_needs_python_is_not_run_early():

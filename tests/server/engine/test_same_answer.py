@@ -24,7 +24,7 @@ def answer(sequence):
 
 
 def alone(engine, requests):
-    engine.scheduler.would_repeat = lambda streams: []
+    engine.scheduler.schedule_ahead = lambda is_ready: None
     return [answer(engine.generate(*request)) for request in requests]
 
 

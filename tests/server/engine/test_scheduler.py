@@ -13,12 +13,13 @@ from llamita.server.engine import Engine
 from llamita.server.engine.blocks import BlockPool
 from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.engine.params import SamplingParams
-from llamita.server.engine.sampler import Sampler
 from llamita.server.engine.scheduler import Scheduler
 from llamita.server.engine.sequence import Sequence
 from llamita.server.engine.step import Work
 
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=25)
+SEEDED = settings(
+    phases=["generate"], derandomize=True, deadline=None, database=None, max_examples=25
+)
 
 
 def together(sequences):
@@ -36,7 +37,7 @@ class Traffic(RuleBasedStateMachine):
     def start(self, blocks, rows, prefix_cache):
         self.pool = BlockPool(blocks)
         self.capacity = Capacity(rows=rows, logit_rows=4, sequences=4)
-        self.scheduler = Scheduler(self.pool, self.capacity, prefix_cache)
+        self.scheduler = Scheduler(self.pool, self.capacity, blocks * BLOCK, prefix_cache)
         self.kv = {}  # for each slot, everything that its keys and values depend on
 
     def live(self):
@@ -54,8 +55,7 @@ class Traffic(RuleBasedStateMachine):
         prompt = [token for token, count in runs for _ in range(count)]
         params = SamplingParams(cache_salt=salt)
         self.scheduler.waiting += together(
-            Sequence(prompt, max_tokens, Sampler(params, (), (), None), Detokenizer(params))
-            for _ in range(n)
+            Sequence(prompt, params, max_tokens, (), Detokenizer(params)) for _ in range(n)
         )
 
     @precondition(live)
@@ -74,10 +74,10 @@ class Traffic(RuleBasedStateMachine):
     def step(self, token):
         streams, prefills, spare_rows = self.scheduler.schedule(lambda sequence: True)
         batch = []
-        for each in streams:
+        for each in self.scheduler.table.at(streams):
             drafts = [each.tokens[-1]] * min(spare_rows, each.tokens_left - 1, 3)
             fits = self.scheduler.reserve(each, len(each.tokens) + len(drafts))
-            batch.append(Work.decode(each, drafts if fits else []))
+            batch.append(Work.with_drafts(each, drafts if fits else []))
         batch += prefills
         assert batch or not self.live(), "there is work, but none was scheduled"
         assert sum(len(work.chunk.tokens) for work in batch) <= self.capacity.rows
@@ -88,7 +88,7 @@ class Traffic(RuleBasedStateMachine):
             if each.decoding
         )
         for work in batch:
-            (sequence, chunk), drafts = work, work.drafts
+            sequence, chunk, drafts = work.sequence, work.chunk, list(work.drafts)
             tokens = sequence.tokens[: chunk.start] + list(chunk.tokens)
             for position in range(len(tokens)):
                 slot = chunk.blocks[position // BLOCK], position % BLOCK
@@ -98,10 +98,11 @@ class Traffic(RuleBasedStateMachine):
                 assert self.kv[slot] == content
             computed, finished = len(tokens) - len(drafts), None
             if chunk.logits:
-                finished = sequence.append(token, None)
+                finished = sequence.accept(token, None, 1)
                 while drafts and drafts.pop(0) == token and not finished:
-                    computed, finished = computed + 1, sequence.append(token, None)
+                    computed, finished = computed + 1, sequence.accept(token, None, 1)
             self.scheduler.advance(sequence, computed)
+            self.scheduler.table.positions[sequence.row] = computed
             if finished:
                 self.scheduler.remove(sequence)
 

@@ -22,6 +22,7 @@
 #include "low_rank.h"
 #include "rows.h"
 #include "sample.h"
+#include "top_logprobs.h"
 
 #include "conv.h"
 #include "delta_rule.h"
@@ -31,7 +32,8 @@ Scratch scratch(const Args& op) {
         case kLinear: return linear::scratch(op);
         case kAttention: return attention::scratch<attention::FloatSpan<>>(op);
         case kRopeStore: return rows::rope_scratch(op);
-        case kSample: return sample::scratch(op);
+        case kSample:
+        case kTopLogprobs: return sample::scratch(op);
         case kLowRank: return low_rank::scratch(op);
         case kConv: return conv::scratch(op);
         case kDeltaRule: return delta::scratch(op);
@@ -44,7 +46,9 @@ int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
     switch (op.kind) {
         case kLinear: return LinearTask::count(op);
         case kAttention: return attention::begin(op, shared);
-        case kSample: return *op.live;
+        case kProcessLogits:
+        case kSample:
+        case kTopLogprobs: return *op.live;
         case kLowRank: return low_rank::begin(op, shared);
         case kConv: return *op.live * conv::strips(op);
         case kDeltaRule: return *op.live * op.heads;
@@ -66,7 +70,9 @@ void run(const Args& op, int64_t task, Worker& worker) {
         case kLowRank: return low_rank::run(op, task, worker);
         case kRopeStore: return rows::run<rows::rope_store>(op, task, worker);
         case kAttention: return attention::run<attention::FloatSpan<>>(op, task, worker);
+        case kProcessLogits: return process::run(op, task);
         case kSample: return sample::run(op, task, worker);
+        case kTopLogprobs: return logprobs::run(op, task, worker);
         case kLinear:
             for_formats([&]<class Format>(Format, int number) {
                 if (number == op.format) linear::run<Format>(op, task, worker);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bound_logits.h"
+#include "process_logits.h"
 #include "shortlist.h"
 
 namespace head {
@@ -36,7 +37,6 @@ public:
           shortlist_(logits_, op.outputs, op.sampling + 5 * row, tiles_) {}
 
     void start() {
-        for (int64_t tile = 0; op_.edited[row_] && tile < op_.tiles; ++tile) edit(tile);
         const Shortlist own = shortlist_;  // which no store can alias
         for (int64_t tile = 0; tile < op_.tiles; ++tile) own.survey(tile);
         std::fill_n(tiles_.settled, op_.tiles, false);
@@ -68,7 +68,8 @@ public:
             std::copy_n(logits, count, before);
             if (op.holds_bounds) one.write_exact(tile, next);
             else one.write_bounds(tile, (next[0] - tile) * one.rough_tile_bytes());
-            edit(tile);
+            // Processing keeps the order of a token's two values, so it may come before the lesser is taken.
+            if (op.processing) process::tokens(op, row_, logits_, tile * kTile, tile * kTile + count);
             for (int64_t token = 0; token < count; ++token) logits[token] = std::min(logits[token], before[token]);
             shortlist_.survey(tile);
             tiles_.settled[tile] = true;
@@ -104,17 +105,6 @@ private:
             if (!tiles_.settled[tile]) list_[state_.listed++] = tile;
         });
         return state_.listed;
-    }
-
-    // Edits keep the order of a token's two values, so they may come before the lesser is taken.
-    INLINE void edit(int64_t tile) const {
-        if (!op_.edited[row_]) return;
-        const float *penalties = op_.edits + 2 * row_ * op_.outputs, *added = penalties + op_.outputs;
-        for (int64_t i = tile * kTile; i < (tile + 1) * kTile; i += kLanes) {
-            const int64_t left = op_.outputs - i;
-            const Floats logits = load_part(logits_ + i, left), penalty = load_part(penalties + i, left, splat(1));
-            store_part(logits_ + i, (logits > 0 ? logits / penalty : logits * penalty) + load_part(added + i, left), left);
-        }
     }
 
     void finish(int32_t token) { op_.index[row_] = token, state_.drawn = true; }

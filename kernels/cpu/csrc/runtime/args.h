@@ -23,7 +23,7 @@
 
 enum Kind : int64_t {
     kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kBoundLogits, kAddRows, kLayerNorm, kLowRank, kGate,
-    kAddNorm, kSigmoidGate, kConv, kDeltaRule
+    kAddNorm, kSigmoidGate, kConv, kDeltaRule, kProcessLogits, kTopLogprobs
 };
 enum Epilogue : int64_t { kStore, kAdd, kSwiglu, kGelu, kGeglu };
 
@@ -48,7 +48,8 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
     F(const float*, centre) /* of the int8 KV's keys, or of the head's inputs */ \
     F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, holds_bounds) \
-    F(const int32_t*, edited) F(const float*, edits) F(const int32_t*, parts) F(int64_t, rank) \
+    F(const float*, processing) F(const int32_t*, drafts) F(const int32_t*, counts) F(const float*, logit_bias) \
+    F(const uint32_t*, masks) F(const int32_t*, parts) F(int64_t, rank) \
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) F(int64_t, causal) \
     F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
     F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
