@@ -197,10 +197,12 @@ class Engine:
 
     def run(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Runs them together to their ends. Raises the first error, if any failed."""
-        sequences = list(sequences)
+        sequences, given_up = list(sequences), threading.Event()
 
         def run_until_idle() -> None:
             with self._running:
+                if given_up.is_set():
+                    return
                 self.scheduler.waiting += sequences
                 while self.busy:
                     self.step()
@@ -212,6 +214,10 @@ class Engine:
             finally:
                 for sequence in sequences:
                     sequence.cancelled = not sequence.finish_reason
+                # The executor does not wait for a thread that Ctrl-C caught as it started.
+                given_up.set()
+                with self._running:
+                    pass
         for sequence in sequences:
             if sequence.error:
                 raise sequence.error

@@ -72,8 +72,8 @@ class Worker(Generic[T]):
         self._stall_seconds = stall_seconds
         self._makes_way = engine.runner.device.kind == "cpu" and engine.runner.device.threads > 1
         self._changed = threading.Condition()
-        self._inbox: list[T] = []
-        # Of every unfinished sequence.
+        # Every unfinished sequence is in one of these, with its listener.
+        self._inbox: dict[T, Callable[[T], bool]] = {}
         self._listeners: dict[T, Callable[[T], bool]] = {}
         self._down: str | None = None
         self.death: str | None = None  # its cause. Only a new process can serve after that
@@ -108,7 +108,8 @@ class Worker(Generic[T]):
             raise EngineDown(problem)
         # Sequences wait for a place in the batch, and also for KV blocks or their turn at prefill.
         queued = len(self.engine.scheduler.waiting)
-        if len(self._listeners) + count > batch + self._max_queue or (
+        unfinished = len(self._inbox) + len(self._listeners)
+        if unfinished + count > batch + self._max_queue or (
             queued and queued + count > self._max_queue
         ):
             raise QueueFull(f"the queue of {self._max_queue} is full; try again shortly")
@@ -121,8 +122,7 @@ class Worker(Generic[T]):
         self.check_room(0)  # first, since a forked child may have inherited the lock as held
         with self._changed:
             self.check_room(len(sequences))
-            self._listeners |= dict.fromkeys(sequences, listener)
-            self._inbox += sequences
+            self._inbox |= dict.fromkeys(sequences, listener)  # at once, whenever Ctrl-C lands
             self._changed.notify()
 
     def stop(self) -> None:
@@ -163,7 +163,7 @@ class Worker(Generic[T]):
             self.death = lost if fault else self._down
         self._turns.leave(self)
         with self._changed:
-            for sequence, listener in self._listeners.items():
+            for sequence, listener in (self._listeners | self._inbox).items():
                 sequence.error, sequence.finish_reason = EngineDown(self._down), "error"
                 listener(sequence)
 
@@ -172,7 +172,8 @@ class Worker(Generic[T]):
             return not self._down
         with self._changed:
             self._changed.wait_for(lambda: self._inbox or busy or self._down)
-            arrivals, self._inbox = self._inbox, []
+            arrivals, self._inbox = self._inbox, {}
+            self._listeners |= arrivals
             for sequence in arrivals:
                 self.engine.add(sequence)
         return not self._down

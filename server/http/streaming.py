@@ -69,7 +69,7 @@ class JobResponse(Response):
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._end:
                     hung_up.add_done_callback(self._give_up)
-                    self._check_later()
+                    self._check()
                     await self._reply(scope, receive, send)
         finally:
             self._timer.cancel()
@@ -98,10 +98,6 @@ class JobResponse(Response):
         with suppress(RuntimeError):  # it has already ended
             self._end.reschedule(0)
 
-    def _check_later(self) -> None:
-        seconds = min(HEALTH_CHECK_SECONDS, self._until_keepalive() or self._keepalive_seconds)
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
-
     def _check(self) -> None:
         if self._writing_since and time.monotonic() - self._writing_since > self._stall_seconds:
             self._give_up()
@@ -109,7 +105,8 @@ class JobResponse(Response):
             self._failure = self._failure or EngineDown(problem)
         if problem or not self._until_keepalive():
             self._changed.set()
-        self._check_later()
+        seconds = min(HEALTH_CHECK_SECONDS, self._until_keepalive() or self._keepalive_seconds)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -222,7 +222,7 @@ def test_a_number_beyond_doubles_is_written_as_json():
     arguments = '{"a":[1e999,-1e999],"b":"Infinity \\" NaN"}'
     call = CallPiece(0, "call_1", "f", arguments, True)
     delta, usage = Delta(0, True, 1, "", "", False, [call], None, None), Usage(1, 0, 1)
-    job = SimpleNamespace(events=lambda limit: [delta], usage=lambda tokens: usage)
+    job = SimpleNamespace(events=lambda limit, runs: [delta], usage=lambda tokens: usage)
     formatter = MessagesFormatter(MessagesRequest(messages=HELLO), job, "model", None)
     assert f'"input":{arguments}' in formatter.whole(Summary(usage, {}))
 
