@@ -104,7 +104,7 @@ class Runner:
         """As `stage`, for the decodes that were staged last, a token further on."""
         assert self._running
         plans, _, processed, scored = self._running
-        if self.selection.pick(len(draws), context) != self.selection.pick(len(draws), context - 1):
+        if context - 1 in self.selection.rules["attention"].limits:
             return None
         self._staged.advance()
         self._staged.set_draws(draws)
@@ -121,7 +121,7 @@ class Runner:
         assert self._running
         plans, draws, processed, scored = self._running
         batch, count, began = self.batch, len(draws), self._began
-        held = batch.rows.host.data[0] * self.buffers.row_bytes
+        held = batch.rows.host.item() * self.buffers.row_bytes
         held += count * (
             self.buffers.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
         )

@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.servers import llamita
+from benchmarks.servers import Server, llamita
 from llamita import LLM
 
 VOCAB, ROUNDS = 512, 3
@@ -55,11 +55,15 @@ def generation_costs(
     """Each case's name, and its microseconds for a token. `source` holds another build, to serve with."""
     model = save_checkpoint(folder / "model")
     defaults = {"speculate": None, "prefix_cache": None}
-    with llamita(1, source, model=model, **SETTINGS, **defaults) as server:
-        process, url = psutil.Process(server.pid), str(server.http.base_url)
+    with (
+        llamita(1, source, model=model, **SETTINGS, **defaults) as server,
+        asyncio.Runner() as runner,
+    ):
+        process, session = psutil.Process(server.pid), runner.run(connect(server))
         for name in filter(wanted, CASES):
-            run = partial(post_all, url, CASES[name])
+            run = partial(post_all, runner, session, CASES[name])
             yield name, least(run, lambda: sum(process.cpu_times()[:2]))
+        runner.run(session.close())
     if wanted("LLM.generate") and not source:
         llm = LLM(model, progress=False, threads=1, **SETTINGS)
         yield "LLM.generate", least(partial(generate, llm), time.process_time)
@@ -77,8 +81,13 @@ def random_prompt(tokens: int) -> list[int]:
     return random.choices(range(1, VOCAB), k=tokens)
 
 
-def post_all(url: str, case: Case) -> int:
-    async def post(session: aiohttp.ClientSession) -> None:
+async def connect(server: Server) -> aiohttp.ClientSession:
+    """Its connections are kept from round to round."""
+    return aiohttp.ClientSession(str(server.http.base_url), connector=aiohttp.TCPConnector(limit=0))
+
+
+def post_all(runner: asyncio.Runner, session: aiohttp.ClientSession, case: Case) -> int:
+    async def post() -> None:
         limit = "max_output_tokens" if case.route == "responses" else "max_tokens"
         body = {limit: case.tokens, **SAMPLING, **case.fields}
         if case.route == "completions":
@@ -88,10 +97,9 @@ def post_all(url: str, case: Case) -> int:
             assert f'"predicted_n":{case.tokens},' in text, text[-1000:]
 
     async def post_together() -> None:
-        async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-            await asyncio.gather(*(post(session) for _ in range(case.requests)))
+        await asyncio.gather(*(post() for _ in range(case.requests)))
 
-    asyncio.run(post_together())
+    runner.run(post_together())
     return case.requests * case.tokens
 
 

@@ -123,6 +123,8 @@ class Batch:
         self.block_table = self._field(max_sequences, max_blocks)
         self._numbers = np.arange(max(max_rows, max_sequences) + 1, dtype=np.int32)
         self._decodes = 0
+        advancing = self.tokens, self.positions, self.cached, self.context, self.slots
+        self._advancing = [field.host.data for field in advancing]
 
     def fill(self, chunks: Sequence[Chunk], decodes: Decodes | None = None) -> None:
         first = self._decodes = len(decodes.positions) if decodes else 0
@@ -138,10 +140,11 @@ class Batch:
 
     def advance(self) -> None:
         """Moves a staged step of decodes on by a token, within their blocks."""
-        count = self._decodes
-        self.tokens.host[:count] = self._numbers[:count]
-        for field in (self.positions, self.cached, self.context, self.slots):
-            field.host[:count] += 1
+        tokens, *counters = self._advancing
+        for row in range(self._decodes):  # with many, one would be at a block's edge
+            tokens[row] = row
+            for counter in counters:
+                counter[row] += 1
 
     def set_draws(self, draws: NDArray[np.float32], drafts: Sequence[int] = ()) -> None:
         self.sampling.host[: len(draws)] = draws[:, :SAMPLING]
@@ -161,7 +164,7 @@ class Batch:
         """
         inputs, count = staged._inputs(), staged._decodes
         self._words[inputs] = staged._words[inputs]
-        tokens = self.tokens.host.data
+        tokens = self._advancing[0]
         # The kernels are waiting, and numpy's code has left the caches.
         if self._device is self._host:
             sampled = self.sampled.host.data
@@ -194,7 +197,7 @@ class Batch:
     def _inputs(self) -> slice:
         """The block table comes last, and for a long context its idle rows are most of the buffer."""
         sequences, width = self.block_table.host.shape
-        idle = (sequences - self.sequences.host.data[0]) * width
+        idle = (sequences - self.sequences.host.item()) * width
         return slice(self._first_input, self._taken - idle)
 
     def _fill_decodes(self, decodes: Decodes) -> None:

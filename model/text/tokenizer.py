@@ -30,6 +30,7 @@ class Tokenizer:
         self.added = {added.content: token for token, added in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self.inner.decoder)
         self._pieces: dict[int, bytes] = {}
+        self._names: dict[int, str] = {}
         # No part of a reply.
         self.special = frozenset(token for token, added in self._added.items() if added.special)
 
@@ -44,7 +45,10 @@ class Tokenizer:
 
     def name(self, token: int, piece: bytes | None = None) -> str:
         """A token that is only part of a character is spelled out, as OpenAI does, so that names stay distinct."""
-        piece = self.piece(token) if piece is None else piece
+        if piece is None:
+            if (name := self._names.get(token)) is None:
+                name = self._names[token] = self.name(token, self.piece(token))
+            return name
         try:
             return piece.decode()
         except UnicodeDecodeError:

@@ -18,9 +18,12 @@ class Masks:
 
     def begin_step(self, constrained: Iterable[Sequence]) -> None:
         """Makes the cheap masks first."""
-        self.budget = Budget(STEP_SECONDS)
-        for sequence in sorted(constrained, key=lambda each: self._turns.get(each, 0)):
+        self.budget.seconds = STEP_SECONDS
+        for sequence in sorted(constrained, key=self._turn_of):
             self.ready(sequence)
+
+    def _turn_of(self, sequence: Sequence) -> float:
+        return self._turns.get(sequence, 0)
 
     def ready(self, sequence: Sequence) -> bool:
         if not sequence.grammar:

@@ -53,7 +53,8 @@ class Step:
     def repeat(self) -> "Step":
         """The same sequences, a token further on. Nothing is scheduled or filled in again."""
         step = object.__new__(Step)  # copy.copy takes five times as long
-        vars(step).update(vars(self), dropped=set(), failures={}, is_launched=False)
+        step.__dict__ = vars(self).copy()
+        step.dropped, step.failures, step.is_launched = set(), {}, False
         step.positions, step.repeats, step._is_repeat = self.positions + 1, self.repeats - 1, True
         return step
 

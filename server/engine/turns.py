@@ -18,8 +18,10 @@ class Turns:
     def take(self, taker: object) -> Iterator[None]:
         with self._changed:
             # Time spent idle earns nothing.
-            self._seconds.setdefault(taker, min(self._seconds.values(), default=0))
-            self._changed.wait_for(lambda: self.started is None and self._next() is taker)
+            if taker not in self._seconds:
+                self._seconds[taker] = min(self._seconds.values(), default=0)
+            while self.started or (len(self._seconds) > 1 and self._next() is not taker):
+                self._changed.wait()
             self.started = started = time.monotonic()
         try:
             yield

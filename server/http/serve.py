@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FAULT_POLL_SECONDS = 0.5
+YOUNG_OBJECTS = 5000  # before a collection. At the usual 700, one step's logprobs would start one
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +99,7 @@ def serve(
         server.stop_engine = models.stop
         announce = partial(_announce, _url(listener))
         reloader = Reloader(models, app.state.stats, settings, read_settings, announce)
+        gc.set_threshold(YOUNG_OBJECTS)
         gc.freeze()  # a full collection over torch's modules would stall every stream
         signals = []
 

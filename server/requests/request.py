@@ -106,7 +106,9 @@ class Generation(Sampling):
     def _sampling(self, default_limit: int) -> Json:
         """The fields of SamplingParams that it sets."""
         given = {
-            name: value for name, value in self if name in SAMPLING_FIELDS and value is not None
+            name: value
+            for name, value in vars(self).items()
+            if name in SAMPLING_FIELDS and value is not None
         }
         given["logit_bias"] = {
             int(token): bias for token, bias in given.get("logit_bias", {}).items()
@@ -155,7 +157,7 @@ class Completion(Generation):
         return count
 
     def sampling(self) -> Json:
-        limit = max(DEFAULT_COMPLETION_TOKENS, dict(self)["min_tokens"] or 0)
+        limit = max(DEFAULT_COMPLETION_TOKENS, vars(self)["min_tokens"] or 0)
         scores = {
             "logprobs": self.logprobs,
             "score_prompt": self.echo and self.logprobs is not None,

@@ -171,9 +171,9 @@ def test_each_family_generates_the_references_tokens(hopper, family):
     runner = make_runner(hopper, FAMILIES[family], blocks=5, ranks=[4], rows_beside_streams=128)
     engine, ran, launch = Engine(runner), set(), runner.launch
 
-    def noting(chunks):
-        ran.add(frozenset(names_of(runner.plans(chunks).forward)))
-        return launch(chunks)
+    def noting(step):
+        ran.add(frozenset(names_of(runner.plans(step.chunks, step.decodes).forward)))
+        return launch(step)
 
     def guess(prefixes, room):
         return {each: [3] for each in prefixes if room.limit(each) > 0}

@@ -11,7 +11,6 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.model import warm_up
 from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.families import bert
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server import kv_budget
 from llamita.server.engine.engine import Engine
@@ -113,7 +112,7 @@ def test_backends_names_them_for_qwen3_5_and_an_encoder(hopper):
     selection = Selection(hopper, "int8")
     assert "partial RoPE" in left_to_triton(selection, SHAPES["qwen3.5-0.8b"])["cublas"]
     encoder = replace(
-        LLAMA, architecture=bert.ARCHITECTURE, causal=False, positions=64, token_types=2
+        LLAMA, architecture="bert", causal=False, positions=64, token_types=2
     )
     encoder = replace(encoder, tied=False, pooling=Pooling("embed", ("mean",), (), 64))
     causes = left_to_triton(selection, encoder)["gluon"]

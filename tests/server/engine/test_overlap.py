@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from small_model import small_runner
 from texts import engine_grammar
 
+from llamita.kernels.memory.batch import Batch
 from llamita.kernels.memory.paged import BLOCK
+from llamita.model import runner as runners
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.requests.figures import report
 
@@ -77,6 +80,31 @@ def test_prompts_that_keep_arriving_are_overlapped_too():
         assert (sequence.tokens, sequence.logprobs) == (expected.tokens, expected.logprobs)
         assert sequence.costs.peak_blocks == expected.costs.peak_blocks
         assert {phase for phase, _ in sequence.costs.backends} == {"prefill", "decode"}
+
+
+def test_a_device_with_its_own_memory_gets_every_input_and_returns_every_result(monkeypatch):
+    """As on a GPU, the batch that the kernels read is not the one that the host writes."""
+
+    def apart_from_the_host(*sizes):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "to", lambda tensor, _: tensor.clone())
+            return Batch(*sizes)
+
+    engine = plain(sequences=5)
+    monkeypatch.setattr(runners, "Batch", apart_from_the_host)
+    runner = small_runner(sequences=5)
+    assert runner.batch.tokens.device.data_ptr() != runner.batch.tokens.host.ctypes.data
+    requests = [
+        ([1 + place] * (3 + 40 * place % 170), replace(SEEDED, max_tokens=3 + 11 * place % 50))
+        for place in range(14)
+    ]
+    apart = Engine(runner, speculate=False)
+    sequences = [apart.create(*each) for each in requests]
+    assert steps_begun_early(apart, *sequences) > 50
+    for sequence, expected in zip(
+        sequences, engine.run(engine.create(*each) for each in requests), strict=True
+    ):
+        assert (sequence.tokens, sequence.logprobs) == (expected.tokens, expected.logprobs)
 
 
 def test_a_rule_takes_effect_in_the_midst_of_steps_that_repeat():
