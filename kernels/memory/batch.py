@@ -219,32 +219,25 @@ class Batch:
 
     def _fill_chunks(self, chunks: Sequence[Chunk], first: int) -> tuple[int, int]:
         """Returns the step's rows and logit rows."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        logit_index: list[int] = []
-        adapters: list[int] = []
-        row_sequences: list[int] = []
-        for sequence, (new_tokens, start, blocks, logits, adapter, _) in enumerate(chunks, first):
-            span = range(start, start + len(new_tokens))
-            tokens += new_tokens
-            positions += span
-            adapters += [adapter] * len(span)
-            row_sequences += [sequence] * len(span)
-            slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in span]
-            end = self.query_start.host[sequence + 1] = first + len(tokens)
-            logit_index += range(end - logits, end)
-            self.cached.host[sequence], self.context.host[sequence] = start, span.stop
+        row, logit_rows = first, first
+        for sequence, (tokens, start, blocks, logits, adapter, _) in enumerate(chunks, first):
+            rows = slice(row, row := row + len(tokens))
+            self.tokens.host[rows] = tokens
+            self.row_sequences.host[rows], self.adapters.host[rows] = sequence, adapter
+            self.query_start.host[sequence + 1] = row
+            self.cached.host[sequence], self.context.host[sequence] = start, start + len(tokens)
             self.block_table.host[sequence, : len(blocks)] = blocks
-        rows, logit_rows = slice(first, first + len(tokens)), slice(first, first + len(logit_index))
-        self.row_sequences.host[rows] = row_sequences
-        self.tokens.host[rows] = tokens
-        self.positions.host[rows] = positions
-        self.slots.host[rows] = slots
-        self.adapters.host[rows] = adapters
-        self.logit_index.host[logit_rows] = logit_index
-        self.logit_adapters.host[logit_rows] = [adapters[row - first] for row in logit_index]
-        return rows.stop, logit_rows.stop
+            if logits:
+                own = slice(logit_rows, logit_rows := logit_rows + logits)
+                self.logit_index.host[own] = self._numbers[row - logits : row]
+                self.logit_adapters.host[own] = adapter
+        rows = slice(first, row)
+        sequences = self.row_sequences.host[rows].astype(np.intp)
+        shifts = self.cached.host - self.query_start.host[:-1]
+        positions = self.positions.host[rows] = self._numbers[rows] + shifts[sequences]
+        columns, offsets = np.divmod(positions, BLOCK)
+        self.slots.host[rows] = self.block_table.host[sequences, columns] * BLOCK + offsets
+        return row, logit_rows
 
     def _fill_state(self, states: Sequence[StateSlots]) -> None:
         self.state_saves.host[: self.rows.host[0]] = NO_SLOT
