@@ -53,7 +53,7 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
             allow_origins=settings.cors_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after", "x-system-fingerprint"],
         )
 
     bodies = [(body, "validation") for body in BODIES]

@@ -85,6 +85,7 @@ class _Exchange:
             content = spell(*parts) if is_short else await asyncio.to_thread(spell, *parts)
             response = Response(content, media_type="application/json")
         response.headers["x-request-id"] = id
+        response.headers["x-system-fingerprint"] = model.fingerprints[model.name]
         return response
 
     async def _follow(self) -> None:

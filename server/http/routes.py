@@ -167,6 +167,7 @@ def _card(http: Request, model: Model, name: str) -> dict[str, object]:
         "parent": parent,
         "task": model.task,
         "max_model_len": model.context,
+        "system_fingerprint": model.fingerprints[model.name_for(name)],
     }
 
 

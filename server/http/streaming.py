@@ -45,6 +45,10 @@ class JobResponse(Response):
         self._streamed = stream
         self._model, self._name = model, name
         self._worker = model.worker
+        self._marks = {
+            "x-request-id": formatter.id,
+            "x-system-fingerprint": model.fingerprints[name],
+        }
         self._stats = stats
         settings = model.settings
         self._stall_seconds = settings.stall_seconds
@@ -121,7 +125,7 @@ class JobResponse(Response):
             response = Response(body, media_type="application/json")
         except (StepFailed, EngineDown, RequestError) as error:
             response = error_response(scope, error)
-        response.headers["x-request-id"] = self._formatter.id
+        response.headers.update(self._marks)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -134,7 +138,7 @@ class JobResponse(Response):
             events = self._job.events(limit, runs=True)
             return events, self._formatter.stream(events)
 
-        headers = STREAM_HEADERS | {"x-request-id": self._formatter.id}
+        headers = STREAM_HEADERS | self._marks
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
         while True:

@@ -4,6 +4,8 @@ import math
 import sys
 from collections.abc import Iterator
 
+from xxhash import xxh3_64_hexdigest
+
 from llamita.model.config import Task
 from llamita.server.engine import Engine, RequestError
 from llamita.server.engine.admission import served_context
@@ -11,7 +13,7 @@ from llamita.server.engine.encoder_engine import EncoderEngine
 from llamita.server.engine.turns import Turns
 from llamita.server.engine.worker import Worker
 from llamita.server.loaded import Loaded
-from llamita.server.model_list import ANY_NAME, Listing
+from llamita.server.model_list import ANY_NAME
 from llamita.server.requests.encoding_maker import EncodingMaker
 from llamita.server.requests.job_maker import JobMaker
 from llamita.server.requests.request import Chat, Completion
@@ -23,10 +25,16 @@ ASKED_BY = {
     "rerank": "POST /v1/rerank or LLM.rerank",
     "classify": "POST /v1/classify or LLM.classify",
 }
+# Beside a model's files and formats. Like `truncate`, a generator's `max_context` only limits an answer.
+DECIDE_ANSWERS = (
+    *("attention", "linear", "reasoning"),
+    *("default_prompt", "default_prompt_name", "truncation_side"),
+)
 
 
 class _Named:
-    def __init__(self, engine: Engine | EncoderEngine, listing: Listing) -> None:
+    def __init__(self, loaded: Loaded) -> None:
+        engine, listing = loaded.engine, loaded.listing
         assert engine.text, "serving needs a tokenizer"
         self.name = engine.name
         self.text = engine.text
@@ -36,6 +44,7 @@ class _Named:
         self.adapters = list(listing.adapters)
         self.merged = listing.merged
         self.names = list(dict.fromkeys((self.name, *settings.model_names, *self.adapters)))
+        self.fingerprints = _fingerprints(loaded, self.names)
 
     def name_for(self, asked: str | None) -> str:
         """What a reply calls it."""
@@ -43,10 +52,10 @@ class _Named:
 
 
 class Generator(_Named):
-    def __init__(
-        self, engine: Engine, listing: Listing, limits: tuple[int, float], turns: Turns
-    ) -> None:
-        super().__init__(engine, listing)
+    def __init__(self, loaded: Loaded, limits: tuple[int, float], turns: Turns) -> None:
+        super().__init__(loaded)
+        engine = loaded.engine
+        assert isinstance(engine, Engine)
         self.engine = engine
         self.maker = JobMaker(engine, self.text, self.settings.reasoning)
         self.worker = Worker(engine, *limits, turns)
@@ -57,16 +66,30 @@ class Generator(_Named):
 
 
 class Encoder(_Named):
-    def __init__(
-        self, engine: EncoderEngine, listing: Listing, limits: tuple[int, float], turns: Turns
-    ) -> None:
-        super().__init__(engine, listing)
+    def __init__(self, loaded: Loaded, limits: tuple[int, float], turns: Turns) -> None:
+        super().__init__(loaded)
+        engine = loaded.engine
+        assert isinstance(engine, EncoderEngine)
         self.engine = engine
         self.maker = EncodingMaker(engine, self.settings)
         self.worker = Worker(engine, *limits, turns)
 
 
 Model = Generator | Encoder
+
+
+def _fingerprints(loaded: Loaded, names: list[str]) -> dict[str, str]:
+    """Of what decides the answers under each name. Another model or adapter beside it changes none."""
+    listing, files, runner = loaded.listing, loaded.recipe.files, loaded.engine.runner
+    settings = [getattr(listing.settings, name) for name in DECIDE_ANSWERS]
+    cut_at = runner.max_context if runner.config.pooling else None
+    base = files[0], runner.selection.format, runner.selection.kv_format, settings, cut_at
+    unmerged = [] if listing.merged else list(listing.adapters)
+    adapters = dict(zip(reversed(unmerged), reversed(files), strict=False))  # theirs come last
+    return {
+        name: "fp_" + xxh3_64_hexdigest(ascii((base, adapters.get(name))).encode())
+        for name in names
+    }
 
 
 class Models:
@@ -124,28 +147,29 @@ class Models:
         running, models = {each.engine: each for each in self}, []
         try:
             for each in loaded:
-                models.append(running.get(each.engine) or self._new(each.engine, each.listing))
+                models.append(running.get(each.engine) or self._new(each))
         except BaseException:
             for model in set(models) - set(self):
                 model.worker.stop()
             raise
         return models
 
-    def _new(self, engine: Engine | EncoderEngine, listing: Listing) -> Model:
-        settings = listing.settings
+    def _new(self, loaded: Loaded) -> Model:
+        settings = loaded.listing.settings
         limits = (
             (settings.max_queue, settings.stall_seconds)
             if self._bounded
             else (sys.maxsize, math.inf)
         )
-        if isinstance(engine, Engine):
-            return Generator(engine, listing, limits, self.turns)
-        return Encoder(engine, listing, limits, self.turns)
+        kind = Generator if isinstance(loaded.engine, Engine) else Encoder
+        return kind(loaded, limits, self.turns)
 
     def _unable(self, name: str | None, task: Task) -> RequestError:
         able = ", ".join(repr(each.name) for each in self if each.task == task)
-        advice = f"use {able}" if able else "none was named when the server started"
-        subject = f"{name!r:.200} cannot" if name else "no model here can"
+        problem = f"no model here can {DOES[task]}"
+        if name:
+            advice = f": use {able}" if able else ", and no other model here can"
+            problem = f"{name!r:.200} cannot {DOES[task]}{advice}"
         model = self.find(name, task)
-        advice += f". For {model.name!r}, use {ASKED_BY[model.task]}"
-        return RequestError(f"{subject} {DOES[task]}: {advice}", "model", "unsupported_task")
+        message = f"{problem}. For {model.name!r}, use {ASKED_BY[model.task]}"
+        return RequestError(message, "model", "unsupported_task")

@@ -15,7 +15,7 @@ import pytest
 import torch
 from checkpoints import SHAPE, edit_json
 from published import EMBEDDER
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from servers import wait_until
 from starlette.testclient import TestClient
 
@@ -266,3 +266,23 @@ def test_a_new_pool_leaves_room_for_one_that_has_yet_to_fill(start, monkeypatch)
 def test_a_conversion_that_lacks_memory_ends_alone(free, words):
     with pytest.raises(LlamitaError, match=words):
         Converter(Settings(), lambda: free).run(partial(signal.raise_signal, signal.SIGKILL), 0)
+
+
+def test_a_fingerprint_follows_what_decides_the_answers(start, pristine, tmp_path):
+    def fingerprint(server):
+        card = server.http.get("/v1/models/m").json()["system_fingerprint"]
+        for stream in (False, True):
+            server.http.app.state.wakeups.clear()  # this client has a new loop for each request
+            reply = server.http.post("/v1/completions", json=REQUEST | {"stream": stream})
+            assert reply.headers["x-system-fingerprint"] == card
+        return card
+
+    folder = shutil.copytree(pristine, tmp_path / "tuned")
+    text = f'[models.m]\nmodel = "{folder}"\n'
+    first = fingerprint(server := start(text))
+    assert fingerprint(start(text + "max_queue = 7")) == first
+    assert server.reload(text + 'attention = "naive"').replaced and fingerprint(server) != first
+    assert server.reload(text).replaced and fingerprint(server) == first
+    weights = folder / "model.safetensors"
+    save_file({name: -each for name, each in load_file(weights).items()}, weights)
+    assert server.reload(text).replaced and fingerprint(server) != first

@@ -27,6 +27,11 @@ BUSY = (429, 503)
 FIRST_WAIT, LONGEST_WAIT = 0.25, 8.0  # seconds between tries, unless the server asks for more
 PATIENCE = 300.0  # seconds for which the server may turn every request away
 AGAIN = "run the command again to go on"
+FINGERPRINT, FINGERPRINT_HEADER = "system_fingerprint", "x-system-fingerprint"
+NO_MODEL = ("model_not_found", "unsupported_task")  # errors' codes
+KEPT = (
+    f"The results so far are the earlier model's: serve it again and {AGAIN}, or name another --out"
+)
 
 
 class Rows(NamedTuple):
@@ -51,11 +56,11 @@ class Remote:
                     self._labels = runner.run(client.labels(self._more))
                 elif rows.truncation:
                     raise LlamitaError(f"truncation is for a classifier, and not for {card['id']}")
-            # The first for each task answers a request that names none.
-            firsts = {str(each.get("task")): each for each in reversed(cards)}
-            cards = [firsts[task] for task in sorted(firsts)]
-            self._formats = [runner.run(client.format_of(each)) for each in cards]
-        self.setup: object = [*map(_name_of, cards), self._more.get("truncation_side")]
+            self._cards, firsts = cards, _firsts(cards)
+            self._marks = _fingerprints(cards) or [
+                runner.run(client.format_of(each)) for each in firsts
+            ]
+        self.setup: object = [*map(_name_of, firsts), self._more.get("truncation_side")]
 
     def labels(self, pairs: bool) -> Sequence[str]:
         return self._labels
@@ -64,11 +69,11 @@ class Remote:
         """The server's models are its operator's business."""
 
     def checksum(self) -> str:
-        """A server tells its weights' format, and not what its files hold."""
-        return xxh3_64_hexdigest(to_json(self._formats))
+        """Of the models' fingerprints, or else of their weights' formats."""
+        return xxh3_64_hexdigest(to_json(self._marks))
 
     def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
-        with _connected(self._url, self._key) as (runner, client):
+        with _connected(self._url, self._key, self._cards) as (runner, client):
             if batch.template and not batch.labels:
                 trial = client.answer(batch.trial(), self._more | {"max_tokens": 1})
                 if error := runner.run(trial).error:
@@ -94,7 +99,10 @@ class Remote:
 
 
 class Client:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, cards: Sequence[Json]) -> None:
+        """Only the models that `cards` describe may answer."""
+        self._cards = cards
+        self._answered_by: dict[tuple[str, str], str] = {}  # fingerprints, by route and name
         self._address = parse_url(url)
         self._target = Target(url, key, model=None, chat=True, timeout=PATIENCE)
         self._shown = self._target.url
@@ -102,7 +110,7 @@ class Client:
         self._has_warned = False
 
     async def cards(self) -> list[Json]:
-        status, document, message = await self._send("models")
+        (status, document, message), _ = await self._send("models")
         match document:
             case {"data": [*cards]} if cards and all(map(_is_card, cards)):
                 return cards
@@ -111,11 +119,11 @@ class Client:
     async def format_of(self, card: Json) -> object:
         if card.get("owned_by") != "llamita":
             return None
-        stats = (await self._send("../stats", model=card["id"])).document
+        (_, stats, _), _ = await self._send("../stats", model=card["id"])
         return stats.get("weights") if isinstance(stats, dict) else None  # a proxy may hide it
 
     async def labels(self, more: Json) -> list[str]:
-        answer = await self._send("classify", to_json({"input": "a"} | more).decode())
+        answer, _ = await self._send("classify", to_json({"input": "a"} | more).decode())
         match answer.document:
             case {"labels": [str(), *_] as labels}:
                 return list(labels)
@@ -124,8 +132,16 @@ class Client:
     async def answer(self, task: Task, more: Json) -> Result:
         if refusal := Result.refusal(task):
             return refusal
-        body = to_json(task.body | more).decode()
-        status, document, message = await self._send(task.url.removeprefix("/v1/"), body)
+        body = task.body | more
+        answer, fingerprint = await self._send(
+            task.url.removeprefix("/v1/"), to_json(body).decode()
+        )
+        name = str(body.get("model") or "")
+        if fingerprint:
+            self._check_is_same(task.url, name, fingerprint)
+        if _lacks_model(answer) and (more or await self._has_lost(name)):
+            raise LlamitaError(f"{self._shown} no longer has the model: {answer.message}. {KEPT}")
+        status, document, message = answer
         match document:
             case {"error": {"message": str()}} if status >= 400:
                 return Result(task, status, document)
@@ -144,7 +160,29 @@ class Client:
     async def close(self) -> None:
         await self._target.session.close()
 
-    async def _send(self, route: str, body: str | None = None, **query: str) -> Answer:
+    def _check_is_same(self, route: str, name: str, fingerprint: str) -> None:
+        listed = {each.get(FINGERPRINT) for each in self._meant_by(name) or self._cards} - {None}
+        first = self._answered_by.setdefault((route, name), fingerprint)
+        if fingerprint != first or (listed and fingerprint not in listed):
+            model = f"the model {name!r:.200}" if name else "a model"
+            raise LlamitaError(f"{model} at {self._shown} changed while the batch ran. {KEPT}")
+
+    async def _has_lost(self, name: str) -> bool:
+        """Or else the request asks for what the server never had, which is the row's error."""
+        if not (meant := self._meant_by(name)):
+            return any(name == each for _, each in self._answered_by)
+        now = {(each["id"], str(each.get("task"))) for each in await self.cards()}
+        return any((each["id"], str(each.get("task"))) not in now for each in meant)
+
+    def _meant_by(self, name: str) -> list[Json]:
+        if not name:
+            return _firsts(self._cards)
+        return [each for each in self._cards if each["id"] == name]
+
+    async def _send(
+        self, route: str, body: str | None = None, **query: str
+    ) -> tuple[Answer, str | None]:
+        """Also gives the fingerprint of the model that answered."""
         url = route_url(self._address, route).update_query(query)
         for tries in count():
             try:
@@ -158,7 +196,7 @@ class Client:
         if answer.status == 401:
             raise LlamitaError(f"{self._shown} wants a valid API key: {KEY_ADVICE}")
         self._served_at = time.monotonic()
-        return answer
+        return answer, response.headers.get(FINGERPRINT_HEADER)
 
     async def _wait(self, answer: Answer, asked: str, tries: int) -> None:
         said = f"{self._shown} answered {answer.status}: {answer.message}"
@@ -175,8 +213,10 @@ class Client:
 
 
 @contextmanager
-def _connected(url: str, key: str | None) -> Iterator[tuple[asyncio.Runner, Client]]:
-    client = Client(url, key)
+def _connected(
+    url: str, key: str | None, cards: Sequence[Json] = ()
+) -> Iterator[tuple[asyncio.Runner, Client]]:
+    client = Client(url, key, cards)
     with asyncio.Runner() as runner:
         try:
             yield runner, client
@@ -200,6 +240,25 @@ def _card_for_rows(cards: list[Json], rows: Rows) -> Json:
         return named[0]
     names = one_line(", ".join(each["id"] for each in able))
     raise LlamitaError(f"--model is {rows.model}, and the server can answer rows with {names}")
+
+
+def _firsts(cards: Sequence[Json]) -> list[Json]:
+    """The first for each task answers a request that names none."""
+    firsts = {str(each.get("task")): each for each in reversed(cards)}
+    return [firsts[task] for task in sorted(firsts)]
+
+
+def _fingerprints(cards: Sequence[Json]) -> list[object]:
+    """In the order of their names."""
+    ordered = sorted(cards, key=lambda each: each["id"])
+    return [each[FINGERPRINT] for each in ordered if each.get(FINGERPRINT)]
+
+
+def _lacks_model(answer: Answer) -> bool:
+    match answer.document:
+        case {"error": {"code": code}} if code in NO_MODEL:
+            return True
+    return answer.status == 404
 
 
 def _name_of(card: Json) -> object:

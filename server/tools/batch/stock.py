@@ -60,7 +60,8 @@ def _run_that_wrote(record: Done, batch: Batch, results: Results) -> Batch:
                 return run
             has_other_weights |= digest[:REQUEST_DIGITS] == record.digest[:REQUEST_DIGITS]
         if has_other_weights:
-            raise results.foreign("was begun before the model's weights or other files changed")
+            changed = "the model's weights or other files changed, or its settings on a server"
+            raise results.foreign(f"was begun before {changed}")
     raise results.foreign()
 
 

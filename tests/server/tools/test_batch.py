@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from llamita import LLM
 from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.hub import locate
 from llamita.server.tools.batch.dialect import Dialect, cell
-from llamita.server.tools.batch.results import SheetResults, open_results
+from llamita.server.tools.batch.results import Results, SheetResults, open_results
 from llamita.server.tools.batch.rows import Input
 from llamita.server.tools.batch.schema_fields import fields_of
 from llamita.server.tools.batch.sheet import Sheet
@@ -793,7 +794,13 @@ def test_a_busy_server_is_asked_again_with_few_requests_at_a_time(scripted):
 
 
 @pytest.mark.parametrize(
-    ("status", "words"), [(None, "no answer from"), (503, "stays busy"), (302, "did not answer as")]
+    ("status", "words"),
+    [
+        (None, "no answer from"),
+        (503, "stays busy"),
+        (302, "did not answer as"),
+        (404, "no longer has the model"),
+    ],
 )
 def test_a_server_that_fails_stops_the_batch_which_goes_on_later(
     scripted, monkeypatch, status, words
@@ -804,3 +811,46 @@ def test_a_server_that_fails_stops_the_batch_which_goes_on_later(
     assert code == 2 and words in err and outputs("out.csv") == {"1": "ONE"}
     assert scripted(texts, lambda text: asked.append(text) or 200)[0] == 0
     assert sorted(asked) == ["three", "two"] and len(outputs("out.csv")) == 3
+
+
+def test_a_reload_never_mixes_models(llamita, classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = tmp_path / "llamita.toml"
+    first = f'[models.c]\nmodel = "{classifier}"\n'
+    config.write_text(first)
+    Path("in.csv").write_text("text\none\ntwo\nthree\n")
+    request = json.dumps({"url": "/v1/classify", "body": {"model": "c", "input": "a"}})
+    Path("in.jsonl").write_text(f"{request}\n" * 3)
+
+    with serving(config=config, threads=1, device="cpu") as server:
+
+        def reload(text):
+            def completed():
+                return server.http.get("/stats").json()["reloads"]["completed"]
+
+            before = completed()
+            config.write_text(text)
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: completed() > before)
+
+        changes = {
+            first + 'default_prompt = "so: "': "changed while the batch ran",
+            first.replace("models.c", "models.d"): "no longer has the model",
+        }
+        for number, (changed, words) in enumerate(changes.items()):
+            for flags in (["in.csv", "--prompt={text}"], ["in.jsonl"]):
+                out = f"{number}.{flags[0]}"
+                command = "batch", *flags, f"--out={out}", f"--url={server.url}", "--concurrency=1"
+
+                def add_and_reload(results, result, changed=changed, add=Results.add):
+                    reload(changed)
+                    return add(results, result)
+
+                with monkeypatch.context() as patch:
+                    patch.setattr(Results, "add", add_and_reload)
+                    status, _, err = llamita.run(*command)
+                assert status == 2 and words in err
+                assert "name another file" in llamita.refusal(*command) and len(records(out)) == 1
+                reload(first)
+                llamita.text(*command)
+                assert len(records(out)) == 3
