@@ -69,7 +69,7 @@ class Done(NamedTuple):
     digest: str
     failed: bool
     cut: bool = False  # by the limit on tokens
-    cells: Json | None = None  # of a table, by their columns
+    cells: Json | None = None  # of a table, by their columns, or else the row's fields
     resaved: bool = False  # by another program
 
     @classmethod
@@ -144,7 +144,8 @@ class RowLines:
         return _json_line({"id": result.task.id, "input": result.task.row.fields} | result.of_row())
 
     def read(self, lines: Iterable[str]) -> Iterator[Done]:
-        return map(Done.of_row, map(json.loads, lines))
+        for record in map(json.loads, lines):
+            yield Done.of_row(record)._replace(cells=dict(record["input"]))
 
 
 def _json_line(record: Json) -> bytes:

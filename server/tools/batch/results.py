@@ -2,16 +2,20 @@
 
 import fcntl
 import filecmp
+import hashlib
 import io
+import json
 import logging
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
+
+from xxhash import xxh3_128
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.batch.disk_map import DiskMap
@@ -24,7 +28,7 @@ log = logging.getLogger(__name__)
 
 DIGEST = re.compile("[0-9a-f]{32}")
 NOT_A_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-OTHER_RESULTS = "holds results of other rows, options or models, or was changed by another program"
+NOT_RESULTS = "holds something other than this batch's results"
 
 
 class Results:
@@ -64,12 +68,16 @@ class Results:
             raise self.foreign() from None
         file.seek(self._whole)
         self._rest = file.read()
-        with suppress(*NOT_A_RECORD):  # a last record may lack only its line ending
+        try:  # a last record may lack only its line ending
             records = list(self._read(io.StringIO(self._rest.decode(), newline="")))
-            if records:
-                self._missing = b"\n" if self._rest.endswith(b"\r") else self._stored.ending
-                self._whole, self._rest = self._whole + len(self._rest), b""
-                yield from records
+        except OtherColumns as error:
+            raise self.foreign(str(error)) from None
+        except NOT_A_RECORD:
+            return
+        if records:
+            self._missing = b"\n" if self._rest.endswith(b"\r") else self._stored.ending
+            self._whole, self._rest = self._whole + len(self._rest), b""
+            yield from records
 
     def has_error_of(self, tasks: Iterable[Task]) -> bool:
         """After `earlier`."""
@@ -83,8 +91,9 @@ class Results:
         if rest and not any(rest.startswith(each) or each.startswith(rest) for each in openings):
             raise self.foreign()
 
-    def foreign(self, problem: str = OTHER_RESULTS) -> LlamitaError:
-        return LlamitaError(f"{self._path} {problem}: name another file, or remove it")
+    def foreign(self, problem: str = NOT_RESULTS, remedy: str | None = None) -> LlamitaError:
+        advice = f"{remedy}, or name another file" if remedy else "name another file, or remove it"
+        return LlamitaError(f"{self._path} {problem}: {advice}")
 
     def keep(self, task: Task, done: Done) -> None:
         """Before `resume`: this earlier record is the task's."""
@@ -133,6 +142,7 @@ class SheetResults(Results):
         super().__init__(path, sheet, stack)
         self._sheet = sheet
         self._records = stack.enter_context(DiskMap())  # by their rows' numbers
+        self._appended = xxh3_128()  # by this run
 
     def keep(self, task: Task, done: Done) -> None:
         self._records[task.row.number] = self._sheet.rewrite(task, done.cells or {})
@@ -153,6 +163,10 @@ class SheetResults(Results):
         rows.check_unchanged()  # or else a number may have stood for two rows
         self._replace()
 
+    def _append(self, record: bytes) -> None:
+        super()._append(record)
+        self._appended.update(record)
+
     def _replace(self) -> None:
         path = self._path.resolve()  # a link stays one
         draft = path.with_name(f".{path.name}.tmp")
@@ -168,7 +182,7 @@ class SheetResults(Results):
             if path.exists() and filecmp.cmp(draft, path, shallow=False):
                 return
             os.fsync(file.fileno())
-            if path.exists() and (self._resaved or self._was_saved_meanwhile()):
+            if path.exists() and (self._resaved or self._was_saved_meanwhile() or self._loses()):
                 self._back_up()
             draft.replace(path)
             self._file, self._resaved = file, False
@@ -178,12 +192,28 @@ class SheetResults(Results):
     def _was_saved_meanwhile(self) -> bool:
         return not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
 
+    def _loses(self) -> bool:
+        """Whether the file has a cell that the new one lacks. An editor leaves no other sign of what was typed."""
+        with self._path.open("rb") as file, DiskMap() as rows:
+            if hashlib.file_digest(file, xxh3_128).digest() == self._appended.digest():
+                return False
+            for new in self._sheet.read(each.decode() for each in self._records.values()):
+                rows[new.digest] = rows[f"id {new.id}"] = json.dumps(new.cells).encode()
+            file.seek(0)
+            try:
+                for old in self._sheet.stored(file).read(line.decode() for line in file):
+                    cells = rows.get(old.digest) or rows.get(f"id {old.id}")
+                    if not (cells and self._sheet.carries(json.loads(cells), old.cells or {})):
+                        return True
+            except (EOFError, *NOT_A_RECORD):
+                return True
+        return False
+
     def _back_up(self) -> None:
-        """Someone may have changed the input's cells there."""
         path = self._path
         names = (path.with_stem(f"{path.stem}.saved-{number}") for number in count(1))
         backup = shutil.copy2(path, next(each for each in names if not os.path.lexists(each)))
-        log.warning("Another program saved %s. It is kept as it was in %s", path, backup)
+        log.warning("%s or its input was edited, so it is kept as it was in %s", path, backup)
 
 
 @contextmanager

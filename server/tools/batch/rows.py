@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.tools.batch.dialect import Dialect
-from llamita.server.tools.batch.table import Table, read_cells
+from llamita.server.tools.batch.table import Table, is_spaced, read_cells
 from llamita.server.tools.text_file import read_lines
 
 Json = dict[str, Any]
@@ -71,7 +71,10 @@ class Input:
         self._table: Table | None = None
         if not start.startswith("{") and path.suffix.lower() not in JSON_SUFFIXES:
             line, delimiter, self.columns = self._find_header(head, needed, possible)
-            self._table = Table(path, line, delimiter, len(self.columns), quotes)
+            # A row may well end with the last column that has a name.
+            width = max(place for place, name in enumerate(self.columns, 1) if name)
+            self._table = Table(path, line, delimiter, width, quotes)
+            self._is_spaced = is_spaced(head[line - 1], delimiter)
             self.present = _among(possible, self.columns)
             with path.open(encoding="utf-8", newline="") as file:
                 self.dialect = Dialect.of(file.readline().encode(), delimiter)
@@ -83,8 +86,11 @@ class Input:
         self._stamp = _stamp(path)
 
     def __iter__(self) -> Iterator[Row]:
+        return self.read()
+
+    def read(self, keep_spaces: bool = True) -> Iterator[Row]:
         if self._table:
-            return self._rows(self._table)
+            return self._rows(self._table, keep_spaces and not self._is_spaced)
         return (Row(number, *record) for number, record in enumerate(self._objects(), 1))
 
     def may_have(self, field: str) -> bool:
@@ -112,9 +118,9 @@ class Input:
                         else ({}, f"line {number} is not an object; {ONE_A_LINE}")
                     )
 
-    def _rows(self, table: Table) -> Iterator[Row]:
+    def _rows(self, table: Table, keep_spaces: bool) -> Iterator[Row]:
         width, numbers = len(self.columns), count(1)
-        for line, _, cells, _ in table:
+        for line, _, cells, _ in table.read(keep_spaces):
             if any(cell.strip() for cell in cells):
                 fault = None
                 if any(cell.strip() for cell in cells[width:]):
@@ -144,8 +150,6 @@ class Input:
             for delimiter, cells in sorted(readings.items(), key=lambda each: -len(each[1])):
                 has_needed = set(map(folded, needed)) <= set(map(folded, cells))
                 if has_needed and (needed or _among(possible, cells)):
-                    while not cells[-1]:
-                        cells.pop()
                     if twice := [cell for cell in cells if cell and cells.count(cell) > 1]:
                         raise LlamitaError(f"{self._path} has two columns named {twice[0]!r}")
                     return number, delimiter, cells

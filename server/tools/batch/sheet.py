@@ -89,12 +89,25 @@ class Sheet:
                 saved = "".join(taken).rstrip("\r\n").encode()
                 taken.clear()
                 if cells := _trimmed(cells):
-                    named = dict(zip(self._names, cells, strict=True))
+                    if len(cells) > len(self._names):
+                        raise OtherColumns(f"has cells beyond its header in row {cells[0]!r:.64}")
+                    named = dict(zip(self._keys, cells, strict=True))
                     resaved = saved + self.ending != self.dialect.line(cells)
                     yield Done.of_row(named)._replace(cells=named, resaved=resaved)
         except csv.Error as error:
             if "unexpected end of data" not in str(error):  # within a cell of several lines
                 raise ValueError from error
+
+    def carries(self, new: Json, old: Json) -> bool:
+        """Whether a row's new cells hold all that someone may have typed among its old ones."""
+        own = {"digest"} if new["error"] else {"digest", "error"}
+        if old["finish_reason"] == "length" and new["output"].startswith(old["output"]):
+            own |= {"output", "finish_reason"}
+        return all(
+            cell(text) == new.get(key) or (key in self._parts and _is_same(new[key], text))
+            for key, text in old.items()
+            if text and key not in own
+        )
 
     def _line(self, task: Task, answer: Json) -> bytes:
         return self.dialect.line([*self._inputs(task), *map(answer.__getitem__, self._answers)])
@@ -137,6 +150,11 @@ class Sheet:
     @cached_property
     def _names(self) -> list[str]:
         return ["id", *self._input_names, *self._answers]
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        """Of a record's cells. Several columns may have no name."""
+        return [name or f"\0{place}" for place, name in enumerate(self._names)]
 
 
 def _free(name: str, prefix: str, taken: set[str]) -> str:

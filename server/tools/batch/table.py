@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -31,6 +32,29 @@ class Record(NamedTuple):
     error: str | None = None  # which ends the reading
 
 
+def with_spaces(record: Record, are_quoted: bool) -> list[str]:
+    """Its cells, with the spaces that start them. Those before an opening quotation mark are no part of a cell."""
+    text, at, cells = "".join(record.lines), 0, []
+    for cell in record.cells:
+        start = at
+        while text.startswith(" ", at):
+            at += 1
+        if are_quoted and text.startswith('"', at):
+            at += len(cell) + cell.count('"') + 2
+            cells.append(cell)
+        else:
+            at += len(cell)
+            cells.append(text[start:at])
+        at += 1
+    return cells
+
+
+def is_spaced(header: str, delimiter: str) -> bool:
+    """Whether a space follows each delimiter. The table's spaces are then its layout, and no cell's."""
+    bare = re.sub('"[^"]*"', "x", header).rstrip(f"{delimiter} \r\n")
+    return 0 < bare.count(delimiter) == bare.count(f"{delimiter} ")
+
+
 class Table:
     """The part of a file below its header."""
 
@@ -41,12 +65,14 @@ class Table:
         self.delimiter = delimiter
         self._quotes = quotes or self._infer_quotes()
 
-    def __iter__(self) -> Iterator[Record]:
+    def read(self, keep_spaces: bool) -> Iterator[Record]:
         for record in self._records(self._quotes):
             if record.error:
                 rule = "a quotation mark must open and close a whole cell, and be doubled within it"
                 advice = f"{rule}. If they are all part of the text, pass --quotes text"
                 raise LlamitaError(f"{self._path}, line {record.line}: {record.error}; {advice}")
+            if keep_spaces:
+                record = record._replace(cells=with_spaces(record, self._quotes == "csv"))
             yield record
 
     def _records(self, quotes: str) -> Iterator[Record]:

@@ -40,17 +40,19 @@ class Batch:
     setup: object  # names the models
     checksum: str  # of their files
     labels: Sequence[str] = ()  # if a classifier answers the template
-    # Of the results. Version 1 had no checksum, sampled under a schema, and gave all rows one --seed.
+    # Of the results. Version 1 had no checksum, sampled under a schema, gave all rows one --seed, and dropped
+    # the spaces that start a cell.
     version: int = 2
 
     def tasks(self) -> Iterator[Task]:
         """A row with no id goes by its number, which must not pass for another's id."""
+        keep_spaces = self.version > 1
         has_ids = self.rows.may_have(self.id_field) and any(
-            _id_of(row, self.id_field) is not None for row in self.rows
+            self._id_of(row) is not None for row in self.rows.read(keep_spaces)
         )
         with DiskMap() as ids:
-            for row in self.rows:
-                if (id := _id_of(row, self.id_field)) is None:
+            for row in self.rows.read(keep_spaces):
+                if (id := self._id_of(row)) is None:
                     id = f"row {row.number}" if has_ids else row.number
                 if has_ids and not ids.add(repr(id)) and not row.fault:
                     row = row._replace(fault=f"row {row.number} has the id of an earlier row")
@@ -89,11 +91,11 @@ class Batch:
             options["seed"] = xxh3_64_intdigest(f"{options['seed']} {id}".encode())
         return {name: options[name] for name in OPTIONS if name in options}
 
-
-def _id_of(row: Row, field: str) -> str | int | None:
-    if is_missing(id := row.get(field)) or id == "":
-        return None
-    return id if type(id) in (str, int) else json.dumps(id)
+    def _id_of(self, row: Row) -> str | int | None:
+        id = row.get(self.id_field)
+        if is_missing(id) or id == "" or (self.version > 1 and str(id).isspace()):
+            return None
+        return id if type(id) in (str, int) else json.dumps(id)
 
 
 def _request(row: Row) -> tuple[str, Json]:

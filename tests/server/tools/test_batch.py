@@ -703,7 +703,7 @@ def test_a_classifier_labels_texts_and_pairs(
             reason,
         )
         assert [float(row[f"probs.{name}"]) for name in CLASSES] == each.probs
-    assert "other rows, options" in llamita.refusal(
+    assert "or other options" in llamita.refusal(
         *command, "--out=out.csv", "--truncation-side=left"
     )
 
@@ -854,3 +854,64 @@ def test_a_reload_never_mixes_models(llamita, classifier, tmp_path, monkeypatch)
                 reload(first)
                 llamita.text(*command)
                 assert len(records(out)) == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "is_kept"),
+    [(1, 2, False), (1, 3, False), (2, 2, False), (2, 5, False), (2, 7, False), (1, 5, True)],
+)
+def test_nothing_that_was_typed_into_a_table_is_lost(batch, row, column, is_kept):
+    saved = "text,note,,\none,1,,\n,2,,\n"
+    batch(saved, *FLAGS, out="out.csv")
+    rows = table()
+    rows[row][column] = "typed"
+    save(rows, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    for _ in range(2):
+        assert batch(saved, *FLAGS, out="out.csv")[0] == 1
+    assert table("out.csv" if is_kept else "out.saved-1.csv") == rows
+    assert batch(saved.replace("\n,2", "\ntwo,2"), *FLAGS, out="out.csv")[0] == 0
+    assert len(list(Path().glob("*.saved-*"))) == (not is_kept)
+
+
+def test_a_cell_typed_after_the_last_record_is_not_taken_for_a_cut(batch):
+    batch(ROWS, *FLAGS, out="out.csv")
+    Path("out.csv").write_bytes(typed := Path("out.csv").read_bytes().rstrip() + b',"typed"')
+    assert "cells beyond its header in row 'c'" in batch(ROWS, *FLAGS, out="out.csv")[1]
+    assert Path("out.csv").read_bytes() == typed
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_leading_spaces_and_a_last_column_with_no_name_come_back(batch, delimiter):
+    rows = [["text", "code", ""], [" a", "    return x", ""], [' "b"\n c', "  ", " check this"]]
+    save(rows, "saved.csv", delimiter=delimiter)
+    assert batch(Path("saved.csv").read_bytes(), *FLAGS, "--quotes=csv", out="out.csv")[0] == 0
+    assert [row[1:4] for row in table(delimiter=delimiter)] == rows
+
+
+def test_spaces_that_lay_a_table_out_are_no_part_of_its_cells(tmp_path):
+    assert texts_in(tmp_path, 'id, "x,y", text\n1, 2,   a\n2, 3, " b"\n') == ["a", " b"]
+    assert texts_in(tmp_path, 'id,text\n1, "a, b"\n2, c\n') == ["a, b", " c"]
+    assert texts_in(tmp_path, 'id\ttext\n1\t "a" b\n', "text") == [' "a" b']
+
+
+def test_results_of_version_1_go_on_without_leading_spaces(version_1):
+    header, rows = Path("rows.csv").read_text().split("\n", 1)
+    Path("rows.csv").write_text(f"{header}\n{rows.replace(',', ',  ')}")
+    assert version_1("rows.csv", "labels.csv", *LABELS) == 0
+    found, whole = (records(path) for path in ("labels.csv", f"{VERSION_1}/labels.csv"))
+    assert {each["digest"] for each in found} == {each["digest"] for each in whole}
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+def test_a_refusal_to_go_on_names_the_row_or_the_cause(batch, llamita, model, out):
+    batch("text\none\n", *FLAGS, out=out)
+    Path("renamed").symlink_to(model)
+    renamed = llamita.refusal("batch", "in.csv", f"--out={out}", "--model=renamed", *FLAGS)
+    assert "the same weights under another name" in renamed
+    for text, words in {
+        "text\nnew\none\n": "row 1, which is now the input's row 2",
+        "text\nOne\n": "row 1 with another 'text'",
+        "id,text\na,two\n": "row 1, which the input does not have",
+    }.items():
+        status, err = batch(text, *FLAGS, out=out)
+        assert status == 2 and words in err
