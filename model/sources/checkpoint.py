@@ -15,6 +15,7 @@ from llamita.kernels.memory.weights import row_slices
 from llamita.model.families import bert
 from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
+from llamita.model.sources.classifier import check_labels
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
 from llamita.model.sources.pooling_files import dense_files, usual_name
@@ -69,6 +70,8 @@ class Checkpoint:
         self._files = TensorFiles(weight_files(folder), rename)
         for index, file in enumerate(dense_files(folder) if self.config.pooling else ()):
             self._files.add(file, partial(re.sub, "^linear", f"dense.{index}"))
+        if self.config.pooling:
+            check_labels(self.config.pooling, self._files.shapes)
         self._check_nothing_is_left_out()
         has_both = all(name in self._files.shapes for name in TABLES)
         if self.config.tied and has_both and not self._files.equal(*TABLES):

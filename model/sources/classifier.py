@@ -1,5 +1,7 @@
 """From the config.json of a `...ForSequenceClassification` to its head and its labels."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from llamita.kernels.errors import LlamitaError
@@ -33,6 +35,14 @@ def classifier_of(config: Config, stated: dict[str, Any]) -> Pooling:
     return Pooling("classify", (mode,), dense, len(labels), labels=labels, link=link)
 
 
+def check_labels(pooling: Pooling, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Against the checkpoint's head."""
+    shape, stated = shapes.get("dense.1.weight"), len(pooling.labels)
+    if stated and shape and shape[0] != stated:
+        problem = f"the checkpoint's head has {shape[0]} labels"
+        raise LlamitaError(f"{problem}, but id2label or num_labels in config.json gives {stated}")
+
+
 def _head(config: Config, raw: dict[str, Any]) -> tuple[str, Dense]:
     """Its pooling, and its first layer."""
     if config.architecture != modernbert.ARCHITECTURE:
@@ -55,6 +65,9 @@ def _labels(raw: dict[str, Any]) -> tuple[str, ...]:
     for index, label in enumerate(labels):
         if not isinstance(label, str | int | float):  # a dataset's labels are often numbers
             raise LlamitaError(f"id2label has {len(names)} labels, and no name for label {index}")
+    label, times = Counter(map(str, labels)).most_common(1)[0]
+    if times > 1:
+        raise LlamitaError(f"id2label has {label!r} {times} times: give each label its own name")
     return tuple(map(str, labels))
 
 

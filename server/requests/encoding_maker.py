@@ -76,7 +76,7 @@ class EncodingMaker:
 
     @cached_property
     def literal_words(self) -> WordCache:
-        """For which a separator in one text of a pair is only text."""
+        """For which a special token in one text of a pair is only text."""
         tokenizer = type(self.words.tokenizer).from_str(self.words.tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         return WordCache(tokenizer)
@@ -109,7 +109,8 @@ class EncodingMaker:
             return
         try:
             self.pooling = replace(self.pooling, prompt=_default_prompt(self.pooling, settings))
-            _Reader(self, EncodingOptions.model_validate({}), "input", Caller()).single("", 0)
+            options = EncodingOptions.model_construct(prompt=self.pooling.prompt)
+            _Reader(self, options, "input", Caller()).single("", 0)
         except LlamitaError as error:
             setting = "default_prompt_name" if settings.default_prompt_name else "default_prompt"
             raise LlamitaError(f"{name} cannot take this `{setting}`: {error}") from None
@@ -127,6 +128,8 @@ class _Reader:
         self._truncates = request.truncates(maker.truncates)
         self._side = request.side(maker.side)
         self._prompt = request.prompt_for(maker.pooling)
+        asked = request.prompt, request.prompt_name, request.input_type, request.task
+        self._prompt_is_default = bool(self._prompt) and all(each is None for each in asked)
 
     def all(self, inputs: list[str | list[str]]) -> Iterator[Framed]:
         """Texts, and pairs."""
@@ -167,7 +170,7 @@ class _Reader:
                 raise self._too_long(index, sum(lengths) + frame.size)
             lengths = _cut_longest(*lengths, room)
         if lengths[0] < first.length:
-            _check_prompt(firsts, lengths[0])
+            self._check_prompt(firsts, lengths[0])
         kept = firsts.cut(first, lengths[0]), seconds.cut(second, lengths[1])
         framed = frame.around(*kept, truncated=lengths != (first.length, second.length))
         return self._checked(framed, index)
@@ -176,7 +179,7 @@ class _Reader:
     def _singles(self) -> tuple[EncoderInput, int]:
         reader, room = self._input(self._maker.words, self._prompt), self._room(self._maker.frame)
         if self._prompt or self._maker.template:
-            _check_prompt(reader, room)
+            self._check_prompt(reader, room)
         return reader, room
 
     @cached_property
@@ -198,6 +201,15 @@ class _Reader:
             message = f"truncate_prompt_tokens is {wanted}: {advice}"
             raise RequestError(message, "truncate_prompt_tokens")
         return wanted - frame.size
+
+    def _check_prompt(self, reader: EncoderInput, room: int) -> None:
+        """Or every text would be cut to the same tokens."""
+        if (length := sum(map(len, reader.around))) and length >= room:
+            limit = f"the limit for it and the text together is {room}"
+            message = f"the prompt takes {length} tokens, which leaves none for the text: {limit}"
+            if self._prompt_is_default:
+                message += ". It is this model's default prompt: an empty `prompt` asks for none"
+            raise RequestError(message, "prompt", TOO_LONG)
 
     def _checked(self, framed: Framed, index: int) -> Framed:
         tokens = framed.tokens
@@ -229,13 +241,6 @@ def _default_prompt(pooling: Pooling, settings: Settings) -> str:
     if prompt and not pooling.include_prompt:
         raise LlamitaError("it has include_prompt false, which is not supported with a prompt")
     return prompt
-
-
-def _check_prompt(reader: EncoderInput, room: int) -> None:
-    """Or every text would be cut to the same tokens."""
-    if (length := sum(map(len, reader.around))) and length >= room:
-        message = f"the prompt takes {length} tokens, and there is room for {room} with the text"
-        raise RequestError(message, "prompt", TOO_LONG)
 
 
 def _cut_longest(first: int, second: int, room: int) -> tuple[int, int]:

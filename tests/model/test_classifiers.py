@@ -118,8 +118,9 @@ def test_large_logits_do_not_overflow(tmp_path):
         ({"problem_type": "ranking"}, "problem_type is 'ranking'"),
         (
             {"id2label": dict(enumerate("abc"))},
-            "has shape [2, 64], but config.json implies [3, 64]",
+            "head has 2 labels, but id2label or num_labels in config.json gives 3",
         ),
+        ({"id2label": {"0": 1, "1": "1"}}, "id2label has '1' 2 times"),
     ],
 )
 def test_labels_that_cannot_be_used_are_refused_by_name(tmp_path, changes, words):

@@ -7,6 +7,7 @@ from test_encoders import TEXTS, load, save_embedder, save_encoder
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.cli import main
 from llamita.server.engine import RequestError
 from llamita.server.llm import Classification
 
@@ -204,3 +205,24 @@ def test_a_bad_default_stops_start_up(folder, settings, words):
 def test_a_model_that_generates_refuses_them(pristine):
     with pytest.raises(LlamitaError, match="LLAMITA_DEFAULT_PROMPT is for encoders"):
         load(pristine, default_prompt="Be brief. ")
+
+
+def test_a_prompt_that_leaves_no_room_is_named_if_it_is_the_default(served):
+    for fields in ({}, {"prompt": "the "}):
+        body = {"model": "queries", "input": "cat", "truncate_prompt_tokens": 3} | fields
+        message = served.http.post(EMBED, json=body).json()["error"]["message"]
+        assert "leaves none for the text" in message
+        assert ("default prompt" in message) == (not fields)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "single is to classify: load tests only"),
+        (["--embeddings", "--model=scorer"], "scorer is to rerank: load tests only"),
+        (["--model=plain"], "pass --embeddings"),
+    ],
+)
+def test_load_refuses_a_model_that_would_fail_every_request(served, capsys, flags, words):
+    assert main(["load", f"--url={served.url}", "--requests=1", *flags]) == 2
+    assert words in capsys.readouterr().err

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
+OTHER_TASKS = {"generate": "leave out --embeddings", "embed": "pass --embeddings"}
+
 
 class Answer(NamedTuple):
     status: int
@@ -70,11 +72,20 @@ class Target:
             case {"data": [{"id": str()} as card, *_] as cards}:
                 self.model = self.model or next(filter(self._suits, cards), card)["id"]
                 if card.get("owned_by") == "llamita":
+                    self._check_task(cards)
                     await self._read_setup()
 
     def _suits(self, card: Any) -> bool:
         task = "embed" if self.embeddings else "generate"
         return isinstance(card, dict) and "id" in card and card.get("task") == task
+
+    def _check_task(self, cards: list[Any]) -> None:
+        """Or every request would fail."""
+        for card in cards:
+            match card:
+                case {"id": self.model, "task": str(task)} if not self._suits(card):
+                    advice = OTHER_TASKS.get(task, "load tests only generation and embeddings")
+                    raise LlamitaError(f"the task of {self.model} is to {task}: {advice}")
 
     async def _read_setup(self) -> None:
         answer = await self._send("../stats", query={"model": self.model or ""})
