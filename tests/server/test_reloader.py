@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from anyio.from_thread import start_blocking_portal
 from checkpoints import SHAPE, edit_json
 from published import EMBEDDER
 from safetensors.torch import load_file, save_file
@@ -65,6 +66,7 @@ def start(pristine, tmp_path, monkeypatch):
         app = create_app(models := LiveModels(load_models(read())), read())
         reloader = Reloader(models, app.state.stats, read(), read, lambda new: None)
         http = TestClient(app, base_url="http://localhost")
+        http.portal = portal  # one event loop for all requests, as a server has
         started.append(
             SimpleNamespace(
                 models=models, reloader=reloader, reload=reload, http=http, answer=answer
@@ -72,7 +74,8 @@ def start(pristine, tmp_path, monkeypatch):
         )
         return started[-1]
 
-    yield start
+    with start_blocking_portal() as portal:
+        yield start
     for each in started:
         each.reloader.stop()
         wait_until(lambda each=each: not each.reloader.is_working())
@@ -124,12 +127,14 @@ def test_weights_are_reused_unless_their_layout_changes_and_replies_are_a_restar
 def test_adapters_are_added_changed_and_removed(start, tmp_path):
     server, text = start("model = TINY"), 'model = TINY\nadapter = { own = "./own" }'
     weights, answers = server.models.find(None).engine.runner.parameters, [server.answer()]
+    fingerprints = set(server.models.find(None).fingerprints.values())
     for seed in (1, 2):
         save_lora(tmp_path / "own", seed)
         assert server.reload(text).replaced and not server.reload(text).replaced
         answers.append(server.answer(model="own"))
+        fingerprints.update(server.models.find(None).fingerprints.values())
         assert (answers[-1], answers[0]) == (start(text).answer(model="own"), server.answer())
-    assert len(set(map(tuple, answers))) == 3
+    assert len(set(map(tuple, answers))) == len(fingerprints) == 3
     assert server.models.find(None).engine.runner.parameters is weights
     server.reload("model = TINY")
     assert server.http.get("/v1/models/own").status_code == 404
@@ -272,7 +277,6 @@ def test_a_fingerprint_follows_what_decides_the_answers(start, pristine, tmp_pat
     def fingerprint(server):
         card = server.http.get("/v1/models/m").json()["system_fingerprint"]
         for stream in (False, True):
-            server.http.app.state.wakeups.clear()  # this client has a new loop for each request
             reply = server.http.post("/v1/completions", json=REQUEST | {"stream": stream})
             assert reply.headers["x-system-fingerprint"] == card
         return card
