@@ -111,7 +111,7 @@ def test_backends_names_what_a_model_leaves_to_triton(hopper, shape, format, kv_
 def test_backends_names_them_for_qwen3_5_and_an_encoder(hopper):
     selection = Selection(hopper, "int8")
     assert "partial RoPE" in left_to_triton(selection, SHAPES["qwen3.5-0.8b"])["cublas"]
-    encoder = replace(LLAMA, architecture="bert", causal=False, positions=64, token_types=2)
+    encoder = replace(LLAMA, architecture="BertModel", causal=False, positions=64, token_types=2)
     encoder = replace(encoder, tied=False, pooling=Pooling("embed", ("mean",), (), 64))
     causes = left_to_triton(selection, encoder)["gluon"]
     assert {"float32 inputs", "attention that is not causal", "GELU"} <= set(causes)
