@@ -41,7 +41,7 @@ WORDS = [
 ]
 
 
-def allows(grammar, token):
+def has_bit(grammar, token):
     return grammar.mask()[token // 8] >> token % 8 & 1
 
 
@@ -219,7 +219,7 @@ def test_a_long_enum_and_a_wide_object_are_enforced(model_folder):
 
     def allows(grammar, reply):
         for token in (*text.tokenizer.encode(reply, add_special_tokens=False), text.end_tokens[0]):
-            if not allows(grammar, token):
+            if not has_bit(grammar, token):
                 return False
             grammar = grammar.after(token)
         return True
@@ -335,7 +335,7 @@ def test_a_constraint_never_masks_a_token_of_a_reply_that_fits(request, publishe
         }
         reply, grammar = dice.choice(spellings(value)), start
         for token in (*text.tokenizer.encode(reply, add_special_tokens=False), text.end_tokens[0]):
-            assert allows(grammar, token), (reply, text.tokenizer.piece(token))
+            assert has_bit(grammar, token), (reply, text.tokenizer.piece(token))
             grammar = grammar.after(token)
 
 

@@ -22,8 +22,8 @@ from starlette.testclient import TestClient
 
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
+from llamita.kernels.memory.batch import Batch
 from llamita.model import self_check
-from llamita.model.runner import Runner
 from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.http import routes
 from llamita.server.http.app import create_app
@@ -215,18 +215,18 @@ def test_a_request_between_its_lookup_and_its_submission_keeps_its_model(start, 
 def test_the_self_check_and_the_warm_up_take_turns_and_a_failure_changes_nothing(
     start, monkeypatch
 ):
-    server, in_turn, launch = start("model = TINY"), [], Runner.launch
+    server, in_turn, fill = start("model = TINY"), [], Batch.fill
     text, before = (
         "model = TINY\nself_check = true\nwarm_up = true\nmax_context = 64\n",
         server.answer(),
     )
 
-    def watched(runner, chunks):
+    def watched(batch, *rows):
         in_turn.append(server.models.turns.started)
-        return launch(runner, chunks)
+        return fill(batch, *rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "launch", watched)
+        patch.setattr(Batch, "fill", watched)
         assert server.reload(text).replaced
     assert all(in_turn) and len(set(in_turn)) > 2 * len(self_check.STEPS)
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from llamita.kernels.cpu.head import leaves_bounds
 from llamita.kernels.dispatch.plan import Plan, kind_of
 from llamita.kernels.dispatch.selection import KernelChoice, tuning_key
 from llamita.kernels.errors import LlamitaError
@@ -89,7 +90,8 @@ class Trial:
         return self.findings
 
     def _load(self, step: Step) -> list[Op]:
-        return self.runner.prepare(step).forward.ops
+        ops = self.runner.prepare(step).forward.ops
+        return [op for op in ops if not (isinstance(op, Linear) and leaves_bounds(op))]
 
     def _default(self, kind: str) -> KernelChoice:
         length = self.case.context if kind == "attention" else self.case.rows

@@ -94,7 +94,7 @@ def test_a_failed_step_leaves_no_snapshot(config):
     engine.add(sequence := engine.create(tokens(100), PARAMS))
     engine.step()
     assert engine.scheduler.states.pool.cached
-    engine._finish(sequence, "error", FloatingPointError())
+    engine._committer.finish(sequence, "error", FloatingPointError())
     assert engine.scheduler.states.pool.cached == engine.scheduler.states.pool.in_use == 0
 
 
