@@ -103,7 +103,7 @@ sanitize: install build/sanitized.so
 	cp build/sanitized.so $(SANITIZED)/kernels/cpu/_native*.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(dir $(SANITIZED)) $(BIN)/pytest --capture=sys -k 'native or any_load' \
-		tests/kernels/test_backends.py tests/server/engine/test_same_answer.py
+		tests/kernels/test_backends.py tests/server/core/test_same_answer.py
 
 build/sanitized.so: $(wildcard $(CSRC)/*/*)
 	mkdir -p build

@@ -15,8 +15,8 @@ from benchmarks.rounds import alternate, row
 from benchmarks.servers import SAMPLING, Server, llamita, prompt
 from llamita.kernels.device import probe
 from llamita.model.sources.hub import locate
+from llamita.server.commands.output import name_device
 from llamita.server.settings import Settings
-from llamita.server.tools.output import name_device
 
 ADAPTERS, RANK, STREAMS, PROMPT = 8, 16, 16, 32
 

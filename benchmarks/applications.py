@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.rounds import alternate, row
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.rules import Rules
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.rules import Rules
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 

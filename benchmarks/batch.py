@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.rounds import alternate, row
 from benchmarks.servers import prompt
 from llamita.kernels.device import probe
-from llamita.server.tools.output import name_device
+from llamita.server.commands.output import name_device
 
 SCHEMA = '{"enum": ["legal", "other"]}'
 IN_PYTHON = f"""

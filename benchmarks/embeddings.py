@@ -20,8 +20,8 @@ from benchmarks.rounds import Row, alternate
 from benchmarks.servers import Server, llamita
 from llamita.kernels.device import probe
 from llamita.model.sources.hub import locate
-from llamita.server.tools.output import markdown, name_device
-from llamita.server.tools.text_file import read_text
+from llamita.server.commands.output import markdown, name_device
+from llamita.server.commands.text_file import read_text
 
 CONVERTER = "build/converter/convert_hf_to_gguf.py"
 PEERS = (

@@ -22,7 +22,7 @@ from llamita import LLM
 from llamita.kernels.device import probe
 from llamita.model.convert import calibrate
 from llamita.model.sources.hub import locate
-from llamita.server.tools.output import markdown, name_device
+from llamita.server.commands.output import markdown, name_device
 from tests.support.varied_texts import varied_texts
 
 Text = str | tuple[str, str]

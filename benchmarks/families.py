@@ -19,9 +19,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.peers.client import Peer, llama_cpp
 from benchmarks.rounds import Row, alternate, row
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import blocks_for
-from llamita.kernels.memory.sampling import Draw
+from llamita.kernels.batch import Segment
+from llamita.kernels.layouts.paged import blocks_for
+from llamita.kernels.sampling import RowParams
 from llamita.model.convert.calibrate import TEXT
 from llamita.model.sources.hub import locate
 from llamita.model.sources.random_weights import SHAPES
@@ -98,10 +98,10 @@ def race(shape: str, peer: Peer, options: argparse.Namespace) -> Iterator[Row]:
 
     def ours(_: int) -> tuple[float, float]:
         start = time.perf_counter()
-        runner.step([Chunk(prompt, 0, blocks, 1)], [Draw()])
+        runner.step([Segment(prompt, 0, blocks, 1)], [RowParams()])
         prefilled = time.perf_counter()
         for step in range(DECODED):
-            runner.step([Chunk([prompt[step]], PROMPT + step, blocks, 1)], [Draw()])
+            runner.step([Segment([prompt[step]], PROMPT + step, blocks, 1)], [RowParams()])
         return PROMPT / (prefilled - start), DECODED / (time.perf_counter() - prefilled)
 
     sides = alternate(options.rounds, ours, lambda _: peer("rates", file, prompt, DECODED))

@@ -16,18 +16,19 @@ import torch
 
 from benchmarks.peers.client import QUANTS, Peer, llama_cpp, quantize
 from benchmarks.rounds import alternate
+from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import blocks_for
-from llamita.kernels.memory.sampling import Draw
+from llamita.kernels.layouts.paged import blocks_for
+from llamita.kernels.sampling import RowParams
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
-from llamita.server.loading import load_engine, select
+from llamita.server.commands.models import capacity_for
+from llamita.server.commands.output import markdown
+from llamita.server.commands.quality import STEP_ROWS, compare, cut_windows, logprobs
+from llamita.server.engine import Engine
+from llamita.server.loading import select
 from llamita.server.logs import start_logging
 from llamita.server.settings import Settings
-from llamita.server.tools.models import capacity_for
-from llamita.server.tools.output import markdown
-from llamita.server.tools.quality import STEP_ROWS, compare, cut_windows, logprobs
 
 WINDOWS, LENGTH = 4, 512
 PROMPT, DECODED = 128, 64
@@ -87,9 +88,9 @@ def quality(
             for window in torch.from_numpy(np.load(out)).split(LENGTH - 1):
                 yield from window.log_softmax(dim=1).split(STEP_ROWS)
 
-    yield "the original", "", *ours(load_engine(settings_for(options.original, options)).runner), ""
+    yield "the original", "", *ours(Engine.load(settings_for(options.original, options)).runner), ""
     for quant, file in files.items():
-        engine = load_engine(settings_for(file, options))
+        engine = Engine.load(settings_for(file, options))
         runner, own_text = engine.runner, engine.text
         if own_text.tokenizer.encode(text) != original.text.tokenizer.encode(text):
             raise SystemExit(f"{file} gives other tokens than {options.original}")
@@ -99,7 +100,7 @@ def quality(
 
 def speed(quant: str, file: Path, peer: Peer, options: argparse.Namespace) -> tuple[str, ...]:
     """Ours draws greedily, and llama.cpp does not draw. The first round only warms up."""
-    engine = load_engine(settings_for(file, options))
+    engine = Engine.load(settings_for(file, options))
     runner, text = engine.runner, engine.text
     (tokens,) = cut_windows(
         text.tokenizer, options.text.read_text(encoding="utf-8"), 1, PROMPT + DECODED
@@ -107,10 +108,10 @@ def speed(quant: str, file: Path, peer: Peer, options: argparse.Namespace) -> tu
     blocks = range(blocks_for(len(tokens)))
 
     def ours(_: int) -> float:
-        runner.step([Chunk(tokens[:PROMPT], 0, blocks, 1)], [Draw()])
+        runner.step([Segment(tokens[:PROMPT], 0, blocks, 1)], [RowParams()])
         start = time.perf_counter()
         for position in range(PROMPT, len(tokens)):
-            runner.step([Chunk([tokens[position]], position, blocks, 1)], [Draw()])
+            runner.step([Segment([tokens[position]], position, blocks, 1)], [RowParams()])
         return DECODED / (time.perf_counter() - start)
 
     sides = alternate(

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.sampling import Draw
 from llamita.kernels.ops import Op, Sample
 from llamita.kernels.program import Program
+from llamita.kernels.sampling import RowParams
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.rules import Rules
 from llamita.model.runner import Runner
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.rules import Rules
+from llamita.server.commands.output import markdown
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
-from llamita.server.tools.output import markdown
 
 MODELS = (Settings.model, "ibm-granite/granite-4.0-350m")
 ROWS, WINDOW = 64, 512
@@ -48,20 +48,20 @@ def compare(engine: Engine, text: str) -> Iterator[bool]:
     compiler = GrammarCompiler(engine.text, runner.config.vocab)
     masks = [compiler.compile({"main": Rules("regex", each)}).grammar.mask() for each in GRAMMARS]
     for first in range(0, len(tokens) - ROWS, ROWS):
-        chunk = Chunk(tokens[first : first + ROWS], first % WINDOW, range(WINDOW // 32), ROWS)
-        exact = runner.logits([chunk])
-        tables.start(0, chunk.tokens, ROWS - 9, (), {})
+        segment = Segment(tokens[first : first + ROWS], first % WINDOW, range(WINDOW // 32), ROWS)
+        exact = runner.logits([segment])
+        tables.start(0, segment.tokens, ROWS - 9, (), {})
         *_, head, _ = runner.ops(StepShape(ROWS, ROWS, WINDOW))
         states = head.x.clone()
-        runner.batch.fill([Chunk([0], 0, [0], 1)])
-        *_, head, draw = runner.ops(StepShape(1, 1, WINDOW, only_drawn=True))
+        runner.batch.fill([Segment([0], 0, [0], 1)])
+        *_, head, draw = runner.ops(StepShape(1, 1, WINDOW, only_sampled=True))
         two_stages = program_of(runner, [head, *runner.sampler.ops(draw, True, False)])
         plain = program_of(runner, runner.sampler.ops(Sample(head.out, runner.batch), True, False))
         for row, temperature in itertools.product(range(ROWS), TEMPERATURES * 2):
             penalized, masked = chance.random() < 0.25, chance.random() < 0.25
             settings = temperature, *chance.choice(FILTERS), chance.random(), penalized, masked
-            draws = [Draw(*settings, repetition_penalty=1.1, presence_penalty=0.5)]
-            runner.batch.set_draws(np.array(draws, np.float32))
+            draws = [RowParams(*settings, repetition_penalty=1.1, presence_penalty=0.5)]
+            runner.batch.set_params(np.array(draws, np.float32))
             tables.set_masks({0: chance.choice(masks)})
             head.x[0], head.out[0] = states[row], exact[row]
             plain.run()

@@ -13,17 +13,17 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.ops import Linear
 from llamita.model.capacity import Capacity
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
+from llamita.server.commands.bench.work import op_name, work_of
+from llamita.server.commands.output import markdown, name_device
 from llamita.server.settings import Settings
-from llamita.server.tools.bench.work import op_name, work_of
-from llamita.server.tools.output import markdown, name_device
 
 PROMPT, STREAMS, TRACES = 512, 16, 5
 
@@ -51,9 +51,9 @@ def main() -> None:
     text = origin.text.tokenizer.encode(__doc__ * 20)
     blocks = [range(17 * each, 17 * (each + 1)) for each in range(STREAMS)]
     steps = {
-        f"Prefill of {PROMPT}": [Chunk(text[:PROMPT], 0, blocks[0], 1)],
-        f"Decode after {PROMPT}": [Chunk([text[PROMPT]], PROMPT, blocks[0], 1)],
-        f"{STREAMS} streams after 64": [Chunk([text[64]], 64, each, 1) for each in blocks],
+        f"Prefill of {PROMPT}": [Segment(text[:PROMPT], 0, blocks[0], 1)],
+        f"Decode after {PROMPT}": [Segment([text[PROMPT]], PROMPT, blocks[0], 1)],
+        f"{STREAMS} streams after 64": [Segment([text[64]], 64, each, 1) for each in blocks],
     }
     runners = {
         threads: Runner(model, Selection(probe("cpu", threads), options.weights), Capacity())
@@ -62,12 +62,12 @@ def main() -> None:
     for runner in runners.values():
         runner.kv = runners[1].kv
     for each in reversed(blocks):
-        runners[1].logits([Chunk(text[:64], 0, each, 1)])
+        runners[1].logits([Segment(text[:64], 0, each, 1)])
 
     rows = []
-    for name, chunks in steps.items():
+    for name, segments in steps.items():
         cells = []
-        for threads, stages in record(runners, chunks).items():
+        for threads, stages in record(runners, segments).items():
             by_op = replay(stages, threads, options)
             # Against the same tasks on one thread, so that the machine's noise cancels.
             alone = sum(stage.setup + sum(stage.tasks) for stage in stages)
@@ -84,17 +84,17 @@ def main() -> None:
     print(markdown(("Threads", *map(str, runners)), rows))
 
 
-def record(runners: dict[int, Runner], chunks: Sequence[Chunk]) -> dict[int, list[Stage]]:
+def record(runners: dict[int, Runner], segments: Sequence[Segment]) -> dict[int, list[Stage]]:
     """Each task's median time, in alternating traces."""
     traces, draw = defaultdict(list), random.Random(0)
-    settings = [(0.8, 0, 0.95, 0, draw.random()) for _ in chunks]
+    settings = [(0.8, 0, 0.95, 0, draw.random()) for _ in segments]
     for _ in range(TRACES):
         for threads, runner in runners.items():
             runner.batch.sampling.host[: len(settings)] = settings
-            traces[threads].append(runner.prepare(chunks).whole.program.trace())
+            traces[threads].append(runner.prepare(segments).whole.program.trace())
     recorded = {}
     for threads, runner in runners.items():
-        ops, times = runner.prepare(chunks).whole.ops, defaultdict(list)
+        ops, times = runner.prepare(segments).whole.ops, defaultdict(list)
         for task in zip(*traces[threads], strict=True):
             times[task[0].op, task[0].round].append(median(each.seconds for each in task))
         last_round = dict(times.keys())

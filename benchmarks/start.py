@@ -15,7 +15,7 @@ import httpx
 from benchmarks.servers import llamita
 from llamita.kernels.device import probe
 from llamita.model.sources.hub import locate
-from llamita.server.tools.output import markdown, name_device
+from llamita.server.commands.output import markdown, name_device
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 REQUEST = {

@@ -2,27 +2,24 @@
 
 import mmap
 import os
-import platform
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from llamita.kernels.cpu.cores import DEVICES, fast_cores, mac_fast_cores
+from llamita.kernels.cuda_graph import Graph, Recorder
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.gpu.graph import Graph, Recorder
 from llamita.kernels.program import Program, Series
+from llamita.kernels.system import cpu_name, usable_cores, usable_memory
 
 if TYPE_CHECKING:
     import psutil
 
 HUGE_PAGE = 2 << 20
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class Device:
 def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> Device:
     threads = threads or usable_cores()
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
-        return Device("cpu", _cpu_name(), threads, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, isa)
+        return Device("cpu", cpu_name(), threads, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, isa)
     if not torch.cuda.is_available():
         raise LlamitaError(
             f"`device` is cuda, but torch {torch.__version__} sees no GPU; use cpu or auto"
@@ -115,60 +112,3 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
-
-
-def usable_cores(
-    cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP, devices: Path = DEVICES
-) -> int:
-    """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
-    if sys.platform == "darwin":
-        return mac_fast_cores()
-    if not membership.exists():
-        return os.cpu_count() or 1
-    quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
-    return min(
-        [
-            fast_cores(os.sched_getaffinity(0), devices),
-            *(max(1, quota // period) for quota, period in quotas),
-        ]
-    )
-
-
-def usable_memory(installed: int, cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    limits = (
-        _limits(cgroups, membership, "memory", ("max", "limit_in_bytes"))
-        if membership.exists()
-        else ()
-    )
-    return min([installed, *(limit for (limit,) in limits)])
-
-
-def _limits(
-    cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]
-) -> Iterator[list[int]]:
-    """The numbers in these files, of cgroup v2 and then v1, for each enclosing cgroup that sets a limit."""
-    for line in membership.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):  # v2 names none
-            continue
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = cgroups / (controller if controllers else "") / ancestor
-            files = [folder / f"{controller}.{name}" for name in names]
-            words = [
-                word
-                for file in files
-                if os.access(file, os.R_OK)
-                for word in file.read_text().split()
-            ]
-            if words and words[0].isdigit():
-                yield [int(word) for word in words]
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
-        platform.machine(),
-    )

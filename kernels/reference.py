@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.factors import STRIP
-from llamita.kernels.memory.paged import DTYPES
-from llamita.kernels.memory.rotated import TILE
-from llamita.kernels.memory.rotation import rotate
-from llamita.kernels.memory.sampling import DISCOURAGED, IS_END, ONCE, Draw
-from llamita.kernels.memory.weights import GATE_RUN
+from llamita.kernels.batch import Batch
+from llamita.kernels.layouts.factors import STRIP
+from llamita.kernels.layouts.paged import DTYPES
+from llamita.kernels.layouts.rotated import TILE
+from llamita.kernels.layouts.rotation import rotate
+from llamita.kernels.layouts.weights import GATE_RUN
 from llamita.kernels.ops import (
     GATED,
     AddNorm,
@@ -35,6 +34,7 @@ from llamita.kernels.ops import (
     TopLogprobs,
 )
 from llamita.kernels.reference_state import conv, delta_rule
+from llamita.kernels.sampling import DISCOURAGED, IS_END, ONCE, RowParams
 
 
 class Reference(Backend):
@@ -172,7 +172,7 @@ def rope_store(op: RopeStore) -> int:
     rows, kv_heads = int(op.batch.rows.host[0]), op.cache.kv_heads
     qkv, rotated = op.qkv[:rows], rotated_heads(op, op.batch.positions.device[:rows])
     qkv[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
-    op.cache.write(op.batch.slots.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])
+    op.cache.write(op.batch.kv_indices.device[:rows], rotated[:, -kv_heads:], qkv[:, -kv_heads:])
     return 2 * rotated.nbytes + rows * op.rotation[0].nbytes
 
 
@@ -196,10 +196,10 @@ def gather(op: Gather) -> int:
     return 0
 
 
-def _draws(batch: Batch) -> list[Draw]:
+def _draws(batch: Batch) -> list[RowParams]:
     rows = range(batch.logit_rows.host[0])
     return [
-        Draw(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
+        RowParams(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
         for row in rows
     ]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.memory.batch import NO_SLOT
+from llamita.kernels.batch import NO_SLOT
 from llamita.kernels.ops import Conv, DeltaRule
 
 

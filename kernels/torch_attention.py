@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from llamita.kernels.memory.paged import BLOCK, DTYPES
+from llamita.kernels.layouts.paged import BLOCK, DTYPES
 from llamita.kernels.ops import Attention, Backend, Launch, Op
 
 # All but cuDNN, which builds a plan for each new length, and so at every decode step.

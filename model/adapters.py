@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.factors import Factors
-from llamita.kernels.memory.weights import Weight
+from llamita.kernels.batch import Batch
+from llamita.kernels.layouts.factors import Factors
+from llamita.kernels.layouts.weights import Weight
 from llamita.kernels.ops import Gate, Linear, LowRank, Op
 
 

@@ -33,7 +33,7 @@ class Pooling:
     link: Literal["softmax", "sigmoid", "none"] = "none"
 
 
-class Delta(NamedTuple):
+class DeltaNetConfig(NamedTuple):
     """The heads of a gated DeltaNet."""
 
     key_heads: int
@@ -78,7 +78,7 @@ class Config:
     recurrent_layers: tuple[int, ...] = ()  # they have a state in place of attention
     conv_taps: int = 0
     conv_bias: bool = False
-    delta: Delta | None = None
+    delta: DeltaNetConfig | None = None
     embedding_scale: float = 1.0
     score_scale: float = 1.0  # beside the usual 1 / sqrt(head_dim)
     logit_scale: float = 1.0
@@ -101,7 +101,7 @@ class Config:
         fields = _with_tuples(stored)
         fields.pop("windowed", None)  # in packed folders 1 and 2, whose context ends at the window
         if delta := fields.get("delta"):
-            fields["delta"] = Delta(*delta)
+            fields["delta"] = DeltaNetConfig(*delta)
         if pooling := fields.get("pooling"):
             dense = [Dense(*each) for each in pooling["dense"]]
             fields["pooling"] = Pooling(**_with_tuples(pooling | {"dense": dense}))

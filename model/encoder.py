@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.dispatch.buckets import Buckets, StepShape
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, blocks_for
+from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Op
 from llamita.model.capacity import Capacity
 from llamita.model.families import bert, family_of
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
 
 
 class EncoderRunner:
-    """A decoder takes a text in chunks. With attention both ways, a step must hold it whole, and keeps no KV."""
+    """A decoder takes a text in segments. With attention both ways, a step must hold it whole, and keeps no KV."""
 
     def __init__(self, parameters: PackedModel, selection: Selection, capacity: Capacity) -> None:
         self.parameters = parameters
@@ -62,18 +62,18 @@ class EncoderRunner:
 
     def run(
         self,
-        chunks: Sequence[Chunk],
+        segments: Sequence[Segment],
         token_types: Sequence[int],
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Encoded:
         """`meanwhile` is called while a GPU, or the CPU's other threads, are at work."""
-        shape = self.capacity.measure(chunks, self.config, self.kv.blocks)
-        self.batch.fill(chunks)
-        starts = self.batch.query_start.host[: len(chunks)]
+        shape = self.capacity.measure(segments, self.config, self.kv.blocks)
+        self.batch.fill(segments)
+        starts = self.batch.query_start.host[: len(segments)]
         if self._first_rows is not None:
-            shape = shape._replace(logit_rows=len(chunks))
-            self.batch.logit_rows.host[0] = len(chunks)
-            self.batch.logit_index.host[: len(chunks)] = starts
+            shape = shape._replace(logit_rows=len(segments))
+            self.batch.logit_rows.host[0] = len(segments)
+            self.batch.logit_index.host[: len(segments)] = starts
         plan = self._buckets.plans(shape, self.ops).whole
         if self.config.token_types > 1:
             types = np.asarray(token_types)
@@ -90,7 +90,7 @@ class EncoderRunner:
             plan.program.wait()
         self.device.synchronize()
         if self._first_rows is not None:
-            states[starts] = self._first_rows[: len(chunks)]
+            states[starts] = self._first_rows[: len(segments)]
         return Encoded(states.copy() if self.device.kind == "cpu" else states, plan.backends, held)
 
     def ops(self, shape: StepShape) -> list[Op]:

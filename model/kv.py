@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.paged import BLOCK, DTYPES, head_bytes, layer_caches
+from llamita.kernels.layouts.paged import BLOCK, DTYPES, head_bytes, layer_caches
 from llamita.model.config import Config
 from llamita.model.families import family_of
 from llamita.model.families.base import Cache, buffer

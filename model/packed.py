@@ -5,8 +5,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from llamita.kernels.memory.rough_head import RoughHead
-from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.layouts.rough_head import RoughHead
+from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.ops import Norm
 from llamita.model.config import Config
 

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llamita.kernels.batch import Batch, Decodes, Inputs, Segment
 from llamita.kernels.dispatch.buckets import Buckets, Plans, StepShape
 from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Batch, Chunk, Decodes, Inputs
-from llamita.kernels.memory.sampling import COLUMN, SAMPLING, Draw
 from llamita.kernels.ops import Op, Sample
+from llamita.kernels.sampling import COLUMN, SAMPLING, RowParams
 from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity
 from llamita.model.families import DECODERS
@@ -84,9 +84,9 @@ class Runner:
         self._temporary_bytes, self._began = 0, 0.0
         torch.set_num_threads(device.threads)
 
-    def step(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> StepResult:
-        """Runs the chunks and makes one draw for each row that needs logits, in order."""
-        self.launch(Inputs(chunks, None, np.array(draws, np.float32).reshape(-1, len(COLUMN))))
+    def step(self, segments: Sequence[Segment], draws: Sequence[RowParams]) -> StepResult:
+        """Runs the segments and makes one draw for each row that needs logits, in order."""
+        self.launch(Inputs(segments, None, np.array(draws, np.float32).reshape(-1, len(COLUMN))))
         return self.sample()
 
     def launch(self, inputs: Inputs) -> None:
@@ -107,7 +107,7 @@ class Runner:
         if context - 1 in self.selection.rules["attention"].limits:
             return None
         self._staged.advance()
-        self._staged.set_draws(draws)
+        self._staged.set_params(draws)
         return Prepared(plans, draws, processed, scored)
 
     @property
@@ -148,27 +148,30 @@ class Runner:
         if self._running:
             self._running.plans.forward.program.wait(abandon=True)
 
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Runs the chunks and returns a copy of the logits that they ask for."""
-        self.prepare(chunks, only_drawn=False).forward.program.run()
-        return self.buffers.logits[: sum(chunk.logits for chunk in chunks)].to("cpu", copy=True)
+    def logits(self, segments: Sequence[Segment]) -> Tensor:
+        """Runs the segments and returns a copy of the logits that they ask for."""
+        self.prepare(segments, only_sampled=False).forward.program.run()
+        return self.buffers.logits[: sum(segment.logits for segment in segments)].to(
+            "cpu", copy=True
+        )
 
-    def prepare(self, chunks: Sequence[Chunk], only_drawn: bool = True) -> Plans:
-        """Loads the chunks into the batch and returns the plans that fit them."""
+    def prepare(self, segments: Sequence[Segment], only_sampled: bool = True) -> Plans:
+        """Loads the segments into the batch and returns the plans that fit them."""
         self.abandon()
-        plans = self.plans(chunks, None, only_drawn)
-        self.batch.fill(chunks)
+        plans = self.plans(segments, None, only_sampled)
+        self.batch.fill(segments)
         self.batch.upload()
         return plans
 
     def plans(
-        self, chunks: Sequence[Chunk], decodes: Decodes | None = None, only_drawn: bool = True
+        self, segments: Sequence[Segment], decodes: Decodes | None = None, only_sampled: bool = True
     ) -> Plans:
-        shape = self.capacity.measure(chunks, self.config, self.kv.blocks, self.kv.slots, decodes)
-        if only_drawn and self.parameters.rough_head:
-            shape = StepShape(*shape[:-1], only_drawn=True)
+        shape = self.capacity.measure(segments, self.config, self.kv.blocks, self.kv.slots, decodes)
+        if only_sampled and self.parameters.rough_head:
+            shape = StepShape(*shape[:-1], only_sampled=True)
         if (adapters := self.adapters) and (
-            (decodes and decodes.adapters is not None) or any(chunk.adapter for chunk in chunks)
+            (decodes and decodes.adapters is not None)
+            or any(segment.adapter for segment in segments)
         ):
             return self._adapted_buckets.plans(
                 shape, lambda bucket: adapters.add_to(self.ops(bucket), self.batch)
@@ -178,16 +181,16 @@ class Runner:
     def ops(self, shape: StepShape) -> list[Op]:
         model, buffers, batch = self.parameters, self.buffers, self.batch
         head = self._family.head(model, buffers, batch, shape)
-        head = replace(head, rough=model.rough_head, only_drawn=shape.only_drawn)
+        head = replace(head, rough=model.rough_head, only_sampled=shape.only_sampled)
         ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
         return [*ops, head, Sample(head.out, batch, head)]
 
     def _fill(self, batch: Batch, inputs: Inputs) -> Prepared:
-        chunks, decodes, draws, drafts = inputs
+        segments, decodes, draws, drafts = inputs
         penalized, masked, scored = np.add.reduce(draws[:, SAMPLING : SAMPLING + 3]).tolist()
-        plans = self.plans(chunks, decodes, not scored)
-        batch.fill(chunks, decodes)
-        batch.set_draws(draws, drafts)
+        plans = self.plans(segments, decodes, not scored)
+        batch.fill(segments, decodes)
+        batch.set_params(draws, drafts)
         return Prepared(plans, draws, bool(penalized or masked), bool(scored))
 
     def _sampling(self, plans: Plans, processed: bool, scored: bool) -> Plan:

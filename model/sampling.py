@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
-from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.sampling import COLUMN, TokenTables
 from llamita.kernels.ops import Op, ProcessLogits, Sample, TopLogprobs
+from llamita.kernels.sampling import COLUMN, TokenTables
 
 GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 

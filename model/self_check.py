@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from llamita.kernels import reference
+from llamita.kernels.batch import NO_SLOT, Segment, StateSlots
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import NO_SLOT, Chunk, StateSlots
-from llamita.kernels.memory.paged import BLOCK, blocks_for
-from llamita.kernels.memory.sampling import Draw
+from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Sample
+from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
@@ -38,17 +38,17 @@ STEPS = (
     (1, 1, 4),
 )
 ENCODER_ROWS = (160, 24)
-LOGIT_ROWS = 8  # of a chunk
+LOGIT_ROWS = 8  # of a segment
 # The error of a typical row of logits, over their spread. On SmolLM2-135M, rounding activations to bf16 gives 0.013,
 # rounding them to FP8 as `scaled_mm` does 0.085, and losing one term in 64 of a prefill's sums 0.39.
 LIMIT, FP8_LIMIT = 0.1, 0.3
 DRAWS = [
-    *(Draw(1, top_k, top_p, 0, 0.3) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))),
-    Draw(1, 0, 1, 0, 0.3, True, True, True, 0, 1.5, 0.5, 0.25, top_logprobs=2),
+    *(RowParams(1, top_k, top_p, 0, 0.3) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))),
+    RowParams(1, 0, 1, 0, 0.3, True, True, True, 0, 1.5, 0.5, 0.25, top_logprobs=2),
 ]
 CHAINED = ("gluon", "cublas")  # `triton` can stand in for these
 
-Step = list[Chunk]
+Step = list[Segment]
 
 
 class Refusal(LlamitaError):
@@ -94,12 +94,12 @@ def check_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
     capacity = Capacity(longest, 1, 1, longest, blocks_for(longest) * runner.kv.block_bytes / 2**20)
     twin = EncoderRunner(runner.parameters, selection, capacity)
     for length in (min(rows, longest) for rows in ENCODER_ROWS for _ in range(2)):
-        chunk = Chunk(_random_tokens(runner, length), 0, range(blocks_for(length)), 0)
+        segment = Segment(_random_tokens(runner, length), 0, range(blocks_for(length)), 0)
         with turn():
-            expected = torch.from_numpy(twin.run([chunk], [0] * length).states)
+            expected = torch.from_numpy(twin.run([segment], [0] * length).states)
         with turn(), _blaming(runner, "attention", "linear"):
-            found = torch.from_numpy(runner.run([chunk], [0] * length).states)
-        if (error := _error(found, expected, [[chunk._replace(logits=length)]])) > _limit(runner):
+            found = torch.from_numpy(runner.run([segment], [0] * length).states)
+        if (error := _error(found, expected, [[segment._replace(logits=length)]])) > _limit(runner):
             problem = f"its hidden states are off by {error:.0%} of the reference's"
             raise _refusal(runner, ["attention", "linear"], problem)
 
@@ -152,7 +152,7 @@ def _steps(runner: Runner) -> list[Step]:
             spare = capacity.logit_rows - sum(each.logits for each in step)
             end, logits = start + count, min(count, LOGIT_ROWS, spare)
             slots = StateSlots(place if start else NO_SLOT, {end: place})
-            step += [Chunk(tokens[start:end], start, blocks, logits, 0, slots)] if count else []
+            step += [Segment(tokens[start:end], start, blocks, logits, 0, slots)] if count else []
             start = end
     return [step for step in steps if step]
 
@@ -162,9 +162,9 @@ def _twin(runner: Runner, steps: Sequence[Step], attention: str) -> Runner:
     selection = Selection(
         runner.device, runner.selection.format, attention, "reference", runner.kv.format
     )
-    chunks, sequences = [chunk for step in steps for chunk in step], max(map(len, STEPS))
-    context = max(chunk.start + len(chunk.tokens) for chunk in chunks)
-    megabytes = max(chunk.blocks[-1] + 1 for chunk in chunks) * runner.kv.block_bytes / 2**20
+    segments, sequences = [segment for step in steps for segment in step], max(map(len, STEPS))
+    context = max(segment.start + len(segment.tokens) for segment in segments)
+    megabytes = max(segment.blocks[-1] + 1 for segment in segments) * runner.kv.block_bytes / 2**20
     rows, logit_rows = max(map(sum, STEPS)), sequences * LOGIT_ROWS
     capacity = Capacity(rows, logit_rows, sequences, context, megabytes, slots=sequences)
     return Runner(runner.parameters, selection, capacity, runner.adapters)
@@ -184,13 +184,13 @@ def _error(logits: Tensor, expected: Tensor, steps: Sequence[Step]) -> float:
     remaining = iter(errors.tolist())
     by_kind: dict[object, list[float]] = defaultdict(list)
     for step in steps:
-        for chunk in step:
-            kind = len(step), len(step[-1].tokens), len(chunk.tokens) > LOGIT_ROWS
-            by_kind[kind] += islice(remaining, chunk.logits)
+        for segment in step:
+            kind = len(step), len(step[-1].tokens), len(segment.tokens) > LOGIT_ROWS
+            by_kind[kind] += islice(remaining, segment.logits)
     return max(median_high(each) for each in by_kind.values() if each)
 
 
-def _draws_right(runner: Runner, step: Chunk, draw: Draw) -> bool:
+def _draws_right(runner: Runner, step: Segment, draw: RowParams) -> bool:
     # With no state before it, so it repeats.
     step = step._replace(tokens=step.tokens[:1], logits=1, state=None)
     tables, batch = runner.sampler.tables, runner.batch

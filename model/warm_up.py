@@ -4,17 +4,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from llamita.kernels.dispatch.buckets import (
-    FEW_LOGIT_ROWS,
-    MANY_ROWS,
-    MIN_CONTEXT_BUCKET,
-    doubling,
-    power_of_two,
-    quarter_octave,
-)
-from llamita.kernels.memory.batch import LONGEST_STREAM_CHUNK, Chunk, StateSlots
-from llamita.kernels.memory.paged import BLOCK, blocks_for
-from llamita.kernels.memory.sampling import Draw
+from llamita.kernels.batch import LONGEST_DECODE, Segment, StateSlots
+from llamita.kernels.dispatch.buckets import FEW_LOGIT_ROWS, MIN_CONTEXT_BUCKET
+from llamita.kernels.layouts.paged import BLOCK, blocks_for
+from llamita.kernels.sampling import RowParams
+from llamita.kernels.sizes import MANY_ROWS, doubling, power_of_two, quarter_octave
 from llamita.model.encoder import EncoderRunner
 from llamita.model.progress import Progress
 from llamita.model.runner import Runner
@@ -31,12 +25,12 @@ Turn = Callable[
 def warm_up(runner: Runner, turn: Turn = nullcontext) -> None:
     """It overwrites the first block and slot of the KV pool."""
     warm, sizes = set(), set()
-    for chunks in Progress(list(_usual_steps(runner)), "Warming up"):
+    for segments in Progress(list(_usual_steps(runner)), "Warming up"):
         with turn():
-            plans, size = runner.plans(chunks), (len(chunks), len(chunks[-1].tokens))
+            plans, size = runner.plans(segments), (len(segments), len(segments[-1].tokens))
             # With no graph to record, one context is enough.
             if plans not in warm and (size not in sizes or plans.forward.program.asynchronous):
-                _run(runner, chunks)
+                _run(runner, segments)
         warm.add(plans)
         sizes.add(size)
 
@@ -48,15 +42,15 @@ def warm_up_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
         for texts in {-(-rows // longest), min(FEW_LOGIT_ROWS + 1, rows)}:
             if texts <= most and (length := rows // texts) <= longest:
                 with turn():
-                    runner.run([_chunk(length, length, 0)] * texts, [0] * (length * texts))
+                    runner.run([_segment(length, length, 0)] * texts, [0] * (length * texts))
 
 
-def rows_beside_streams(runner: Runner) -> int:
+def rows_beside_decodes(runner: Runner) -> int:
     """The most rows of a prompt that keep a step to a few milliseconds, or to twice the time of the fewest."""
     most = min(runner.capacity.rows, _longest(runner))
     chosen, limit = FEWEST_ROWS_BESIDE_STREAMS, None
     for rows in doubling(min(chosen, most), most):
-        seconds = min(_run(runner, [_chunk(rows, rows, 1)]) for _ in range(3))
+        seconds = min(_run(runner, [_segment(rows, rows, 1)]) for _ in range(3))
         limit = limit or max(STEP_SECONDS, 2 * seconds)
         if seconds > limit:
             break
@@ -64,22 +58,22 @@ def rows_beside_streams(runner: Runner) -> int:
     return chosen
 
 
-def _usual_steps(runner: Runner) -> Iterator[list[Chunk]]:
+def _usual_steps(runner: Runner) -> Iterator[list[Segment]]:
     """Streams, a prompt, and a prompt beside streams. The largest come first, so that scratch memory never grows."""
     capacity, longest = runner.capacity, _longest(runner)
     most_streams = min(capacity.sequences, capacity.logit_rows)
     for rows in _row_counts(capacity.rows):
         any_context = rows > MANY_ROWS and runner.device.kind == "cuda"
         for context in doubling(longest if any_context else MIN_CONTEXT_BUCKET, longest):
-            stream = _chunk(1, context, 1)
+            stream = _segment(1, context, 1)
             if rows <= most_streams:
                 yield [stream] * rows
-            yield [_chunk(min(rows, context), context, 1)]
+            yield [_segment(min(rows, context), context, 1)]
             # The finer buckets beside streams need no other kernels, and each only a graph.
             beside = most_streams > 1 and rows == power_of_two(rows)
             for count in doubling(1, most_streams - 1) if beside else ():
-                if LONGEST_STREAM_CHUNK < rows - count <= min(context, capacity.rows // 2):
-                    yield [*[stream] * count, _chunk(rows - count, context, 1)]
+                if LONGEST_DECODE < rows - count <= min(context, capacity.rows // 2):
+                    yield [*[stream] * count, _segment(rows - count, context, 1)]
 
 
 def _row_counts(most: int) -> list[int]:
@@ -90,12 +84,12 @@ def _longest(runner: Runner) -> int:
     return min(LONGEST_CONTEXT, runner.max_context, runner.kv.blocks * BLOCK)
 
 
-def _chunk(rows: int, context: int, logits: int) -> Chunk:
+def _segment(rows: int, context: int, logits: int) -> Segment:
     blocks = [0] * blocks_for(context)
-    return Chunk([0] * rows, context - rows, blocks, logits, 0, StateSlots(0, {}))
+    return Segment([0] * rows, context - rows, blocks, logits, 0, StateSlots(0, {}))
 
 
-def _run(runner: Runner, chunks: list[Chunk]) -> float:
+def _run(runner: Runner, segments: list[Segment]) -> float:
     began = time.perf_counter()
-    runner.step(chunks, [Draw()] * sum(chunk.logits for chunk in chunks))
+    runner.step(segments, [RowParams()] * sum(segment.logits for segment in segments))
     return time.perf_counter() - began

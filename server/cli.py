@@ -7,28 +7,28 @@ import sys
 from importlib import import_module, metadata
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.commands.terminal import printable
 from llamita.server.logs import start_logging
 from llamita.server.settings import Settings, name_variables, variable
-from llamita.server.tools.terminal import printable
 
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
 COMMANDS = {
     "serve": ("http.serve", "Run the HTTP server"),
-    "chat": ("tools.chat", "Talk to a model in the terminal"),
-    "batch": ("tools.batch", "Answer every row of a file, and go on after an interruption"),
-    "pack": ("tools.pack", "Convert a model into a folder that serves anywhere"),
-    "cache": ("tools.cache", "List or remove the models that were converted"),
+    "chat": ("commands.chat", "Talk to a model in the terminal"),
+    "batch": ("commands.batch", "Answer every row of a file, and go on after an interruption"),
+    "pack": ("commands.pack", "Convert a model into a folder that serves anywhere"),
+    "cache": ("commands.cache", "List or remove the models that were converted"),
     "backends": (
-        "tools.backends",
+        "commands.backends",
         "Show every backend, whether it runs here, and the choice for each length",
     ),
-    "load": ("tools.load", "Load-test any OpenAI-compatible server"),
-    "bench": ("tools.bench", "Measure speed and peak memory in process"),
+    "load": ("commands.load", "Load-test any OpenAI-compatible server"),
+    "bench": ("commands.bench", "Measure speed and peak memory in process"),
     "tune": (
-        "tools.tune",
+        "commands.tune",
         "Measure this machine and save the best backend and tile for each shape",
     ),
-    "quality": ("tools.quality", "Compare each weight format with float32 on a text"),
+    "quality": ("commands.quality", "Compare each weight format with float32 on a text"),
 }
 
 

@@ -6,7 +6,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.model.packed import PackedModel
-from llamita.server.engine import Engine
+from llamita.server.core.engine import EngineCore
 from llamita.server.loaded import Loaded, Running
 from llamita.server.settings import DEFAULT_KV_MEGABYTES
 
@@ -125,7 +125,7 @@ class KvBudget:
 
 def _pool_megabytes(loaded: Loaded) -> float:
     engine = loaded.engine
-    draft = engine.draft_runner if isinstance(engine, Engine) else None
+    draft = engine.draft_runner if isinstance(engine, EngineCore) else None
     return sum(each.capacity.kv_megabytes for each in (engine.runner, draft) if each)
 
 

@@ -10,8 +10,8 @@ from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Elsewhere, Origin
 from llamita.model.packed import PackedModel
 from llamita.model.warm_up import Turn
-from llamita.server.engine import Engine
-from llamita.server.engine.encoder_engine import EncoderEngine
+from llamita.server.core.encoder_engine import EncoderEngine
+from llamita.server.core.engine import EngineCore
 from llamita.server.model_list import Listing
 from llamita.server.settings import Settings
 
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    engine: Engine | EncoderEngine
+    engine: EngineCore | EncoderEngine
     listing: Listing
     recipe: Recipe
     weights: list[Weights]  # its own come first

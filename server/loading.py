@@ -10,8 +10,8 @@ import torch
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.paged import blocks_for
-from llamita.kernels.memory.rotated import TILE
+from llamita.kernels.layouts.paged import blocks_for
+from llamita.kernels.layouts.rotated import TILE
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
@@ -27,11 +27,12 @@ from llamita.model.kv import block_bytes, pool_size
 from llamita.model.runner import Runner
 from llamita.model.sources.hub import fingerprint
 from llamita.model.sources.model_files import locate_adapter
-from llamita.model.warm_up import Turn, rows_beside_streams, warm_up, warm_up_encoder
+from llamita.model.warm_up import Turn, rows_beside_decodes, warm_up, warm_up_encoder
 from llamita.server.config_file import ENCODER_SETTINGS
+from llamita.server.core.encoder_engine import EncoderEngine
+from llamita.server.core.engine import EngineCore
+from llamita.server.core.params import RequestError, SamplingParams
 from llamita.server.draft_loading import load_draft, open_draft, runner_beside
-from llamita.server.engine import Engine, RequestError, SamplingParams
-from llamita.server.engine.encoder_engine import EncoderEngine
 from llamita.server.kv_budget import KvBudget
 from llamita.server.loaded import Loaded, Recipe, Running
 from llamita.server.model_list import Listing, check_distinct, list_models
@@ -46,29 +47,21 @@ from llamita.server.tuning import TuningTable
 
 log = logging.getLogger(__name__)
 
-GPU_CAPACITY = Capacity(rows=4096, logit_rows=256, sequences=256, rows_beside_streams=512)
+GPU_CAPACITY = Capacity(rows=4096, logit_rows=256, sequences=256, rows_beside_decodes=512)
 
 
 @errors_naming_variables()
-def load_engine(settings: Settings | None) -> Engine:
-    if len(list_models(settings := settings or Settings())) > 1:
-        raise LlamitaError("an Engine runs one model, and `model` names several: use LLM")
-    engine = load_models(settings)[0].engine
-    if not isinstance(engine, Engine):
-        raise LlamitaError(f"{engine.name} does not generate text: use LLM")
-    return engine
+def load_models(settings: Settings, kind: type[EngineCore] = EngineCore) -> list[Loaded]:
+    return load_listings(list_models(settings), Running(), kind)
 
 
-@errors_naming_variables()
-def load_models(settings: Settings) -> list[Loaded]:
-    return load_listings(list_models(settings), Running())
-
-
-def load_listings(listings: list[Listing], running: Running) -> list[Loaded]:
+def load_listings(
+    listings: list[Listing], running: Running, kind: type[EngineCore] = EngineCore
+) -> list[Loaded]:
     """A running model that has not changed comes back as it is. None of them is altered."""
     # In a forked child, OpenMP hangs on any thread that the parent used it from.
     with one_torch_thread():
-        loaded = _load(listings, running)
+        loaded = _load(listings, running, kind)
     device = loaded[0].engine.runner.device
     torch.set_num_threads(device.threads)
     for each in loaded:
@@ -82,7 +75,7 @@ def load_listings(listings: list[Listing], running: Running) -> list[Loaded]:
     return loaded
 
 
-def _load(listings: list[Listing], running: Running) -> list[Loaded]:
+def _load(listings: list[Listing], running: Running, kind: type[EngineCore]) -> list[Loaded]:
     """Whatever can be checked is checked before any download, or else before any conversion."""
     models = [_Loader(each, len(listings) > 1, running) for each in listings]
     for model in models:
@@ -110,7 +103,9 @@ def _load(listings: list[Listing], running: Running) -> list[Loaded]:
         budget.settle()
     for model in changed:
         with model.naming_errors():
-            kept[model] = Loaded(model.engine(budget), model.listing, model.recipe, model.weights)
+            kept[model] = Loaded(
+                model.engine(budget, kind), model.listing, model.recipe, model.weights
+            )
     return [kept[model] for model in models]
 
 
@@ -216,7 +211,7 @@ class _Loader:
                 advice = "so it cannot pay. Are the two swapped?"
                 log.warning("LLAMITA_DRAFT_MODEL is no smaller than the model, %s", advice)
 
-    def engine(self, budget: KvBudget) -> Engine | EncoderEngine:
+    def engine(self, budget: KvBudget, kind: type[EngineCore]) -> EngineCore | EncoderEngine:
         settings, selection, draft = self.settings, self.selection, self._draft
         model = self.weights[0].model
         capacity = serving_capacity(settings, selection.device)
@@ -243,7 +238,7 @@ class _Loader:
         )
         torch.set_num_threads(1)  # again, since a runner sets the count
         speculate = settings.speculate == "auto"
-        return Engine(runner, text, settings.prefix_cache, speculate, draft_runner, self.name)
+        return kind(runner, text, settings.prefix_cache, speculate, draft_runner, self.name)
 
     @property
     def _own_megabytes(self) -> float | None:
@@ -254,15 +249,15 @@ def _prepare(loaded: Loaded, chosen: tuple[str, ...], turn: Turn) -> None:
     engine, settings = loaded.engine, loaded.listing.settings
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
-        draft = engine.draft_runner if isinstance(engine, Engine) else None
+        draft = engine.draft_runner if isinstance(engine, EngineCore) else None
         self_check.check_or_fall_back(engine.runner, draft, turn)
         log.info("They agree")
-    if settings.warm_up in chosen and isinstance(engine, Engine):
+    if settings.warm_up in chosen and isinstance(engine, EngineCore):
         for runner in filter(None, (engine.runner, engine.draft_runner)):
             warm_up(runner, turn)
         if engine.runner.device.kind == "cuda":
             with turn():
-                engine.scheduler.rows_beside_streams = rows_beside_streams(engine.runner)
+                engine.scheduler.rows_beside_decodes = rows_beside_decodes(engine.runner)
     elif settings.warm_up in chosen and isinstance(engine, EncoderEngine):
         warm_up_encoder(engine.runner, turn)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from benchmarks.gpu_check.jobs import Cases, Entry, Job
 from benchmarks.gpu_check.timing import microseconds
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.device import Device
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.layouts.paged import BLOCK
 from llamita.kernels.ops import Attention, Mix
 from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry
@@ -52,7 +52,7 @@ def cases(device: Device, contender: str, config: Config, lengths: tuple[int, ..
     for phase, length in product(("prefill", "decode"), lengths):
         rows = length if phase == "prefill" else 1
         batch = Batch(device, rows, 1, 1, length)
-        batch.fill([Chunk([0] * rows, length - rows, range(length // BLOCK), 0)])
+        batch.fill([Segment([0] * rows, length - rows, range(length // BLOCK), 0)])
         batch.upload()
         query = torch.randn(rows, config.heads, config.head_dim, dtype=dtype, device=device.kind)
         op = Attention(

@@ -5,10 +5,10 @@ from functools import partial
 from benchmarks.gpu_check.jobs import Cases, Entry, Job
 from benchmarks.gpu_check.random_lora import RandomLora
 from benchmarks.gpu_check.timing import microseconds
+from llamita.kernels.batch import LONGEST_DECODE, Segment
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import LONGEST_STREAM_CHUNK, Chunk
-from llamita.kernels.memory.paged import blocks_for
+from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.adapters import load_adapters
@@ -67,16 +67,16 @@ def cases(device: Device, config: Config, steps: dict[str, tuple[int, int, int]]
         cache.keys.normal_()
         cache.values.normal_()
 
-    def measure(chunks: list[Chunk]) -> Entry:
-        return {"us": microseconds(device, runner.prepare(chunks).forward.program.run)}
+    def measure(segments: list[Segment]) -> Entry:
+        return {"us": microseconds(device, runner.prepare(segments).forward.program.run)}
 
     for name, (count, new, context) in steps.items():
-        span, logits = blocks_for(context), new if new <= LONGEST_STREAM_CHUNK else 1
-        chunks = [
-            Chunk(
+        span, logits = blocks_for(context), new if new <= LONGEST_DECODE else 1
+        segments = [
+            Segment(
                 [1] * new, context - new, range(at * span, (at + 1) * span), logits, name == ADAPTED
             )
             for at in range(count)
         ]
-        runner.prepare(chunks).forward.program.run()
-        yield name, partial(measure, chunks)
+        runner.prepare(segments).forward.program.run()
+        yield name, partial(measure, segments)

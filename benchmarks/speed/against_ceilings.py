@@ -15,7 +15,7 @@ from benchmarks.servers import OUTPUT_TOKENS, llamita, prompt, stream, together
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.layouts.paged import BLOCK
 from llamita.model.config import Config
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin

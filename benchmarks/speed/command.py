@@ -13,7 +13,7 @@ from benchmarks.speed import (
     draft,
 )
 from llamita.kernels.device import probe
-from llamita.server.tools.output import describe_device, markdown, name_device, print_json
+from llamita.server.commands.output import describe_device, markdown, name_device, print_json
 
 COMPARISONS = {
     "curve": curve.curve,

@@ -23,10 +23,10 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
-from llamita.server.tools import quality
-from llamita.server.tools.models import capacity_for
-from llamita.server.tools.output import markdown, name_device
-from llamita.server.tools.text_file import read_text
+from llamita.server.commands import quality
+from llamita.server.commands.models import capacity_for
+from llamita.server.commands.output import markdown, name_device
+from llamita.server.commands.text_file import read_text
 
 
 class Peer(NamedTuple):

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from llamita.kernels import formats
+from llamita.kernels.batch import Batch
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.head import leaves_bounds
 from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeProgram, Pool, Record
 from llamita.kernels.device import Device
-from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.paged import Int8Cache, LayerCache, padded_head_dim
-from llamita.kernels.memory.rotated import level_bytes
-from llamita.kernels.memory.rotation import mixing
-from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.layouts.paged import Int8Cache, LayerCache, padded_head_dim
+from llamita.kernels.layouts.rotated import level_bytes
+from llamita.kernels.layouts.rotation import mixing
+from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.ops import (
     AddNorm,
     AddRows,
@@ -140,7 +140,7 @@ def _fields(op: Op) -> dict[str, Any]:
                 "rotation": rotation,
                 "rotary_dim": rotation[0].numel(),
                 "index": batch.positions.device,
-                "slots": batch.slots.device,
+                "slots": batch.kv_indices.device,
             }
             fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads

@@ -11,4 +11,4 @@ MOST_BOUNDED_ROWS = 2
 
 
 def leaves_bounds(op: Linear) -> bool:
-    return op.rough is not None and op.only_drawn and len(op.out) <= MOST_BOUNDED_ROWS
+    return op.rough is not None and op.only_sampled and len(op.out) <= MOST_BOUNDED_ROWS

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Mix, Op
+from llamita.kernels.sizes import MANY_ROWS, power_of_four, power_of_two, quarter_octave
 
 MIN_CONTEXT_BUCKET = 256
 # Share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB.
 FEW_LOGIT_ROWS = 16
-MANY_ROWS = 128  # more fill a GPU, whose kernels then have no use for the length of the context
 
 
 class StepShape(NamedTuple):
@@ -20,7 +20,7 @@ class StepShape(NamedTuple):
     context: int  # of the longest sequence
     gathers: bool = True  # false only if every row needs logits
     mix: Mix | None = None
-    only_drawn: bool = False  # whether nothing but a draw reads its logits
+    only_sampled: bool = False  # whether nothing but a draw reads its logits
 
 
 class Plans:
@@ -52,7 +52,7 @@ class Buckets:
             power_of_two(step.rows),
             power_of_two(max(step.logit_rows, min(step.rows, FEW_LOGIT_ROWS))),
             power_of_two(max(step.context, MIN_CONTEXT_BUCKET)),
-            only_drawn=step.only_drawn,
+            only_sampled=step.only_sampled,
         )
         if selection.device.kind == "cuda":
             bucket = self._for_gpu(step, bucket, linear)
@@ -68,9 +68,9 @@ class Buckets:
         if self._selection.registry.get("linear", linear).computes_dead_rows:
             rows = quarter_octave(step.rows)
         assert step.mix
-        streams, prompts = step.mix.stream_rows, step.mix.prompts
+        streams, prompts = step.mix.decode_rows, step.mix.prompts
         most = max(step.logit_rows, streams, prompts, FEW_LOGIT_ROWS)
-        few = min(_power_of_four(most), rows)
+        few = min(power_of_four(most), rows)
         if rows <= Mix.FEW_ROWS:
             mix = None
         elif not prompts:
@@ -80,22 +80,3 @@ class Buckets:
         late_prompt = step.gathers and bucket.context > MIN_CONTEXT_BUCKET
         context = self._longest if rows > MANY_ROWS or late_prompt else bucket.context
         return StepShape(rows, few if step.gathers else rows, context, step.gathers, mix)
-
-
-def doubling(first: int, last: int) -> list[int]:
-    """A size for each power of two, from `first` to `last`."""
-    return [size for power in range(32) if (size := first << power) < last] + [last]
-
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def quarter_octave(size: int) -> int:
-    """As `power_of_two`, but with four buckets in each doubling of a large size."""
-    step = power_of_two(size) // (8 if size > MANY_ROWS else 1)
-    return -(-size // step) * step
-
-
-def _power_of_four(size: int) -> int:
-    return 1 << ((size - 1).bit_length() + 1) // 2 * 2

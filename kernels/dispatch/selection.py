@@ -9,7 +9,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.plan import Assignment, Plan, kind_of
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.weights import Layout
+from llamita.kernels.layouts.weights import Layout
 from llamita.kernels.ops import Attention, Linear, Op, ProcessLogits, TopLogprobs
 from llamita.kernels.registry import BACKENDS, PREFERRED, Registry
 

@@ -144,7 +144,7 @@ def attention_kernel(
         )
         block = tl.load(block_table + sequence * table_stride + block, block * BLOCK < visible, 0)
         base = block.to(tl.int64) * block_stride + kv_head * head_stride
-        # Slots past the context may hold NaN. A key spoils only its own score, which is replaced, but a value would
+        # Places past the context may hold NaN. A key spoils only its own score, which is replaced, but a value would
         # spoil the sum even at weight zero. Both are read in whole vectors, with no mask along the tokens.
         k_offset = base[None, :] + key_offset(token[None, :], dim[:, None], HEAD_DIM, PACK)
         k = tl.load(keys + k_offset, (dim < KEY_DIM)[:, None], 0.0)

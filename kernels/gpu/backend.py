@@ -25,7 +25,7 @@ from llamita.kernels.gpu.sample import sample
 from llamita.kernels.gpu.stages import Product, Stage, into_stages
 from llamita.kernels.gpu.state import conv, delta_rule
 from llamita.kernels.gpu.widen import is_readable
-from llamita.kernels.memory.weights import Layout
+from llamita.kernels.layouts.weights import Layout
 from llamita.kernels.ops import (
     AddNorm,
     AddRows,

@@ -45,7 +45,7 @@ def rope_heads(op: RopeStore) -> Kernel:
     return Kernel(
         rope_heads_kernel,
         (all_heads, triton.cdiv(rows, height)),
-        *(op.qkv, gain, op.rotation, batch.positions.device, batch.slots.device),
+        *(op.qkv, gain, op.rotation, batch.positions.device, batch.kv_indices.device),
         *(cache.keys, batch.rows.device),
         EPSILON=epsilon,
         HEADS=all_heads - 2 * cache.kv_heads,
@@ -104,14 +104,14 @@ def swiglu_kernel(x, out, count, SPAN: tl.constexpr):
 
 @triton.jit
 def rope_heads_kernel(
-    qkv, gain, rotation, positions, slots, cache, live_rows, EPSILON: tl.constexpr,
+    qkv, gain, rotation, positions, kv_indices, cache, live_rows, EPSILON: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     start_next()
     HALF: tl.constexpr = DIM // 2
     head, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     dim, alive = tl.arange(0, HALF)[None, :], row < tl.load(live_rows)
-    slot = tl.load(slots + row, alive, 0)
+    kv_index = tl.load(kv_indices + row, alive, 0)
     angles = rotation + tl.load(positions + row, alive, 0) * DIM + dim
     cos, sin = tl.load(angles), tl.load(angles + HALF)
     if gain is not None:
@@ -121,8 +121,8 @@ def rope_heads_kernel(
     wait_for_previous()
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + dim
     low, high = tl.load(source, alive).to(tl.float32), tl.load(source + HALF, alive).to(tl.float32)
-    kv_head, token = (head + KV_HEADS * HEADS - HEADS) % KV_HEADS, slot % BLOCK
-    block = cache + (slot // BLOCK).to(tl.int64) * BLOCK_STRIDE + kv_head * 2 * BLOCK * DIM
+    kv_head, token = (head + KV_HEADS * HEADS - HEADS) % KV_HEADS, kv_index % BLOCK
+    block = cache + (kv_index // BLOCK).to(tl.int64) * BLOCK_STRIDE + kv_head * 2 * BLOCK * DIM
     if head < HEADS + KV_HEADS:
         if gain is not None:
             factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + EPSILON)[:, None]

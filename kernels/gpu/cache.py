@@ -8,8 +8,8 @@ from torch import Tensor
 
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
-from llamita.kernels.memory import paged
-from llamita.kernels.memory.rotation import rotate
+from llamita.kernels.layouts import paged
+from llamita.kernels.layouts.rotation import rotate
 from llamita.kernels.ops import RopeStore
 
 BLOCK = tl.constexpr(paged.BLOCK)
@@ -89,7 +89,7 @@ def load_rotated(
 def rope_arguments(op: RopeStore) -> tuple[object, ...]:
     """What `rope_and_store` takes as `rope`."""
     heads = tl.constexpr(op.qkv.shape[1] - 2 * op.cache.kv_heads), tl.constexpr(op.cache.kv_heads)
-    tables = op.rotation, op.batch.positions.device, op.batch.slots.device
+    tables = op.rotation, op.batch.positions.device, op.batch.kv_indices.device
     turned = tl.constexpr(op.rotation.shape[2])
     return *tables, turned, *(op.norm or (None, 0.0)), *heads, *cache_arguments(op.cache)
 
@@ -120,7 +120,7 @@ def store_int8(op: RopeStore, scratch: Scratch) -> list[Kernel]:
     arguments = (
         op.qkv,
         all_heads,
-        batch.slots.device,
+        batch.kv_indices.device,
         batch.rows.device,
         *int8_arguments(op.cache, scratch),
     )
@@ -166,7 +166,7 @@ def rope_store_kernel(
 @triton.jit
 def rope_and_store(
     low, high, row, head, alive, qkv,
-    rotation, positions, slots, TURNED: tl.constexpr, gain, epsilon, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    rotation, positions, kv_indices, TURNED: tl.constexpr, gain, epsilon, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
     """Each line of `low` and `high` is the pairs of one head of one row."""
@@ -196,25 +196,27 @@ def rope_and_store(
         # Only in the interpreter, whose casts to bf16 truncate.
         if qkv.dtype.element_ty == tl.float32:
             low, high = _round_to_bf16(low), _round_to_bf16(high)
-        slot = tl.load(slots + row, alive, 0)
-        base = (slot // BLOCK).to(tl.int64) * block_stride + (head - HEADS) % KV_HEADS * head_stride
+        kv_index = tl.load(kv_indices + row, alive, 0)
+        base = (kv_index // BLOCK).to(tl.int64) * block_stride + (
+            head - HEADS
+        ) % KV_HEADS * head_stride
         tl.store(
-            keys + base + key_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK),
+            keys + base + key_offset(kv_index % BLOCK, low_dim, HEAD_DIM, PACK),
             low,
             inside & ~is_query & ~is_value,
         )
         tl.store(
-            keys + base + key_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK),
+            keys + base + key_offset(kv_index % BLOCK, high_dim, HEAD_DIM, PACK),
             high,
             inside & ~is_query & ~is_value,
         )
         tl.store(
-            values + base + value_offset(slot % BLOCK, low_dim, HEAD_DIM, PACK),
+            values + base + value_offset(kv_index % BLOCK, low_dim, HEAD_DIM, PACK),
             low,
             inside & is_value,
         )
         tl.store(
-            values + base + value_offset(slot % BLOCK, high_dim, HEAD_DIM, PACK),
+            values + base + value_offset(kv_index % BLOCK, high_dim, HEAD_DIM, PACK),
             high,
             inside & is_value,
         )
@@ -222,7 +224,7 @@ def rope_and_store(
 
 @triton.jit
 def store_int8_kernel(
-    qkv, all_heads, slots, live_rows, scales, key_rotation, centre, balance,
+    qkv, all_heads, kv_indices, live_rows, scales, key_rotation, centre, balance,
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
@@ -236,8 +238,11 @@ def store_int8_kernel(
         qkv
         + (row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head) * HEAD_DIM
     )
-    slot = tl.load(slots + row, alive, 0)
-    base, token = (slot // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride, slot % BLOCK
+    kv_index = tl.load(kv_indices + row, alive, 0)
+    base, token = (
+        (kv_index // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride,
+        kv_index % BLOCK,
+    )
     if is_value == 1:
         exact = tl.load(heads[:, None] + dim, alive[:, None] & (dim < HEAD_DIM), 0.0).to(tl.float32)
         target = values + base[:, None] + value_offset(token[:, None], dim, HEAD_DIM, PACK)

@@ -8,7 +8,7 @@ Only a GPU shows a breach of these rules as a wrong answer, so the tests look fo
    inputs, and KV blocks that lie wholly before a sequence's first new token. Several kernels run ahead at once.
 3. Every program waits, also one that has no work, so that a kernel's end implies the end of all before it.
 4. A library's call has no wait, and is an ordinary launch. It may stand anywhere in the chain.
-5. Slots past a context may hold NaN, so values are zeroed, and not only weighted by zero.
+5. Places past a context may hold NaN, so values are zeroed, and not only weighted by zero.
 
 In an ordinary launch, the wait returns at once.
 """

@@ -12,8 +12,8 @@ from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.between import rope_heads
 from llamita.kernels.gpu.launch import Calls, capability
 from llamita.kernels.gpu.stages import Product, Stage
-from llamita.kernels.memory.paged import Int8Cache, LayerCache
-from llamita.kernels.memory.rotated import TILE
+from llamita.kernels.layouts.paged import Int8Cache, LayerCache
+from llamita.kernels.layouts.rotated import TILE
 from llamita.kernels.ops import (
     GATED,
     Attention,

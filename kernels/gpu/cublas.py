@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels.device import Device
-from llamita.kernels.memory.dense import DenseCopies
+from llamita.kernels.layouts.dense import DenseCopies
 from llamita.kernels.ops import Backend, Embed, Launch, Linear, Op
 from llamita.kernels.reference import Reference, finish_linear
 

@@ -17,8 +17,8 @@ from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Calls, Scratch
 from llamita.kernels.gpu.low_rank import low_rank
 from llamita.kernels.gpu.stages import Product, Stage, same
-from llamita.kernels.memory.dense import DenseCopies
-from llamita.kernels.memory.weights import Weight
+from llamita.kernels.layouts.dense import DenseCopies
+from llamita.kernels.layouts.weights import Weight
 from llamita.kernels.ops import Gather, Linear, Op
 from llamita.kernels.program import Program
 

@@ -4,11 +4,11 @@
 import triton
 import triton.language as tl
 
+from llamita.kernels import sampling
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.sample import PART, first_largest
 from llamita.kernels.gpu.threshold import INF
-from llamita.kernels.memory import sampling
 from llamita.kernels.ops import ProcessLogits, TopLogprobs
 
 IS_END, ONCE = tl.constexpr(sampling.IS_END), tl.constexpr(sampling.ONCE)

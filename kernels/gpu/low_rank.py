@@ -7,7 +7,7 @@ import triton.language as tl
 
 from llamita.kernels.gpu.chain import start_next, wait_for_previous
 from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.memory import factors
+from llamita.kernels.layouts import factors
 from llamita.kernels.ops import LowRank
 
 STRIP, MOST_PARTS = tl.constexpr(factors.STRIP), tl.constexpr(factors.MOST_PARTS)

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llamita.kernels.batch import Field
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.widen import GROUP
-from llamita.kernels.memory.batch import Field
-from llamita.kernels.memory.rotation import factors
+from llamita.kernels.layouts.rotation import factors
 from llamita.kernels.ops import Norm
 
 GROUPS = tl.constexpr(16)  # that a program writes, and that it reads at a time

@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llamita.kernels.batch import Field
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.rotate import rotate_back
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
-from llamita.kernels.memory import weights
-from llamita.kernels.memory.batch import Field
+from llamita.kernels.layouts import weights
 from llamita.kernels.ops import AddNorm, AddRows, Embed, Gate, Gather, LayerNorm, Norm, SigmoidGate
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)

@@ -10,8 +10,8 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.formats import base
 from llamita.kernels.gpu.launch import Scratch, capability
-from llamita.kernels.memory import rotated
-from llamita.kernels.memory.weights import Weight
+from llamita.kernels.layouts import rotated
+from llamita.kernels.layouts.weights import Weight
 
 PLAIN = ("fp8", "int8", "fp6", "bf16")  # the codecs that `load_weights` has code for
 GROUP, TILE = tl.constexpr(base.GROUP), tl.constexpr(rotated.TILE)

@@ -7,9 +7,9 @@ import torch
 
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.factors import Part, lay_out
-from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.memory.weights import GATE_RUN, interleave_gate_up
+from llamita.kernels.layouts.factors import Part, lay_out
+from llamita.kernels.layouts.weights import GATE_RUN, interleave_gate_up
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.adapters import Adapters
 from llamita.model.config import Config
 from llamita.model.families import family_of
@@ -17,8 +17,8 @@ from llamita.model.families.base import EMBEDDING, HEAD, MatrixSpec
 from llamita.model.files import naming
 from llamita.model.packed import PackedModel
 from llamita.model.sources.lora import Lora
-from llamita.model.text.resolve import ResolvedText, resolve_text
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.tokenizer.resolve import ResolvedText, resolve_text
+from llamita.model.tokenizer.tokenizer import Tokenizer
 
 MERGE = "Merge it, by naming it as a model or with `llamita pack --adapter`"
 

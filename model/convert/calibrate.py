@@ -14,16 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels import formats
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, blocks_for, head_bytes, layer_caches
-from llamita.kernels.memory.rough_head import RoughHead, rough_head
-from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.layouts.paged import BLOCK, blocks_for, head_bytes, layer_caches
+from llamita.kernels.layouts.rough_head import RoughHead, rough_head
+from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.ops import Embed, Linear, Norm, Op, RopeStore
 from llamita.kernels.registry import Registry
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.config import Config
 from llamita.model.convert.fuse import FloatModel
 from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_statistics
@@ -31,8 +31,8 @@ from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
 from llamita.model.progress import Progress
-from llamita.model.text.frame import Frame
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.tokenizer.frame import Frame
+from llamita.model.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -69,19 +69,21 @@ class Conversion:
         self._backends = ("sdpa", "reference") if lacks_native else ("native", "native")
         self._selection = Selection(cpu, format, *self._backends)
 
-        chunks = _windows(tokenizer, config)
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        self._batch = Batch(cpu, len(tokens), 1, len(chunks), WINDOW, bool(config.recurrent_layers))
-        self._batch.fill(chunks)
+        segments = _windows(tokenizer, config)
+        tokens = [token for segment in segments for token in segment.tokens]
+        self._batch = Batch(
+            cpu, len(tokens), 1, len(segments), WINDOW, bool(config.recurrent_layers)
+        )
+        self._batch.fill(segments)
         self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
         positions = max(WINDOW, min(POSITIONS, config.max_context))
         largest = self._shape._replace(context=positions)
         self._buffers = family.Activations(config, cpu, torch.float32, largest)
         _, kv_heads, head_dim, state_floats = family.cache_shape(config)
-        slots = BLOCK * sum(len(chunk.blocks) for chunk in chunks)
+        slots = BLOCK * sum(len(segment.blocks) for segment in segments)
         memory = cpu.reserve(slots * kv_heads * head_bytes("bf16", head_dim))
         (self._cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, "cpu")
-        self._states = torch.zeros(len(chunks), state_floats)
+        self._states = torch.zeros(len(segments), state_floats)
 
         self._vectors = {name: model.vector(name) for name in family.vectors(config)}
         self._weights: dict[str, Weight] = {}
@@ -155,7 +157,7 @@ class Conversion:
         return store.matrix(values, format, bias, fp8_scale, _mean_squares(x), sample)
 
 
-def _windows(tokenizer: Tokenizer, config: Config) -> list[Chunk]:
+def _windows(tokenizer: Tokenizer, config: Config) -> list[Segment]:
     """From all over the text, each after BOS if the model uses one, or framed as an embedder's texts are."""
     text = tokenizer.encode(TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
     stride = -(-len(text) // WINDOWS)
@@ -169,11 +171,11 @@ def _windows(tokenizer: Tokenizer, config: Config) -> list[Chunk]:
         windows = [frame.around(part[:room]).tokens for part in parts]
     else:
         windows = [(tokenizer.encode("")[:1] + part)[:WINDOW] for part in parts]
-    chunks, blocks = [], range(0)
+    segments, blocks = [], range(0)
     for window in filter(None, windows):
         blocks = range(blocks.stop, blocks.stop + blocks_for(len(window)))
-        chunks.append(Chunk([token % config.vocab for token in window], 0, blocks, 0))
-    return chunks
+        segments.append(Segment([token % config.vocab for token in window], 0, blocks, 0))
+    return segments
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:

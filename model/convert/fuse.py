@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from llamita.kernels.memory.weights import interleave_gate_up
+from llamita.kernels.layouts.weights import interleave_gate_up
 from llamita.model.config import Config
 from llamita.model.families import family_of
 from llamita.model.families.base import FilterSpec, TableSpec

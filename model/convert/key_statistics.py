@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.memory.paged import padded_head_dim
-from llamita.kernels.memory.rotated import balance_for, signs
+from llamita.kernels.layouts.paged import padded_head_dim
+from llamita.kernels.layouts.rotated import balance_for, signs
 from llamita.kernels.ops import RopeStore
 from llamita.kernels.reference import rotated_heads
 

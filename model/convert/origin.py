@@ -15,7 +15,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.weights import Layout
+from llamita.kernels.layouts.weights import Layout
 from llamita.model.config import Config
 from llamita.model.convert import folder as packed_folder
 from llamita.model.convert import quantize as converter
@@ -39,8 +39,8 @@ from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, l
 from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
 from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
-from llamita.model.text.format import TextFormat
-from llamita.model.text.resolve import VOCABULARIES, ResolvedText
+from llamita.model.tokenizer.resolve import VOCABULARIES, ResolvedText
+from llamita.model.tokenizer.text_format import TextFormat
 
 log = logging.getLogger(__name__)
 

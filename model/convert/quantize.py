@@ -8,8 +8,8 @@ import torch
 from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.memory.weights import Layout, Weight
+from llamita.kernels.layouts.weights import Layout, Weight
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.convert.fuse import FloatModel, Fused
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.memory.batch import Batch
-from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import Linear, Op
 from llamita.model.config import Config
 from llamita.model.packed import PackedModel

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llamita.kernels.batch import Field
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Field
 from llamita.kernels.ops import AddNorm, Linear, Op
 from llamita.model.config import Config
 from llamita.model.families import llama, llama_tensors

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llamita.kernels.batch import Batch, Field
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.memory.batch import Batch, Field
-from llamita.kernels.memory.paged import LayerCache
+from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.families.base import Cache, CacheShape, buffer, first_rows

@@ -2,9 +2,9 @@
 
 import torch
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Embed, Linear, Op
 from llamita.model.config import Config
 from llamita.model.families import bert

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Conv, DeltaRule, Linear, Op, SigmoidGate
-from llamita.model.config import Config, Delta
+from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.families import llama, llama_tensors
 from llamita.model.families.base import (
     Cache,
@@ -152,7 +152,7 @@ def _read(stated: Json, as_llama: AsLlama) -> Config:
     rotary_dim = int(config.head_dim * positive(raw | rope, "partial_rotary_factor", 0.25))
     if rotary_dim % 2 or not 0 < rotary_dim <= config.head_dim:
         raise LlamitaError("partial_rotary_factor must give an even part of head_dim")
-    delta = Delta(*(count(raw, name, usual) for name, usual in DELTA_FIELDS.items()))
+    delta = DeltaNetConfig(*(count(raw, name, usual) for name, usual in DELTA_FIELDS.items()))
     if delta.value_heads % delta.key_heads:
         raise LlamitaError("linear_num_key_heads must divide linear_num_value_heads")
     if "layer_types" in raw:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.weights import row_slices
+from llamita.kernels.layouts.weights import row_slices
 from llamita.model.families import bert
 from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.weights import row_slices
+from llamita.kernels.layouts.weights import row_slices
 from llamita.model.sources.hub import gguf_parts
 
 LONGEST_LIST = 1 << 21  # far more than any vocabulary's merges

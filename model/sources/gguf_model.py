@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.config import Delta
+from llamita.model.config import DeltaNetConfig
 from llamita.model.families import family_of
 from llamita.model.families.base import EMBEDDING, HEAD, VectorSpec
 from llamita.model.files import naming
 from llamita.model.sources.gguf_config import ARCHITECTURES, DENSE_LAYERS, DIVISORS, read_config
 from llamita.model.sources.gguf_file import read_gguf
 from llamita.model.sources.source import Matrix, Quantization, finite, tensor_shapes
-from llamita.model.text.from_gguf import text_from_gguf
-from llamita.model.text.resolve import ResolvedText
+from llamita.model.tokenizer.from_gguf import text_from_gguf
+from llamita.model.tokenizer.resolve import ResolvedText
 
 # What the converter calls these before it maps their names. It stores Granite 4's MLP as Llama's.
 RENAMED = {
@@ -84,7 +84,7 @@ class GgufModel:
             return _by_key_head(name, values, self.config.delta)
         return values
 
-    def _part_delta_net(self, delta: Delta) -> None:
+    def _part_delta_net(self, delta: DeltaNetConfig) -> None:
         """Also leaves out the layers for drafting."""
         tensors = self._tensors
         drafts = bool(self._metadata.get(f"{self._architecture}.nextn_predict_layers"))
@@ -138,7 +138,7 @@ def _renamed(name: str) -> list[str]:
     return [name]
 
 
-def _by_key_head(name: str, values: Tensor, delta: Delta) -> Tensor:
+def _by_key_head(name: str, values: Tensor, delta: DeltaNetConfig) -> Tensor:
     """In the file, the value heads of one key head lie `key_heads` apart."""
     dim = int(".out_proj." in name)
     has_keys = ".in_proj_qkv." in name or ".conv1d." in name

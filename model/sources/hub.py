@@ -12,7 +12,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.files import read_json
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
-from llamita.model.text.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
+from llamita.model.tokenizer.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.sources.hub import ADAPTER_CONFIG, find, fingerprint, locate
 from llamita.model.sources.lora import Adapted, base_of, is_adapter
 from llamita.model.sources.source import Source
-from llamita.model.text.resolve import resolve_text
+from llamita.model.tokenizer.resolve import resolve_text
 
 if TYPE_CHECKING:
     from llamita.model.sources.gguf_model import GgufModel

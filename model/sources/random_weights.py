@@ -5,7 +5,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from llamita.model.config import Config, Delta
+from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.families import gemma3, lfm2, qwen3_5
 from llamita.model.sources.source import Matrix
 
@@ -40,7 +40,7 @@ SHAPES = {
         rotary_dim=64,
         recurrent_layers=tuple(index for index in range(24) if index % 4 < 3),
         conv_taps=4,
-        delta=Delta(16, 16, 128, 128),
+        delta=DeltaNetConfig(16, 16, 128, 128),
     ),
 }
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, ValidationInfo, model_validator
 
-from llamita.server.engine import RequestError
-from llamita.server.requests.encodings import Classify, Embed, Rerank
+from llamita.server.core.params import RequestError
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Tokens, naming_fields
 from llamita.server.requests.messages import Conversation, Messages
+from llamita.server.requests.pooling import ClassifyRequest, EmbedRequest, RerankRequest
 
 # Arrays, objects and keys in a body. No other thread runs while they are parsed.
 MAX_PARTS = 1 << 17
@@ -128,15 +128,15 @@ class TokenizeRequest(Body, Conversation):
     add_special_tokens: bool = True
 
 
-class EmbeddingsBody(Body, Embed):
+class EmbeddingsBody(Body, EmbedRequest):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class RerankBody(Body, Rerank):
+class RerankBody(Body, RerankRequest):
     return_documents: bool = True
 
 
-class ClassifyBody(Body, Classify):
+class ClassifyBody(Body, ClassifyRequest):
     pass
 
 

@@ -12,9 +12,9 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from llamita.server.engine import RequestError
-from llamita.server.engine.admission import check_tokens
-from llamita.server.engine.worker import EngineDown
+from llamita.server.core.admission import check_tokens
+from llamita.server.core.params import RequestError
+from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import (
     ClassifyBody,
     DetokenizeRequest,
@@ -23,8 +23,8 @@ from llamita.server.http.body import (
     RerankBody,
     TokenizeRequest,
 )
-from llamita.server.http.encoding import answer_encoding
 from llamita.server.http.intake import Intake
+from llamita.server.http.pooling import answer_encoding
 from llamita.server.http.protocols.base import dump
 from llamita.server.http.protocols.chat import ChatRequest
 from llamita.server.http.protocols.completions import CompletionRequest

@@ -90,9 +90,9 @@ def serve(
             signal.signal(number, stop_loading)
         http.start()
         from llamita.server.http.app import create_app
+        from llamita.server.http.reloader import Reloader
         from llamita.server.loading import load_models
         from llamita.server.reload.live_models import LiveModels
-        from llamita.server.reload.reloader import Reloader
 
         models = LiveModels(load_models(settings))
         app = create_app(models, settings)

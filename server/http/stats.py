@@ -13,8 +13,8 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.memory.paged import BLOCK
-from llamita.server.engine.blocks import BlockPool
+from llamita.kernels.layouts.paged import BLOCK
+from llamita.server.core.blocks import BlockPool
 from llamita.server.http.metrics import Metrics
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.logs import log_request

@@ -1,8 +1,8 @@
 """The Python API, and the types that it takes and gives."""
 
-from llamita.server.llm.encodings import Ranked
 from llamita.server.llm.llm import LLM
+from llamita.server.llm.pooling import Ranked
 from llamita.server.llm.results import Chunk, Reply, Score, Token, ToolCall
-from llamita.server.requests.encodings import Classification
+from llamita.server.requests.pooling import Classification
 
 __all__ = ["LLM", "Chunk", "Classification", "Ranked", "Reply", "Score", "Token", "ToolCall"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
-from llamita.server.engine import RequestError
+from llamita.server.core.params import RequestError
 from llamita.server.requests.fields import Json, naming_fields
 from llamita.server.requests.request import Chat, Completion
 

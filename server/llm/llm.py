@@ -11,19 +11,24 @@ from typing import Any, overload
 
 from llamita.model.pooling import Floats
 from llamita.model.progress import Progress
-from llamita.server.engine import Engine, RequestError
-from llamita.server.llm import encodings
-from llamita.server.llm.encodings import Ranked
+from llamita.server.core.params import RequestError
+from llamita.server.engine import Engine
 from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate, rows_of
+from llamita.server.llm.pooling import Ranked, classify, embed, rerank
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.loading import load_models
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.encodings import Classification, Classify, Embed, Rerank
 from llamita.server.requests.events import Delta
-from llamita.server.requests.feed import Work, feed
+from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.job import Job
 from llamita.server.requests.models import Generator as Model
 from llamita.server.requests.models import Models
+from llamita.server.requests.pooling import (
+    Classification,
+    ClassifyRequest,
+    EmbedRequest,
+    RerankRequest,
+)
 from llamita.server.requests.request import Chat, Completion
 from llamita.server.settings import FIELDS, Settings
 
@@ -50,13 +55,15 @@ class LLM:
         named = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings.read(os.environ, Namespace(model=named, **settings))
         # Steps run on threads of their own, so that Ctrl-C cannot land in the middle of one.
-        self._models = Models(load_models(self.settings), bounded=False)
+        self._models = Models(load_models(self.settings, Engine), bounded=False)
         self._progress = progress
         weakref.finalize(self, self._models.stop)
 
     @property
     def engine(self) -> Engine:
-        return self._models.generator(None).engine
+        engine = self._models.generator(None).engine
+        assert isinstance(engine, Engine)
+        return engine
 
     @overload
     def generate(
@@ -183,14 +190,14 @@ class LLM:
         **more: Any,
     ) -> Floats:
         """A text's vector, or a row for each text, as /v1/embeddings gives them."""
-        check_names(more, set(Embed.model_fields) - {"input"})
+        check_names(more, set(EmbedRequest.model_fields) - {"input"})
         options = {
             "dimensions": dimensions,
             "truncate_prompt_tokens": truncate_prompt_tokens,
         } | more
         texts = [text] if isinstance(text, str) else list(iterate(text, "input"))
         with self._bar(len(texts), "text") as bar:
-            vectors = encodings.embed(self._models.encoder(model, "embed"), texts, options, bar)
+            vectors = embed(self._models.encoder(model, "embed"), texts, options, bar)
         return vectors[0] if isinstance(text, str) else vectors
 
     def rerank(
@@ -206,12 +213,12 @@ class LLM:
         """The documents by how well they answer the query, best first, as /v1/rerank gives them."""
         if isinstance(documents, str):
             raise RequestError("documents must be a list, even of one text", "documents")
-        check_names(more, set(Rerank.model_fields) - {"rank_fields"})
+        check_names(more, set(RerankRequest.model_fields) - {"rank_fields"})
         options = {"query": query, "top_n": top_n, "truncate_prompt_tokens": truncate_prompt_tokens}
         options |= more
         texts = list(iterate(documents, "documents"))
         with self._bar(len(texts), "text") as bar:
-            return encodings.rerank(self._models.encoder(model, "rerank"), texts, options, bar)
+            return rerank(self._models.encoder(model, "rerank"), texts, options, bar)
 
     @overload
     def classify(
@@ -225,7 +232,7 @@ class LLM:
         self, text: str | Iterable[str | Sequence[str]], *, model: str | None = None, **options: Any
     ) -> Classification | list[Classification]:
         """A text's label, or that of each text or pair in a list, as /v1/classify gives them."""
-        check_names(options, set(Classify.model_fields) - {"input"})
+        check_names(options, set(ClassifyRequest.model_fields) - {"input"})
         if isinstance(text, tuple) and [type(each) for each in text] == [str, str]:
             message = (
                 "input may be one pair or two texts: pass [(first, second)] or [first, second]"
@@ -233,9 +240,7 @@ class LLM:
             raise RequestError(message, "input")
         inputs = [text] if isinstance(text, str) else list(iterate(text, "input"))
         with self._bar(len(inputs), "text") as bar:
-            found = encodings.classify(
-                self._models.encoder(model, "classify"), inputs, options, bar
-            )
+            found = classify(self._models.encoder(model, "classify"), inputs, options, bar)
         return found[0] if isinstance(text, str) else found
 
     def _bar(self, total: int, unit: str) -> Progress:
@@ -283,19 +288,22 @@ class LLM:
         options, rows = Options(kind, named), rows_of(given, kind.PROMPT_FIELD)
         model, adapter = self._pick(named)
 
-        def work_for(index: int, prompt: Any) -> Work[tuple[int, Job | Exception]]:
+        def work_for(index: int, prompt: Any) -> Submission[tuple[int, Job | Exception]]:
             try:
                 job = model.maker.make(options.request(prompt), Caller(), adapter)
             except RequestError as error:
                 if error.param != kind.PROMPT_FIELD:  # a bad option is no row's fault
                     raise
-                return Work((index, error))
-            return Work((index, job), model, job.sequences)
+                return Submission((index, error))
+            return Submission((index, job), model, job.sequences)
 
         return self._results(model, options, starmap(work_for, enumerate(rows.items)))
 
     def _results(
-        self, model: Model, options: Options, works: Iterable[Work[tuple[int, Job | Exception]]]
+        self,
+        model: Model,
+        options: Options,
+        works: Iterable[Submission[tuple[int, Job | Exception]]],
     ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
         """As a method, it keeps an LLM alive that its caller has not kept."""
         with closing(feed(works)) as finished:
@@ -307,7 +315,7 @@ class LLM:
                 else:
                     yield from ((index, reply) for reply in _replies(job, model, options))
 
-    def _chunks(self, model: Model, works: list[Work[tuple[int, Job]]]) -> Iterator[Chunk]:
+    def _chunks(self, model: Model, works: list[Submission[tuple[int, Job]]]) -> Iterator[Chunk]:
         with closing(feed(works, every_token=True)) as changed:
             for index, job in (work.subject for work in changed):
                 if error := job.error:
@@ -319,7 +327,7 @@ class LLM:
 
     def _checked(
         self, options: Options, rows: Rows, named: Mapping[str, Any]
-    ) -> tuple[Model, list[Work[tuple[int, Job]]]]:
+    ) -> tuple[Model, list[Submission[tuple[int, Job]]]]:
         """All are checked before any runs."""
         model, adapter = self._pick(named)
         works = []
@@ -329,7 +337,7 @@ class LLM:
             except RequestError as error:
                 is_own = not rows.is_one and error.param == options.kind.PROMPT_FIELD
                 raise _in_row(index, error) if is_own else error from error.__cause__
-            works.append(Work((index, job), model, job.sequences))
+            works.append(Submission((index, job), model, job.sequences))
         return model, works
 
 

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 from typing_extensions import TypeVar
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.reply_parser import CallPiece
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.replies.parser import CallPiece
+from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.requests.events import Delta, Summary, Usage
 
 Parsed = TypeVar("Parsed", default=Any)

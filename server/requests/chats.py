@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.chat_prompt import ChatPrompt
-from llamita.model.text.grammar.rules import Rules
-from llamita.model.text.markers import Markers
-from llamita.model.text.reply_form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
-from llamita.model.text.tool_syntax import LFM2
-from llamita.server.engine import RequestError
+from llamita.model.grammar.rules import Rules
+from llamita.model.prompts.chat import ChatPrompt
+from llamita.model.prompts.markers import Markers
+from llamita.model.replies.form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.tool_syntax import LFM2
+from llamita.model.tokenizer.chat_template import ChatTemplate
+from llamita.server.core.params import RequestError
 from llamita.server.requests.messages import Conversation, NamedTool, text_of
 from llamita.server.requests.request import Chat
 

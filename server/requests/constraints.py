@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from llamita.model.text.grammar.rules import Rules
+from llamita.model.grammar.rules import Rules
 from llamita.server.requests.fields import Fields, Json, Texts, unsupported
 
 ANY_OBJECT = {"type": "object"}

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from llamita.model.replies.parser import CallPiece
 from llamita.model.sampling import Logprobs
-from llamita.model.text.reply_parser import CallPiece
 
 
 class ScoredToken(NamedTuple):

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Work(Generic[T]):
+class Submission(Generic[T]):
     """With no tasks, it is done at once, which gives a refusal its place among the results."""
 
     subject: T
@@ -25,16 +25,18 @@ class Work(Generic[T]):
             task.cancelled = True
 
 
-def feed(works: Iterable[Work[T]], every_token: bool = False) -> Generator[Work[T], None, None]:
+def feed(
+    works: Iterable[Submission[T]], every_token: bool = False
+) -> Generator[Submission[T], None, None]:
     """Yields each once when it is done or has failed, and with `every_token`, also whenever it may have changed."""
-    changed: SimpleQueue[Work[T]] = SimpleQueue()
-    active: set[Work[T]] = set()
+    changed: SimpleQueue[Submission[T]] = SimpleQueue()
+    active: set[Submission[T]] = set()
 
-    def on_change(work: Work[T], task: Any) -> bool:
+    def on_change(work: Submission[T], task: Any) -> bool:
         changed.put(work)
         return False
 
-    def take() -> Generator[Work[T], None, None]:
+    def take() -> Generator[Submission[T], None, None]:
         if (work := changed.get()) in active:
             reasons = {task.finish_reason for task in work.tasks}
             if "error" in reasons or None not in reasons:

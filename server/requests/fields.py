@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from llamita.server.engine import RequestError
+from llamita.server.core.params import RequestError
 
 MAX_SCHEMA_BYTES = 128 << 10
 UNSUPPORTED = "unsupported_parameter"

@@ -5,8 +5,8 @@ from typing import Any
 
 from llamita.model.encoder import EncoderRunner
 from llamita.model.runner import Runner
-from llamita.server.engine.costs import Costs
-from llamita.server.engine.sequence import Sequence
+from llamita.server.core.costs import Costs
+from llamita.server.core.sequence import Sequence
 
 
 def report(

@@ -1,12 +1,12 @@
 """One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
 
-from llamita.model.text.reply_form import ReplyForm
-from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.engine.detokenizer import Detokenizer
-from llamita.server.engine.engine import Engine
-from llamita.server.engine.params import RequestError, SamplingParams
-from llamita.server.engine.sequence import Sequence
+from llamita.model.replies.form import ReplyForm
+from llamita.model.replies.parser import ReplyParser
+from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.server.core.detokenizer import Detokenizer
+from llamita.server.core.engine import EngineCore
+from llamita.server.core.params import RequestError, SamplingParams
+from llamita.server.core.sequence import Sequence
 from llamita.server.requests.events import Delta, Event, ScoredToken, Summary, Usage
 from llamita.server.requests.figures import report
 from llamita.server.requests.scores import HeldScores
@@ -92,7 +92,7 @@ class Job:
     """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
 
     def __init__(
-        self, choices: list[Choice], n: int, engine: Engine, lead_in: int, constraint_field: str
+        self, choices: list[Choice], n: int, engine: EngineCore, lead_in: int, constraint_field: str
     ) -> None:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]

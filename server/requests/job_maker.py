@@ -6,17 +6,19 @@ from itertools import zip_longest
 
 from regex import Pattern
 
-from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar.compiler import Compiled, GrammarCompiler, GrammarError
-from llamita.model.text.grammar.grammar import Grammar
-from llamita.model.text.infill import find_infill
-from llamita.model.text.markers import Markers
-from llamita.model.text.reply_form import ReplyForm, Thinking
-from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
-from llamita.server.engine import Engine, RequestError, SamplingParams, Sequence
-from llamita.server.engine.admission import served_context
-from llamita.server.engine.detokenizer import Split
+from llamita.model.grammar.compiler import Compiled, GrammarCompiler, GrammarError
+from llamita.model.grammar.grammar import Grammar
+from llamita.model.prompts.infill import find_infill
+from llamita.model.prompts.markers import Markers
+from llamita.model.replies.form import ReplyForm, Thinking
+from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
+from llamita.model.tokenizer.text_format import TextFormat
+from llamita.server.core.admission import served_context
+from llamita.server.core.detokenizer import Split
+from llamita.server.core.engine import EngineCore
+from llamita.server.core.params import RequestError, SamplingParams
+from llamita.server.core.sequence import Sequence
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.chats import Chats
 from llamita.server.requests.fields import TOO_LONG, UNSUPPORTED, PromptTooLong
@@ -36,7 +38,7 @@ REPLY_SHARE = 8  # an eighth
 
 
 class JobMaker:
-    def __init__(self, engine: Engine, text: TextFormat, reasoning: str) -> None:
+    def __init__(self, engine: EngineCore, text: TextFormat, reasoning: str) -> None:
         self.tokenizer = tokenizer = text.tokenizer
         self._engine = engine
         self._defaults = text.sampling_defaults

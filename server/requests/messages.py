@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 from pydantic_core import from_json
 
-from llamita.server.engine.params import RequestError
+from llamita.server.core.params import RequestError
 from llamita.server.requests.fields import Fields, Json, check_schema_size, unsupported
 
 MAX_MESSAGES = 4096
@@ -167,13 +167,13 @@ class Tool(Fields):
         return raw
 
 
-class Named(Fields):
+class FunctionName(Fields):
     name: str
 
 
 class NamedTool(Fields):
     type: Literal["function"]
-    function: Named
+    function: FunctionName
 
 
 class Allowed(Fields):

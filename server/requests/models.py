@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from xxhash import xxh3_64_hexdigest
 
 from llamita.model.config import Task
-from llamita.server.engine import Engine, RequestError
-from llamita.server.engine.admission import served_context
-from llamita.server.engine.encoder_engine import EncoderEngine
-from llamita.server.engine.turns import Turns
-from llamita.server.engine.worker import Worker
+from llamita.server.core.admission import served_context
+from llamita.server.core.encoder_engine import EncoderEngine
+from llamita.server.core.engine import EngineCore
+from llamita.server.core.params import RequestError
+from llamita.server.core.turns import Turns
+from llamita.server.core.worker import Worker
 from llamita.server.loaded import Loaded
 from llamita.server.model_list import ANY_NAME
-from llamita.server.requests.encoding_maker import EncodingMaker
 from llamita.server.requests.job_maker import JobMaker
+from llamita.server.requests.pooling_maker import PoolingMaker
 from llamita.server.requests.request import Chat, Completion
 
 DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank", "classify": "classify"}
@@ -55,7 +56,7 @@ class Generator(_Named):
     def __init__(self, loaded: Loaded, limits: tuple[int, float], turns: Turns) -> None:
         super().__init__(loaded)
         engine = loaded.engine
-        assert isinstance(engine, Engine)
+        assert isinstance(engine, EngineCore)
         self.engine = engine
         self.maker = JobMaker(engine, self.text, self.settings.reasoning)
         self.worker = Worker(engine, *limits, turns)
@@ -71,7 +72,7 @@ class Encoder(_Named):
         engine = loaded.engine
         assert isinstance(engine, EncoderEngine)
         self.engine = engine
-        self.maker = EncodingMaker(engine, self.settings)
+        self.maker = PoolingMaker(engine, self.settings)
         self.worker = Worker(engine, *limits, turns)
 
 
@@ -161,7 +162,7 @@ class Models:
             if self._bounded
             else (sys.maxsize, math.inf)
         )
-        kind = Generator if isinstance(loaded.engine, Engine) else Encoder
+        kind = Generator if isinstance(loaded.engine, EngineCore) else Encoder
         return kind(loaded, limits, self.turns)
 
     def _unable(self, name: str | None, task: Task) -> RequestError:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, create_model, field_validator
 
-from llamita.kernels.memory.sampling import MAX_TOP_LOGPROBS
-from llamita.model.text.grammar.rules import Rules
-from llamita.server.engine.params import (
+from llamita.kernels.sampling import MAX_TOP_LOGPROBS
+from llamita.model.grammar.rules import Rules
+from llamita.server.core.params import (
     MAX_BIAS_ENTRIES,
     RequestError,
     SamplingParams,

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llamita.server.engine.detokenizer import Output
+from llamita.server.core.detokenizer import Output
 from llamita.server.requests.events import ScoredToken
 
 

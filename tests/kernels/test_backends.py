@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 
 from llamita.kernels import formats
+from llamita.kernels.batch import NO_SLOT, Batch, Segment, StateSlots
 from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.formats.fp8 import E4M3_MAX
-from llamita.kernels.memory.batch import NO_SLOT, Batch, Chunk, StateSlots
-from llamita.kernels.memory.factors import Part, lay_out
-from llamita.kernels.memory.paged import (
+from llamita.kernels.layouts.factors import Part, lay_out
+from llamita.kernels.layouts.paged import (
     BLOCK,
     DTYPES,
     Int8Cache,
@@ -23,11 +23,9 @@ from llamita.kernels.memory.paged import (
     layer_caches,
     padded_head_dim,
 )
-from llamita.kernels.memory.rotated import signs
-from llamita.kernels.memory.rotation import rotate
-from llamita.kernels.memory.sampling import DISCOURAGED, Draw, TokenTables
-from llamita.kernels.memory.store import WeightStore
-from llamita.kernels.memory.weights import interleave_gate_up
+from llamita.kernels.layouts.rotated import signs
+from llamita.kernels.layouts.rotation import rotate
+from llamita.kernels.layouts.weights import interleave_gate_up
 from llamita.kernels.ops import (
     AddNorm,
     AddRows,
@@ -49,7 +47,9 @@ from llamita.kernels.ops import (
 )
 from llamita.kernels.reference import Reference, rotated_heads
 from llamita.kernels.registry import BACKENDS, Registry
+from llamita.kernels.sampling import DISCOURAGED, RowParams, TokenTables
 from llamita.kernels.torch_attention import GatheredAttention, Sdpa
+from llamita.kernels.weight_store import WeightStore
 
 ANYWHERE = ("cublaslt",)  # it refuses to serve on a CPU, but its tensor logic runs there
 # With a CPU's types and layouts they would leave everything to `triton`, so they get an absent GPU.
@@ -71,16 +71,16 @@ class Subject:
     def random(self, *shape, dtype=None):
         return torch.randn(shape).to(self.place, dtype or self.dtype)
 
-    def batch(self, chunks, sampling=None):
+    def batch(self, segments, sampling=None):
         batch = Batch(probe(self.place), 512, 64, 16, 1024, has_state=True)
-        batch.fill(chunks)
+        batch.fill(segments)
         if sampling:
             batch.sampling.host[: len(sampling)] = sampling
         batch.upload()
         return batch
 
     def rows(self, count, sampling=None):
-        return self.batch([Chunk([0] * count, 0, range(16), min(count, 64))], sampling)
+        return self.batch([Segment([0] * count, 0, range(16), min(count, 64))], sampling)
 
     def caches(self, kv_heads, head_dim, blocks, format, copies=1):
         """Layer 1 of 2, so that strides matter. What no step wrote is NaN, as a failed request may leave it."""
@@ -378,7 +378,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_only(linear, format, bad
 def test_embed_and_gather(linear, format):
     table = linear.matrix(torch.randn(75, 170), format)
     batch = linear.batch(
-        [Chunk([74, 0, 31, 32, 5], 0, [0], 2), Chunk(list(range(40, 54)), 3, [1], 1)]
+        [Segment([74, 0, 31, 32, 5], 0, [0], 2), Segment(list(range(40, 54)), 3, [1], 1)]
     )
     out, expected, last = (linear.random(rows, 170, dtype=torch.float32) for rows in (32, 32, 4))
     linear.run(Embed(table, out, batch))
@@ -398,7 +398,7 @@ def test_gelu_is_the_exact_form(linear):
 
 @pytest.mark.parametrize("width", [70, 384])
 def test_add_rows_and_layer_norm(linear, width):
-    batch = linear.batch([Chunk([0] * 5, 7, [0], 0), Chunk([0] * 14, 0, [1], 0)])
+    batch = linear.batch([Segment([0] * 5, 7, [0], 0), Segment([0] * 14, 0, [1], 0)])
     x, table = (linear.random(32, width, dtype=torch.float32) + 3 for _ in range(2))
     gain, bias = (linear.store.vector(torch.randn(width)) for _ in range(2))
     summed = x[:19] + table[[*range(7, 12), *range(14)]]
@@ -438,14 +438,15 @@ def test_add_norm_and_sigmoid_gate(linear):
 
 def assert_same_with_state(linear, state_shape, width, make):
     """One sequence starts, one goes on in place and saves around drafts, and one leaves a snapshot."""
-    chunks = [
-        Chunk([0] * 35, 0, [0, 1], 0, 0, StateSlots(NO_SLOT, {32: 0, 35: 1})),
-        Chunk([0] * 4, 7, [2], 0, 0, StateSlots(2, {8: 2, 10: 3})),
-        Chunk([0], 32, [3, 4], 0, 0, StateSlots(4, {33: 5})),
+    segments = [
+        Segment([0] * 35, 0, [0, 1], 0, 0, StateSlots(NO_SLOT, {32: 0, 35: 1})),
+        Segment([0] * 4, 7, [2], 0, 0, StateSlots(2, {8: 2, 10: 3})),
+        Segment([0], 32, [3, 4], 0, 0, StateSlots(4, {33: 5})),
     ]
     before = linear.random(7, 2, *state_shape, dtype=torch.float32)
     ours, expected = (
-        make(before.clone()[:, 1], linear.random(64, width), linear.batch(chunks)) for _ in range(2)
+        make(before.clone()[:, 1], linear.random(64, width), linear.batch(segments))
+        for _ in range(2)
     )
     linear.run(ours)
     linear.run_reference(expected)
@@ -504,7 +505,7 @@ def test_low_rank(linear, inputs, normed):
     ]
     choices = [3, 0, 1, 1, 2, 3, *[1] * 13]
     batch = linear.batch(
-        [Chunk([0], 0, [0], 0, each) for each in choices[:6]] + [Chunk([0] * 13, 0, [0], 0, 1)]
+        [Segment([0], 0, [0], 0, each) for each in choices[:6]] + [Segment([0] * 13, 0, [0], 0, 1)]
     )
     x, before = linear.random(32, inputs), linear.random(32, 96, dtype=torch.float32)
     norm = Norm(linear.store.vector(torch.rand(inputs) + 0.5), 1e-5) if normed else None
@@ -528,8 +529,12 @@ def test_low_rank(linear, inputs, normed):
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned):
-    chunks = [Chunk([0] * 37, 30, [5, 1, 3], 0), Chunk([0], 6, [0], 0), Chunk([0] * 2, 0, [4], 0)]
-    batch = linear.batch(chunks)
+    segments = [
+        Segment([0] * 37, 30, [5, 1, 3], 0),
+        Segment([0], 6, [0], 0),
+        Segment([0] * 2, 0, [4], 0),
+    ]
+    batch = linear.batch(segments)
     angles = linear.random(80, turned // 2, dtype=torch.float32)
     rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
     qkv = linear.random(64, heads + 2 * kv_heads, head_dim)
@@ -544,20 +549,20 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned
         assert_close(op.qkv[:40, :-kv_heads], rotated)
         expected.qkv[:40, :heads] = rotated[:, :heads]
         keys, values = op.qkv[:40, heads:].float().chunk(2, dim=1)
-        slots = batch.slots.device[:40]
+        slots = batch.kv_indices.device[:40]
         # A bf16 value can lie just halfway between two codes, so it is nudged toward the one taken.
         taken = op.cache.read(torch.arange(6, device=linear.place), 6 * BLOCK, torch.float32)[1]
         expected.cache.write(slots, keys, values.lerp(taken.transpose(0, 1)[slots], 1e-3))
     else:
         linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
-    for chunk, (_, context, blocks) in zip(chunks, batch.spans(), strict=True):
+    for segment, (_, context, blocks) in zip(segments, batch.spans(), strict=True):
         for pair in zip(
             *(each.cache.read(blocks, context, torch.float32) for each in (op, expected)),
             strict=True,
         ):
-            assert_close(*(stored[:, chunk.start :] for stored in pair))
-            assert pair[0][:, : chunk.start].isnan().all()
+            assert_close(*(stored[:, segment.start :] for stored in pair))
+            assert pair[0][:, : segment.start].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -581,11 +586,11 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned
 def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, causal, window):
     free = torch.randperm(40).tolist()
     tables = [[free.pop() for _ in range(-(-context // BLOCK))] for _, context in sequences]
-    chunks = [
-        Chunk([0] * new, total - new, table, 0)
+    segments = [
+        Segment([0] * new, total - new, table, 0)
         for (new, total), table in zip(sequences, tables, strict=True)
     ]
-    batch, rows = attention.batch(chunks), sum(new for new, _ in sequences)
+    batch, rows = attention.batch(segments), sum(new for new, _ in sequences)
     (cache,) = attention.caches(kv_heads, head_dim, 40, kv_format)
     query = (
         (attention.random(bucket(rows), heads + 2, head_dim) * 2)
@@ -631,7 +636,7 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, c
 def test_one_kv_head_has_a_task_for_every_thread(context, threads):
     subject = Subject("attention", "native", probe("cpu", threads))
     (cache,) = subject.caches(1, 256, 1, "int8")
-    batch = subject.batch([Chunk([0], context - 1, [0] * 22, 0)])
+    batch = subject.batch([Segment([0], context - 1, [0] * 22, 0)])
     op = Attention(torch.randn(1, 4, 256), cache, torch.empty(1, 1024), batch, 1024, window=512)
     assert len(subject.backend.compile([op]).trace()) >= threads
 
@@ -644,22 +649,22 @@ def test_native_attends_to_a_shared_prefix_as_each_stream_alone(isa, kv_format, 
     subject = Subject("attention", "native", probe("cpu", 1, isa))
     (cache,) = subject.caches(2, 64, 96, kv_format)
     cache.write(torch.arange(96 * BLOCK), *torch.randn(2, 96 * BLOCK, 2, 64))
-    own, chunks = iter(range(24, 96)), []
+    own, segments = iter(range(24, 96)), []
     # Shared blocks, tokens before the step, and tokens in it.
     streams = [(16, 520, 1), (0, 300, 1), (24, 800, 3), (24, 768, 1), (12, 600, 1), (8, 256, 2)]
     for shared, start, new in [*streams, (7, 400, 1), (16, 512, prompt), (16, 767, 1)]:
         table = [i if i < shared else next(own) for i in range(-(-(start + new) // BLOCK))]
-        chunks.append(Chunk([0] * new, start, table, 0))
+        segments.append(Segment([0] * new, start, table, 0))
 
-    def attend(chunks, query):
+    def attend(segments, query):
         padded = F.pad(query, (0, 0, 0, 0, 0, bucket(len(query)) - len(query)))
         out = torch.empty_like(padded).flatten(1)
-        subject.run(Attention(padded, cache, out, subject.batch(chunks), 1024, window=window))
+        subject.run(Attention(padded, cache, out, subject.batch(segments), 1024, window=window))
         return out[: len(query)]
 
-    queries = [torch.randn(len(chunk.tokens), 6, 64) * 2 for chunk in chunks]
-    alone = [attend([chunk], query) for chunk, query in zip(chunks, queries, strict=True)]
-    assert torch.equal(attend(chunks, torch.cat(queries)), torch.cat(alone))
+    queries = [torch.randn(len(segment.tokens), 6, 64) * 2 for segment in segments]
+    alone = [attend([segment], query) for segment, query in zip(segments, queries, strict=True)]
+    assert torch.equal(attend(segments, torch.cat(queries)), torch.cat(alone))
 
 
 def test_streams_with_the_same_prefix_share_their_tasks():
@@ -667,7 +672,7 @@ def test_streams_with_the_same_prefix_share_their_tasks():
     (cache,) = subject.caches(1, 32, 8, "int8")
 
     def tasks(prefixes):
-        batch = subject.batch([Chunk([0], 512, [block] * 17, 0) for block in prefixes])
+        batch = subject.batch([Segment([0], 512, [block] * 17, 0) for block in prefixes])
         op = Attention(torch.randn(8, 2, 32), cache, torch.empty(8, 64), batch, 1024)
         return len(subject.backend.compile([op]).trace())
 
@@ -682,7 +687,7 @@ def test_a_backend_that_has_only_attend_honours_a_window():
     subject = Subject("attention", "sdpa", probe("cpu"))
     (cache,) = subject.caches(1, 32, 3, "bf16")
     cache.write(torch.arange(90), *torch.randn(2, 90, 1, 32))
-    batch = subject.batch([Chunk([0] * 8, 82, range(3), 0)])
+    batch = subject.batch([Segment([0] * 8, 82, range(3), 0)])
     op = Attention(torch.randn(8, 2, 32), cache, torch.empty(8, 64), batch, 256, window=11)
     subject.run(expected := replace(op, out=torch.empty(8, 64)))
     Own(subject.device).bind(op)()
@@ -703,7 +708,7 @@ def test_attention_on_the_int8_kv_cannot_overflow(attention):
     query = F.pad(torch.cat([hard / cache.balance, hard * 0]), (0, 0, 0, 0, 0, 8)).to(
         attention.dtype
     )
-    batch = attention.batch([Chunk([0] * 24, 232, range(8), 0)])
+    batch = attention.batch([Segment([0] * 24, 232, range(8), 0)])
     out = attention.random(32, 64)
     attention.run(Attention(query, cache, out, batch, 256))
     stored = cache.read(torch.arange(8, device=kind), 256, torch.float32)
@@ -721,7 +726,7 @@ def test_scores_keep_their_precision_beside_large_biases(name):
     query[..., 0], keys[..., 0] = 100, 150
     cache.write(torch.arange(40, device=keys.device), keys, values)
     out = torch.empty_like(query).flatten(1)
-    subject.run(Attention(query, cache, out, subject.batch([Chunk([0] * 40, 0, [0, 1], 0)]), 256))
+    subject.run(Attention(query, cache, out, subject.batch([Segment([0] * 40, 0, [0, 1], 0)]), 256))
     exact = F.scaled_dot_product_attention(
         *(each.double().transpose(0, 1) for each in (query, keys, values)), is_causal=True
     )
@@ -730,7 +735,7 @@ def test_scores_keep_their_precision_beside_large_biases(name):
 
 def batch_of_draws(subject, draws, drafts=()):
     batch = subject.rows(len(draws))
-    batch.set_draws(np.array(draws, np.float32), drafts)
+    batch.set_params(np.array(draws, np.float32), drafts)
     batch.upload()
     return batch
 
@@ -745,9 +750,9 @@ def test_process_logits(linear, vocab):
     tables.set_masks(
         dict.fromkeys((1, 4), np.packbits(allowed.numpy(), bitorder="little").tobytes())
     )
-    penalized = Draw(penalized=True, sequence=2, repetition_penalty=1.3)
+    penalized = RowParams(penalized=True, sequence=2, repetition_penalty=1.3)
     penalized = penalized._replace(presence_penalty=0.5, frequency_penalty=-0.2, first_draft=1)
-    draws = [Draw(), Draw(masked=True), penalized, penalized._replace(drafts=3)]
+    draws = [RowParams(), RowParams(masked=True), penalized, penalized._replace(drafts=3)]
     draws.append(penalized._replace(drafts=1, too_early=True, masked=True))
     logits = linear.random(8, vocab, dtype=torch.float32)
     out, expected = torch.empty_like(logits), logits.to("cpu", copy=True)
@@ -767,8 +772,8 @@ def test_process_logits(linear, vocab):
 
 @pytest.mark.parametrize("vocab", [20, 8195])
 def test_top_logprobs(linear, vocab):
-    draws = [Draw(), *(Draw(scored=True, top_logprobs=top) for top in (0, 1, 20, 20))]
-    draws.append(Draw(scored=True, top_logprobs=2, known=vocab - 1))
+    draws = [RowParams(), *(RowParams(scored=True, top_logprobs=top) for top in (0, 1, 20, 20))]
+    draws.append(RowParams(scored=True, top_logprobs=2, known=vocab - 1))
     batch, logits = batch_of_draws(linear, draws), torch.randn(len(draws), vocab) * 3
     logits[4] = (logits[4] / 4).round()  # many ties
     batch.sampled.device[: len(draws)] = 11

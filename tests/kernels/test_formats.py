@@ -10,11 +10,11 @@ from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats.fp8 import recover
-from llamita.kernels.memory.paged import BLOCK, head_bytes, layer_caches
-from llamita.kernels.memory.rotated import decode, encode, encode_natively, signs
-from llamita.kernels.memory.rotation import rotate
-from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.layouts.paged import BLOCK, head_bytes, layer_caches
+from llamita.kernels.layouts.rotated import decode, encode, encode_natively, signs
+from llamita.kernels.layouts.rotation import rotate
 from llamita.kernels.registry import Registry
+from llamita.kernels.weight_store import WeightStore
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from llamita.kernels import reference
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.cpu import head as two_stages
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.rough_head import MARGIN, rough_head
-from llamita.kernels.memory.sampling import IN_PROMPT, Draw, TokenTables
-from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.layouts.rough_head import MARGIN, rough_head
 from llamita.kernels.ops import Linear, Norm, ProcessLogits, Sample
+from llamita.kernels.sampling import IN_PROMPT, RowParams, TokenTables
+from llamita.kernels.weight_store import WeightStore
 
 ROWS, HIDDEN, VOCAB = 16, 330, 3003
 FILTERS = [(0, 1, 0), (0, 0.9, 0), (0, 0.3, 0), (5, 1, 0), (0, 1, 0.1), (40, 0.8, 0.01), (1, 1, 0)]
@@ -34,22 +34,22 @@ class Head:
         weight, mean = store.matrix(values, format), torch.randn(HIDDEN)
         x, norm = torch.randn(ROWS, HIDDEN) + mean, Norm(torch.rand(HIDDEN) + 0.5, 1e-5)
         self.batch = Batch(device, ROWS, ROWS, 1, 32)
-        self.batch.fill([Chunk([0] * ROWS, 0, [0], ROWS)])
+        self.batch.fill([Segment([0] * ROWS, 0, [0], ROWS)])
         self.out = torch.empty(ROWS, VOCAB)
         rough = rough_head(weight, mean * norm.gain / 2**0.5, store)
         self.exact = Linear("head", x, weight, self.out, self.batch.logit_rows, norm, rough=rough)
-        self.bounds = replace(self.exact, only_drawn=True)
+        self.bounds = replace(self.exact, only_sampled=True)
         tables = TokenTables(device, VOCAB, ROWS, ROWS)
         self.process = ProcessLogits(self.out, torch.empty_like(self.out), tables, self.batch)
         self.processed = False
 
-    def set_draws(self, settings):
+    def set_params(self, settings):
         more = [
             (self.processed and row > 0, self.processed and row > 6, False, row, 1.7)
             for row in range(ROWS)
         ]
-        draws = [Draw(*each, *rest) for each, rest in zip(settings, more, strict=True)]
-        self.batch.set_draws(np.array(draws, np.float32))
+        draws = [RowParams(*each, *rest) for each, rest in zip(settings, more, strict=True)]
+        self.batch.set_params(np.array(draws, np.float32))
 
     def logits(self, op):
         self.backend.bind(op)()
@@ -68,7 +68,7 @@ class Head:
         logits = self.logits(self.exact).minimum(self.logits(self.bounds))
         processed = torch.empty_like(logits)
         for temperature, each in itertools.product(temperatures, FILTERS):
-            self.set_draws([(temperature, *each, draw) for draw in torch.rand(ROWS).tolist()])
+            self.set_params([(temperature, *each, draw) for draw in torch.rand(ROWS).tolist()])
             reference.process_logits(replace(self.process, logits=logits, out=processed))
             reference.sample(Sample(processed, self.batch))
             expected = self.batch.sampled.host.tolist()
@@ -125,7 +125,7 @@ def test_native_reads_little_of_the_head_for_a_likely_token(isa):
     head = Head(isa, "int8")
     head.exact.x += head.exact.weight.take(torch.arange(ROWS)) * 5
     bounds = head.logits(head.bounds)
-    head.set_draws([(0, 0, 1, 0, 0)] * ROWS)
+    head.set_params([(0, 0, 1, 0, 0)] * ROWS)
     assert head.draws(head.bounds) == list(range(ROWS))
     assert 0 < (head.out != bounds).float().mean() < 0.05
 
@@ -133,6 +133,6 @@ def test_native_reads_little_of_the_head_for_a_likely_token(isa):
 def test_native_finds_a_row_that_is_not_finite(isa):
     head = Head(isa, "int8")
     head.exact.x[3, 7] = torch.nan
-    head.set_draws([(1, 0, 0.9, 0, 0.5)] * ROWS)
+    head.set_params([(1, 0, 0.9, 0, 0.5)] * ROWS)
     for first in (head.bounds, head.exact):
         assert [row for row, token in enumerate(head.draws(first)) if token < 0] == [3]

@@ -19,7 +19,7 @@ from test_tokenizers import MESSAGES, TEXTS
 
 from llamita import LLM
 from llamita.model.sources.model_files import ModelFiles
-from llamita.model.text.format import TextFormat
+from llamita.model.tokenizer.text_format import TextFormat
 
 CONVERTER = Path(__file__).parents[2] / "build/converter/convert_hf_to_gguf.py"
 

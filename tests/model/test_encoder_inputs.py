@@ -23,10 +23,10 @@ from varied_texts import varied_texts
 from llamita.model.config import Config
 from llamita.model.sources.config_json import parse_config
 from llamita.model.sources.hub import locate
-from llamita.model.text.words import WordCache
+from llamita.model.tokenizer.words import WordCache
 from llamita.server.engine import RequestError
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.encodings import Embed
+from llamita.server.requests.pooling import Embed
 
 FLAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}The end"
 STRUCTURED = FLAT.replace("m.content", "m.content[0].text")

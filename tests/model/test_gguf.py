@@ -23,8 +23,8 @@ from llamita.model.convert.sizes import format_for
 from llamita.model.sources.gguf_model import GgufModel
 from llamita.model.sources.random_weights import SHAPES
 from llamita.model.sources.source import Quantization
-from llamita.model.text.format import TextFormat
-from llamita.model.text.from_gguf import SPLITTINGS, text_from_gguf
+from llamita.model.tokenizer.from_gguf import SPLITTINGS, text_from_gguf
+from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.cli import main
 
 LLAMA = {

@@ -14,10 +14,10 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.origin import Origin
 from llamita.model.runner import Runner
+from llamita.server.commands import quality
+from llamita.server.commands.models import capacity_for
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
-from llamita.server.tools import quality
-from llamita.server.tools.models import capacity_for
 
 LICENSE = Path(__file__).parents[2] / "LICENSE"
 

@@ -15,14 +15,14 @@ import regex
 from pydantic import BaseModel
 from texts import grammar_of, load_text
 
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.formats import FORMATS
-from llamita.model.text.grammar.notations import NOTHING
-from llamita.model.text.grammar.rules import Rules, grammar_source
-from llamita.model.text.grammar.trial import try_rules
-from llamita.model.text.reply_form import ReplyForm
-from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.formats import FORMATS
+from llamita.model.grammar.notations import NOTHING
+from llamita.model.grammar.rules import Rules, grammar_source
+from llamita.model.grammar.trial import try_rules
+from llamita.model.replies.form import ReplyForm
+from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML
 
 BYTES = llguidance.LLTokenizer("byte")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")

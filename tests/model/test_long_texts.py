@@ -8,7 +8,7 @@ from published import EMBEDDER, GRANITE, MODEL
 from texts import load_text
 
 from llamita.model.sources.hub import locate
-from llamita.model.text import tokenizer as module
+from llamita.model.tokenizer import tokenizer as module
 
 WORDS = [
     "the",

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModel
 
 from llamita import LLM
 from llamita.kernels import formats
+from llamita.kernels.batch import Segment
 from llamita.kernels.gpu.cublas import CublasFloat16
-from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.config_json import parse_config, read_config
 from llamita.server.cli import main
@@ -81,8 +81,8 @@ def test_each_takes_adapters(tmp_path, family):
     assert_agree(our_logits(base, TOKENS[:32], adapter=folder), theirs)
 
     engine = load(base, adapter=f"tuned={folder}", weights="bf16")
-    chunks = [Chunk(TOKENS[:32], 0, [number], 32, number) for number in range(2)]
-    assert all(map(is_near, engine.runner.logits(chunks).split(32), (plain, theirs)))
+    segments = [Segment(TOKENS[:32], 0, [number], 32, number) for number in range(2)]
+    assert all(map(is_near, engine.runner.logits(segments).split(32), (plain, theirs)))
 
 
 @pytest.mark.parametrize(

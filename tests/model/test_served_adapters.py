@@ -12,7 +12,7 @@ from test_families import DENSE_GRANITE_4
 from transformers import AutoTokenizer
 
 from llamita import LLM
-from llamita.kernels.memory.batch import Chunk
+from llamita.kernels.batch import Segment
 from llamita.server.engine import RequestError
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -42,8 +42,8 @@ def folders(adapters):
 
 def one_step(engine, count):
     """The logits of the base and of each adapter."""
-    chunks = [Chunk(TOKENS[:32], 0, [number], 32, number) for number in range(count + 1)]
-    return engine.runner.logits(chunks).split(32)
+    segments = [Segment(TOKENS[:32], 0, [number], 32, number) for number in range(count + 1)]
+    return engine.runner.logits(segments).split(32)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from texts import encode_chat, load_text
 from transformers import AutoTokenizer
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.text.chat import ChatTemplate
+from llamita.model.tokenizer.chat_template import ChatTemplate
 
 PLAIN_TEXTS = [
     "The capital is",

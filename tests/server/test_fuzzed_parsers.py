@@ -17,16 +17,16 @@ from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.origin import Origin
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.grammar import allowed_tokens
-from llamita.model.text.grammar.rules import Rules
-from llamita.model.text.grammar.trial import try_rules
-from llamita.model.text.reply_form import ReplyForm, Thinking
-from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.grammar import allowed_tokens
+from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.trial import try_rules
+from llamita.model.replies.form import ReplyForm, Thinking
+from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
+from llamita.server.commands.load.prompt_file import read_prompts
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
-from llamita.server.tools.load.prompt_file import read_prompts
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 HANG_SECONDS = 20  # of CPU, for one case

@@ -20,17 +20,17 @@ from safetensors.torch import load_file, save_file
 from servers import wait_until
 from starlette.testclient import TestClient
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Batch
 from llamita.model import self_check
 from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.http import routes
 from llamita.server.http.app import create_app
+from llamita.server.http.reloader import PROCESS_SETTINGS, Reloader
 from llamita.server.loading import load_models
 from llamita.server.reload.converter import Converter
 from llamita.server.reload.live_models import LiveModels
-from llamita.server.reload.reloader import PROCESS_SETTINGS, Reloader
 from llamita.server.settings import FIELDS, Settings
 
 MIB = 1 << 20

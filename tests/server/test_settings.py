@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from llamita.kernels.cpu.cores import fast_cores
-from llamita.kernels.device import usable_cores, usable_memory
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
+from llamita.kernels.system import fast_cores, usable_cores, usable_memory
 from llamita.model.sources.random_weights import SHAPES
 from llamita.server.loading import device_for
 from llamita.server.settings import FIELDS, HOSTS, ORIGINS, Settings, add_flags, flag, variable

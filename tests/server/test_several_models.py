@@ -12,7 +12,7 @@ from servers import LLAMITA, serving, wait_until
 
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
-from llamita.server.engine import turns
+from llamita.server.core import turns
 from llamita.server.model_list import list_models, split_sources
 from llamita.server.settings import Settings
 

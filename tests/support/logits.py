@@ -5,11 +5,11 @@ import torch
 from checkpoints import SHAPE
 from transformers import AutoModelForCausalLM
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.layouts.paged import BLOCK
 from llamita.model.capacity import Capacity
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
@@ -42,7 +42,7 @@ def our_logits(
     spans = zip((0, *ends), ends, strict=False)
     return torch.cat(
         [
-            runner.logits([Chunk(tokens[start:end], start, blocks, end - start)])
+            runner.logits([Segment(tokens[start:end], start, blocks, end - start)])
             for start, end in spans
         ]
     )
@@ -64,7 +64,7 @@ def load(model, **settings):
 
 
 def served_logits(engine, tokens=TOKENS[:32]):
-    return engine.runner.logits([Chunk(tokens, 0, [0], len(tokens))])
+    return engine.runner.logits([Segment(tokens, 0, [0], len(tokens))])
 
 
 def refusal(model, **settings):

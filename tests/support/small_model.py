@@ -6,10 +6,10 @@ import torch
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.memory.rough_head import rough_head
-from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.layouts.rough_head import rough_head
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.capacity import Capacity
-from llamita.model.config import Config, Delta
+from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.families import gemma3, lfm2, qwen3_5
 from llamita.model.kv import block_bytes
@@ -45,7 +45,7 @@ FAMILIES = {
         rotary_dim=8,
         recurrent_layers=(0, 1),
         conv_taps=4,
-        delta=Delta(2, 4, 24, 40),
+        delta=DeltaNetConfig(2, 4, 24, 40),
     ),
 }
 

@@ -1,9 +1,9 @@
 """A model's text format, its chats as tokens, and grammars over its vocabulary."""
 
-from llamita.model.text.format import TextFormat
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.rules import Rules
-from llamita.model.text.resolve import resolve_text
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.rules import Rules
+from llamita.model.tokenizer.resolve import resolve_text
+from llamita.model.tokenizer.text_format import TextFormat
 
 
 def load_text(folder):

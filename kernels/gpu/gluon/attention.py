@@ -5,11 +5,11 @@ import torch
 import triton
 import triton.language as tl
 
+from llamita.kernels.batch import Field
 from llamita.kernels.gpu.cache import BLOCK
 from llamita.kernels.gpu.chain import start_next, wait_for_previous
 from llamita.kernels.gpu.gluon.language import axis, barrier, gl, jit, mma_v2
 from llamita.kernels.gpu.launch import Kernel, Scratch
-from llamita.kernels.memory.batch import Field
 from llamita.kernels.ops import Attention
 
 LARGEST_GROUP = 8  # of query heads that share a KV head

@@ -95,6 +95,6 @@ class Gluon(ChainBackend):
         if rows <= Mix.FEW_ROWS:  # a short prompt's rows pass for streams'
             return [attend_streams(op, rows, batch.rows, self.scratch)]
         mix, kernels = op.mix or Mix(rows, min(rows, len(batch.context.host))), []
-        if streams := min(mix.stream_rows, rows):
-            kernels.append(attend_streams(op, streams, batch.stream_rows, self.scratch))
+        if streams := min(mix.decode_rows, rows):
+            kernels.append(attend_streams(op, streams, batch.decode_rows, self.scratch))
         return [*kernels, attend_prompts(op, mix.prompts)] if mix.prompts else kernels

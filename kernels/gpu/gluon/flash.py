@@ -4,11 +4,11 @@
 import triton
 import triton.language as tl
 
-from llamita.kernels.dispatch.buckets import quarter_octave
 from llamita.kernels.gpu.cache import BLOCK
 from llamita.kernels.gpu.chain import start_next, wait_for_previous
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.ops import Attention
+from llamita.kernels.sizes import quarter_octave
 
 
 def attend_prompts(op: Attention, prompts: int) -> Kernel:
@@ -19,7 +19,7 @@ def attend_prompts(op: Attention, prompts: int) -> Kernel:
         prompts_kernel,
         (kv_heads, quarter_octave(triton.cdiv(rows, pairs // group) + prompts - 1)),
         *(op.query, op.out, op.cache.keys, batch.block_table.device),
-        *(batch.rows.device, batch.stream_rows.device, batch.row_sequences.device),
+        *(batch.rows.device, batch.decode_rows.device, batch.row_sequences.device),
         *(batch.query_start.device, batch.cached.device),
         QUERY_WIDTH=op.query.stride(0),
         TABLE_WIDTH=batch.block_table.device.stride(0),
@@ -35,13 +35,13 @@ def attend_prompts(op: Attention, prompts: int) -> Kernel:
 
 
 @triton.jit
-def _find_tile(live_rows, stream_rows, sequences, query_start, cached, HEIGHT: tl.constexpr):
+def _find_tile(live_rows, decode_rows, sequences, query_start, cached, HEIGHT: tl.constexpr):
     """This program's sequence, first row, count of rows and first position. A count below 1 is no work.
 
     A prompt's first tile has the number that it would have if each prompt before it left one idle. That needs no
     running sum, so a bisection finds the prompt. The last tiles take longest, and start first.
     """
-    skipped, live = tl.load(stream_rows), tl.load(live_rows)
+    skipped, live = tl.load(decode_rows), tl.load(live_rows)
     earliest, high = (
         tl.load(sequences + tl.minimum(skipped, live - 1)),
         tl.load(sequences + live - 1),
@@ -59,7 +59,7 @@ def _find_tile(live_rows, stream_rows, sequences, query_start, cached, HEIGHT: t
 
 @triton.jit
 def prompts_kernel(
-    query, out, cache, block_table, live_rows, stream_rows, sequences, query_start, cached,
+    query, out, cache, block_table, live_rows, decode_rows, sequences, query_start, cached,
     QUERY_WIDTH: tl.constexpr, TABLE_WIDTH: tl.constexpr, BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -68,7 +68,7 @@ def prompts_kernel(
     SCALE: tl.constexpr = 1.44269504 / DIM**0.5
     kv_head = tl.program_id(0)
     sequence, first, rows, start = _find_tile(
-        live_rows, stream_rows, sequences, query_start, cached, PAIRS // GROUP
+        live_rows, decode_rows, sequences, query_start, cached, PAIRS // GROUP
     )
     wait_for_previous()
     if rows <= 0:

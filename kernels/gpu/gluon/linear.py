@@ -16,7 +16,7 @@ from llamita.kernels.gpu.chain import start_next, wait_for_previous
 from llamita.kernels.gpu.gluon.language import axis, gl, jit, mma_v2
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.widen import widen
-from llamita.kernels.memory.weights import GATE_RUN
+from llamita.kernels.layouts.weights import GATE_RUN
 from llamita.kernels.ops import Linear, RopeStore
 
 OUTPUTS = 16  # of a program, unless the matrix is very tall
@@ -54,7 +54,12 @@ def linear(
     heads = kv_heads = block_stride = 0
     if rope:
         cache = rope.cache
-        tables = rope.batch.positions.device, rope.batch.slots.device, rope.rotation, cache.keys
+        tables = (
+            rope.batch.positions.device,
+            rope.batch.kv_indices.device,
+            rope.rotation,
+            cache.keys,
+        )
         run, kv_heads, block_stride = cache.head_dim // 2, cache.kv_heads, cache.keys.stride(0)
         heads = rope.qkv.shape[1] - 2 * kv_heads
     sums = stored.squares if stored else squares
@@ -89,7 +94,7 @@ def _first_of_pair(pair, RUN: tl.constexpr):
 @jit
 def few_rows_kernel(
     x, live_rows, squares, weights, scale, bias, addend, out, next_gain, next_x, next_squares,
-    positions, slots, rotation, cache,
+    positions, kv_indices, rotation, cache,
     INPUTS: tl.constexpr, OUT_WIDTH: tl.constexpr, PARTS: tl.constexpr, EPSILON: tl.constexpr, EPILOGUE: tl.constexpr,
     RUN: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr,
@@ -130,7 +135,7 @@ def few_rows_kernel(
         angles = rotation + gl.load(positions + row, alive, 0) * (2 * RUN) + dim
         turns = pair < (HEADS + KV_HEADS) * RUN
         cos, sin = gl.load(angles, turns, 1.0), gl.load(angles + RUN, turns, 0.0)
-        slot = gl.load(slots + row, alive, 0)
+        kv_index = gl.load(kv_indices + row, alive, 0)
     x_depth, x_row = axis(WARPS, 0, B) * 64 + axis(64, 1, B), first_row + axis(ROWS, 2, B)
     x_source = x + x_row * INPUTS + x_depth
 
@@ -176,13 +181,15 @@ def few_rows_kernel(
     elif EPILOGUE == "rope":
         low, high = low * cos - high * sin, high * cos + low * sin
         kv_head = (head + KV_HEADS * HEADS - HEADS) % KV_HEADS
-        block = cache + (slot // BLOCK).to(gl.int64) * BLOCK_STRIDE + kv_head * (4 * BLOCK * RUN)
+        block = (
+            cache + (kv_index // BLOCK).to(gl.int64) * BLOCK_STRIDE + kv_head * (4 * BLOCK * RUN)
+        )
         if head < HEADS:
             target, apart = out + at.to(gl.int64), RUN
         elif head < HEADS + KV_HEADS:
-            target, apart = block + slot % BLOCK * (2 * RUN) + dim, RUN
+            target, apart = block + kv_index % BLOCK * (2 * RUN) + dim, RUN
         else:
-            target, apart = block + 2 * BLOCK * RUN + dim * BLOCK + slot % BLOCK, RUN * BLOCK
+            target, apart = block + 2 * BLOCK * RUN + dim * BLOCK + kv_index % BLOCK, RUN * BLOCK
         gl.store(target, low, alive)
         gl.store(target + apart, high, alive)
     else:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar, Generic, TypeVar
 
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.http.body import GenerationBody
 from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json

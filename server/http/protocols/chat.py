@@ -1,6 +1,6 @@
 """`POST /v1/chat/completions`."""
 
-from llamita.model.text.reply_parser import CallPiece
+from llamita.model.replies.parser import CallPiece
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.base import ChoicesFormatter
 from llamita.server.requests.events import Delta

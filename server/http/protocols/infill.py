@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from llamita.model.text.suffix import SUFFIX_BEGINS
-from llamita.model.text.tokenizer import Tokenizer
-from llamita.server.engine.detokenizer import Output
-from llamita.server.engine.sequence import Sequence
+from llamita.model.replies.suffix import SUFFIX_BEGINS
+from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.server.core.detokenizer import Output
+from llamita.server.core.sequence import Sequence
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.base import Formatter, dump
 from llamita.server.requests.events import Event, Summary

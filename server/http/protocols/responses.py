@@ -5,7 +5,7 @@ import time
 
 from pydantic_core import to_json, to_jsonable_python
 
-from llamita.model.text.tokenizer import Tokenizer
+from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import HOLE, Formatter, Template, dump, named_event
 from llamita.server.http.protocols.responses_items import (
     CustomCall,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, TypeAdapter, model_validator
 
-from llamita.server.engine import RequestError
+from llamita.server.core.params import RequestError
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.responses_tools import AnyTool, ToolChoice, full_name, offered

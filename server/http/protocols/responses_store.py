@@ -5,7 +5,7 @@ import threading
 
 from cachetools import TTLCache
 
-from llamita.server.engine import RequestError
+from llamita.server.core.params import RequestError
 
 OVERHEAD_BYTES = 512  # of an entry's key and bookkeeping
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from llamita.server.engine import RequestError
+from llamita.server.core.params import RequestError
 from llamita.server.requests.fields import UNSUPPORTED, Fields, Json
 from llamita.server.requests.messages import MAX_TOOLS, Function, ToolName
 

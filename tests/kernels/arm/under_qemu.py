@@ -7,7 +7,7 @@ import torch
 
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.layouts.paged import BLOCK
 
 
 def pytest_configure():

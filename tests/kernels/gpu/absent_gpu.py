@@ -5,10 +5,10 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.memory.batch import Batch
 from llamita.kernels.ops import Sample
 from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry

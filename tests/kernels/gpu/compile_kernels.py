@@ -22,9 +22,9 @@ from llamita.kernels.gpu.cublas_bf16 import Cublas
 from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
-from llamita.kernels.memory.factors import Part, lay_out
-from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.layouts.factors import Part, lay_out
 from llamita.kernels.ops import AddRows, Attention, Gate, LayerNorm, Linear, LowRank, Mix
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.config import Config
 from llamita.model.sources.random_weights import SHAPES
 

@@ -8,7 +8,7 @@ from benchmarks.gpu_check.random_lora import RandomLora
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.launch import Kernel
 from llamita.model.capacity import Capacity
-from llamita.model.config import Config, Delta
+from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.convert.adapters import load_adapters
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.families import gemma3, lfm2, qwen3_5
@@ -34,7 +34,7 @@ FAMILIES = {
         rotary_dim=16,
         recurrent_layers=(0,),
         conv_taps=4,
-        delta=Delta(1, 1, 32, 64),
+        delta=DeltaNetConfig(1, 1, 32, 64),
     ),
 }
 

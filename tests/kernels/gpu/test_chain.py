@@ -8,12 +8,12 @@ import pytest
 import torch
 from small_chain import FAMILIES, LLAMA, make_runner, names_of, reference_for
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.gluon.backend import Gluon
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.paged import blocks_for
+from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.ops import AddNorm, Attention, Gather, Linear, LowRank
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
@@ -21,13 +21,13 @@ from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.encoder import EncoderRunner
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.engine.engine import Engine
-from llamita.server.engine.params import SamplingParams
+from llamita.server.core.engine import Engine
+from llamita.server.core.params import SamplingParams
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 ONE_LAYER = replace(LLAMA, layers=1)
-STREAM, PROMPT = Chunk([5], 0, [0], 1), Chunk([7, 9] * 33, 0, [1, 2, 3], 1)
+STREAM, PROMPT = Segment([5], 0, [0], 1), Segment([7, 9] * 33, 0, [1, 2, 3], 1)
 
 
 def error(logits, expected):
@@ -37,8 +37,8 @@ def error(logits, expected):
 
 def assert_agrees(runner, *steps):
     reference = reference_for(runner)
-    for chunks in steps:
-        assert error(runner.logits(chunks), reference.logits(chunks)) < 0.03
+    for segments in steps:
+        assert error(runner.logits(segments), reference.logits(segments)) < 0.03
 
 
 def test_a_stream_takes_five_launches_a_layer_and_no_norm(hopper):
@@ -88,7 +88,7 @@ def test_what_gluon_does_not_support_runs_on_triton_and_says_so(
 ):
     runner, step = (
         make_runner(hopper, replace(ONE_LAYER, **changes), **options),
-        [Chunk([3, 4, 5], 0, [0], 3)],
+        [Segment([3, 4, 5], 0, [0], 3)],
     )
     plan = runner.prepare(step).forward
     assert cause in map(runner.selection.registry.get(kind, "gluon").declines, plan.ops)
@@ -97,12 +97,12 @@ def test_what_gluon_does_not_support_runs_on_triton_and_says_so(
 
 
 def random_steps(runner, count, length, steps, sizes):
-    """Sequences grow by chunks of mixed sizes, in shuffled blocks. Returns the worst error, and what ran."""
+    """Sequences grow by segments of mixed sizes, in shuffled blocks. Returns the worst error, and what ran."""
     chance, span, vocab = random.Random(0), blocks_for(length), runner.config.vocab
     pool = chance.sample(range(runner.kv.blocks), runner.kv.blocks)
     adapters = 1 + len(runner.adapters.sizes) if runner.adapters else 1
     whole = [
-        Chunk(
+        Segment(
             chance.choices(range(vocab), k=length),
             0,
             pool[at * span :][:span],
@@ -122,15 +122,15 @@ def random_steps(runner, count, length, steps, sizes):
         picked = sorted((size, at) for at, size in picked.items() if size)
         while sum(size for size, _ in picked) > runner.capacity.rows:
             picked.pop()
-        chunks, wanted = [], []
+        segments, wanted = [], []
         for size, at in picked:
             start, logits, done[at] = done[at], size if size <= 2 else 1, done[at] + size
             tokens = whole[at].tokens[start : done[at]]
-            chunks.append(whole[at]._replace(tokens=tokens, start=start, logits=logits))
+            segments.append(whole[at]._replace(tokens=tokens, start=start, logits=logits))
             wanted.append(expected[at][done[at] - logits : done[at]])
-        if chunks:
-            worst = max(worst, error(runner.logits(chunks), torch.cat(wanted)))
-            ran.update(names_of(runner.plans(chunks).forward))
+        if segments:
+            worst = max(worst, error(runner.logits(segments), torch.cat(wanted)))
+            ran.update(names_of(runner.plans(segments).forward))
     return worst, ran
 
 
@@ -168,11 +168,11 @@ def test_real_shapes_give_the_references_logits_over_many_replays(hopper, shape,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_generates_the_references_tokens(hopper, family):
     """A stream with drafts and an adapter meets a long prompt, in a pool too small for both to finish."""
-    runner = make_runner(hopper, FAMILIES[family], blocks=5, ranks=[4], rows_beside_streams=128)
+    runner = make_runner(hopper, FAMILIES[family], blocks=5, ranks=[4], rows_beside_decodes=128)
     engine, ran, launch = Engine(runner), set(), runner.launch
 
     def noting(step):
-        ran.add(frozenset(names_of(runner.plans(step.chunks, step.decodes).forward)))
+        ran.add(frozenset(names_of(runner.plans(step.segments, step.decodes).forward)))
         return launch(step)
 
     def guess(prefixes, room):
@@ -195,7 +195,7 @@ def test_each_family_generates_the_references_tokens(hopper, family):
     reference = reference_for(runner)
     for sequence in (adapted, long):
         tokens, count = sequence.tokens, sequence.max_tokens
-        logits = reference.logits([Chunk(tokens[:-1], 0, range(4), count, sequence.adapter)])
+        logits = reference.logits([Segment(tokens[:-1], 0, range(4), count, sequence.adapter)])
         # The very token, unless rounding to bf16 can turn a tie.
         assert (logits.amax(1) - logits[range(count), tokens[-count:]]).max() < 0.03
 
@@ -204,15 +204,15 @@ def test_a_split_context_is_merged(hopper):
     runner = make_runner(hopper, ONE_LAYER, blocks=20)
     reference, tokens = reference_for(runner), random.Random(0).choices(range(64), k=512)
     reference.kv.caches = runner.kv.caches
-    reference.logits([Chunk(tokens, 0, range(17), 1)])
-    step = [Chunk([1, 2], 511, range(17), 2)]
+    reference.logits([Segment(tokens, 0, range(17), 1)])
+    step = [Segment([1, 2], 511, range(17), 2)]
     assert error(runner.logits(step), reference.logits(step)) < 0.03
 
 
-def hidden_states(runner, chunks, linear, ops):
-    runner.prepare(chunks)
+def hidden_states(runner, segments, linear, ops):
+    runner.prepare(segments)
     runner.selection.plan(ops, "sdpa", linear).program.run()
-    return ops[-1].out[: len(chunks[0].tokens)].float().cpu().clone()
+    return ops[-1].out[: len(segments[0].tokens)].float().cpu().clone()
 
 
 @pytest.mark.parametrize("linear", ["gluon", "cublas"])
@@ -220,7 +220,7 @@ def hidden_states(runner, chunks, linear, ops):
 def test_whatever_follows_a_product_sees_its_add_and_is_seen_by_the_next_norm(
     hopper, linear, between
 ):
-    runner, chunks = make_runner(hopper, ONE_LAYER, ranks=[4]), [Chunk([3, 4, 5], 0, [0], 3, 1)]
+    runner, segments = make_runner(hopper, ONE_LAYER, ranks=[4]), [Segment([3, 4, 5], 0, [0], 3, 1)]
     embed, qkv, _, _, output, gate_up, *_ = runner.ops(StepShape(4, 4, 256, gathers=False))
     residual, batch = embed.out, runner.batch
     other = torch.empty_like(residual).normal_()
@@ -233,7 +233,8 @@ def test_whatever_follows_a_product_sees_its_add_and_is_seen_by_the_next_norm(
         "nothing": [],
     }[between]
     ours, expected = (
-        hidden_states(runner, chunks, each, [embed, output, *ops]) for each in (linear, "reference")
+        hidden_states(runner, segments, each, [embed, output, *ops])
+        for each in (linear, "reference")
     )
     assert error(ours, expected) < 0.02
 
@@ -248,7 +249,7 @@ def test_models_of_two_widths_share_the_backend(hopper):
 
 def test_gathers_are_skipped_only_if_every_row_needs_logits(hopper):
     runner = make_runner(hopper, ONE_LAYER)
-    every, last = ([Chunk([3, 4, 5], 0, [0], logits)] for logits in (3, 1))
+    every, last = ([Segment([3, 4, 5], 0, [0], logits)] for logits in (3, 1))
     assert "gather" not in names_of(runner.prepare(every).forward)
     assert_agrees(runner, every, last)
 
@@ -280,7 +281,7 @@ def test_the_copy_for_cublas_counts_among_the_weights(hopper, format, copied):
 )
 def test_large_buckets_are_finer_for_cublas(hopper, linear, rows, bucket):
     runner = make_runner(hopper, backends=("auto", linear))
-    assert len(runner.plans([Chunk([0] * rows, 0, range(16), 1)]).forward.ops[0].out) == bucket
+    assert len(runner.plans([Segment([0] * rows, 0, range(16), 1)]).forward.ops[0].out) == bucket
 
 
 def test_the_self_check_covers_each_kind_of_step_and_passes(hopper, monkeypatch):

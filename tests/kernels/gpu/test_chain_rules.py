@@ -9,9 +9,9 @@ import triton.language as tl
 from small_chain import FAMILIES, LLAMA, calls_of, make_runner
 from triton.runtime.interpreter import InterpreterBuilder
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.memory.batch import Chunk
-from llamita.kernels.memory.sampling import Draw
+from llamita.kernels.sampling import RowParams
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it watches the interpreter")
 
@@ -81,8 +81,8 @@ class Watcher:
 
 STEPS = {
     # The drafts cross into a new block, whose start is not a row's position.
-    "streams": [Chunk([1, 2, 3], 63, [0, 1, 2], 3, 1)],
-    "mixed": [Chunk([1, 2], 63, [0, 1, 2], 2, 1), Chunk([4] * 65, 0, [3, 4, 5], 17)],
+    "streams": [Segment([1, 2, 3], 63, [0, 1, 2], 3, 1)],
+    "mixed": [Segment([1, 2], 63, [0, 1, 2], 2, 1), Segment([4] * 65, 0, [3, 4, 5], 17)],
 }
 
 
@@ -99,8 +99,8 @@ def primed(hopper, config):
 def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
     runner, watcher = primed(hopper, FAMILIES[family]), Watcher(monkeypatch)
     plans = runner.prepare(STEPS[step])
-    draw = Draw(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
-    runner.batch.set_draws(np.array([draw] * runner.capacity.logit_rows, np.float32))
+    draw = RowParams(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
+    runner.batch.set_params(np.array([draw] * runner.capacity.logit_rows, np.float32))
     assert watcher.run(calls_of(plans.whole)) == set()
     assert {"few_rows_kernel" if step == "streams" else "prompts_kernel", "streams_kernel"} <= {
         *watcher.early

@@ -13,11 +13,11 @@ from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server import kv_budget
-from llamita.server.engine.engine import Engine
-from llamita.server.engine.params import SamplingParams
+from llamita.server.commands.outline import left_to_triton
+from llamita.server.core.engine import Engine
+from llamita.server.core.params import SamplingParams
 from llamita.server.loading import serving_capacity
 from llamita.server.settings import Settings
-from llamita.server.tools.outline import left_to_triton
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it sets the GPU's memory")
 MIB = 2**20
@@ -69,7 +69,7 @@ def test_prompts_beside_streams_keep_a_step_short(hopper, monkeypatch, fixed, ea
     """The times are in microseconds."""
     runner = make_runner(hopper, blocks=32, rows=4096)
     monkeypatch.setattr(warm_up, "_run", lambda _, step: (fixed + each * len(step[0].tokens)) / 1e6)
-    assert warm_up.rows_beside_streams(runner) == rows
+    assert warm_up.rows_beside_decodes(runner) == rows
 
 
 def test_after_the_warm_up_no_step_needs_another_kernel(hopper, monkeypatch):
@@ -85,7 +85,7 @@ def test_after_the_warm_up_no_step_needs_another_kernel(hopper, monkeypatch):
     monkeypatch.setattr("llamita.kernels.gpu.launch.Kernel.__call__", note)
     warm_up.warm_up(runner)
     warmed, engine = set(variants), Engine(runner, prefix_cache=False)
-    engine.scheduler.rows_beside_streams = 512
+    engine.scheduler.rows_beside_decodes = 512
     for length in (700, 3, 290, *range(1, 100)):
         engine.add(engine.create([1] * length, SamplingParams(150 - length % 100)))
         engine.step()

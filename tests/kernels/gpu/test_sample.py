@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.device import probe
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.memory.batch import Batch, Chunk
 from llamita.kernels.ops import Sample
 from llamita.kernels.reference import Reference
 
@@ -38,7 +38,7 @@ def test_the_token_is_the_references(shape, filters):
     torch.manual_seed(0)
     logits = LOGITS[shape](torch.randn(DRAWS + 1, VOCAB)).to(DEVICE.kind)
     batch = Batch(DEVICE, DRAWS, DRAWS + 1, 1, 64)
-    batch.fill([Chunk([0] * DRAWS, 0, [0, 1], DRAWS)])
+    batch.fill([Segment([0] * DRAWS, 0, [0, 1], DRAWS)])
     batch.sampling.host[:DRAWS] = [(*filters, uniform) for uniform in torch.rand(DRAWS).tolist()]
     tokens = []
     for backend in (Triton(DEVICE), Reference(DEVICE)):

@@ -8,27 +8,27 @@ import pytest
 import torch
 from small_chain import names_of
 
+from llamita.kernels.batch import Batch, Segment
+from llamita.kernels.cuda_graph import Graph, Recorder
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.gpu.graph import Graph, Recorder
-from llamita.kernels.memory.batch import Batch, Chunk
-from llamita.kernels.memory.paged import BLOCK, layer_caches
-from llamita.kernels.memory.sampling import Draw
-from llamita.kernels.memory.store import WeightStore
+from llamita.kernels.layouts.paged import BLOCK, layer_caches
 from llamita.kernels.ops import Attention, Linear, RopeStore
 from llamita.kernels.program import Program
+from llamita.kernels.sampling import RowParams
+from llamita.kernels.weight_store import WeightStore
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
-from llamita.server.engine.engine import Engine
-from llamita.server.engine.params import SamplingParams
+from llamita.server.core.engine import Engine
+from llamita.server.core.params import SamplingParams
 
 DEVICE = probe(threads=1)
 CONFIG = Config(200, 96, 160, 2, 3, 1, 32, 1024)
-GREEDY = Draw()
+GREEDY = RowParams()
 needs_gpu = pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
 
 
@@ -47,32 +47,32 @@ def make_runner(
 
 
 def decode(runner, position, draw=GREEDY):
-    return runner.step([Chunk([position + 1], position, [0], 1)], [draw])
+    return runner.step([Segment([position + 1], position, [0], 1)], [draw])
 
 
 @pytest.mark.parametrize(("format", "kv_format"), [("fp8", "bf16"), ("int4", "int8")])
 def test_steps_of_every_kind_give_the_references_logits(format, kv_format):
     """On a GPU, a plan's first step is run launch by launch and its later ones are replays of a graph."""
     steps = [
-        [Chunk(range(20), 0, [2], 0)],
-        [Chunk(range(50, 70), 20, [2, 0], 1), Chunk([3, 4, 5], 0, [1], 3)],
+        [Segment(range(20), 0, [2], 0)],
+        [Segment(range(50, 70), 20, [2, 0], 1), Segment([3, 4, 5], 0, [1], 3)],
         [
-            Chunk([9], 40, [2, 0], 1),
-            Chunk([8], 3, [1], 1),
-            Chunk([7], 0, [3], 1),
-            Chunk([6], 0, [4], 1),
+            Segment([9], 40, [2, 0], 1),
+            Segment([8], 3, [1], 1),
+            Segment([7], 0, [3], 1),
+            Segment([6], 0, [4], 1),
         ],
-        [Chunk([1], 4, [1], 1), Chunk([2, 3], 41, [2, 0], 2)],
+        [Segment([1], 4, [1], 1), Segment([2, 3], 41, [2, 0], 2)],
     ]
     triton, reference = (
         make_runner(*each, format, kv_format)
         for each in (("triton", "triton"), ("sdpa", "reference"))
     )
-    for chunks in steps:
+    for segments in steps:
         # Where the two round a value of the int8 KV apart, it moves by a whole step.
         tolerance = 0.1 if DEVICE.kind == "cuda" else 0.03 if kv_format == "int8" else 0.01
         torch.testing.assert_close(
-            triton.logits(chunks), reference.logits(chunks), rtol=0, atol=tolerance
+            triton.logits(segments), reference.logits(segments), rtol=0, atol=tolerance
         )
 
 
@@ -86,12 +86,12 @@ def test_steps_of_every_kind_give_the_references_logits(format, kv_format):
     ],
 )
 def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, kv_format, fused):
-    config, chunks = (
+    config, segments = (
         replace(CONFIG, layers=1, **changes),
-        [Chunk([3, 4, 5], 0, [1], 1), Chunk([6, 7], 0, [0], 2)],
+        [Segment([3, 4, 5], 0, [1], 1), Segment([6, 7], 0, [0], 2)],
     )
     runner, stored = make_runner(kv_format=kv_format, config=config), []
-    embed, product, rope, *_ = runner.prepare(chunks).forward.ops
+    embed, product, rope, *_ = runner.prepare(segments).forward.ops
     for linear in ("triton", "reference"):
         plan = runner.selection.plan([embed, product, rope], "triton", linear)
         if linear == "triton":
@@ -118,8 +118,8 @@ def test_what_sets_each_family_apart(changes):
     """tests/model/test_families.py holds these to transformers, with packages that a GPU's box may lack."""
     config = replace(CONFIG, **changes)
     runners = make_runner(config=config), make_runner("sdpa", "reference", config=config)
-    for chunk in (Chunk(range(5), 0, [0], 2), Chunk([9], 5, [0], 1)):
-        logits, expected = (runner.logits([chunk]) for runner in runners)
+    for segment in (Segment(range(5), 0, [0], 2), Segment([9], 5, [0], 1)):
+        logits, expected = (runner.logits([segment]) for runner in runners)
         assert (logits - expected).norm() < 0.03 * expected.norm()
 
 
@@ -145,7 +145,7 @@ def test_each_greedy_token_is_the_references_best_within_rounding():
     prompts, count = [[5, 6, 7], [9]], 60 if DEVICE.kind == "cuda" else 2
     reference = make_runner("sdpa", "reference")
     for tokens in generate(make_runner(), prompts, [SamplingParams(count, temperature=0)] * 2):
-        logits = reference.logits([Chunk(tokens[:-1], 0, [0, 1], count)])
+        logits = reference.logits([Segment(tokens[:-1], 0, [0, 1], count)])
         assert (logits.amax(1) - logits[range(count), tokens[-count:]]).max() < 0.1
 
 
@@ -161,7 +161,7 @@ def test_a_draft_model_in_another_format_is_heard_and_changes_no_token():
     sequence = engine.generate([5, 6, 7], SamplingParams(count, temperature=0))
     assert sequence.costs.model_accepted > 0
     logits = make_runner("sdpa", "reference", config=config).logits(
-        [Chunk(sequence.tokens[:-1], 0, [0, 1], count)]
+        [Segment(sequence.tokens[:-1], 0, [0, 1], count)]
     )
     assert (logits.amax(1) - logits[range(count), sequence.tokens[-count:]]).max() < (
         0.1 if DEVICE.kind == "cuda" else 0.01
@@ -194,7 +194,7 @@ def test_blocks_past_two_billion_values_into_the_pool():
     memory = DEVICE.reserve(2 * (last + 1) * block_values).view(torch.bfloat16)
     (cache,) = layer_caches(memory, 1, 1, 32, "cuda")
     batch = Batch(DEVICE, 1, 1, 1, BLOCK)
-    batch.fill([Chunk([0], 0, [last], 0)])
+    batch.fill([Segment([0], 0, [last], 0)])
     batch.upload()
     dtype = torch.bfloat16 if DEVICE.kind == "cuda" else torch.float32
     qkv, rotation = (
@@ -213,16 +213,16 @@ def test_blocks_past_two_billion_values_into_the_pool():
 def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
     if reason := Selection(DEVICE, "fp8").registry.unavailable("linear", linear, "fp8"):
         pytest.skip(reason)
-    runner, chunks = make_runner(linear=linear), [Chunk([1, 2, 3], 0, [0], 1)]
-    launched = runner.logits(chunks)
-    assert isinstance(runner.prepare(chunks).forward.program, Graph)
+    runner, segments = make_runner(linear=linear), [Segment([1, 2, 3], 0, [0], 1)]
+    launched = runner.logits(segments)
+    assert isinstance(runner.prepare(segments).forward.program, Graph)
     runner.buffers.logits.zero_()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert torch.equal(runner.logits(chunks), launched)
-    timings = runner.prepare(chunks).forward.profile()
+    assert torch.equal(runner.logits(segments), launched)
+    timings = runner.prepare(segments).forward.profile()
     assert torch.cuda.max_memory_allocated() == before
-    assert [timing.op for timing in timings] == runner.prepare(chunks).forward.ops
+    assert [timing.op for timing in timings] == runner.prepare(segments).forward.ops
     assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
 
 
@@ -252,7 +252,11 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
 @needs_gpu
 @pytest.mark.parametrize(
     "draw",
-    [GREEDY, Draw(0.8, 20, 0.9, 0.01, 0.5, penalized=True), Draw(scored=True, top_logprobs=3)],
+    [
+        GREEDY,
+        RowParams(0.8, 20, 0.9, 0.01, 0.5, penalized=True),
+        RowParams(scored=True, top_logprobs=3),
+    ],
 )
 def test_a_step_waits_for_the_gpu_once(monkeypatch, draw):
     """For an event, which torch's debug mode does not report."""
@@ -274,7 +278,7 @@ def test_a_split_sum_has_the_same_bits_whichever_program_is_last():
     """The inputs alternate, so a part that was read before its store became visible is a wrong one."""
     weight = WeightStore(DEVICE, ["rows"]).matrix(torch.randn(2048, 4096), "fp8")
     batch = Batch(DEVICE, 16, 1, 1, BLOCK)
-    batch.fill([Chunk([0] * 16, 0, [0], 0)])
+    batch.fill([Segment([0] * 16, 0, [0], 0)])
     batch.upload()
     backend, inputs = Triton(DEVICE), torch.randn(2, 16, 4096, device="cuda").bfloat16()
     outs = torch.zeros(500, 2, 16, 2048, device="cuda")
@@ -294,7 +298,7 @@ def test_a_long_sum_is_exact_in_every_tile(format, rows):
     values[:, 0] = {"fp8": 448, "int8": 127}[format]  # which makes every scale 1
     weight = WeightStore(DEVICE, ["rows"]).matrix(values, format)
     batch = Batch(DEVICE, rows, 1, 1, rows)
-    batch.fill([Chunk([0] * rows, 0, [0] * -(-rows // BLOCK), 0)])
+    batch.fill([Segment([0] * rows, 0, [0] * -(-rows // BLOCK), 0)])
     batch.upload()
     x, out = (
         torch.randint(-7, 8, (rows, 16384), device="cuda").bfloat16(),

@@ -8,6 +8,7 @@ import pytest
 import torch
 from absent_gpu import AbsentGpu, stand_in, step_ops
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
@@ -18,7 +19,6 @@ from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.gpu.widen import E4M3_TO_BF16
-from llamita.kernels.memory.batch import Chunk
 from llamita.kernels.ops import Attention, Linear
 from llamita.kernels.reference import Reference
 from llamita.kernels.torch_attention import Sdpa
@@ -60,7 +60,7 @@ def test_a_step_with_a_gpus_types_layout_and_splits(
         cache = next(op.cache for op in ops if isinstance(op, Attention))
         cache.write(torch.arange(400), *torch.full((2, 400, 1, 32), torch.nan))
         cache.write(torch.arange(300), *torch.randn(2, 300, 1, 32))
-        ops[0].batch.fill([Chunk([7], 300, range(10), 1), Chunk(range(prompt), 0, [11], 2)])
+        ops[0].batch.fill([Segment([7], 300, range(10), 1), Segment(range(prompt), 0, [11], 2)])
         for op in ops:
             (attention if isinstance(op, Attention) else linear).bind(op)()
         return ops[-1].logits[:3]

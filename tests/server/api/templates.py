@@ -4,8 +4,8 @@ from functools import cache
 
 from texts import load_text
 
-from llamita.model.text.chat import ChatTemplate
-from llamita.model.text.markers import Markers
+from llamita.model.prompts.markers import Markers
+from llamita.model.tokenizer.chat_template import ChatTemplate
 from llamita.server.requests.chats import Chats
 
 text_of = cache(load_text)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from api.calls import both_ways
+from llamita.server.core.detokenizer import Detokenizer
 from llamita.server.engine import SamplingParams
-from llamita.server.engine.detokenizer import Detokenizer
 
 SEEDED = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from api.calls import both_ways, complete, post, say
-from llamita.model.text.infill import InfillPrompt
-from llamita.model.text.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
+from llamita.model.prompts.infill import InfillPrompt
+from llamita.model.replies.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
 
 PREFIX, SUFFIX = 'def area(radius):\n    """Of a circle."""\n    result = ', "\n    return result\n"
 AS_LLAMA_VIM = {

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from api.calls import CAT, HELLO, complete, named_events, record
-from llamita.model.text.reply_parser import CallPiece
+from llamita.model.replies.parser import CallPiece
 from llamita.server.http.protocols.messages import MessagesFormatter
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.requests.events import Delta, Summary, Usage

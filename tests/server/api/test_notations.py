@@ -16,11 +16,11 @@ from tokenizers import AddedToken, Tokenizer
 from api.calls import HELLO, chat_both_ways, error_of, function, post, record
 from api.templates import NOTATION_TEMPLATES, chats_for, text_of
 from api.test_tool_syntax import FORM, NONE, NUMBER, SAID, SAY, parse
-from llamita.model.text.grammar.rules import grammar_source
-from llamita.model.text.grammar.trial import try_rules
-from llamita.model.text.markers import unescape
-from llamita.model.text.reply_form import Thinking
-from llamita.model.text.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML, CallSyntax
+from llamita.model.grammar.rules import grammar_source
+from llamita.model.grammar.trial import try_rules
+from llamita.model.prompts.markers import unescape
+from llamita.model.replies.form import Thinking
+from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML, CallSyntax
 from llamita.server.engine import RequestError
 from llamita.server.requests.request import Chat
 

@@ -8,7 +8,7 @@ from other_families import CONFIGS, save_with_tokenizer
 from servers import serving
 
 from llamita import LLM
-from llamita.kernels.memory.paged import BLOCK
+from llamita.kernels.layouts.paged import BLOCK
 from llamita.server.engine import Engine
 
 # Like Qwen3.5's, it opens a block of reasoning, and keeps only those after the last question.

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from api.calls import HELLO, function, record
 from api.templates import NOTATION_TEMPLATES, TEMPLATES, chats_for, text_of
-from llamita.model.text.format import TextFormat
-from llamita.model.text.markers import unescape
-from llamita.model.text.resolve import resolve_text
+from llamita.model.prompts.markers import unescape
+from llamita.model.tokenizer.resolve import resolve_text
+from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.engine import RequestError
 from llamita.server.requests.request import Chat
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from servers import serving
 
 from api.calls import CAT, HELLO, both_ways, stream
+from llamita.model.replies.form import ReplyForm, Thinking
+from llamita.model.replies.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.model.sampling import Logprobs
-from llamita.model.text.reply_form import ReplyForm, Thinking
-from llamita.model.text.tool_syntax import LLAMA3, QWEN, SMOLLM2
+from llamita.server.core.detokenizer import Detokenizer
 from llamita.server.engine import SamplingParams, Sequence
-from llamita.server.engine.detokenizer import Detokenizer
 from llamita.server.http.streaming import EVENTS_IN_A_WRITE
 from llamita.server.requests.job import Choice
 

@@ -10,12 +10,12 @@ from texts import load_text
 
 from api.calls import HELLO, function, record
 from api.templates import TEMPLATES, chats_for
-from llamita.model.text.grammar.compiler import GrammarCompiler
-from llamita.model.text.grammar.rules import Rules
-from llamita.model.text.markers import unescape
-from llamita.model.text.reply_form import ReplyForm, Thinking
-from llamita.model.text.reply_parser import ReplyParser
-from llamita.model.text.tool_syntax import GRANITE, LLAMA3, MISTRAL, QWEN, SMOLLM2
+from llamita.model.grammar.compiler import GrammarCompiler
+from llamita.model.grammar.rules import Rules
+from llamita.model.prompts.markers import unescape
+from llamita.model.replies.form import ReplyForm, Thinking
+from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, MISTRAL, QWEN, SMOLLM2
 from llamita.server.requests.request import Chat
 
 SAY = function("say", record(text={"type": "string"}))

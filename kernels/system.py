@@ -1,0 +1,99 @@
+"""What the operating system says of the CPU, and how many cores and how much memory it allows."""
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+DEVICES = Path("/sys/devices")
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Of the strongest core's. Arm's middle cores have about 0.8, and its little ones 0.4.
+LEAST_CAPACITY = 0.6
+
+
+def fast_cores(cpus: Collection[int], devices: Path = DEVICES) -> int:
+    """The physical performance cores among these CPUs, or with none, the others.
+
+    SMT siblings share one core's multipliers, and every op would wait for an efficiency core's last task.
+    """
+    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in cpus}
+    efficient = _cpu_list(_read(devices / "cpu_atom/cpus"))  # Intel's
+    capacities = {cpu: int(_read(each / "cpu_capacity") or 1) for cpu, each in folders.items()}
+    least = LEAST_CAPACITY * max(capacities.values())
+    fast = [cpu for cpu in cpus if cpu not in efficient and capacities[cpu] >= least] or cpus
+    return len({_read(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast})
+
+
+def _read(file: Path) -> str:
+    """Empty where the system does not say."""
+    return file.read_text().strip() if file.exists() else ""
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Such as "0-3,8"."""
+    ranges = [part.split("-") for part in text.split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def mac_fast_cores() -> int:
+    """Level 0 is the performance cores, or all the physical ones where there is one kind."""
+    return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))
+
+
+def usable_cores(
+    cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP, devices: Path = DEVICES
+) -> int:
+    """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
+    if sys.platform == "darwin":
+        return mac_fast_cores()
+    if not membership.exists():
+        return os.cpu_count() or 1
+    quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
+    return min(
+        [
+            fast_cores(os.sched_getaffinity(0), devices),
+            *(max(1, quota // period) for quota, period in quotas),
+        ]
+    )
+
+
+def usable_memory(installed: int, cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+    limits = (
+        _limits(cgroups, membership, "memory", ("max", "limit_in_bytes"))
+        if membership.exists()
+        else ()
+    )
+    return min([installed, *(limit for (limit,) in limits)])
+
+
+def _limits(
+    cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]
+) -> Iterator[list[int]]:
+    """The numbers in these files, of cgroup v2 and then v1, for each enclosing cgroup that sets a limit."""
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):  # v2 names none
+            continue
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = cgroups / (controller if controllers else "") / ancestor
+            files = [folder / f"{controller}.{name}" for name in names]
+            words = [
+                word
+                for file in files
+                if os.access(file, os.R_OK)
+                for word in file.read_text().split()
+            ]
+            if words and words[0].isdigit():
+                yield [int(word) for word in words]
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
+        platform.machine(),
+    )

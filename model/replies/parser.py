@@ -1,0 +1,227 @@
+"""Parts generated text into reasoning, content and tool calls as it arrives. How the text is split never matters."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import regex
+
+from llamita.model.grammar.notations import JSON
+from llamita.model.replies.call_translator import CallTranslator
+from llamita.model.replies.form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.tool_syntax import escaped, is_word, loose_head
+
+JSON_PUNCTUATION = regex.compile(r'\\.|\\$|["{}]', regex.DOTALL)
+NAME_OR_ARGUMENTS = regex.compile(r'"name": ?"(?P<name>[^"]*)"|"(arguments|parameters)": ?(?=\{)')
+THOUGHT_END = regex.compile(END_THINK)
+
+
+@dataclass
+class CallPiece:
+    index: int
+    id: str | None = None  # this and the name are only in a call's first piece
+    name: str | None = None
+    arguments: str = ""  # the next part of their JSON
+    complete: bool = False
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    text: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+
+
+class ReplyParser:
+    """It relies on the form's grammar for the shape of calls. Each state takes what it can, and may name the next."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        self._form = form
+        starts = {
+            Thinking.NEVER: self._answer,
+            Thinking.ALLOWED: self._start,
+            Thinking.BEGUN: self._before_thought,
+        }
+        self._state: Callable[[], None] = starts[form.thinking]
+        self._translator = None
+        if form.tools and form.syntax.notation is not JSON:
+            self._translator = CallTranslator(form)
+        self._held = ""
+        self._last = False
+        self._parts = Parts()
+        self._calls = 0  # that are whole
+        self._name: str | None = None  # of the call under way
+        self._unsent = ""  # its arguments, which wait for its name
+        self._has_arguments = False
+        self._at_line_start = True
+        self._depth = 0  # of braces in the arguments
+        self._in_string = False
+        self._added = 0  # characters
+        # Where in them the content starts, once there is any. It is one stretch.
+        self.text_start: int | None = None
+
+    @property
+    def thinking(self) -> bool:
+        return self._state in (self._before_thought, self._thought)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all further text is content, as it comes."""
+        return self._state == self._text
+
+    @property
+    def finish(self) -> str:
+        """The finish reason, if the model stopped here. A call that is cut, or owed, counts as `length`."""
+        if self._state not in (self._call, self._arguments):
+            return "length" if self._form.must_call else "stop"
+        under_way = self._name or self._has_arguments or self._depth
+        return "tool_calls" if self._calls and not under_way else "length"
+
+    def split(self, text: str, last: bool) -> tuple[str, str, str]:
+        """In place of `add`: the text that is now understood, as its content and what surrounds that."""
+        pending, position = self._held + text, self._added - len(self._held)
+        content = self.add(text, last).text
+        taken = pending if last else pending[: len(pending) - len(self._held)]
+        start = max((self.text_start or 0) - position, 0) if content else 0
+        return taken[:start], content, taken[start + len(content) :]
+
+    def add(self, text: str, last: bool = False) -> Parts:
+        self._held, self._last, self._parts = self._held + text, last, Parts()
+        self._added += len(text)
+        while True:
+            state = self._state
+            state()
+            if self._state == state:
+                return self._parts
+
+    def _start(self) -> None:
+        if self._starts_with(THINK):
+            self._held, self._state = self._held.partition(THINK)[2], self._before_thought
+        elif not self._may_start_with(THINK):
+            self._state = self._answer
+
+    def _before_thought(self) -> None:
+        self._held = self._held.lstrip(WHITESPACE)
+        if self._held:
+            self._state = self._thought
+
+    def _thought(self) -> None:
+        text, ended = self._take_until(THOUGHT_END)
+        self._parts.reasoning += text
+        if ended:
+            self._held, self._state = self._held.removeprefix(END_THINK), self._after_thought
+
+    def _after_thought(self) -> None:
+        self._held = self._held.lstrip("\n")
+        if self._held:
+            self._state = self._answer
+
+    def _answer(self) -> None:
+        form, begun = self._form, self._held.lstrip(WHITESPACE)
+        if not form.tools:
+            self._state = self._text
+        elif form.must_call:
+            self._state = self._call
+        elif form.content or form.takes_bare_call:
+            opening = (
+                "|".join(map(escaped, form.syntax.openers))
+                if form.content
+                else loose_head(list(form.tools))
+            )
+            found = regex.match(opening, begun, partial=not self._last)
+            if not found:
+                self._state = self._text if form.content else self._text_before_calls
+            elif not found.partial:
+                self._state = self._call
+        else:
+            self._state = self._text_before_calls
+
+    def _text(self) -> None:
+        self._add_text(self._held, self._added - len(self._held))
+        self._held = ""
+
+    def _text_before_calls(self) -> None:
+        start = self._added - len(self._held)
+        syntax, openings = self._form.syntax, []
+        line_start = r"(?<=(^|\n)[ \t]*)" if self._at_line_start else r"(?<=\n[ \t]*)"
+        for marker in syntax.openers:
+            openings.append((line_start if is_word(marker) else "") + escaped(marker))
+            openings.append(escaped(syntax.first_call(marker)))
+        text, ended = self._take_until(regex.compile("|".join(openings)))
+        self._add_text(text, start)
+        self._at_line_start &= not text  # whitespace at its end is held back
+        if ended:
+            self._state = self._call
+
+    def _add_text(self, text: str, start: int) -> None:
+        self._parts.text += text
+        if text and self.text_start is None:
+            self.text_start = start
+
+    def _call(self) -> None:
+        """Outside a call's arguments, if they are JSON."""
+        if self._translator:
+            self._translate(self._translator)
+        while self._state == self._call and (found := NAME_OR_ARGUMENTS.search(self._held)):
+            self._held = self._held[found.end() :]
+            if found["name"] is None:
+                self._state = self._arguments
+            else:
+                self._name_call(found["name"])
+                self._send_arguments()
+
+    def _translate(self, translator: CallTranslator) -> None:
+        text, self._held = self._held, ""
+        for name, arguments, complete in translator.add(text):
+            if name:
+                self._name_call(name)
+            self._unsent, self._has_arguments = arguments, complete
+            self._send_arguments()
+
+    def _name_call(self, name: str) -> None:
+        self._name = name
+        self._parts.calls.append(CallPiece(self._calls, f"call_{uuid.uuid4().hex[:24]}", name))
+
+    def _arguments(self) -> None:
+        end = len(self._held)
+        for found in JSON_PUNCTUATION.finditer(self._held):
+            if found[0] == "\\":  # what it escapes has not come
+                end = found.start()
+            elif found[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if found[0] == "{" else -1
+                if not self._depth:
+                    end, self._state = found.end(), self._call
+                    break
+        self._unsent, self._held = self._unsent + self._held[:end], self._held[end:]
+        self._has_arguments = self._state == self._call
+        self._send_arguments()
+
+    def _send_arguments(self) -> None:
+        if self._name is None or not self._unsent:
+            return
+        if not self._parts.calls or self._parts.calls[-1].complete:
+            self._parts.calls.append(CallPiece(self._calls))
+        piece = self._parts.calls[-1]
+        piece.arguments += self._unsent
+        piece.complete, self._unsent = self._has_arguments, ""
+        if piece.complete:
+            self._calls, self._name, self._has_arguments = self._calls + 1, None, False
+
+    def _starts_with(self, marker: str) -> bool:
+        return self._held.lstrip(WHITESPACE).startswith(marker)
+
+    def _may_start_with(self, marker: str) -> bool:
+        return not self._last and marker.startswith(self._held.lstrip(WHITESPACE))
+
+    def _take_until(self, marker: regex.Pattern[str]) -> tuple[str, bool]:
+        """The text that is surely before the marker and the whitespace at it, and whether the marker has come."""
+        text = self._held
+        if found := marker.search(text):
+            self._held = text[found.start() :]
+            return text[: found.start()].rstrip(WHITESPACE), True
+        begun = marker.search(text, partial=True)
+        sure = text if self._last else text[: begun.start() if begun else None].rstrip(WHITESPACE)
+        self._held = text[len(sure) :]
+        return sure, False

@@ -1,0 +1,89 @@
+"""`llamita backends`: every backend, whether it runs here and why not, and the choice for each length."""
+
+import argparse
+import os
+
+from rich.console import Console
+from rich.table import Table
+
+from llamita.kernels.device import probe
+from llamita.kernels.dispatch.rules import UNITS
+from llamita.kernels.registry import BACKENDS
+from llamita.model.sources.model_files import is_downloaded
+from llamita.server.commands import output
+from llamita.server.commands.models import default_format
+from llamita.server.commands.outline import left_to_triton
+from llamita.server.loading import open_origin, select
+from llamita.server.model_list import only_model
+from llamita.server.settings import Settings, add_flags, name_variables
+from llamita.server.tuning import TuningTable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    kernels = ("weights", "kv_format", "attention", "linear", "isa", "threads")
+    add_flags(parser, ("model", "adapter", "device", *kernels, "cache_dir"))
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = only_model(Settings.read(os.environ, args))
+    origin = open_origin(settings) if is_downloaded(settings.model, settings.adapter) else None
+    format = default_format(origin, settings, probe(settings.device))
+    selection = select(settings, format, origin.config if origin else None)
+    device = selection.device
+    if origin:
+        selection.fit_width(origin.config.hidden)
+    reasons = {
+        kind: {
+            name: name_variables(selection.unavailable(kind, name) or "") or None for name in names
+        }
+        for kind, names in BACKENDS.items()
+    }
+    tuning = TuningTable(settings.cache_dir, selection, origin.config) if origin else None
+    tuned_by = str(tuning.path) if tuning and tuning.apply() else None
+    left = left_to_triton(selection, origin.config) if origin else {}
+    if args.json:
+        backends = {
+            kind: [
+                {"name": name, "available": reason is None, "reason": reason}
+                for name, reason in each.items()
+            ]
+            for kind, each in reasons.items()
+        }
+        described = {
+            "device": output.describe_device(device),
+            "weights": selection.format,
+            "backends": backends,
+        }
+        choices = {"selection": selection.describe(), "left_to_triton": left}
+        output.print_json(described | choices | {"tuning_table": tuned_by})
+        return 0
+
+    table = Table("op", "backend", "runs here", "chosen for")
+    for kind, each in reasons.items():
+        rule = selection.rules[kind]
+        for name, reason in each.items():
+            spans = zip(rule.names, (0, *rule.limits), (*rule.limits, None), strict=True)
+            chosen = [
+                f"{low + 1} to {high}" if high else f"{low + 1} or more"
+                for own, low, high in spans
+                if own == name
+            ]
+            lengths = f"{', '.join(chosen)} {UNITS[kind]}" if chosen else ""
+            table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
+    print(f"{output.name_device(device)}, {selection.format} weights")
+    Console(markup=False, highlight=False).print(table)
+    model = origin.name if origin else settings.model or settings.adapter
+    for kind, rule in selection.rules.items():
+        print(f"LLAMITA_{kind.upper()}={rule}")
+    for name, causes in left.items():
+        print(f"For {model}, {name} leaves to triton: {', '.join(causes)}.")
+    if not tuned_by:
+        print(f"No tuning table is in use for {model}; `llamita tune` makes one.")
+        return 0
+    print(f"{len(selection.tuned)} tuned choices for {model}, from {tuned_by}")
+    if rows := [
+        (key, choice.backend, choice.config or "default") for key, choice in selection.tuned.items()
+    ]:
+        print(output.markdown(("op shape", "backend", "config"), rows, 3), end="")
+    return 0

@@ -1,0 +1,182 @@
+"""Results as a table, in the input's dialect: its columns, and then those of the answer."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import BinaryIO
+
+from pydantic_core import from_json
+
+from llamita.server.commands.batch.dialect import HINT, NUMBER, Dialect, cell
+from llamita.server.commands.batch.layouts import Done, Result
+from llamita.server.commands.batch.rows import DELIMITERS, Json, folded
+from llamita.server.commands.batch.schema_fields import Field, value_at
+from llamita.server.commands.batch.table import read_cells
+from llamita.server.commands.batch.tasks import Task
+
+OWN = ("id", "output", "finish_reason", "error", "digest")
+
+
+class OtherColumns(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Sheet:
+    dialect: Dialect
+    columns: Sequence[str]  # the input's
+    id_field: str
+    fields: Sequence[Field]  # of an output, which are columns too
+    decimal_mark: str = "."  # in those
+    # Version 1 had no column for a field, nor for one of the input's that --id named or that had no name.
+    version: int = 2
+
+    @property
+    def header(self) -> bytes:
+        return self.dialect.header(self._names)
+
+    @property
+    def ending(self) -> bytes:
+        return self.dialect.ending.encode()
+
+    def stored(self, file: BinaryIO) -> "Sheet":
+        versions = self, replace(self, dialect=Dialect(), fields=(), version=1)
+        start = file.read(len(self.header) + len(versions[1].header))
+        if any(each.header.startswith(start) and each.header != start for each in versions):
+            raise EOFError
+        file.seek(0)
+        first = file.readline()
+        line = (file.readline() if HINT.match(first) else first).decode("utf-8-sig")
+        readings = {each: _trimmed(next(read_cells([line], delimiter=each))) for each in DELIMITERS}
+        for sheet in versions:
+            for delimiter, names in readings.items():
+                if names == list(map(cell, sheet._names)):
+                    return replace(sheet, dialect=Dialect.of(first, delimiter))
+        found = max(readings.values(), key=len)
+        if "digest" not in found:
+            raise ValueError
+        raise OtherColumns(f"has the columns {_shown(found)}, and not {_shown(self._names)}")
+
+    def opening(self, task: Task) -> bytes:
+        start = self.dialect.line(self._inputs(task))
+        return start.removesuffix(self.ending) + self.dialect.delimiter.encode()
+
+    def write(self, result: Result) -> bytes:
+        own = result.of_row()
+        return self._line(result.task, own | self._parts_of(own["output"]))
+
+    def rewrite(self, task: Task, cells: Json) -> bytes:
+        """A stored record: its answer as it stands, beside the row as the input has it."""
+        try:
+            parts = self._parts_of(from_json(cells["output"]) if self._parts else None)
+        except ValueError:  # it was edited
+            parts = self._parts_of(None)
+        # A cell that says the same takes the present decimal mark.
+        same = {name: each for name, each in parts.items() if _is_same(each, cells.get(name, ""))}
+        return self._line(task, parts | cells | same)
+
+    def read(self, lines: Iterable[str]) -> Iterator[Done]:
+        taken: list[str] = []
+
+        def take() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
+        try:
+            for cells in read_cells(take(), delimiter=self.dialect.delimiter, strict=True):
+                saved = "".join(taken).rstrip("\r\n").encode()
+                taken.clear()
+                if cells := _trimmed(cells):
+                    if len(cells) > len(self._names):
+                        raise OtherColumns(f"has cells beyond its header in row {cells[0]!r:.64}")
+                    named = dict(zip(self._keys, cells, strict=True))
+                    resaved = saved + self.ending != self.dialect.line(cells)
+                    yield Done.of_row(named)._replace(cells=named, resaved=resaved)
+        except csv.Error as error:
+            if "unexpected end of data" not in str(error):  # within a cell of several lines
+                raise ValueError from error
+
+    def carries(self, new: Json, old: Json) -> bool:
+        """Whether a row's new cells hold all that someone may have typed among its old ones."""
+        own = {"digest"} if new["error"] else {"digest", "error"}
+        if old["finish_reason"] == "length" and new["output"].startswith(old["output"]):
+            own |= {"output", "finish_reason"}
+        return all(
+            cell(text) == new.get(key) or (key in self._parts and _is_same(new[key], text))
+            for key, text in old.items()
+            if text and key not in own
+        )
+
+    def _line(self, task: Task, answer: Json) -> bytes:
+        return self.dialect.line([*self._inputs(task), *map(answer.__getitem__, self._answers)])
+
+    def _inputs(self, task: Task) -> list[object]:
+        cells = task.row.cells or list(map(task.row.get, self.columns))
+        return [task.id, *(cells[place] for place in self._places)]
+
+    def _parts_of(self, output: object) -> Json:
+        values = {name: value_at(output, field) for name, field in self._parts.items()}
+        return {
+            name: cell(value).replace(".", self.decimal_mark) if type(value) is float else value
+            for name, value in values.items()
+        }
+
+    @cached_property
+    def _places(self) -> list[int]:
+        """Of the input's columns that follow `id`."""
+        id_field = folded(self.id_field)
+        left_out = {id_field, ""} if self.version == 1 else {id_field} & {"id"}
+        return [place for place, name in enumerate(self.columns) if folded(name) not in left_out]
+
+    @cached_property
+    def _input_names(self) -> list[str]:
+        names = [self.columns[place] for place in self._places]
+        taken = {*OWN, *map(folded, names if self.version > 1 else ())}
+        return [_free(name, "input.", taken) if folded(name) in OWN else name for name in names]
+
+    @cached_property
+    def _parts(self) -> dict[str, Field]:
+        taken = {"", *OWN, *map(folded, self._input_names)}
+        names = (" ".join(".".join(field).split()) for field in self.fields)
+        free = (_free(name, "output.", taken) for name in names)
+        return dict(zip(free, self.fields, strict=True))
+
+    @cached_property
+    def _answers(self) -> list[str]:
+        return ["output", *self._parts, "finish_reason", "error", "digest"]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return ["id", *self._input_names, *self._answers]
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        """Of a record's cells. Several columns may have no name."""
+        return [name or f"\0{place}" for place, name in enumerate(self._names)]
+
+
+def _free(name: str, prefix: str, taken: set[str]) -> str:
+    """The name, with the prefix as often as it takes. It is then taken too."""
+    while folded(name) in taken:
+        name = prefix + name
+    taken.add(folded(name))
+    return name
+
+
+def _is_same(value: object, stored: str) -> bool:
+    return bool(NUMBER.fullmatch(stored)) and cell(value).replace(",", ".") == stored.replace(
+        ",", "."
+    )
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """A spreadsheet may pad its lines with empty cells."""
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _shown(names: Iterable[str]) -> str:
+    return f"{', '.join(names):.400}"

@@ -1,0 +1,91 @@
+"""One point of a sweep, as steps of a runner: each prompt in chunks, and then all sequences decoding together."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llamita.kernels.batch import Segment
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.layouts.paged import blocks_for
+from llamita.kernels.sampling import RowParams
+from llamita.model.capacity import Capacity
+from llamita.model.config import Config
+from llamita.model.runner import Runner
+from llamita.server.commands.bench.work import OpCost, total, work_of
+from llamita.server.commands.models import capacity_for
+
+Step = list[Segment]
+
+
+class Point(NamedTuple):
+    length: int  # of each prompt
+    batch: int
+    output_tokens: int
+    chunk: int  # prompt tokens in a step
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.length} tokens"
+
+    def capacity(self, config: Config, kv_format: str) -> Capacity:
+        rows, context = max(self.chunk, self.batch), self.length + self.output_tokens
+        return capacity_for(config, context, rows, self.batch, self.batch, kv_format)
+
+
+class TimedRun:
+    """Its tokens are random and fixed beforehand, so every setup does the same work."""
+
+    def __init__(self, runner: Runner, point: Point) -> None:
+        self.runner = runner
+        length, batch, output_tokens, chunk = point
+        draw, context = random.Random(0), length + output_tokens
+        span = blocks_for(context)
+        self.prompts: list[list[Step]] = []
+        self.decode: list[Step] = [[] for _ in range(output_tokens)]
+        for sequence in range(batch):
+            tokens = draw.choices(range(runner.config.vocab), k=context)
+            blocks = list(range(sequence * span, (sequence + 1) * span))
+            spans = [(start, min(start + chunk, length)) for start in range(0, length, chunk)]
+            self.prompts.append(
+                [
+                    [Segment(tokens[start:end], start, blocks, int(end == length))]
+                    for start, end in spans
+                ]
+            )
+            for position, step in enumerate(self.decode, length):
+                step.append(Segment([tokens[position]], position, blocks, 1))
+        # The other prompts only fill the KV.
+        self.phases = {
+            "prefill": self.prompts[0],
+            "decode": self.decode,
+        }
+        self.backends: dict[str, dict[str, list[str]]] = {}
+        self.activation_bytes = 0
+
+    def run_whole(self) -> None:
+        """Also binds every plan and touches every page, so that later runs are warm."""
+        for phase, steps in (
+            *(("prefill", prompt) for prompt in self.prompts),
+            ("decode", self.decode),
+        ):
+            used = self.backends.setdefault(phase, {"attention": [], "linear": []})
+            for step in steps:
+                result = self.runner.step(step, draws(step))
+                if -1 in result.tokens:
+                    raise LlamitaError("the model's logits are NaN or infinite")
+                self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
+                for kind, names in result.backends.items():
+                    used[kind] += [name for name in names if name not in used[kind]]
+
+    def seconds(self, steps: Sequence[Step]) -> float:
+        start = time.perf_counter()
+        for step in steps:
+            self.runner.step(step, draws(step))
+        return time.perf_counter() - start
+
+    def work(self, steps: Sequence[Step]) -> OpCost:
+        return total(work_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
+
+
+def draws(step: Step) -> list[RowParams]:
+    return [RowParams()] * sum(segment.logits for segment in step)

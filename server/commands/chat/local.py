@@ -1,0 +1,42 @@
+"""A model in this process."""
+
+import sys
+from collections.abc import Generator
+from contextlib import closing
+
+from llamita.kernels.errors import LlamitaError
+from llamita.server.commands.chat.speaker import Json, Piece
+from llamita.server.loading import load_models
+from llamita.server.model_list import only_model
+from llamita.server.requests.caller import Caller
+from llamita.server.requests.events import Delta
+from llamita.server.requests.feed import Submission, feed
+from llamita.server.requests.fields import naming_fields
+from llamita.server.requests.models import Models
+from llamita.server.requests.request import Chat
+from llamita.server.settings import Settings
+
+
+class Local:
+    def __init__(self, settings: Settings) -> None:
+        self.models = Models(load_models(only_model(settings)), bounded=False)
+        self._model = self.models.generator(None)
+        self.name = self._model.name
+        if not self._model.text.chat_template:
+            raise LlamitaError(f"{self.name} has no chat template: use a model tuned for chat")
+
+    def reply(self, request: Json) -> Generator[Piece, None, None]:
+        with naming_fields():
+            job = self._model.maker.make(Chat.model_validate(request), Caller())
+        with closing(
+            feed([Submission(job, self._model, job.sequences)], every_token=True)
+        ) as changes:
+            for _ in changes:
+                if error := job.error:
+                    raise LlamitaError(str(error)) from error
+                for event in job.events(sys.maxsize):
+                    if isinstance(event, Delta):
+                        yield Piece(event.text, event.reasoning, event.finish_reason)
+                    else:
+                        yield Piece(figures=event.figures)
+                        return

@@ -1,0 +1,100 @@
+"""The model that a tool measures, and the room that it needs."""
+
+import argparse
+from dataclasses import replace
+from typing import NamedTuple
+
+from llamita.kernels.device import Device
+from llamita.kernels.dispatch.selection import Selection
+from llamita.kernels.errors import LlamitaError
+from llamita.kernels.layouts.paged import blocks_for
+from llamita.model.capacity import Capacity
+from llamita.model.config import Config
+from llamita.model.convert.origin import Origin
+from llamita.model.convert.quantize import uncalibrated
+from llamita.model.kv import block_bytes
+from llamita.model.packed import PackedModel
+from llamita.model.sources.random_weights import SHAPES, RandomWeights
+from llamita.server.commands.options import at_least, one_of
+from llamita.server.loading import chosen_format, open_origin
+from llamita.server.settings import DEFAULT_WEIGHTS, Settings
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    shapes = f"random weights in place of the model, so nothing is downloaded: {', '.join(SHAPES)}"
+    parser.add_argument("--shape", type=one_of(SHAPES), metavar="NAME", help=shapes)
+    parser.add_argument(
+        "--layers", type=at_least(1), metavar="N", help="give --shape this many layers"
+    )
+
+
+class Shape(NamedTuple):
+    """Stands where an Origin would, with random weights."""
+
+    name: str
+    config: Config
+
+    def load(self, selection: Selection, share: bool = True, keep: bool = False) -> PackedModel:
+        return replace(uncalibrated(RandomWeights(self.config), selection), kv_format="int8")
+
+
+def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
+    if args.shape and args.model:
+        raise LlamitaError("--shape and --model each name the weights: give one of them")
+    if args.shape and args.adapter:
+        raise LlamitaError("--adapter needs a model, and --shape has random weights")
+    if args.layers and not args.shape:
+        raise LlamitaError("--layers needs --shape")
+    if not args.shape:
+        return open_generator(settings)
+    config = SHAPES[args.shape]
+    cut = f", {args.layers} layer{'s' * (args.layers > 1)}" if args.layers else ""
+    layers = args.layers or config.layers
+    # At least one layer must have attention.
+    recurrent = [index for index in config.recurrent_layers if index < layers][: layers - 1]
+    config = replace(config, layers=layers, recurrent_layers=tuple(recurrent))
+    return Shape(f"{args.shape} (random weights{cut})", config)
+
+
+def open_generator(settings: Settings) -> Origin:
+    origin = open_origin(settings)
+    if origin.config.pooling:
+        advice = {
+            "embed": "`llamita load --embeddings` measures a server",
+            "rerank": "`llamita serve` answers /v1/rerank with it",
+            "classify": "`llamita serve` answers /v1/classify with it",
+        }[origin.config.task]
+        raise LlamitaError(
+            f"{origin.name} does not generate text, which this command needs; {advice}"
+        )
+    return origin
+
+
+def default_format(model: Origin | Shape | None, settings: Settings, device: Device) -> str:
+    if isinstance(model, Origin):
+        return chosen_format(settings, model, device.kind == "cuda")
+    return settings.weights or DEFAULT_WEIGHTS
+
+
+def kv_bytes(config: Config, tokens: int, kv_format: str) -> int:
+    """Of one sequence, in whole blocks."""
+    return blocks_for(tokens) * block_bytes(config, kv_format)
+
+
+def capacity_for(
+    config: Config,
+    context: int,
+    rows: int,
+    logit_rows: int,
+    sequences: int = 1,
+    kv_format: str = "f32",
+) -> Capacity:
+    """Just enough for this many sequences of this length."""
+    return Capacity(
+        rows,
+        logit_rows,
+        sequences,
+        context,
+        sequences * kv_bytes(config, context, kv_format) / 2**20,
+        slots=sequences,
+    )

@@ -1,0 +1,146 @@
+"""The options of `llamita tune`, its run and its report."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from llamita.kernels.dispatch.rules import UNITS
+from llamita.kernels.dispatch.selection import Selection
+from llamita.model.progress import Progress
+from llamita.model.runner import Runner
+from llamita.server.commands import output
+from llamita.server.commands.models import (
+    add_source_arguments,
+    default_format,
+    kv_bytes,
+    open_model,
+)
+from llamita.server.commands.options import at_least
+from llamita.server.commands.tune.cases import cases, fill_kv
+from llamita.server.commands.tune.rules import Ratios, backend_ratios, faster_rule
+from llamita.server.commands.tune.trial import Finding, Trial, name_of
+from llamita.server.loading import device_for, serving_capacity
+from llamita.server.model_list import only_model
+from llamita.server.settings import Settings, add_flags
+from llamita.server.tuning import TuningTable
+
+LONGEST_CONTEXT = 8192  # unless --max-context asks for more
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON document, with every measurement"
+    )
+    limits = ("max_context", "max_batch")
+    add_flags(
+        parser, ("model", "adapter", "device", "weights", "isa", "threads", *limits, "cache_dir")
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = only_model(Settings.read(os.environ, args))
+    origin = open_model(args, settings)
+    device = device_for(settings, origin.config)
+    selection = Selection(device, default_format(origin, settings, device))
+    model = origin.name
+    table = TuningTable(settings.cache_dir, selection, origin.config)
+    table.check_writable()
+    context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
+    capacity = serving_capacity(settings, device)
+    usable = capacity.sequences * kv_bytes(origin.config, context, selection.kv_format) / 2**20
+    megabytes = min(capacity.kv_megabytes, usable)
+    capacity = replace(capacity, context=context, kv_megabytes=megabytes, slots=capacity.sequences)
+    runner = Runner(origin.load(selection, settings.share_weights), selection, capacity)
+    fill_kv(runner)
+
+    findings: dict[str, Finding] = {}
+    for case in Progress(cases(runner), "Tuning", leave=True):
+        findings |= Trial(runner, case, args.rounds, findings).run()
+    choices = {key: finding.chosen for key, finding in findings.items() if finding.chosen}
+    table.save(choices)
+
+    ratios = {kind: backend_ratios(findings.values(), kind) for kind in ("linear", "attention")}
+    rules = {
+        kind: found
+        for kind in ratios
+        if (found := faster_rule(ratios[kind], selection.rules[kind]))
+    }
+    if args.json:
+        output.print_json(
+            {
+                "model": model,
+                "device": output.describe_device(device),
+                "weights": selection.format,
+                "table": str(table.path),
+                "choices": {key: choice._asdict() for key, choice in choices.items()},
+                "time_over_auto": ratios,
+                "faster_rules": {kind: rule._asdict() for kind, rule in rules.items()},
+                "measurements": {key: _describe(finding) for key, finding in findings.items()},
+            }
+        )
+        return 0
+    print(f"{model} on {output.name_device(device)}, {selection.format} weights")
+    for kind, each in ratios.items():
+        print(
+            f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}",
+            end="",
+        )
+    if choices:
+        print(
+            f"\nChoices, and their speed as a multiple of the default's\n{_choice_table(findings)}",
+            end="",
+        )
+    checks = [check for finding in findings.values() for check in finding.checks.values()]
+    print(
+        f"\n{len(checks)} candidates checked; the largest error against the reference is {max(checks).error:.2%}."
+    )
+    print(
+        f"{len(choices)} of {len(findings)} op shapes have a choice that beats the default. Saved as {table.path}"
+    )
+    reason = (
+        "it gives other bits"
+        if device.kind == "cpu"
+        else "it is less exact, or did not win in whole steps"
+    )
+    for kind, (rule, speedups) in rules.items():
+        gains = ", ".join(f"{speedup:.2f}x at {length:,}" for length, speedup in speedups.items())
+        print(
+            f"Passed over, because {reason}: LLAMITA_{kind.upper()}={rule} ({gains} {UNITS[kind]})"
+        )
+    if not rules:
+        print("No length rule is faster than auto.")
+    return 0
+
+
+def _describe(finding: Finding) -> dict[str, Any]:
+    candidates = [
+        {**choice._asdict(), **check._asdict(), "seconds": finding.seconds.get(choice)}
+        for choice, check in finding.checks.items()
+    ]
+    return {"candidates": candidates, "step_time_over_default": finding.step_ratio}
+
+
+def _ratio_table(kind: str, ratios: Ratios) -> str:
+    names = next(iter(ratios.values()))
+    rows = [(name, *(f"{each[name]:.2f}" for each in ratios.values())) for name in names]
+    return output.markdown((UNITS[kind], *(f"{length:,}" for length in ratios)), rows)
+
+
+def _choice_table(findings: Mapping[str, Finding]) -> str:
+    rows = [
+        (
+            key,
+            name_of(finding.chosen),
+            f"{1 / finding.ratio(finding.chosen):.2f}",
+            f"{1 / finding.step_ratio:.3f}",
+        )
+        for key, finding in findings.items()
+        if finding.chosen and finding.step_ratio
+    ]
+    return output.markdown(("op shape", "choice", "the op", "the whole step"), rows, 2)

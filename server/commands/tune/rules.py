@@ -1,0 +1,58 @@
+"""From findings to length rules: how the backends compare at each length, and whether a rule would beat `auto`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from llamita.kernels.dispatch.rules import Rule
+from llamita.server.commands.tune.trial import Finding
+
+WORTH_A_RULE = 0.9  # of auto's time
+
+Ratios = dict[int, dict[str, float]]  # by length and backend
+
+
+class FasterRule(NamedTuple):
+    rule: str
+    speedups: dict[int, float]  # at the lengths where it departs from `auto`
+
+
+def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
+    """Each backend's time, as a rule would run it, over that of `auto` as tuned. Step shapes count equally."""
+    totals: dict[tuple[int, int, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    findings = [finding for finding in findings if finding.case.kind == kind]
+    timed = [
+        {choice for choice in finding.seconds if choice.config is None} for finding in findings
+    ]
+    for finding in findings:
+        named = {choice.backend: choice for choice in set.intersection(*timed)}
+        for name, choice in (named | {"auto": finding.chosen or finding.default}).items():
+            for index, seconds in enumerate(finding.seconds[choice]):
+                totals[finding.case.length, finding.case.rows, index][name] += seconds
+    ratios: Ratios = {}
+    for length, keys in groupby(sorted(totals), lambda key: key[0]):
+        steps = [totals[key] for key in keys]
+        names = sorted(steps[0].keys() - {"auto"})
+        ratios[length] = {
+            name: geometric_mean(step[name] / step["auto"] for step in steps) for name in names
+        }
+    return ratios
+
+
+def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: Rule) -> FasterRule | None:
+    best = {length: min(each, key=each.__getitem__) for length, each in ratios.items()}
+    better = {
+        length: name
+        for length, name in best.items()
+        if name != default.pick(length) and ratios[length][name] < WORTH_A_RULE
+    }
+    if not better:
+        return None
+    *limited, (last, _) = [
+        (name, max(run))
+        for name, run in groupby(ratios, lambda length: better.get(length, default.pick(length)))
+    ]
+    rule = ",".join([*(f"{name}:{limit}" for name, limit in limited), last])
+    return FasterRule(rule, {length: 1 / ratios[length][name] for length, name in better.items()})

@@ -1,0 +1,67 @@
+"""Speculation without a second model: if the last few tokens occurred before, guess what followed them then."""
+
+from weakref import WeakKeyDictionary
+
+from llamita.server.core.sequence import Sequence
+from llamita.server.core.speculation.grammar import viable
+from llamita.server.core.speculation.proposer import Drafts, Proposer, Room
+
+# How many tokens to draft, by the length of the match. Up to three are nearly free; more must be likely to pay.
+DRAFT_LENGTHS = (0, 0, 1, 2, 3, 3, 3, 3, 4, 5, 5, 5, 7)
+LONGEST_MATCH = len(DRAFT_LENGTHS) - 1
+TRUST = range(-4, 3)
+CHEAP_ROWS = 8  # beyond this a step is bound by arithmetic, and a draft costs as much as a token
+
+
+class NgramProposer(Proposer):
+    def __init__(self) -> None:
+        self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
+
+    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
+        drafts = {}
+        for each, prefix in prefixes.items():
+            if guesses := self._guess(each, prefix, room.limit(each), room.streams):
+                drafts[each] = viable(each, prefix + guesses, room.masks)[len(prefix) :]
+        return drafts
+
+    def expects_to_propose(self, streams: list[Sequence]) -> bool:
+        few = streams if 2 * len(streams) <= CHEAP_ROWS else []
+        return any(self._guess(each, [], 1, len(streams)) for each in few)
+
+    def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
+        self._lookups[sequence].learn(accepted)
+
+    def _guess(self, sequence: Sequence, prefix: list[int], limit: int, streams: int) -> list[int]:
+        limit = min(limit, CHEAP_ROWS // streams - 1) - len(prefix)
+        if limit <= 0:
+            return []
+        lookup = self._lookups.get(sequence) or self._lookups.setdefault(sequence, PromptLookup())
+        tokens = sequence.tokens + prefix if prefix else sequence.tokens
+        return lookup.continuation(tokens, limit, streams - 1)
+
+
+class PromptLookup:
+    def __init__(self) -> None:
+        self._history = ""  # a character for each token, so that the search is str.rfind
+        self._trust = 0  # added to the length of a match: hits raise it and misses lower it
+
+    def continuation(self, tokens: list[int], limit: int, others: int = 0) -> list[int]:
+        """With `others` streams in the step a spare row costs more, so a match must be longer to earn it."""
+        history = self._history = self._history[: len(tokens)] + "".join(
+            map(chr, tokens[len(self._history) :])
+        )
+        length, end = 0, len(history) - 1  # of the longest match, and of the latest among those
+        while (
+            length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0
+        ):
+            length, end = length + 1, start + length + 1
+        count = (
+            min(limit, DRAFT_LENGTHS[min(max(length + self._trust - others, 0), LONGEST_MATCH)])
+            if length
+            else 0
+        )
+        # A short period goes round again.
+        return [ord(token) for token in (history[end : end + count] * count)[:count]]
+
+    def learn(self, accepted: int) -> None:
+        self._trust = min(max(self._trust + (2 * accepted or -1), TRUST[0]), TRUST[-1])
