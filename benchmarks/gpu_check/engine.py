@@ -15,8 +15,8 @@ from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.core.engine import Engine
 from llamita.server.core.params import SamplingParams
+from llamita.server.engine import Engine
 
 MODEL, STREAMS, TOP_P = "llama-3.2-1b", (1, 8, 64), 0.9
 OURS, THEIRS = "llamita fp8", "transformers bf16"

@@ -26,7 +26,7 @@ from llamita.model.sources.hub import locate
 from llamita.model.tokenizer.words import WordCache
 from llamita.server.engine import RequestError
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.pooling import Embed
+from llamita.server.requests.pooling import EmbedRequest
 
 FLAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}The end"
 STRUCTURED = FLAT.replace("m.content", "m.content[0].text")
@@ -37,7 +37,7 @@ def embedder(folder, **settings):
 
 
 def submit(model, texts, **fields):
-    encoding = model.maker.make(Embed.model_validate({"input": texts, **fields}), Caller())
+    encoding = model.maker.make(EmbedRequest.model_validate({"input": texts, **fields}), Caller())
     model.engine.add(encoding)
     return encoding
 
@@ -125,7 +125,7 @@ def test_pooling_as_earlier_releases_packed_it():
     shape = "vocab", "hidden", "intermediate", "layers", "heads", "kv_heads", "head_dim"
     pooling = {"task": "embed", "modes": ["mean"], "dense": [], "dimensions": 8, "prompt": "a"}
     config = Config.from_json(dict.fromkeys((*shape, "max_context"), 8) | {"pooling": pooling})
-    assert Embed(input="b").prompt_for(config.pooling) == "a"
+    assert EmbedRequest(input="b").prompt_for(config.pooling) == "a"
 
 
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
@@ -165,14 +165,14 @@ def test_first_texts_run_while_later_ones_are_tokenized(prompted):
         model.engine.step()
         assert np.array_equal(other.vectors, alone) and not encoding.finish_reason
 
-    encoding = model.maker.make(Embed(input=TEXTS * 50), Caller(), run_dry)
+    encoding = model.maker.make(EmbedRequest(input=TEXTS * 50), Caller(), run_dry)
     while model.engine.busy:
         model.engine.step()
     assert len(early) == 1 and 0 < early[0] < 150
     assert np.array_equal(encoding.vectors, np.tile(alone, (50, 1)))
 
     with pytest.raises(RequestError, match=r"input\[150\]"):
-        model.maker.make(Embed(input=TEXTS * 50 + ["a " * 99]), Caller(), model.engine.add)
+        model.maker.make(EmbedRequest(input=TEXTS * 50 + ["a " * 99]), Caller(), model.engine.add)
     assert [each.finish_reason for each in model.engine.step()] == ["cancelled"]
 
 

@@ -21,8 +21,8 @@ from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.encoder import EncoderRunner
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.core.engine import Engine
 from llamita.server.core.params import SamplingParams
+from llamita.server.engine import Engine
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -14,8 +14,8 @@ from llamita.model.convert.quantize import uncalibrated
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server import kv_budget
 from llamita.server.commands.outline import left_to_triton
-from llamita.server.core.engine import Engine
 from llamita.server.core.params import SamplingParams
+from llamita.server.engine import Engine
 from llamita.server.loading import serving_capacity
 from llamita.server.settings import Settings
 

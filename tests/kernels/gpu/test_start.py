@@ -16,8 +16,8 @@ from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
 from llamita.model.warm_up import warm_up
-from llamita.server.core.engine import Engine
 from llamita.server.core.params import SamplingParams
+from llamita.server.engine import Engine
 
 DEVICE = probe(threads=1)
 CONFIG = Config(200, 64, 64, 1, 2, 1, 32, 600)

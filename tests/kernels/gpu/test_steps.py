@@ -23,8 +23,8 @@ from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.runner import Runner
 from llamita.model.sources.random_weights import RandomWeights
-from llamita.server.core.engine import Engine
 from llamita.server.core.params import SamplingParams
+from llamita.server.engine import Engine
 
 DEVICE = probe(threads=1)
 CONFIG = Config(200, 96, 160, 2, 3, 1, 32, 1024)

@@ -16,7 +16,7 @@ from llamita.kernels.dispatch.selection import KernelChoice
 from llamita.kernels.ops import Attention, Backend, Linear
 from llamita.server.commands.tune.rules import faster_rule
 from llamita.server.commands.tune.trial import beyond_chance
-from llamita.server.loading import load_engine
+from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 from llamita.server.tuning import TuningTable
 
@@ -25,7 +25,7 @@ SMALL = "tune", "--max-context", 2, "--rounds", 3
 
 
 def load(**settings):
-    return load_engine(Settings(**vars(Settings.read(os.environ)) | settings)).runner
+    return Engine.load(Settings(**vars(Settings.read(os.environ)) | settings)).runner
 
 
 def logits(runner):
