@@ -9,8 +9,6 @@ from llamita.kernels.errors import LlamitaError
 from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
 from llamita.server.core.sequence import Sequence
-from llamita.server.loading import load_models
-from llamita.server.model_list import list_models
 from llamita.server.settings import Settings, errors_naming_variables
 
 __all__ = ["Engine", "RequestError", "SamplingParams", "Sequence"]
@@ -24,6 +22,10 @@ class Engine(EngineCore):
     @classmethod
     @errors_naming_variables()
     def load(cls, settings: Settings | None = None) -> "Engine":
+        # Loading needs packages that a bare GPU box lacks.
+        from llamita.server.loading import load_models
+        from llamita.server.model_list import list_models
+
         if len(list_models(settings := settings or Settings())) > 1:
             raise LlamitaError("an Engine runs one model, and `model` names several: use LLM")
         engine = load_models(settings, cls)[0].engine
