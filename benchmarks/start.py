@@ -1,4 +1,4 @@
-"""The table of docs/packing.md: what a first start and a later one cost, and that they give the same answer."""
+"""The table of docs/performance.md: what a first start and a later one cost, and that they give the same answer."""
 
 import argparse
 import re

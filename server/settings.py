@@ -109,7 +109,7 @@ class Settings:
     threads: int | None = setting(
         None,
         between(1, 1024),
-        "CPU threads; unset, [as many as help](performance.md#many-cores)",
+        "CPU threads; unset, [as many as help](performance.md#threads)",
     )
     max_context: int | None = setting(
         None, between(1), "Prompt plus output, in tokens; unset, the model's"
@@ -199,7 +199,7 @@ class Settings:
         "info", one_of("debug", "info", "warning", "error"), "The least that is logged"
     )
     log_format: Name = setting(
-        "text", one_of("text", "json"), "Of [the log](operations.md#the-log)"
+        "text", one_of("text", "json"), "Of [the log](deployment.md#the-log)"
     )
     default_prompt: str | None = setting(
         None,

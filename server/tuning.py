@@ -1,4 +1,4 @@
-"""The table that `llamita tune` saves and `auto` reads. docs/tools.md describes the file, which outlives releases."""
+"""The table that `llamita tune` saves and `auto` reads. docs/measuring.md describes it, and it outlives releases."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A packed folder: what `llamita pack` writes, and what the cache keeps. docs/packing.md describes it.
+"""A packed folder: what `llamita pack` writes, and what the cache keeps. docs/formats.md describes it.
 
 Importing this does not load torch.
 """

@@ -33,7 +33,9 @@ def test_embeddings_and_reranking(rag):
     assert len(vectors["data"]) == 2 and [each["index"] for each in ranking["results"]] == [1]
 
 
-def test_python(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
-    exec(example, {"__name__": __name__})  # it has its own assertions
+@pytest.mark.parametrize("index", [0, 1], ids=["LLM", "Engine"])
+def test_python(capsys, index):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
+    assert len(examples) == 2
+    exec(examples[index], {"__name__": __name__})  # the first has its own assertions
     assert capsys.readouterr().out
