@@ -20,13 +20,13 @@ from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.sampling import RowParams
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.runner import Runner
 from llamita.server.commands.models import capacity_for
 from llamita.server.commands.output import markdown
 from llamita.server.commands.quality import STEP_ROWS, compare, cut_windows, logprobs
 from llamita.server.engine import Engine
-from llamita.server.loading import select
+from llamita.server.loading.engines import select
 from llamita.server.logs import start_logging
 from llamita.server.settings import Settings
 

@@ -19,7 +19,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Linear
 from llamita.model.capacity import Capacity
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.runner import Runner
 from llamita.server.commands.bench.work import op_name, work_of
 from llamita.server.commands.output import markdown, name_device

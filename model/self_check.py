@@ -18,7 +18,7 @@ from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Sample
 from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
-from llamita.model.encoder import EncoderRunner
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.warm_up import Turn
 

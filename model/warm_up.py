@@ -9,9 +9,9 @@ from llamita.kernels.dispatch.buckets import FEW_LOGIT_ROWS, MIN_CONTEXT_BUCKET
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.sampling import RowParams
 from llamita.kernels.sizes import MANY_ROWS, doubling, power_of_two, quarter_octave
-from llamita.model.encoder import EncoderRunner
-from llamita.model.progress import Progress
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
+from llamita.model.utils.progress import Progress
 
 LONGEST_CONTEXT = 4096
 STEP_SECONDS = 0.004  # that a stream may wait for a prompt beside it

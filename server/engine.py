@@ -23,8 +23,8 @@ class Engine(EngineCore):
     @errors_naming_variables()
     def load(cls, settings: Settings | None = None) -> "Engine":
         # Loading needs packages that a bare GPU box lacks.
-        from llamita.server.loading import load_models
-        from llamita.server.model_list import list_models
+        from llamita.server.loading.engines import load_models
+        from llamita.server.settings.model_list import list_models
 
         if len(list_models(settings := settings or Settings())) > 1:
             raise LlamitaError("an Engine runs one model, and `model` names several: use LLM")

@@ -19,7 +19,7 @@ class Replica:
     def __init__(self) -> None:
         # Imported here, so that the process that deploys loads no torch.
         from llamita.server.http.app import create_app
-        from llamita.server.loading import load_models
+        from llamita.server.loading.engines import load_models
         from llamita.server.reload.live_models import LiveModels
 
         # Ray counts CPUs but does not fence them, so each replica would otherwise take the whole machine.

@@ -33,7 +33,7 @@ def missing_package() -> str | None:
         for module in (
             "llamita.server.http.serve",
             "llamita.server.http.app",
-            "llamita.server.loading",
+            "llamita.server.loading.engines",
             "psutil",
             "aiohttp",
         ):

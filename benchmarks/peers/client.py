@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.to_gguf import write_gguf
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 
 QUANTS = ("Q8_0", "Q4_K_M", "Q4_0")
 DRIVERS = {

@@ -18,7 +18,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK
 from llamita.model.config import Config
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings

@@ -21,7 +21,7 @@ from benchmarks.speed.curve_plot import Point, draw
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.runner import Runner
 from llamita.server.commands import quality
 from llamita.server.commands.models import capacity_for

@@ -7,18 +7,19 @@ import torch
 
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.layouts.factors import Part, lay_out
+from llamita.kernels.layouts.factors import Part
 from llamita.kernels.layouts.weights import GATE_RUN, interleave_gate_up
-from llamita.kernels.weight_store import WeightStore
+from llamita.kernels.packing.factors import pack_factors
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.adapters import Adapters
 from llamita.model.config import Config
 from llamita.model.families import family_of
 from llamita.model.families.base import EMBEDDING, HEAD, MatrixSpec
-from llamita.model.files import naming
 from llamita.model.packed import PackedModel
 from llamita.model.sources.lora import Lora
 from llamita.model.tokenizer.resolve import ResolvedText, resolve_text
 from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.model.utils.json_files import naming
 
 MERGE = "Merge it, by naming it as a model or with `llamita pack --adapter`"
 
@@ -47,7 +48,7 @@ def load_adapters(
     for matrix, spec in family_of(model.config).matrices(model.config).items():
         parts = {name: _parts(lora, spec) for name, lora in loras.items()}
         if any(parts.values()):
-            factors[model.weights[matrix]] = lay_out([[], *parts.values()], dtype, store)
+            factors[model.weights[matrix]] = pack_factors([[], *parts.values()], dtype, store)
         for name, own in parts.items():
             sizes[name] += sum(part.down.numel() + part.up.numel() for part in own) * dtype.itemsize
     room = device.reserve(4 * rows * max(weight.outputs for weight in factors))

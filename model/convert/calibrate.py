@@ -19,20 +19,21 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK, blocks_for, head_bytes, layer_caches
-from llamita.kernels.layouts.rough_head import RoughHead, rough_head
+from llamita.kernels.layouts.rough_head import RoughHead
 from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.ops import Embed, Linear, Norm, Op, RopeStore
+from llamita.kernels.packing.rough_head import make_rough_head
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.registry import Registry
-from llamita.kernels.weight_store import WeightStore
 from llamita.model.config import Config
 from llamita.model.convert.fuse import FloatModel
 from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_statistics
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
-from llamita.model.progress import Progress
-from llamita.model.tokenizer.frame import Frame
+from llamita.model.tokenizer.special_tokens import Frame
 from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.model.utils.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ class Conversion:
         head = model.weights.get("head")
         if self._store.device.kind != "cpu" or not head or not head.rotated:
             return None
-        rough = rough_head(head, mean_input, self._store)
+        rough = make_rough_head(head, mean_input, self._store)
         return rough if rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None
 
     def _quantize(self, name: str, x: Tensor | None, store: WeightStore) -> Weight:

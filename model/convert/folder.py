@@ -14,8 +14,8 @@ from xxhash import xxh3_64
 
 from llamita.kernels import formats
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import read_json
 from llamita.model.sources.hub import PACKED_WEIGHTS
+from llamita.model.utils.json_files import read_json
 
 VERSION = 3  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"

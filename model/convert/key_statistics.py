@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels.layouts.paged import padded_head_dim
-from llamita.kernels.layouts.rotated import balance_for, signs
 from llamita.kernels.ops import RopeStore
+from llamita.kernels.packing.rotated import balance_for, signs
 from llamita.kernels.reference import rotated_heads
 
 POSITIONS = 4096  # that the centre is fitted to, since RoPE slowly turns it

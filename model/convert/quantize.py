@@ -9,12 +9,12 @@ from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout, Weight
-from llamita.kernels.weight_store import WeightStore
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.convert.fuse import FloatModel, Fused
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
-from llamita.model.progress import Progress
 from llamita.model.sources.source import Source
+from llamita.model.utils.progress import Progress
 
 # Rises with every change to the bytes that a conversion gives, so that caches convert again.
 VERSION = 5

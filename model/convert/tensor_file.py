@@ -16,7 +16,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.layouts.rotated import Rotated, with_sign_bit
 from llamita.kernels.layouts.rough_head import RoughHead
 from llamita.kernels.layouts.weights import Layout, Packed, Weight
-from llamita.kernels.weight_store import WeightStore
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.config import Config
 from llamita.model.convert.folder import VERSION
 from llamita.model.convert.mapping import map_leased

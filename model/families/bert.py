@@ -22,8 +22,8 @@ from llamita.model.families.base import (
     dense_vectors,
     norm_vectors,
 )
+from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
-from llamita.model.rope import rotation_tables
 
 BERT, DISTILBERT = "BertModel", "DistilBertModel"
 

@@ -16,8 +16,8 @@ from llamita.model.config import Config
 from llamita.model.families import llama, llama_tensors
 from llamita.model.families.base import Vectors, VectorSpec, buffer
 from llamita.model.families.relatives import AsLlama, Json, Relative
-from llamita.model.files import count, flag, positive, require
 from llamita.model.packed import PackedModel
+from llamita.model.utils.json_files import count, flag, positive, require
 
 NORMS = {
     "output_norm": "post_attention",

@@ -24,8 +24,8 @@ from llamita.model.families.base import (
     first_rows,
 )
 from llamita.model.families.relatives import AsLlama, Json, Relative
-from llamita.model.files import count, flag, layers_of_type, positive
 from llamita.model.packed import PackedModel
+from llamita.model.utils.json_files import count, flag, layers_of_type, positive
 
 
 class Activations(llama.Activations):

@@ -15,8 +15,8 @@ from llamita.model.config import Config
 from llamita.model.families.base import Cache, CacheShape, buffer, first_rows
 from llamita.model.families.llama_tensors import matrices as matrices
 from llamita.model.families.llama_tensors import vectors as vectors
+from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
-from llamita.model.rope import rotation_tables
 
 
 class Activations:

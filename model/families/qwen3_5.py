@@ -25,8 +25,8 @@ from llamita.model.families.base import (
     first_rows,
 )
 from llamita.model.families.relatives import AsLlama, Json, Relative
-from llamita.model.files import count, flag, layers_of_type, positive, require
 from llamita.model.packed import PackedModel
+from llamita.model.utils.json_files import count, flag, layers_of_type, positive, require
 
 DELTA_FIELDS = {
     "linear_num_key_heads": 16,

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-from llamita.model.threads import lower_priority, own_clock
+from llamita.model.utils.threads import lower_priority, own_clock
 
 PATIENCE_SECONDS = 0.03  # of CPU
 NICENESS = 10  # any lower, and it could be kept off the CPU for long while it holds the GIL

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
-from llamita.model.tokenizer.json_text import json_text
+from llamita.model.utils.json_text import json_text
 
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
 # Some releases of `regex` take the usual [^\s\S] to match anything.

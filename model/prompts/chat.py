@@ -26,7 +26,7 @@ from llamita.model.replies.tool_syntax import (
     CallSyntax,
 )
 from llamita.model.tokenizer.chat_template import ChatTemplate
-from llamita.model.tokenizer.json_text import json_text
+from llamita.model.utils.json_text import json_text
 
 Json = dict[str, Any]
 

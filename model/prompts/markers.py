@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from llamita.model.replies.form import END_THINK, THINK
+from llamita.model.replies.reply_format import END_THINK, THINK
 from llamita.model.tokenizer.tokenizer import Tokenizer, encode_text
 
 BREAK = "\ufdd0"  # one that a user wrote is doubled

@@ -9,7 +9,7 @@ import regex
 
 from llamita.model.grammar.notations import PARAMETER, PYTHON_WORDS, XML, Notation, Quoting
 from llamita.model.grammar.parameter_types import json_starts
-from llamita.model.replies.form import ReplyForm
+from llamita.model.replies.reply_format import ReplyForm
 from llamita.model.replies.tool_syntax import escaped
 
 JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}

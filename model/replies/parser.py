@@ -8,7 +8,7 @@ import regex
 
 from llamita.model.grammar.notations import JSON
 from llamita.model.replies.call_translator import CallTranslator
-from llamita.model.replies.form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
 from llamita.model.replies.tool_syntax import escaped, is_word, loose_head
 
 JSON_PUNCTUATION = regex.compile(r'\\.|\\$|["{}]', regex.DOTALL)

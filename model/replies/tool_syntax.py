@@ -7,7 +7,7 @@ from typing import Any
 import regex
 
 from llamita.model.grammar.notations import GEMMA, JSON, PYTHON, XML, Notation
-from llamita.model.tokenizer.json_text import json_text
+from llamita.model.utils.json_text import json_text
 
 CALL_START = '{"name": "'
 GAP = r"(\n[ \t]{0,32}| )?"  # in a call that is indented

@@ -6,7 +6,7 @@ from typing import Any
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families import bert, modernbert
-from llamita.model.files import count, flag, layers_of_type, positive, require
+from llamita.model.utils.json_files import count, flag, layers_of_type, positive, require
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert")
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

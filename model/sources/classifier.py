@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families import bert, modernbert
-from llamita.model.files import count, flag
+from llamita.model.utils.json_files import count, flag
 
 PROBLEMS = ("single_label_classification", "multi_label_classification", "regression")
 # Every head is two dense layers, under each family's own names.

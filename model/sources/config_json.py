@@ -11,7 +11,12 @@ from llamita.kernels.ops import Conv
 from llamita.model.config import Config
 from llamita.model.families import MODEL_TYPES
 from llamita.model.families.relatives import GRANITE_4, MULTIPLIERS, OPTIONS, Relative
-from llamita.model.files import (
+from llamita.model.sources.bert_config import MODEL_TYPES as BERT_TYPES
+from llamita.model.sources.bert_config import parse_bert_config
+from llamita.model.sources.classifier import is_classifier
+from llamita.model.sources.fp8_config import fp8_block
+from llamita.model.sources.pooling_files import UNKNOWN_POOLING, has_pooling, with_pooling
+from llamita.model.utils.json_files import (
     count,
     flag,
     layers_of_type,
@@ -21,11 +26,6 @@ from llamita.model.files import (
     read_json,
     require,
 )
-from llamita.model.sources.bert_config import MODEL_TYPES as BERT_TYPES
-from llamita.model.sources.bert_config import parse_bert_config
-from llamita.model.sources.classifier import is_classifier
-from llamita.model.sources.fp8_config import fp8_block
-from llamita.model.sources.pooling_files import UNKNOWN_POOLING, has_pooling, with_pooling
 
 TRAINED = "original_max_position_embeddings"
 ROPE_FIELDS = {

@@ -9,9 +9,9 @@ import gguf
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families.relatives import GRANITE_4, Json
-from llamita.model.files import count, per_layer
 from llamita.model.sources.config_json import TRAINED, parse_config
 from llamita.model.sources.gguf_file import StoredTensor
+from llamita.model.utils.json_files import count, per_layer
 
 FIELDS = {
     "embedding_length": "hidden_size",

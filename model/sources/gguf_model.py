@@ -12,12 +12,12 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.config import DeltaNetConfig
 from llamita.model.families import family_of
 from llamita.model.families.base import EMBEDDING, HEAD, VectorSpec
-from llamita.model.files import naming
 from llamita.model.sources.gguf_config import ARCHITECTURES, DENSE_LAYERS, DIVISORS, read_config
 from llamita.model.sources.gguf_file import read_gguf
 from llamita.model.sources.source import Matrix, Quantization, finite, tensor_shapes
 from llamita.model.tokenizer.from_gguf import text_from_gguf
 from llamita.model.tokenizer.resolve import ResolvedText
+from llamita.model.utils.json_files import naming
 
 # What the converter calls these before it maps their names. It stores Granite 4's MLP as Llama's.
 RENAMED = {

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import read_json
 from llamita.model.sources.config_json import read_config
 from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
 from llamita.model.tokenizer.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
+from llamita.model.utils.json_files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +176,7 @@ def _cached(name: str, revision: str | None, trust: bool = False) -> Path | None
 def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
-    from llamita.model.progress import Progress
+    from llamita.model.utils.progress import Progress
 
     repository, _, quant = name.partition(":")
 

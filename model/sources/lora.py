@@ -12,10 +12,10 @@ from torch import Tensor
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families.base import EMBEDDING, HEAD
-from llamita.model.files import count, flag, naming, positive, read_json
 from llamita.model.sources.checkpoint import TABLES, TensorFiles
 from llamita.model.sources.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_files
 from llamita.model.sources.source import Matrix, Source, finite, in_text_model, tensor_shapes
+from llamita.model.utils.json_files import count, flag, naming, positive, read_json
 
 # Any other option that is set is refused, since it may change what the tensors mean.
 COVERED = {

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families import bert
-from llamita.model.files import count, flag, naming, positive, read_json, read_json_list
 from llamita.model.pooling import ACTIVATIONS, MODES
 from llamita.model.sources.classifier import HEAD_MODULES, classifier_of, is_classifier
+from llamita.model.utils.json_files import count, flag, naming, positive, read_json, read_json_list
 
 MODULES, TRANSFORMER, SETTINGS = POOLING_FILES = (
     "modules.json",

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.tokenizer.json_text import json_text
+from llamita.model.utils.json_text import json_text
 
 # Shows where a message ends, and whether the template trims spaces there.
 END_OF_MESSAGE = "\ue000end "

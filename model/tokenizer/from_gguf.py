@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import flag
 from llamita.model.tokenizer.resolve import ResolvedText
+from llamita.model.utils.json_files import flag
 
 SPACE = "\u2581"
 BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import flag, naming, read_json
+from llamita.model.utils.json_files import flag, naming, read_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")

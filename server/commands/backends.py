@@ -13,10 +13,10 @@ from llamita.model.sources.model_files import is_downloaded
 from llamita.server.commands import output
 from llamita.server.commands.models import default_format
 from llamita.server.commands.outline import left_to_triton
-from llamita.server.loading import open_origin, select
-from llamita.server.model_list import only_model
+from llamita.server.loading.engines import open_origin, select
+from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings, add_flags, name_variables
-from llamita.server.tuning import TuningTable
+from llamita.server.settings.model_list import only_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

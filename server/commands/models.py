@@ -10,13 +10,13 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.commands.options import at_least, one_of
-from llamita.server.loading import chosen_format, open_origin
+from llamita.server.loading.engines import chosen_format, open_origin
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
 
 

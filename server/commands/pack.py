@@ -10,9 +10,9 @@ from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.weights import Layout
-from llamita.server.loading import chosen_format, early_format, open_origin
-from llamita.server.model_list import only_model
+from llamita.server.loading.engines import chosen_format, early_format, open_origin
 from llamita.server.settings import Settings, add_flags, add_model_argument
+from llamita.server.settings.model_list import only_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,15 +16,15 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats import NAMES as FORMATS
 from llamita.kernels.layouts.paged import BLOCK
-from llamita.model.progress import Progress
 from llamita.model.runner import Runner
 from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.model.utils.progress import Progress
 from llamita.server.commands import output
 from llamita.server.commands.models import capacity_for, open_generator
 from llamita.server.commands.options import at_least, list_of, one_of
 from llamita.server.commands.text_file import read_text
-from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags
+from llamita.server.settings.model_list import only_model
 
 YARDSTICK = "f32"
 STEP_ROWS = 256

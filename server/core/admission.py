@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llamita.kernels.layouts.paged import BLOCK
-from llamita.model.encoder import EncoderRunner
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.detokenizer import Detokenizer, Split

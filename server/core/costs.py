@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from llamita.model.encoder import Encoded
+from llamita.model.encoder_runner import Encoded
 from llamita.model.runner import StepResult
 
 

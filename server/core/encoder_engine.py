@@ -10,9 +10,9 @@ import numpy as np
 from llamita.kernels.batch import Segment
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.config import Pooling
-from llamita.model.encoder import Encoded, EncoderRunner
+from llamita.model.encoder_runner import Encoded, EncoderRunner
 from llamita.model.pooling import Floats, Pooler
-from llamita.model.tokenizer.frame import Framed
+from llamita.model.tokenizer.special_tokens import Framed
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.blocks import BlockPool
 from llamita.server.core.costs import Costs

@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from llamita.model.encoder import EncoderRunner
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.server.core.params import RequestError
 from llamita.server.core.turns import Turns

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
-from llamita.model.threads import lower_priority
+from llamita.model.utils.threads import lower_priority
 from llamita.server.core.worker import EngineDown, QueueFull
 from llamita.server.http.body import Body
 from llamita.server.http.heap import return_memory

@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from llamita.server.reload.record import Reloads
+from llamita.server.reload.status import Reloads
 from llamita.server.requests.models import Model, Models
 
 SECONDS = (

@@ -14,17 +14,17 @@ import torch
 
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
-from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.http.heap import return_memory
 from llamita.server.http.stats import Stats
-from llamita.server.loaded import Running
-from llamita.server.loading import load_listings
-from llamita.server.model_list import Listing, list_models
+from llamita.server.loading.engines import load_listings
+from llamita.server.loading.loaded import Running
 from llamita.server.reload.converter import Converter
 from llamita.server.reload.live_models import LiveModels
-from llamita.server.reload.record import Outcome
+from llamita.server.reload.status import Outcome
 from llamita.server.requests.models import Model
 from llamita.server.settings import FIELDS, Settings, name_variables
+from llamita.server.settings.config_file import MODEL_SETTINGS
+from llamita.server.settings.model_list import Listing, list_models
 
 log = logging.getLogger(__name__)
 

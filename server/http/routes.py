@@ -36,9 +36,9 @@ from llamita.server.http.protocols.start import FORMATTERS, start
 from llamita.server.http.startup import page_response
 from llamita.server.http.stats import Stats, shown_id
 from llamita.server.http.streaming import JobResponse
-from llamita.server.model_list import ANY_NAME
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.models import Model, Models
+from llamita.server.settings.model_list import ANY_NAME
 
 BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, ClassifyBody, TokenizeRequest, DetokenizeRequest)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON

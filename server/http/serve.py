@@ -91,7 +91,7 @@ def serve(
         http.start()
         from llamita.server.http.app import create_app
         from llamita.server.http.reloader import Reloader
-        from llamita.server.loading import load_models
+        from llamita.server.loading.engines import load_models
         from llamita.server.reload.live_models import LiveModels
 
         models = LiveModels(load_models(settings))

@@ -19,7 +19,7 @@ from llamita.server.http.metrics import Metrics
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.logs import log_request
 from llamita.server.reload.live_models import LiveModels
-from llamita.server.reload.record import Reloads
+from llamita.server.reload.status import Reloads
 from llamita.server.requests.figures import adapter_bytes, model_bytes
 from llamita.server.requests.models import Generator, Model
 

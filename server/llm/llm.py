@@ -10,13 +10,13 @@ from itertools import starmap
 from typing import Any, overload
 
 from llamita.model.pooling import Floats
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.core.params import RequestError
 from llamita.server.engine import Engine
 from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate, rows_of
 from llamita.server.llm.pooling import Ranked, classify, embed, rerank
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
-from llamita.server.loading import load_models
+from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
 from llamita.server.requests.feed import Submission, feed

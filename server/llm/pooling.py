@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from llamita.model.pooling import Floats
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.params import RequestError
 from llamita.server.llm.inputs import plain_fields

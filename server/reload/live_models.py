@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llamita.model.config import Task
-from llamita.server.loaded import Loaded
+from llamita.server.loading.loaded import Loaded
 from llamita.server.requests.models import Model, Models
 
 

@@ -7,7 +7,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.rules import Rules
 from llamita.model.prompts.chat import ChatPrompt
 from llamita.model.prompts.markers import Markers
-from llamita.model.replies.form import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
 from llamita.model.replies.tool_syntax import LFM2
 from llamita.model.tokenizer.chat_template import ChatTemplate
 from llamita.server.core.params import RequestError

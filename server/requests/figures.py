@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from llamita.model.encoder import EncoderRunner
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.server.core.costs import Costs
 from llamita.server.core.sequence import Sequence

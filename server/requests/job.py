@@ -1,7 +1,7 @@
 """One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
 
-from llamita.model.replies.form import ReplyForm
 from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.reply_format import ReplyForm
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.core.detokenizer import Detokenizer
 from llamita.server.core.engine import EngineCore

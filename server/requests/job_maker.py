@@ -10,8 +10,8 @@ from llamita.model.grammar.compiler import Compiled, GrammarCompiler, GrammarErr
 from llamita.model.grammar.grammar import Grammar
 from llamita.model.prompts.infill import find_infill
 from llamita.model.prompts.markers import Markers
-from llamita.model.replies.form import ReplyForm, Thinking
 from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.reply_format import ReplyForm, Thinking
 from llamita.model.replies.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.admission import served_context

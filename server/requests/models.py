@@ -13,11 +13,11 @@ from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError
 from llamita.server.core.turns import Turns
 from llamita.server.core.worker import Worker
-from llamita.server.loaded import Loaded
-from llamita.server.model_list import ANY_NAME
+from llamita.server.loading.loaded import Loaded
 from llamita.server.requests.job_maker import JobMaker
 from llamita.server.requests.pooling_maker import PoolingMaker
 from llamita.server.requests.request import Chat, Completion
+from llamita.server.settings.model_list import ANY_NAME
 
 DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank", "classify": "classify"}
 ASKED_BY = {

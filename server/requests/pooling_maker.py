@@ -8,7 +8,7 @@ from functools import cached_property
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Pooling
 from llamita.model.tokenizer.encoder_input import EncoderInput, Read
-from llamita.model.tokenizer.frame import Frame, Framed
+from llamita.model.tokenizer.special_tokens import Frame, Framed
 from llamita.model.tokenizer.words import WordCache
 from llamita.server.core.admission import check_tokens
 from llamita.server.core.encoder_engine import EncoderEngine, PoolingJob, PoolingOutput

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from llamita.model.replies.form import END_THINK
+from llamita.model.replies.reply_format import END_THINK
 from llamita.server.requests.messages import Message, text_of
 
 KEPT_ROLES = ("system", "developer")

@@ -14,7 +14,7 @@ from llamita.kernels.batch import NO_SLOT, Batch, Segment, StateSlots
 from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.formats.fp8 import E4M3_MAX
-from llamita.kernels.layouts.factors import Part, lay_out
+from llamita.kernels.layouts.factors import Part
 from llamita.kernels.layouts.paged import (
     BLOCK,
     DTYPES,
@@ -23,7 +23,6 @@ from llamita.kernels.layouts.paged import (
     layer_caches,
     padded_head_dim,
 )
-from llamita.kernels.layouts.rotated import signs
 from llamita.kernels.layouts.rotation import rotate
 from llamita.kernels.layouts.weights import interleave_gate_up
 from llamita.kernels.ops import (
@@ -45,11 +44,13 @@ from llamita.kernels.ops import (
     SigmoidGate,
     TopLogprobs,
 )
+from llamita.kernels.packing.factors import pack_factors
+from llamita.kernels.packing.rotated import signs
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.reference import Reference, rotated_heads
 from llamita.kernels.registry import BACKENDS, Registry
 from llamita.kernels.sampling import DISCOURAGED, RowParams, TokenTables
 from llamita.kernels.torch_attention import GatheredAttention, Sdpa
-from llamita.kernels.weight_store import WeightStore
 
 ANYWHERE = ("cublaslt",)  # it refuses to serve on a CPU, but its tensor logic runs there
 # With a CPU's types and layouts they would leave everything to `triton`, so they get an absent GPU.
@@ -515,7 +516,7 @@ def test_low_rank(linear, inputs, normed):
         for down, up, first, pitch in adapters[choice]:
             for index, strip in enumerate((up.float() @ (down.float() @ seen[row])).split(16)):
                 expected[row, first + index * pitch :][: len(strip)] += strip
-    factors = lay_out(adapters, torch.bfloat16, linear.store)
+    factors = pack_factors(adapters, torch.bfloat16, linear.store)
     for run in (linear.run, linear.run_reference):
         run(op := LowRank(x, factors, batch.adapters, before.clone(), batch.rows, norm))
         assert_close(op.out[:19].cpu(), expected[:19], 2**-18)

@@ -11,10 +11,11 @@ from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats.fp8 import recover
 from llamita.kernels.layouts.paged import BLOCK, head_bytes, layer_caches
-from llamita.kernels.layouts.rotated import decode, encode, encode_natively, signs
+from llamita.kernels.layouts.rotated import decode
 from llamita.kernels.layouts.rotation import rotate
+from llamita.kernels.packing.rotated import encode, encode_natively, signs
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.registry import Registry
-from llamita.kernels.weight_store import WeightStore
 
 
 @pytest.fixture

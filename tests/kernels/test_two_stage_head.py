@@ -14,10 +14,10 @@ from llamita.kernels.cpu import head as two_stages
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.device import probe
-from llamita.kernels.layouts.rough_head import MARGIN, rough_head
 from llamita.kernels.ops import Linear, Norm, ProcessLogits, Sample
+from llamita.kernels.packing.rough_head import MARGIN, make_rough_head
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.sampling import IN_PROMPT, RowParams, TokenTables
-from llamita.kernels.weight_store import WeightStore
 
 ROWS, HIDDEN, VOCAB = 16, 330, 3003
 FILTERS = [(0, 1, 0), (0, 0.9, 0), (0, 0.3, 0), (5, 1, 0), (0, 1, 0.1), (40, 0.8, 0.01), (1, 1, 0)]
@@ -36,7 +36,7 @@ class Head:
         self.batch = Batch(device, ROWS, ROWS, 1, 32)
         self.batch.fill([Segment([0] * ROWS, 0, [0], ROWS)])
         self.out = torch.empty(ROWS, VOCAB)
-        rough = rough_head(weight, mean * norm.gain / 2**0.5, store)
+        rough = make_rough_head(weight, mean * norm.gain / 2**0.5, store)
         self.exact = Linear("head", x, weight, self.out, self.batch.logit_rows, norm, rough=rough)
         self.bounds = replace(self.exact, only_sampled=True)
         tables = TokenTables(device, VOCAB, ROWS, ROWS)

@@ -20,8 +20,8 @@ from llamita.model.grammar.formats import FORMATS
 from llamita.model.grammar.notations import NOTHING
 from llamita.model.grammar.rules import Rules, grammar_source
 from llamita.model.grammar.trial import try_rules
-from llamita.model.replies.form import ReplyForm
 from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.reply_format import ReplyForm
 from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML
 
 BYTES = llguidance.LLTokenizer("byte")

@@ -16,13 +16,13 @@ from texts import load_text
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.grammar.compiler import GrammarCompiler
 from llamita.model.grammar.grammar import allowed_tokens
 from llamita.model.grammar.rules import Rules
 from llamita.model.grammar.trial import try_rules
-from llamita.model.replies.form import ReplyForm, Thinking
 from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.reply_format import ReplyForm, Thinking
 from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
 from llamita.server.commands.load.prompt_file import read_prompts
 from llamita.server.engine import Engine

@@ -14,7 +14,7 @@ from filelock import FileLock
 from logits import load, refusal
 from servers import LLAMITA, environment, wait_until
 
-from llamita.model import progress
+from llamita.model.utils import progress
 from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 
@@ -100,7 +100,7 @@ def test_a_cpu_checks_itself_and_warms_up_only_when_asked(pristine, monkeypatch,
         "llamita.model.self_check.check", lambda runner, *_: called.append(("check", runner))
     )
     monkeypatch.setattr(
-        "llamita.server.loading.warm_up", lambda runner, *_: called.append(("warm", runner))
+        "llamita.server.loading.engines.warm_up", lambda runner, *_: called.append(("warm", runner))
     )
     engine = load(pristine, draft_model=str(pristine), self_check=value, warm_up=value)
     everything = [("check", engine.runner), ("warm", engine.runner), ("warm", engine.draft_runner)]

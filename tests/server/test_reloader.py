@@ -24,14 +24,14 @@ from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.errors import LlamitaError
 from llamita.model import self_check
-from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.http import routes
 from llamita.server.http.app import create_app
 from llamita.server.http.reloader import PROCESS_SETTINGS, Reloader
-from llamita.server.loading import load_models
+from llamita.server.loading.engines import load_models
 from llamita.server.reload.converter import Converter
 from llamita.server.reload.live_models import LiveModels
 from llamita.server.settings import FIELDS, Settings
+from llamita.server.settings.config_file import MODEL_SETTINGS
 
 MIB = 1 << 20
 REQUEST = {

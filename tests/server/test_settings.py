@@ -13,7 +13,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.registry import BACKENDS
 from llamita.kernels.system import fast_cores, usable_cores, usable_memory
 from llamita.model.sources.random_weights import SHAPES
-from llamita.server.loading import device_for
+from llamita.server.loading.engines import device_for
 from llamita.server.settings import FIELDS, HOSTS, ORIGINS, Settings, add_flags, flag, variable
 
 ROOT = Path(__file__).parents[2]

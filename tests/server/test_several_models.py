@@ -13,8 +13,8 @@ from servers import LLAMITA, serving, wait_until
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
 from llamita.server.core import turns
-from llamita.server.model_list import list_models, split_sources
 from llamita.server.settings import Settings
+from llamita.server.settings.model_list import list_models, split_sources
 
 CONFIG = f"""\
 threads = 1

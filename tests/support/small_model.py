@@ -6,8 +6,8 @@ import torch
 
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.layouts.rough_head import rough_head
-from llamita.kernels.weight_store import WeightStore
+from llamita.kernels.packing.rough_head import make_rough_head
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.convert.quantize import uncalibrated
@@ -66,7 +66,7 @@ def small_runner(
     capacity = Capacity(kv_megabytes=blocks * block_bytes(config, kv_format) / 2**20, **capacity)
     model = uncalibrated(RandomWeights(config), selection)
     if two_stages:
-        rough = rough_head(
+        rough = make_rough_head(
             model.weights["head"], torch.zeros(SMALL.hidden), WeightStore(selection.device)
         )
         rough.terms[:, 2] = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.commands.batch.disk_map import DiskMap
 from llamita.server.commands.batch.layouts import Layout, OpenAiLines, Result, RowLines
 from llamita.server.commands.batch.remote import CONCURRENCY, Remote, Rows
@@ -27,8 +27,8 @@ from llamita.server.commands.batch.template import Template, names_in
 from llamita.server.commands.options import add_reply_arguments, at_least, one_of, reply_options
 from llamita.server.commands.text_file import read_text
 from llamita.server.commands.urls import key_for
-from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.settings import Settings, add_flags, flag
+from llamita.server.settings.config_file import MODEL_SETTINGS
 
 log = logging.getLogger(__name__)
 

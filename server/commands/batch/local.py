@@ -11,10 +11,9 @@ from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Origin, checksum
+from llamita.model.convert.loader import Origin, checksum
 from llamita.server.commands.batch.layouts import Result
 from llamita.server.commands.batch.tasks import CHAT, CLASSIFYING, EMBEDDINGS, Batch, Task
-from llamita.server.config_file import ENCODER_SETTINGS
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import ClassifyBody, EmbeddingsBody, GenerationBody
@@ -25,8 +24,7 @@ from llamita.server.http.protocols.pooling import ID_PREFIXES, spell
 from llamita.server.http.protocols.responses_request import ResponsesRequest
 from llamita.server.http.protocols.responses_store import Store
 from llamita.server.http.protocols.start import start
-from llamita.server.loading import load_models
-from llamita.server.model_list import list_models
+from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.fields import Json, naming_fields
@@ -37,6 +35,8 @@ from llamita.server.requests.models import Generator as Model
 from llamita.server.requests.pooling import ClassifyRequest
 from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
+from llamita.server.settings.config_file import ENCODER_SETTINGS
+from llamita.server.settings.model_list import list_models
 
 BODIES: dict[str, type[GenerationBody]] = {
     CHAT: ChatRequest,

@@ -9,7 +9,7 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats import NAMES as FORMATS
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.commands import output, plots
 from llamita.server.commands.bench import plot, tables
 from llamita.server.commands.bench.ceilings import measure_ceilings
@@ -19,8 +19,8 @@ from llamita.server.commands.bench.profile import Profiler
 from llamita.server.commands.bench.sweep import Setup, Sweep, add_shares
 from llamita.server.commands.models import add_source_arguments, default_format, open_model
 from llamita.server.commands.options import at_least, list_of, one_of
-from llamita.server.model_list import only_model
 from llamita.server.settings import Settings, add_flags
+from llamita.server.settings.model_list import only_model
 
 DEFAULTS = {"lengths": [128, 512, 2048], "output_tokens": 32, "chunk": 512, "rounds": 3}
 MEMORY_DEFAULTS = {

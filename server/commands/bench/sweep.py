@@ -11,7 +11,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout
 from llamita.kernels.registry import Registry
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
 from llamita.server.commands.bench.ceilings import Ceilings
@@ -20,8 +20,8 @@ from llamita.server.commands.bench.job import Point, TimedRun
 from llamita.server.commands.bench.memory import PeakMemory
 from llamita.server.commands.bench.profile import Profiler
 from llamita.server.commands.models import Shape
+from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings
-from llamita.server.tuning import TuningTable
 
 Result = dict[str, Any]
 HOLD_ALL_SCORES = ("naive", "cublaslt")

@@ -15,8 +15,8 @@ from llamita.server.commands.chat.speaker import Json, Speaker
 from llamita.server.commands.options import add_reply_arguments, reply_options
 from llamita.server.commands.terminal import printable
 from llamita.server.commands.urls import key_for
-from llamita.server.config_file import MODEL_SETTINGS
 from llamita.server.settings import Settings, add_flags, flag
+from llamita.server.settings.config_file import MODEL_SETTINGS
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,7 @@ from contextlib import closing
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.commands.chat.speaker import Json, Piece
-from llamita.server.loading import load_models
-from llamita.server.model_list import only_model
+from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
 from llamita.server.requests.feed import Submission, feed
@@ -15,6 +14,7 @@ from llamita.server.requests.fields import naming_fields
 from llamita.server.requests.models import Models
 from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
+from llamita.server.settings.model_list import only_model
 
 
 class Local:

@@ -4,7 +4,7 @@ import argparse
 import gc
 import time
 
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.prompt_file import Prompt
 from llamita.server.commands.load.stream import TimedReply

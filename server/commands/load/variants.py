@@ -11,8 +11,8 @@ from llamita.kernels.errors import LlamitaError
 from llamita.server.commands.load.options import SERVER_FLAGS
 from llamita.server.commands.load.tables import KINDS
 from llamita.server.commands.options import split_list
-from llamita.server.model_list import list_models
 from llamita.server.settings import FIELDS, Settings, flag, variable
+from llamita.server.settings.model_list import list_models
 
 RESERVED = ("host", "port", "api_key")
 

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.progress import Progress
+from llamita.model.utils.progress import Progress
 from llamita.server.commands.load.measure import measure, progress_of
 from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.prompt_file import Prompt

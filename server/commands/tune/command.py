@@ -8,8 +8,8 @@ from typing import Any
 
 from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.selection import Selection
-from llamita.model.progress import Progress
 from llamita.model.runner import Runner
+from llamita.model.utils.progress import Progress
 from llamita.server.commands import output
 from llamita.server.commands.models import (
     add_source_arguments,
@@ -21,10 +21,10 @@ from llamita.server.commands.options import at_least
 from llamita.server.commands.tune.cases import cases, fill_kv
 from llamita.server.commands.tune.rules import Ratios, backend_ratios, faster_rule
 from llamita.server.commands.tune.trial import Finding, Trial, name_of
-from llamita.server.loading import device_for, serving_capacity
-from llamita.server.model_list import only_model
+from llamita.server.loading.engines import device_for, serving_capacity
+from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings, add_flags
-from llamita.server.tuning import TuningTable
+from llamita.server.settings.model_list import only_model
 
 LONGEST_CONTEXT = 8192  # unless --max-context asks for more
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from llamita.model.tokenizer.json_text import json_text
 from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.model.utils.json_text import json_text
 from llamita.server.http.protocols.base import HOLE, Formatter, Template, named_event
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.requests.events import Delta, Event, Summary, Usage

@@ -12,7 +12,7 @@ from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.ops import Sample
 from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry
-from llamita.model import encoder, runner
+from llamita.model import encoder_runner, runner
 from llamita.model.convert.fuse import Fused
 from llamita.model.convert.quantize import quantize
 from llamita.model.families import DECODERS
@@ -84,7 +84,7 @@ def stand_in(monkeypatch):
     )
     monkeypatch.setattr(torch, "mm", multiply)
     monkeypatch.setattr(Triton, "unavailable", as_if_compiled)
-    for module in (runner, encoder):
+    for module in (runner, encoder_runner):
         monkeypatch.setattr(module, "Batch", lambda device, *sizes: Batch(probe("cpu"), *sizes))
 
 

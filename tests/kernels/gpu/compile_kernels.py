@@ -22,9 +22,10 @@ from llamita.kernels.gpu.cublas_bf16 import Cublas
 from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
-from llamita.kernels.layouts.factors import Part, lay_out
+from llamita.kernels.layouts.factors import Part
 from llamita.kernels.ops import AddRows, Attention, Gate, LayerNorm, Linear, LowRank, Mix
-from llamita.kernels.weight_store import WeightStore
+from llamita.kernels.packing.factors import pack_factors
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.config import Config
 from llamita.model.sources.random_weights import SHAPES
 
@@ -61,7 +62,7 @@ def edge_ops(device, ops):
     linear, attention = ops["gate_up"], ops["Attention"]
     x, live, batch = linear.x, linear.live, attention.batch
     parts = [[], [Part(torch.ones(16, x.shape[1]), torch.ones(64, 16), 0)]]
-    factors = lay_out(parts, torch.bfloat16, WeightStore(device))
+    factors = pack_factors(parts, torch.bfloat16, WeightStore(device))
     yield "two-way", replace(attention, causal=False)
     yield "fp8 gelu", replace(linear, epilogue="gelu", norm=None)
     yield "positions", AddRows(x, batch.positions, x, live)
@@ -140,7 +141,7 @@ def with_adapter(device, op, wanted):
     if not (wanted and isinstance(op, Linear) and op.epilogue == "add"):
         return [op]
     parts = [[], [Part(torch.ones(16, op.x.shape[1]), torch.ones(op.out.shape[1], 16), 0)]]
-    factors = lay_out(parts, torch.bfloat16, WeightStore(device))
+    factors = pack_factors(parts, torch.bfloat16, WeightStore(device))
     return [op, LowRank(op.x, factors, op.live, op.out, op.live)]
 
 

@@ -19,7 +19,7 @@ from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
-from llamita.model.encoder import EncoderRunner
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.core.params import SamplingParams
 from llamita.server.engine import Engine

@@ -12,11 +12,11 @@ from llamita.model import warm_up
 from llamita.model.config import Pooling
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server import kv_budget
 from llamita.server.commands.outline import left_to_triton
 from llamita.server.core.params import SamplingParams
 from llamita.server.engine import Engine
-from llamita.server.loading import serving_capacity
+from llamita.server.loading import kv_budget
+from llamita.server.loading.engines import serving_capacity
 from llamita.server.settings import Settings
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it sets the GPU's memory")

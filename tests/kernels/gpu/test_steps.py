@@ -15,9 +15,9 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.layouts.paged import BLOCK, layer_caches
 from llamita.kernels.ops import Attention, Linear, RopeStore
+from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.program import Program
 from llamita.kernels.sampling import RowParams
-from llamita.kernels.weight_store import WeightStore
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.convert.quantize import uncalibrated

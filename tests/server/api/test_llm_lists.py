@@ -68,7 +68,7 @@ def test_an_interruption_keeps_what_was_done(llm, monkeypatch):
 
     rows = list(map(str, range(40)))
     expected = texts(llm.generate(rows, **BRIEF))
-    monkeypatch.setattr("llamita.model.progress.Progress.update", update)
+    monkeypatch.setattr("llamita.model.utils.progress.Progress.update", update)
     with pytest.raises(KeyboardInterrupt) as caught:
         llm.generate(rows, **BRIEF)
     finished = caught.value.finished

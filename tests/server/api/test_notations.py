@@ -19,7 +19,7 @@ from api.test_tool_syntax import FORM, NONE, NUMBER, SAID, SAY, parse
 from llamita.model.grammar.rules import grammar_source
 from llamita.model.grammar.trial import try_rules
 from llamita.model.prompts.markers import unescape
-from llamita.model.replies.form import Thinking
+from llamita.model.replies.reply_format import Thinking
 from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML, CallSyntax
 from llamita.server.engine import RequestError
 from llamita.server.requests.request import Chat

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from api.calls import HELLO, chat_both_ways, error_of, function, post, say, tokenize
 from api.templates import TEMPLATES, chats_for
-from llamita.model.replies.form import Thinking
+from llamita.model.replies.reply_format import Thinking
 from llamita.model.tokenizer.chat_template import ChatTemplate
 from llamita.server.requests.request import Chat
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from servers import serving
 
 from api.calls import CAT, HELLO, both_ways, stream
-from llamita.model.replies.form import ReplyForm, Thinking
+from llamita.model.replies.reply_format import ReplyForm, Thinking
 from llamita.model.replies.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.model.sampling import Logprobs
 from llamita.server.core.detokenizer import Detokenizer

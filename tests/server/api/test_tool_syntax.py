@@ -13,8 +13,8 @@ from api.templates import TEMPLATES, chats_for
 from llamita.model.grammar.compiler import GrammarCompiler
 from llamita.model.grammar.rules import Rules
 from llamita.model.prompts.markers import unescape
-from llamita.model.replies.form import ReplyForm, Thinking
 from llamita.model.replies.parser import ReplyParser
+from llamita.model.replies.reply_format import ReplyForm, Thinking
 from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, MISTRAL, QWEN, SMOLLM2
 from llamita.server.requests.request import Chat
 

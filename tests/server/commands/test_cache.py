@@ -13,7 +13,7 @@ from checkpoints import random_llama
 from servers import environment
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert import origin, quantize
+from llamita.model.convert import quantize
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 

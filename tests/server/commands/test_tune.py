@@ -17,8 +17,8 @@ from llamita.kernels.ops import Attention, Backend, Linear
 from llamita.server.commands.tune.rules import faster_rule
 from llamita.server.commands.tune.trial import beyond_chance
 from llamita.server.engine import Engine
+from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings
-from llamita.server.tuning import TuningTable
 
 KEY = "linear qkv rows=1"
 SMALL = "tune", "--max-context", 2, "--rounds", 3

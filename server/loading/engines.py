@@ -18,24 +18,23 @@ from llamita.model.config import Config
 from llamita.model.convert.adapters import load_adapters
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.convert.sizes import check_memory
-from llamita.model.encoder import EncoderRunner
-from llamita.model.files import naming
+from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.kv import block_bytes, pool_size
 from llamita.model.runner import Runner
 from llamita.model.sources.hub import fingerprint
 from llamita.model.sources.model_files import locate_adapter
+from llamita.model.utils.json_files import naming
 from llamita.model.warm_up import Turn, rows_beside_decodes, warm_up, warm_up_encoder
-from llamita.server.config_file import ENCODER_SETTINGS
 from llamita.server.core.encoder_engine import EncoderEngine
 from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
-from llamita.server.draft_loading import load_draft, open_draft, runner_beside
-from llamita.server.kv_budget import KvBudget
-from llamita.server.loaded import Loaded, Recipe, Running
-from llamita.server.model_list import Listing, check_distinct, list_models
+from llamita.server.loading.draft import load_draft, open_draft, runner_beside
+from llamita.server.loading.kv_budget import KvBudget
+from llamita.server.loading.loaded import Loaded, Recipe, Running
+from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import (
     DEFAULT_KV_MEGABYTES,
     DEFAULT_WEIGHTS,
@@ -43,7 +42,8 @@ from llamita.server.settings import (
     Settings,
     errors_naming_variables,
 )
-from llamita.server.tuning import TuningTable
+from llamita.server.settings.config_file import ENCODER_SETTINGS
+from llamita.server.settings.model_list import Listing, check_distinct, list_models
 
 log = logging.getLogger(__name__)
 

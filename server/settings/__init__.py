@@ -26,8 +26,8 @@ from pydantic_core import ArgsKwargs
 from llamita.kernels import formats
 from llamita.kernels.cpu.isas import ISAS
 from llamita.kernels.errors import LlamitaError
-from llamita.server.config_file import read_config_file
-from llamita.server.stray_variables import check_stray, is_service_link
+from llamita.server.settings.config_file import read_config_file
+from llamita.server.settings.stray_variables import check_stray, is_service_link
 
 T = TypeVar("T")
 

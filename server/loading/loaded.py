@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.origin import Elsewhere, Origin
+from llamita.model.convert.loader import Elsewhere, Origin
 from llamita.model.packed import PackedModel
 from llamita.model.warm_up import Turn
 from llamita.server.core.encoder_engine import EncoderEngine
 from llamita.server.core.engine import EngineCore
-from llamita.server.model_list import Listing
 from llamita.server.settings import Settings
+from llamita.server.settings.model_list import Listing
 
 
 class Recipe(NamedTuple):

@@ -15,18 +15,11 @@ from llamita.kernels.cpu import library
 from llamita.kernels.device import Device
 from llamita.kernels.formats.base import GROUP, Codec, Levels
 from llamita.kernels.formats.fp8 import recover
-from llamita.kernels.layouts.feedback import feedback_for
-from llamita.kernels.layouts.rotated import (
-    TILE,
-    Rotated,
-    balance_for,
-    by_step,
-    encode,
-    encode_natively,
-    signs,
-)
+from llamita.kernels.layouts.rotated import TILE, Rotated, by_step
 from llamita.kernels.layouts.rotation import rotate
 from llamita.kernels.layouts.weights import Layout, Packed, Weight, lay_out, row_slices
+from llamita.kernels.packing.error_feedback import feedback_for
+from llamita.kernels.packing.rotated import balance_for, encode, encode_natively, signs
 
 T = TypeVar("T")
 SLAB_BYTES = 64 << 20

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.origin import Origin
+from llamita.model.convert.loader import Origin
 from llamita.model.kv import LEAST_SLOTS, block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
-from llamita.server.loaded import Running, Weights
+from llamita.server.loading.loaded import Running, Weights
 from llamita.server.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.model.packed import PackedModel
 from llamita.server.core.engine import EngineCore
-from llamita.server.loaded import Loaded, Running
+from llamita.server.loading.loaded import Loaded, Running
 from llamita.server.settings import DEFAULT_KV_MEGABYTES
 
 log = logging.getLogger(__name__)

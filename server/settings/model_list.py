@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.files import naming
-from llamita.server.config_file import read_config_file
+from llamita.model.utils.json_files import naming
 from llamita.server.settings import FIELDS, Settings
+from llamita.server.settings.config_file import read_config_file
 
 log = logging.getLogger(__name__)
 

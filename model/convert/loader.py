@@ -33,7 +33,6 @@ from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
 from llamita.model.convert.sizes import check_memory, format_for, least_bytes
 from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
-from llamita.model.files import read_json
 from llamita.model.packed import PackedModel
 from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, locate
 from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
@@ -41,6 +40,7 @@ from llamita.model.sources.model_files import ModelFiles, check_base, locate_ada
 from llamita.model.sources.source import Quantization
 from llamita.model.tokenizer.resolve import VOCABULARIES, ResolvedText
 from llamita.model.tokenizer.text_format import TextFormat
+from llamita.model.utils.json_files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -129,7 +129,7 @@ class TuningTable:
     def _kernels(self) -> str:
         """A digest of the code that was timed."""
         on_gpu = self.selection.device.kind == "cuda"
-        folder = Path(__file__).parents[1] / "kernels" / ("gpu" if on_gpu else "cpu")
+        folder = Path(__file__).parents[2] / "kernels" / ("gpu" if on_gpu else "cpu")
         digest = hashlib.sha256()
         for file in sorted(folder.rglob("*.py" if on_gpu else "*.so")):
             digest.update(file.read_bytes())
