@@ -13,24 +13,24 @@ from checkpoints import random_llama
 from servers import environment
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert import quantize
+from llamita.model.convert import loader, quantize
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
 PARAMS = SamplingParams(max_tokens=4, temperature=0, logprobs=3, ignore_eos=True)
 START = """
 import os, sys, time
-from llamita.model.convert import origin
+from llamita.model.convert import loader
 from llamita.server.logs import start_logging
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
-def save(model, file, real=origin.save_model):
+def save(model, file, real=loader.save_model):
     real(model, file)
     print("converted", file=sys.stderr)
     exec(sys.argv[1])
 
-origin.save_model = save
+loader.save_model = save
 start_logging()
 reply = Engine.load(Settings.read(os.environ)).generate("The", %r)
 print([output.logprobs for output in reply.outputs])
@@ -71,7 +71,7 @@ def start(settings):
 def work(monkeypatch):
     """The slow steps that have run."""
     done = []
-    for module, name in ((origin, "calibrated"), (quantize, "quantize")):
+    for module, name in ((loader, "calibrated"), (quantize, "quantize")):
         step = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *given, step=step, name=name: done.append(name) or step(*given)
@@ -148,9 +148,9 @@ def test_a_change_converts_again_and_removes_what_it_outdates(
 
 
 def test_a_source_that_changes_while_it_is_read_is_not_kept(start, source, cache, monkeypatch):
-    real = origin.calibrated
+    real = loader.calibrated
     monkeypatch.setattr(
-        origin, "calibrated", lambda *given: (source / "model.safetensors").touch() or real(*given)
+        loader, "calibrated", lambda *given: (source / "model.safetensors").touch() or real(*given)
     )
     with pytest.raises(LlamitaError, match="changed while they were being read"):
         start()
