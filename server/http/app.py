@@ -38,7 +38,7 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     app.state.store = Store(settings.store_mb, settings.store_seconds)
     app.state.stats = Stats(models, lambda: app.state.intake.preparing)
 
-    app.include_router(router)
+    app.router.routes += router.routes  # an included router would match each path twice
     # A redirect would be built from the client's own Host header.
     app.router.redirect_slashes = False
     app.router.default = _no_route

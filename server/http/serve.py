@@ -148,6 +148,7 @@ class _Server(uvicorn.Server):
             lifespan="off",
             http=Connection,
             ws="none",
+            proxy_headers=False,  # nothing reads the client's address
             timeout_keep_alive=75,  # longer than clients keep idle connections, so they never reuse a closing one
             timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds) + 2,
         )

@@ -85,8 +85,8 @@ def test_a_hang_up_in_the_queue_costs_no_step(tiny, background, stream):
 
 @pytest.mark.parametrize(
     "extra",
-    [b"\r\n", b"GET /health HTTP/1.1\r\n", b"a" * 500_000],
-    ids=["line", "request", "flood"],
+    [b"\r\n", b"GET /health HTTP/1.1\r\n", b"GET /health HTTP/1.1\r\n\r\n", b"a" * 500_000],
+    ids=["line", "part of a request", "request", "flood"],
 )
 def test_a_hang_up_is_seen_after_more_bytes(tiny, extra):
     cancelled = requests(tiny, "cancelled")
