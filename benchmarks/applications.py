@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.rounds import alternate, row
 from llamita.model.grammar.compiler import GrammarCompiler
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.server.engine import Engine, SamplingParams
 from llamita.server.settings import Settings
 
@@ -88,7 +88,7 @@ def schemas(engine, rounds):
         return (len(outputs) - 1) / (outputs[-1].time - outputs[0].time)
 
     for name, schema in SCHEMAS.items():
-        grammar = compiler.compile({"content": Rules("json", schema)}).grammar
+        grammar = compiler.compile({"content": GrammarSpec("json", schema)}).grammar
         for speculate in (True, False):
             rates = alternate(
                 rounds, partial(rate, grammar, speculate), partial(rate, None, speculate)

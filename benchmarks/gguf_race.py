@@ -20,7 +20,7 @@ from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.sampling import RowParams
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.runner import Runner
 from llamita.server.commands.models import capacity_for
 from llamita.server.commands.output import markdown
@@ -68,7 +68,7 @@ def settings_for(model: object, options: argparse.Namespace) -> Settings:
 def quality(
     files: dict[str, Path], peer: Peer, options: argparse.Namespace
 ) -> Iterator[tuple[str, ...]]:
-    original, text = Origin(options.original, None), options.text.read_text(encoding="utf-8")
+    original, text = ModelLoader(options.original, None), options.text.read_text(encoding="utf-8")
     windows = cut_windows(original.text.tokenizer, text, WINDOWS, LENGTH)
     targets = torch.tensor([token for window in windows for token in window[1:]])
     capacity = capacity_for(original.config, LENGTH, STEP_ROWS, STEP_ROWS)

@@ -14,7 +14,7 @@ from llamita.kernels.ops import Op, Sample
 from llamita.kernels.program import Program
 from llamita.kernels.sampling import RowParams
 from llamita.model.grammar.compiler import GrammarCompiler
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.model.runner import Runner
 from llamita.server.commands.output import markdown
 from llamita.server.engine import Engine
@@ -46,7 +46,9 @@ def compare(engine: Engine, text: str) -> Iterator[bool]:
     runner, chance = engine.runner, random.Random(0)
     tokens, tables = engine.text.tokenizer.encode(text), runner.sampler.tables
     compiler = GrammarCompiler(engine.text, runner.config.vocab)
-    masks = [compiler.compile({"main": Rules("regex", each)}).grammar.mask() for each in GRAMMARS]
+    masks = [
+        compiler.compile({"main": GrammarSpec("regex", each)}).grammar.mask() for each in GRAMMARS
+    ]
     for first in range(0, len(tokens) - ROWS, ROWS):
         segment = Segment(tokens[first : first + ROWS], first % WINDOW, range(WINDOW // 32), ROWS)
         exact = runner.logits([segment])

@@ -19,7 +19,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Linear
 from llamita.model.capacity import Capacity
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.runner import Runner
 from llamita.server.commands.bench.work import op_name, work_of
 from llamita.server.commands.output import markdown, name_device
@@ -46,9 +46,9 @@ def main() -> None:
     parser.add_argument("--ops", action="store_true", help="also show where the time goes")
     options = parser.parse_args()
 
-    origin = Origin(options.model, cache_root(None))
-    model = origin.load(Selection(probe("cpu"), options.weights), share=False)
-    text = origin.text.tokenizer.encode(__doc__ * 20)
+    loader = ModelLoader(options.model, cache_root(None))
+    model = loader.load(Selection(probe("cpu"), options.weights), share=False)
+    text = loader.text.tokenizer.encode(__doc__ * 20)
     blocks = [range(17 * each, 17 * (each + 1)) for each in range(STREAMS)]
     steps = {
         f"Prefill of {PROMPT}": [Segment(text[:PROMPT], 0, blocks[0], 1)],

@@ -32,7 +32,7 @@ class Recorder:
         )
         gc.disable()  # collecting an older graph would abort the capture
         try:
-            # Other threads may call CUDA meanwhile, as the HTTP thread does for memory figures.
+            # Other threads may call CUDA meanwhile, as the HTTP thread does for memory metrics.
             # torch.cuda.graph would also wait for the device, and empty the allocators' caches.
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(peer.pool() if peer else None, "thread_local")

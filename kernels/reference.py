@@ -196,7 +196,7 @@ def gather(op: Gather) -> int:
     return 0
 
 
-def _draws(batch: Batch) -> list[RowParams]:
+def _row_params(batch: Batch) -> list[RowParams]:
     rows = range(batch.logit_rows.host[0])
     return [
         RowParams(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
@@ -207,20 +207,20 @@ def _draws(batch: Batch) -> list[RowParams]:
 def process_logits(op: ProcessLogits) -> int:
     tables, vocab = op.tables, op.logits.shape[1]
     tokens = torch.arange(vocab, device=op.logits.device)
-    for row, draw in enumerate(_draws(op.batch)):
+    for row, params in enumerate(_row_params(op.batch)):
         logits = op.logits[row]
-        if draw.penalized:
-            drafts = op.batch.drafts.device[int(draw.first_draft) :][: int(draw.drafts)]
-            entries = tables.counts[int(draw.sequence), :vocab]
+        if params.penalized:
+            drafts = op.batch.drafts.device[int(params.first_draft) :][: int(params.drafts)]
+            entries = tables.counts[int(params.sequence), :vocab]
             entries = entries + ONCE * (tokens == drafts[:, None]).sum(dim=0)
-            counts, bias = entries // ONCE, tables.bias[int(draw.sequence), :vocab]
-            penalty = torch.where(entries & ~IS_END != 0, draw.repetition_penalty, 1)
-            lowered = bias - draw.presence_penalty - draw.frequency_penalty * counts
+            counts, bias = entries // ONCE, tables.bias[int(params.sequence), :vocab]
+            penalty = torch.where(entries & ~IS_END != 0, params.repetition_penalty, 1)
+            lowered = bias - params.presence_penalty - params.frequency_penalty * counts
             added = torch.where(counts > 0, lowered, bias)
-            if draw.too_early:
+            if params.too_early:
                 added = torch.where(entries & IS_END != 0, DISCOURAGED, added)
             logits = torch.where(logits > 0, logits / penalty, logits * penalty) + added
-        if draw.masked:
+        if params.masked:
             allowed = tables.masks[row, tokens // 32] >> tokens % 32 & 1
             logits = torch.where(allowed != 0, logits, logits - torch.inf)  # NaN stays NaN
         op.out[row] = logits
@@ -228,12 +228,12 @@ def process_logits(op: ProcessLogits) -> int:
 
 
 def top_logprobs(op: TopLogprobs) -> int:
-    for row, draw in enumerate(_draws(op.batch)):
-        if draw.scored:
+    for row, params in enumerate(_row_params(op.batch)):
+        if params.scored:
             logprobs, out = op.logits[row].log_softmax(dim=0), op.batch.logprobs.device[row]
-            drawn = op.batch.sampled.device[row].long()
-            out[0] = logprobs.take(drawn) if draw.known < 0 else logprobs[int(draw.known)]
-            values, tokens = logprobs.topk(int(draw.top_logprobs))
+            sampled = op.batch.sampled.device[row].long()
+            out[0] = logprobs.take(sampled) if params.known < 0 else logprobs[int(params.known)]
+            values, tokens = logprobs.topk(int(params.top_logprobs))
             out[1 : 1 + 2 * len(tokens)] = torch.stack([tokens, values], dim=1).flatten()
     return op.logits[0].nbytes
 
@@ -260,7 +260,7 @@ def sample(op: Sample) -> int:
 
 
 def noise(uniform: float, vocab: int, device: torch.device) -> Tensor:
-    """An exponential variate for each token, from a hash of the draw and the token's id."""
+    """An exponential variate for each token, from a hash of the row's random number and the token's id."""
 
     def mix(bits: Tensor) -> Tensor:
         for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32)):

@@ -48,14 +48,14 @@ class EncoderRunner:
         self._family = family_of(config)
         dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
         largest = StepShape(capacity.rows, capacity.sequences, self.max_context)
-        self.buffers = self._family.Activations(config, device, dtype, largest)
+        self.buffers = self._family.make_buffers(config, device, dtype, largest)
         texts = capacity.sequences
         self.batch = Batch(device, capacity.rows, texts, texts, self.max_context)
         # Where it leaves each text's first row, if the last layer is to finish no others.
         self._first_rows: Floats | None = None
         assert config.pooling
         is_first_only = config.pooling.modes == ("cls",) and device.kind == "cpu"
-        if is_first_only and isinstance(self.buffers, bert.Activations):
+        if is_first_only and isinstance(self.buffers, bert.BertBuffers):
             self._first_rows = self.buffers.last_residual.numpy()
         self._buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))

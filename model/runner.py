@@ -72,7 +72,7 @@ class Runner:
         in_bf16 = device.kind == "cuda" and selection.format != "f32"
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         largest = StepShape(capacity.rows, capacity.logit_rows, self.max_context)
-        self.buffers = self._family.Activations(config, device, dtype, largest)
+        self.buffers = self._family.make_buffers(config, device, dtype, largest)
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch = Batch(device, *sizes, bool(self.kv.slots))  # which the kernels read
         self._staged = Batch(device, *sizes, bool(self.kv.slots))  # the next step's, while they do

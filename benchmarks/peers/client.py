@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.to_gguf import write_gguf
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 
 QUANTS = ("Q8_0", "Q4_K_M", "Q4_0")
 DRIVERS = {
@@ -55,14 +55,16 @@ def llama_cpp(options: Namespace) -> AbstractContextManager[Peer]:
     return running(options, "llama.cpp")
 
 
-def converted(options: Namespace, origin: Origin, size: str, runtime: str, format: str) -> Path:
+def converted(
+    options: Namespace, loader: ModelLoader, size: str, runtime: str, format: str
+) -> Path:
     """Kept beside the peer."""
     if runtime == "llama.cpp":
-        return peer_files(options, origin, size)[format]
+        return peer_files(options, loader, size)[format]
     folder = options.runtimes / f"{size}-{runtime.replace(' ', '-')}-{format}"
     if not folder.exists():
         with running(options, runtime) as peer:
-            peer("convert", origin.path, format, f"{folder}.part")
+            peer("convert", loader.path, format, f"{folder}.part")
         os.rename(f"{folder}.part", folder)
     return folder
 
@@ -75,11 +77,11 @@ def quantize(options: Namespace, f16: Path, files: dict[str, Path]) -> None:
                 os.rename(f"{file}.part", file)
 
 
-def peer_files(options: Namespace, origin: Origin, size: str) -> dict[str, Path]:
+def peer_files(options: Namespace, loader: ModelLoader, size: str) -> dict[str, Path]:
     """Kept beside the peer."""
     files = {quant: options.peer / f"{size}-{quant}.gguf" for quant in QUANTS}
     if options.peer.is_dir() and not all(file.exists() for file in files.values()):
-        write_gguf(origin.path, f16 := options.peer / "f16.gguf", "F16")
+        write_gguf(loader.path, f16 := options.peer / "f16.gguf", "F16")
         quantize(options, f16, files)
         f16.unlink()
     return files

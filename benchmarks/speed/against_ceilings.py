@@ -18,15 +18,15 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK
 from llamita.model.config import Config
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
 
 
 def sixteen_streams(options: Namespace) -> Iterator[Row]:
-    origin = Origin(Settings.model, cache_root(None))
-    config, multiply = origin.config, Native(probe("cpu", options.threads)).pool.peak_flops
+    loader = ModelLoader(Settings.model, cache_root(None))
+    config, multiply = loader.config, Native(probe("cpu", options.threads)).pool.peak_flops
     token_flops = 2 * _weights(config) + 4 * config.layers * config.heads * config.head_dim * (
         128 + OUTPUT_TOKENS / 2
     )
@@ -34,7 +34,7 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
     def prompts(number: int) -> list[str]:
         return [prompt(128, 16 * number + each) for each in range(16)]
 
-    file, encode = peer_files(options, origin, "135M")["Q8_0"], origin.text.tokenizer.encode
+    file, encode = peer_files(options, loader, "135M")["Q8_0"], loader.text.tokenizer.encode
     with llamita(options.threads, weights="int8") as server, llama_cpp(options) as peer:
         theirs, ours, ceilings = alternate(
             options.rounds,
@@ -49,7 +49,9 @@ def sixteen_streams(options: Namespace) -> Iterator[Row]:
 
 
 def one_stream(options: Namespace) -> Iterator[Row]:
-    model = Origin(Settings.model, cache_root(None)).load(Selection(probe("cpu"), DEFAULT_WEIGHTS))
+    model = ModelLoader(Settings.model, cache_root(None)).load(
+        Selection(probe("cpu"), DEFAULT_WEIGHTS)
+    )
     nbytes, read = token_bytes(model, 512, OUTPUT_TOKENS), read_burst(options)
     with llamita(options.threads) as server:
         ours, ceilings = alternate(

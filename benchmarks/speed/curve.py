@@ -21,7 +21,7 @@ from benchmarks.speed.curve_plot import Point, draw
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.runner import Runner
 from llamita.server.commands import quality
 from llamita.server.commands.models import capacity_for
@@ -56,10 +56,10 @@ def curve(options: Namespace) -> Iterator[Row]:
         sys.exit("curve needs --text")
     points: dict[str, list[Point]] = {}
     for size in options.sizes:
-        origin = Origin(f"HuggingFaceTB/SmolLM2-{size}-Instruct", cache_root(None))
-        files = {peer: converted(options, origin, size, *peer) for peer in PEERS}
-        divergence = _score(options, origin, files)
-        rates, bandwidth = _time(options, origin, files, DECODE_STEPS[size])
+        loader = ModelLoader(f"HuggingFaceTB/SmolLM2-{size}-Instruct", cache_root(None))
+        files = {peer: converted(options, loader, size, *peer) for peer in PEERS}
+        divergence = _score(options, loader, files)
+        rates, bandwidth = _time(options, loader, files, DECODE_STEPS[size])
         medians = {
             side: Timed(*map(median, zip(*runs, strict=True))) for side, runs in rates.items()
         }
@@ -69,7 +69,7 @@ def curve(options: Namespace) -> Iterator[Row]:
                 _, best = max((medians[peer][phase], peer) for peer in rivals)
                 sides = ([run[phase] for run in rates[side]] for side in (ours, best))
                 yield row(f"{work} {PROMPT}, {size} in {ours}", str(best), *sides)
-            model = origin.load(Selection(probe("cpu"), ours))
+            model = loader.load(Selection(probe("cpu"), ours))
             ceiling = (rate / token_bytes(model, PROMPT, DECODE_STEPS[size]) for rate in bandwidth)
             decode = (run.decode for run in rates[ours])
             yield row(
@@ -91,17 +91,17 @@ def curve(options: Namespace) -> Iterator[Row]:
         draw(options.plot, name_device(probe("cpu", options.threads)), points)
 
 
-def _score(options: Namespace, origin: Origin, files: dict[Peer, Path]) -> dict[Side, float]:
+def _score(options: Namespace, loader: ModelLoader, files: dict[Peer, Path]) -> dict[Side, float]:
     """Mean KL. Float32's and the peers' logits are slow to get, so they are kept beside llama.cpp."""
     device = probe("cpu", options.threads)
     text = read_text(options.text, 1 << 17)
-    windows = quality.cut_windows(origin.text.tokenizer, text, WINDOWS, PROMPT)
+    windows = quality.cut_windows(loader.text.tokenizer, text, WINDOWS, PROMPT)
     targets = torch.tensor([token for window in windows for token in window[1:]])
-    capacity = capacity_for(origin.config, PROMPT, quality.STEP_ROWS, quality.STEP_ROWS)
-    stamp = f"{origin.path.name[:8]}-{hash(tuple(targets.tolist())):x}"
+    capacity = capacity_for(loader.config, PROMPT, quality.STEP_ROWS, quality.STEP_ROWS)
+    stamp = f"{loader.path.name[:8]}-{hash(tuple(targets.tolist())):x}"
 
     def ours(selection: Selection) -> torch.Tensor:
-        model = origin.load(selection, keep=selection.format in FORMATS)
+        model = loader.load(selection, keep=selection.format in FORMATS)
         return torch.cat(list(quality.logprobs(Runner(model, selection, capacity), windows)))
 
     if not (exact := options.peer / f"{stamp}-f32.npy").exists():
@@ -123,7 +123,7 @@ def _score(options: Namespace, origin: Origin, files: dict[Peer, Path]) -> dict[
 
 
 def _time(
-    options: Namespace, origin: Origin, files: dict[Peer, Path], steps: int
+    options: Namespace, loader: ModelLoader, files: dict[Peer, Path], steps: int
 ) -> tuple[dict[Side, list[Timed]], list[float]]:
     """Each side's rates, and the bytes a second that the machine reads, by round. Round 0 only warms up."""
 
@@ -131,7 +131,7 @@ def _time(
         return stream(server, PROMPT if number else 64, number, steps, ignore_eos=True)
 
     def theirs(ask: Callable[..., list[float]], file: Path, number: int) -> Timed:
-        tokens = origin.text.tokenizer.encode(prompt(PROMPT if number else 64, number))
+        tokens = loader.text.tokenizer.encode(prompt(PROMPT if number else 64, number))
         return Timed(*ask("rates", file, tokens, steps))
 
     read = read_burst(options)
@@ -140,7 +140,7 @@ def _time(
         for format, peer in zip_longest(FORMATS, PEERS):
             if format:
                 server = stack.enter_context(
-                    llamita(options.threads, model=origin.name, weights=format)
+                    llamita(options.threads, model=loader.name, weights=format)
                 )
                 sides[format] = partial(ours, server)
             sides[peer] = partial(

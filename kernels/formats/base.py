@@ -35,7 +35,7 @@ class Codec:
         return packed
 
 
-class Floats(Codec):
+class FloatCodec(Codec):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 

@@ -2,6 +2,6 @@
 
 import torch
 
-from llamita.kernels.formats.base import Floats, Format
+from llamita.kernels.formats.base import FloatCodec, Format
 
-FORMAT = Format("bf16", Floats(torch.bfloat16))
+FORMAT = Format("bf16", FloatCodec(torch.bfloat16))

@@ -2,6 +2,6 @@
 
 import torch
 
-from llamita.kernels.formats.base import Floats, Format
+from llamita.kernels.formats.base import FloatCodec, Format
 
-FORMAT = Format("f32", Floats(torch.float32))
+FORMAT = Format("f32", FloatCodec(torch.float32))

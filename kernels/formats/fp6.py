@@ -33,7 +33,7 @@ class E2M3(Codec):
         return torch.unflatten(values, 1, (-1, GROUP)).mul_(group_scale[..., None]).flatten(1)
 
     def pack(self, codes: Tensor, run: int) -> Tensor:
-        """[n, ..., 4, run] codes to [n, ..., 3, run] bytes: the top two bits of three spell the fourth."""
+        """[n, ..., 4, run] codes to [n, ..., 3, run] bytes: the top two bits of three hold the fourth."""
         three, fourth = codes.reshape(len(codes), -1, 4, run).split(3, dim=-2)
         packed: Tensor = three | torch.cat([fourth, fourth >> 2, fourth >> 4], dim=-2) << 6
         return packed

@@ -45,7 +45,7 @@ class Launches:
 
 class Scratch:
     """Memory that a backend's ops use in turn. It is handed out at bind time, so a launch allocates nothing, and a
-    graph holds no pool of its own that the memory figures would miss."""
+    graph holds no pool of its own that the memory metrics would miss."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The ops beside the draw: penalties, bias and masks before it, and logprobs after it."""
+"""The ops around sampling: penalties, bias and masks before it, and logprobs after it."""
 
 import triton
 import triton.language as tl

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The transform of memory/rotation.py on whole rows, for weights that are held rotated: two small products a row."""
+"""The transform of layouts/rotation.py on whole rows, for weights that are held rotated: two small products a row."""
 
 import triton
 import triton.language as tl

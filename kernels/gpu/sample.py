@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The Gumbel-max draw, with each row spread over many programs. The last to finish a pass decides for all.
+"""Gumbel-max sampling, with each row spread over many programs. The last to finish a pass decides for all.
 
 The first pass finds the peak and the top-k threshold. Each later one is a round of rejection sampling: it finds the
 best score among the tokens likelier than the last round's winner, and their mass. If that mass is short of top-p's,
@@ -96,8 +96,8 @@ def peak_kernel(
     each = tl.arange(0, PARTS)
     peaks = tl.where(each < parts, load_part(results + each, each < parts), -INF)
     peak, first = first_largest(peaks, load_part(results + PARTS + each, each < parts).to(tl.int32))
-    drawn, floor = (tl.abs(peak) < INF) & (temperature > 0) & (top_k != 1), -INF
-    if drawn & (top_k > 0) & (top_k < vocab):
+    is_random, floor = (tl.abs(peak) < INF) & (temperature > 0) & (top_k != 1), -INF
+    if is_random & (top_k > 0) & (top_k < vocab):
         run = tl.arange(0, PARTS * RUNS)
         highest = tl.where(run < parts * RUNS, load_part(run_peaks + run, run < parts * RUNS), -INF)
         floor = _top_k_floor(logits, vocab, peak, top_k, highest, shortlists + row * SHORTLIST)
@@ -105,7 +105,7 @@ def peak_kernel(
     tl.store(state + PEAK, peak)
     tl.store(state + GREEDY, first)
     tl.store(state + FLOOR, floor)
-    tl.store(state + BAR, tl.where(drawn, -INF, INF))
+    tl.store(state + BAR, tl.where(is_random, -INF, INF))
 
 
 @triton.jit

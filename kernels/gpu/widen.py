@@ -101,7 +101,7 @@ def widen(codes):
 
 @triton.jit
 def _load_levels(words, levels, groups, rows, first, COUNT: tl.constexpr, BITS: tl.constexpr):
-    """From the lines of memory/rotated.py. The axes are row, group, byte of a word, pair of steps, and step."""
+    """From the lines of layouts/rotated.py. The axes are row, group, byte of a word, pair of steps, and step."""
     rows, group = (
         rows[:, None, None, None, None],
         first + tl.arange(0, COUNT)[None, :, None, None, None],

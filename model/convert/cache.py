@@ -1,4 +1,4 @@
-"""Where converted models are kept: a folder for each source, holding a packed folder for each form of it.
+"""Where converted models are kept: a folder for each source, holding a packed folder for each variant of it.
 
 Importing this does not load torch.
 """
@@ -27,7 +27,7 @@ SOURCE = "source.txt"
 
 class Entry(NamedTuple):
     source: str
-    form: str
+    variant: str
     nbytes: int
     folder: Path
 
@@ -50,10 +50,12 @@ def list_entries(root: Path) -> Iterator[Entry]:
     for source_folder in _source_folders(root):
         source = os.fsdecode((source_folder / SOURCE).read_bytes())
         for folder in sorted(source_folder.glob("*/")):
-            form = folder.name.partition("-")[2] + (
+            variant = folder.name.partition("-")[2] + (
                 "" if (folder / MANIFEST).exists() else " (unfinished)"
             )
-            yield Entry(source, form, sum(file.stat().st_size for file in folder.iterdir()), folder)
+            yield Entry(
+                source, variant, sum(file.stat().st_size for file in folder.iterdir()), folder
+            )
 
 
 def clear(root: Path, sources: Collection[str] | None = None) -> None:
@@ -73,18 +75,19 @@ class SourceCache:
         self._writable = False
         self._damaged: set[str] = set()
 
-    def read(self, form: str, load: Callable[[Path], T]) -> T | None:
-        if not self._folder or not os.path.exists(self._entry(form) / MANIFEST):
+    def read(self, variant: str, load: Callable[[Path], T]) -> T | None:
+        if not self._folder or not os.path.exists(self._entry(variant) / MANIFEST):
             return None
         try:
-            check_folder(self._entry(form))
-            return load(self._entry(form) / PACKED_WEIGHTS)
+            check_folder(self._entry(variant))
+            return load(self._entry(variant) / PACKED_WEIGHTS)
         except Exception:  # whatever is wrong with an entry, the source can replace it
-            if form not in self._damaged:
+            if variant not in self._damaged:
                 log.warning(
-                    "Converting again, because the cache's entry %s is damaged", self._entry(form)
+                    "Converting again, because the cache's entry %s is damaged",
+                    self._entry(variant),
                 )
-            self._damaged.add(form)
+            self._damaged.add(variant)
             return None
 
     @contextmanager
@@ -104,21 +107,21 @@ class SourceCache:
                     self._writable = True
             yield
 
-    def write(self, form: str, save: Callable[[Path], object]) -> bool:
+    def write(self, variant: str, save: Callable[[Path], object]) -> bool:
         """Within `writing`. It first removes the entries that are outdated, or that a killed process left."""
         if self._folder and self._writable:
             with self._or_do_without():
                 for old in self._folder.glob("*/"):
-                    if old == self._entry(form) or not (
+                    if old == self._entry(variant) or not (
                         old.name.startswith(self._stamp) and (old / MANIFEST).exists()
                     ):
                         shutil.rmtree(old)
-                write_folder(self._entry(form), {}, lambda folder: save(folder / PACKED_WEIGHTS))
+                write_folder(self._entry(variant), {}, lambda folder: save(folder / PACKED_WEIGHTS))
         return self._writable
 
-    def _entry(self, form: str) -> Path:
+    def _entry(self, variant: str) -> Path:
         assert self._folder
-        return self._folder / f"{self._stamp}-{form}"
+        return self._folder / f"{self._stamp}-{variant}"
 
     @contextmanager
     def _or_do_without(self) -> Iterator[None]:

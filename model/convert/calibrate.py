@@ -31,7 +31,7 @@ from llamita.model.convert.key_statistics import POSITIONS, KeyStatistics, key_s
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
-from llamita.model.tokenizer.special_tokens import Frame
+from llamita.model.tokenizer.special_tokens import SpecialTokens
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.model.utils.progress import Progress
 
@@ -79,10 +79,10 @@ class Conversion:
         self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
         positions = max(WINDOW, min(POSITIONS, config.max_context))
         largest = self._shape._replace(context=positions)
-        self._buffers = family.Activations(config, cpu, torch.float32, largest)
+        self._buffers = family.make_buffers(config, cpu, torch.float32, largest)
         _, kv_heads, head_dim, state_floats = family.cache_shape(config)
-        slots = BLOCK * sum(len(segment.blocks) for segment in segments)
-        memory = cpu.reserve(slots * kv_heads * head_bytes("bf16", head_dim))
+        kv_tokens = BLOCK * sum(len(segment.blocks) for segment in segments)
+        memory = cpu.reserve(kv_tokens * kv_heads * head_bytes("bf16", head_dim))
         (self._cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, "cpu")
         self._states = torch.zeros(len(segments), state_floats)
 
@@ -159,7 +159,7 @@ class Conversion:
 
 
 def _windows(tokenizer: Tokenizer, config: Config) -> list[Segment]:
-    """From all over the text, each after BOS if the model uses one, or framed as an embedder's texts are."""
+    """From all over the text, each after BOS if the model uses one, or between an encoder's special tokens."""
     text = tokenizer.encode(TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
     stride = -(-len(text) // WINDOWS)
     parts = [text[first : first + stride] for first in range(0, len(text), stride)]
@@ -167,9 +167,9 @@ def _windows(tokenizer: Tokenizer, config: Config) -> list[Segment]:
         # In a query, the special tokens are much of the text.
         stride = len(text) // len(SHORT_WINDOWS)
         parts += [text[at * stride :][:length] for at, length in enumerate(SHORT_WINDOWS)]
-        frame = Frame(tokenizer)
-        room = min(WINDOW, config.max_context) - frame.size
-        windows = [frame.around(part[:room]).tokens for part in parts]
+        specials = SpecialTokens(tokenizer)
+        room = min(WINDOW, config.max_context) - specials.size
+        windows = [specials.around(part[:room]).tokens for part in parts]
     else:
         windows = [(tokenizer.encode("")[:1] + part)[:WINDOW] for part in parts]
     segments, blocks = [], range(0)

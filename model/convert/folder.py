@@ -34,14 +34,16 @@ def packed_format(model: str) -> str | None:
     return stated if stated in formats.NAMES else None
 
 
-def write_folder(folder: Path, about: Mapping[str, object], fill: Callable[[Path], object]) -> None:
+def write_folder(
+    folder: Path, metadata: Mapping[str, object], fill: Callable[[Path], object]
+) -> None:
     """Into a new or empty folder. The manifest comes last, so one that was cut off is never taken for whole."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         fill(folder)
         files = {file.name: _describe(file) for file in sorted(folder.iterdir())}
         (folder / MANIFEST).write_text(
-            json.dumps({"version": VERSION, **about, "files": files}, indent=2) + "\n"
+            json.dumps({"version": VERSION, **metadata, "files": files}, indent=2) + "\n"
         )
     except BaseException:
         for file in folder.iterdir():

@@ -27,7 +27,7 @@ class FloatModel(Protocol):
     def matrix(self, name: str) -> FusedMatrix: ...
 
 
-class Fused:
+class FusedSource:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.config = config = source.config

@@ -29,9 +29,9 @@ from llamita.model.convert.folder import (
     is_packed,
     write_folder,
 )
-from llamita.model.convert.fuse import FloatModel, Fused, Unpacked
+from llamita.model.convert.fuse import FloatModel, FusedSource, Unpacked
 from llamita.model.convert.sizes import check_memory, format_for, least_bytes
-from llamita.model.convert.tensor_file import load_model, read_about, save_about, save_model
+from llamita.model.convert.tensor_file import load_model, read_metadata, save_metadata, save_model
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
 from llamita.model.packed import PackedModel
 from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, locate
@@ -45,10 +45,10 @@ from llamita.model.utils.json_files import read_json
 log = logging.getLogger(__name__)
 
 # Runs a call in another process, which needs so many bytes for weights.
-Elsewhere = Callable[[Callable[[], None], int], None]
+RunInChild = Callable[[Callable[[], None], int], None]
 
 
-class Origin:
+class ModelLoader:
     """A checkpoint or a GGUF file, with any adapter, or else a packed folder, which brings its own format."""
 
     def __init__(
@@ -58,12 +58,12 @@ class Origin:
         adapter: str | None = None,
         merge: bool = True,
         known: Mapping[str, dict[str, Any]] | None = None,
-        elsewhere: Elsewhere | None = None,
+        in_child: RunInChild | None = None,
     ) -> None:
-        """`known` has the `about` of earlier origins, by `identity`. What the cache lacks is made `elsewhere`."""
-        self._arguments, self._elsewhere = (
+        """`known` has the `metadata` of earlier loaders, by `identity`. What the cache lacks is made by `in_child`."""
+        self._arguments, self._in_child = (
             (model, cache, adapter, merge),
-            elsewhere if cache else None,
+            in_child if cache else None,
         )
         self._files = _locate_files(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
@@ -72,45 +72,45 @@ class Origin:
         stamp = f"{converter.VERSION} {packed_folder.VERSION} {self._fingerprint}"
         self._cache = SourceCache(cache, self._files.label, stamp)
         self.format: str | None = None
-        self._about_is_kept = True
+        self._is_cached = True
         if is_packed(self.path):
             if self._files.adapter:
                 raise LlamitaError(
                     f"{self.path} is packed, and an adapter needs the model that it was made from"
                 )
             stated = check_folder(self.path).get("weights")
-            about = read_about(self.path / PACKED_WEIGHTS)
-            self.format, self._layouts = about["format"], set(about["layouts"])
+            metadata = read_metadata(self.path / PACKED_WEIGHTS)
+            self.format, self._layouts = metadata["format"], set(metadata["layouts"])
             if stated != self.format or stated not in formats.NAMES:
                 problem = f"{self.path / MANIFEST} says that the weights are {stated}, and they are {self.format}"
                 raise LlamitaError(f"{problem}; this llamita reads {', '.join(formats.NAMES)}")
-            about["text"] = read_json(self.path / TEXT)
+            metadata["text"] = read_json(self.path / TEXT)
         elif known and self.identity in known:
-            about = known[self.identity]
+            metadata = known[self.identity]
         # So only a first start imports transformers or gguf.
-        elif kept := self._kept_about():
-            about = kept
+        elif kept := self._cached_metadata():
+            metadata = kept
         else:
-            about, self._about_is_kept = self._files.describe(), False
-        self._about = about
-        self.config: Config = about["config"]
+            metadata, self._is_cached = self._files.describe(), False
+        self._metadata = metadata
+        self.config: Config = metadata["config"]
 
     @property
-    def about(self) -> dict[str, Any]:
-        return self._about
+    def metadata(self) -> dict[str, Any]:
+        return self._metadata
 
     @cached_property
     def text(self) -> TextFormat:
-        return TextFormat.of(cast(ResolvedText, self._about["text"]))
+        return TextFormat.of(cast(ResolvedText, self._metadata["text"]))
 
     def open_adapter(self, name: str, adapter: str) -> Lora:
         """One that is not merged."""
         check_base(folder := locate_adapter(adapter), self.name)
-        return open_adapter(name, folder, self.config, self._about["text"])
+        return open_adapter(name, folder, self.config, self._metadata["text"])
 
     def own_format(self, plain_only: bool = False) -> str | None:
         """A packed folder's, or the one that suits the model. A GPU takes `plain_only`, which it reads best."""
-        if quantization := self._about.get("quantization"):
+        if quantization := self._metadata.get("quantization"):
             return format_for(self.config, Quantization(*quantization), plain_only)
         if self.format or not self.config.pooling:
             return self.format
@@ -130,21 +130,23 @@ class Origin:
             packed = read(self.path / PACKED_WEIGHTS)
             self._check_unchanged()  # since its checksums were taken
             return packed
-        form = _form(format, layouts)
-        if self._about_is_kept and (model := self._cache.read(form, read)):
+        variant = _variant(format, layouts)
+        if self._is_cached and (model := self._cache.read(variant, read)):
             return model
-        if self._elsewhere:
+        if self._in_child:
             weights = format, layouts, replace(device)  # a copy, without a GPU's recorder
             nbytes = len(layouts) * least_bytes(self.config, format)
-            self._elsewhere(partial(_fill_cache, self._arguments, weights), nbytes)
+            self._in_child(partial(_fill_cache, self._arguments, weights), nbytes)
             self._check_unchanged()
         with self._cache.writing():
-            self._keep_about()
-            if model := self._cache.read(form, read):  # from the process that this one waited for
+            self._cache_metadata()
+            if model := self._cache.read(
+                variant, read
+            ):  # from the process that this one waited for
                 return model
             model = self._convert(format, layouts, device)
-            stored = keep and self._cache.write(form, partial(save_model, model))
-            return (stored and mapped and self._cache.read(form, read)) or model
+            stored = keep and self._cache.write(variant, partial(save_model, model))
+            return (stored and mapped and self._cache.read(variant, read)) or model
 
     def pack(self, out: Path, format: str, layout: Layout, cpu: Device) -> PackedModel:
         self.check_format(format)
@@ -157,7 +159,7 @@ class Origin:
 
         def fill(folder: Path) -> None:
             save_model(model, folder / PACKED_WEIGHTS)
-            (folder / TEXT).write_text(json.dumps(self._about["text"]))
+            (folder / TEXT).write_text(json.dumps(self._metadata["text"]))
 
         write_folder(out, {"weights": format, "layout": layout}, fill)
         return model
@@ -178,7 +180,7 @@ class Origin:
             )
             floats = Unpacked(load_model(self.path / PACKED_WEIGHTS, probe("cpu")))
         else:
-            floats = Fused(self._files.source)
+            floats = FusedSource(self._files.source)
         if "rotated" in layouts and formats.get(format).levels:
             model = calibrated(floats, self.text.tokenizer, format, layouts, device)
         else:
@@ -186,17 +188,17 @@ class Origin:
         self._check_unchanged()
         return model
 
-    def _kept_about(self) -> dict[str, Any] | None:
-        if self._elsewhere and not self._cache.read("about", read_about):
-            self._elsewhere(partial(_fill_cache, self._arguments), 0)
+    def _cached_metadata(self) -> dict[str, Any] | None:
+        if self._in_child and not self._cache.read("about", read_metadata):
+            self._in_child(partial(_fill_cache, self._arguments), 0)
             self._check_unchanged()
-        return self._cache.read("about", read_about)
+        return self._cache.read("about", read_metadata)
 
-    def _keep_about(self) -> None:
-        if not self._about_is_kept and not self._cache.read("about", read_about):
+    def _cache_metadata(self) -> None:
+        if not self._is_cached and not self._cache.read("about", read_metadata):
             self._check_unchanged()
-            self._cache.write("about", partial(save_about, self._about))
-        self._about_is_kept = True
+            self._cache.write("about", partial(save_metadata, self._metadata))
+        self._is_cached = True
 
     def _check_unchanged(self) -> None:
         if self._files.fingerprint() != self._fingerprint:
@@ -208,16 +210,16 @@ class Origin:
 def _fill_cache(
     arguments: tuple[Any, ...], weights: tuple[str, set[Layout], Device] | None = None
 ) -> None:
-    origin = Origin(*arguments)
-    with origin._cache.writing():
-        origin._keep_about()
+    loader = ModelLoader(*arguments)
+    with loader._cache.writing():
+        loader._cache_metadata()
         if weights:
             format, layouts, device = weights
-            model = origin._convert(format, layouts, probe("cpu", device.threads, device.isa))
-            origin._cache.write(_form(format, layouts), partial(save_model, model))
+            model = loader._convert(format, layouts, probe("cpu", device.threads, device.isa))
+            loader._cache.write(_variant(format, layouts), partial(save_model, model))
 
 
-def _form(format: str, layouts: Collection[Layout]) -> str:
+def _variant(format: str, layouts: Collection[Layout]) -> str:
     return "-".join([format, *sorted(layouts)])
 
 

@@ -10,7 +10,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.packing.weight_store import WeightStore
-from llamita.model.convert.fuse import FloatModel, Fused
+from llamita.model.convert.fuse import FloatModel, FusedSource
 from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
 from llamita.model.sources.source import Source
@@ -48,7 +48,7 @@ def quantize(
 
 
 def uncalibrated(source: Source, selection: Selection) -> PackedModel:
-    return quantize(Fused(source), selection.format, selection.layouts, selection.device)
+    return quantize(FusedSource(source), selection.format, selection.layouts, selection.device)
 
 
 @contextmanager

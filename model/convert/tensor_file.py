@@ -53,34 +53,34 @@ def save_model(model: PackedModel, file: Path) -> None:
     weights = {
         name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()
     }
-    about = {
+    metadata = {
         "config": asdict(model.config),
         "format": model.format,
         "layouts": sorted(model.layouts),
         "kv_format": model.kv_format,
     }
     kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    _write(file, kept, {"llamita": json.dumps(about | {"weights": weights, "version": VERSION})})
+    _write(file, kept, {"llamita": json.dumps(metadata | {"weights": weights, "version": VERSION})})
 
 
-def save_about(about: Mapping[str, Any], file: Path) -> None:
+def save_metadata(metadata: Mapping[str, Any], file: Path) -> None:
     """A file with no tensors."""
-    _write(file, {}, {"llamita": json.dumps({**about, "config": asdict(about["config"])})})
+    _write(file, {}, {"llamita": json.dumps({**metadata, "config": asdict(metadata["config"])})})
 
 
-def read_about(file: Path) -> dict[str, Any]:
+def read_metadata(file: Path) -> dict[str, Any]:
     with safe_open(file, "pt") as opened:
-        about: dict[str, Any] = json.loads(opened.metadata()["llamita"])
-    return about | {"config": Config.from_json(about["config"])}
+        metadata: dict[str, Any] = json.loads(opened.metadata()["llamita"])
+    return metadata | {"config": Config.from_json(metadata["config"])}
 
 
 def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
     """With `share`, a CPU's tensors are the file's own pages, of which all processes hold one copy."""
     pages = map_leased(file) if share and device.kind == "cpu" else None
-    about = read_about(file)
+    metadata = read_metadata(file)
     with file.open("rb") as opened:
         tensors = _views(pages or mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
-    for name, data in tensors.items() if "version" not in about else ():
+    for name, data in tensors.items() if "version" not in metadata else ():
         if name.endswith(".rotated.data") and data.shape[2] == 6:
             tensors[name] = with_sign_bit(data)
     if pages is None:
@@ -104,15 +104,15 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
         scale = tensors[f"{name}.scale" if copies else f"{name}.rotated.scale"]
         return Weight(format, outputs, inputs, copies, scale, tensors.get(f"{name}.bias"), rotated)
 
-    weights = {name: weight(name, *shape) for name, shape in about["weights"].items()}
-    config = about["config"]
+    weights = {name: weight(name, *shape) for name, shape in metadata["weights"].items()}
+    config = metadata["config"]
     vectors = {name: tensors[name] for name in family_of(config).vectors(config)}
     rough = None
     if "rough_head.data" in tensors:
         rough = RoughHead(*(tensors[f"rough_head.{part}"] for part in RoughHead._fields))
-    calibrated = rough, tensors.get("key_transform"), about.get("kv_format", "bf16")
-    layouts = frozenset(about["layouts"])
-    return PackedModel(config, about["format"], layouts, weights, vectors, *calibrated)
+    calibrated = rough, tensors.get("key_transform"), metadata.get("kv_format", "bf16")
+    layouts = frozenset(metadata["layouts"])
+    return PackedModel(config, metadata["format"], layouts, weights, vectors, *calibrated)
 
 
 def _views(pages: mmap.mmap) -> dict[str, Tensor]:

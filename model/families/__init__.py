@@ -3,19 +3,19 @@
 from llamita.model.config import Config
 from llamita.model.families import bert, gemma3, lfm2, llama, modernbert, qwen3_5
 from llamita.model.families.base import Decoder, Family
-from llamita.model.families.relatives import RELATIVES
+from llamita.model.families.model_types import LLAMA_LIKE
 
-MODEL_TYPES = RELATIVES | {
-    "gemma3_text": gemma3.RELATIVE,
-    "lfm2": lfm2.RELATIVE,
-    "qwen3_5": qwen3_5.RELATIVE,
-    "qwen3_5_text": qwen3_5.RELATIVE,
+MODEL_TYPES = LLAMA_LIKE | {
+    "gemma3_text": gemma3.MODEL_TYPE,
+    "lfm2": lfm2.MODEL_TYPE,
+    "qwen3_5": qwen3_5.MODEL_TYPE,
+    "qwen3_5_text": qwen3_5.MODEL_TYPE,
 }
 DECODERS: dict[str, Decoder] = {
-    **{each.architecture: llama for each in RELATIVES.values()},
-    gemma3.RELATIVE.architecture: gemma3,
-    lfm2.RELATIVE.architecture: lfm2,
-    qwen3_5.RELATIVE.architecture: qwen3_5,
+    **{each.architecture: llama for each in LLAMA_LIKE.values()},
+    gemma3.MODEL_TYPE.architecture: gemma3,
+    lfm2.MODEL_TYPE.architecture: lfm2,
+    qwen3_5.MODEL_TYPE.architecture: qwen3_5,
 }
 FAMILIES: dict[str, Family] = {
     **DECODERS,

@@ -1,7 +1,7 @@
 """What a family's module gives to the runner, the converter and the KV pool."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -125,8 +125,9 @@ class DecoderBuffers(Buffers, Protocol):
 class Family(Protocol):
     """llama.py says what each of these does."""
 
-    @property
-    def Activations(self) -> Callable[..., Buffers]: ...
+    def make_buffers(
+        self, config: Config, device: Device, dtype: torch.dtype, most: StepShape
+    ) -> Buffers: ...
 
     def embed(
         self, model: PackedModel, buffers: Any, batch: Batch, shape: StepShape
@@ -152,8 +153,9 @@ class Family(Protocol):
 class Decoder(Family, Protocol):
     """A family that can generate text."""
 
-    @property
-    def Activations(self) -> Callable[..., DecoderBuffers]: ...
+    def make_buffers(
+        self, config: Config, device: Device, dtype: torch.dtype, most: StepShape
+    ) -> DecoderBuffers: ...
 
     def forward(
         self,

@@ -28,7 +28,7 @@ from llamita.model.packed import PackedModel
 BERT, DISTILBERT = "BertModel", "DistilBertModel"
 
 
-class Names(NamedTuple):
+class LayerNames(NamedTuple):
     """Of a layer's modules in a checkpoint."""
 
     layers: str
@@ -41,7 +41,7 @@ class Names(NamedTuple):
 
 
 NAMES = {
-    BERT: Names(
+    BERT: LayerNames(
         "encoder.layer",
         ("attention.self.query", "attention.self.key", "attention.self.value"),
         "attention.output.dense",
@@ -50,7 +50,7 @@ NAMES = {
         "output.dense",
         "output.LayerNorm",
     ),
-    DISTILBERT: Names(
+    DISTILBERT: LayerNames(
         "transformer.layer",
         ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
         "attention.out_lin",
@@ -62,7 +62,7 @@ NAMES = {
 }
 
 
-class Activations:
+class BertBuffers:
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         self.residual = buffer(device, torch.float32, most.rows, config.hidden)
         if config.positions:  # which take the place of RoPE
@@ -81,7 +81,7 @@ def cache_shape(config: Config) -> CacheShape:
     return CacheShape(config.layers, config.heads, config.head_dim)
 
 
-def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> list[Op]:
+def embed(model: PackedModel, buffers: BertBuffers, batch: Batch, shape: StepShape) -> list[Op]:
     x = buffers.residual[: shape.rows]
     positions = model.vectors["positions"][model.config.first_position :]
     ops: list[Op] = [Embed(model.embedding, x, batch)]
@@ -94,7 +94,7 @@ def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepSha
 def layer(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: BertBuffers,
     cache: Cache,
     batch: Batch,
     shape: StepShape,
@@ -115,7 +115,7 @@ def layer(
 
 
 def needed_rows(
-    config: Config, index: int, buffers: Activations, batch: Batch, shape: StepShape
+    config: Config, index: int, buffers: BertBuffers, batch: Batch, shape: StepShape
 ) -> tuple[list[Op], Tensor, Tensor, Field]:
     """The ops that gather them, their residual, their attention's result, and their count.
 
@@ -133,7 +133,7 @@ def needed_rows(
 def attention(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: BertBuffers,
     x: Tensor,
     cache: Cache,
     batch: Batch,
@@ -183,3 +183,6 @@ def vectors(config: Config) -> Vectors:
     for name, module in norms.items():
         specs |= norm_vectors(name, module, hidden, bias=True)
     return specs
+
+
+make_buffers = BertBuffers

@@ -15,7 +15,7 @@ from llamita.kernels.ops import AddNorm, Linear, Op
 from llamita.model.config import Config
 from llamita.model.families import llama, llama_tensors
 from llamita.model.families.base import Vectors, VectorSpec, buffer
-from llamita.model.families.relatives import AsLlama, Json, Relative
+from llamita.model.families.model_types import AsLlama, Json, ModelType
 from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import count, flag, positive, require
 
@@ -26,7 +26,7 @@ NORMS = {
 }
 
 
-class Activations(llama.Activations):
+class Gemma3Buffers(llama.LlamaBuffers):
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         super().__init__(config, device, dtype, most)
         self.branch = buffer(device, torch.float32, most.rows, config.hidden)  # before its norm
@@ -34,7 +34,7 @@ class Activations(llama.Activations):
 
 
 def _feed_forward(
-    model: PackedModel, index: int, buffers: Activations, x: Tensor, mixed: Tensor, live: Field
+    model: PackedModel, index: int, buffers: Gemma3Buffers, x: Tensor, mixed: Tensor, live: Field
 ) -> list[Op]:
     gated, branch = buffers.gated[: len(x)], buffers.branch[: len(x)]
     output, gate_up, down = (
@@ -100,7 +100,7 @@ def _ropes(raw: Json) -> tuple[Json, Json]:
     return full | scaling, {"rope_theta": raw.get("rope_local_base_freq", 10000.0)} | sliding
 
 
-RELATIVE = Relative(
+MODEL_TYPE = ModelType(
     "Gemma3ForCausalLM",
     ("attention_bias", "sliding_window", "layer_types"),
     {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072}
@@ -114,3 +114,4 @@ _layers = llama.Layers(feed_forward=_feed_forward)
 embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
 cache_shape, matrices = llama.cache_shape, llama_tensors.matrices
 vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1)
+make_buffers = Gemma3Buffers

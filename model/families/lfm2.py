@@ -23,12 +23,12 @@ from llamita.model.families.base import (
     buffer,
     first_rows,
 )
-from llamita.model.families.relatives import AsLlama, Json, Relative
+from llamita.model.families.model_types import AsLlama, Json, ModelType
 from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import count, flag, layers_of_type, positive
 
 
-class Activations(llama.Activations):
+class Lfm2Buffers(llama.LlamaBuffers):
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         super().__init__(config, device, dtype, most)
         self.projected = buffer(device, dtype, most.rows, 3 * config.hidden)
@@ -47,7 +47,7 @@ def cache_shape(config: Config) -> CacheShape:
 def _mix(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: Lfm2Buffers,
     cache: Cache,
     batch: Batch,
     shape: StepShape,
@@ -124,7 +124,7 @@ def _mlp_width(raw: Json) -> int:
     return width + -width % count(raw, "block_multiple_of", 256)
 
 
-RELATIVE = Relative(
+MODEL_TYPE = ModelType(
     "Lfm2ForCausalLM",
     (),
     {"num_key_value_heads": 8, "max_position_embeddings": 128000, "rope_theta": 1e6}
@@ -141,3 +141,4 @@ _layers = llama.Layers(mix=_mix)
 embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
 matrices = partial(llama_tensors.matrices, of_layer=_layer_matrices)
 vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, final_norm="model.embedding_norm")
+make_buffers = Lfm2Buffers

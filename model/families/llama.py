@@ -19,7 +19,7 @@ from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
 
 
-class Activations:
+class LlamaBuffers:
     """Every layer of every step works in these. A smaller step uses their first rows."""
 
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
@@ -47,14 +47,14 @@ def cache_shape(config: Config) -> CacheShape:
     return CacheShape(config.layers, config.kv_heads, config.head_dim)
 
 
-def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> list[Op]:
+def embed(model: PackedModel, buffers: LlamaBuffers, batch: Batch, shape: StepShape) -> list[Op]:
     return [Embed(model.embedding, buffers.residual[: shape.rows], batch)]
 
 
 def attention(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: LlamaBuffers,
     cache: Cache,
     batch: Batch,
     shape: StepShape,
@@ -75,7 +75,7 @@ def attention(
 
 
 def feed_forward(
-    model: PackedModel, index: int, buffers: Activations, x: Tensor, mixed: Tensor, live: Field
+    model: PackedModel, index: int, buffers: LlamaBuffers, x: Tensor, mixed: Tensor, live: Field
 ) -> list[Op]:
     gated, norm = buffers.gated[: len(x)], model.norm(f"{index}.mlp_norm")
     output, gate_up, down = (
@@ -88,7 +88,7 @@ def feed_forward(
     ]
 
 
-def head(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> Linear:
+def head(model: PackedModel, buffers: LlamaBuffers, batch: Batch, shape: StepShape) -> Linear:
     logits, norm = buffers.logits[: shape.logit_rows], model.norm("final_norm")
     x, live = buffers.residual, batch.rows
     if shape.gathers:
@@ -106,7 +106,7 @@ class Layers(NamedTuple):
         self,
         model: PackedModel,
         index: int,
-        buffers: Activations,
+        buffers: LlamaBuffers,
         cache: Cache,
         batch: Batch,
         shape: StepShape,
@@ -118,7 +118,7 @@ class Layers(NamedTuple):
     def forward(
         self,
         model: PackedModel,
-        buffers: Activations,
+        buffers: LlamaBuffers,
         caches: list[Cache],
         batch: Batch,
         shape: StepShape,
@@ -139,3 +139,4 @@ class Layers(NamedTuple):
 
 
 layer, forward = Layers().layer, Layers().forward
+make_buffers = LlamaBuffers

@@ -11,7 +11,7 @@ from llamita.model.families.base import (
     VectorSpec,
     dense_vectors,
 )
-from llamita.model.families.relatives import GRANITE_4
+from llamita.model.families.model_types import GRANITE_4
 
 
 def layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:

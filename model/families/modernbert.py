@@ -22,14 +22,16 @@ from llamita.model.packed import PackedModel
 ARCHITECTURE = "ModernBertModel"
 
 
-class Activations(bert.Activations):
+class ModernBertBuffers(bert.BertBuffers):
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         super().__init__(config, device, dtype, most)
         self.normed = buffer(device, torch.float32, most.rows, config.hidden)
         self.row_bytes += self.normed[0].nbytes
 
 
-def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepShape) -> list[Op]:
+def embed(
+    model: PackedModel, buffers: ModernBertBuffers, batch: Batch, shape: StepShape
+) -> list[Op]:
     x = buffers.residual[: shape.rows]
     return [Embed(model.embedding, x, batch), layer_norm(model, "embedding_norm", x, batch.rows)]
 
@@ -37,7 +39,7 @@ def embed(model: PackedModel, buffers: Activations, batch: Batch, shape: StepSha
 def layer(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: ModernBertBuffers,
     cache: Cache,
     batch: Batch,
     shape: StepShape,
@@ -95,3 +97,4 @@ def vectors(config: Config) -> Vectors:
 
 
 cache_shape = bert.cache_shape
+make_buffers = ModernBertBuffers

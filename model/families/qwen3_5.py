@@ -24,7 +24,7 @@ from llamita.model.families.base import (
     buffer,
     first_rows,
 )
-from llamita.model.families.relatives import AsLlama, Json, Relative
+from llamita.model.families.model_types import AsLlama, Json, ModelType
 from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import count, flag, layers_of_type, positive, require
 
@@ -36,7 +36,7 @@ DELTA_FIELDS = {
 }
 
 
-class Sizes:
+class DeltaNetSizes:
     """Of a DeltaNet layer."""
 
     def __init__(self, config: Config) -> None:
@@ -50,10 +50,10 @@ class Sizes:
         self.inputs = config.conv_taps - 1, self.qkv
 
 
-class Activations(llama.Activations):
+class Qwen35Buffers(llama.LlamaBuffers):
     def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
         super().__init__(config, device, dtype, most)
-        sizes = Sizes(config)
+        sizes = DeltaNetSizes(config)
         self.projected = buffer(device, dtype, most.rows, sizes.projected)
         self.filtered = buffer(device, dtype, most.rows, sizes.qkv)
         self.gates = buffer(device, dtype, most.rows, config.heads * config.head_dim)
@@ -62,11 +62,11 @@ class Activations(llama.Activations):
         )
 
     def mixed_width(self, config: Config) -> int:
-        return max(super().mixed_width(config), Sizes(config).values)
+        return max(super().mixed_width(config), DeltaNetSizes(config).values)
 
 
 def cache_shape(config: Config) -> CacheShape:
-    attending, sizes = config.layers - len(config.recurrent_layers), Sizes(config)
+    attending, sizes = config.layers - len(config.recurrent_layers), DeltaNetSizes(config)
     state_floats = math.prod(sizes.matrices) + math.prod(sizes.inputs)
     return CacheShape(attending, config.kv_heads, config.head_dim, state_floats)
 
@@ -74,7 +74,7 @@ def cache_shape(config: Config) -> CacheShape:
 def _mix(
     model: PackedModel,
     index: int,
-    buffers: Activations,
+    buffers: Qwen35Buffers,
     cache: Cache,
     batch: Batch,
     shape: StepShape,
@@ -89,9 +89,9 @@ def _mix(
 
 
 def _delta_net(
-    model: PackedModel, index: int, buffers: Activations, state: Tensor, batch: Batch, rows: int
+    model: PackedModel, index: int, buffers: Qwen35Buffers, state: Tensor, batch: Batch, rows: int
 ) -> tuple[list[Op], Tensor]:
-    sizes, x = Sizes(model.config), buffers.residual[:rows]
+    sizes, x = DeltaNetSizes(model.config), buffers.residual[:rows]
     projected, filtered = buffers.projected[:rows], buffers.filtered[:rows]
     qkv, gates = projected.tensor_split([sizes.qkv], dim=1)
     mixed = first_rows(buffers.mixed, rows, sizes.values)
@@ -110,7 +110,7 @@ def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:
     specs, hidden = llama_tensors.layer_matrices(config, index), config.hidden
     qkv = specs.pop("qkv")
     if index in config.recurrent_layers:
-        net, sizes = f"model.layers.{index}.linear_attn", Sizes(config)
+        net, sizes = f"model.layers.{index}.linear_attn", DeltaNetSizes(config)
         outputs = {"qkv": sizes.qkv, "z": sizes.values, "b": sizes.heads, "a": sizes.heads}
         modules = {f"{net}.in_proj_{name}": size for name, size in outputs.items()}
         specs["output"] = MatrixSpec({f"{net}.out_proj": hidden}, sizes.values)
@@ -127,7 +127,7 @@ def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:
 def _layer_vectors(config: Config, index: int) -> Vectors:
     specs = llama_tensors.layer_vectors(config, index, shift=1)
     if index in config.recurrent_layers:
-        net, sizes = f"model.layers.{index}.linear_attn", Sizes(config)
+        net, sizes = f"model.layers.{index}.linear_attn", DeltaNetSizes(config)
         del specs["head_norm"]
         specs["filter"] = FilterSpec(f"{net}.conv1d", sizes.qkv, config.conv_taps)
         specs["rates"] = VectorSpec({f"{net}.A_log": sizes.heads, f"{net}.dt_bias": sizes.heads})
@@ -166,7 +166,7 @@ def _read(stated: Json, as_llama: AsLlama) -> Config:
     )
 
 
-RELATIVE = Relative(
+MODEL_TYPE = ModelType(
     "Qwen3_5ForCausalLM",
     ("attention_bias",),
     {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768},
@@ -180,3 +180,4 @@ _layers = llama.Layers(mix=_mix)
 embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
 matrices = partial(llama_tensors.matrices, of_layer=_layer_matrices)
 vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1)
+make_buffers = Qwen35Buffers

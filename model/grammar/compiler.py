@@ -1,4 +1,4 @@
-"""Makes rules into a constraint on one model's decoding, through llguidance.
+"""Makes grammar specs into a constraint on one model's decoding, through llguidance.
 
 Only a grammar's text is remembered, not its matchers. Copies of a matcher share its lexer, which
 keeps every state that any of them has reached, so one that outlived its request would only grow.
@@ -25,7 +25,7 @@ import psutil
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.grammar import Grammar, Matchers
 from llamita.model.grammar.mask_threads import MaskQueue, MaskThreads
-from llamita.model.grammar.rules import Rules, grammar_source
+from llamita.model.grammar.spec import GrammarSpec, grammar_source
 from llamita.model.grammar.trial import LIMITS, MEMORY_BYTES
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.model.tokenizer.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ POLL_SECONDS = 0.05
 class GrammarError(LlamitaError):
     def __init__(self, message: str, part: str | None = None) -> None:
         super().__init__(message)
-        self.part = part  # the name of the rules at fault, if that is known
+        self.part = part  # the name of the spec at fault, if that is known
 
 
 class Compiled(NamedTuple):
@@ -58,13 +58,13 @@ class GrammarCompiler:
 
     def compile(
         self,
-        named: Mapping[str, Rules],
+        named: Mapping[str, GrammarSpec],
         markers: frozenset[int] = frozenset(),
         waiting: Callable[[], None] = lambda: None,
     ) -> Compiled:
-        """The first rules may refer to the others. `markers` are special tokens that count as their text.
+        """The first spec may refer to the others. `markers` are special tokens that count as their text.
 
-        For new rules, `waiting` is called before the work and during it, and may raise to stop it.
+        For new specs, `waiting` is called before the work and during it, and may raise to stop it.
         """
         given = json.dumps(named).encode()
         key = hashlib.sha256(given).digest()
@@ -74,7 +74,7 @@ class GrammarCompiler:
             message = f"the schema or grammar cannot be enforced: {result['error']}"
             raise GrammarError(message, result.get("part"))
         tokenizer = self._tokenizer(markers)
-        begun = self._spell(next(iter(named.values())).begun, tokenizer)
+        begun = self._tokenize(next(iter(named.values())).begun, tokenizer)
 
         @cache  # the request's sequences share them
         def matchers() -> Matchers:
@@ -92,7 +92,7 @@ class GrammarCompiler:
         grammar = Grammar(matchers, self._text.tokenizer.piece, MaskQueue(self._threads))
         return Compiled(grammar, result["labels"])
 
-    def _spell(self, text: str, tokenizer: llguidance.LLTokenizer) -> list[int]:
+    def _tokenize(self, text: str, tokenizer: llguidance.LLTokenizer) -> list[int]:
         tokens = tokenizer.tokenize_str(text) if text else []
         if b"".join(map(self._text.tokenizer.piece, tokens)) != text.encode():
             raise GrammarError("the model's vocabulary cannot spell the message that is continued")
@@ -149,7 +149,7 @@ def _is_too_large(pid: int) -> bool:
 
 
 class _Vocabulary:
-    """A tokenizer in the form that llguidance asks for."""
+    """A tokenizer in the shape that llguidance asks for."""
 
     def __init__(
         self, tokenizer: Tokenizer, vocab: int, ends: list[int], markers: frozenset[int]
@@ -166,7 +166,7 @@ class _Vocabulary:
         }
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens that spell exactly this, in the middle of a reply."""
+        """The tokens of exactly this text, in the middle of a reply."""
         tokens = self._tokenizer.encode(LEAD + text, add_special_tokens=False)[self._lead_tokens :]
         if (
             self._special.isdisjoint(tokens)

@@ -1,6 +1,6 @@
 """A constraint on decoding: which tokens may come next.
 
-To have forced text written in its usual tokens, llguidance first spells all of it out, and a small schema can force
+To have forced text written in its usual tokens, llguidance first writes all of it out, and a small schema can force
 gigabytes. So masks come from a matcher that does not force, which also scouts how far forced text goes. Only then is
 the forcing one asked.
 """
@@ -64,7 +64,7 @@ class Grammar:
         """Whether the mask is made, or has failed. If not, ask again later."""
         if self._state.mask is None and budget.seconds > 0:
             try:
-                self._queue.run(self._settle, budget)
+                self._queue.run(self._make_mask, budget)
             # No thread could start, which must fail only this request.
             except RuntimeError as error:
                 self._state = self._state._replace(mask=str(error))
@@ -106,7 +106,7 @@ class Grammar:
             mask if self.prepare(budget) and isinstance(mask := self._state.mask, bytes) else None
         )
 
-    def _settle(self) -> None:
+    def _make_mask(self) -> None:
         try:
             self._state = self._state if self._state.mask else self._with_mask(self._state)
         except Exception as error:

@@ -1,6 +1,6 @@
 """From a JSON Schema to a Lark grammar for the values that satisfy it, in JSON or another notation.
 
-llguidance's own compiler fixes the order of an object's keys, and lacks most spellings of a string.
+llguidance's own compiler fixes the order of an object's keys, and lacks most variants of a string.
 """
 
 import json
@@ -12,7 +12,6 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar import scalars, strings
 from llamita.model.grammar.notations import JSON, PYTHON_WORDS, Notation, Quotings
 from llamita.model.grammar.objects import Members, Punctuation, object_rules
-from llamita.model.grammar.rules import literal
 from llamita.model.grammar.schemas import (
     DEPENDENCIES,
     Parts,
@@ -26,6 +25,7 @@ from llamita.model.grammar.schemas import (
     types_of,
     values_of,
 )
+from llamita.model.grammar.spec import literal
 
 # With free whitespace, a tiny model can spend its whole budget on newlines.
 GAP = r"(\n[ \t]{0,32}| )?"
@@ -38,7 +38,7 @@ INDENTED = {
     ": ": "/: ?/",
 }
 ANY_KEY = {"type": "string"}
-LONG_ENUM = 256  # with more values, each has fewer spellings
+LONG_ENUM = 256  # with more values, each has fewer variants
 
 
 class JsonGrammar:
@@ -155,8 +155,8 @@ class JsonGrammar:
             return _words(notation, json.dumps(value))
         if isinstance(value, str):
             self._check_can_hold("string", value, notation.strings)
-            spell = strings.literal_string if is_one_of_many else strings.fixed_string
-            return spell(value, notation.strings)
+            write = strings.literal_string if is_one_of_many else strings.fixed_string
+            return write(value, notation.strings)
         return scalars.fixed_number(value)
 
     def _check_can_hold(self, noun: str, text: str, quotings: Quotings) -> None:
@@ -209,19 +209,19 @@ class JsonGrammar:
         # A tiny model would invent keys without end, so a list of properties is taken as complete.
         others = ("additionalProperties", "patternProperties")
         closed = 0 < len(set(names)) >= least and not any(values_of(parts, each) for each in others)
-        key_forms = self._reader.alternatives([ANY_KEY, *values_of(parts, "propertyNames")])
+        key_options = self._reader.alternatives([ANY_KEY, *values_of(parts, "propertyNames")])
         names += required
         if not closed:
-            names += [name for form in key_forms for name in constants_of(form) or ()]
+            names += [name for option in key_options for name in constants_of(option) or ()]
             names += self._reserved_keys(notation)
         members = {}
         for name in dict.fromkeys(names):
             try:
-                members[name] = self._member(parts, name, key_forms, notation)
+                members[name] = self._member(parts, name, key_options, notation)
             except Unsatisfiable:
                 if name in required:
                     raise
-        free = None if closed else self._free_member(parts, names, key_forms, notation)
+        free = None if closed else self._free_member(parts, names, key_options, notation)
         self._check_object(parts, required, None if free else members)
 
         if free and least > len(members) + 1:
@@ -262,15 +262,15 @@ class JsonGrammar:
                     if not met and (names is None or name in names):
                         reader.cannot_enforce(f"it has the keyword {keyword}")
 
-    def _member(self, parts: Parts, name: str, key_forms: list[Parts], notation: Notation) -> str:
-        def fits(form: Parts) -> bool:
-            named = (*form, {"const": name})
-            if not (constants_of(named) and self._allows(form, name)):
+    def _member(self, parts: Parts, name: str, key_options: list[Parts], notation: Notation) -> str:
+        def fits(option: Parts) -> bool:
+            named = (*option, {"const": name})
+            if not (constants_of(named) and self._allows(option, name)):
                 return False
             self._check_value(named)
             return True
 
-        if not any(map(fits, key_forms)):
+        if not any(map(fits, key_options)):
             raise Unsatisfiable(f"propertyNames forbids the key {name!r:.60}")
         self._check_can_hold("key", name, notation.keys)
         key = self._scalar(strings.fixed_string(name, notation.keys))
@@ -295,14 +295,16 @@ class JsonGrammar:
         return f"{key} {value}" if notation.bare_keys else f"{key} {self._mark(': ')} {value}"
 
     def _free_member(
-        self, parts: Parts, names: list[str], key_forms: list[Parts], notation: Notation
+        self, parts: Parts, names: list[str], key_options: list[Parts], notation: Notation
     ) -> str | None:
         """For a key that is not listed, and matches one pattern or none."""
         patterns, choices = self._patterns(parts, notation.keys), []
-        forms = [form for form in key_forms if constants_of(form) is None and types_of(form)]
-        for pattern in (*patterns, None) if forms else ():
+        options = [
+            option for option in key_options if constants_of(option) is None and types_of(option)
+        ]
+        for pattern in (*patterns, None) if options else ():
             taken = [
-                strings.fixed_string(name, notation.keys, every_spelling=True) for name in names
+                strings.fixed_string(name, notation.keys, every_variant=True) for name in names
             ]
             taken += [terminal for other, terminal in patterns.items() if other != pattern]
             limits = [patterns[pattern]] if pattern is not None else []
@@ -310,13 +312,13 @@ class JsonGrammar:
             with suppress(Unsatisfiable):
                 schemas = _property_schemas(parts, None, [] if pattern is None else [pattern])
                 value = self._member_value(schemas, None, notation)
-                keys = _possible(lambda form: self._free_key(form, limits, notation), forms)  # noqa: B023
+                keys = _possible(lambda option: self._free_key(option, limits, notation), options)  # noqa: B023
                 choices.append(self._pair(self._define(keys), value, notation))
         return self._define(" | ".join(choices)) if choices else None
 
-    def _free_key(self, form: Parts, limits: list[str], notation: Notation) -> str:
-        self._check_value(form)
-        key = scalars.string(form, self._reader, notation.keys)
+    def _free_key(self, option: Parts, limits: list[str], notation: Notation) -> str:
+        self._check_value(option)
+        key = scalars.string(option, self._reader, notation.keys)
         if limits and not scalars.is_terminal(key):
             self._reader.cannot_enforce("propertyNames has a format beside listed keys or patterns")
             key = strings.any_string()
@@ -364,7 +366,7 @@ def lists_labels(schema: Schema) -> bool:
 
 
 def _words(notation: Notation, *words: str) -> str:
-    """A choice among JSON's words, in each spelling that the notation has."""
+    """A choice among JSON's words, in each variant that the notation has."""
     others = [PYTHON_WORDS[word] for word in words] if notation.python_words else []
     return " | ".join(map(literal, [*words, *others]))
 

@@ -79,6 +79,6 @@ def _types(reader: SchemaReader, schemas: Iterable[Any]) -> Types:
         constants = constants_of(parts)
         if constants is None:
             types |= types_of(parts)
-        else:  # 1.0 is an integer, but is not spelled as one
+        else:  # 1.0 is an integer, but is not written as one
             types |= {"number" if isinstance(each, float) else type_of(each) for each in constants}
     return frozenset(types)

@@ -102,8 +102,8 @@ def fixed_number(value: float) -> str:
         raise LlamitaError(f"a const or an enum has {value}, which is not a finite number")
     if isinstance(value, int) and abs(value) > EXACT:
         raise LlamitaError(f"{value!s:.40} is beyond 2^53, where clients round; make it a string")
-    spellings = {json.dumps(value), json.dumps(int(value) if value % 1 == 0 else value)}
-    return " | ".join(f'"{each}"' for each in sorted(spellings))
+    variants = {json.dumps(value), json.dumps(int(value) if value % 1 == 0 else value)}
+    return " | ".join(f'"{each}"' for each in sorted(variants))
 
 
 def string(parts: Parts, reader: SchemaReader, quotings: Quotings = JSON_QUOTES) -> str:

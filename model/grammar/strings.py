@@ -1,4 +1,4 @@
-"""Strings as Lark terminals, raw or in every spelling: `é`, `\\u00e9`, and surrogate pairs.
+"""Strings as Lark terminals, raw or in every variant: `é`, `\\u00e9`, and surrogate pairs.
 
 llguidance's own JSON strings take `\\u` beside a pattern only for control characters. That leads a
 model which begins `\\u00fc` to write `\\u007f`. Here an escape can begin only if it can be finished.
@@ -15,7 +15,7 @@ import regex
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.notations import JSON_QUOTES, NOTHING, Quoting, Quotings
-from llamita.model.grammar.rules import literal
+from llamita.model.grammar.spec import literal
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, both ends included
 
@@ -25,7 +25,7 @@ SHORT_ESCAPES = {
     "json": dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True)),
     "python": dict(zip("\"\\'\b\f\n\r\t", "\"\\'bfnrt", strict=True)),
 }
-# No writer of JSON escapes these. In a fixed text they have one spelling, so it can be drafted.
+# No writer of JSON escapes these. In a fixed text they have one variant, so it can be drafted.
 NEVER_ESCAPED = frozenset(map(chr, range(0x20, 0x7F))) - frozenset("\"\\/<>&'")
 
 PATTERN_TOKEN = regex.compile(
@@ -61,22 +61,22 @@ def lists_words(pattern: str) -> bool:
 
 def any_string(least: int = 0, most: int | None = None, quotings: Quotings = JSON_QUOTES) -> str:
     count = f"{{{least},{'' if most is None else most}}}" if least or most is not None else "*"
-    return _either(_enclosed(_spellings(BASIC + ASTRAL, each) + count, each) for each in quotings)
+    return _either(_enclosed(_variants(BASIC + ASTRAL, each) + count, each) for each in quotings)
 
 
-def fixed_string(text: str, quotings: Quotings = JSON_QUOTES, every_spelling: bool = False) -> str:
-    return _either(_fixed(text, each, every_spelling) for each in quotings)
+def fixed_string(text: str, quotings: Quotings = JSON_QUOTES, every_variant: bool = False) -> str:
+    return _either(_fixed(text, each, every_variant) for each in quotings)
 
 
 def literal_string(text: str, quotings: Quotings) -> str:
     """With all or none of it escaped beyond ASCII. The lexer makes a tree of literals, so thousands are cheap."""
-    spellings = []
+    variants = []
     for each in quotings:
         for ensure_ascii in (False, True):
             inside = json.dumps(text, ensure_ascii=ensure_ascii)[1:-1] if each.escapes else text
             inside = inside.replace("'", "\\'") if each.start == "'" else inside
-            spellings.append(literal(each.start + inside + each.end))
-    return " | ".join(dict.fromkeys(spellings))
+            variants.append(literal(each.start + inside + each.end))
+    return " | ".join(dict.fromkeys(variants))
 
 
 def plain_string(source: str, quotings: Quotings) -> str:
@@ -108,24 +108,24 @@ def _enclosed(body: str, quoting: Quoting) -> str:
     return f"({literal(quoting.start)} {text} {literal(quoting.end)})"
 
 
-def _fixed(text: str, quoting: Quoting, every_spelling: bool) -> str:
-    if not quoting.escapes or (NEVER_ESCAPED.issuperset(text) and not every_spelling):
+def _fixed(text: str, quoting: Quoting, every_variant: bool) -> str:
+    if not quoting.escapes or (NEVER_ESCAPED.issuperset(text) and not every_variant):
         return literal(quoting.start + text + quoting.end)
-    spelled = (
+    written = (
         f"\\x{ord(char):02x}"
-        if char in NEVER_ESCAPED and not every_spelling
-        else _spellings(((ord(char), ord(char)),), quoting)
+        if char in NEVER_ESCAPED and not every_variant
+        else _variants(((ord(char), ord(char)),), quoting)
         for char in text
     )
-    return _enclosed("".join(spelled), quoting)
+    return _enclosed("".join(written), quoting)
 
 
 def _matching_quoted(pattern: str, quoting: Quoting) -> str:
     """The quotes stand for the pattern's anchors."""
     quote, branches = quoting.start, _branches(pattern, quoting)
-    spelled = [[quote if part in ANCHORS else part for part in branch] for branch in branches]
-    body, rest = "|".join(map("".join, spelled)), f"{_spellings(BASIC + ASTRAL, quoting)}*"
-    parts = spelled[0]
+    written = [[quote if part in ANCHORS else part for part in branch] for branch in branches]
+    body, rest = "|".join(map("".join, written)), f"{_variants(BASIC + ASTRAL, quoting)}*"
+    parts = written[0]
     if len(branches) > 1 or quote in parts[1:-1] or parts == [quote]:
         anything = any_string(quotings=(quoting,))
         return f"(/(?:{quote}{rest})?(?:{body})(?:{rest}{quote})?/ & {anything})"
@@ -136,7 +136,7 @@ def _matching_quoted(pattern: str, quoting: Quoting) -> str:
 
 def _matching_raw(pattern: str, quoting: Quoting) -> str:
     """No character is left to stand for an anchor, so those must be at the ends of a branch."""
-    options, rest = [], f"{_spellings(BASIC + ASTRAL, quoting)}*"
+    options, rest = [], f"{_variants(BASIC + ASTRAL, quoting)}*"
     for branch in _branches(pattern, quoting):
         starts, ends = branch[:1] == ["^"], branch[-1:] == ["$"]
         inside = branch[starts : len(branch) - ends]
@@ -172,7 +172,7 @@ def _branches(pattern: str, quoting: Quoting) -> list[list[str]]:
             parts.append("(?:")
         elif kind == "character":
             characters = _code_points(text, "i" in flags[-1], "s" in flags[-1])
-            parts.append(_spellings(characters, quoting))
+            parts.append(_variants(characters, quoting))
         elif kind == "anchor":
             parts.append("^" if text in ("^", r"\A") else "$")
         elif kind == "bar" and len(flags) == 1:
@@ -229,7 +229,7 @@ def _characters(count: int) -> str:
 
 
 @cache
-def _spellings(characters: Ranges, quoting: Quoting) -> str:
+def _variants(characters: Ranges, quoting: Quoting) -> str:
     """A regex for any one of them, as it is or escaped."""
     options = _escapes(characters, quoting.escapes) if quoting.escapes else []
     if plain := _common(characters, _unescaped(quoting)):

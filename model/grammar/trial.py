@@ -1,7 +1,7 @@
-"""A script that turns the rules on stdin into Lark, and compiles that to see whether the work ends.
+"""A script that turns the specs on stdin into Lark, and compiles that to see whether the work ends.
 
 A small schema or grammar can take minutes, or overflow llguidance's stack. Neither can be stopped
-inside a process, so all work on new rules is done in this one first, under limits.
+inside a process, so all work on new specs is done in this one first, under limits.
 """
 
 import json
@@ -17,8 +17,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.json_grammar import JsonGrammar, lists_labels
 from llamita.model.grammar.notations import NOTATIONS, XML
-from llamita.model.grammar.rules import Rules, grammar_source, literal
 from llamita.model.grammar.schemas import JOINS
+from llamita.model.grammar.spec import GrammarSpec, grammar_source, literal
 from llamita.model.grammar.strings import lists_words
 from llamita.model.grammar.xml_grammar import XmlGrammar
 
@@ -32,46 +32,46 @@ OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
 
 
-def to_lark(rules: Rules) -> tuple[str, bool]:
+def to_lark(spec: GrammarSpec) -> tuple[str, bool]:
     """The grammar, and whether it only chooses among labels."""
-    match rules.kind:
+    match spec.kind:
         case "json":
             # A text that the client began need not be in our layout.
-            grammar = JsonGrammar(any_order=bool(rules.begun), indented=bool(rules.begun))
-            grammar.add("start", rules.body, rules.strict)
-            return grammar.lark(), lists_labels(rules.body)
+            grammar = JsonGrammar(any_order=bool(spec.begun), indented=bool(spec.begun))
+            grammar.add("start", spec.body, spec.strict)
+            return grammar.lark(), lists_labels(spec.body)
         case "choice":
-            return f"start: OPTION\nOPTION: {' | '.join(map(literal, rules.body))}", True
+            return f"start: OPTION\nOPTION: {' | '.join(map(literal, spec.body))}", True
         case "regex":
-            return f"start: /{llguidance.regex_to_lark(rules.body, 'dw')}/", lists_words(rules.body)
+            return f"start: /{llguidance.regex_to_lark(spec.body, 'dw')}/", lists_words(spec.body)
     try:
-        lark = any_to_lark(rules.body)
+        lark = any_to_lark(spec.body)
     except Exception as error:  # the converter raises the base class
         raise LlamitaError(f"the grammar is neither Lark nor GBNF: {error}") from error
     return lark, _lists_literals(lark)
 
 
-def _arguments_grammar(named: dict[str, Rules]) -> JsonGrammar:
+def _arguments_grammar(named: dict[str, GrammarSpec]) -> JsonGrammar:
     """All the tools share it, and so one notation."""
-    tools = {name: rules for name, rules in named.items() if rules.kind == "arguments"}
-    notation = NOTATIONS[next((rules.notation for rules in tools.values()), "json")]
+    tools = {name: spec for name, spec in named.items() if spec.kind == "arguments"}
+    notation = NOTATIONS[next((spec.notation for spec in tools.values()), "json")]
     if notation is XML:
-        return XmlGrammar({name: rules.body for name, rules in tools.items()})
-    indented = any(rules.indented for rules in named.values())
+        return XmlGrammar({name: spec.body for name, spec in tools.items()})
+    indented = any(spec.indented for spec in named.values())
     return JsonGrammar(any_order=True, indented=indented, notation=notation)
 
 
-def _add_arguments(grammar: JsonGrammar, name: str, rules: Rules) -> None:
-    schema = rules.body
+def _add_arguments(grammar: JsonGrammar, name: str, spec: GrammarSpec) -> None:
+    schema = spec.body
     lists_none = not schema or ("properties" in schema and not schema["properties"])
     allows_others = "additionalProperties" in schema or any(
         map(schema.get, ("patternProperties", "required", *JOINS))
     )
     also = [OBJECT, NO_ARGUMENTS] if lists_none and not allows_others else [OBJECT]
     try:
-        grammar.add(name, schema, rules.strict, *also)
+        grammar.add(name, schema, spec.strict, *also)
     except (LlamitaError, RecursionError):
-        if rules.strict:
+        if spec.strict:
             raise
         grammar.add(name, OBJECT, False)
 
@@ -88,16 +88,16 @@ def _lists_literals(lark: str) -> bool:
     return len(options) > len(bodies) and all(option.isidentifier() for option in options)
 
 
-def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
+def try_specs(named: dict[str, GrammarSpec]) -> dict[str, Any]:
     """The first may refer to the others: to tools' arguments as rules, and to the rest as `@name`."""
     grammars, labels = {}, []
     arguments = _arguments_grammar(named)
-    for name, rules in named.items():
+    for name, spec in named.items():
         try:
-            if rules.kind == "arguments":
-                _add_arguments(arguments, name, rules)
+            if spec.kind == "arguments":
+                _add_arguments(arguments, name, spec)
             else:
-                grammars[name], are_labels = to_lark(rules)
+                grammars[name], are_labels = to_lark(spec)
                 labels.append(are_labels)
         except LlamitaError as error:
             return {"error": str(error), "part": name}
@@ -122,9 +122,9 @@ def try_rules(named: dict[str, Rules]) -> dict[str, Any]:
 
 
 def main() -> None:
-    named = {name: Rules(*fields) for name, fields in json.load(sys.stdin).items()}
+    named = {name: GrammarSpec(*fields) for name, fields in json.load(sys.stdin).items()}
     try:
-        json.dump(try_rules(named), sys.stdout)
+        json.dump(try_specs(named), sys.stdout)
     except MemoryError:
         json.dump({"error": "it takes too much memory"}, sys.stdout)
 

@@ -7,8 +7,8 @@ from typing import Any
 from llamita.model.grammar.json_grammar import JsonGrammar
 from llamita.model.grammar.notations import PARAMETER, XML, Notation
 from llamita.model.grammar.parameter_types import parameter_types, string_quoting
-from llamita.model.grammar.rules import literal
 from llamita.model.grammar.schemas import Schema, Unsatisfiable
+from llamita.model.grammar.spec import literal
 
 
 class XmlGrammar(JsonGrammar):

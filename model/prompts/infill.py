@@ -14,7 +14,7 @@ class InfillTokens(NamedTuple):
     file: str = ""  # before a file's name, where the model was trained on whole repositories
 
 
-SPELLINGS = (
+KNOWN_TOKENS = (
     InfillTokens("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"),
     InfillTokens("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"),
 )
@@ -60,7 +60,7 @@ class Infill:
 
 
 def find_infill(tokenizer: Tokenizer, end_tokens: Collection[int]) -> Infill | None:
-    for names in SPELLINGS:
+    for names in KNOWN_TOKENS:
         if {names.prefix, names.suffix, names.middle} <= tokenizer.added.keys():
             return Infill(tokenizer, names, end_tokens)
     return None

@@ -9,7 +9,7 @@ import regex
 
 from llamita.model.grammar.notations import PARAMETER, PYTHON_WORDS, XML, Notation, Quoting
 from llamita.model.grammar.parameter_types import json_starts
-from llamita.model.replies.reply_format import ReplyForm
+from llamita.model.replies.reply_format import ReplyFormat
 from llamita.model.replies.tool_syntax import escaped
 
 JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}
@@ -27,11 +27,11 @@ class Translated(NamedTuple):
 class CallTranslator:
     """It relies on the grammar for the shape of calls. Each state takes one step, or else waits for more text."""
 
-    def __init__(self, form: ReplyForm) -> None:
-        self._notation = form.syntax.notation
-        self._types = form.parameter_types
-        start, bracket = escaped(form.syntax.call_start), escaped(self._notation.open)
-        names = "|".join(map(escaped, form.tools))
+    def __init__(self, format: ReplyFormat) -> None:
+        self._notation = format.syntax.notation
+        self._types = format.parameter_types
+        start, bracket = escaped(format.syntax.call_start), escaped(self._notation.open)
+        names = "|".join(map(escaped, format.tools))
         self._head = regex.compile(f"{start}(?P<name>{names}){bracket}")
         self._state: Callable[[], bool] = self._call
         self._held = ""

@@ -8,7 +8,7 @@ import regex
 
 from llamita.model.grammar.notations import JSON
 from llamita.model.replies.call_translator import CallTranslator
-from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyFormat, Thinking
 from llamita.model.replies.tool_syntax import escaped, is_word, loose_head
 
 JSON_PUNCTUATION = regex.compile(r'\\.|\\$|["{}]', regex.DOTALL)
@@ -26,29 +26,29 @@ class CallPiece:
 
 
 @dataclass
-class Parts:
+class ParsedText:
     reasoning: str = ""
     text: str = ""
     calls: list[CallPiece] = field(default_factory=list)
 
 
 class ReplyParser:
-    """It relies on the form's grammar for the shape of calls. Each state takes what it can, and may name the next."""
+    """It relies on the format's grammar for the shape of calls. Each state takes what it can, and may name the next."""
 
-    def __init__(self, form: ReplyForm) -> None:
-        self._form = form
+    def __init__(self, format: ReplyFormat) -> None:
+        self._format = format
         starts = {
             Thinking.NEVER: self._answer,
             Thinking.ALLOWED: self._start,
             Thinking.BEGUN: self._before_thought,
         }
-        self._state: Callable[[], None] = starts[form.thinking]
+        self._state: Callable[[], None] = starts[format.thinking]
         self._translator = None
-        if form.tools and form.syntax.notation is not JSON:
-            self._translator = CallTranslator(form)
+        if format.tools and format.syntax.notation is not JSON:
+            self._translator = CallTranslator(format)
         self._held = ""
         self._last = False
-        self._parts = Parts()
+        self._parts = ParsedText()
         self._calls = 0  # that are whole
         self._name: str | None = None  # of the call under way
         self._unsent = ""  # its arguments, which wait for its name
@@ -73,7 +73,7 @@ class ReplyParser:
     def finish(self) -> str:
         """The finish reason, if the model stopped here. A call that is cut, or owed, counts as `length`."""
         if self._state not in (self._call, self._arguments):
-            return "length" if self._form.must_call else "stop"
+            return "length" if self._format.must_call else "stop"
         under_way = self._name or self._has_arguments or self._depth
         return "tool_calls" if self._calls and not under_way else "length"
 
@@ -85,8 +85,8 @@ class ReplyParser:
         start = max((self.text_start or 0) - position, 0) if content else 0
         return taken[:start], content, taken[start + len(content) :]
 
-    def add(self, text: str, last: bool = False) -> Parts:
-        self._held, self._last, self._parts = self._held + text, last, Parts()
+    def add(self, text: str, last: bool = False) -> ParsedText:
+        self._held, self._last, self._parts = self._held + text, last, ParsedText()
         self._added += len(text)
         while True:
             state = self._state
@@ -117,20 +117,20 @@ class ReplyParser:
             self._state = self._answer
 
     def _answer(self) -> None:
-        form, begun = self._form, self._held.lstrip(WHITESPACE)
-        if not form.tools:
+        format, begun = self._format, self._held.lstrip(WHITESPACE)
+        if not format.tools:
             self._state = self._text
-        elif form.must_call:
+        elif format.must_call:
             self._state = self._call
-        elif form.content or form.takes_bare_call:
+        elif format.content or format.takes_bare_call:
             opening = (
-                "|".join(map(escaped, form.syntax.openers))
-                if form.content
-                else loose_head(list(form.tools))
+                "|".join(map(escaped, format.syntax.openers))
+                if format.content
+                else loose_head(list(format.tools))
             )
             found = regex.match(opening, begun, partial=not self._last)
             if not found:
-                self._state = self._text if form.content else self._text_before_calls
+                self._state = self._text if format.content else self._text_before_calls
             elif not found.partial:
                 self._state = self._call
         else:
@@ -142,7 +142,7 @@ class ReplyParser:
 
     def _text_before_calls(self) -> None:
         start = self._added - len(self._held)
-        syntax, openings = self._form.syntax, []
+        syntax, openings = self._format.syntax, []
         line_start = r"(?<=(^|\n)[ \t]*)" if self._at_line_start else r"(?<=\n[ \t]*)"
         for marker in syntax.openers:
             openings.append((line_start if is_word(marker) else "") + escaped(marker))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from llamita.model.grammar.notations import JSON, XML
 from llamita.model.grammar.parameter_types import ParameterTypes, parameter_types
-from llamita.model.grammar.rules import Rules, literal
+from llamita.model.grammar.spec import GrammarSpec, literal
 from llamita.model.replies.tool_syntax import (
     CALL_START,
     GAP,
@@ -31,12 +31,14 @@ class Thinking(Enum):
 
 
 @dataclass(frozen=True)
-class ReplyForm:
-    """Reasoning, content and calls, in that order. Content that has rules comes in place of calls."""
+class ReplyFormat:
+    """Reasoning, content and calls, in that order. Content that has a spec comes in place of calls."""
 
-    content: Rules | None = None  # None allows any text
+    content: GrammarSpec | None = None  # None allows any text
     thinking: Thinking = Thinking.NEVER
-    tools: Mapping[str, Rules] = field(default_factory=dict)  # each one's arguments, by its name
+    tools: Mapping[str, GrammarSpec] = field(
+        default_factory=dict
+    )  # each one's arguments, by its name
     syntax: CallSyntax = SMOLLM2
     must_call: bool = False
     parallel: bool = True
@@ -62,9 +64,9 @@ class ReplyForm:
         """By a tool's name, if the notation does not show which values are strings."""
         if self.syntax.notation is not XML:
             return {}
-        return {name: parameter_types(rules.body) for name, rules in self.tools.items()}
+        return {name: parameter_types(spec.body) for name, spec in self.tools.items()}
 
-    def rules(self) -> dict[str, Rules]:
+    def specs(self) -> dict[str, GrammarSpec]:
         """The first are for the whole reply, and refer to the content's and to each tool's by name."""
         content = {"content": self.content} if self.content else {}
         if content and not self.tools and self.thinking is Thinking.NEVER:
@@ -72,10 +74,10 @@ class ReplyForm:
         lines = [*self._reasoning(), *self._answer(), *self._calls(), f"TEXT: /{ANY}/"]
         notation = self.syntax.notation.name
         arguments = {
-            f"arguments{index}": rules._replace(indented=self._is_loose, notation=notation)
-            for index, rules in enumerate(self.tools.values())
+            f"arguments{index}": spec._replace(indented=self._is_loose, notation=notation)
+            for index, spec in enumerate(self.tools.values())
         }
-        return {"reply": Rules("grammar", "\n".join(lines)), **content, **arguments}
+        return {"reply": GrammarSpec("grammar", "\n".join(lines)), **content, **arguments}
 
     @property
     def _is_loose(self) -> bool:
@@ -121,7 +123,7 @@ class ReplyForm:
     def _text_without_calls(self) -> list[str]:
         syntax = self.syntax
         starts = [self._up_to_marker(), SPACE + loose_head(self.forbidden)]
-        # Once it has begun one, the model finds another way to spell it.
+        # Once it has begun one, the model finds another way to write it.
         if not self.marker_is_token:
             starts.append(SPACE + escaped(syntax.marker[0]))
         starts += [
@@ -144,17 +146,17 @@ class ReplyForm:
         return [
             f"calls: {literal(syntax.call_start)} begun_calls",
             f"begun_calls: call {more} {literal(end + syntax.closing)}",
-            f"call: {' | '.join(self._forms_of_call())}",
+            f"call: {' | '.join(self._call_options())}",
         ]
 
-    def _forms_of_call(self) -> list[str]:
+    def _call_options(self) -> list[str]:
         """From after its start to the end of its arguments, or of its name if that is last."""
         syntax, names = self.syntax, list(enumerate(self.tools))
         if syntax.notation is not JSON:
             return [f"{literal(name)} arguments{index}" for index, name in names]
         by_name = (f"{literal(name + syntax.after_name)} arguments{index}" for index, name in names)
-        forms = [f"{literal(CALL_START[1:])} ({' | '.join(by_name)})"]
+        options = [f"{literal(CALL_START[1:])} ({' | '.join(by_name)})"]
         if syntax.arguments_first and not self.must_call:
             ends = (f"arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
-            forms.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
-        return forms
+            options.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
+        return options

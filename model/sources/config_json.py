@@ -10,7 +10,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Conv
 from llamita.model.config import Config
 from llamita.model.families import MODEL_TYPES
-from llamita.model.families.relatives import GRANITE_4, MULTIPLIERS, OPTIONS, Relative
+from llamita.model.families.model_types import GRANITE_4, MULTIPLIERS, OPTIONS, ModelType
 from llamita.model.sources.bert_config import MODEL_TYPES as BERT_TYPES
 from llamita.model.sources.bert_config import parse_bert_config
 from llamita.model.sources.classifier import is_classifier
@@ -51,8 +51,8 @@ def read_config(folder: Path) -> Config:
 
 
 def parse_config(stated: dict[str, Any], is_pooled: bool = False) -> Config:
-    family = _family(stated, is_pooled)
-    config = family.read({**family.defaults, **stated}, partial(_as_llama, family))
+    model_type = _model_type(stated, is_pooled)
+    config = model_type.read({**model_type.defaults, **stated}, partial(_as_llama, model_type))
     if not (config.causal or is_pooled):
         raise LlamitaError(f"the model attends both ways, and {UNKNOWN_POOLING}")
     if config.recurrent_layers:
@@ -70,13 +70,13 @@ def _check_recurrent(config: Config, is_pooled: bool) -> None:
         raise LlamitaError(f"its convolutions have {config.conv_taps} taps; {supported}")
 
 
-def _as_llama(family: Relative, stated: dict[str, Any]) -> Config:
-    if family.architecture == GRANITE_4:
+def _as_llama(model_type: ModelType, stated: dict[str, Any]) -> Config:
+    if model_type.architecture == GRANITE_4:
         stated = _as_dense_granite(stated)
     raw = {
         name: value
         for name, value in stated.items()
-        if value is not None and (name in family.options or name not in OPTIONS)
+        if value is not None and (name in model_type.options or name not in OPTIONS)
     }
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
@@ -113,9 +113,9 @@ def _as_llama(family: Relative, stated: dict[str, Any]) -> Config:
             or raw.get("compression_config")
             or {"quant_method": "fp8"}
         ),
-        architecture=family.architecture,
-        qkv_bias=family.qkv_bias,
-        head_norms=family.head_norms,
+        architecture=model_type.architecture,
+        qkv_bias=model_type.qkv_bias,
+        head_norms=model_type.head_norms,
         unrotated_layers=_unrotated_layers(raw, layers),
     )
     if config.heads % config.kv_heads or config.head_dim % 2:
@@ -123,22 +123,19 @@ def _as_llama(family: Relative, stated: dict[str, Any]) -> Config:
             "num_key_value_heads must divide num_attention_heads, and head_dim be even"
         )
     config = _with_rope_scaling(config, rope | ({TRAINED: raw[TRAINED]} if TRAINED in raw else {}))
-    if "residual_multiplier" in family.options:
+    if "residual_multiplier" in model_type.options:
         config = _with_multipliers(config, *(positive(raw, name) for name in MULTIPLIERS))
-    if sliding := _sliding_layers(raw, family, config):
+    if sliding := _sliding_layers(raw, model_type, config):
         config = replace(config, sliding_layers=sliding, window=count(raw, "sliding_window"))
     return config
 
 
-def _family(stated: dict[str, Any], is_pooled: bool) -> Relative:
+def _model_type(stated: dict[str, Any], is_pooled: bool) -> ModelType:
     """`model_type` decides, as in transformers. `architectures` only tells whether the model generates text."""
-    families = MODEL_TYPES.values()
-    by_class = {
-        name: each for each in families for name in (each.architecture, *each.other_classes)
-    }
+    known = MODEL_TYPES.values()
+    by_class = {name: each for each in known for name in (each.architecture, *each.other_classes)}
     headless = {
-        each.headless or each.architecture.replace("ForCausalLM", "Model"): each
-        for each in families
+        each.headless or each.architecture.replace("ForCausalLM", "Model"): each for each in known
     }
     kind, classes = stated.get("model_type"), stated.get("architectures") or []
     names = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
@@ -223,13 +220,13 @@ def _unrotated_layers(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     return ()
 
 
-def _sliding_layers(raw: dict[str, Any], family: Relative, config: Config) -> tuple[int, ...]:
+def _sliding_layers(raw: dict[str, Any], model_type: ModelType, config: Config) -> tuple[int, ...]:
     if "layer_types" in raw:
         sliding = layers_of_type(raw, "sliding_attention", config.layers)
-    elif "no_rope_layer_interval" in family.options:  # SmolLM3
+    elif "no_rope_layer_interval" in model_type.options:  # SmolLM3
         sliding = config.unrotated_layers
     else:
         first = count(raw, "max_window_layers") if raw.get("max_window_layers") else 0
         sliding = tuple(range(first, config.layers))
-    enabled = "use_sliding_window" not in family.options or flag(raw, "use_sliding_window")
+    enabled = "use_sliding_window" not in model_type.options or flag(raw, "use_sliding_window")
     return sliding if enabled and "sliding_window" in raw else ()

@@ -8,7 +8,7 @@ import gguf
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
-from llamita.model.families.relatives import GRANITE_4, Json
+from llamita.model.families.model_types import GRANITE_4, Json
 from llamita.model.sources.config_json import TRAINED, parse_config
 from llamita.model.sources.gguf_file import StoredTensor
 from llamita.model.utils.json_files import count, per_layer

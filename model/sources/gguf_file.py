@@ -63,7 +63,7 @@ def read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     tensors = {}
     for part in gguf_parts(file):
         try:
-            reader = _Reader(part)
+            reader = _CheckedReader(part)
             metadata = {name: field.contents() for name, field in reader.fields.items()} | metadata
         except OSError as error:
             raise LlamitaError(f"cannot read {part}: {error.strerror}") from error
@@ -78,7 +78,7 @@ def read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     return metadata, tensors
 
 
-class _Reader(gguf.GGUFReader):
+class _CheckedReader(gguf.GGUFReader):
     """The library's own reads on past the end of a damaged file, and is several times slower."""
 
     def _get(

@@ -197,7 +197,7 @@ class Lora:
                 )
 
 
-class Adapted:
+class MergedSource:
     def __init__(self, base: Source, folder: Path) -> None:
         self._base = base
         self._lora = Lora(folder, base.config)

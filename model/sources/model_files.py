@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.checkpoint import Checkpoint
 from llamita.model.sources.hub import ADAPTER_CONFIG, find, fingerprint, locate
-from llamita.model.sources.lora import Adapted, base_of, is_adapter
+from llamita.model.sources.lora import MergedSource, base_of, is_adapter
 from llamita.model.sources.source import Source
 from llamita.model.tokenizer.resolve import resolve_text
 
@@ -54,7 +54,7 @@ class ModelFiles:
 
     @cached_property
     def source(self) -> Source:
-        return Adapted(self._plain, self.adapter) if self.adapter else self._plain
+        return MergedSource(self._plain, self.adapter) if self.adapter else self._plain
 
     def describe(self) -> dict[str, Any]:
         """All that a start needs beside the weights."""

@@ -19,7 +19,7 @@ SHAPES = {
     "gemma-3-270m": Config(
         *(262144, 640, 2048, 18, 4, 1, 256, 32768),
         tied=True,
-        architecture=gemma3.RELATIVE.architecture,
+        architecture=gemma3.MODEL_TYPE.architecture,
         head_norms=True,
         sliding_layers=tuple(index for index in range(18) if index % 6 < 5),
         window=512,
@@ -27,7 +27,7 @@ SHAPES = {
     "lfm2-1.2b": Config(
         *(65536, 2048, 8192, 16, 32, 8, 64, 128000),
         tied=True,
-        architecture=lfm2.RELATIVE.architecture,
+        architecture=lfm2.MODEL_TYPE.architecture,
         head_norms=True,
         recurrent_layers=(0, 1, 3, 4, 6, 7, 9, 11, 13, 15),
         conv_taps=3,
@@ -35,7 +35,7 @@ SHAPES = {
     "qwen3.5-0.8b": Config(
         *(248320, 1024, 3584, 24, 8, 2, 256, 262144),
         tied=True,
-        architecture=qwen3_5.RELATIVE.architecture,
+        architecture=qwen3_5.MODEL_TYPE.architecture,
         head_norms=True,
         rotary_dim=64,
         recurrent_layers=tuple(index for index in range(24) if index % 4 < 3),

@@ -16,13 +16,13 @@ from llamita.model.tokenizer.words import WordCache
 Side = Literal["left", "right"]  # that loses tokens
 
 
-class Read(NamedTuple):
+class TextTokens(NamedTuple):
     tokens: Sequence[int]  # as many as were asked for
     length: int  # of the whole, or of as much as was read, which is then more than `tokens`
 
 
 @dataclass
-class EncoderInput:
+class InputTokenizer:
     words: WordCache
     pooling: Pooling
     template: ChatTemplate | None
@@ -30,13 +30,13 @@ class EncoderInput:
     side: Side
     check: Callable[[], None]
 
-    def read(self, text: str, most: int, count_all: bool = False) -> Read:
+    def read(self, text: str, most: int, count_all: bool = False) -> TextTokens:
         """Only `most` tokens are held, however long the text is."""
         written = self._write(text)
         if len(written) <= WINDOW:
             tokens = self.words.encode(written)
             start = 0 if self.side == "right" else max(len(tokens) - most, 0)
-            return Read(tokens[start : start + most], len(tokens))
+            return TextTokens(tokens[start : start + most], len(tokens))
         last = deque[int](maxlen=most)
         first: list[int] = []
         length = 0
@@ -46,9 +46,9 @@ class EncoderInput:
             last += part
             if length > most and self.side == "right" and not count_all:
                 break
-        return Read(first if self.side == "right" else list(last), length)
+        return TextTokens(first if self.side == "right" else list(last), length)
 
-    def cut(self, read: Read, room: int) -> Sequence[int]:
+    def cut(self, read: TextTokens, room: int) -> Sequence[int]:
         """The prompt and the template stay, and only the text is cut."""
         if read.length <= room:
             return read.tokens

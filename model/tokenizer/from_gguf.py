@@ -23,7 +23,7 @@ THREE_DIGITS = rf"{WORDS}|\p{{N}}{{1,3}}|{MARKS}[\r\n]*|{BLANKS}"
 MARKED_WORDS = rf"{ENDINGS}|{BEFORE_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{BLANKS}"
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     """How a byte-level vocabulary cuts text before it merges."""
 
     pattern: str | None
@@ -33,21 +33,21 @@ class Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says
 
 
-SPLITTINGS = {
-    "gpt-2": Splitting(None, then_as_gpt2=True),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(r"\p{N}", then_as_gpt2=True)),
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer(None, then_as_gpt2=True),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer(r"\p{N}", then_as_gpt2=True)),
     **dict.fromkeys(
         ("llama3", "llama-v3", "llama-bpe", "lfm2"),
-        Splitting(THREE_DIGITS, whole_words=True, adds_bos=True),
+        PreTokenizer(THREE_DIGITS, whole_words=True, adds_bos=True),
     ),
-    "smaug-bpe": Splitting(THREE_DIGITS, whole_words=True),
-    "dbrx": Splitting(THREE_DIGITS),
+    "smaug-bpe": PreTokenizer(THREE_DIGITS, whole_words=True),
+    "dbrx": PreTokenizer(THREE_DIGITS),
     **dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"),
-        Splitting(rf"{WORDS}|\p{{N}}|{MARKS}[\r\n]*|{BLANKS}", nfc=True),
+        PreTokenizer(rf"{WORDS}|\p{{N}}|{MARKS}[\r\n]*|{BLANKS}", nfc=True),
     ),
-    "qwen35": Splitting(MARKED_WORDS, nfc=True),
-    "tekken": Splitting(
+    "qwen35": PreTokenizer(MARKED_WORDS, nfc=True),
+    "tekken": PreTokenizer(
         rf"{CASED_WORDS}|\p{{N}}|{MARKS}[\r\n/]*|{BLANKS}", whole_words=True, adds_bos=True
     ),
 }
@@ -147,8 +147,8 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
         )
         parts["model"]["unk_token"] = named["unk_token"]
     else:
-        splitting = _splitting(stated.get("pre"))
-        parts, adds_bos = _byte_level(splitting, _list(stated, "merges", str)), splitting.adds_bos
+        pre = _pre_tokenizer(stated.get("pre"))
+        parts, adds_bos = _byte_level(pre, _list(stated, "merges", str)), pre.adds_bos
     parts["model"] |= {"type": "BPE", "vocab": vocab}
     as_given = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     parts["added_tokens"] = [
@@ -199,30 +199,30 @@ def _sentencepiece(stated: dict[str, Any], scores: dict[str, float]) -> dict[str
     }
 
 
-def _byte_level(splitting: Splitting, merges: list[str]) -> dict[str, Any]:
+def _byte_level(pre: PreTokenizer, merges: list[str]) -> dict[str, Any]:
     split = {
         "type": "Split",
-        "pattern": {"Regex": splitting.pattern},
+        "pattern": {"Regex": pre.pattern},
         "behavior": "Isolated",
         "invert": False,
     }
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    steps = [split] * bool(splitting.pattern) + [{**to_bytes, "use_regex": splitting.then_as_gpt2}]
+    steps = [split] * bool(pre.pattern) + [{**to_bytes, "use_regex": pre.then_as_gpt2}]
     return {
-        "normalizer": {"type": "NFC"} if splitting.nfc else None,
+        "normalizer": {"type": "NFC"} if pre.nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"merges": merges, "ignore_merges": splitting.whole_words},
+        "model": {"merges": merges, "ignore_merges": pre.whole_words},
         "decoder": to_bytes,
     }
 
 
-def _splitting(name: object) -> Splitting:
-    if str(name) not in SPLITTINGS:
+def _pre_tokenizer(name: object) -> PreTokenizer:
+    if str(name) not in PRE_TOKENIZERS:
         problem = "is missing" if name is None else f"is {name!r}"
         raise LlamitaError(
-            f"tokenizer.ggml.pre, which splits text, {problem}; supported are {', '.join(SPLITTINGS)}"
+            f"tokenizer.ggml.pre, which splits text, {problem}; supported are {', '.join(PRE_TOKENIZERS)}"
         )
-    return SPLITTINGS[str(name)]
+    return PRE_TOKENIZERS[str(name)]
 
 
 def _surround(before: str | None, after: str | None, vocab: dict[str, int]) -> dict[str, Any]:

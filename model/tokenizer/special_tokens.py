@@ -8,13 +8,13 @@ from typing import NamedTuple
 from llamita.model.tokenizer.tokenizer import Tokenizer
 
 
-class Framed(NamedTuple):
+class EncoderInput(NamedTuple):
     tokens: Sequence[int]
     types: bytes  # which text of a pair each belongs to
     truncated: bool = False
 
 
-class Frame:
+class SpecialTokens:
     def __init__(self, tokenizer: Tokenizer, pair: bool = False, special: bool = True) -> None:
         sample = tokenizer.inner.encode("a", "a" if pair else None, add_special_tokens=special)
         places = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
@@ -25,9 +25,9 @@ class Frame:
         ]
         self.size: int = sample.sequence_ids.count(None)
 
-    def around(self, *texts: Sequence[int], truncated: bool = False) -> Framed:
+    def around(self, *texts: Sequence[int], truncated: bool = False) -> EncoderInput:
         tokens, types = array("i"), b""  # a tenth of the memory of lists
         for text, type, special in self._runs:
             tokens.extend(special if text is None else texts[text])
             types += type * (len(tokens) - len(types))
-        return Framed(tokens, types, truncated)
+        return EncoderInput(tokens, types, truncated)

@@ -44,7 +44,7 @@ class Tokenizer:
         return str(self.inner.decode(tokens, skip_special_tokens=False))
 
     def name(self, token: int, piece: bytes | None = None) -> str:
-        """A token that is only part of a character is spelled out, as OpenAI does, so that names stay distinct."""
+        """A token that is only part of a character is written as bytes, as OpenAI does, so that names stay distinct."""
         if piece is None:
             if (name := self._names.get(token)) is None:
                 name = self._names[token] = self.name(token, self.piece(token))
@@ -79,12 +79,12 @@ def encode_text(
     if len(text) <= WINDOW:
         # Only the batch call releases the GIL.
         return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-    frame = inner.encode("a", add_special_tokens=add_special_tokens)
-    inside = [index for index, sequence in enumerate(frame.sequence_ids) if sequence is not None]
-    tokens: list[int] = frame.ids[: inside[0]]
+    sample = inner.encode("a", add_special_tokens=add_special_tokens)
+    inside = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    tokens: list[int] = sample.ids[: inside[0]]
     for part in encode_in_parts(inner, text, check):
         tokens += part
-    tokens += frame.ids[inside[-1] + 1 :]
+    tokens += sample.ids[inside[-1] + 1 :]
     return tokens
 
 

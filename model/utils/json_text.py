@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-SPELLINGS = {"Infinity": "1e999", "NaN": "null"}
+CONSTANTS = {"Infinity": "1e999", "NaN": "null"}
 STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"|Infinity|NaN')
 
 
@@ -14,4 +14,4 @@ def json_text(value: Any, **options: Any) -> str:
         return json.dumps(value, allow_nan=False, **options)
     except ValueError:
         text = json.dumps(value, **options)
-        return STRING_OR_CONSTANT.sub(lambda found: SPELLINGS.get(found[0], found[0]), text)
+        return STRING_OR_CONSTANT.sub(lambda found: CONSTANTS.get(found[0], found[0]), text)

@@ -13,7 +13,7 @@ from llamita.model.sources.model_files import is_downloaded
 from llamita.server.commands import output
 from llamita.server.commands.models import default_format
 from llamita.server.commands.outline import left_to_triton
-from llamita.server.loading.engines import open_origin, select
+from llamita.server.loading.engines import loader_for, select
 from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings, add_flags, name_variables
 from llamita.server.settings.model_list import only_model
@@ -27,21 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = only_model(Settings.read(os.environ, args))
-    origin = open_origin(settings) if is_downloaded(settings.model, settings.adapter) else None
-    format = default_format(origin, settings, probe(settings.device))
-    selection = select(settings, format, origin.config if origin else None)
+    loader = loader_for(settings) if is_downloaded(settings.model, settings.adapter) else None
+    format = default_format(loader, settings, probe(settings.device))
+    selection = select(settings, format, loader.config if loader else None)
     device = selection.device
-    if origin:
-        selection.fit_width(origin.config.hidden)
+    if loader:
+        selection.fit_width(loader.config.hidden)
     reasons = {
         kind: {
             name: name_variables(selection.unavailable(kind, name) or "") or None for name in names
         }
         for kind, names in BACKENDS.items()
     }
-    tuning = TuningTable(settings.cache_dir, selection, origin.config) if origin else None
+    tuning = TuningTable(settings.cache_dir, selection, loader.config) if loader else None
     tuned_by = str(tuning.path) if tuning and tuning.apply() else None
-    left = left_to_triton(selection, origin.config) if origin else {}
+    left = left_to_triton(selection, loader.config) if loader else {}
     if args.json:
         backends = {
             kind: [
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
     print(f"{output.name_device(device)}, {selection.format} weights")
     Console(markup=False, highlight=False).print(table)
-    model = origin.name if origin else settings.model or settings.adapter
+    model = loader.name if loader else settings.model or settings.adapter
     for kind, rule in selection.rules.items():
         print(f"LLAMITA_{kind.upper()}={rule}")
     for name, causes in left.items():

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             f"cannot {'clear' if removes else 'read'} {error.filename}: {error.strerror}"
         ) from error
     if entries and not removes:
-        rows = [(entry.source, entry.form, f"{entry.nbytes / 1e6:,.1f}") for entry in entries]
+        rows = [(entry.source, entry.variant, f"{entry.nbytes / 1e6:,.1f}") for entry in entries]
         print(output.markdown(("model", "form", "MB"), rows, 2))
     megabytes = sum(entry.nbytes for entry in entries) / 1e6
     total = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {megabytes:,.1f} MB"

@@ -10,13 +10,13 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
 from llamita.server.commands.options import at_least, one_of
-from llamita.server.loading.engines import chosen_format, open_origin
+from llamita.server.loading.engines import chosen_format, loader_for
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
 
 
@@ -29,7 +29,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Shape(NamedTuple):
-    """Stands where an Origin would, with random weights."""
+    """Stands where a ModelLoader would, with random weights."""
 
     name: str
     config: Config
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
         return replace(uncalibrated(RandomWeights(self.config), selection), kv_format="int8")
 
 
-def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
+def open_model(args: argparse.Namespace, settings: Settings) -> ModelLoader | Shape:
     if args.shape and args.model:
         raise LlamitaError("--shape and --model each name the weights: give one of them")
     if args.shape and args.adapter:
@@ -56,22 +56,22 @@ def open_model(args: argparse.Namespace, settings: Settings) -> Origin | Shape:
     return Shape(f"{args.shape} (random weights{cut})", config)
 
 
-def open_generator(settings: Settings) -> Origin:
-    origin = open_origin(settings)
-    if origin.config.pooling:
+def open_generator(settings: Settings) -> ModelLoader:
+    loader = loader_for(settings)
+    if loader.config.pooling:
         advice = {
             "embed": "`llamita load --embeddings` measures a server",
             "rerank": "`llamita serve` answers /v1/rerank with it",
             "classify": "`llamita serve` answers /v1/classify with it",
-        }[origin.config.task]
+        }[loader.config.task]
         raise LlamitaError(
-            f"{origin.name} does not generate text, which this command needs; {advice}"
+            f"{loader.name} does not generate text, which this command needs; {advice}"
         )
-    return origin
+    return loader
 
 
-def default_format(model: Origin | Shape | None, settings: Settings, device: Device) -> str:
-    if isinstance(model, Origin):
+def default_format(model: ModelLoader | Shape | None, settings: Settings, device: Device) -> str:
+    if isinstance(model, ModelLoader):
         return chosen_format(settings, model, device.kind == "cuda")
     return settings.weights or DEFAULT_WEIGHTS
 

@@ -48,7 +48,7 @@ def _ops(selection: Selection, config: Config) -> list[Op]:
     }
     vectors = {name: torch.empty(0) for name in family.vectors(config)}
     model = PackedModel(config, selection.format, frozenset(), weights, vectors)
-    buffers = family.Activations(config, device, torch.bfloat16, shape)
+    buffers = family.make_buffers(config, device, torch.bfloat16, shape)
     megabytes = block_bytes(config, selection.kv_format) / 2**20
     kv, batch = (
         KVPool(config, device, selection.kv_format, megabytes, slots=1),

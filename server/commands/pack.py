@@ -10,7 +10,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.weights import Layout
-from llamita.server.loading.engines import chosen_format, early_format, open_origin
+from llamita.server.loading.engines import chosen_format, early_format, loader_for
 from llamita.server.settings import Settings, add_flags, add_model_argument
 from llamita.server.settings.model_list import only_model
 
@@ -37,13 +37,13 @@ def run(args: argparse.Namespace) -> int:
         TemporaryFile(
             dir=next(folder for folder in (out, *out.absolute().parents) if folder.exists())
         ).close()
-        origin = open_origin(settings)
-        origin.text  # noqa: B018, so that a model that could not be served is refused here
-        format = chosen_format(settings, origin, for_gpu)
+        loader = loader_for(settings)
+        loader.text  # noqa: B018, so that a model that could not be served is refused here
+        format = chosen_format(settings, loader, for_gpu)
         layout: Layout = "rows" if for_gpu and formats.get(format).plain else "rotated"
-        model = origin.pack(out, format, layout, probe("cpu", settings.threads))
+        model = loader.pack(out, format, layout, probe("cpu", settings.threads))
     except OSError as error:
         raise LlamitaError(f"cannot write to {out}: {error.strerror}") from error
-    print(f"Packed {origin.name} in {format}, {model.nbytes / 1e6:,.0f} MB. To serve it:")
+    print(f"Packed {loader.name} in {format}, {model.nbytes / 1e6:,.0f} MB. To serve it:")
     print(f"llamita serve {shlex.quote(str(out))}")
     return 0

@@ -12,7 +12,7 @@ from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.config import Pooling
 from llamita.model.encoder_runner import Encoded, EncoderRunner
 from llamita.model.pooling import Floats, Pooler
-from llamita.model.tokenizer.special_tokens import Framed
+from llamita.model.tokenizer.special_tokens import EncoderInput
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.blocks import BlockPool
 from llamita.server.core.costs import Costs
@@ -40,7 +40,7 @@ class PoolingJob:
         self.count = count
         self.pooling = pooling
         self.output = output
-        self.unread: deque[Framed] = deque()
+        self.unread: deque[EncoderInput] = deque()
         self.truncated: list[bool] = []  # for each text that has come
         self.length = 0  # their tokens
         self.computed = 0  # tokens
@@ -52,7 +52,7 @@ class PoolingJob:
         self.watched = True
         self.costs = Costs()
 
-    def extend(self, texts: list[Framed]) -> None:
+    def extend(self, texts: list[EncoderInput]) -> None:
         """From one thread, which may be any."""
         self.truncated += [text.truncated for text in texts]
         self.length += sum([len(text.tokens) for text in texts])
@@ -66,9 +66,9 @@ class PoolingJob:
 class PackedText:
     """One that has begun."""
 
-    def __init__(self, request: PoolingJob, framed: Framed, blocks: list[int]) -> None:
+    def __init__(self, request: PoolingJob, encoded: EncoderInput, blocks: list[int]) -> None:
         self.request = request
-        self.tokens, self.types = framed.tokens, framed.types
+        self.tokens, self.types = encoded.tokens, encoded.types
         self.blocks = blocks
         self.computed = 0
         self.states: list[Floats] = []

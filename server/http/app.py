@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llamita.server.http.errors import EXPECTED, refuse
 from llamita.server.http.guards import Guards
 from llamita.server.http.intake import Intake
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.routes import BODIES, router
 from llamita.server.http.stats import Stats
 from llamita.server.reload.live_models import LiveModels
@@ -35,7 +35,7 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     app.state.models = models
     app.state.intake = Intake(models.problem, settings.stall_seconds)
     app.state.wakeups = WeakKeyDictionary()  # by worker
-    app.state.store = Store(settings.store_mb, settings.store_seconds)
+    app.state.store = ResponseStore(settings.store_mb, settings.store_seconds)
     app.state.stats = Stats(models, lambda: app.state.intake.preparing)
 
     app.router.routes += router.routes  # an included router would match each path twice

@@ -140,7 +140,7 @@ class ClassifyBody(Body, ClassifyRequest):
     pass
 
 
-EncodingBody = EmbeddingsBody | RerankBody | ClassifyBody
+PoolingBody = EmbeddingsBody | RerankBody | ClassifyBody
 
 
 class DetokenizeRequest(Body):

@@ -10,21 +10,21 @@ from fastapi import Request, Response
 from llamita.model.config import Task
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.worker import EngineDown
-from llamita.server.http.body import EncodingBody, RerankBody
+from llamita.server.http.body import PoolingBody, RerankBody
 from llamita.server.http.errors import EXPECTED, StepFailed, error_response
 from llamita.server.http.intake import Intake
-from llamita.server.http.protocols.pooling import ID_PREFIXES, item, spell
+from llamita.server.http.protocols.pooling import ID_PREFIXES, item, serialize
 from llamita.server.http.stats import Stats
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.figures import figures_of
-from llamita.server.requests.models import Encoder, Models
+from llamita.server.requests.models import Models, PoolingModel
 
 TEXTS_AT_A_TIME = 32  # are written out, in about a millisecond, before the loop turns to others
 TEXTS_TO_WAKE = 128  # that are worth taking the GIL from the engine for
 
 
-async def answer_encoding(
-    http: Request, kind: type[EncodingBody], task: Task, models: Models
+async def answer_pooling(
+    http: Request, kind: type[PoolingBody], task: Task, models: Models
 ) -> Response:
     exchange = _Exchange(http, task, models)
     try:
@@ -46,33 +46,33 @@ class _Exchange:
 
     def prepare(self, body: Any, caller: Caller) -> None:
         """On one of the intake's threads."""
-        self._body: EncodingBody = body
-        self._model: Encoder = self._models.encoder(body.model, self._task)
+        self._body: PoolingBody = body
+        self._model: PoolingModel = self._models.encoder(body.model, self._task)
         self._model.worker.check_room(1)
 
-        def submit(encoding: PoolingJob) -> None:
-            self.submitted = encoding
+        def submit(job: PoolingJob) -> None:
+            self.submitted = job
             caller.check()  # second, so that a caller who leaves now finds it to cancel
-            self._model.worker.submit([encoding], self._on_change)
+            self._model.worker.submit([job], self._on_change)
 
-        self._encoding = self._model.maker.make(body, caller, submit)
-        self._encoding.costs.arrived = self._arrived
+        self._job = self._model.maker.make(body, caller, submit)
+        self._job.costs.arrived = self._arrived
 
     async def respond(self) -> Response:
-        http, body, model, encoding = self._http, self._body, self._model, self._encoding
+        http, body, model, job = self._http, self._body, self._model, self._job
         stats: Stats = http.app.state.stats
         id = ID_PREFIXES[type(body)] + uuid.uuid4().hex
         failure, outcome = None, "cancelled"
         try:
-            if encoding.count and not encoding.finish_reason:
+            if job.count and not job.finish_reason:
                 await self.intake.while_wanted(http, self._follow())
-            failure = encoding.error
+            failure = job.error
             outcome = "error" if failure else "completed"
         except EXPECTED as error:
             failure, outcome = error, "error" if isinstance(error, EngineDown) else "cancelled"
         finally:
-            figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-            stats.record(id, model, model.name, outcome, figures, http.scope)
+            metrics = figures_of([job.costs], model.engine.runner, job.computed)
+            stats.record(id, model, model.name, outcome, metrics, http.scope)
 
         if failure:
             is_known = isinstance(failure, EXPECTED)
@@ -80,35 +80,35 @@ class _Exchange:
                 http.scope, failure if is_known else StepFailed(f"the step failed: {failure}")
             )
         else:
-            parts = body, encoding, {"id": id, "model": model.name, **figures}, self._written
-            is_short = encoding.count <= TEXTS_AT_A_TIME
-            content = spell(*parts) if is_short else await asyncio.to_thread(spell, *parts)
+            parts = body, job, {"id": id, "model": model.name, **metrics}, self._written
+            is_short = job.count <= TEXTS_AT_A_TIME
+            content = serialize(*parts) if is_short else await asyncio.to_thread(serialize, *parts)
             response = Response(content, media_type="application/json")
         response.headers["x-request-id"] = id
         response.headers["x-system-fingerprint"] = model.fingerprints[model.name]
         return response
 
     async def _follow(self) -> None:
-        body, encoding, written = self._body, self._encoding, self._written
-        while not encoding.finish_reason:
-            if self._may_write(encoding, TEXTS_AT_A_TIME):
+        body, job, written = self._body, self._job, self._written
+        while not job.finish_reason:
+            if self._may_write(job, TEXTS_AT_A_TIME):
                 assert not isinstance(body, RerankBody)
                 indices = range(len(written), len(written) + TEXTS_AT_A_TIME)
-                written += [item(body, encoding, index) for index in indices]
+                written += [item(body, job, index) for index in indices]
                 await asyncio.sleep(0)
             else:
                 await self._changed.wait()
                 self._changed.clear()
 
-    def _may_write(self, encoding: PoolingJob, texts: int) -> bool:
+    def _may_write(self, job: PoolingJob, texts: int) -> bool:
         """Only a lone request: JSON is several times the size of its vectors, and others keep the engine busy."""
-        ready = len(encoding.vectors) - len(self._written)
+        ready = len(job.vectors) - len(self._written)
         is_alone = self._model.worker.running == 1
         return ready >= texts and is_alone and self._task != "rerank"
 
-    def _on_change(self, encoding: PoolingJob) -> bool:
+    def _on_change(self, job: PoolingJob) -> bool:
         """On the engine's thread."""
-        has_news = encoding.finish_reason or self._may_write(encoding, TEXTS_TO_WAKE)
+        has_news = job.finish_reason or self._may_write(job, TEXTS_TO_WAKE)
         if has_news and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._changed.set)
         return False

@@ -16,15 +16,15 @@ from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.server.http.heap import return_memory
 from llamita.server.http.stats import Stats
-from llamita.server.loading.engines import load_listings
-from llamita.server.loading.loaded import Running
+from llamita.server.loading.engines import load_specs
+from llamita.server.loading.loaded import ResidentModels
 from llamita.server.reload.converter import Converter
 from llamita.server.reload.live_models import LiveModels
-from llamita.server.reload.status import Outcome
+from llamita.server.reload.status import ReloadResult
 from llamita.server.requests.models import Model
 from llamita.server.settings import FIELDS, Settings, name_variables
 from llamita.server.settings.config_file import MODEL_SETTINGS
-from llamita.server.settings.model_list import Listing, list_models
+from llamita.server.settings.model_list import ModelSpec, list_models
 
 log = logging.getLogger(__name__)
 
@@ -64,25 +64,25 @@ class Reloader:
     def is_working(self) -> bool:
         return self._working.locked()
 
-    def reload(self) -> Outcome:
+    def reload(self) -> ReloadResult:
         log.info("Reloading")
         self._stats.reloads = replace(self._stats.reloads, loading=True)
-        began, outcome = time.monotonic(), Outcome()
+        began, result = time.monotonic(), ReloadResult()
         try:
-            self._reload(outcome)
+            self._reload(result)
         except BaseException as error:  # which a panic in a Rust library is
             is_known = isinstance(error, LlamitaError)
-            outcome.error = name_variables(str(error)) if is_known else repr(error)
+            result.error = name_variables(str(error)) if is_known else repr(error)
             # A path may have bytes that JSON cannot hold.
-            outcome.error = outcome.error.encode(errors="backslashreplace").decode()
+            result.error = result.error.encode(errors="backslashreplace").decode()
             log.error(
-                "The reload failed, so nothing changed: %s", outcome.error, exc_info=not is_known
+                "The reload failed, so nothing changed: %s", result.error, exc_info=not is_known
             )
-        outcome.seconds, outcome.finished = round(time.monotonic() - began, 3), time.time()
-        if outcome.error is None:
-            log.info("Reloaded in %.2f s: %s", outcome.seconds, _changes(outcome))
-        self._stats.reloads = self._stats.reloads.after(outcome)
-        return outcome
+        result.seconds, result.finished = round(time.monotonic() - began, 3), time.time()
+        if result.error is None:
+            log.info("Reloaded in %.2f s: %s", result.seconds, _changes(result))
+        self._stats.reloads = self._stats.reloads.after(result)
+        return result
 
     def _run(self, requests: SimpleQueue[None]) -> None:
         patience = DRAIN_POLL_SECONDS
@@ -103,39 +103,39 @@ class Reloader:
                 if asked and self.reload().error is not None:
                     self._free_memory(frozen_too=False)
 
-    def _reload(self, outcome: Outcome) -> None:
+    def _reload(self, result: ReloadResult) -> None:
         settings, models = self._read_settings(), self._models
-        outcome.needs_restart = [
+        result.needs_restart = [
             name
             for name, value in self._process_settings.items()
             if getattr(settings, name) != value
         ]
-        if outcome.needs_restart:
-            log.warning("Only a restart changes %s", ", ".join(outcome.needs_restart))
-        loaded = load_listings(self._listings(settings), self._running())
+        if result.needs_restart:
+            log.warning("Only a restart changes %s", ", ".join(result.needs_restart))
+        loaded = load_specs(self._specs(settings), self._resident())
 
         before = {model.name: model for model in models}
         models.replace(loaded)
         new = [model for model in models if model is not before.get(model.name)]
-        outcome.added = [model.name for model in new if model.name not in before]
-        outcome.replaced = [model.name for model in new if model.name in before]
-        outcome.removed = [name for name in before if all(each.name != name for each in models)]
+        result.added = [model.name for model in new if model.name not in before]
+        result.replaced = [model.name for model in new if model.name in before]
+        result.removed = [name for name in before if all(each.name != name for each in models)]
         self._announce(new)
 
-    def _running(self) -> Running:
+    def _resident(self) -> ResidentModels:
         draining = list(self._models.draining.values())
-        return Running(self._models.loaded, draining, self._turn, self._converter.run)
+        return ResidentModels(self._models.loaded, draining, self._turn, self._converter.run)
 
-    def _listings(self, settings: Settings) -> list[Listing]:
-        listings = list_models(settings)
+    def _specs(self, settings: Settings) -> list[ModelSpec]:
+        specs = list_models(settings)
         # A file is empty for a moment while it is saved, and then stands for the default model.
-        if not (settings.model or settings.adapter or listings[0].name) and (
+        if not (settings.model or settings.adapter or specs[0].name) and (
             [each.name for each in self._models] != [Settings.model]
         ):
             raise LlamitaError(f"{settings.config} names no model")
         return [
             each._replace(settings=replace(each.settings, **self._process_settings))
-            for each in listings
+            for each in specs
         ]
 
     def _retire(self) -> bool:
@@ -174,7 +174,7 @@ class Reloader:
     def _free_bytes(self) -> int:
         """Of the host's memory."""
         limit, held = probe("cpu").memory_budget()
-        return limit - held - self._running().mapped_bytes
+        return limit - held - self._resident().mapped_bytes
 
 
 def _take_all(requests: SimpleQueue[None], timeout: float | None) -> bool:
@@ -187,7 +187,7 @@ def _take_all(requests: SimpleQueue[None], timeout: float | None) -> bool:
     return taken
 
 
-def _changes(outcome: Outcome) -> str:
-    lists = {"added": outcome.added, "replaced": outcome.replaced, "removed": outcome.removed}
+def _changes(result: ReloadResult) -> str:
+    lists = {"added": result.added, "replaced": result.replaced, "removed": result.removed}
     parts = [f"{verb} {', '.join(names)}" for verb, names in lists.items() if names]
     return "; ".join(parts) or "no model changed"

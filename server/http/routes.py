@@ -24,14 +24,14 @@ from llamita.server.http.body import (
     TokenizeRequest,
 )
 from llamita.server.http.intake import Intake
-from llamita.server.http.pooling import answer_encoding
+from llamita.server.http.pooling import answer_pooling
 from llamita.server.http.protocols.base import dump
 from llamita.server.http.protocols.chat import ChatRequest
 from llamita.server.http.protocols.completions import CompletionRequest
 from llamita.server.http.protocols.infill import InfillRequest
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.protocols.start import FORMATTERS, start
 from llamita.server.http.startup import page_response
 from llamita.server.http.stats import Stats, shown_id
@@ -76,8 +76,8 @@ def _takes(body: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def _store(http: Request) -> Store:
-    store: Store = http.app.state.store
+def _store(http: Request) -> ResponseStore:
+    store: ResponseStore = http.app.state.store
     return store
 
 
@@ -141,20 +141,20 @@ async def infill(http: Request) -> Response:
 
 @router.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsBody))
 async def embeddings(http: Request) -> Response:
-    return await answer_encoding(http, EmbeddingsBody, "embed", _models(http))
+    return await answer_pooling(http, EmbeddingsBody, "embed", _models(http))
 
 
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", openapi_extra=_takes(RerankBody))
 async def rerank(http: Request) -> Response:
-    return await answer_encoding(http, RerankBody, "rerank", _models(http))
+    return await answer_pooling(http, RerankBody, "rerank", _models(http))
 
 
 @router.post("/classify", include_in_schema=False)
 @router.post("/v1/classify", openapi_extra=_takes(ClassifyBody))
 async def classify(http: Request) -> Response:
-    return await answer_encoding(http, ClassifyBody, "classify", _models(http))
+    return await answer_pooling(http, ClassifyBody, "classify", _models(http))
 
 
 def _card(http: Request, model: Model, name: str) -> dict[str, object]:

@@ -21,7 +21,7 @@ from llamita.server.logs import log_request
 from llamita.server.reload.live_models import LiveModels
 from llamita.server.reload.status import Reloads
 from llamita.server.requests.figures import adapter_bytes, model_bytes
-from llamita.server.requests.models import Generator, Model
+from llamita.server.requests.models import GenerativeModel, Model
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class Stats:
         draft, preemptions = None, 0
         states: dict[str, Any] = {}
         state_memory: dict[str, int] = {}
-        if isinstance(model, Generator):
+        if isinstance(model, GenerativeModel):
             draft, preemptions = model.engine.draft_runner, model.engine.scheduler.preemptions
             if (slots := model.engine.scheduler.states.pool).total:
                 states, state_memory = _state_figures(slots, runner.kv.slot_bytes)

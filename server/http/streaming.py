@@ -20,7 +20,7 @@ from llamita.server.http.protocols.base import Formatter
 from llamita.server.http.stats import Stats
 from llamita.server.http.wakeups import Wakeups
 from llamita.server.requests.events import Event, Summary
-from llamita.server.requests.models import Generator
+from llamita.server.requests.models import GenerativeModel
 
 T = TypeVar("T")
 
@@ -38,7 +38,12 @@ STREAM_HEADERS = {
 
 class JobResponse(Response):
     def __init__(
-        self, formatter: Formatter[Any], stream: bool, model: Generator, name: str, stats: Stats
+        self,
+        formatter: Formatter[Any],
+        stream: bool,
+        model: GenerativeModel,
+        name: str,
+        stats: Stats,
     ) -> None:
         super().__init__()
         self._job = formatter.job
@@ -189,7 +194,7 @@ class JobResponse(Response):
             gaps = self._stats.metrics.histograms[self._model.name].gaps
             for sequence in self._job.sequences:
                 gaps.observe_gaps(sequence.times[:])
-            figures = (summary or self._job.summary()).figures
+            figures = (summary or self._job.summary()).metrics
             self._stats.record(
                 self._formatter.id, self._model, self._name, outcome, figures, self._scope
             )

@@ -15,27 +15,27 @@ from llamita.server.requests.request import Chat, Completion
 WHICH = ("model", "adapter")
 
 
-class Rows(NamedTuple):
+class InputList(NamedTuple):
     items: Iterator[Any]
     is_one: bool  # a prompt, as opposed to a list of them
     has_messages: bool
 
 
-def rows_of(given: Any, field: str) -> Rows:
+def read_inputs(given: Any, field: str) -> InputList:
     """It reads only the first item, so a generator stays lazy."""
     if isinstance(given, Mapping):
         raise RequestError("messages must be a list, even of one message", "messages")
     if isinstance(given, str):
-        return Rows(iter([given]), True, False)
+        return InputList(iter([given]), True, False)
     items = iterate(given, field)
     for first in items:
         if isinstance(first, Integral | Mapping):
-            return Rows(iter([[first, *items]]), True, isinstance(first, Mapping))
+            return InputList(iter([[first, *items]]), True, isinstance(first, Mapping))
         if isinstance(first, Iterable) and not isinstance(first, str | bytes):
             first = list(first)
         is_chat = isinstance(first, list) and any(isinstance(each, Mapping) for each in first[:1])
-        return Rows(chain([first], items), False, is_chat)
-    return Rows(items, False, False)
+        return InputList(chain([first], items), False, is_chat)
+    return InputList(items, False, False)
 
 
 def iterate(given: Any, field: str) -> Iterator[Any]:
@@ -48,7 +48,7 @@ def iterate(given: Any, field: str) -> Iterator[Any]:
     return iter(given)
 
 
-class Options:
+class SharedOptions:
     """What the prompts of one call share."""
 
     def __init__(self, kind: type[Chat | Completion], given: Mapping[str, Any]) -> None:

@@ -13,7 +13,14 @@ from llamita.model.pooling import Floats
 from llamita.model.utils.progress import Progress
 from llamita.server.core.params import RequestError
 from llamita.server.engine import Engine
-from llamita.server.llm.inputs import WHICH, Options, Rows, check_names, iterate, rows_of
+from llamita.server.llm.inputs import (
+    WHICH,
+    InputList,
+    SharedOptions,
+    check_names,
+    iterate,
+    read_inputs,
+)
 from llamita.server.llm.pooling import Ranked, classify, embed, rerank
 from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
 from llamita.server.loading.engines import load_models
@@ -21,7 +28,7 @@ from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
 from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.job import Job
-from llamita.server.requests.models import Generator as Model
+from llamita.server.requests.models import GenerativeModel as Model
 from llamita.server.requests.models import Models
 from llamita.server.requests.pooling import (
     Classification,
@@ -112,10 +119,10 @@ class LLM:
         **options: Any,
     ) -> Iterator[Chunk]:
         """Continues texts or replies to messages, a token at a time. Leaving the loop stops the work."""
-        rows = rows_of(prompt, "prompt")
+        listed = read_inputs(prompt, "prompt")
         options |= {} if schema is None else {"schema": schema}
-        kind = Chat if rows.has_messages else Completion
-        return self._chunks(*self._checked(Options(kind, options), rows, options))
+        kind = Chat if listed.has_messages else Completion
+        return self._chunks(*self._checked(SharedOptions(kind, options), listed, options))
 
     def iter_generate(
         self, prompts: Iterable[Prompt], **options: Any
@@ -161,14 +168,14 @@ class LLM:
         """How likely a text is, after `context`. A token that spans the two counts with the text."""
         check_names(which, set(WHICH))
         encode, scores = self._pick(which)[0].text.tokenizer.encode, []
-        known, rows = encode(context) if context else [], rows_of(text, "text")
+        known, listed = encode(context) if context else [], read_inputs(text, "text")
 
         def after_context(row: Any) -> Any:
             if isinstance(row, str):
                 return encode(context + row)
             return [*known, *row] if isinstance(row, Iterable) else row
 
-        prompts = [after_context(row) for row in rows.items]
+        prompts = [after_context(row) for row in listed.items]
         replies = self.generate(
             prompts, echo=True, max_tokens=0, logprobs=logprobs, cache_salt=cache_salt, **which
         )
@@ -178,7 +185,7 @@ class LLM:
             )
             tokens = (reply.logprobs or [])[start:]
             scores.append(Score(sum(token.logprob or 0.0 for token in tokens), tokens))
-        return scores[0] if rows.is_one else scores
+        return scores[0] if listed.is_one else scores
 
     def embed(
         self,
@@ -262,15 +269,18 @@ class LLM:
     def _answer(
         self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
     ) -> Reply[Any] | list[Reply[Any]]:
-        options, rows = Options(kind, named), rows_of(given, kind.PROMPT_FIELD)
-        model, works = self._checked(options, rows, named)
+        options, listed = SharedOptions(kind, named), read_inputs(given, kind.PROMPT_FIELD)
+        model, submissions = self._checked(options, listed, named)
         replies: dict[int, list[Reply[Any]]] = {}
         try:
-            with self._bar(len(works), "prompt") as bar, closing(feed(works)) as finished:
-                for work in finished:
-                    index, job = work.subject
+            with (
+                self._bar(len(submissions), "prompt") as bar,
+                closing(feed(submissions)) as finished,
+            ):
+                for submission in finished:
+                    index, job = submission.subject
                     if error := job.error:
-                        raise error if rows.is_one else _in_row(index, error)
+                        raise error if listed.is_one else _in_row(index, error)
                     replies[index] = _replies(job, model, options)
                     bar.update()
         except BaseException as error:
@@ -279,16 +289,16 @@ class LLM:
                 error.finished = done  # type: ignore[attr-defined]
                 error.add_note(f"The {len(replies)} replies that were done are in its `finished`.")
             raise
-        ordered = [reply for index in range(len(works)) for reply in replies[index]]
-        return ordered[0] if rows.is_one and "n" not in named else ordered
+        ordered = [reply for index in range(len(submissions)) for reply in replies[index]]
+        return ordered[0] if listed.is_one and "n" not in named else ordered
 
     def _each(
         self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
     ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
-        options, rows = Options(kind, named), rows_of(given, kind.PROMPT_FIELD)
+        options, listed = SharedOptions(kind, named), read_inputs(given, kind.PROMPT_FIELD)
         model, adapter = self._pick(named)
 
-        def work_for(index: int, prompt: Any) -> Submission[tuple[int, Job | Exception]]:
+        def submission_for(index: int, prompt: Any) -> Submission[tuple[int, Job | Exception]]:
             try:
                 job = model.maker.make(options.request(prompt), Caller(), adapter)
             except RequestError as error:
@@ -297,17 +307,17 @@ class LLM:
                 return Submission((index, error))
             return Submission((index, job), model, job.sequences)
 
-        return self._results(model, options, starmap(work_for, enumerate(rows.items)))
+        return self._results(model, options, starmap(submission_for, enumerate(listed.items)))
 
     def _results(
         self,
         model: Model,
-        options: Options,
-        works: Iterable[Submission[tuple[int, Job | Exception]]],
+        options: SharedOptions,
+        submissions: Iterable[Submission[tuple[int, Job | Exception]]],
     ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
         """As a method, it keeps an LLM alive that its caller has not kept."""
-        with closing(feed(works)) as finished:
-            for index, job in (work.subject for work in finished):
+        with closing(feed(submissions)) as finished:
+            for index, job in (submission.subject for submission in finished):
                 if isinstance(job, Exception):
                     yield index, _in_row(index, job)
                 elif error := job.error:
@@ -315,9 +325,11 @@ class LLM:
                 else:
                     yield from ((index, reply) for reply in _replies(job, model, options))
 
-    def _chunks(self, model: Model, works: list[Submission[tuple[int, Job]]]) -> Iterator[Chunk]:
-        with closing(feed(works, every_token=True)) as changed:
-            for index, job in (work.subject for work in changed):
+    def _chunks(
+        self, model: Model, submissions: list[Submission[tuple[int, Job]]]
+    ) -> Iterator[Chunk]:
+        with closing(feed(submissions, every_token=True)) as changed:
+            for index, job in (submission.subject for submission in changed):
                 if error := job.error:
                     raise error
                 for event in job.events(sys.maxsize):
@@ -326,22 +338,22 @@ class LLM:
                         yield chunk_of(event, place, model.text.tokenizer)
 
     def _checked(
-        self, options: Options, rows: Rows, named: Mapping[str, Any]
+        self, options: SharedOptions, listed: InputList, named: Mapping[str, Any]
     ) -> tuple[Model, list[Submission[tuple[int, Job]]]]:
         """All are checked before any runs."""
         model, adapter = self._pick(named)
-        works = []
-        for index, prompt in enumerate(rows.items):
+        submissions = []
+        for index, prompt in enumerate(listed.items):
             try:
                 job = model.maker.make(options.request(prompt), Caller(), adapter)
             except RequestError as error:
-                is_own = not rows.is_one and error.param == options.kind.PROMPT_FIELD
+                is_own = not listed.is_one and error.param == options.kind.PROMPT_FIELD
                 raise _in_row(index, error) if is_own else error from error.__cause__
-            works.append(Submission((index, job), model, job.sequences))
-        return model, works
+            submissions.append(Submission((index, job), model, job.sequences))
+        return model, submissions
 
 
-def _replies(job: Job, model: Model, options: Options) -> list[Reply[Any]]:
+def _replies(job: Job, model: Model, options: SharedOptions) -> list[Reply[Any]]:
     summary, tokenizer = job.summary(), model.text.tokenizer
     return [reply_of(each.whole(), summary, tokenizer, options.schema) for each in job.choices]
 

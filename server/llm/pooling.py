@@ -15,7 +15,7 @@ from llamita.server.core.params import RequestError
 from llamita.server.llm.inputs import plain_fields
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.fields import naming_fields
-from llamita.server.requests.models import Encoder
+from llamita.server.requests.models import PoolingModel
 from llamita.server.requests.pooling import (
     Classification,
     ClassifyRequest,
@@ -35,35 +35,37 @@ class Ranked:
     truncated: bool = False
 
 
-def embed(model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress) -> Floats:
+def embed(
+    model: PoolingModel, texts: list[str], options: Mapping[str, Any], bar: Progress
+) -> Floats:
     with naming_fields():
         request = EmbedRequest.model_validate(plain_fields(options) | {"input": ""})
-    encoding = _run(model, request, "input", texts, bar)
-    return np.array(encoding.vectors, np.float32).reshape(len(texts), encoding.output.dimensions)
+    job = _run(model, request, "input", texts, bar)
+    return np.array(job.vectors, np.float32).reshape(len(texts), job.output.dimensions)
 
 
 def rerank(
-    model: Encoder, texts: list[str], options: Mapping[str, Any], bar: Progress
+    model: PoolingModel, texts: list[str], options: Mapping[str, Any], bar: Progress
 ) -> list[Ranked]:
     with naming_fields():
         request = RerankRequest.model_validate(plain_fields(options) | {"documents": []})
-    encoding = _run(model, request, "documents", texts, bar)
-    ranking = request.ranking(encoding.vectors)
-    return [Ranked(at, score, texts[at], encoding.truncated[at]) for at, score in ranking]
+    job = _run(model, request, "documents", texts, bar)
+    ranking = request.ranking(job.vectors)
+    return [Ranked(at, score, texts[at], job.truncated[at]) for at, score in ranking]
 
 
 def classify(
-    model: Encoder, inputs: list[Any], options: Mapping[str, Any], bar: Progress
+    model: PoolingModel, inputs: list[Any], options: Mapping[str, Any], bar: Progress
 ) -> list[Classification]:
     with naming_fields():
         request = ClassifyRequest.model_validate(plain_fields(options) | {"input": ""})
-    encoding = _run(model, request, "input", inputs, bar)
-    results = zip(encoding.vectors, encoding.truncated, strict=True)
-    return [request.result(encoding.pooling, *each) for each in results]
+    job = _run(model, request, "input", inputs, bar)
+    results = zip(job.vectors, job.truncated, strict=True)
+    return [request.result(job.pooling, *each) for each in results]
 
 
 def _run(
-    model: Encoder, request: Request, field: str, inputs: Sequence[Any], bar: Progress
+    model: PoolingModel, request: Request, field: str, inputs: Sequence[Any], bar: Progress
 ) -> PoolingJob:
     """The tokenizer runs far ahead of the model, so a bad text is found early."""
     for index, each in enumerate(inputs):
@@ -74,27 +76,27 @@ def _run(
             _check_text(text, field, index)
     finished = threading.Event()
 
-    def on_change(encoding: PoolingJob) -> bool:
-        if encoding.finish_reason:
+    def on_change(job: PoolingJob) -> bool:
+        if job.finish_reason:
             finished.set()
         return False
 
-    def submit(encoding: PoolingJob) -> None:
-        model.worker.submit([encoding], on_change)
+    def submit(job: PoolingJob) -> None:
+        model.worker.submit([job], on_change)
 
     request = request.model_copy(update={field: inputs})
-    encoding, shown = model.maker.make(request, Caller(), submit, math.inf), 0
+    job, shown = model.maker.make(request, Caller(), submit, math.inf), 0
     try:
-        while shown < encoding.count and not encoding.error:
+        while shown < job.count and not job.error:
             finished.wait(PROGRESS_SECONDS)
-            done = len(encoding.vectors)
+            done = len(job.vectors)
             bar.update(done - shown)
             shown = done
     finally:
-        encoding.cancelled = True
-    if encoding.error:
-        raise encoding.error
-    return encoding
+        job.cancelled = True
+    if job.error:
+        raise job.error
+    return job
 
 
 def _check_text(text: object, field: str, index: int) -> None:

@@ -29,7 +29,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply(Generic[Parsed]):
-    """With `n`, the usage and the figures are those of all the prompt's replies together."""
+    """With `n`, the usage and the metrics are those of all the prompt's replies together."""
 
     text: str
     reasoning: str
@@ -91,7 +91,7 @@ def reply_of(whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: Any) 
     ]
     assert whole.finish_reason
     content = whole.text, whole.reasoning, calls, whole.finish_reason, _tokens(whole, tokenizer)
-    return Reply(*content, summary.usage, **summary.figures, schema=schema)
+    return Reply(*content, summary.usage, **summary.metrics, schema=schema)
 
 
 def chunk_of(delta: Delta, index: int, tokenizer: Tokenizer) -> Chunk:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.kv import LEAST_SLOTS, block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
-from llamita.server.loading.loaded import Running, Weights
+from llamita.server.loading.loaded import LoadedWeights, ResidentModels
 from llamita.server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ DEFAULT_DRAFT_WEIGHTS = "int8"
 
 
 class Draft(NamedTuple):
-    weights: Weights
+    weights: LoadedWeights
     selection: Selection
 
 
-def open_draft(settings: Settings, running: Running) -> Origin | None:
+def open_draft(settings: Settings, resident: ResidentModels) -> ModelLoader | None:
     if not settings.draft_model:
         if settings.draft_weights:
             log.warning("LLAMITA_DRAFT_WEIGHTS is ignored, since LLAMITA_DRAFT_MODEL is not set")
@@ -34,21 +34,25 @@ def open_draft(settings: Settings, running: Running) -> Origin | None:
         log.warning("LLAMITA_DRAFT_MODEL is ignored, since LLAMITA_SPECULATE is off")
         return None
     with _blaming_the_draft():
-        return running.open(settings.draft_model, settings)
+        return resident.open(settings.draft_model, settings)
 
 
 def load_draft(
-    settings: Settings, origin: Origin, target: Origin, beside: Selection, running: Running
+    settings: Settings,
+    loader: ModelLoader,
+    target: ModelLoader,
+    beside: Selection,
+    resident: ResidentModels,
 ) -> Draft:
     device = beside.device
     with _blaming_the_draft():
-        if origin.config.pooling:
-            raise LlamitaError(f"{origin.name} does not generate text")
-        if not running.has_pair(target, origin):
-            _check_vocabulary(origin, target)
+        if loader.config.pooling:
+            raise LlamitaError(f"{loader.name} does not generate text")
+        if not resident.has_pair(target, loader):
+            _check_vocabulary(loader, target)
         format = (
             settings.draft_weights
-            or origin.own_format(device.kind == "cuda")
+            or loader.own_format(device.kind == "cuda")
             or DEFAULT_DRAFT_WEIGHTS
         )
         selection = Selection(
@@ -56,7 +60,7 @@ def load_draft(
         )
         # The two take turns, so one pool of threads serves both.
         selection.registry = beside.registry
-        weights = running.load(origin, selection, settings.share_weights)
+        weights = resident.load(loader, selection, settings.share_weights)
     log.info("Drafting with %s in %s", settings.draft_model, format)
     return Draft(weights, selection)
 
@@ -73,7 +77,7 @@ def _blaming_the_draft() -> Iterator[None]:
         raise LlamitaError(prefix + cause) from error
 
 
-def _check_vocabulary(draft: Origin, target: Origin) -> None:
+def _check_vocabulary(draft: ModelLoader, target: ModelLoader) -> None:
     """Sizes of one family may pad their tables differently, so only the tokens in use count."""
     problem = f"{draft.name} has another vocabulary than {target.name}"
     sizes = draft.config.vocab, target.config.vocab
@@ -84,8 +88,8 @@ def _check_vocabulary(draft: Origin, target: Origin) -> None:
             raise LlamitaError(f"{problem}: {sizes[0]} tokens against {sizes[1]}")
         # A GGUF names the ids that a checkpoint leaves unused.
         if ours != theirs and ours and theirs:
-            spellings = (repr(piece.decode(errors="replace")) for piece in (ours, theirs))
-            raise LlamitaError(f"{problem}: token {token} is {' against '.join(spellings)}")
+            texts = (repr(piece.decode(errors="replace")) for piece in (ours, theirs))
+            raise LlamitaError(f"{problem}: token {token} is {' against '.join(texts)}")
 
 
 def runner_beside(target: Runner, model: PackedModel, selection: Selection) -> Runner:

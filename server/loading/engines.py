@@ -18,7 +18,7 @@ from llamita.model.config import Config
 from llamita.model.convert.adapters import load_adapters
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import packed_format
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.convert.quantize import one_torch_thread
 from llamita.model.convert.sizes import check_memory
 from llamita.model.encoder_runner import EncoderRunner
@@ -33,7 +33,7 @@ from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
 from llamita.server.loading.draft import load_draft, open_draft, runner_beside
 from llamita.server.loading.kv_budget import KvBudget
-from llamita.server.loading.loaded import Loaded, Recipe, Running
+from llamita.server.loading.loaded import LoadedModel, ReloadKey, ResidentModels
 from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import (
     DEFAULT_KV_MEGABYTES,
@@ -43,7 +43,7 @@ from llamita.server.settings import (
     errors_naming_variables,
 )
 from llamita.server.settings.config_file import ENCODER_SETTINGS
-from llamita.server.settings.model_list import Listing, check_distinct, list_models
+from llamita.server.settings.model_list import ModelSpec, check_distinct, list_models
 
 log = logging.getLogger(__name__)
 
@@ -51,153 +51,155 @@ GPU_CAPACITY = Capacity(rows=4096, logit_rows=256, sequences=256, rows_beside_de
 
 
 @errors_naming_variables()
-def load_models(settings: Settings, kind: type[EngineCore] = EngineCore) -> list[Loaded]:
-    return load_listings(list_models(settings), Running(), kind)
+def load_models(settings: Settings, kind: type[EngineCore] = EngineCore) -> list[LoadedModel]:
+    return load_specs(list_models(settings), ResidentModels(), kind)
 
 
-def load_listings(
-    listings: list[Listing], running: Running, kind: type[EngineCore] = EngineCore
-) -> list[Loaded]:
+def load_specs(
+    specs: list[ModelSpec], resident: ResidentModels, kind: type[EngineCore] = EngineCore
+) -> list[LoadedModel]:
     """A running model that has not changed comes back as it is. None of them is altered."""
     # In a forked child, OpenMP hangs on any thread that the parent used it from.
     with one_torch_thread():
-        loaded = _load(listings, running, kind)
+        loaded = _load(specs, resident, kind)
     device = loaded[0].engine.runner.device
     torch.set_num_threads(device.threads)
     for each in loaded:
-        if running.with_recipe(each.recipe):
+        if resident.with_key(each.key):
             continue
         if device.kind == "cuda":
-            _prepare(each, ("true", "auto"), running.turn)
+            _prepare(each, ("true", "auto"), resident.turn)
         else:
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(_prepare, each, ("true",), running.turn).result()
+                thread.submit(_prepare, each, ("true",), resident.turn).result()
     return loaded
 
 
-def _load(listings: list[Listing], running: Running, kind: type[EngineCore]) -> list[Loaded]:
+def _load(
+    specs: list[ModelSpec], resident: ResidentModels, kind: type[EngineCore]
+) -> list[LoadedModel]:
     """Whatever can be checked is checked before any download, or else before any conversion."""
-    models = [_Loader(each, len(listings) > 1, running) for each in listings]
+    models = [_EngineBuilder(each, len(specs) > 1, resident) for each in specs]
     for model in models:
         with model.naming_errors():
             model.open()
     check_distinct([name for model in models for name in model.names()])
-    threads = _threads(models, running)
+    threads = _threads(models, resident)
     for model in models:
         with model.naming_errors():
             model.choose(threads)
         # They take turns, so one pool of threads serves all.
         model.selection.registry = models[0].selection.registry
 
-    kept = {model: each for model in models if (each := running.with_recipe(model.recipe))}
+    kept = {model: each for model in models if (each := resident.with_key(model.key))}
     changed = [model for model in models if model not in kept]
     for model in changed:
         with model.naming_errors():
             model.open_adapters()
-    budget = KvBudget(_common_megabytes(listings), models[0].selection.device)
-    budget.add_running(running, list(kept.values()))
+    budget = KvBudget(_common_megabytes(specs), models[0].selection.device)
+    budget.add_resident(resident, list(kept.values()))
     for model in changed:
         with model.naming_errors():
             model.load_weights(budget)
     if changed:
-        budget.settle()
+        budget.measure_room()
     for model in changed:
         with model.naming_errors():
-            kept[model] = Loaded(
-                model.engine(budget, kind), model.listing, model.recipe, model.weights
+            kept[model] = LoadedModel(
+                model.engine(budget, kind), model.spec, model.key, model.weights
             )
     return [kept[model] for model in models]
 
 
-def _threads(models: "list[_Loader]", running: Running) -> int:
-    wanted = max(device_for(model.settings, model.origin.config).threads for model in models)
-    threads = running.models[0].engine.runner.device.threads if running.models else wanted
+def _threads(models: "list[_EngineBuilder]", resident: ResidentModels) -> int:
+    wanted = max(device_for(model.settings, model.loader.config).threads for model in models)
+    threads = resident.models[0].engine.runner.device.threads if resident.models else wanted
     if threads < wanted:
         log.info("The pool keeps its %d threads, where a restart would take %d", threads, wanted)
     return threads
 
 
-def _common_megabytes(listings: list[Listing]) -> float | None:
-    sharing = (each for each in listings if "kv_cache_mb" not in each.own)
+def _common_megabytes(specs: list[ModelSpec]) -> float | None:
+    sharing = (each for each in specs if "kv_cache_mb" not in each.own)
     return next((each.settings.kv_cache_mb for each in sharing), None)
 
 
-class _Loader:
+class _EngineBuilder:
     """One model, through the stages that all go through together."""
 
-    def __init__(self, listing: Listing, among_several: bool, running: Running) -> None:
-        self.listing = listing
-        self.settings = listing.settings
+    def __init__(self, spec: ModelSpec, among_several: bool, resident: ResidentModels) -> None:
+        self.spec = spec
+        self.settings = spec.settings
         self._among_several = among_several
-        self._running = running
+        self._resident = resident
         with self.naming_errors():
             self.selection = select(self.settings, early_format(self.settings))
 
     def naming_errors(self) -> AbstractContextManager[None]:
-        name = self.listing.name or self.settings.model
+        name = self.spec.name or self.settings.model
         return naming(name) if self._among_several else nullcontext()
 
     def open(self) -> None:
-        settings, listing = self.settings, self.listing
-        first = next(iter(listing.adapters.values()), None)
-        adapter = first if listing.merged or not settings.model else None
-        self.origin = self._running.open(settings.model, settings, adapter, listing.merged)
-        self.name = listing.name or self.origin.name
-        for name in () if self.origin.config.pooling else ENCODER_SETTINGS:
-            is_meant = name in listing.own or not self._among_several
+        settings, spec = self.settings, self.spec
+        first = next(iter(spec.adapters.values()), None)
+        adapter = first if spec.merged or not settings.model else None
+        self.loader = self._resident.open(settings.model, settings, adapter, spec.merged)
+        self.name = spec.name or self.loader.name
+        for name in () if self.loader.config.pooling else ENCODER_SETTINGS:
+            is_meant = name in spec.own or not self._among_several
             if is_meant and getattr(settings, name) != FIELDS[name].default:
                 raise LlamitaError(f"{self.name} generates text, and `{name}` is for encoders")
-        self._unmerged = {} if listing.merged else listing.adapters
-        if self._among_several and settings.max_context and "max_context" not in listing.own:
-            context = min(settings.max_context, self.origin.config.max_context)
+        self._unmerged = {} if spec.merged else spec.adapters
+        if self._among_several and settings.max_context and "max_context" not in spec.own:
+            context = min(settings.max_context, self.loader.config.max_context)
             self.settings = replace(settings, max_context=context)
 
     def names(self) -> list[str]:
         own = [self.name, *self.settings.model_names]
-        merged = list(self.listing.adapters) if self.listing.merged else []
+        merged = list(self.spec.adapters) if self.spec.merged else []
         return [*dict.fromkeys(own + merged), *self._unmerged]
 
     def choose(self, threads: int) -> None:
-        """Settles its `recipe`."""
-        settings, origin, early = self.settings, self.origin, self.selection
-        format = chosen_format(settings, origin, early.layouts != {"rotated"})
+        """Sets its `key`."""
+        settings, loader, early = self.settings, self.loader, self.selection
+        format = chosen_format(settings, loader, early.layouts != {"rotated"})
         if (format, threads) != (early.format, early.device.threads):
             self.selection = select(replace(settings, threads=threads), format)
-        if self._running.models:
+        if self._resident.models:
             # On a GPU the graphs then share one stream, each of which keeps a workspace for good.
-            serving = self._running.models[0].engine.runner.selection
+            serving = self._resident.models[0].engine.runner.selection
             self.selection.device, self.selection.registry = serving.device, serving.registry
-        _check_against_model(settings, origin, self.selection)
-        self._table = TuningTable(settings.cache_dir, self.selection, origin.config)
+        _check_against_model(settings, loader, self.selection)
+        self._table = TuningTable(settings.cache_dir, self.selection, loader.config)
         self._is_tuned = self._table.apply()
-        self._draft_origin = open_draft(settings, self._running)
-        files = [each.identity for each in (origin, self._draft_origin) if each]
+        self._draft_loader = open_draft(settings, self._resident)
+        files = [each.identity for each in (loader, self._draft_loader) if each]
         files += [fingerprint(locate_adapter(each)) for each in self._unmerged.values()]
-        self.recipe = Recipe(
+        self.key = ReloadKey(
             self.name, settings, tuple(files), self._own_megabytes, self.selection.tuned
         )
 
     def open_adapters(self) -> None:
         self._loras = {
-            name: self.origin.open_adapter(name, each) for name, each in self._unmerged.items()
+            name: self.loader.open_adapter(name, each) for name, each in self._unmerged.items()
         }
 
     def load_weights(self, budget: KvBudget) -> None:
-        settings, origin, selection, running = (
+        settings, loader, selection, resident = (
             self.settings,
-            self.origin,
+            self.loader,
             self.selection,
-            self._running,
+            self._resident,
         )
-        self._draft = draft = self._draft_origin and load_draft(
-            settings, self._draft_origin, origin, selection, running
+        self._draft = draft = self._draft_loader and load_draft(
+            settings, self._draft_loader, loader, selection, resident
         )
         if self._is_tuned:
             log.info("Using %d tuned choices from %s", len(selection.tuned), self._table.path)
-        if not running.held(origin, selection, settings.share_weights):
+        if not resident.held(loader, selection, settings.share_weights):
             copies = len(selection.layouts)
-            check_memory(origin.config, selection.format, copies, selection.device, budget.mapped)
-        self.weights = [running.load(origin, selection, settings.share_weights)]
+            check_memory(loader.config, selection.format, copies, selection.device, budget.mapped)
+        self.weights = [resident.load(loader, selection, settings.share_weights)]
         model = self.weights[0].model
         self._adapters = None
         if self._loras:
@@ -226,7 +228,7 @@ class _Loader:
             cause = "LLAMITA_KV_FORMAT=auto takes int8 only on the native backends"
             message = "The KV cache of %s is in %s, which holds fewer tokens, since %s"
             log.info(message, self.name, selection.kv_format, cause)
-        text = self.origin.text
+        text = self.loader.text
         if model.config.pooling:
             return EncoderEngine(EncoderRunner(model, selection, capacity), text, self.name)
         runner = Runner(model, selection, capacity, self._adapters)
@@ -242,11 +244,11 @@ class _Loader:
 
     @property
     def _own_megabytes(self) -> float | None:
-        return self.settings.kv_cache_mb if "kv_cache_mb" in self.listing.own else None
+        return self.settings.kv_cache_mb if "kv_cache_mb" in self.spec.own else None
 
 
-def _prepare(loaded: Loaded, chosen: tuple[str, ...], turn: Turn) -> None:
-    engine, settings = loaded.engine, loaded.listing.settings
+def _prepare(loaded: LoadedModel, chosen: tuple[str, ...], turn: Turn) -> None:
+    engine, settings = loaded.engine, loaded.spec.settings
     if settings.self_check in chosen:  # not the draft model, whose wrong guess changes no answer
         log.info("Checking the backends against the reference")
         draft = engine.draft_runner if isinstance(engine, EngineCore) else None
@@ -262,9 +264,9 @@ def _prepare(loaded: Loaded, chosen: tuple[str, ...], turn: Turn) -> None:
         warm_up_encoder(engine.runner, turn)
 
 
-def open_origin(settings: Settings) -> Origin:
-    """For a tool. The settings are those of `only_model`."""
-    return Origin(settings.model, cache_root(settings.cache_dir), settings.adapter)
+def loader_for(settings: Settings) -> ModelLoader:
+    """For a command. The settings are those of `only_model`."""
+    return ModelLoader(settings.model, cache_root(settings.cache_dir), settings.adapter)
 
 
 def early_format(settings: Settings) -> str:
@@ -272,8 +274,8 @@ def early_format(settings: Settings) -> str:
     return settings.weights or (settings.model and packed_format(settings.model)) or DEFAULT_WEIGHTS
 
 
-def chosen_format(settings: Settings, origin: Origin, plain_only: bool) -> str:
-    return settings.weights or origin.own_format(plain_only) or DEFAULT_WEIGHTS
+def chosen_format(settings: Settings, loader: ModelLoader, plain_only: bool) -> str:
+    return settings.weights or loader.own_format(plain_only) or DEFAULT_WEIGHTS
 
 
 def device_for(settings: Settings, config: Config | None) -> Device:
@@ -302,17 +304,17 @@ def serving_capacity(settings: Settings, device: Device) -> Capacity:
     )
 
 
-def _check_against_model(settings: Settings, origin: Origin, selection: Selection) -> None:
+def _check_against_model(settings: Settings, loader: ModelLoader, selection: Selection) -> None:
     try:
-        SamplingParams(**origin.text.sampling_defaults)
+        SamplingParams(**loader.text.sampling_defaults)
     except RequestError as error:
-        stated_in = origin.path / "generation_config.json" if origin.path.is_dir() else origin.path
+        stated_in = loader.path / "generation_config.json" if loader.path.is_dir() else loader.path
         raise LlamitaError(f"{stated_in}: {error}") from error
-    config = origin.config
+    config = loader.config
     if config.pooling and settings.draft_model:
         advice = "name a model that generates text first"
         raise LlamitaError(
-            f"{origin.name} does not generate text, so `draft_model` has no use: {advice}"
+            f"{loader.name} does not generate text, so `draft_model` has no use: {advice}"
         )
     serving_capacity(settings, selection.device).context_for(config)
     if settings.kv_cache_mb is not None and config.causal:

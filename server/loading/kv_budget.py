@@ -7,7 +7,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.model.packed import PackedModel
 from llamita.server.core.engine import EngineCore
-from llamita.server.loading.loaded import Loaded, Running
+from llamita.server.loading.loaded import LoadedModel, ResidentModels
 from llamita.server.settings import DEFAULT_KV_MEGABYTES
 
 log = logging.getLogger(__name__)
@@ -27,15 +27,15 @@ class KvBudget:
         self._sharers = 0
         self._copies: list[tuple[Selection, float]] = []  # the megabytes that `cublas` is to take
         self._limit = self._room = self._generous = 0
-        self._running = Running()
+        self._resident = ResidentModels()
         # The megabytes of the running models' pools.
         self._kept_shares: list[float] = []
         self._kept = self._leaving = self._filled = 0.0
 
-    def add_running(self, running: Running, kept: list[Loaded]) -> None:
+    def add_resident(self, resident: ResidentModels, kept: list[LoadedModel]) -> None:
         """The pools of `kept` stay as they are. Those of the others go, but only after the new ones have come."""
-        self._running, self.mapped = running, running.mapped_bytes
-        for each in (*running.models, *running.draining):
+        self._resident, self.mapped = resident, resident.mapped_bytes
+        for each in (*resident.models, *resident.draining):
             if not each.engine.runner.config.causal:
                 continue
             megabytes, pool = _pool_megabytes(each), each.engine.scheduler.pool
@@ -44,7 +44,7 @@ class KvBudget:
                 self._leaving += megabytes
                 continue
             self._kept += megabytes
-            if each.recipe.own_megabytes is None:
+            if each.key.own_megabytes is None:
                 self._kept_shares.append(each.engine.runner.capacity.kv_megabytes)
 
     def add(self, model: PackedModel, selection: Selection, own_megabytes: float | None) -> None:
@@ -54,12 +54,12 @@ class KvBudget:
             self._sharers += own_megabytes is None
 
     def add_weights(self, model: PackedModel, selection: Selection) -> None:
-        if self._device.kind == "cpu" and not self._running.holds(model):
+        if self._device.kind == "cpu" and not self._resident.holds(model):
             self.mapped += model.nbytes
         if "cublas" in selection.rules["linear"].names:
             self._copies.append((selection, copy_bytes(model) / 2**20))
 
-    def settle(self) -> None:
+    def measure_room(self) -> None:
         """After all the weights are loaded, and before any pool is."""
         self._limit, held = self._device.memory_budget()
         free = int((self._limit - held - self.mapped) / 2**20 - self._claimed)
@@ -75,8 +75,8 @@ class KvBudget:
         if self._device.kind == "cuda":
             self._generous = int(free + self._kept + self._leaving) // 4
         self._room = max(free - SPARE_MEGABYTES, free // 2, 0)
-        if self._running.models:
-            self._check_beside_running(free)
+        if self._resident.models:
+            self._check_beside_resident(free)
 
     def share(self, usable_blocks: int, block_bytes: int, draft_block_bytes: int = 0) -> float:
         """One model's megabytes. Its draft model has as many blocks again.
@@ -97,7 +97,7 @@ class KvBudget:
         grown = min(generous / self._all_sharers(), usable_blocks * block_bytes / 2**20)
         return min(max(self._usual_share(), grown), most)
 
-    def _check_beside_running(self, free: int) -> None:
+    def _check_beside_resident(self, free: int) -> None:
         """At start-up a size that was given is taken on trust. Now there are requests to lose."""
         shares = self._least_megabytes() if self._given is not None else 0
         stated = self._claimed + shares
@@ -123,7 +123,7 @@ class KvBudget:
         return self._sharers * self._usual_share() if self._sharers else 0
 
 
-def _pool_megabytes(loaded: Loaded) -> float:
+def _pool_megabytes(loaded: LoadedModel) -> float:
     engine = loaded.engine
     draft = engine.draft_runner if isinstance(engine, EngineCore) else None
     return sum(each.capacity.kv_megabytes for each in (engine.runner, draft) if each)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from llamita.kernels.dispatch.selection import KernelChoice, Selection
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Elsewhere, Origin
+from llamita.model.convert.loader import ModelLoader, RunInChild
 from llamita.model.packed import PackedModel
 from llamita.model.warm_up import Turn
 from llamita.server.core.encoder_engine import EncoderEngine
 from llamita.server.core.engine import EngineCore
 from llamita.server.settings import Settings
-from llamita.server.settings.model_list import Listing
+from llamita.server.settings.model_list import ModelSpec
 
 
-class Recipe(NamedTuple):
+class ReloadKey(NamedTuple):
     """All that decides a model. If it is the same after a reload, the engine stays."""
 
     name: str
@@ -26,30 +26,30 @@ class Recipe(NamedTuple):
     tuned: dict[str, KernelChoice]
 
 
-class Weights(NamedTuple):
+class LoadedWeights(NamedTuple):
     """A model's or its draft model's, and what they were made from."""
 
     model: PackedModel
     key: tuple[object, ...]
     identity: str
-    about: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     engine: EngineCore | EncoderEngine
-    listing: Listing
-    recipe: Recipe
-    weights: list[Weights]  # its own come first
+    spec: ModelSpec
+    key: ReloadKey
+    weights: list[LoadedWeights]  # its own come first
 
 
 @dataclass(frozen=True)
-class Running:
+class ResidentModels:
     """The models that go on serving during a load. At start-up there are none."""
 
-    models: Sequence[Loaded] = ()
-    draining: Sequence[Loaded] = ()  # those that only finish their requests
+    models: Sequence[LoadedModel] = ()
+    draining: Sequence[LoadedModel] = ()  # those that only finish their requests
     turn: Turn = nullcontext
-    elsewhere: Elsewhere | None = None
+    in_child: RunInChild | None = None
 
     @property
     def mapped_bytes(self) -> int:
@@ -59,42 +59,44 @@ class Running:
             {id(each.model): each.model.nbytes for each in self._weights()}.values()
         )
 
-    def with_recipe(self, recipe: Recipe) -> Loaded | None:
-        return next((each for each in self.models if each.recipe == recipe), None)
+    def with_key(self, key: ReloadKey) -> LoadedModel | None:
+        return next((each for each in self.models if each.key == key), None)
 
     def open(
         self, model: str | None, settings: Settings, adapter: str | None = None, merge: bool = True
-    ) -> Origin:
-        known = {each.identity: each.about for each in self._weights()}
-        origin = Origin(
-            model, cache_root(settings.cache_dir), adapter, merge, known, self.elsewhere
+    ) -> ModelLoader:
+        known = {each.identity: each.metadata for each in self._weights()}
+        loader = ModelLoader(
+            model, cache_root(settings.cache_dir), adapter, merge, known, self.in_child
         )
         for each in self.models:
-            if each.weights[0].identity == origin.identity and each.engine.text:
-                origin.text = each.engine.text
-        return origin
+            if each.weights[0].identity == loader.identity and each.engine.text:
+                loader.text = each.engine.text
+        return loader
 
-    def has_pair(self, target: Origin, draft: Origin) -> bool:
+    def has_pair(self, target: ModelLoader, draft: ModelLoader) -> bool:
         pair = [target.identity, draft.identity]
         return any([each.identity for each in loaded.weights] == pair for loaded in self.models)
 
     def holds(self, model: PackedModel) -> bool:
         return any(each.model is model for each in self._weights())
 
-    def held(self, origin: Origin, selection: Selection, share: bool) -> Weights | None:
-        key = _key(origin, selection, share)
+    def held(self, loader: ModelLoader, selection: Selection, share: bool) -> LoadedWeights | None:
+        key = _key(loader, selection, share)
         return next((each for each in self._weights() if each.key == key), None)
 
-    def load(self, origin: Origin, selection: Selection, share: bool) -> Weights:
-        if held := self.held(origin, selection, share):
+    def load(self, loader: ModelLoader, selection: Selection, share: bool) -> LoadedWeights:
+        if held := self.held(loader, selection, share):
             return held
-        model = origin.load(selection, share)
-        return Weights(model, _key(origin, selection, share), origin.identity, origin.about)
+        model = loader.load(selection, share)
+        return LoadedWeights(
+            model, _key(loader, selection, share), loader.identity, loader.metadata
+        )
 
-    def _weights(self) -> list[Weights]:
+    def _weights(self) -> list[LoadedWeights]:
         return [each for loaded in (*self.models, *self.draining) for each in loaded.weights]
 
 
-def _key(origin: Origin, selection: Selection, share: bool) -> tuple[object, ...]:
+def _key(loader: ModelLoader, selection: Selection, share: bool) -> tuple[object, ...]:
     """Backends that could read another layout still get their own, so that they answer as after a restart."""
-    return origin.identity, selection.format, selection.layouts, share
+    return loader.identity, selection.format, selection.layouts, share

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llamita.model.config import Task
-from llamita.server.loading.loaded import Loaded
+from llamita.server.loading.loaded import LoadedModel
 from llamita.server.requests.models import Model, Models
 
 
 class LiveModels(Models):
     """One thread may change it, while any reads it."""
 
-    def __init__(self, loaded: list[Loaded]) -> None:
+    def __init__(self, loaded: list[LoadedModel]) -> None:
         super().__init__(loaded)
         self.loaded = loaded
-        self.draining: dict[Model, Loaded] = {}
+        self.draining: dict[Model, LoadedModel] = {}
         self.lock = threading.Lock()  # so that no model stops between being found and being held
         self._leases: set[Lease] = set()
 
@@ -31,7 +31,7 @@ class LiveModels(Models):
                 self._leases.remove(lease)
                 lease.found.clear()  # an idle connection keeps its last request's
 
-    def replace(self, loaded: list[Loaded]) -> None:
+    def replace(self, loaded: list[LoadedModel]) -> None:
         """All at once, or if it raises, not at all."""
         models = self._start(loaded)
         before = zip(self._models, self.loaded, strict=True)

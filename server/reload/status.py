@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Outcome:
+class ReloadResult:
     error: str | None = None
     added: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
@@ -19,8 +19,8 @@ class Reloads:
     completed: int = 0
     failed: int = 0
     loading: bool = False
-    last: Outcome | None = None
+    last: ReloadResult | None = None
 
-    def after(self, outcome: Outcome) -> "Reloads":
-        failed = outcome.error is not None
-        return Reloads(self.completed + (not failed), self.failed + failed, False, outcome)
+    def after(self, result: ReloadResult) -> "Reloads":
+        failed = result.error is not None
+        return Reloads(self.completed + (not failed), self.failed + failed, False, result)

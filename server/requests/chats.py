@@ -1,13 +1,13 @@
-"""From a chat's fields to its prompt and the form of its reply."""
+"""From a chat's fields to its prompt and the format of its reply."""
 
 from collections.abc import Callable
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.model.prompts.chat import ChatPrompt
 from llamita.model.prompts.markers import Markers
-from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyForm, Thinking
+from llamita.model.replies.reply_format import END_THINK, THINK, WHITESPACE, ReplyFormat, Thinking
 from llamita.model.replies.tool_syntax import LFM2
 from llamita.model.tokenizer.chat_template import ChatTemplate
 from llamita.server.core.params import RequestError
@@ -17,7 +17,7 @@ from llamita.server.requests.request import Chat
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # as templates name their variable
 
 
-class Chats:
+class ChatRenderer:
     def __init__(self, template: ChatTemplate, markers: Markers, reasoning: str) -> None:
         self._prompt = ChatPrompt(template, markers)
         self._markers = markers
@@ -49,8 +49,8 @@ class Chats:
     def encode(self, rendered: str, check: Callable[[], None]) -> list[int]:
         return self._markers.encode(rendered, check)
 
-    def form(self, chat: Chat, prompt: str) -> ReplyForm:
-        content, functions = chat.content_rules(), chat.callable_functions
+    def reply_format(self, chat: Chat, prompt: str) -> ReplyFormat:
+        content, functions = chat.content_spec(), chat.callable_functions
         if functions and content and content.kind != "json":
             raise RequestError(
                 "beside tools, structured_outputs takes only json", "structured_outputs"
@@ -60,11 +60,12 @@ class Chats:
             content = None
         elif content and thinking is Thinking.NEVER and (begun := _begun_answer(chat, content)):
             content, functions = content._replace(begun=begun), []  # no call can follow it
-        return ReplyForm(
+        return ReplyFormat(
             content=content,
             thinking=thinking,
             tools={
-                each.name: Rules("arguments", each.parameters, each.strict) for each in functions
+                each.name: GrammarSpec("arguments", each.parameters, each.strict)
+                for each in functions
             },
             syntax=self._prompt.syntax,
             must_call=chat.must_call,
@@ -100,7 +101,7 @@ class Chats:
         return Thinking.NEVER if begun or prompt.rstrip().endswith(END_THINK) else Thinking.ALLOWED
 
 
-def _begun_answer(chat: Chat, content: Rules) -> str:
+def _begun_answer(chat: Chat, content: GrammarSpec) -> str:
     """What the message that is continued has after any reasoning."""
     text = text_of(chat.messages[-1].content) if chat.continue_final_message else ""
     if text.lstrip().startswith(THINK) and END_THINK in text:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.server.requests.fields import Fields, Json, Texts, unsupported
 
 ANY_OBJECT = {"type": "object"}
@@ -31,9 +31,9 @@ class ResponseFormat(JsonSchema):
             raise ValueError("a format of type json_schema needs a schema")
         return self
 
-    def rules(self) -> Rules | None:
+    def spec(self) -> GrammarSpec | None:
         schema = ANY_OBJECT if self.stated_schema is None else self.stated_schema
-        return None if self.type == "text" else Rules("json", schema)
+        return None if self.type == "text" else GrammarSpec("json", schema)
 
 
 class StructuredOutputs(Fields):
@@ -63,11 +63,11 @@ class StructuredOutputs(Fields):
             raise ValueError("give exactly one of choice, regex, grammar, json and json_object")
         return self
 
-    def rules(self) -> Rules:
+    def spec(self) -> GrammarSpec:
         if self.choice is not None:
-            return Rules("choice", self.choice)
+            return GrammarSpec("choice", self.choice)
         if self.regex is not None:
-            return Rules("regex", self.regex)
+            return GrammarSpec("regex", self.regex)
         if self.grammar is not None:
-            return Rules("grammar", self.grammar)
-        return Rules("json", ANY_OBJECT if self.body is None else self.body)
+            return GrammarSpec("grammar", self.grammar)
+        return GrammarSpec("json", ANY_OBJECT if self.body is None else self.body)

@@ -37,7 +37,7 @@ class Usage(NamedTuple):
 
 class Summary(NamedTuple):
     usage: Usage
-    figures: dict[str, Any]  # timings, memory and backends
+    metrics: dict[str, Any]  # timings, memory and backends
 
 
 Event = Delta | Summary

@@ -17,7 +17,7 @@ class Submission(Generic[T]):
 
     subject: T
     model: Model | None = None
-    tasks: list[Any] = field(default_factory=list)  # sequences, or an encoding
+    tasks: list[Any] = field(default_factory=list)  # sequences, or a PoolingJob
     done: bool = False
 
     def cancel(self) -> None:
@@ -26,41 +26,43 @@ class Submission(Generic[T]):
 
 
 def feed(
-    works: Iterable[Submission[T]], every_token: bool = False
+    submissions: Iterable[Submission[T]], every_token: bool = False
 ) -> Generator[Submission[T], None, None]:
     """Yields each once when it is done or has failed, and with `every_token`, also whenever it may have changed."""
     changed: SimpleQueue[Submission[T]] = SimpleQueue()
     active: set[Submission[T]] = set()
 
-    def on_change(work: Submission[T], task: Any) -> bool:
-        changed.put(work)
+    def on_change(submission: Submission[T], task: Any) -> bool:
+        changed.put(submission)
         return False
 
     def take() -> Generator[Submission[T], None, None]:
-        if (work := changed.get()) in active:
-            reasons = {task.finish_reason for task in work.tasks}
+        if (submission := changed.get()) in active:
+            reasons = {task.finish_reason for task in submission.tasks}
             if "error" in reasons or None not in reasons:
-                work.cancel()
-                work.done = True
-                active.remove(work)
-            if work.done or every_token:
-                yield work
+                submission.cancel()
+                submission.done = True
+                active.remove(submission)
+            if submission.done or every_token:
+                yield submission
 
     try:
-        for work in works:
-            active.add(work)
-            if not (work.model and work.tasks):
-                changed.put(work)
+        for submission in submissions:
+            active.add(submission)
+            if not (submission.model and submission.tasks):
+                changed.put(submission)
             else:
-                for task in work.tasks:
+                for task in submission.tasks:
                     task.watched = every_token
-                work.model.worker.submit(work.tasks, partial(on_change, work))
+                submission.model.worker.submit(submission.tasks, partial(on_change, submission))
             # Two batches keep the engine busy, and more would only make its steps dearer.
-            most = 2 * work.model.engine.runner.capacity.sequences if work.model else None
+            most = (
+                2 * submission.model.engine.runner.capacity.sequences if submission.model else None
+            )
             while not changed.empty() or (most and sum(len(each.tasks) for each in active) >= most):
                 yield from take()
         while active:
             yield from take()
     finally:
-        for work in active:
-            work.cancel()
+        for submission in active:
+            submission.cancel()

@@ -71,7 +71,7 @@ def check_schema_size(value: Any, field: str) -> None:
 
 
 def _reach(error: ErrorDetails) -> tuple[bool, int, list[int], bool]:
-    """Of a union's errors, the deepest and then the latest is from the form that the client meant."""
+    """Of a union's errors, the deepest and then the latest is from the alternative that the client meant."""
     location, kind = error["loc"], error["type"]
     indices = [part for part in location if isinstance(part, int)]
     return kind == UNSUPPORTED, len(location), indices, not kind.endswith("_type")

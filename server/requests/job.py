@@ -1,7 +1,7 @@
 """One request's sequences, read as events at the reader's own pace. Nothing is queued, so the engine never waits."""
 
 from llamita.model.replies.parser import ReplyParser
-from llamita.model.replies.reply_format import ReplyForm
+from llamita.model.replies.reply_format import ReplyFormat
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.core.detokenizer import Detokenizer
 from llamita.server.core.engine import EngineCore
@@ -22,7 +22,7 @@ class Choice:
         index: int,
         sequence: Sequence,
         tokenizer: Tokenizer,
-        form: ReplyForm,
+        format: ReplyFormat,
         echo: str | None,
     ) -> None:
         self.index = index
@@ -30,12 +30,12 @@ class Choice:
         self.opened = False
         self.closed = False
         self._tokenizer = tokenizer
-        self._parser = ReplyParser(form)
+        self._parser = ReplyParser(format)
         self._echo = echo or ""
         self._scores = (
             None
             if sequence.params.logprobs is None
-            else HeldScores(len(self._echo), spell=echo is None)
+            else HeldScores(len(self._echo), trim=echo is None)
         )
         self._read = 0  # outputs
 

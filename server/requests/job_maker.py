@@ -11,7 +11,7 @@ from llamita.model.grammar.grammar import Grammar
 from llamita.model.prompts.infill import find_infill
 from llamita.model.prompts.markers import Markers
 from llamita.model.replies.parser import ReplyParser
-from llamita.model.replies.reply_format import ReplyForm, Thinking
+from llamita.model.replies.reply_format import ReplyFormat, Thinking
 from llamita.model.replies.suffix import SUFFIX_BEGINS, SuffixWatch, repeat_pattern
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.admission import served_context
@@ -20,7 +20,7 @@ from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
 from llamita.server.core.sequence import Sequence
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.chats import Chats
+from llamita.server.requests.chats import ChatRenderer
 from llamita.server.requests.fields import TOO_LONG, UNSUPPORTED, PromptTooLong
 from llamita.server.requests.job import Choice, Job
 from llamita.server.requests.messages import Conversation, Message
@@ -48,7 +48,7 @@ class JobMaker:
         self.infill = find_infill(tokenizer, text.end_tokens)
         self._chats = None
         if template := text.chat_template:
-            self._chats = Chats(
+            self._chats = ChatRenderer(
                 template, Markers(tokenizer, template.source, text.end_tokens), reasoning
             )
 
@@ -102,18 +102,18 @@ class JobMaker:
     def _continue(
         self, request: Completion, encoded: Iterable[list[int]], caller: Caller, adapter: str | None
     ) -> Job:
-        form, prompts = ReplyForm(request.content_rules()), request.prompts
-        params = self._params(request, form, adapter)
-        grammar = self._compile(request, form, caller).grammar if form.constrained else None
+        format, prompts = ReplyFormat(request.content_spec()), request.prompts
+        params = self._params(request, format, adapter)
+        grammar = self._compile(request, format, caller).grammar if format.constrained else None
         choices = []
         repeats = []
         if request.fills_in and not (grammar or params.ignore_eos):
             repeats = [repeat_pattern(str(prefix), request.suffix) for prefix in prompts]
-        sequences = self._sequences(encoded, request.n, params, form, grammar, caller, repeats)
+        sequences = self._sequences(encoded, request.n, params, format, grammar, caller, repeats)
         for index, sequence in enumerate(sequences):
             echo = prompts[index // request.n] if request.echo else ""
             echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
-            choices.append(Choice(index, sequence, self.tokenizer, form, echo))
+            choices.append(Choice(index, sequence, self.tokenizer, format, echo))
         return Job(choices, request.n, self._engine, 0, request.constraint_field)
 
     def _chat(self, request: Chat, caller: Caller, adapter: str | None) -> Job:
@@ -121,34 +121,35 @@ class JobMaker:
         request, truncated = self._truncate(request, chats, caller)
         rendered = chats.render(request)
         self._check_length(rendered)
-        form = chats.form(request, rendered)
-        if form.content and (begun := form.content.begun):
+        format = chats.reply_format(request, rendered)
+        if format.content and (begun := format.content.begun):
             # A template may trim the spaces at its end, which the grammar takes to be written.
             spaces = begun[len(begun.rstrip()) :]
             rendered = rendered.removesuffix(spaces) + spaces
-        params = self._params(request, form, adapter)
+        params = self._params(request, format, adapter)
         grammar, labels = (
-            self._compile(request, form, caller) if form.constrained else (None, False)
+            self._compile(request, format, caller) if format.constrained else (None, False)
         )
         lead_in = []
-        if labels and form.content and request.opens_turn:
-            words = LEAD_IN if form.content.kind == "json" else f'{LEAD_IN} "'
+        if labels and format.content and request.opens_turn:
+            words = LEAD_IN if format.content.kind == "json" else f'{LEAD_IN} "'
             lead_in = self.tokenizer.encode(words, add_special_tokens=False)
         prompt = chats.encode(rendered, caller.check) + lead_in
         if request.CAPS_OUTPUT and params.max_tokens:
             room = max(self._context - len(prompt), params.min_tokens, 1)
             params = replace(params, max_tokens=min(params.max_tokens, room))
-        sequences = self._sequences([prompt], request.n, params, form, grammar, caller)
+        sequences = self._sequences([prompt], request.n, params, format, grammar, caller)
         choices = [
-            Choice(index, each, self.tokenizer, form, None) for index, each in enumerate(sequences)
+            Choice(index, each, self.tokenizer, format, None)
+            for index, each in enumerate(sequences)
         ]
-        field = "tools" if form.tools else request.constraint_field
+        field = "tools" if format.tools else request.constraint_field
         job = Job(choices, request.n, self._engine, len(lead_in), field)
         job.truncated = truncated
         return job
 
     def _truncate(
-        self, chat: Chat, chats: Chats, caller: Caller
+        self, chat: Chat, chats: ChatRenderer, caller: Caller
     ) -> tuple[Chat, dict[str, int] | None]:
         if chat.truncation != "auto":
             return chat, None
@@ -174,7 +175,7 @@ class JobMaker:
             return self._context - share
         return self._context - int(limit)
 
-    def _chats_for(self, chat: Conversation) -> Chats:
+    def _chats_for(self, chat: Conversation) -> ChatRenderer:
         if not self._chats:
             raise RequestError(
                 "this model has no chat template; use /v1/completions", chat.PROMPT_FIELD
@@ -186,13 +187,13 @@ class JobMaker:
         prompts: Iterable[list[int]],
         n: int,
         params: SamplingParams,
-        form: ReplyForm,
+        format: ReplyFormat,
         grammar: Grammar | None,
         caller: Caller,
         repeats: Iterable[Pattern[str] | None] = (),
     ) -> Iterator[Sequence]:
         """In the order of the reply's choices: n for each prompt. A prompt's `repeats` end its replies."""
-        has_parts = form.tools or form.thinking is not Thinking.NEVER
+        has_parts = format.tools or format.thinking is not Thinking.NEVER
         logprobs = 0
         for prompt, repeat in zip_longest(prompts, repeats):
             for index in range(n):
@@ -202,7 +203,7 @@ class JobMaker:
                     if params.seed is None
                     else replace(params, seed=(params.seed + index) % 2**64)
                 )
-                split = ReplyParser(form).split if has_parts else None
+                split = ReplyParser(format).split if has_parts else None
                 if repeat:
                     seeded = replace(seeded, stop=[*params.stop, SUFFIX_BEGINS])
                     split = SuffixWatch(repeat, params.min_tokens).split
@@ -245,11 +246,11 @@ class JobMaker:
             raise PromptTooLong(message, tokens, self._context)
 
     def _params(
-        self, request: Chat | Completion, form: ReplyForm, adapter: str | None
+        self, request: Chat | Completion, format: ReplyFormat, adapter: str | None
     ) -> SamplingParams:
         params = SamplingParams(
             **self._defaults | request.sampling(),
-            kept_tokens=self._marker_tokens(form),
+            kept_tokens=self._marker_tokens(format),
             adapter=adapter,
         )
         # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
@@ -261,19 +262,21 @@ class JobMaker:
             else params
         )
 
-    def _marker_tokens(self, form: ReplyForm) -> frozenset[int]:
+    def _marker_tokens(self, format: ReplyFormat) -> frozenset[int]:
         return frozenset(
-            self._special[marker] for marker in form.markers if marker in self._special
+            self._special[marker] for marker in format.markers if marker in self._special
         )
 
-    def _compile(self, request: Chat | Completion, form: ReplyForm, caller: Caller) -> Compiled:
+    def _compile(self, request: Chat | Completion, format: ReplyFormat, caller: Caller) -> Compiled:
         try:
-            return self._grammars.compile(form.rules(), self._marker_tokens(form), caller.waiting)
+            return self._grammars.compile(
+                format.specs(), self._marker_tokens(format), caller.waiting
+            )
         except GrammarError as error:
-            if error.part == "content" or (form.content and not form.tools):
+            if error.part == "content" or (format.content and not format.tools):
                 field = request.constraint_field
                 raise RequestError(f"{field}: {error}", field) from error
-            names = {f"arguments{index}": f"{name}: " for index, name in enumerate(form.tools)}
+            names = {f"arguments{index}": f"{name}: " for index, name in enumerate(format.tools)}
             raise RequestError(
                 f"tools: {names.get(str(error.part), '')}{error}", "tools"
             ) from error

@@ -13,7 +13,7 @@ from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError
 from llamita.server.core.turns import Turns
 from llamita.server.core.worker import Worker
-from llamita.server.loading.loaded import Loaded
+from llamita.server.loading.loaded import LoadedModel
 from llamita.server.requests.job_maker import JobMaker
 from llamita.server.requests.pooling_maker import PoolingMaker
 from llamita.server.requests.request import Chat, Completion
@@ -33,17 +33,17 @@ DECIDE_ANSWERS = (
 )
 
 
-class _Named:
-    def __init__(self, loaded: Loaded) -> None:
-        engine, listing = loaded.engine, loaded.listing
+class _ServedModel:
+    def __init__(self, loaded: LoadedModel) -> None:
+        engine, spec = loaded.engine, loaded.spec
         assert engine.text, "serving needs a tokenizer"
         self.name = engine.name
         self.text = engine.text
         self.task = engine.runner.config.task
         self.context = served_context(engine.runner)
-        self.settings = settings = listing.settings
-        self.adapters = list(listing.adapters)
-        self.merged = listing.merged
+        self.settings = settings = spec.settings
+        self.adapters = list(spec.adapters)
+        self.merged = spec.merged
         self.names = list(dict.fromkeys((self.name, *settings.model_names, *self.adapters)))
         self.fingerprints = _fingerprints(loaded, self.names)
 
@@ -52,8 +52,8 @@ class _Named:
         return asked if asked in self.adapters and asked else self.name
 
 
-class Generator(_Named):
-    def __init__(self, loaded: Loaded, limits: tuple[int, float], turns: Turns) -> None:
+class GenerativeModel(_ServedModel):
+    def __init__(self, loaded: LoadedModel, limits: tuple[int, float], turns: Turns) -> None:
         super().__init__(loaded)
         engine = loaded.engine
         assert isinstance(engine, EngineCore)
@@ -66,8 +66,8 @@ class Generator(_Named):
         return asked if asked in self.adapters and not self.merged else None
 
 
-class Encoder(_Named):
-    def __init__(self, loaded: Loaded, limits: tuple[int, float], turns: Turns) -> None:
+class PoolingModel(_ServedModel):
+    def __init__(self, loaded: LoadedModel, limits: tuple[int, float], turns: Turns) -> None:
         super().__init__(loaded)
         engine = loaded.engine
         assert isinstance(engine, EncoderEngine)
@@ -76,16 +76,16 @@ class Encoder(_Named):
         self.worker = Worker(engine, *limits, turns)
 
 
-Model = Generator | Encoder
+Model = GenerativeModel | PoolingModel
 
 
-def _fingerprints(loaded: Loaded, names: list[str]) -> dict[str, str]:
+def _fingerprints(loaded: LoadedModel, names: list[str]) -> dict[str, str]:
     """Of what decides the answers under each name. Another model or adapter beside it changes none."""
-    listing, files, runner = loaded.listing, loaded.recipe.files, loaded.engine.runner
-    settings = [getattr(listing.settings, name) for name in DECIDE_ANSWERS]
+    spec, files, runner = loaded.spec, loaded.key.files, loaded.engine.runner
+    settings = [getattr(spec.settings, name) for name in DECIDE_ANSWERS]
     cut_at = runner.max_context if runner.config.pooling else None
     base = files[0], runner.selection.format, runner.selection.kv_format, settings, cut_at
-    unmerged = [] if listing.merged else list(listing.adapters)
+    unmerged = [] if spec.merged else list(spec.adapters)
     adapters = dict(zip(reversed(unmerged), reversed(files), strict=False))  # theirs come last
     return {
         name: "fp_" + xxh3_64_hexdigest(ascii((base, adapters.get(name))).encode())
@@ -94,7 +94,7 @@ def _fingerprints(loaded: Loaded, names: list[str]) -> dict[str, str]:
 
 
 class Models:
-    def __init__(self, loaded: list[Loaded], bounded: bool = True) -> None:
+    def __init__(self, loaded: list[LoadedModel], bounded: bool = True) -> None:
         """Unless `bounded`, a queue may be of any length, and a step take any time."""
         self.turns, self._bounded = Turns(), bounded
         self._models: list[Model] = []
@@ -114,24 +114,28 @@ class Models:
             raise RequestError(message, "model", "model_not_found")
         return next((each for each in named if each.task == task), named[0])
 
-    def generator(self, name: str | None) -> Generator:
-        if not isinstance(model := self.find(name), Generator):
+    def generator(self, name: str | None) -> GenerativeModel:
+        if not isinstance(model := self.find(name), GenerativeModel):
             raise self._unable(name, "generate")
         return model
 
-    def generator_for(self, name: str | None, request: Chat | Completion) -> Generator:
+    def generator_for(self, name: str | None, request: Chat | Completion) -> GenerativeModel:
         if not name and isinstance(request, Completion) and request.fills_in:
-            able = (each.name for each in self if isinstance(each, Generator) and each.maker.infill)
+            able = (
+                each.name
+                for each in self
+                if isinstance(each, GenerativeModel) and each.maker.infill
+            )
             name = next(able, None)
         return self.generator(name)
 
-    def encoder(self, name: str | None, task: Task) -> Encoder:
+    def encoder(self, name: str | None, task: Task) -> PoolingModel:
         """A reranker is also a classifier, with one label."""
         model = self.find(name, task)
         if task == "classify" and model.task != task:
             model = self.find(name, "rerank")
         able = (task, "rerank") if task == "classify" else (task,)
-        if not isinstance(model, Encoder) or model.task not in able:
+        if not isinstance(model, PoolingModel) or model.task not in able:
             raise self._unable(name, task)
         return model
 
@@ -143,7 +147,7 @@ class Models:
         for each in self:
             each.worker.stop()
 
-    def _start(self, loaded: list[Loaded]) -> list[Model]:
+    def _start(self, loaded: list[LoadedModel]) -> list[Model]:
         """An engine that already runs keeps its model."""
         running, models = {each.engine: each for each in self}, []
         try:
@@ -155,14 +159,14 @@ class Models:
             raise
         return models
 
-    def _new(self, loaded: Loaded) -> Model:
-        settings = loaded.listing.settings
+    def _new(self, loaded: LoadedModel) -> Model:
+        settings = loaded.spec.settings
         limits = (
             (settings.max_queue, settings.stall_seconds)
             if self._bounded
             else (sys.maxsize, math.inf)
         )
-        kind = Generator if isinstance(loaded.engine, EngineCore) else Encoder
+        kind = GenerativeModel if isinstance(loaded.engine, EngineCore) else PoolingModel
         return kind(loaded, limits, self.turns)
 
     def _unable(self, name: str | None, task: Task) -> RequestError:

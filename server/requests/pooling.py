@@ -63,7 +63,7 @@ class RerankRequest(PoolingOptions):
     max_tokens_per_doc: int = Field(0, ge=0)
 
     @model_validator(mode="after")
-    def _settle_top_n(self) -> Self:
+    def _merge_top_k(self) -> Self:
         self.top_n = agreed({"top_n": self.top_n, "top_k": self.top_k}, 0)
         return self
 

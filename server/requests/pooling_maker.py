@@ -7,8 +7,8 @@ from functools import cached_property
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Pooling
-from llamita.model.tokenizer.encoder_input import EncoderInput, Read
-from llamita.model.tokenizer.special_tokens import Frame, Framed
+from llamita.model.tokenizer.encoder_input import InputTokenizer, TextTokens
+from llamita.model.tokenizer.special_tokens import EncoderInput, SpecialTokens
 from llamita.model.tokenizer.words import WordCache
 from llamita.server.core.admission import check_tokens
 from llamita.server.core.encoder_engine import EncoderEngine, PoolingJob, PoolingOutput
@@ -39,8 +39,8 @@ class PoolingMaker:
             max(self.words.tokenizer.get_vocab().values()) >= engine.runner.config.vocab
         )
         # A template writes its own special tokens.
-        self.frame = Frame(engine.text.tokenizer, special=not self.template)
-        self.pair_frame = Frame(engine.text.tokenizer, pair=True)
+        self.specials = SpecialTokens(engine.text.tokenizer, special=not self.template)
+        self.pair_specials = SpecialTokens(engine.text.tokenizer, pair=True)
         self.truncates = {"true": True, "false": False}.get(settings.truncate)
         self.side = settings.truncation_side
         self._set_default_prompt(engine.name, settings)
@@ -56,27 +56,27 @@ class PoolingMaker:
         field = "documents" if isinstance(request, RerankRequest) else "input"
         inputs = getattr(request, field)
         inputs = [inputs] if isinstance(inputs, str) else inputs
-        encoding = PoolingJob(len(inputs), self.pooling, self._output(request))
+        job = PoolingJob(len(inputs), self.pooling, self._output(request))
         try:
-            reader = _Reader(self, request, field, caller)
+            reader = _RequestTokenizer(self, request, field, caller)
             texts = (
                 reader.documents(request)
                 if isinstance(request, RerankRequest)
                 else reader.all(inputs)
             )
             for number, part in enumerate(self._in_steps(texts)):
-                encoding.extend(part)
-                if encoding.length > most_tokens:
+                job.extend(part)
+                if job.length > most_tokens:
                     message = f"{field} has over {most_tokens} tokens: send fewer at once"
                     raise RequestError(message, field)
                 if not number:
-                    submit(encoding)
+                    submit(job)
         except BaseException as error:
-            encoding.cancelled = True
+            job.cancelled = True
             if type(error) is LlamitaError:  # the template's
                 raise RequestError(str(error), field) from error
             raise
-        return encoding
+        return job
 
     @cached_property
     def literal_words(self) -> WordCache:
@@ -94,7 +94,7 @@ class PoolingMaker:
             raise RequestError(message, "dimensions")
         return PoolingOutput(dimensions, request.normalizes(self.pooling.normalized))
 
-    def _in_steps(self, texts: Iterator[Framed]) -> Iterator[list[Framed]]:
+    def _in_steps(self, texts: Iterator[EncoderInput]) -> Iterator[list[EncoderInput]]:
         part, rows, paused = [], 0, time.perf_counter()
         for text in texts:
             if time.perf_counter() - paused > GIL_SECONDS:
@@ -114,13 +114,13 @@ class PoolingMaker:
         try:
             self.pooling = replace(self.pooling, prompt=_default_prompt(self.pooling, settings))
             options = PoolingOptions.model_construct(prompt=self.pooling.prompt)
-            _Reader(self, options, "input", Caller()).single("", 0)
+            _RequestTokenizer(self, options, "input", Caller()).single("", 0)
         except LlamitaError as error:
             setting = "default_prompt_name" if settings.default_prompt_name else "default_prompt"
             raise LlamitaError(f"{name} cannot take this `{setting}`: {error}") from None
 
 
-class _Reader:
+class _RequestTokenizer:
     """Of one request's texts."""
 
     def __init__(
@@ -135,7 +135,7 @@ class _Reader:
         asked = request.prompt, request.prompt_name, request.input_type, request.task
         self._prompt_is_default = bool(self._prompt) and all(each is None for each in asked)
 
-    def all(self, inputs: list[str | list[str]]) -> Iterator[Framed]:
+    def all(self, inputs: list[str | list[str]]) -> Iterator[EncoderInput]:
         """Texts, and pairs."""
         for index, each in enumerate(inputs):
             if isinstance(each, str):
@@ -149,7 +149,7 @@ class _Reader:
                 message = f"input[{index}] has {len(each)} texts, and a pair has two"
                 raise RequestError(message, "input")
 
-    def documents(self, request: RerankRequest) -> Iterator[Framed]:
+    def documents(self, request: RerankRequest) -> Iterator[EncoderInput]:
         queries, documents, room = self._pairs
         query = queries.read(request.query, room, count_all=not self._truncates)
         query_length = min(query.length, request.max_tokens_per_query or query.length)
@@ -158,55 +158,60 @@ class _Reader:
             length = min(document.length, request.max_tokens_per_doc or document.length)
             yield self._pair(query, document, (query_length, length), index)
 
-    def single(self, text: str, index: int) -> Framed:
+    def single(self, text: str, index: int) -> EncoderInput:
         """Special tokens in it are read as such, as they were when the model was trained."""
-        (reader, room), frame = self._singles, self._maker.frame
+        (reader, room), specials = self._singles, self._maker.specials
         read = reader.read(text, room, count_all=not self._truncates)
         if read.length > room and not self._truncates:
-            raise self._too_long(index, read.length + frame.size)
-        framed = frame.around(reader.cut(read, room), truncated=read.length > room)
-        return self._checked(framed, index)
+            raise self._too_long(index, read.length + specials.size)
+        encoded = specials.around(reader.cut(read, room), truncated=read.length > room)
+        return self._checked(encoded, index)
 
-    def _pair(self, first: Read, second: Read, lengths: tuple[int, int], index: int) -> Framed:
-        (firsts, seconds, room), frame = self._pairs, self._maker.pair_frame
+    def _pair(
+        self, first: TextTokens, second: TextTokens, lengths: tuple[int, int], index: int
+    ) -> EncoderInput:
+        (firsts, seconds, room), specials = self._pairs, self._maker.pair_specials
         if sum(lengths) > room:
             if not self._truncates:
-                raise self._too_long(index, sum(lengths) + frame.size)
+                raise self._too_long(index, sum(lengths) + specials.size)
             lengths = _cut_longest(*lengths, room)
         if lengths[0] < first.length:
             self._check_prompt(firsts, lengths[0])
         kept = firsts.cut(first, lengths[0]), seconds.cut(second, lengths[1])
-        framed = frame.around(*kept, truncated=lengths != (first.length, second.length))
-        return self._checked(framed, index)
+        encoded = specials.around(*kept, truncated=lengths != (first.length, second.length))
+        return self._checked(encoded, index)
 
     @cached_property
-    def _singles(self) -> tuple[EncoderInput, int]:
-        reader, room = self._input(self._maker.words, self._prompt), self._room(self._maker.frame)
+    def _singles(self) -> tuple[InputTokenizer, int]:
+        reader, room = (
+            self._input(self._maker.words, self._prompt),
+            self._room(self._maker.specials),
+        )
         if self._prompt or self._maker.template:
             self._check_prompt(reader, room)
         return reader, room
 
     @cached_property
-    def _pairs(self) -> tuple[EncoderInput, EncoderInput, int]:
-        words, room = self._maker.literal_words, self._room(self._maker.pair_frame)
+    def _pairs(self) -> tuple[InputTokenizer, InputTokenizer, int]:
+        words, room = self._maker.literal_words, self._room(self._maker.pair_specials)
         return self._input(words, self._prompt), self._input(words, ""), room
 
-    def _input(self, words: WordCache, prompt: str) -> EncoderInput:
+    def _input(self, words: WordCache, prompt: str) -> InputTokenizer:
         pooling, template = self._maker.pooling, self._maker.template
-        return EncoderInput(words, pooling, template, prompt, self._side, self._caller.check)
+        return InputTokenizer(words, pooling, template, prompt, self._side, self._caller.check)
 
-    def _room(self, frame: Frame) -> int:
+    def _room(self, specials: SpecialTokens) -> int:
         """For the tokens inside it."""
         wanted, limit = self._wanted, self._context
         if wanted is None or wanted == TO_THE_LIMIT:
-            return max(limit - frame.size, 0)
-        if not frame.size < wanted <= limit:
-            advice = f"use {frame.size + 1} to {limit}, or -1 for this model's limit"
+            return max(limit - specials.size, 0)
+        if not specials.size < wanted <= limit:
+            advice = f"use {specials.size + 1} to {limit}, or -1 for this model's limit"
             message = f"truncate_prompt_tokens is {wanted}: {advice}"
             raise RequestError(message, "truncate_prompt_tokens")
-        return wanted - frame.size
+        return wanted - specials.size
 
-    def _check_prompt(self, reader: EncoderInput, room: int) -> None:
+    def _check_prompt(self, reader: InputTokenizer, room: int) -> None:
         """Or every text would be cut to the same tokens."""
         if (length := sum(map(len, reader.around))) and length >= room:
             limit = f"the limit for it and the text together is {room}"
@@ -215,15 +220,15 @@ class _Reader:
                 message += ". It is this model's default prompt: an empty `prompt` asks for none"
             raise RequestError(message, "prompt", TOO_LONG)
 
-    def _checked(self, framed: Framed, index: int) -> Framed:
-        tokens = framed.tokens
+    def _checked(self, encoded: EncoderInput, index: int) -> EncoderInput:
+        tokens = encoded.tokens
         if not tokens:
             raise RequestError(f"{self._field}[{index}] has no tokens", self._field)
-        if len(tokens) > self._context:  # a context too small for the frame
+        if len(tokens) > self._context:  # a context too small for the special tokens
             raise self._too_long(index, len(tokens))
         if self._maker.has_spare_tokens:
             check_tokens([max(tokens)], self._field, self._maker.runner.config.vocab)
-        return framed
+        return encoded
 
     def _too_long(self, index: int, length: int) -> RequestError:
         name = f"{self._field}[{index}]" + " with the query" * (self._field == "documents")

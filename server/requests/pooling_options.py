@@ -1,4 +1,4 @@
-"""What requests to embed, rerank and classify share: the prompt and truncation, as each server spells them."""
+"""What requests to embed, rerank and classify share: the prompt and truncation, as each server names them."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
@@ -100,15 +100,15 @@ def agreed(asked: Mapping[str, T | None], default: T) -> T:
 
 
 def _named_prompt(prompts: Mapping[str, str], field: str, name: str) -> str:
-    """A `prompt_name` is exact. The other fields name a use, which models spell in several ways."""
-    spellings = [name]
+    """A `prompt_name` is exact. The other fields name a use, which models write in several ways."""
+    aliases = [name]
     if field != "prompt_name":
         role = next((each for each in ROLES if name.lower() in each), ())
-        spellings += [each for each in prompts if each.lower() in (name.lower(), *role)]
+        aliases += [each for each in prompts if each.lower() in (name.lower(), *role)]
         # A model with a prompt for queries alone reads documents as they are.
         if role == ROLES[1] and prompts.keys() & ROLES[0]:
             prompts = {name: "", **prompts}
-    if found := [prompts[each] for each in spellings if each in prompts]:
+    if found := [prompts[each] for each in aliases if each in prompts]:
         return next(filter(None, found), "")
     has = f"its prompts are {', '.join(prompts)}" if prompts else "it states none"
     message = (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 from pydantic import Field, create_model, field_validator
 
 from llamita.kernels.sampling import MAX_TOP_LOGPROBS
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.server.core.params import (
     MAX_BIAS_ENTRIES,
     RequestError,
@@ -34,8 +34,8 @@ NO_LIMIT = -1  # as llama.cpp writes it
 Limit = Annotated[int, Field(ge=NO_LIMIT, lt=2**63)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
-# SamplingParams declares the sampling fields, and checks their ranges. A request spells a few differently.
-SPELLED_OTHERWISE = ("max_tokens", "logprobs", "score_prompt", "kept_tokens", "adapter")
+# SamplingParams declares the sampling fields, and checks their ranges. A request has a few in another shape.
+NOT_COPIED = ("max_tokens", "logprobs", "score_prompt", "kept_tokens", "adapter")
 AS_JSON: dict[Any, Any] = {
     Sequence[str]: str | Texts,
     Sequence[int]: Tokens,
@@ -44,7 +44,7 @@ AS_JSON: dict[Any, Any] = {
 SAMPLING_FIELDS: dict[str, Any] = {
     each.name: (AS_JSON.get(each.type, each.type) | None, None)
     for each in fields(SamplingParams)
-    if each.name not in SPELLED_OTHERWISE
+    if each.name not in NOT_COPIED
 }
 if TYPE_CHECKING:
     SamplingFields = Fields
@@ -94,14 +94,14 @@ class Generation(Sampling):
     def sequence_count(self) -> int:
         return self.n
 
-    def content_rules(self) -> Rules | None:
+    def content_spec(self) -> GrammarSpec | None:
         if self.structured_outputs and self.response_format.type != "text":
             raise RequestError(
                 "structured_outputs cannot be sent with a JSON format", "structured_outputs"
             )
-        if rules := (self.structured_outputs or self.response_format).rules():
-            check_schema_size(rules.body, self.constraint_field)
-        return rules
+        if spec := (self.structured_outputs or self.response_format).spec():
+            check_schema_size(spec.body, self.constraint_field)
+        return spec
 
     def _sampling(self, default_limit: int) -> Json:
         """The fields of SamplingParams that it sets."""

@@ -18,11 +18,11 @@ class _Held(NamedTuple):
 
 
 class HeldScores:
-    """With `spell`, entries are cut to the content or dropped, but for an end token's. Without, all are kept whole."""
+    """With `trim`, entries are cut to the content or dropped, but for an end token's. Without, all are kept whole."""
 
-    def __init__(self, echoed: int, spell: bool) -> None:
+    def __init__(self, echoed: int, trim: bool) -> None:
         self._echoed = echoed
-        self._spell = spell
+        self._trim = trim
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoded = self._end = 0  # characters, without and with one that has only begun
         self._held: deque[_Held] = deque()
@@ -51,7 +51,7 @@ class HeldScores:
         while self._held and (last or self._held[0].end <= content.stop):
             score, piece, places, _, is_end_token = self._held.popleft()
             is_whole = places and places[0] in content and places[-1] in content
-            if is_end_token or not self._spell or is_whole:
+            if is_end_token or not self._trim or is_whole:
                 scores.append(score)
                 continue
             kept = bytes(byte for byte, at in zip(piece, places, strict=True) if at in content)

@@ -16,7 +16,7 @@ from llamita.server.requests.messages import Message, text_of
 KEPT_ROLES = ("system", "developer")
 MESSAGE_CHARACTERS = 16  # about what a template adds to each
 SLICE = 1 << 14  # characters that are tokenized at a time
-SLACK = 1.25  # since a template may spell a message in fewer tokens than are counted here
+SLACK = 1.25  # since a template may write a message in fewer tokens than are counted here
 
 CountTokens = Callable[[str], int]
 

@@ -36,25 +36,25 @@ DEFAULT_KV_MEGABYTES = 1024
 MAX_PROMPT_CHARACTERS = 4096  # of an encoder's, which is tokenized with every text
 
 
-class Values(NamedTuple):
+class ValidValues(NamedTuple):
     description: str
     constraints: Mapping[str, Any] = {}  # pydantic's
 
 
-def one_of(*names: str) -> Values:
-    return Values(f"one of {', '.join(names)}", {"pattern": f"(?i)^({'|'.join(names)})$"})
+def one_of(*names: str) -> ValidValues:
+    return ValidValues(f"one of {', '.join(names)}", {"pattern": f"(?i)^({'|'.join(names)})$"})
 
 
-def between(low: float, high: float | None = None, noun: str = "a whole number") -> Values:
+def between(low: float, high: float | None = None, noun: str = "a whole number") -> ValidValues:
     end = "up" if high is None else f"to {high}"
-    return Values(f"{noun} from {low} {end}", {"ge": low, "le": high})
+    return ValidValues(f"{noun} from {low} {end}", {"ge": low, "le": high})
 
 
-def text_for(description: str) -> Values:
-    return Values(description, {"min_length": 1})
+def text_for(description: str) -> ValidValues:
+    return ValidValues(description, {"min_length": 1})
 
 
-def setting(default: T, values: Values, help: str) -> T:
+def setting(default: T, values: ValidValues, help: str) -> T:
     field: T = Field(default, title=values.description, description=help, **values.constraints)
     return field
 
@@ -76,17 +76,17 @@ Several = Annotated[
     BeforeValidator(lambda text: [part.strip() for part in text.split(",") if part.strip()]),
 ]
 
-BOOLEAN = Values("true or false")
+BOOLEAN = ValidValues("true or false")
 AUTO_BOOLEAN = one_of("auto", "true", "false")
-BACKEND = Values("auto, a backend or a rule")  # kernels/dispatch/rules.py checks them
+BACKEND = ValidValues("auto, a backend or a rule")  # kernels/dispatch/rules.py checks them
 MODEL = text_for("a hub id, repo:QUANT, a folder or a GGUF file")
 MODELS = text_for(
     f"{MODEL.description}; [several](serving.md), with commas, each as name=source or not"
 )
 FORMAT = one_of(*formats.NAMES)
-ORIGINS = Values("scheme://host:port, with commas between several, or *")
-HOSTS = Values("names without scheme or port, with commas between several, or *")
-NAMES = Values("names, with commas between several")
+ORIGINS = ValidValues("scheme://host:port, with commas between several, or *")
+HOSTS = ValidValues("names without scheme or port, with commas between several, or *")
+NAMES = ValidValues("names, with commas between several")
 AMOUNT = between(0, noun="a number")
 
 
@@ -203,7 +203,7 @@ class Settings:
     )
     default_prompt: str | None = setting(
         None,
-        Values("up to 4096 characters", {"max_length": MAX_PROMPT_CHARACTERS}),
+        ValidValues("up to 4096 characters", {"max_length": MAX_PROMPT_CHARACTERS}),
         "An encoder's [prompt](embeddings.md#defaults-for-a-model), unless a request says; unset, the model's",
     )
     default_prompt_name: str | None = setting(

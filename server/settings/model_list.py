@@ -18,12 +18,12 @@ ANY_NAME = "*"
 FIRST_MODEL_ONLY = ("adapter", "model_names", "draft_model", "draft_weights")
 
 
-class Named(NamedTuple):
+class NamedSource(NamedTuple):
     name: str | None
     source: str
 
 
-class Listing(NamedTuple):
+class ModelSpec(NamedTuple):
     name: str | None  # None takes the source's
     settings: Settings  # with one model, or none for the base of its adapter
     adapters: dict[str, str]  # sources, by name
@@ -31,30 +31,30 @@ class Listing(NamedTuple):
     own: frozenset[str]  # the settings that its table gives
 
 
-def list_models(settings: Settings) -> list[Listing]:
+def list_models(settings: Settings) -> list[ModelSpec]:
     tables = read_config_file(settings.config, FIELDS).models if settings.config else {}
     named = [
-        Named(name, source) if name or source not in tables else Named(source, "")
+        NamedSource(name, source) if name or source not in tables else NamedSource(source, "")
         for name, source in split_sources(settings.model or "", "model")
     ]
     if named and (unused := tables.keys() - {name for name, _ in named}):
         log.warning("Only the models that were named are served, and not %s", ", ".join(unused))
-    named = named or [Named(name, "") for name in tables]
+    named = named or [NamedSource(name, "") for name in tables]
     if not named:
-        named = [Named(None, "" if settings.adapter else str(Settings.model))]
+        named = [NamedSource(None, "" if settings.adapter else str(Settings.model))]
 
-    listings = []
+    specs = []
     for index, (name, source) in enumerate(named):
         table = tables.get(name or "", {})
         changes: dict[str, Any] = dict.fromkeys(FIRST_MODEL_ONLY if index else ()) | table
         changes["model"] = source or table.get("model") or (None if "adapter" in table else name)
         with naming(f"{settings.config} [models.{name}]") if table else nullcontext():
-            listings.append(_listing(name, replace(settings, config=None, **changes), table))
-    return listings
+            specs.append(_spec(name, replace(settings, config=None, **changes), table))
+    return specs
 
 
 def only_model(settings: Settings) -> Settings:
-    """For a tool, which takes one model, and merges its adapter."""
+    """For a command, which takes one model, and merges its adapter."""
     first, *others = list_models(settings)
     if others or len(first.adapters) > 1:
         setting = "model" if others else "adapter"
@@ -69,7 +69,7 @@ def check_distinct(names: list[str]) -> None:
             raise LlamitaError(f"{times} models or adapters have the name {name!r}: {advice}")
 
 
-def split_sources(text: str, setting: str) -> list[Named]:
+def split_sources(text: str, setting: str) -> list[NamedSource]:
     """`name=source,source`. A path that exists is taken whole, whatever commas and equals signs it has."""
     parts, found = text.split(","), []
     while parts:
@@ -79,24 +79,24 @@ def split_sources(text: str, setting: str) -> list[Named]:
         name, source = _named(entry)
         if name is not None and not (name and source):
             raise LlamitaError(f"`{setting}` has {entry!r}: write name=source, or the source alone")
-        found += [Named(name, source)] if source else []
+        found += [NamedSource(name, source)] if source else []
     return found
 
 
-def _listing(name: str | None, settings: Settings, table: dict[str, Any]) -> Listing:
+def _spec(name: str | None, settings: Settings, table: dict[str, Any]) -> ModelSpec:
     adapters = split_sources(settings.adapter or "", "adapter")
     names = [each.name or _folder_name(each.source) for each in adapters]
     check_distinct(names)
     sources = dict(zip(names, (each.source for each in adapters), strict=True))
     merged = len(adapters) == 1 and not adapters[0].name
-    return Listing(name, settings, sources, merged, frozenset(table))
+    return ModelSpec(name, settings, sources, merged, frozenset(table))
 
 
-def _named(entry: str) -> Named:
+def _named(entry: str) -> NamedSource:
     name, equals, source = entry.partition("=")
     if not equals or _exists(entry) or entry.startswith((".", "/", "~")):
-        return Named(None, entry)
-    return Named(name.strip(), source.strip())
+        return NamedSource(None, entry)
+    return NamedSource(name.strip(), source.strip())
 
 
 def _folder_name(source: str) -> str:

@@ -17,7 +17,7 @@ from logits import (
 from transformers import AutoConfig, AutoTokenizer
 
 from llamita.kernels import device
-from llamita.model.families import relatives
+from llamita.model.families import model_types
 from llamita.model.sources.config_json import parse_config, read_config
 
 TRAINED = "original_max_position_embeddings"
@@ -109,7 +109,7 @@ def test_a_config_is_read_as_transformers_reads_it(tmp_path, family, changes):
     assert_agree(our_logits(tmp_path), their_logits(tmp_path))
 
 
-@pytest.mark.parametrize("family", relatives.RELATIVES)
+@pytest.mark.parametrize("family", model_types.LLAMA_LIKE)
 def test_fields_that_are_left_out_have_the_defaults_of_transformers(family):
     sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 30}
     sizes |= {"num_attention_heads": 32, "use_sliding_window": family.startswith("qwen")}

@@ -23,7 +23,7 @@ from llamita.model.convert.sizes import format_for
 from llamita.model.sources.gguf_model import GgufModel
 from llamita.model.sources.random_weights import SHAPES
 from llamita.model.sources.source import Quantization
-from llamita.model.tokenizer.from_gguf import SPLITTINGS, text_from_gguf
+from llamita.model.tokenizer.from_gguf import PRE_TOKENIZERS, text_from_gguf
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.cli import main
 
@@ -173,7 +173,7 @@ def test_each_splitting_rule_keeps_the_text_and_qwens_is_that_of_transformers(by
     sample = "It's THE 12345th\r\n\n  naïve (日本語) camelCase/\n"
     made = {
         name: TextFormat.of(text_from_gguf(small | {"tokenizer.ggml.pre": name})).tokenizer
-        for name in SPLITTINGS
+        for name in PRE_TOKENIZERS
     }
     assert {each.decode(each.encode(sample)) for each in made.values()} == {sample}
     theirs = Qwen2Tokenizer(

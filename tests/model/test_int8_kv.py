@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.runner import Runner
 from llamita.server.commands import quality
 from llamita.server.commands.models import capacity_for
@@ -50,14 +50,14 @@ def biased_folder(model_folder, tmp_path_factory):
 )
 def test_it_is_the_default_and_is_within_its_limit(request, name, most_kl):
     """On bf16 weights, whose own error is too small to hide it."""
-    origin, device = Origin(str(request.getfixturevalue(name)), cache_root(None)), probe("cpu")
-    calibrated = origin.load(Selection(device, "fp8"))
+    loader, device = ModelLoader(str(request.getfixturevalue(name)), cache_root(None)), probe("cpu")
+    calibrated = loader.load(Selection(device, "fp8"))
     assert calibrated.kv_format == "int8"
-    windows = quality.cut_windows(origin.text.tokenizer, LICENSE.read_text(), 1, 512)
-    capacity = capacity_for(origin.config, 512, quality.STEP_ROWS, quality.STEP_ROWS)
+    windows = quality.cut_windows(loader.text.tokenizer, LICENSE.read_text(), 1, 512)
+    capacity = capacity_for(loader.config, 512, quality.STEP_ROWS, quality.STEP_ROWS)
 
     def logprobs(selection):
-        model = replace(origin.load(selection, keep=False), key_transform=calibrated.key_transform)
+        model = replace(loader.load(selection, keep=False), key_transform=calibrated.key_transform)
         return quality.logprobs(Runner(model, selection, capacity), windows)
 
     exact = list(logprobs(Selection(device, "f32", "sdpa", "reference")))

@@ -18,10 +18,10 @@ from texts import grammar_of, load_text
 from llamita.model.grammar.compiler import GrammarCompiler
 from llamita.model.grammar.formats import FORMATS
 from llamita.model.grammar.notations import NOTHING
-from llamita.model.grammar.rules import Rules, grammar_source
-from llamita.model.grammar.trial import try_rules
+from llamita.model.grammar.spec import GrammarSpec, grammar_source
+from llamita.model.grammar.trial import try_specs
 from llamita.model.replies.parser import ReplyParser
-from llamita.model.replies.reply_format import ReplyForm
+from llamita.model.replies.reply_format import ReplyFormat
 from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML
 
 BYTES = llguidance.LLTokenizer("byte")
@@ -47,7 +47,7 @@ def has_bit(grammar, token):
 
 def matcher_of(schema, kind="json", strict=True):
     """None if the schema is refused."""
-    result = try_rules({"start": Rules(kind, schema, strict)})
+    result = try_specs({"start": GrammarSpec(kind, schema, strict)})
     return "error" not in result and llguidance.LLMatcher(
         BYTES, grammar_source(result["grammars"], False), log_level=0
     )
@@ -352,9 +352,9 @@ class Calls:
     """The grammar of one call to a tool, and its reader."""
 
     def __init__(self, syntax, schema, strict=True):
-        tools = {"f": Rules("arguments", schema, strict)}
-        self.form = ReplyForm(tools=tools, syntax=syntax, must_call=True, parallel=False)
-        result = try_rules(self.form.rules())
+        tools = {"f": GrammarSpec("arguments", schema, strict)}
+        self.form = ReplyFormat(tools=tools, syntax=syntax, must_call=True, parallel=False)
+        result = try_specs(self.form.specs())
         self.error = result.get("error")
         if not self.error:
             source = grammar_source(result["grammars"], False)

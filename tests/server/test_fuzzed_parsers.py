@@ -16,13 +16,13 @@ from texts import load_text
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.grammar.compiler import GrammarCompiler
 from llamita.model.grammar.grammar import allowed_tokens
-from llamita.model.grammar.rules import Rules
-from llamita.model.grammar.trial import try_rules
+from llamita.model.grammar.spec import GrammarSpec
+from llamita.model.grammar.trial import try_specs
 from llamita.model.replies.parser import ReplyParser
-from llamita.model.replies.reply_format import ReplyForm, Thinking
+from llamita.model.replies.reply_format import ReplyFormat, Thinking
 from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, QWEN, SMOLLM2
 from llamita.server.commands.load.prompt_file import read_prompts
 from llamita.server.engine import Engine
@@ -148,19 +148,19 @@ def some_rules(dice):
     schema = changed if isinstance(changed := mutated(dice, schema), dict) else schema
     return dice.choice(
         [
-            Rules("json", schema),
-            Rules("arguments", schema, strict=dice.random() < 0.5),
-            Rules("json", {"pattern": garbled(dice, r"^(?i:\d{2})/[^\w-]+(a|\u00e9.b)?$")}),
-            Rules("grammar", garbled(dice, dice.choice(GRAMMARS))),
-            Rules("regex", garbled(dice, r"^\d{2}/[\w-]+(a|\.b)?$")),
-            Rules("choice", [garbled(dice, "yes"), garbled(dice, "no")]),
+            GrammarSpec("json", schema),
+            GrammarSpec("arguments", schema, strict=dice.random() < 0.5),
+            GrammarSpec("json", {"pattern": garbled(dice, r"^(?i:\d{2})/[^\w-]+(a|\u00e9.b)?$")}),
+            GrammarSpec("grammar", garbled(dice, dice.choice(GRAMMARS))),
+            GrammarSpec("regex", garbled(dice, r"^\d{2}/[\w-]+(a|\.b)?$")),
+            GrammarSpec("choice", [garbled(dice, "yes"), garbled(dice, "no")]),
         ]
     )
 
 
 def test_schemas_and_grammars():
     def convert(dice):
-        if error := try_rules({"start": some_rules(dice)}).get("error"):
+        if error := try_specs({"start": some_rules(dice)}).get("error"):
             raise LlamitaError(error)
 
     assert len(fuzz(2000, convert)) == 2
@@ -186,10 +186,10 @@ def test_tool_calls():
         syntax = dice.choice([QWEN, LLAMA3, GRANITE, SMOLLM2])
         calls = syntax.write([{"name": "say", "arguments": {"a": ['"}\\', {"b": "é"}]}}] * 2)
         text = garbled(dice, dice.choice(["", "So ", "<think>a</think>\n"]) + calls)
-        form = ReplyForm(
+        format = ReplyFormat(
             None, dice.choice(list(Thinking)), {"say": {}}, syntax, dice.random() < 0.5
         )
-        parser, size = ReplyParser(form), dice.choice([3, 7, 1000])
+        parser, size = ReplyParser(format), dice.choice([3, 7, 1000])
         for start in range(0, len(text), size):
             parser.add(text[start : start + size], last=start + size >= len(text))
         assert parser.finish in ("stop", "length", "tool_calls")
@@ -216,7 +216,7 @@ def test_prompt_files(tmp_path):
 
 def test_packed_folders(pristine, tmp_path):
     good, folder = tmp_path / "good", tmp_path / "damaged"
-    Origin(str(pristine), None).pack(good, "fp8", "rotated", probe("cpu", 1))
+    ModelLoader(str(pristine), None).pack(good, "fp8", "rotated", probe("cpu", 1))
 
     def serve(dice):
         shutil.copytree(good, folder, dirs_exist_ok=True)

@@ -30,18 +30,18 @@ OTHER = replace(SMALL, layers=3, intermediate=100, head_norms=True)
 FAMILIES = {
     "gemma": replace(
         OTHER,
-        architecture=gemma3.RELATIVE.architecture,
+        architecture=gemma3.MODEL_TYPE.architecture,
         kv_heads=1,
         sliding_layers=(0, 2),
         window=150,
         sliding_rope_theta=100.0,
     ),
     "lfm2": replace(
-        OTHER, architecture=lfm2.RELATIVE.architecture, recurrent_layers=(0, 2), conv_taps=3
+        OTHER, architecture=lfm2.MODEL_TYPE.architecture, recurrent_layers=(0, 2), conv_taps=3
     ),
     "qwen": replace(
         OTHER,
-        architecture=qwen3_5.RELATIVE.architecture,
+        architecture=qwen3_5.MODEL_TYPE.architecture,
         rotary_dim=8,
         recurrent_layers=(0, 1),
         conv_taps=4,

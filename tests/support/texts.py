@@ -1,7 +1,7 @@
 """A model's text format, its chats as tokens, and grammars over its vocabulary."""
 
 from llamita.model.grammar.compiler import GrammarCompiler
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.model.tokenizer.resolve import resolve_text
 from llamita.model.tokenizer.text_format import TextFormat
 
@@ -15,7 +15,7 @@ def encode_chat(text, messages):
 
 
 def grammar_of(compiler, body, kind="json", **options):
-    return compiler.compile({"start": Rules(kind, body, **options)}).grammar
+    return compiler.compile({"start": GrammarSpec(kind, body, **options)}).grammar
 
 
 def engine_grammar(engine, body, kind="json"):

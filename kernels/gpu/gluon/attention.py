@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Attention for streams' rows. A program holds the KV of earlier steps in registers before it waits."""
+"""Attention for decodes' rows. A program holds the KV of earlier steps in registers before it waits."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ LARGEST_GROUP = 8  # of query heads that share a KV head
 MOST_SPLITS = 16
 
 
-def attend_streams(op: Attention, rows: int, live: Field, scratch: Scratch) -> Kernel:
+def attend_decodes(op: Attention, rows: int, live: Field, scratch: Scratch) -> Kernel:
     """For the first `live` rows, which are at most `rows`."""
     (_, heads, head_dim), batch, kv_heads = op.query.shape, op.batch, op.cache.kv_heads
     processors = max(scratch.device.processors, 1)
@@ -31,7 +31,7 @@ def attend_streams(op: Attention, rows: int, live: Field, scratch: Scratch) -> K
         part_weights = scratch.take(torch.float32, rows * heads * splits)
         counters = scratch.counters(rows * kv_heads)
     return Kernel(
-        streams_kernel,
+        decodes_kernel,
         (rows, kv_heads, splits),
         *(op.query, op.out, op.cache.keys, batch.block_table.device, live.device),
         *(batch.row_sequences.device, batch.positions.device, batch.cached.device),
@@ -50,7 +50,7 @@ def attend_streams(op: Attention, rows: int, live: Field, scratch: Scratch) -> K
 
 
 @jit
-def streams_kernel(
+def decodes_kernel(
     query, out, cache, block_table, live_rows, sequences, positions, cached, parts, part_weights, counters,
     QUERY_WIDTH: tl.constexpr, TABLE_WIDTH: tl.constexpr, BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, WARPS: tl.constexpr, SPLITS: tl.constexpr, LOOP: tl.constexpr,
@@ -69,21 +69,21 @@ def streams_kernel(
         return
     block_table += sequence * TABLE_WIDTH
     cache += kv_head * (2 * BLOCK * DIM)
-    # This step writes no block before `settled`.
-    settled, last = gl.load(cached + sequence) // BLOCK, (length - 1) // BLOCK
+    # This step writes no block before `first_new`.
+    first_new, last = gl.load(cached + sequence) // BLOCK, (length - 1) // BLOCK
     block = split * WARPS + axis(WARPS, 0, B)
     base = cache + gl.load(block_table + block, block <= last, 0).to(gl.int64) * BLOCK_STRIDE
     key_at = _key_of_column(axis(BLOCK, 2, B)) * DIM + axis(DIM, 1, B)
     value_at = BLOCK * DIM + axis(DIM, 2, B) * BLOCK + axis(BLOCK, 1, B)
-    keys = gl.load(base + key_at, block < settled, 0.0)
-    values = gl.load(base + value_at, block < settled, 0.0)
+    keys = gl.load(base + key_at, block < first_new, 0.0)
+    values = gl.load(base + value_at, block < first_new, 0.0)
     member = axis(16, 1, A)
     query += row * QUERY_WIDTH
     queries = query + (kv_head * GROUP + member) * DIM + axis(DIM, 2, A) + 0 * axis(WARPS, 0, A)
 
     wait_for_previous()
     queries = gl.load(queries, member < GROUP, 0.0)
-    fresh = (block >= settled) & (block <= last)
+    fresh = (block >= first_new) & (block <= last)
     keys, values = gl.load(base + key_at, fresh, keys), gl.load(base + value_at, fresh, values)
     peak = gl.full([WARPS, 16], -1e30, gl.float32, gl.SliceLayout(2, MMA))
     total, mixed = peak * 0, gl.zeros([WARPS, 16, DIM], gl.float32, MMA)

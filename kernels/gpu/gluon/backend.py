@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llamita.kernels.gpu.between import add_and_norm, embed_with_norm
 from llamita.kernels.gpu.chain_backend import ChainBackend
-from llamita.kernels.gpu.gluon.attention import LARGEST_GROUP, attend_streams
+from llamita.kernels.gpu.gluon.attention import LARGEST_GROUP, attend_decodes
 from llamita.kernels.gpu.gluon.flash import attend_prompts
 from llamita.kernels.gpu.gluon.linear import LONGEST_ROW, OUTPUTS, StoredNorm, linear
 from llamita.kernels.gpu.launch import Calls, Kernel
@@ -92,9 +92,9 @@ class Gluon(ChainBackend):
 
     def _attention(self, op: Attention) -> list[Kernel]:
         rows, batch = len(op.query), op.batch
-        if rows <= Mix.FEW_ROWS:  # a short prompt's rows pass for streams'
-            return [attend_streams(op, rows, batch.rows, self.scratch)]
+        if rows <= Mix.FEW_ROWS:  # a short prompt's rows pass for decodes'
+            return [attend_decodes(op, rows, batch.rows, self.scratch)]
         mix, kernels = op.mix or Mix(rows, min(rows, len(batch.context.host))), []
-        if streams := min(mix.decode_rows, rows):
-            kernels.append(attend_streams(op, streams, batch.decode_rows, self.scratch))
+        if decodes := min(mix.decode_rows, rows):
+            kernels.append(attend_decodes(op, decodes, batch.decode_rows, self.scratch))
         return [*kernels, attend_prompts(op, mix.prompts)] if mix.prompts else kernels

@@ -12,7 +12,7 @@ from llamita.kernels.sizes import quarter_octave
 
 
 def attend_prompts(op: Attention, prompts: int) -> Kernel:
-    """For the rows after the streams', which are of at most so many sequences."""
+    """For the rows after the decodes', which are of at most so many sequences."""
     (rows, heads, head_dim), batch, kv_heads = op.query.shape, op.batch, op.cache.kv_heads
     pairs, group = 128 if rows >= 2048 else 64, heads // kv_heads
     return Kernel(

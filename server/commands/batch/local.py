@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.cache import cache_root
-from llamita.model.convert.loader import Origin, checksum
+from llamita.model.convert.loader import ModelLoader, checksum
 from llamita.server.commands.batch.layouts import Result
 from llamita.server.commands.batch.tasks import CHAT, CLASSIFYING, EMBEDDINGS, Batch, Task
 from llamita.server.core.encoder_engine import PoolingJob
@@ -20,9 +20,9 @@ from llamita.server.http.body import ClassifyBody, EmbeddingsBody, GenerationBod
 from llamita.server.http.errors import describe
 from llamita.server.http.protocols.chat import ChatRequest
 from llamita.server.http.protocols.completions import CompletionRequest
-from llamita.server.http.protocols.pooling import ID_PREFIXES, spell
+from llamita.server.http.protocols.pooling import ID_PREFIXES, serialize
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.protocols.start import start
 from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
@@ -30,8 +30,8 @@ from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.fields import Json, naming_fields
 from llamita.server.requests.figures import figures_of
 from llamita.server.requests.job import Job
-from llamita.server.requests.models import Encoder, Models
-from llamita.server.requests.models import Generator as Model
+from llamita.server.requests.models import GenerativeModel as Model
+from llamita.server.requests.models import Models, PoolingModel
 from llamita.server.requests.pooling import ClassifyRequest
 from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
@@ -61,7 +61,9 @@ class Local:
         for listing in self._listings:
             adapter = None if listing.settings.model else next(iter(listing.adapters.values()))
             cache = cache_root(listing.settings.cache_dir)
-            pooling = Origin(listing.settings.model, cache, adapter, listing.merged).config.pooling
+            pooling = ModelLoader(
+                listing.settings.model, cache, adapter, listing.merged
+            ).config.pooling
             if not (pooling or pairs):
                 return ()
             poolings.append(pooling)
@@ -87,7 +89,7 @@ class Local:
     def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
         models = Models(load_models(self._settings), bounded=False)
         try:
-            prepare: Prepare = partial(_request, models, Store(0, 0))
+            prepare: Prepare = partial(_request, models, ResponseStore(0, 0))
             if batch.labels:
                 prepare = partial(_classified_row, models.encoder(None, "classify"))
             elif batch.template:
@@ -146,7 +148,7 @@ def _answered_row(model: Model, adapter: str | None, task: Task) -> Submission[F
     return Submission(partial(_result, task, job, body), model, job.sequences)
 
 
-def _classified_row(model: Encoder, task: Task) -> Submission[Finish]:
+def _classified_row(model: PoolingModel, task: Task) -> Submission[Finish]:
     request = ClassifyRequest.model_validate(task.body)
     encoding = model.maker.make(request, Caller())
 
@@ -157,7 +159,7 @@ def _classified_row(model: Encoder, task: Task) -> Submission[Finish]:
     return Submission(partial(_result, task, encoding, body), model, [encoding])
 
 
-def _request(models: Models, store: Store, task: Task) -> Submission[Finish]:
+def _request(models: Models, store: ResponseStore, task: Task) -> Submission[Finish]:
     if task.url not in BODIES:
         return _encoding(models, task)
     formatter, model, _ = start(BODIES[task.url].parse(to_json(task.body)), models, store, Caller())
@@ -175,7 +177,7 @@ def _encoding(models: Models, task: Task) -> Submission[Finish]:
     def body() -> Any:
         head = {"id": ID_PREFIXES[type(request)] + uuid.uuid4().hex, "model": model.name}
         figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        return from_json(spell(request, encoding, head | figures))
+        return from_json(serialize(request, encoding, head | figures))
 
     return Submission(partial(_result, task, encoding, body), model, [encoding])
 

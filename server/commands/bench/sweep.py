@@ -11,7 +11,7 @@ from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout
 from llamita.kernels.registry import Registry
-from llamita.model.convert.loader import Origin
+from llamita.model.convert.loader import ModelLoader
 from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
 from llamita.server.commands.bench.ceilings import Ceilings
@@ -42,7 +42,11 @@ class Setup(NamedTuple):
 
 class Sweep:
     def __init__(
-        self, model: Origin | Shape, device: Device, settings: Settings, profiler: Profiler | None
+        self,
+        model: ModelLoader | Shape,
+        device: Device,
+        settings: Settings,
+        profiler: Profiler | None,
     ) -> None:
         # Speed does not depend on what it was trained for.
         self.config = replace(model.config, max_context=2**31)

@@ -38,5 +38,5 @@ class Local:
                     if isinstance(event, Delta):
                         yield Piece(event.text, event.reasoning, event.finish_reason)
                     else:
-                        yield Piece(figures=event.figures)
+                        yield Piece(figures=event.metrics)
                         return

@@ -26,7 +26,7 @@ def named_event(event: Json) -> str:
     return f"event: {event['type']}\ndata: {dump(event)}\n\n"
 
 
-class Template:
+class EventTemplate:
     """An event that is written once, and then filled with each token's text where it has HOLE."""
 
     def __init__(self, written: str) -> None:
@@ -79,7 +79,7 @@ class ChoicesFormatter(Formatter[Parsed]):
         kind = self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._streamed_tokens = 0
-        self._templates: dict[int, Template] = {}  # by choice
+        self._templates: dict[int, EventTemplate] = {}  # by choice
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json:
@@ -89,7 +89,7 @@ class ChoicesFormatter(Formatter[Parsed]):
         reply = (
             self._head
             | {"choices": self.job.choices, "usage": _usage(summary.usage)}
-            | summary.figures
+            | summary.metrics
         )
         # The encoder asks for each choice in turn, so only one's logprobs are objects at a time.
         return json.dumps(
@@ -106,7 +106,7 @@ class ChoicesFormatter(Formatter[Parsed]):
                 chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
             last = chunks.pop()
             assert isinstance(last, dict)
-            chunks += last | event.figures, "data: [DONE]\n\n"
+            chunks += last | event.metrics, "data: [DONE]\n\n"
         return "".join([each if isinstance(each, str) else _data(each) for each in chunks])
 
     def fail(self, error: Json) -> str:
@@ -127,7 +127,7 @@ class ChoicesFormatter(Formatter[Parsed]):
             return [self._chunk(delta._replace(tokens=1, text=text)) for text in delta.run]
         if delta.choice not in self._templates:
             chunk = self._chunk(delta._replace(text=HOLE))
-            self._templates[delta.choice] = Template(_data(chunk))
+            self._templates[delta.choice] = EventTemplate(_data(chunk))
         return self._templates[delta.choice].fill(delta.run)
 
     def _chunk(self, delta: Delta) -> Json:

@@ -113,7 +113,7 @@ class InfillFormatter(Formatter[InfillRequest]):
         return min(filter(None, ends), default=None)
 
     def _final(self, summary: Summary) -> Json:
-        sequence, usage, timings = self._sequence, summary.usage, dict(summary.figures["timings"])
+        sequence, usage, timings = self._sequence, summary.usage, dict(summary.metrics["timings"])
         for phase in ("prompt", "predicted"):
             timings[f"{phase}_per_token_ms"] = timings[f"{phase}_ms"] / (timings[f"{phase}_n"] or 1)
         word = None if sequence.stop_string == SUFFIX_BEGINS else sequence.stop_string
@@ -130,7 +130,7 @@ class InfillFormatter(Formatter[InfillRequest]):
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_predicted": usage.completion_tokens,
             "tokens_cached": len(sequence.tokens),
-            **summary.figures,
+            **summary.metrics,
             "timings": timings,
             "truncated": bool(self.job.truncated),
         }

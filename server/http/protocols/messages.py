@@ -4,7 +4,7 @@ import sys
 
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.model.utils.json_text import json_text
-from llamita.server.http.protocols.base import HOLE, Formatter, Template, named_event
+from llamita.server.http.protocols.base import HOLE, EventTemplate, Formatter, named_event
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json
@@ -33,7 +33,7 @@ class MessagesFormatter(Formatter[MessagesRequest]):
         self._blocks: list[Json] = []  # as they start
         self._texts: list[str] = []  # what each has been sent since
         self._events: list[str] = []  # not yet sent
-        self._deltas = Template("")  # of the open block
+        self._deltas = EventTemplate("")  # of the open block
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
     def whole(self, summary: Summary) -> str:
@@ -41,7 +41,7 @@ class MessagesFormatter(Formatter[MessagesRequest]):
             if isinstance(event, Delta):
                 self._read(event)
         content = [_filled(*each) for each in zip(self._blocks, self._texts, strict=True)]
-        message = self._message(content, summary.usage) | summary.figures
+        message = self._message(content, summary.usage) | summary.metrics
         return json_text(message, separators=(",", ":"))
 
     def stream(self, events: list[Event]) -> str:
@@ -50,7 +50,7 @@ class MessagesFormatter(Formatter[MessagesRequest]):
                 self._read(event)
                 continue
             usage = _usage(event.usage)
-            self._tell("message_delta", delta=self._stop, usage=usage, **event.figures)
+            self._tell("message_delta", delta=self._stop, usage=usage, **event.metrics)
             self._tell("message_stop")
         return self._flush()
 
@@ -99,7 +99,7 @@ class MessagesFormatter(Formatter[MessagesRequest]):
         self._texts.append("")
         kind, field = DELTAS[block["type"]]
         delta = {"index": len(self._blocks) - 1, "delta": {"type": kind, field: HOLE}}
-        self._deltas = Template(named_event({"type": "content_block_delta", **delta}))
+        self._deltas = EventTemplate(named_event({"type": "content_block_delta", **delta}))
 
     def _add(self, texts: list[str]) -> None:
         if any(texts):

@@ -6,16 +6,16 @@ import time
 from pydantic_core import to_json, to_jsonable_python
 
 from llamita.model.tokenizer.tokenizer import Tokenizer
-from llamita.server.http.protocols.base import HOLE, Formatter, Template, dump, named_event
+from llamita.server.http.protocols.base import HOLE, EventTemplate, Formatter, dump, named_event
 from llamita.server.http.protocols.responses_items import (
     CustomCall,
     FunctionCall,
-    Item,
-    Reasoning,
-    Text,
+    OutputItem,
+    OutputMessage,
+    OutputReasoning,
 )
 from llamita.server.http.protocols.responses_request import ITEMS, ResponsesRequest
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.protocols.responses_tools import CustomTool, HostedTool, offered
 from llamita.server.requests.events import Delta, Event, Summary
 from llamita.server.requests.fields import Json
@@ -31,7 +31,12 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         return body.as_chat()
 
     def __init__(
-        self, body: ResponsesRequest, job: Job, model: str, tokenizer: Tokenizer, store: Store
+        self,
+        body: ResponsesRequest,
+        job: Job,
+        model: str,
+        tokenizer: Tokenizer,
+        store: ResponseStore,
     ) -> None:
         super().__init__(body, job, model, tokenizer)
         self._store = store
@@ -47,9 +52,9 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         }
         self._head |= _repeated(body) | {"temperature": params.temperature, "top_p": params.top_p}
         self._head["store"] = self._stores
-        self._items: list[Item] = []
+        self._items: list[OutputItem] = []
         self._events: list[str] = []  # not yet sent or numbered
-        self._deltas = Template("")  # of the open text
+        self._deltas = EventTemplate("")  # of the open text
         self._sent = 0
         self._reasoning_tokens = 0
         self._cut = False
@@ -88,11 +93,14 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
 
     def _read(self, delta: Delta) -> None:
         self._reasoning_tokens += delta.tokens * delta.thinking
-        for kind, texts in ((Reasoning, [delta.reasoning]), (Text, delta.run or [delta.text])):
+        for kind, texts in (
+            (OutputReasoning, [delta.reasoning]),
+            (OutputMessage, delta.run or [delta.text]),
+        ):
             if any(texts):
                 if not (self._items and isinstance(self._items[-1], kind)):
                     self._open(item := kind())
-                    self._deltas = Template(named_event(self._placed(item.delta(HOLE))))
+                    self._deltas = EventTemplate(named_event(self._placed(item.delta(HOLE))))
                 self._items[-1].text += "".join(texts)
                 self._events += self._deltas.fill(filter(None, texts))
         for piece in delta.calls:
@@ -106,11 +114,11 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
                 self._close("completed")
         if delta.finish_reason:
             self._cut = delta.finish_reason == "length"
-            if not self._cut and all(isinstance(item, Reasoning) for item in self._items):
-                self._open(Text())  # clients expect an answer, though it is empty
+            if not self._cut and all(isinstance(item, OutputReasoning) for item in self._items):
+                self._open(OutputMessage())  # clients expect an answer, though it is empty
             self._close("incomplete" if self._cut else "completed")
 
-    def _open(self, item: Item) -> None:
+    def _open(self, item: OutputItem) -> None:
         self._close("completed")
         self._items.append(item)
         self._tell(*item.open())
@@ -158,7 +166,7 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
             "total_tokens": prompt_tokens + completion_tokens,
         }
         response = self._response("incomplete" if self._cut else "completed")
-        response |= {"usage": usage} | summary.figures
+        response |= {"usage": usage} | summary.metrics
         if self._stores:
             self._store_items()
             self._store.put("response", self.id, dump(response).encode())

@@ -8,7 +8,7 @@ from llamita.server.requests.fields import Json
 from llamita.server.requests.messages import read_arguments
 
 
-class Item(ABC):
+class OutputItem(ABC):
     ID_PREFIX: ClassVar[str]
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Item(ABC):
         return {"type": f"response.{kind}", "item_id": self.id, **fields}
 
 
-class CallOutput(Item):
+class OutputCall(OutputItem):
     def __init__(self, call_id: str, name: str, namespace: str | None) -> None:
         super().__init__()
         self._call = {"call_id": call_id, "name": name} | (
@@ -42,7 +42,7 @@ class CallOutput(Item):
         )
 
 
-class FunctionCall(CallOutput):
+class FunctionCall(OutputCall):
     ID_PREFIX = "fc"
 
     def json(self) -> Json:
@@ -65,7 +65,7 @@ class FunctionCall(CallOutput):
         return [done, *super().close(status)]
 
 
-class CustomCall(CallOutput):
+class CustomCall(OutputCall):
     """The model writes its input as a JSON string, so that is sent when it ends."""
 
     ID_PREFIX = "ctc"
@@ -90,7 +90,7 @@ class CustomCall(CallOutput):
         ]
 
 
-class TextItem(Item):
+class OutputText(OutputItem):
     """It has one part, which is announced after the item."""
 
     FIELDS: ClassVar[Json]
@@ -125,14 +125,14 @@ class TextItem(Item):
         return self.PART | {"text": self.text}
 
 
-class Text(TextItem):
+class OutputMessage(OutputText):
     ID_PREFIX = "msg"
     FIELDS: ClassVar[Json] = {"type": "message", "role": "assistant"}
     PART: ClassVar[Json] = {"type": "output_text", "annotations": [], "logprobs": []}
     IN_TEXT_EVENTS: ClassVar[Json] = {"logprobs": []}
 
 
-class Reasoning(TextItem):
+class OutputReasoning(OutputText):
     ID_PREFIX = "rs"
     FIELDS: ClassVar[Json] = {"type": "reasoning", "summary": []}
     PART: ClassVar[Json] = {"type": "reasoning_text"}

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, TypeAdapter, model_v
 
 from llamita.server.core.params import RequestError
 from llamita.server.http.body import GenerationBody
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.protocols.responses_tools import AnyTool, ToolChoice, full_name, offered
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.constraints import ResponseFormat
@@ -145,7 +145,7 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
         text = self.input
         return [MessageItem(role="user", content=text)] if isinstance(text, str) else text
 
-    def recall(self, store: Store, caller: Caller) -> Self:
+    def recall(self, store: ResponseStore, caller: Caller) -> Self:
         """With the earlier conversation before its input, and each reference replaced by its item."""
         items, recalled = [], 0
 

@@ -10,7 +10,7 @@ from llamita.server.core.params import RequestError
 OVERHEAD_BYTES = 512  # of an entry's key and bookkeeping
 
 
-class Store:
+class ResponseStore:
     """Any thread may use it. When it is full, what was used longest ago goes."""
 
     def __init__(self, megabytes: float, seconds: float) -> None:

@@ -11,9 +11,9 @@ from llamita.server.http.protocols.messages import MessagesFormatter
 from llamita.server.http.protocols.messages_request import MessagesRequest
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.models import Generator, Models
+from llamita.server.requests.models import GenerativeModel, Models
 
 FORMATTERS: dict[type[GenerationBody], type[Formatter[Any]]] = {
     CompletionRequest: CompletionFormatter,
@@ -26,11 +26,11 @@ FORMATTERS: dict[type[GenerationBody], type[Formatter[Any]]] = {
 
 class Started(NamedTuple):
     formatter: Formatter[Any]
-    model: Generator
+    model: GenerativeModel
     name: str  # the model's, or its adapter's
 
 
-def start(body: GenerationBody, models: Models, store: Store, caller: Caller) -> Started:
+def start(body: GenerationBody, models: Models, store: ResponseStore, caller: Caller) -> Started:
     """The job is not yet submitted."""
     protocol, more = FORMATTERS[type(body)], {}
     if isinstance(body, ResponsesRequest):

@@ -13,7 +13,7 @@ from llamita.kernels.ops import Sample
 from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry
 from llamita.model import encoder_runner, runner
-from llamita.model.convert.fuse import Fused
+from llamita.model.convert.fuse import FusedSource
 from llamita.model.convert.quantize import quantize
 from llamita.model.families import DECODERS
 from llamita.model.kv import KVPool
@@ -90,10 +90,10 @@ def stand_in(monkeypatch):
 
 def step_ops(device, config, format, rows, kv_format="bf16", shape=None):
     layout = Registry(device).get("linear", "triton").layout(format)
-    parameters = quantize(Fused(RandomWeights(config)), format, [layout], device)
+    parameters = quantize(FusedSource(RandomWeights(config)), format, [layout], device)
     shape = shape or StepShape(rows, rows, CONTEXT)
     family = DECODERS[config.architecture]
-    buffers = family.Activations(config, device, torch.bfloat16, shape)
+    buffers = family.make_buffers(config, device, torch.bfloat16, shape)
     batch, kv = (
         Batch(probe("cpu"), rows, rows, 64, CONTEXT),
         KVPool(config, device, kv_format, 1, slots=1),

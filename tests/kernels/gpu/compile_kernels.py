@@ -42,7 +42,7 @@ KERNELS = {
     for file in SOURCES
     for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
 }
-GLUON_KERNELS = {"few_rows_kernel", "streams_kernel", "prompts_kernel", "embed_with_norm_kernel"}
+GLUON_KERNELS = {"few_rows_kernel", "decodes_kernel", "prompts_kernel", "embed_with_norm_kernel"}
 # Those that may read before their wait. test_chain_rules.py watches what they read.
 EARLY_KERNELS = GLUON_KERNELS | {"add_and_norm_kernel", "rope_heads_kernel", "low_rank_kernel"}
 # One layer's launches as they were timed on an H100, with what decides their speed.

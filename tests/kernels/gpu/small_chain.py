@@ -23,14 +23,14 @@ FAMILIES = {
     "qwen2": replace(LLAMA, layers=1, heads=2, qkv_bias=True),
     "qwen3": replace(OTHER, layers=1, head_dim=128),
     "gemma": replace(
-        OTHER, architecture=gemma3.RELATIVE.architecture, sliding_layers=(0,), window=20
+        OTHER, architecture=gemma3.MODEL_TYPE.architecture, sliding_layers=(0,), window=20
     ),
     "lfm2": replace(
-        OTHER, architecture=lfm2.RELATIVE.architecture, recurrent_layers=(0,), conv_taps=3
+        OTHER, architecture=lfm2.MODEL_TYPE.architecture, recurrent_layers=(0,), conv_taps=3
     ),
     "qwen3.5": replace(
         OTHER,
-        architecture=qwen3_5.RELATIVE.architecture,
+        architecture=qwen3_5.MODEL_TYPE.architecture,
         rotary_dim=16,
         recurrent_layers=(0,),
         conv_taps=4,

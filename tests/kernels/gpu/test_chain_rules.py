@@ -102,7 +102,7 @@ def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
     draw = RowParams(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
     runner.batch.set_params(np.array([draw] * runner.capacity.logit_rows, np.float32))
     assert watcher.run(calls_of(plans.whole)) == set()
-    assert {"few_rows_kernel" if step == "streams" else "prompts_kernel", "streams_kernel"} <= {
+    assert {"few_rows_kernel" if step == "streams" else "prompts_kernel", "decodes_kernel"} <= {
         *watcher.early
     }
     assert watcher.run(calls_of(plans.plan(runner.sampler.ops(plans.ops[-1], True, True)))) == set()
@@ -117,4 +117,4 @@ def test_a_block_that_the_step_writes_would_be_seen_if_it_were_read_early(hopper
     runner, watcher = primed(hopper, replace(LLAMA, layers=1)), Watcher(monkeypatch)
     plan = runner.prepare(STEPS["streams"]).forward
     runner.batch.cached.host[0] = 65
-    assert watcher.run(calls_of(plan)) == {"streams_kernel reads early what the graph writes"}
+    assert watcher.run(calls_of(plan)) == {"decodes_kernel reads early what the graph writes"}

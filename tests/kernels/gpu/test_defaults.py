@@ -49,7 +49,7 @@ def test_the_pool_and_the_copy_for_cublas_fit_the_free_memory(
     monkeypatch.setattr(kv_budget, "copy_bytes", lambda _: 2000 * MIB)
     selection, budget = Selection(hopper, "fp8", linear=linear), kv_budget.KvBudget(None, hopper)
     budget.add(uncalibrated(RandomWeights(LLAMA), selection), selection, None)
-    budget.settle()
+    budget.measure_room()
     assert (str(selection.rules["linear"]), budget.share(usable, MIB)) == (rule, megabytes)
     assert ("does not fit" in caplog.text) == ("triton" in rule)
 

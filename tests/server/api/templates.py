@@ -6,14 +6,14 @@ from texts import load_text
 
 from llamita.model.prompts.markers import Markers
 from llamita.model.tokenizer.chat_template import ChatTemplate
-from llamita.server.requests.chats import Chats
+from llamita.server.requests.chats import ChatRenderer
 
 text_of = cache(load_text)
 
 
 def chats_for(source, folder, reasoning="auto"):
     text = text_of(folder)
-    return Chats(
+    return ChatRenderer(
         ChatTemplate(source, {}), Markers(text.tokenizer, source, text.end_tokens), reasoning
     )
 

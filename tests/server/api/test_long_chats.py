@@ -12,7 +12,7 @@ from api.calls import complete, error_of, named_events, post
 from llamita.server.engine import RequestError
 from llamita.server.http.intake import MEDIUM_BYTES, SMALL_BYTES, Intake
 from llamita.server.http.protocols.responses_request import ResponsesRequest
-from llamita.server.http.protocols.responses_store import Store
+from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.messages import Message
 from llamita.server.requests.truncation import truncate
@@ -100,7 +100,7 @@ def test_what_is_not_stored_or_is_deleted_gets_a_404(server):
 
 
 def test_the_store_is_bounded_in_bytes_and_in_age():
-    small, brief = Store(1, 1000), Store(1, 0.01)
+    small, brief = ResponseStore(1, 1000), ResponseStore(1, 0.01)
     for id in "abc":
         small.put("item", id, bytes(400_000))
         assert small.get("item", "a", None, "")
@@ -261,7 +261,7 @@ def test_what_is_dropped_is_not_tokenized(turns):
 )
 @pytest.mark.parametrize("body", [{"previous_response_id": "a"}, {"input": [{"id": "a"}]}])
 def test_a_request_is_queued_by_what_it_recalls(body, size, lane):
-    store, intake = Store(8, 1000), Intake(lambda: None, 1)
+    store, intake = ResponseStore(8, 1000), Intake(lambda: None, 1)
     for kind in ("history", "item"):
         store.put(kind, "a", json.dumps([user("a" * size)]).encode())
 

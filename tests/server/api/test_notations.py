@@ -16,8 +16,8 @@ from tokenizers import AddedToken, Tokenizer
 from api.calls import HELLO, chat_both_ways, error_of, function, post, record
 from api.templates import NOTATION_TEMPLATES, chats_for, text_of
 from api.test_tool_syntax import FORM, NONE, NUMBER, SAID, SAY, parse
-from llamita.model.grammar.rules import grammar_source
-from llamita.model.grammar.trial import try_rules
+from llamita.model.grammar.spec import grammar_source
+from llamita.model.grammar.trial import try_specs
 from llamita.model.prompts.markers import unescape
 from llamita.model.replies.reply_format import Thinking
 from llamita.model.replies.tool_syntax import FUNCTION_GEMMA, LFM2, QWEN_XML, CallSyntax
@@ -70,8 +70,8 @@ def with_call(text, result, **more):
     ]
 
 
-def accepts(form, reply):
-    source = grammar_source(try_rules(form.rules())["grammars"], False)
+def accepts(format, reply):
+    source = grammar_source(try_specs(format.specs())["grammars"], False)
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0)
     return matcher.consume_tokens(list(reply.encode())) and matcher.is_accepting()
 
@@ -116,7 +116,7 @@ def test_a_prompt_has_the_past_call_in_the_familys_syntax(name, folder):
     family, chats = FAMILIES[name], chats_for(NOTATION_TEMPLATES[name], folder)
     chat = Chat(messages=with_call("é", "sunny"), tools=[SAY])
     prompt = unescape(chats.render(chat))
-    assert chats.form(chat, prompt).syntax == family.syntax
+    assert chats.reply_format(chat, prompt).syntax == family.syntax
     assert [prompt.count(each) for each in (json.dumps([SAY]), family.call, "sunny")] == [1] * 3
 
 
@@ -144,10 +144,10 @@ def test_replies_are_allowed_and_read_the_same_however_they_are_split(name):
         (NUMBER, call, ("", "", [SAID], "tool_calls")),
         (NUMBER, "3", ("", "3", [], "stop")),
     ]:
-        form = replace(FORM, syntax=syntax, **changes)
-        assert accepts(form, reply), reply
-        assert parse(form, *reply) == parts
-        assert all(parse(form, reply[:cut], reply[cut:]) == parts for cut in range(len(reply)))
+        format = replace(FORM, syntax=syntax, **changes)
+        assert accepts(format, reply), reply
+        assert parse(format, *reply) == parts
+        assert all(parse(format, reply[:cut], reply[cut:]) == parts for cut in range(len(reply)))
     for changes, reply in [
         ({}, call.replace("say", "sat")),
         ({}, call.replace("text", "word")),
@@ -159,10 +159,10 @@ def test_replies_are_allowed_and_read_the_same_however_they_are_split(name):
 
 def test_a_call_that_is_cut_anywhere_is_not_whole_and_can_be_sent_back(name):
     syntax = FAMILIES[name].syntax
-    form, arguments = replace(FORM, syntax=syntax), {"text": 'a"\\<', "b": [-1.5, None, {"c": 1}]}
+    format, arguments = replace(FORM, syntax=syntax), {"text": 'a"\\<', "b": [-1.5, None, {"c": 1}]}
     reply = syntax.write([{"name": "say", "arguments": arguments}])
     for cut in range(len(syntax.first_call(syntax.marker)), len(reply) - len(syntax.closing)):
-        _, _, calls, finish = parse(form, reply[:cut])
+        _, _, calls, finish = parse(format, reply[:cut])
         assert finish == "length"
         for _, begun in calls:
             assert json.dumps(arguments).startswith(begun)

@@ -82,8 +82,8 @@ def test_a_reply_comes_with_the_servers_figures(page, server):
     page.goto(server.url)
     expect(page.locator("#model")).to_have_text(server.http.get("/stats").json()["model"])
     run(page, **CAT)
-    figures = r"4 tokens · first in [\d.]+ m?s · [\d.,]+ tokens/s · reached the token limit"
-    expect(page.locator(".figures")).to_have_text(re.compile(figures))
+    metrics = r"4 tokens · first in [\d.]+ m?s · [\d.,]+ tokens/s · reached the token limit"
+    expect(page.locator(".metrics")).to_have_text(re.compile(metrics))
     finish(page)
     assert page.locator(".reply").text_content() == " cat cat cat cat"
 
@@ -113,7 +113,7 @@ def test_output_is_text_and_never_html(page, server):
     page.goto(server.url)
     page.get_by_label("Mode", exact=True).select_option("Completion")
     run(page, markup, max_tokens=1, echo=True, **CAT)
-    expect(page.locator(".figures")).to_contain_text("token limit")
+    expect(page.locator(".metrics")).to_contain_text("token limit")
     assert page.locator(".turn > p").all_text_contents() == [markup, f"{markup} cat"]
     assert (page.locator(".turn p *").count(), page.title()) == (0, "llamita")
 
@@ -128,9 +128,9 @@ def test_it_streams_shows_live_kv_and_stops(page, server):
     button(page, "Stop").click()
     expect(page.locator("#recent tr[aria-current=true]")).to_contain_text("cancelled")
     expect(page.locator("#kv-now")).to_have_text("0.0 MiB")
-    # From the history, since the stream never got to its figures.
+    # From the history, since the stream never got to its metrics.
     assert number(page.locator("#kv_bytes")) > 0
-    expect(page.locator(".figures")).to_have_text(re.compile("first in .* stopped"))
+    expect(page.locator(".metrics")).to_have_text(re.compile("first in .* stopped"))
     expect(page.locator("#error")).to_be_empty()
 
 
@@ -146,7 +146,7 @@ def test_a_follow_up_has_the_turns_before_it_until_a_new_chat(page, server):
         ("user", "Two"),
     ]
     expect(page.locator(".turn > p")).to_have_text(["One", "cat cat", "Two", "cat cat cat"])
-    expect(page.locator(".figures")).to_contain_text(["2 tokens · first in", "3 tokens · first in"])
+    expect(page.locator(".metrics")).to_contain_text(["2 tokens · first in", "3 tokens · first in"])
     expect(page.get_by_label("Prompt")).to_be_empty()
 
     run(page, "Three", 8000, ignore_eos=True)
@@ -186,14 +186,14 @@ def test_a_double_click_acts_once(page, server):
     page.get_by_label("Max tokens").fill("8000")
     add_fields(page, ignore_eos=True)
     button(page, "Run").dblclick(delay=60)
-    expect(page.locator(".figures")).to_have_text(re.compile(r"^\d\d+ tokens$"))
+    expect(page.locator(".metrics")).to_have_text(re.compile(r"^\d\d+ tokens$"))
     button(page, "Stop").dblclick(delay=60)
     expect(page.locator("#recent tr[aria-current=true]")).to_contain_text("cancelled")
     assert len(posts) == 1
 
     page.get_by_label("Max tokens").fill("1")
     button(page, "Run").click()
-    expect(page.locator(".figures").nth(1)).to_contain_text("first in")
+    expect(page.locator(".metrics").nth(1)).to_contain_text("first in")
     finish(page)
     page.mouse.down(click_count=2)  # the second half, after the reply has ended
     page.mouse.up(click_count=2)
@@ -242,7 +242,7 @@ def test_a_full_conversation_goes_on_and_a_completion_stands_apart(page, server)
     for prompt in ("word " * 200, "Again"):
         run(page, prompt, max_tokens=8100 if prompt == "Again" else 1, stop=[" "], **CAT)
         finish(page)
-    expect(page.locator(".figures").last).to_contain_text("2 early messages left out")
+    expect(page.locator(".metrics").last).to_contain_text("2 early messages left out")
     page.get_by_label("Mode", exact=True).select_option("Completion")
     run(page)
     expect(page.get_by_text("not part of the chat").filter(visible=True)).to_have_count(1)
@@ -304,7 +304,7 @@ def test_each_mode_has_an_example_that_gets_a_reply(page, server, mode):
     page.get_by_label("Mode", exact=True).select_option(mode)
     add_fields(page, temperature=0, max_tokens=6)
     button(page, "Run").click()
-    expect(page.locator(".figures")).to_contain_text("6 tokens · first in")
+    expect(page.locator(".metrics")).to_contain_text("6 tokens · first in")
     assert len(page.locator(".reply").inner_text().split()) >= 3
 
 
@@ -321,7 +321,7 @@ def test_a_clicked_row_is_tied_to_its_own_text_or_to_none(page, server):
     page.locator("#recent tr").nth(2).click()
     expect(page.locator("#subject")).to_have_text("Time and memory of turn 1")
     expect(page.locator(".turn[aria-current=true] .reply")).to_have_text("cat cat")
-    page.locator(".figures").last.click()
+    page.locator(".metrics").last.click()
     expect(page.locator("#phases tr", has_text="decode").locator("td").nth(2)).to_have_text(
         re.compile("^3")
     )
@@ -412,7 +412,7 @@ def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(
         page.reload()
         expect(page.locator("#health")).to_have_text("live")
         run(page, max_tokens=8000, ignore_eos=True)
-        expect(page.locator(".figures")).to_have_text(re.compile(r"\d+ tokens"))
+        expect(page.locator(".metrics")).to_have_text(re.compile(r"\d+ tokens"))
         expect(page.locator("#running")).to_have_text("1")
         server.process.send_signal(signal.SIGSTOP)
         expect(page.locator("#health")).to_have_text("the server is not answering")
@@ -435,7 +435,7 @@ def test_an_api_key_and_then_a_server_that_freezes_dies_and_restarts(
         assert page.locator("#subject").text_content() == "Time and memory"
         expect(page.locator("#error")).to_be_empty()
         expect(page.locator(".reply")).not_to_be_empty()
-        expect(page.locator(".figures")).to_contain_text("failed")
+        expect(page.locator(".metrics")).to_contain_text("failed")
 
 
 def test_models_are_chosen_and_told_apart(page, tiny_model):
@@ -450,7 +450,7 @@ def test_models_are_chosen_and_told_apart(page, tiny_model):
         server.http.post("/v1/embeddings", json={"input": "Hello"})
         expect(page.locator("#recent .owner")).to_have_text(["find", "two"])
         expect(page.locator("#outcomes")).to_have_text("2 completed")
-        expect(page.locator(".figures")).to_have_text(re.compile(r"^two · \d+ tokens? · "))
+        expect(page.locator(".metrics")).to_have_text(re.compile(r"^two · \d+ tokens? · "))
         expect(page.locator("#request-model")).to_have_text("two")
         page.locator("#recent tr").first.click()
         expect(page.locator("#request-model")).to_have_text("find")

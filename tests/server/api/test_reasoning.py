@@ -99,7 +99,7 @@ def test_when_a_reply_may_think(tiny_model, template, setting, options, expected
         Chat(**{"messages": HELLO} | options),
     )
     prompt = chats.render(request)
-    assert chats.form(request, prompt).thinking is expected
+    assert chats.reply_format(request, prompt).thinking is expected
     assert prompt.count("</think>") <= 1
 
 

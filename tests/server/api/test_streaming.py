@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from servers import serving
 
 from api.calls import CAT, HELLO, both_ways, stream
-from llamita.model.replies.reply_format import ReplyForm, Thinking
+from llamita.model.replies.reply_format import ReplyFormat, Thinking
 from llamita.model.replies.tool_syntax import LLAMA3, QWEN, SMOLLM2
 from llamita.model.sampling import Logprobs
 from llamita.server.core.detokenizer import Detokenizer
@@ -35,7 +35,7 @@ WORDS = [
     CALL,
 ]
 FORMS = st.builds(
-    ReplyForm,
+    ReplyFormat,
     content=st.none(),
     thinking=st.sampled_from(Thinking),
     tools=st.sampled_from([{}, {"say": {}}]),
@@ -53,13 +53,13 @@ class Pieces:
         self.piece = self.pieces.__getitem__
 
 
-def reply(pieces, params, form, ends=True):
+def reply(pieces, params, format, ends=True):
     """The deltas of a stream, and the whole. None among the pieces is the special token."""
     vocabulary = Pieces(pieces)
     tokens = [START if piece is None else token for token, piece in enumerate(pieces, 2)]
     tokens += [END] * ends
     sequence = Sequence([START], params, len(tokens), {END}, Detokenizer(params, vocabulary, None))
-    streamed, whole = (Choice(0, sequence, vocabulary, form, None) for _ in range(2))
+    streamed, whole = (Choice(0, sequence, vocabulary, format, None) for _ in range(2))
     deltas = []
     for token in tokens:
         sequence.finish_reason = sequence.accept(token, Logprobs(-1, []), 1)
@@ -85,7 +85,7 @@ def joined(deltas):
     FORMS,
     st.booleans(),
 )
-def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text, form, ends):
+def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text, format, ends):
     encoded = text.encode()
     cuts = sorted(data.draw(st.sets(st.integers(1, len(encoded)))) | {0, len(encoded)})
     pieces = [encoded[start:end] for start, end in pairwise(cuts)]
@@ -95,8 +95,8 @@ def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text
     ]
     params = SamplingParams(stop=stops, logprobs=0)
 
-    deltas, whole, vocabulary = reply(pieces, params, form, ends)
-    plain = reply(pieces, replace(params, logprobs=None), form, ends)[0]
+    deltas, whole, vocabulary = reply(pieces, params, format, ends)
+    plain = reply(pieces, replace(params, logprobs=None), format, ends)[0]
     assert joined(deltas) == joined([whole]) == joined(plain)
     assert [score for delta in deltas for score in delta.scores] == whole.scores
     spelled, sent = b"", ""
@@ -106,7 +106,7 @@ def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text
             each.piece or vocabulary.piece(each.token) for each in delta.scores if each.token != END
         )
         assert sent.encode().startswith(spelled)
-        if form.thinking is Thinking.NEVER and not form.tools:
+        if format.thinking is Thinking.NEVER and not format.tools:
             assert len(sent.encode()) - len(spelled) < 4  # a token may finish a character and go on
     assert spelled == whole.text.encode()
     if ends and not any(stop and stop in text for stop in stops):
@@ -125,7 +125,7 @@ def test_chunks_join_to_the_whole_reply_and_entries_spell_its_content(data, text
     ],
 )
 def test_a_stop_string_may_name_a_special_token(stop, pieces, text, reason):
-    deltas, whole, _ = reply(pieces, SamplingParams(stop=stop), ReplyForm(), ends=False)
+    deltas, whole, _ = reply(pieces, SamplingParams(stop=stop), ReplyFormat(), ends=False)
     assert joined(deltas) == joined([whole]) == ("", text, {}, reason)
 
 

@@ -11,10 +11,10 @@ from texts import load_text
 from api.calls import HELLO, function, record
 from api.templates import TEMPLATES, chats_for
 from llamita.model.grammar.compiler import GrammarCompiler
-from llamita.model.grammar.rules import Rules
+from llamita.model.grammar.spec import GrammarSpec
 from llamita.model.prompts.markers import unescape
 from llamita.model.replies.parser import ReplyParser
-from llamita.model.replies.reply_format import ReplyForm, Thinking
+from llamita.model.replies.reply_format import ReplyFormat, Thinking
 from llamita.model.replies.tool_syntax import GRANITE, LLAMA3, MISTRAL, QWEN, SMOLLM2
 from llamita.server.requests.request import Chat
 
@@ -26,7 +26,7 @@ HISTORY = [
     {"role": "tool", "content": "first", "tool_call_id": "a"},
     {"role": "tool", "content": "second", "tool_call_id": "a"},
 ]
-FORM = ReplyForm(tools={"say": Rules("arguments", SAY["function"]["parameters"])})
+FORM = ReplyFormat(tools={"say": GrammarSpec("arguments", SAY["function"]["parameters"])})
 CALL = '{"name": "say", "arguments": {"text": "é"}}'
 SAID = ("say", '{"text": "é"}')
 
@@ -49,7 +49,7 @@ def test_a_prompt_has_the_tools_the_past_call_and_its_results_once_each(
 ):
     chats, chat = chats_for(TEMPLATES[name], tiny_model), Chat(messages=HISTORY, tools=[SAY])
     prompt = unescape(chats.render(chat))
-    assert chats.form(chat, prompt).syntax == syntax
+    assert chats.reply_format(chat, prompt).syntax == syntax
     assert [prompt.count(each) for each in (json.dumps([SAY]), written, "first", "second")] == [
         1
     ] * 4
@@ -61,10 +61,10 @@ def accepts(model_folder):
     text = load_text(model_folder)
     compiler = GrammarCompiler(text, 49152)
 
-    def check(form, reply):
+    def check(format, reply):
         tokens = [*text.tokenizer.encode(reply), text.end_tokens[0]]
         # It takes forced text in any tokens.
-        matcher = compiler.compile(form.rules()).grammar._state.matchers()[0]
+        matcher = compiler.compile(format.specs()).grammar._state.matchers()[0]
         return matcher.consume_tokens(tokens[:-1]) and bool(
             matcher.compute_logit_bias()[tokens[-1]]
         )
@@ -72,8 +72,8 @@ def accepts(model_folder):
     return check
 
 
-def parse(form, *pieces):
-    parser, reasoning, text, calls = ReplyParser(form), "", "", []
+def parse(format, *pieces):
+    parser, reasoning, text, calls = ReplyParser(format), "", "", []
     for parts in (*map(parser.add, pieces), parser.add("", last=True)):
         reasoning, text = reasoning + parts.reasoning, text + parts.text
         for piece in parts.calls:
@@ -83,8 +83,8 @@ def parse(form, *pieces):
 
 
 THINKS, BEGUN = {"thinking": Thinking.ALLOWED}, {"thinking": Thinking.BEGUN}
-NUMBER = {"content": Rules("json", {"type": "integer"})}
-NAMED = {"content": Rules("json", record(name={"type": "string"}))}
+NUMBER = {"content": GrammarSpec("json", {"type": "integer"})}
+NAMED = {"content": GrammarSpec("json", record(name={"type": "string"}))}
 BARE = CALL.replace("arguments", "parameters")
 IN_QWEN = f"<tool_call>\n{CALL}\n</tool_call>"
 INDENTED = json.dumps({"type": "function", **json.loads(BARE)}, indent=4, ensure_ascii=False)
@@ -156,10 +156,10 @@ REPLIES = [
     ("changes", "reply", "parts"), REPLIES, ids=[reply for _, reply, _ in REPLIES]
 )
 def test_a_reply_is_allowed_and_read_the_same_however_it_is_split(accepts, changes, reply, parts):
-    form = replace(FORM, **changes)
-    assert accepts(form, reply)
-    assert parse(form, *reply) == parts
-    assert all(parse(form, reply[:cut], reply[cut:]) == parts for cut in range(len(reply)))
+    format = replace(FORM, **changes)
+    assert accepts(format, reply)
+    assert parse(format, *reply) == parts
+    assert all(parse(format, reply[:cut], reply[cut:]) == parts for cut in range(len(reply)))
 
 
 @pytest.mark.parametrize(
@@ -203,12 +203,12 @@ def test_any_text_gives_the_same_parts_in_any_pieces(data):
     ]
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=16)))
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
-    form = replace(FORM, **data.draw(st.sampled_from([changes for changes, _, _ in REPLIES])))
+    format = replace(FORM, **data.draw(st.sampled_from([changes for changes, _, _ in REPLIES])))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    assert parse(form, *pieces) == parse(form, text)
-    parser = ReplyParser(form)
+    assert parse(format, *pieces) == parse(format, text)
+    parser = ReplyParser(format)
     splits = [*(parser.split(piece, False) for piece in pieces), parser.split("", True)]
     assert (
         "".join(map("".join, splits)) == text
-        and "".join(each[1] for each in splits) == parse(form, text)[1]
+        and "".join(each[1] for each in splits) == parse(format, text)[1]
     )

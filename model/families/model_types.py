@@ -1,4 +1,4 @@
-"""Llama's relatives, by their `model_type`, and how each reads its config.json."""
+"""How each `model_type` reads its config.json, and those that differ from Llama only in data."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ QWEN = {
 }
 
 
-class Relative(NamedTuple):
+class ModelType(NamedTuple):
     architecture: str
     options: tuple[str, ...]  # it has these, of the fields that only some families have
     defaults: Mapping[str, Any] = {}  # as in transformers, where they are not Llama's
@@ -36,34 +36,34 @@ class Relative(NamedTuple):
     headless: str = ""  # its class with no head, unless that is named as Llama's is
 
 
-RELATIVES = {
-    "llama": Relative("LlamaForCausalLM", BIASES),
-    "mistral": Relative(
+LLAMA_LIKE = {
+    "llama": ModelType("LlamaForCausalLM", BIASES),
+    "mistral": ModelType(
         "MistralForCausalLM",
         ("sliding_window", "layer_types"),
         {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     ),
-    "qwen2": Relative("Qwen2ForCausalLM", (*WINDOW, "max_window_layers"), QWEN, qkv_bias=True),
-    "qwen3": Relative(
+    "qwen2": ModelType("Qwen2ForCausalLM", (*WINDOW, "max_window_layers"), QWEN, qkv_bias=True),
+    "qwen3": ModelType(
         "Qwen3ForCausalLM",
         (*WINDOW, "max_window_layers", "attention_bias"),
         QWEN | {"head_dim": 128},
         head_norms=True,
     ),
-    "smollm3": Relative(
+    "smollm3": ModelType(
         "SmolLM3ForCausalLM",
         (*BIASES, *WINDOW, "no_rope_layers", "no_rope_layer_interval"),
         {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6}
         | {"tie_word_embeddings": True, "no_rope_layer_interval": 4},
     ),
-    "granite": Relative(
+    "granite": ModelType(
         "GraniteForCausalLM", (*BIASES, *MULTIPLIERS), dict.fromkeys(MULTIPLIERS, 1.0)
     ),
-    "granitemoehybrid": Relative(
+    "granitemoehybrid": ModelType(
         GRANITE_4,
         ("attention_bias", "no_rope_layers", *MULTIPLIERS),
         dict.fromkeys(MULTIPLIERS, 1.0)
         | {"num_local_experts": 8, "shared_intermediate_size": 1024},
     ),
 }
-OPTIONS = {option for relative in RELATIVES.values() for option in relative.options}
+OPTIONS = {option for each in LLAMA_LIKE.values() for option in each.options}

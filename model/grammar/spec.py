@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 NO_FORCING = '%llguidance {"no_forcing": true}\nstart: ""'
 
 
-class Rules(NamedTuple):
+class GrammarSpec(NamedTuple):
     """`json` and `arguments` have a schema, `choice` a list of texts, and the others their source."""
 
     kind: Literal["json", "arguments", "choice", "regex", "grammar"]
