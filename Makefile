@@ -129,8 +129,8 @@ build/zig/installed:
 	$(@D)/bin/pip install ziglang==0.17.1
 	touch $@
 
-# llama.cpp for the benchmarks, built for this machine and for AVX2 alone. Each takes about ten minutes.
-peers: build/peer/built build/peer-avx2/built build/runtimes/installed
+# The peers that the benchmarks race. llama.cpp is built for this machine, in about ten minutes.
+peers: build/peer/built build/converter/convert_hf_to_gguf.py build/runtimes/installed
 
 # OpenVINO GenAI and ONNX Runtime GenAI, with their converters. OpenVINO's fails to import beside torchvision.
 build/runtimes/installed:
@@ -139,8 +139,7 @@ build/runtimes/installed:
 	$(@D)/bin/pip uninstall --yes torchvision
 	touch $@
 
-build/peer-avx2/built: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
-build/%/built:
+build/peer/built:
 	$(PYTHON) -m venv $(@D)
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(PEER_FLAGS)" $(@D)/bin/pip install --no-cache-dir 'llama-cpp-python[server]==$(LLAMA_CPP)'
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(@D)/bin/pip install --no-cache-dir 'llama-cpp-python[server]==$(LLAMA_CPP)'
 	touch $@

@@ -7,21 +7,14 @@ from importlib import import_module
 # Each is imported only when it runs: gpu-check must start without the server's packages.
 BENCHMARKS = {
     "speed": "speed.command",
-    "gguf": "gguf_race",
-    "families": "families",
     "start": "start",
-    "many-cores": "many_cores",
     "head": "head",
     "host-cost": "host_cost.command",
-    "embeddings": "embeddings",
     "encoders": "encoders",
     "adapters": "adapters",
-    "batch": "batch",
-    "applications": "applications",
     "tool-calls": "tool_calls.command",
     "classify": "classify.command",
     "soak": "soak",
-    "reloads": "reloads",
     "gpu-check": "gpu_check.command",
 }
 

@@ -12,7 +12,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from benchmarks.rounds import alternate, row
-from benchmarks.servers import SAMPLING, Server, llamita, prompt
+from benchmarks.servers import SAMPLING, Server, llamita
+from benchmarks.texts import prompt
 from llamita.kernels.device import probe
 from llamita.model.sources.hub import locate
 from llamita.server.commands.output import name_device

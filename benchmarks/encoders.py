@@ -1,4 +1,4 @@
-"""Two classifiers and a ModernBERT embedder: their agreement with transformers, and their speed beside the peers."""
+"""Embedders and classifiers: their agreement with transformers, and their speed beside the peers."""
 
 import argparse
 import random
@@ -15,9 +15,9 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoTokenizer, pipeline
 
 from benchmarks.classify import reviews, tickets
-from benchmarks.embeddings import Result, converted, passages, theirs, unit
-from benchmarks.peers.client import running
+from benchmarks.peers.client import Peer, add_peer_arguments, converted, running
 from benchmarks.rounds import Row, alternate
+from benchmarks.texts import WORDS, passages
 from llamita import LLM
 from llamita.kernels.device import probe
 from llamita.model.convert import calibrate
@@ -26,18 +26,21 @@ from llamita.server.commands.output import markdown, name_device
 from tests.support.varied_texts import varied_texts
 
 Text = str | tuple[str, str]
-LICENSE = Path(__file__).parents[1] / "LICENSE"
+Result = tuple[float, list]  # texts a second, and their vectors
 SENTENCES = [*reviews.POSITIVE, *reviews.NEGATIVE, *tickets.BILLING, *tickets.SHIPPING]
-TEXTS, LONG_TEXTS, LONG_TOKENS = 500, 8, 2000
+TEXTS, LONG_TOKENS = 500, 2000
 MARGIN, MOST_ERROR, LEAST_COSINE = 0.05, 0.02, 0.999
 RACE_TEXTS = 64
 BATCH_SIZES = (1, 4, 16)  # each peer runs with its best
+INT8_PEERS = Peer("OpenVINO", "int8"), Peer("ONNX Runtime", "int8")
 
 
 class Model(NamedTuple):
     name: str
     classifies: bool = True
     pairs: bool = False
+    peers: tuple[Peer, ...] = INT8_PEERS
+    long_texts: int = 0
 
     def inputs(self, texts: list[str]) -> list[Text]:
         """Every third pair is a text and its own start, which it tends to entail."""
@@ -85,9 +88,16 @@ class Model(NamedTuple):
 
 
 MODELS = {
+    "minilm": Model(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        classifies=False,
+        peers=(*INT8_PEERS, Peer("OpenVINO", "floats"), Peer("llama.cpp", "Q8_0")),
+    ),
     "distilbert": Model("distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "nli": Model("cross-encoder/nli-MiniLM2-L6-H768", pairs=True),
-    "granite": Model("ibm-granite/granite-embedding-small-english-r2", classifies=False),
+    "granite": Model(
+        "ibm-granite/granite-embedding-small-english-r2", classifies=False, long_texts=8
+    ),
 }
 
 
@@ -99,7 +109,7 @@ def main() -> int:
     parser.add_argument("--weights", help="llamita's format, if not each model's default")
     parser.add_argument("--texts", type=int, help=f"{TEXTS} for agreement, {RACE_TEXTS} for speed")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--runtimes", type=Path, default="build/runtimes")
+    add_peer_arguments(parser)
     options = parser.parse_args()
 
     job, rows = agreement if options.job == "agreement" else speed, []
@@ -116,13 +126,13 @@ def main() -> int:
 
 
 def agreement_texts(model: Model) -> list[Text]:
-    """Odd ones, prose and code of 1 to 700 words, and reviews. The embedder's last are long."""
+    """Odd ones, prose and code of 1 to 700 words, and reviews. Any long ones come last."""
     sentences = SENTENCES[::2]
     texts = sentences + varied_texts(TEXTS - len(sentences))
-    if not model.classifies:
+    if model.long_texts:
         tokenizer = AutoTokenizer.from_pretrained(locate(model.name))
         tokens = tokenizer.encode("\n".join(texts[::-3]), add_special_tokens=False, verbose=False)
-        for index in range(LONG_TEXTS):
+        for index in range(model.long_texts):
             texts[-1 - index] = tokenizer.decode(tokens[index * LONG_TOKENS :][:LONG_TOKENS])
     return model.inputs(texts)
 
@@ -141,7 +151,7 @@ def speed(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]
         model.inputs(passages(words, 0)[:count])
         for words, count in (
             (
-                [*LICENSE.read_text().split(), *" ".join(SENTENCES).split()],
+                [*WORDS, *" ".join(SENTENCES).split()],
                 options.texts or RACE_TEXTS,
             ),
             (calibrate.TEXT.read_text(encoding="utf-8").split(), 32),
@@ -154,15 +164,19 @@ def speed(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]
         found = model.ours(llm, texts)
         return len(texts) / (time.perf_counter() - start), found
 
+    def theirs(run: Callable[..., Result], size: int, _: int) -> Result:
+        return run(texts, size)
+
     sides: dict[str, Callable[[int], Result]] = {"llamita": ours}
     with ExitStack() as stack:
-        for runtime in ("OpenVINO", "ONNX Runtime"):
-            peer = stack.enter_context(running(options, runtime))
-            file = converted(options.runtimes, model.name, peer, runtime, "int8", calibration)
-            run = partial(peer, "embed", file, locate(model.name))
+        for peer in model.peers:
+            checkpoint = locate(model.name)
+            file = converted(options, Path(model.name).name, checkpoint, peer, calibration)
+            ask = stack.enter_context(running(options, peer.runtime))
+            run = partial(ask, "embed", file, checkpoint)
             run(texts[:1], 1)  # which loads it
-            _, size = max((run(texts, size)[0], size) for size in BATCH_SIZES)
-            sides[f"{runtime} int8, {size} at a time"] = partial(theirs, run, texts, size)
+            _, size = max((run(texts[:RACE_TEXTS], size)[0], size) for size in BATCH_SIZES)
+            sides[f"{peer}, {size} at a time"] = partial(theirs, run, size)
         results = dict(zip(sides, alternate(options.rounds, *sides.values()), strict=True))
 
     rows = []
@@ -171,3 +185,7 @@ def speed(options: argparse.Namespace, model: Model, llm: LLM) -> list[list[str]
         words, _ = model.errors(np.array(runs[0][1]), expected)
         rows.append([name, words, f"{median(rates[1]):.1f}", *Row("", "", "", *rates).cells()[-2:]])
     return rows
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -18,8 +18,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, BertConfig, BertModel
 
-from benchmarks.embeddings import passages
 from benchmarks.servers import llamita
+from benchmarks.texts import passages
 from llamita import LLM
 from llamita.model.sources.hub import locate
 

@@ -4,16 +4,14 @@ import json
 import os
 import subprocess
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from benchmarks.peers.to_gguf import write_gguf
-from llamita.model.convert.loader import ModelLoader
-
-QUANTS = ("Q8_0", "Q4_K_M", "Q4_0")
+CONVERTER = Path("build/converter/convert_hf_to_gguf.py")
 DRIVERS = {
     "llama.cpp": "drive_llama_cpp.py",
     "OpenVINO": "drive_openvino.py",
@@ -27,18 +25,36 @@ NO_TELEMETRY = {
     "CI": "true",  # which OpenVINO's converter also takes as a no
 }
 
-Peer = Callable[..., Any]  # takes the name of one of a driver's jobs, and then its arguments
+Driver = Callable[..., Any]  # takes the name of one of a driver's jobs, and then its arguments
 
 
-@contextmanager
-def running(options: Namespace, runtime: str) -> Iterator[Peer]:
+class Peer(NamedTuple):
+    runtime: str
+    format: str
+
+    def __str__(self) -> str:
+        return f"{self.runtime} {self.format}"
+
+
+def add_peer_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--peer", type=Path, default="build/peer", help="llama.cpp's venv")
+    parser.add_argument("--runtimes", type=Path, default="build/runtimes", help="the others' venv")
+
+
+def venv_of(options: Namespace, runtime: str) -> Path:
     venv = options.peer if runtime == "llama.cpp" else options.runtimes
     if not venv.is_dir():
         sys.exit(f"There is no {runtime} in {venv}: `make peers` builds it")
+    return venv
+
+
+@contextmanager
+def running(options: Namespace, runtime: str, context: int = 512) -> Iterator[Driver]:
     command = [
-        venv / "bin/python",
+        venv_of(options, runtime) / "bin/python",
         Path(__file__).with_name(DRIVERS[runtime]),
         str(options.threads),
+        str(context),
     ]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     bound = {"OMP_PROC_BIND": "true"} if runtime == "llama.cpp" else {}
@@ -51,37 +67,41 @@ def running(options: Namespace, runtime: str) -> Iterator[Peer]:
         yield ask
 
 
-def llama_cpp(options: Namespace) -> AbstractContextManager[Peer]:
-    return running(options, "llama.cpp")
-
-
 def converted(
-    options: Namespace, loader: ModelLoader, size: str, runtime: str, format: str
+    options: Namespace, name: str, checkpoint: Path, peer: Peer, calibration: list | None = None
 ) -> Path:
-    """Kept beside the peer."""
-    if runtime == "llama.cpp":
-        return peer_files(options, loader, size)[format]
-    folder = options.runtimes / f"{size}-{runtime.replace(' ', '-')}-{format}"
-    if not folder.exists():
-        with running(options, runtime) as peer:
-            peer("convert", loader.path, format, f"{folder}.part")
-        os.rename(f"{folder}.part", folder)
-    return folder
+    """The model in the peer's format, kept in the peer's venv. Only an encoder has `calibration`."""
+    file = venv_of(options, peer.runtime) / f"{name}-{peer}".replace(" ", "-")
+    if file.exists():
+        return file
+    part = Path(f"{file}.part")
+    if peer.runtime != "llama.cpp":
+        with running(options, peer.runtime) as ask:
+            if calibration:
+                ask("convert_encoder", checkpoint, peer.format, calibration, part)
+            else:
+                ask("convert", checkpoint, peer.format, part)
+    elif peer.format in ("F16", "Q8_0"):
+        _write_gguf(checkpoint, peer.format, part)
+    else:
+        f16 = converted(options, name, checkpoint, Peer(peer.runtime, "F16"))
+        with running(options, peer.runtime) as ask:
+            ask("quantize", f16, peer.format, part)
+    return part.rename(file)
 
 
-def quantize(options: Namespace, f16: Path, files: dict[str, Path]) -> None:
-    with llama_cpp(options) as peer:
-        for quant, file in files.items():
-            if not file.exists():
-                peer("quantize", f16, quant, f"{file}.part")
-                os.rename(f"{file}.part", file)
-
-
-def peer_files(options: Namespace, loader: ModelLoader, size: str) -> dict[str, Path]:
-    """Kept beside the peer."""
-    files = {quant: options.peer / f"{size}-{quant}.gguf" for quant in QUANTS}
-    if options.peer.is_dir() and not all(file.exists() for file in files.values()):
-        write_gguf(loader.path, f16 := options.peer / "f16.gguf", "F16")
-        quantize(options, f16, files)
-        f16.unlink()
-    return files
+def _write_gguf(checkpoint: Path, format: str, out: Path) -> None:
+    if not CONVERTER.exists():
+        sys.exit(f"There is no {CONVERTER}: `make peers` fetches it")
+    config = (checkpoint / "config.json").read_text()
+    with TemporaryDirectory() as folder:
+        for file in checkpoint.iterdir():
+            if file.name != "config.json":
+                Path(folder, file.name).symlink_to(file.resolve())
+        # Or transformers would pick Qwen's tokenizer. The converter goes by the class.
+        Path(folder, "config.json").write_text(config.replace("qwen3_5_text", "llama"))
+        command = [sys.executable, CONVERTER, folder, "--outtype", format.lower(), "--outfile", out]
+        command += ["--no-mtp"] if "qwen3_5_text" in config else []
+        result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)

@@ -6,24 +6,18 @@ from functools import lru_cache
 
 import llama_cpp
 import numpy as np
-from jobs import THREADS, serve
-
-STREAMS = 16
+from jobs import CONTEXT, THREADS, serve
 
 
 @lru_cache(maxsize=1)
 def load(file: str, all_logits: bool = False) -> llama_cpp.Llama:
-    options = {"n_ctx": 768, "n_threads": THREADS, "n_threads_batch": THREADS, "flash_attn": True}
+    options = {
+        "n_ctx": CONTEXT,
+        "n_threads": THREADS,
+        "n_threads_batch": THREADS,
+        "flash_attn": True,
+    }
     return llama_cpp.Llama(file, logits_all=all_logits, verbose=False, **options)
-
-
-@lru_cache(maxsize=1)
-def batch_context(file: str) -> tuple[object, llama_cpp.llama_batch]:
-    model = load(file)
-    options = model.context_params
-    options.n_seq_max, options.n_ctx, options.kv_unified = STREAMS, STREAMS * 256, False
-    context = llama_cpp.llama_init_from_model(model.model, options)
-    return context, llama_cpp.llama_batch_init(512, 0, 1)
 
 
 def quantize(file: str, format: str, out: str) -> None:
@@ -55,29 +49,6 @@ def rates(file: str, prompt: list[int], steps: int) -> tuple[float, float]:
     return len(prompt) / (prefilled - start), steps / (time.perf_counter() - prefilled)
 
 
-def batch_rate(file: str, prompts: list[list[int]], steps: int) -> float:
-    """Tokens a second while all the prompts decode together."""
-    context, batch = batch_context(file)
-
-    def decode(rows: list[tuple[int, int, int]], scored: bool) -> None:
-        batch.n_tokens = len(rows)
-        for row, (sequence, position, token) in enumerate(rows):
-            batch.token[row], batch.pos[row] = token, position
-            batch.logits[row] = scored or row == len(rows) - 1
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-        if status := llama_cpp.llama_decode(context, batch):
-            sys.exit(f"llama_decode returned {status}")
-
-    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-    for sequence, prompt in enumerate(prompts):
-        decode([(sequence, *each) for each in enumerate(prompt)], scored=False)
-    start = time.perf_counter()
-    for step in range(steps):
-        rows = [(at, len(each) + step, each[step % len(each)]) for at, each in enumerate(prompts)]
-        decode(rows, scored=True)
-    return len(prompts) * steps / (time.perf_counter() - start)
-
-
 @lru_cache(maxsize=1)
 def load_encoder(file: str) -> llama_cpp.Llama:
     options = {"n_threads": THREADS, "n_threads_batch": THREADS, "flash_attn": True}
@@ -92,4 +63,4 @@ def embed(file: str, checkpoint: str, texts: list[str], size: int) -> tuple[floa
 
 
 if __name__ == "__main__":
-    serve(quantize, save_logits, rates, batch_rate, embed)
+    serve(quantize, save_logits, rates, embed)

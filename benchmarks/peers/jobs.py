@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
-THREADS = int(sys.argv[1])
+THREADS, CONTEXT = map(int, sys.argv[1:])
 
 
 def serve(*jobs: Callable[..., object]) -> None:

@@ -36,6 +36,8 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
                     for each in formats
                     if each.runtime == runtime
                 )
+                if not line:
+                    continue
                 axes.plot(*list(zip(*line, strict=True))[:2], "o-", color=colour, label=runtime)
                 for x, y, name in line:
                     offset = (0, -14 if runtime == "llama.cpp" else 7)

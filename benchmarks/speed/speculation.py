@@ -1,4 +1,4 @@
-"""SmolLM2-1.7B in int8 with a draft model, against no speculation. Every pair of answers must be the same."""
+"""Decode with n-gram guesses or a draft model, against the same server with no speculation."""
 
 import shutil
 import sys
@@ -14,11 +14,34 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.rounds import Row, alternate, row
 from benchmarks.servers import SAMPLING, Server, llamita
-from benchmarks.speed.against_itself import LARGEST, PROSE
 from llamita.model.sources.hub import locate
 from llamita.server.settings import Settings
 
-CODE = (
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LETTER = (
+    "Dear Ms Okafor, thank you for you're letter of 3 March. The replacement pump left our warehouse in Leeds on "
+    "Monday and should reach the site by Friday. Our engineer will call ahead to arrange a time for the fitting, which "
+    "takes about two hours. Please keep the old pump, since we would like to find out why it's bearing failed so early."
+)
+CODE = """def load_orders(path):
+    orders = []
+    with open(path) as file:
+        for line in file:
+            number, customer, quantity, price = line.strip().split(",")
+            orders.append({"number": int(number), "customer": customer, "total": int(quantity) * float(price)})
+    return sorted(orders, key=lambda order: order["total"], reverse=True)
+"""
+COPYING = {
+    "Editing a letter": f"Fix the spelling in this letter, and give the whole letter back:\n\n{LETTER}",
+    "Editing code": f"Rename the function to read_orders, and show the code:\n\n{CODE}",
+    "Quoting": f"{LETTER}\n\nQuote the sentence about the engineer word for word.",
+}
+PROSE = (
+    "Write a short story about a lighthouse keeper.",
+    "Explain why the sky is blue.",
+    "What should I see on a weekend in Lisbon?",
+)
+CODING = (
     "Write a Python function that merges two sorted lists.",
     "Write a Python class for a stack with push, pop and peek.",
     "Write a JavaScript function that counts the words in a text.",
@@ -26,7 +49,31 @@ CODE = (
 OUTPUT_TOKENS = 96
 
 
+def ngrams(options: Namespace) -> Iterator[Row]:
+    def chat(server: Server, questions: Sequence[str], temperature: float, number: int) -> float:
+        tokens = milliseconds = 0
+        for question in questions:
+            body = {"messages": [{"role": "user", "content": question}], "seed": number, **SAMPLING}
+            timings = server.http.post(
+                "/v1/chat/completions", json=body | {"temperature": temperature}
+            ).json()["timings"]
+            tokens, milliseconds = (
+                tokens + timings["predicted_n"] - 1,
+                milliseconds + timings["predicted_ms"],
+            )
+        return 1000 * tokens / milliseconds
+
+    copying = [(f"{name}, greedy", [question], 0) for name, question in COPYING.items()]
+    with llamita(options.threads, speculate="auto") as on, llamita(options.threads) as off:
+        for work, questions, temperature in (*copying, ("Free prose", PROSE, 0.8)):
+            rates = alternate(
+                options.rounds, *(partial(chat, side, questions, temperature) for side in (on, off))
+            )
+            yield row(f"{work}, with speculation", "itself without", *rates)
+
+
 def draft(options: Namespace) -> Iterator[Row]:
+    """SmolLM2-1.7B in int8. Every pair of answers must be the same."""
     big = partial(llamita, options.threads, model=LARGEST, weights="int8")
 
     def compare(
@@ -50,7 +97,7 @@ def draft(options: Namespace) -> Iterator[Row]:
         with big(speculate="auto", draft_model=Settings.model) as on:
             for temperature in (0, 0.7):
                 yield compare(f"Free prose at temperature {temperature}", on, PROSE, temperature)
-                yield compare(f"Code at temperature {temperature}", on, CODE, temperature)
+                yield compare(f"Code at temperature {temperature}", on, CODING, temperature)
             yield compare("16 streams", on, PROSE, 0.7, streams=16)
         with (
             TemporaryDirectory() as folder,
