@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -15,6 +16,16 @@ def own_cache(tmp_path_factory):
         usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.join(usual, "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fast_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if "TRITON_INTERPRET" in os.environ and "triton" in sys.modules:
+            from interpreter import speed_up
+
+            speed_up(patch)
         yield
 
 
