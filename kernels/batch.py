@@ -1,6 +1,6 @@
 """What changes from step to step. Plans are bound to these buffers, and a step only rewrites their contents."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,23 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llamita.kernels.device import Device
-from llamita.kernels.layouts.paged import BLOCK
-from llamita.kernels.sampling import COLUMN, MAX_TOP_LOGPROBS, SAMPLING, upload
+from llamita.kernels.device import Device, upload
+from llamita.kernels.layouts.paged import BLOCK, blocks_for
+from llamita.kernels.recurrent import StateSlots, StateTable
+from llamita.kernels.sampling import COLUMN, MAX_TOP_LOGPROBS, SAMPLING
 
-NO_SLOT = -1
 LONGEST_DECODE = 8  # a token and its drafts
 
 
-class StateSlots(NamedTuple):
-    """Where a segment's recurrent layers find their state, and where they leave it."""
-
-    source: int  # NO_SLOT starts from zeros
-    saves: Mapping[int, int]  # a slot for the state after so many tokens. One may be the source
-
-
 class Segment(NamedTuple):
-    """The tokens that one sequence adds in a step."""
+    """The tokens that one sequence adds in a step: a chunk of its prompt, or a token and its drafts."""
 
     tokens: Sequence[int]
     start: int  # the position of the first; the KV of all before it is in `blocks`
@@ -33,35 +26,30 @@ class Segment(NamedTuple):
     adapter: int = 0  # none
     state: StateSlots | None = None
 
-    def state_slots(self, place: int) -> StateSlots:
-        """Unless it names others, its state stays in the slot of its place in the step."""
-        end = self.start + len(self.tokens)
-        return self.state or StateSlots(place if self.start else NO_SLOT, {end: place})
-
 
 class Decodes(NamedTuple):
     """Sequences that each add one token and need its logits, as arrays."""
 
-    # In a step that is staged, the last step's rows of logits that draw them.
+    # In a staged step they are not sampled yet, so these are their rows of the last step's logits.
     tokens: Sequence[int] | NDArray[np.int32]
     positions: NDArray[np.int32]
     context: int  # of the longest, after the step
     blocks: NDArray[np.int32]  # a row for each
     adapters: NDArray[np.int32] | None
-    states: Sequence[StateSlots]  # empty if the model has none
+    states: Sequence[StateSlots] = ()
 
 
-class Inputs(NamedTuple):
-    """A step. Its decodes come first."""
+class StepInputs(NamedTuple):
+    """The decodes' rows come before the segments'."""
 
     segments: Sequence[Segment]
     decodes: Decodes | None
-    draws: NDArray[np.float32]  # a RowParams for each row of logits
+    params: NDArray[np.float32]  # a RowParams for each row of logits
     drafts: Sequence[int] = ()
 
 
 def leading_decodes(segments: Sequence[Segment]) -> int:
-    """How many of the first segments are as short as a stream's."""
+    """How many of the first segments are short enough for a decode kernel."""
     long = (place for place, each in enumerate(segments) if len(each.tokens) > LONGEST_DECODE)
     return next(long, len(segments))
 
@@ -74,6 +62,8 @@ class Field(NamedTuple):
 
 
 class Batch:
+    """Its fields lie in one buffer, so that a step is one copy."""
+
     def __init__(
         self,
         device: Device,
@@ -81,50 +71,45 @@ class Batch:
         max_logit_rows: int,
         max_sequences: int,
         max_context: int,
-        has_state: bool = False,
+        state_slots: int = 0,
     ):
-        self._has_state = has_state
-        max_blocks = -(-max_context // BLOCK)
-        scores = 1 + 2 * MAX_TOP_LOGPROBS
-        words = 100 + 7 * max_rows + (4 + len(COLUMN) + scores) * max_logit_rows
+        max_blocks, logprobs = blocks_for(max_context), 1 + 2 * MAX_TOP_LOGPROBS
+        words = 100 + 7 * max_rows + (4 + len(COLUMN) + logprobs) * max_logit_rows
         words += (4 + max_blocks) * max_sequences
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.kind == "cuda")
         self._device = self._host.to(device.kind)
         self._words = self._host.numpy().data
-        self._taken = 0
-        # Written by Sample: a token, or -1 if the logits are not finite.
-        self.sampled = self._field(max_logit_rows)
+        self._taken, field = 0, self._field
+
+        self.sampled = field(max_logit_rows)  # a token, or -1 if the logits are not finite
         self._sampled_on_host = torch.from_numpy(self.sampled.host)
-        self.logprobs = self._field(max_logit_rows, scores, dtype=torch.float32)  # by TopLogprobs
+        self.logprobs = field(max_logit_rows, logprobs, dtype=torch.float32)
         self._first_input = self._taken
-        self.rows, self.logit_rows, self.sequences = (
-            self._field(1),
-            self._field(1),
-            self._field(1),
-        )  # live counts
-        self.tokens, self.positions, self.kv_indices = (
-            self._field(max_rows),
-            self._field(max_rows),
-            self._field(max_rows),
-        )
-        self.decode_rows = self._field(1)  # those of the `leading_decodes`
-        self.row_sequences = self._field(max_rows)
-        self.token_types = self._field(max_rows)  # which only an encoder writes
-        self.adapters, self.logit_adapters = self._field(max_rows), self._field(max_logit_rows)
-        self.logit_index = self._field(max_logit_rows)  # the row that each logit row comes from
+
+        self.rows, self.logit_rows, self.sequences = field(1), field(1), field(1)  # counts
+        self.tokens, self.positions = field(max_rows), field(max_rows)
+        self.kv_indices = field(max_rows)  # where its KV goes: block * BLOCK + offset
+        self.decode_rows = field(1)  # those of the decodes, and of the `leading_decodes`
+        self.row_sequences = field(max_rows)
+        self.token_types = field(max_rows)  # which only an encoder writes
+        self.adapters, self.logit_adapters = field(max_rows), field(max_logit_rows)
+        self.logit_index = field(max_logit_rows)  # the row that each logit row comes from
         # The two parts of each logit row's RowParams.
-        self.sampling = self._field(max_logit_rows, SAMPLING, dtype=torch.float32)
-        self.processing = self._field(max_logit_rows, len(COLUMN) - SAMPLING, dtype=torch.float32)
-        self.drafts = self._field(max_logit_rows)
-        self.query_start = self._field(max_sequences + 1)
-        self.cached = self._field(max_sequences)  # each sequence's length before this step
-        self.context = self._field(max_sequences)  # each sequence's length after this step
-        self.state_sources, self.state_saves = self._field(max_sequences), self._field(max_rows)
-        self.block_table = self._field(max_sequences, max_blocks)
+        self.sampling = field(max_logit_rows, SAMPLING, dtype=torch.float32)
+        self.processing = field(max_logit_rows, len(COLUMN) - SAMPLING, dtype=torch.float32)
+        self.drafts = field(max_logit_rows)
+        self.query_start = field(max_sequences + 1)
+        self.cached = field(max_sequences)  # each sequence's length before this step
+        self.context = field(max_sequences)  # and after it
+        self.state_sources, self.state_saves = field(max_sequences), field(max_rows)
+        self.block_table = field(max_sequences, max_blocks)
+
+        for_states = self.state_sources, self.state_saves, self.query_start, self.cached
+        self._states = StateTable(state_slots, *(each.host for each in for_states))
         self._numbers = np.arange(max(max_rows, max_sequences) + 1, dtype=np.int32)
         self._decodes = 0
         advancing = self.tokens, self.positions, self.cached, self.context, self.kv_indices
-        self._advancing = [field.host.data for field in advancing]
+        self._advancing = [each.host.data for each in advancing]
 
     def fill(self, segments: Sequence[Segment], decodes: Decodes | None = None) -> None:
         first = self._decodes = len(decodes.positions) if decodes else 0
@@ -134,9 +119,8 @@ class Batch:
         self.rows.host[0], self.logit_rows.host[0] = rows, logit_rows
         self.sequences.host[0] = first + len(segments)
         self.decode_rows.host[0] = self.query_start.host[first + leading_decodes(segments)]
-        if self._has_state:
-            states = (segment.state_slots(place) for place, segment in enumerate(segments, first))
-            self._fill_state([*(decodes.states if decodes else ()), *states])
+        if self._states.slots:
+            self._states.fill([*(decodes.states if decodes else ()), *(s.state for s in segments)])
 
     def advance(self) -> None:
         """Moves a staged step of decodes on by a token, within their blocks."""
@@ -146,9 +130,9 @@ class Batch:
             for counter in counters:
                 counter[row] += 1
 
-    def set_params(self, draws: NDArray[np.float32], drafts: Sequence[int] = ()) -> None:
-        self.sampling.host[: len(draws)] = draws[:, :SAMPLING]
-        self.processing.host[: len(draws)] = draws[:, SAMPLING:]
+    def set_params(self, params: NDArray[np.float32], drafts: Sequence[int] = ()) -> None:
+        self.sampling.host[: len(params)] = params[:, :SAMPLING]
+        self.processing.host[: len(params)] = params[:, SAMPLING:]
         if drafts:
             self.drafts.host[: len(drafts)] = drafts
 
@@ -158,7 +142,7 @@ class Batch:
             upload(np.asarray(self._words[inputs]), self._device[inputs])
 
     def take_staged(self, staged: "Batch") -> None:
-        """Takes the next step from a batch of its shape, and gives its decodes the tokens that this one drew.
+        """Takes the next step from a batch of its shape, and gives its decodes the tokens that this one sampled.
 
         A GPU reads `staged` when it gets that far, so wait for the device before changing it.
         """
@@ -173,25 +157,23 @@ class Batch:
             return
         self._device[inputs].copy_(staged._host[inputs], non_blocking=True)
         if count:
-            sources, in_order = (
-                self.tokens.device[:count],
-                tokens[:count] == self._numbers.data[:count],
-            )
-            drawn = self.sampled.device[slice(count) if in_order else sources]
-            torch.clamp_min(drawn, 0, out=sources)
+            sources = self.tokens.device[:count]
+            in_order = tokens[:count] == self._numbers.data[:count]
+            new = self.sampled.device[slice(count) if in_order else sources]
+            torch.clamp_min(new, 0, out=sources)
 
     def download(self, logprobs: bool) -> None:
-        """Queues the copy of what was drawn. It is on the host once the device has got that far."""
+        """Queues the copy of what was sampled. It is on the host once the device has got that far."""
         if self._device is not self._host:
             self._sampled_on_host.copy_(self.sampled.device, non_blocking=True)
             if logprobs:
                 torch.from_numpy(self.logprobs.host).copy_(self.logprobs.device, non_blocking=True)
 
     def spans(self) -> Iterator[tuple[slice, int, Tensor]]:
-        """Each live sequence's rows, context length and blocks, for backends that loop on the host."""
+        """Each sequence's rows, context length and blocks, for backends that loop on the host."""
         starts = self.query_start.host
         for sequence, context in enumerate(self.context.host[: self.sequences.host[0]].tolist()):
-            blocks = self.block_table.device[sequence, : -(-context // BLOCK)]
+            blocks = self.block_table.device[sequence, : blocks_for(context)]
             yield slice(int(starts[sequence]), int(starts[sequence + 1])), context, blocks
 
     def _inputs(self) -> slice:
@@ -203,9 +185,8 @@ class Batch:
     def _fill_decodes(self, decodes: Decodes) -> None:
         tokens, positions, _, blocks, adapters, _ = decodes
         count = len(positions)
-        every = self.row_sequences.host[:count] = self.logit_index.host[:count] = self._numbers[
-            :count
-        ]
+        every = self._numbers[:count]
+        self.row_sequences.host[:count] = self.logit_index.host[:count] = every
         self.query_start.host[: count + 1] = self._numbers[: count + 1]
         self.tokens.host[:count] = tokens
         self.positions.host[:count] = self.cached.host[:count] = positions
@@ -238,14 +219,6 @@ class Batch:
         columns, offsets = np.divmod(positions, BLOCK)
         self.kv_indices.host[rows] = self.block_table.host[sequences, columns] * BLOCK + offsets
         return row, logit_rows
-
-    def _fill_state(self, states: Sequence[StateSlots]) -> None:
-        self.state_saves.host[: self.rows.host[0]] = NO_SLOT
-        for place, (source, saves) in enumerate(states):
-            self.state_sources.host[place] = source
-            first_row = self.query_start.host[place] - self.cached.host[place]
-            for tokens, slot in saves.items():
-                self.state_saves.host[first_row + tokens - 1] = slot
 
     def _field(self, *shape: int, dtype: torch.dtype = torch.int32) -> Field:
         span = slice(self._taken, self._taken + torch.Size(shape).numel())

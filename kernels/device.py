@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from llamita.kernels.cuda_graph import Graph, Recorder
 from llamita.kernels.errors import LlamitaError
@@ -32,7 +34,7 @@ class Device:
     arch: str = ""  # of a GPU: "sm_90", "gfx942"
     processors: int = 0  # of a GPU: its streaming multiprocessors
 
-    def reserve(self, nbytes: int) -> torch.Tensor:
+    def reserve(self, nbytes: int) -> Tensor:
         """Zeroed bytes. On a CPU they are on huge pages, which become resident only when touched."""
         try:
             if self.kind == "cuda":
@@ -71,7 +73,7 @@ class Device:
             return str(error).partition("\n")[0]
         return None
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """Returns a wait for what has been queued so far, and not for anything after it."""
         if self.kind == "cpu":
             return lambda: None
@@ -112,3 +114,13 @@ def probe(kind: str = "auto", threads: int | None = None, isa: str = "auto") -> 
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Device("cuda", gpu.name, threads, gpu.total_memory, isa, arch, gpu.multi_processor_count)
+
+
+def upload(host: NDArray[Any], device: Tensor) -> None:
+    """To a GPU through a copy, since the host may write the next step's values before the GPU has come to these."""
+    if device.is_cpu:
+        device.numpy()[...] = host  # torch would wake its threads
+        return
+    pinned = torch.empty(device.shape, dtype=device.dtype, pin_memory=True)
+    pinned.numpy()[...] = host
+    device.copy_(pinned, non_blocking=True)

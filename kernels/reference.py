@@ -34,7 +34,8 @@ from llamita.kernels.ops import (
     TopLogprobs,
 )
 from llamita.kernels.reference_state import conv, delta_rule
-from llamita.kernels.sampling import DISCOURAGED, IS_END, ONCE, RowParams
+from llamita.kernels.sampling import RowParams
+from llamita.kernels.token_tables import DISCOURAGED, IS_END, ONCE
 
 
 class Reference(Backend):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llamita.kernels.batch import NO_SLOT
 from llamita.kernels.ops import Conv, DeltaRule
+from llamita.kernels.recurrent import NO_SLOT
 
 
 def conv(op: Conv) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llamita.kernels.batch import NO_SLOT, Decodes, Segment, leading_decodes
+from llamita.kernels.batch import Decodes, Segment, leading_decodes
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import BLOCK
@@ -19,7 +19,7 @@ class Capacity:
     context: int | None = None  # the model's own, if None
     kv_megabytes: float = 1024
     slots: int | None = None  # for states, if they are not to come out of those megabytes
-    # Prompt or draft rows beside one stream, so that it keeps its pace. Each other stream adds one.
+    # Prompt or draft rows beside one decode, so that it keeps its pace. Each other decode adds one.
     rows_beside_decodes: int = 64
 
     def context_for(self, config: Config) -> int:
@@ -34,7 +34,6 @@ class Capacity:
         segments: Sequence[Segment],
         config: Config,
         pool_blocks: int,
-        pool_slots: int = 0,
         decodes: Decodes | None = None,
     ) -> StepShape:
         """Kernels trust the batch, so every index of a segment is checked here."""
@@ -67,19 +66,7 @@ class Capacity:
             raise ValueError(
                 f"{count + len(segments)} sequences, {rows} rows and {logit_rows} logit rows do not fit {self}"
             )
-        if pool_slots:
-            _check_slots(segments, pool_slots)
-        streams = leading_decodes(segments)
-        decode_rows = rows - sum(len(segment.tokens) for segment in segments[streams:])
-        mix = Mix(decode_rows, len(segments) - streams)
+        short = leading_decodes(segments)
+        decode_rows = rows - sum(len(segment.tokens) for segment in segments[short:])
+        mix = Mix(decode_rows, len(segments) - short)
         return StepShape(rows, logit_rows, context, logit_rows < rows, mix)
-
-
-def _check_slots(segments: Sequence[Segment], pool_slots: int) -> None:
-    for place, segment in enumerate(segments):
-        source, saves = segment.state_slots(place)
-        if not NO_SLOT <= source < pool_slots or not all(
-            0 < tokens - segment.start <= len(segment.tokens) and 0 <= slot < pool_slots
-            for tokens, slot in saves.items()
-        ):
-            raise ValueError("a state is outside the pool, or is saved outside its segment")

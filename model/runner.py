@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llamita.kernels.batch import Batch, Decodes, Inputs, Segment
-from llamita.kernels.dispatch.buckets import Buckets, Plans, StepShape
+from llamita.kernels.batch import Batch, Decodes, Segment, StepInputs
+from llamita.kernels.dispatch.buckets import BucketPlans, Buckets, StepShape
 from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.ops import Op, Sample
@@ -25,18 +25,18 @@ from llamita.model.sampling import Logprobs, Sampler
 
 
 class StepResult(NamedTuple):
-    tokens: list[int]  # for each draw; -1 if its logits were not finite
+    tokens: list[int]  # for each row of logits; -1 if its logits were not finite
     logprobs: list[Logprobs | None]
     backends: dict[str, list[str]]
     activation_bytes: int
     seconds: float
 
 
-class Prepared(NamedTuple):
-    """A step that is in a batch."""
+class PreparedStep(NamedTuple):
+    """A step whose inputs are in a batch."""
 
-    plans: Plans
-    draws: NDArray[np.float32]
+    plans: BucketPlans
+    params: NDArray[np.float32]
     processed: bool  # whether any row has penalties or a mask
     scored: bool
 
@@ -74,53 +74,55 @@ class Runner:
         largest = StepShape(capacity.rows, capacity.logit_rows, self.max_context)
         self.buffers = self._family.make_buffers(config, device, dtype, largest)
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
-        self.batch = Batch(device, *sizes, bool(self.kv.slots))  # which the kernels read
-        self._staged = Batch(device, *sizes, bool(self.kv.slots))  # the next step's, while they do
+        self.batch = Batch(device, *sizes, self.kv.slots)  # which the kernels read
+        self._staged = Batch(device, *sizes, self.kv.slots)  # the next step's, while they do
         self.sampler = Sampler(device, self.buffers.logits, self.batch, capacity.sequences)
         self._buckets = Buckets(selection, self.max_context)
         self._adapted_buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
-        self._running: Prepared | None = None  # its forward pass runs beside Python, if it can
+        self._running: PreparedStep | None = None  # its forward pass runs beside Python, if it can
         self._temporary_bytes, self._began = 0, 0.0
         torch.set_num_threads(device.threads)
 
-    def step(self, segments: Sequence[Segment], draws: Sequence[RowParams]) -> StepResult:
-        """Runs the segments and makes one draw for each row that needs logits, in order."""
-        self.launch(Inputs(segments, None, np.array(draws, np.float32).reshape(-1, len(COLUMN))))
+    def step(self, segments: Sequence[Segment], params: Sequence[RowParams]) -> StepResult:
+        """Runs the segments and samples a token for each row that needs logits, in order."""
+        self.launch(
+            StepInputs(segments, None, np.array(params, np.float32).reshape(-1, len(COLUMN)))
+        )
         return self.sample()
 
-    def launch(self, inputs: Inputs) -> None:
+    def launch(self, inputs: StepInputs) -> None:
         self.abandon()
         prepared = self._fill(self.batch, inputs)
         self.batch.upload()
         self._start(prepared)
 
-    def stage(self, inputs: Inputs) -> Prepared | None:
+    def stage(self, inputs: StepInputs) -> PreparedStep | None:
         """Prepares the next step while this one runs. None if its backends cannot run beside Python."""
         prepared = self._fill(self._staged, inputs)
         return prepared if prepared.plans.forward.program.asynchronous else None
 
-    def stage_again(self, draws: NDArray[np.float32], context: int) -> Prepared | None:
+    def stage_again(self, params: NDArray[np.float32], context: int) -> PreparedStep | None:
         """As `stage`, for the decodes that were staged last, a token further on."""
         assert self._running
         plans, _, processed, scored = self._running
         if context - 1 in self.selection.rules["attention"].limits:
             return None
         self._staged.advance()
-        self._staged.set_params(draws)
-        return Prepared(plans, draws, processed, scored)
+        self._staged.set_params(params)
+        return PreparedStep(plans, params, processed, scored)
 
     @property
     def asynchronous(self) -> bool:
         return bool(self._running and self._running.plans.forward.program.asynchronous)
 
     def sample(
-        self, masks: Mapping[int, bytes] | None = None, staged: Prepared | None = None
+        self, masks: Mapping[int, bytes] | None = None, staged: PreparedStep | None = None
     ) -> StepResult:
-        """Draws for the step that was launched, and launches any staged step before it waits for the tokens."""
+        """Samples for the step that was launched, and launches any staged step before it waits for the tokens."""
         assert self._running
-        plans, draws, processed, scored = self._running
-        batch, count, began = self.batch, len(draws), self._began
+        plans, params, processed, scored = self._running
+        batch, count, began = self.batch, len(params), self._began
         held = batch.rows.host.item() * self.buffers.row_bytes
         held += count * (
             self.buffers.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
@@ -131,7 +133,7 @@ class Runner:
         batch.download(scored)
         if staged:
             batch.take_staged(self._staged)
-        wait_for_tokens = self.device.mark()
+        wait_for_tokens = self.device.record_event()
         if staged:
             self._start(staged)
 
@@ -139,7 +141,7 @@ class Runner:
         tokens = batch.sampled.host[:count].tolist()
         logprobs: list[Logprobs | None] = [None] * count
         if scored:
-            logprobs = self.sampler.read_logprobs(draws)
+            logprobs = self.sampler.read_logprobs(params)
         self._began = time.perf_counter()  # a GPU queued the staged step behind this one
         return StepResult(tokens, logprobs, plans.forward.backends, held, self._began - began)
 
@@ -155,7 +157,7 @@ class Runner:
             "cpu", copy=True
         )
 
-    def prepare(self, segments: Sequence[Segment], only_sampled: bool = True) -> Plans:
+    def prepare(self, segments: Sequence[Segment], only_sampled: bool = True) -> BucketPlans:
         """Loads the segments into the batch and returns the plans that fit them."""
         self.abandon()
         plans = self.plans(segments, None, only_sampled)
@@ -165,8 +167,8 @@ class Runner:
 
     def plans(
         self, segments: Sequence[Segment], decodes: Decodes | None = None, only_sampled: bool = True
-    ) -> Plans:
-        shape = self.capacity.measure(segments, self.config, self.kv.blocks, self.kv.slots, decodes)
+    ) -> BucketPlans:
+        shape = self.capacity.measure(segments, self.config, self.kv.blocks, decodes)
         if only_sampled and self.parameters.rough_head:
             shape = StepShape(*shape[:-1], only_sampled=True)
         if (adapters := self.adapters) and (
@@ -185,15 +187,15 @@ class Runner:
         ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
         return [*ops, head, Sample(head.out, batch, head)]
 
-    def _fill(self, batch: Batch, inputs: Inputs) -> Prepared:
-        segments, decodes, draws, drafts = inputs
-        penalized, masked, scored = np.add.reduce(draws[:, SAMPLING : SAMPLING + 3]).tolist()
+    def _fill(self, batch: Batch, inputs: StepInputs) -> PreparedStep:
+        segments, decodes, params, drafts = inputs
+        penalized, masked, scored = np.add.reduce(params[:, SAMPLING : SAMPLING + 3]).tolist()
         plans = self.plans(segments, decodes, not scored)
         batch.fill(segments, decodes)
-        batch.set_params(draws, drafts)
-        return Prepared(plans, draws, bool(penalized or masked), bool(scored))
+        batch.set_params(params, drafts)
+        return PreparedStep(plans, params, bool(penalized or masked), bool(scored))
 
-    def _sampling(self, plans: Plans, processed: bool, scored: bool) -> Plan:
+    def _sampling(self, plans: BucketPlans, processed: bool, scored: bool) -> Plan:
         if (key := (processed, scored)) not in plans.sampling:
             plain = plans.ops[-1]
             assert isinstance(plain, Sample)
@@ -201,6 +203,6 @@ class Runner:
         plans.forward.program.wait()
         return plans.sampling[key]
 
-    def _start(self, prepared: Prepared) -> None:
+    def _start(self, prepared: PreparedStep) -> None:
         self._running, self._began = prepared, time.perf_counter()
         self._temporary_bytes = prepared.plans.forward.program.start()

@@ -10,7 +10,8 @@ from torch import Tensor
 from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device
 from llamita.kernels.ops import Op, ProcessLogits, Sample, TopLogprobs
-from llamita.kernels.sampling import COLUMN, TokenTables
+from llamita.kernels.sampling import COLUMN
+from llamita.kernels.token_tables import TokenTables
 
 GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
@@ -37,9 +38,9 @@ class Sampler:
             ops = [process, replace(plain, logits=process.out, process=process)]
         return [*ops, TopLogprobs(logits, batch)] if scored else ops
 
-    def read_logprobs(self, draws: NDArray[np.float32]) -> list[Logprobs | None]:
-        scored, tops = draws[:, [COLUMN.scored, COLUMN.top_logprobs]].astype(int).T.tolist()
-        rows = self._batch.logprobs.host[: len(draws), : 1 + 2 * max(tops)]
+    def read_logprobs(self, params: NDArray[np.float32]) -> list[Logprobs | None]:
+        scored, tops = params[:, [COLUMN.scored, COLUMN.top_logprobs]].astype(int).T.tolist()
+        rows = self._batch.logprobs.host[: len(params), : 1 + 2 * max(tops)]
         tokens, values = rows[:, 1::2].astype(int).tolist(), rows[:, ::2].tolist()
         return [
             Logprobs(row[0], list(zip(listed[:top], row[1:], strict=False))) if wanted else None

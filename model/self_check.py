@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from llamita.kernels import reference
-from llamita.kernels.batch import NO_SLOT, Segment, StateSlots
+from llamita.kernels.batch import Segment
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.ops import Sample
+from llamita.kernels.recurrent import NO_SLOT, StateSlots
 from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.model.encoder_runner import EncoderRunner

@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from llamita.kernels.batch import LONGEST_DECODE, Segment, StateSlots
+from llamita.kernels.batch import LONGEST_DECODE, Segment
 from llamita.kernels.dispatch.buckets import FEW_LOGIT_ROWS, MIN_CONTEXT_BUCKET
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
+from llamita.kernels.recurrent import StateSlots
 from llamita.kernels.sampling import RowParams
 from llamita.kernels.sizes import MANY_ROWS, doubling, power_of_two, quarter_octave
 from llamita.model.encoder_runner import EncoderRunner

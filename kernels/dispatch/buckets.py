@@ -23,7 +23,7 @@ class StepShape(NamedTuple):
     only_sampled: bool = False  # whether nothing but a draw reads its logits
 
 
-class Plans:
+class BucketPlans:
     """Of one bucket. Each is compiled at its first use."""
 
     def __init__(self, ops: Sequence[Op], plan: Callable[[Sequence[Op]], Plan]) -> None:
@@ -43,9 +43,9 @@ class Buckets:
     def __init__(self, selection: Selection, max_context: int) -> None:
         self._selection = selection
         self._longest = power_of_two(max(max_context, MIN_CONTEXT_BUCKET))
-        self._plans: dict[tuple[StepShape, str, str], Plans] = {}
+        self._plans: dict[tuple[StepShape, str, str], BucketPlans] = {}
 
-    def plans(self, step: StepShape, ops: Callable[[StepShape], Sequence[Op]]) -> Plans:
+    def plans(self, step: StepShape, ops: Callable[[StepShape], Sequence[Op]]) -> BucketPlans:
         selection = self._selection
         attention, linear = selection.pick(step.rows, step.context)
         bucket = StepShape(
@@ -57,7 +57,7 @@ class Buckets:
         if selection.device.kind == "cuda":
             bucket = self._for_gpu(step, bucket, linear)
         if (key := (bucket, attention, linear)) not in self._plans:
-            self._plans[key] = Plans(
+            self._plans[key] = BucketPlans(
                 ops(bucket), lambda some: selection.plan(some, attention, linear)
             )
         return self._plans[key]

@@ -4,15 +4,15 @@
 import triton
 import triton.language as tl
 
-from llamita.kernels import sampling
+from llamita.kernels import sampling, token_tables
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.sample import PART, first_largest
 from llamita.kernels.gpu.threshold import INF
 from llamita.kernels.ops import ProcessLogits, TopLogprobs
 
-IS_END, ONCE = tl.constexpr(sampling.IS_END), tl.constexpr(sampling.ONCE)
-DISCOURAGED = tl.constexpr(sampling.DISCOURAGED)
+IS_END, ONCE = tl.constexpr(token_tables.IS_END), tl.constexpr(token_tables.ONCE)
+DISCOURAGED = tl.constexpr(token_tables.DISCOURAGED)
 # The columns of Batch.processing.
 (
     PENALIZED,

@@ -13,7 +13,7 @@ from llamita.kernels.batch import Batch, Field
 from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.layouts.rough_head import RoughHead
 from llamita.kernels.layouts.weights import Weight
-from llamita.kernels.sampling import TokenTables
+from llamita.kernels.token_tables import TokenTables
 
 Gated = Literal["swiglu", "geglu"]
 GATED = ("swiglu", "geglu")

@@ -1,4 +1,4 @@
-"""Who holds which block of the KV pool, and which full blocks can serve a later prompt. Slots for states too."""
+"""The KV pool's blocks: a reference count for each, and a hash for each full one that a later prompt may reuse."""
 
 import time
 from array import array
@@ -21,23 +21,23 @@ def chain_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
+        self._ref_counts = [0] * total
         # A stack, so that light use keeps to the same pages.
         self._empty = list(reversed(range(total)))
-        # Cached but unheld, least recently used first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        # Cached but not in use, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        # The time and the use at each recent release.
+        # The time and the use at each recent `free`.
         self._peaks: deque[tuple[float, int]] = deque()
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._empty) + len(self._evictable)
 
     @property
-    def idle(self) -> int:
-        return len(self._idle)
+    def evictable(self) -> int:
+        return len(self._evictable)
 
     @property
     def in_use(self) -> int:
@@ -56,48 +56,48 @@ class BlockPool:
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks of the longest prefix."""
         blocks = []
-        for name in hashes:
-            if name not in self._block_of:
+        for block_hash in hashes:
+            if block_hash not in self._block_of:
                 break
-            blocks.append(self._block_of[name])
+            blocks.append(self._block_of[block_hash])
         return blocks
 
-    def claim(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
-        """Holds the shared blocks and `fresh` new ones, if that leaves `spare` available. Else changes nothing."""
-        if fresh + spare + sum(block in self._idle for block in shared) > self.available:
+    def allocate(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
+        """Takes the shared blocks and `fresh` new ones, if that leaves `spare` available. Else changes nothing."""
+        if fresh + spare + sum(block in self._evictable for block in shared) > self.available:
             return None
         for block in shared:
-            self._idle.pop(block, None)
+            self._evictable.pop(block, None)
         blocks = [*shared, *(self._take() for _ in range(fresh))]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
-    def publish(self, block: int, name: bytes) -> None:
-        if name not in self._block_of:
-            self._block_of[name], self._hash_of[block] = block, name
+    def cache(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash], self._hash_of[block] = block, block_hash
 
-    def forget(self, block: int) -> None:
+    def evict(self, block: int) -> None:
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
         self._peaks.append((now := time.monotonic(), self.in_use))
         while self._peaks[0][0] < now - PEAK_SECONDS:
             self._peaks.popleft()
         # A prefix is worth more than its continuation, so it is evicted later.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
                 self._empty.append(block)
 
     def _take(self) -> int:
         if self._empty:
             return self._empty.pop()
-        block, _ = self._idle.popitem(last=False)
-        self.forget(block)
+        block, _ = self._evictable.popitem(last=False)
+        self.evict(block)
         return block

@@ -19,15 +19,15 @@ class Committer:
         self._last_costs: object = None
 
     def commit(self, step: Step, result: StepResult) -> None:
-        """A stream that is not due, and has drawn no end token, only gets its token."""
+        """A decode only gets its token, unless that is an end token or its next check is due."""
         table, dropped, now = self._scheduler.table, step.dropped, time.perf_counter()
         for sequence, error in step.failures.items():
             self.finish(sequence, "error", RequestError(str(error), "response_format"))
-        # The streams that were in the last step have had those costs.
+        # The decodes that were in the last step have had those costs.
         costs, last_costs = (result.backends, result.activation_bytes), self._last_costs
-        self._last_costs, is_dearer = costs, costs != last_costs
+        self._last_costs, costs_changed = costs, costs != last_costs
 
-        are_due = (step.positions >= table.due[step.rows]).tolist()
+        are_due = (step.positions >= table.next_check[step.indices]).tolist()
         decodes = zip(step.decoding, result.tokens, result.logprobs, are_due, strict=False)
         for sequence, token, logprobs, is_due in decodes:
             if sequence in dropped:
@@ -37,36 +37,36 @@ class Committer:
                 continue
             sequence.append(token, logprobs, now)
             sequence.computed += 1
-            if is_dearer:
+            if costs_changed:
                 sequence.costs.add_step("decode", 0, result)
 
         first = len(step.decoding)
-        for work in step.scheduled:
-            rows, first = slice(first, first + work.segment.logits), first + work.segment.logits
-            if work.sequence not in dropped:
-                drawn = zip(result.tokens[rows], result.logprobs[rows], strict=True)
-                self._accept(work.sequence, work.end, work.drafts, drawn, result, now)
+        for each in step.scheduled:
+            rows, first = slice(first, first + each.segment.logits), first + each.segment.logits
+            if each.sequence not in dropped:
+                sampled = zip(result.tokens[rows], result.logprobs[rows], strict=True)
+                self._accept(each.sequence, each.end, each.drafts, sampled, result, now)
         if self._speculator:
-            self._speculator.after_step(step.sequences, step.token_count, result.seconds)
+            self._speculator.after_step(step.kept, step.token_count, result.seconds)
 
     def _accept(
         self,
         sequence: Sequence,
         end: int,
         drafts: abc.Sequence[int],
-        drawn: abc.Iterable[tuple[int, Logprobs | None]],
+        sampled: abc.Iterable[tuple[int, Logprobs | None]],
         result: StepResult,
         now: float,
     ) -> None:
-        """A draft is accepted only if it is the very token that the row before it drew.
+        """A draft is accepted only if it is the very token that the row before it sampled.
 
-        At the first that is not, the drawn token takes its place and the later rows are ignored.
+        At the first that is not, the sampled token takes its place and the later rows are ignored.
         Their KV lies past `computed`, so nothing reads it until it is written over.
         """
         was_decoding, blocks = sequence.decoding, blocks_for(max(end, len(sequence.tokens)))
         sequence.costs.add_step("decode" if was_decoding else "prefill", blocks, result)
         accepted, reason = 0, None
-        for token, logprobs in drawn:
+        for token, logprobs in sampled:
             if token < 0:
                 error = FloatingPointError("the model's logits are NaN or infinite")
                 return self.finish(sequence, "error", error)
@@ -83,7 +83,7 @@ class Committer:
             self._speculator.observe(sequence, len(drafts), accepted)
             self._scheduler.table.rewind(sequence)
         elif was_decoding:
-            self._scheduler.table.set_due(sequence)
+            self._scheduler.put_off_check(sequence)
         if reason:
             self.finish(sequence, reason)
 

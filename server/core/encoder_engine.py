@@ -120,7 +120,7 @@ class Packer:
     def remove(self, request: PoolingJob) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
         if self.unfinished and self.unfinished.request is request:
-            self.pool.release(self.unfinished.blocks)
+            self.pool.free(self.unfinished.blocks)
             self.unfinished = None
 
     def _next(self, line: deque[PoolingJob], rows: int) -> PackedText | None:
@@ -136,7 +136,7 @@ class Packer:
 
     def _begin(self, line: deque[PoolingJob]) -> PackedText | None:
         request = line[0]
-        if not (blocks := self.pool.claim((), blocks_for(len(request.unread[0].tokens)))):
+        if not (blocks := self.pool.allocate((), blocks_for(len(request.unread[0].tokens)))):
             return None
         text = PackedText(request, request.unread.popleft(), blocks)
         if not request.unread:
@@ -193,7 +193,7 @@ class EncoderEngine:
             for request in requests:
                 request.error = error
         ended = (text for text, rows in pieces if rows.stop == len(text.tokens))
-        packer.pool.release([block for text in ended for block in text.blocks])
+        packer.pool.free([block for text in ended for block in text.blocks])
         for request in requests:
             if request.error or len(request.vectors) == request.count:
                 self._finish(request, "error" if request.error else "stop")

@@ -1,7 +1,7 @@
 """Continuous batching. A step schedules, proposes drafts, runs, and commits its tokens.
 
 Overlap: the kernels run beside Python, so the next step is scheduled while this one runs, and launched as soon as this
-one has drawn. The drawn tokens are copied to its inputs where they lie, before Python reads them.
+one has sampled. The sampled tokens are copied to its inputs where they lie, before Python reads them.
 """
 
 import logging
@@ -18,10 +18,10 @@ from llamita.server.core.detokenizer import Split
 from llamita.server.core.masks import MaskScheduler
 from llamita.server.core.params import SamplingParams
 from llamita.server.core.penalties import count_tokens
+from llamita.server.core.recurrent import RecurrentScheduler
 from llamita.server.core.scheduler import Scheduler
 from llamita.server.core.sequence import Sequence
 from llamita.server.core.speculation.speculator import Speculator
-from llamita.server.core.states import States
 from llamita.server.core.step import Scheduled, Step
 
 if TYPE_CHECKING:
@@ -48,17 +48,17 @@ class EngineCore:
         self.runner = runner
         self.draft_runner = draft
         self.text = text
-        kv, ends = runner.kv, text.end_tokens if text else ()
-        states = States(kv.slots, kv.has_small_states, prefix_cache, ends)
-        pool, context = BlockPool(kv.blocks), served_context(runner)
-        self.scheduler = Scheduler(pool, runner.capacity, context, prefix_cache, states)
+        limits = BlockPool(runner.kv.blocks), runner.capacity, served_context(runner), prefix_cache
+        self.scheduler = (
+            RecurrentScheduler(*limits, runner.kv, text) if runner.kv.slots else Scheduler(*limits)
+        )
         self._table = self.scheduler.table
         self.speculator = Speculator(runner, draft, self._table) if speculate else None
         self.in_flight: Step | None = None  # the next step, if the last one launched it
         self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
         self.activation_peak_bytes = 0
         self._committer = Committer(self.scheduler, self.speculator)
-        self._masks = MaskScheduler()
+        self._masks = MaskScheduler(self._table)
 
     def create(
         self,
@@ -80,96 +80,100 @@ class EngineCore:
     def step(self) -> list[Sequence]:
         """Returns the sequences that may have new output or have finished."""
         scheduler = self.scheduler
-        changed = [each for each in (*scheduler.running, *scheduler.waiting) if each.cancelled]
-        for sequence in changed:
+        cancelled = [each for each in (*scheduler.running, *scheduler.waiting) if each.cancelled]
+        for sequence in cancelled:
             self._committer.finish(sequence, "cancelled")
-        self._masks.begin_step(self._table.constrained)
-        step, following = self._resume() or self._plan(), None
+        self._masks.begin_step()
+        step, following = self._take_in_flight() or self._schedule(), None
         if not step:
-            if self.busy and not changed:
+            if self.busy and not cancelled:
                 time.sleep(IDLE_SECONDS)
-            return changed
+            return cancelled
 
-        sequences = step.sequences
+        sequences = step.kept
         try:
             if not step.is_launched:
                 self.runner.launch(step.inputs)
-                step.launched()
-            following = self._plan_ahead(step)
+                step.mark_launched()
+            following = self._schedule_ahead(step)
             result = self._sample(step, following)
         except Exception as error:
             if self.runner.device.fault():
                 raise
-            if following and following.is_launched:
-                sequences = list(dict.fromkeys(sequences + following.members))
-            log.exception("A step failed, and with it %d sequences", len(sequences))
-            self.runner.abandon()
-            for sequence in sequences:
-                self._committer.finish(sequence, "error", error)
+            sequences = self._fail(sequences, following, error)
         else:
             self.in_flight = following if following and following.is_launched else None
             self._count_step(result)
             self._committer.commit(step, result)
         if not self.busy:
-            self._resume()  # which abandons a step that nobody is left to want
-        return changed + sequences
+            self._take_in_flight()  # which abandons a step that nobody is left to want
+        return cancelled + sequences
 
-    def _resume(self) -> Step | None:
-        """The step in flight, without the sequences that have ended since or await a grammar mask."""
+    def _take_in_flight(self) -> Step | None:
+        """That step, with the sequences dropped that have ended since or await a grammar mask."""
         step, self.in_flight = self.in_flight, None
         if not step:
             return None
-        step.dropped.update([each for each in step.members if each.finish_reason])
+        step.dropped.update([each for each in step.sequences if each.finish_reason])
         for sequence in step.decoding if self._table.constrained else ():
             if not self._masks.ready(sequence):
                 step.dropped.add(sequence)
                 self._table.rewind(sequence)
-        if len(step.dropped) == len(step.members):
+        if len(step.dropped) == len(step.sequences):
             self.runner.abandon()
             return None
         return step
 
-    def _plan(self) -> Step | None:
-        table, schedule = self._table, self.scheduler.schedule(self._masks.ready)
-        rows, scheduled = schedule.streams, schedule.prefills
-        if self.speculator and len(rows) and schedule.spare_rows:
+    def _schedule(self) -> Step | None:
+        scheduler = self.scheduler
+        decodes, scheduled, spare_rows = schedule = scheduler.schedule(self._masks.ready)
+        if self.speculator and len(decodes) and spare_rows:
             self._count_tokens()
-            drafts = self.speculator.propose(schedule, self.scheduler.reserve, self._masks.budget)
-            if drafts:
-                rows = rows[[each not in drafts for each in table.at(rows)]]
+            if drafts := self.speculator.propose(schedule, scheduler.allocate, self._masks.budget):
+                decodes = decodes[[each not in drafts for each in self._table.at(decodes)]]
                 scheduled = [*map(Scheduled.with_drafts, drafts, drafts.values()), *scheduled]
-        return Step(table, rows, scheduled, ahead=False) if len(rows) or scheduled else None
+        return scheduler.make_step(decodes, scheduled, False) if len(decodes) or scheduled else None
 
-    def _plan_ahead(self, step: Step) -> Step | None:
-        """The next step, if it can be known but for the token that each stream draws now."""
-        table = self._table
+    def _schedule_ahead(self, step: Step) -> Step | None:
+        """The next step, if it can be known but for the tokens that this one samples."""
+        table, scheduler, speculator = self._table, self.scheduler, self.speculator
         if step.inputs.drafts or not self.runner.asynchronous:
             return None
-        if table.constrained:
-            # One that awaited its mask in the next step could not take its state back.
-            sat_out = table.constrained.keys() - step.sequences
-            if self.runner.kv.slots or any(each.decoding for each in sat_out):
+        if table.constrained:  # one may have to sit the next step out, to await its mask
+            sat_out = table.constrained.keys() - step.kept
+            if not scheduler.can_rewind or any(each.decoding for each in sat_out):
                 return None
-        scheduler, speculator = self.scheduler, self.speculator
-        is_all = len(step.members) == len(scheduler.running) and not scheduler.waiting
-        if step.repeats and is_all and not step.dropped:
-            is_full = 2 * len(step.members) > self.runner.capacity.logit_rows
-            drafts = speculator and not is_full and speculator.expects_drafts(step.members)
+        has_all = len(step.sequences) == len(scheduler.running) and not scheduler.waiting
+        if step.repeats and has_all and not step.dropped:
+            has_spare_rows = 2 * len(step.sequences) <= self.runner.capacity.logit_rows
+            drafts = speculator and has_spare_rows and speculator.expects_drafts(step.sequences)
             return None if drafts else step.repeat()
         schedule = scheduler.schedule_ahead(self._masks.ready)
-        if not schedule or not (len(schedule.streams) or schedule.prefills):
+        if not schedule or not (len(schedule.decodes) or schedule.prefills):
             return None
-        rows, prefills, spare_rows = schedule
-        if speculator and spare_rows and speculator.expects_drafts(table.at(rows), bool(prefills)):
+        decodes, prefills, spare = schedule
+        if speculator and spare and speculator.expects_drafts(table.at(decodes), bool(prefills)):
             return None
-        return Step(table, rows, prefills, ahead=True)
+        return scheduler.make_step(decodes, prefills, True)
 
     def _sample(self, step: Step, following: Step | None) -> StepResult:
         self._count_tokens()
-        masks, staged = step.masks(), following.stage(self.runner) if following else None
+        masks = self._masks.masks_for(step)
+        staged = following.stage(self.runner) if following else None
         if following and staged:
-            following.launched()
+            following.mark_launched()
         return self.runner.sample(masks, staged)
+
+    def _fail(
+        self, sequences: list[Sequence], following: Step | None, error: Exception
+    ) -> list[Sequence]:
+        if following and following.is_launched:
+            sequences = list(dict.fromkeys(sequences + following.sequences))
+        log.exception("A step failed, and with it %d sequences", len(sequences))
+        self.runner.abandon()
+        for sequence in sequences:
+            self._committer.finish(sequence, "error", error)
+        return sequences
 
     def _count_tokens(self) -> None:
         if self._table.penalized:

@@ -13,11 +13,11 @@ def count_tokens(table: SequenceTable, runners: list[Runner]) -> None:
         table.penalized[sequence] = len(sequence.tokens)
         if counted:
             new = sequence.tokens[counted:]
-            rows += [sequence.row] * len(new)
+            rows += [sequence.index] * len(new)
             tokens += new
             continue
         history = sequence.tokens, len(sequence.prompt)
         for tables in all_tables:
-            tables.start(sequence.row, *history, sequence.end_tokens, sequence.params.logit_bias)
+            tables.start(sequence.index, *history, sequence.end_tokens, sequence.params.logit_bias)
     for tables in all_tables if tokens else ():
         tables.count(rows, tokens)

@@ -26,10 +26,10 @@ class PrefixCache:
             scored += _unpack(self.scores[key])[len(scored) % BLOCK :]
         return self._pool.lookup(map(sequence.block_hash, range(sequence.first_logit // BLOCK)))
 
-    def publish(self, sequence: Sequence, computed: int) -> None:
+    def add(self, sequence: Sequence, computed: int) -> None:
         """Offers the blocks that have become full."""
         for index in range(sequence.computed // BLOCK, computed // BLOCK) if self._enabled else ():
-            self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            self._pool.cache(sequence.blocks[index], sequence.block_hash(index))
             if (key := _score_key(sequence, index)) and key not in self.scores:
                 self.scores[key] = _pack(
                     sequence.prompt_logprobs[index * BLOCK : (index + 1) * BLOCK]

@@ -14,7 +14,6 @@ from llamita.server.core.params import SamplingParams
 
 if TYPE_CHECKING:
     from llamita.model.grammar.grammar import Grammar
-    from llamita.server.core.states import State
 
 
 class Sequence:
@@ -48,11 +47,10 @@ class Sequence:
         self.on_token: Callable[[Sequence], None] | None = None  # which may lower `max_tokens`
         self.costs = Costs()
 
-        self.request = object()  # the same for the sequences of one request
+        self.group = object()  # the same for the sequences of one request
         self.blocks: list[int] = []  # it has some exactly while it is running
-        self.row = -1  # in the table, while it is running
+        self.index = -1  # in the table, while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
-        self.state: State | None = None  # while it is running, if the model has recurrent layers
         self._detokenizer = detokenizer
         self._hashes = [root_hash(params.cache_salt, adapter)]
 
@@ -83,7 +81,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        """Whether only the token that was drawn last has no KV yet."""
+        """Whether only the token that was sampled last has no KV yet."""
         return bool(self.times) and self.computed == len(self.tokens) - 1
 
     @property
@@ -93,7 +91,7 @@ class Sequence:
 
     @property
     def needs_each_token(self) -> bool:
-        return bool(self.grammar or self.params.stop or self.state or self.on_token)
+        return bool(self.grammar or self.params.stop or self.on_token)
 
     @property
     def tokens_left(self) -> int:
@@ -105,8 +103,7 @@ class Sequence:
         return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
 
     def segment(self, tokens: list[int], start: int, logits: int) -> Segment:
-        slots = self.state.plan(start, start + len(tokens)) if self.state else None
-        return Segment(tokens, start, self.blocks, logits, self.adapter, slots)
+        return Segment(tokens, start, self.blocks, logits, self.adapter)
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self._hashes) - 1) <= index:

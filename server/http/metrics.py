@@ -128,7 +128,7 @@ def _counter(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> 
 def _values(model: Model, now: dict[str, Any]) -> dict[str, dict[tuple[str, ...], float]]:
     """Of each family, by the values of its labels."""
     requests, tokens, pool = now["requests"], now["tokens"], model.engine.scheduler.pool
-    places = {"in_use": pool.in_use, "reusable": min(pool.idle, pool.total - pool.in_use)}
+    places = {"in_use": pool.in_use, "reusable": min(pool.evictable, pool.total - pool.in_use)}
     memory = {kind.removesuffix("_bytes"): size for kind, size in now["memory"].items()}
     del memory["process"]
     by_one_label = {

@@ -15,6 +15,7 @@ from starlette.types import Scope
 from llamita.kernels.cpu.backend import Native
 from llamita.kernels.layouts.paged import BLOCK
 from llamita.server.core.blocks import BlockPool
+from llamita.server.core.recurrent import RecurrentScheduler
 from llamita.server.http.metrics import Metrics
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.logs import log_request
@@ -140,8 +141,8 @@ class Stats:
         state_memory: dict[str, int] = {}
         if isinstance(model, GenerativeModel):
             draft, preemptions = model.engine.draft_runner, model.engine.scheduler.preemptions
-            if (slots := model.engine.scheduler.states.pool).total:
-                states, state_memory = _state_figures(slots, runner.kv.slot_bytes)
+        if isinstance(engine.scheduler, RecurrentScheduler):
+            states, state_memory = _state_figures(engine.scheduler.state_pool, runner.kv.slot_bytes)
         sizes = adapter_bytes(runner)
         return {
             "model": model.name,

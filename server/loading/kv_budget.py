@@ -39,7 +39,7 @@ class KvBudget:
             if not each.engine.runner.config.causal:
                 continue
             megabytes, pool = _pool_megabytes(each), each.engine.scheduler.pool
-            self._filled += megabytes * (pool.in_use + pool.idle) / pool.total
+            self._filled += megabytes * (pool.in_use + pool.evictable) / pool.total
             if each not in kept:
                 self._leaving += megabytes
                 continue

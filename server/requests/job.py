@@ -97,7 +97,7 @@ class Job:
         self.choices = choices
         self.sequences = [choice.sequence for choice in choices]
         for sequence in self.sequences:
-            sequence.request = self.sequences[0].request
+            sequence.group = self.sequences[0].group
         self._prompts = self.sequences[::n]  # a prompt counts once, however many choices it has
         self._engine = engine
         self._lead_in = lead_in

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from llamita.kernels import formats
-from llamita.kernels.batch import NO_SLOT, Batch, Segment, StateSlots
+from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.cpu import library
 from llamita.kernels.device import probe
 from llamita.kernels.formats.fp8 import E4M3_MAX
@@ -47,9 +47,11 @@ from llamita.kernels.ops import (
 from llamita.kernels.packing.factors import pack_factors
 from llamita.kernels.packing.rotated import signs
 from llamita.kernels.packing.weight_store import WeightStore
+from llamita.kernels.recurrent import NO_SLOT, StateSlots
 from llamita.kernels.reference import Reference, rotated_heads
 from llamita.kernels.registry import BACKENDS, Registry
-from llamita.kernels.sampling import DISCOURAGED, RowParams, TokenTables
+from llamita.kernels.sampling import RowParams
+from llamita.kernels.token_tables import DISCOURAGED, TokenTables
 from llamita.kernels.torch_attention import GatheredAttention, Sdpa
 
 ANYWHERE = ("cublaslt",)  # it refuses to serve on a CPU, but its tensor logic runs there
@@ -73,7 +75,7 @@ class Subject:
         return torch.randn(shape).to(self.place, dtype or self.dtype)
 
     def batch(self, segments, sampling=None):
-        batch = Batch(probe(self.place), 512, 64, 16, 1024, has_state=True)
+        batch = Batch(probe(self.place), 512, 64, 16, 1024, state_slots=16)
         batch.fill(segments)
         if sampling:
             batch.sampling.host[: len(sampling)] = sampling

@@ -17,7 +17,8 @@ from llamita.kernels.device import probe
 from llamita.kernels.ops import Linear, Norm, ProcessLogits, Sample
 from llamita.kernels.packing.rough_head import MARGIN, make_rough_head
 from llamita.kernels.packing.weight_store import WeightStore
-from llamita.kernels.sampling import IN_PROMPT, RowParams, TokenTables
+from llamita.kernels.sampling import RowParams
+from llamita.kernels.token_tables import IN_PROMPT, TokenTables
 
 ROWS, HIDDEN, VOCAB = 16, 330, 3003
 FILTERS = [(0, 1, 0), (0, 0.9, 0), (0, 0.3, 0), (5, 1, 0), (0, 1, 0.1), (40, 0.8, 0.01), (1, 1, 0)]

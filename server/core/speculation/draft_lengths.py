@@ -81,13 +81,13 @@ class DraftLengths:
         self.target, self.draft = StepTimes(), StepTimes()
 
     def choose(self, rates: dict[Key, tuple[float, int]], rows: int) -> dict[Key, int]:
-        """`rates` has each stream's acceptance rate and its most guesses.
+        """`rates` has each sequence's acceptance rate and its most guesses.
 
         Guesses join the step, the likeliest first.
         """
         guesses = [
-            (rate**depth, depth, stream)
-            for stream, (rate, limit) in rates.items()
+            (rate**depth, depth, sequence)
+            for sequence, (rate, limit) in rates.items()
             for depth in range(1, min(limit, LONGEST_DRAFT) + 1)
         ]
         if not guesses:
@@ -102,4 +102,4 @@ class DraftLengths:
             tokens += chance
             if (cost := (target[rows + count] + drafting) / tokens) < best:
                 best, best_count = cost, count
-        return Counter(stream for _, _, stream in guesses[:best_count])
+        return Counter(sequence for _, _, sequence in guesses[:best_count])

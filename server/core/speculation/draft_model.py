@@ -1,9 +1,9 @@
-"""A smaller model that guesses a stream's next tokens, with the very draws that the stream will make.
+"""A smaller model that guesses a sequence's next tokens, with the very random numbers that the target will use.
 
 Its KV pool has as many blocks as the target's, so one table of blocks serves both. That KV is filled only when a guess
 is wanted. If it is ever wrong, so are the guesses, and the answer stays the same.
 
-If it has recurrent layers, a stream takes two slots: for the state after its own tokens, and after the guesses.
+If it has recurrent layers, a sequence takes two slots: for the state after its own tokens, and after the guesses.
 """
 
 import logging
@@ -14,14 +14,15 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from llamita.kernels.batch import NO_SLOT, Inputs, Segment, StateSlots
+from llamita.kernels.batch import Segment, StepInputs
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
+from llamita.kernels.recurrent import NO_SLOT, StateSlots
 from llamita.kernels.sampling import COLUMN
 from llamita.model.runner import Runner
 from llamita.server.core.sequence import Sequence
 from llamita.server.core.speculation.draft_lengths import AcceptanceRate, DraftLengths
 from llamita.server.core.speculation.grammar import viable
-from llamita.server.core.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.core.speculation.proposer import DraftBudget, Drafts, Proposer
 from llamita.server.core.table import SequenceTable
 
 if TYPE_CHECKING:
@@ -29,16 +30,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CATCH_UP_ROWS = 256  # of unread context in one step, so that other streams keep their pace
+CATCH_UP_ROWS = 256  # of unread context in one step, so that other decodes keep their pace
 LIKELY_OUTPUT = 128  # tokens still to come, beside as many again as there are
 UNREAD_PER_OUTPUT = 16  # tokens of context that one token of output pays for reading
 
 
 @dataclass
-class Tracked:
+class DraftProgress:
     preemptions: int  # after another, the sequence has other blocks
     computed: int = 0  # tokens whose KV the draft model has
-    settled: int = 0  # tokens before its first slot's state
+    final: int = 0  # tokens before its first slot's state
     acceptance: AcceptanceRate = field(default_factory=AcceptanceRate)
 
 
@@ -48,28 +49,29 @@ class ModelProposer(Proposer):
         self.lengths = DraftLengths()
         self._runner, self._table = runner, table
         self._target_vocab = target.config.vocab  # the two may differ in their padding
-        self._acceptance = AcceptanceRate()  # of all streams, which a new one starts from
-        self._tracked: WeakKeyDictionary[Sequence, Tracked] = WeakKeyDictionary()
+        self._acceptance = AcceptanceRate()  # of all decodes, which a new one starts from
+        self._tracked: WeakKeyDictionary[Sequence, DraftProgress] = WeakKeyDictionary()
         self._holds: dict[int, bytes | None] = {}  # by block, the hash of the tokens that fill it
         self._places: list[ref[Sequence] | None] = [None] * (runner.kv.slots // 2)  # pairs of slots
 
-    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
-        """A stream with much context unread only catches up."""
-        limits = {each: room.limit(each) - len(prefix) for each, prefix in prefixes.items()}
-        counts = self._plan(limits, room.rows)
+    def propose(self, prefixes: Drafts, budget: DraftBudget) -> Drafts:
+        """A sequence with much context unread only catches up."""
+        limits = {each: budget.limit(each) - len(prefix) for each, prefix in prefixes.items()}
+        counts = self._plan(limits, budget.rows)
         guesses: Drafts = {
             each: []
             for each, count in counts.items()
             if (not self._places or self._place(each) is not None)
-            and room.reserve(each, len(each.tokens) + len(prefixes[each]) + count)
+            and budget.allocate(each, len(each.tokens) + len(prefixes[each]) + count)
         }
         for each in guesses if self._places else ():  # back to before the last guesses
-            self._state(each).computed = self._state(each).settled
+            self._state(each).computed = self._state(each).final
         # A grammar that has failed is reported by the step itself, for its own request alone.
         drafts = {
             each: prefixes[each]
             for each in guesses
-            if not (grammar := _grammar_after(each, prefixes[each])) or grammar.has_mask(room.masks)
+            if not (grammar := _grammar_after(each, prefixes[each]))
+            or grammar.has_mask(budget.masks)
         }
         while drafts:
             segments = self._segments(
@@ -79,14 +81,14 @@ class ModelProposer(Proposer):
             drafts = {}
             for each, token in zip(drawing, self._step(segments, drawing), strict=True):
                 longer = [*drawing[each], token]
-                if 0 <= token < self._target_vocab and viable(each, longer, room.masks) == longer:
+                if 0 <= token < self._target_vocab and viable(each, longer, budget.masks) == longer:
                     guesses[each].append(token)
                     if len(guesses[each]) < counts[each]:
                         drafts[each] = longer
         return guesses
 
-    def expects_to_propose(self, streams: list[Sequence]) -> bool:
-        return bool(self._plan({each: each.tokens_left - 1 for each in streams}, len(streams)))
+    def expects_to_propose(self, decodes: list[Sequence]) -> bool:
+        return bool(self._plan({each: each.tokens_left - 1 for each in decodes}, len(decodes)))
 
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         sequence.costs.model_drafted += proposed
@@ -100,12 +102,12 @@ class ModelProposer(Proposer):
             state = self._state(sequence)
             state.computed = min(state.computed, sequence.computed)
 
-    def _state(self, sequence: Sequence) -> Tracked:
+    def _state(self, sequence: Sequence) -> DraftProgress:
         preemptions = sequence.costs.preemptions
         if (state := self._tracked.get(sequence)) is None:
-            state = self._tracked[sequence] = Tracked(preemptions)
+            state = self._tracked[sequence] = DraftProgress(preemptions)
         if state.preemptions != preemptions:
-            state.preemptions, state.computed, state.settled = preemptions, 0, 0
+            state.preemptions, state.computed, state.final = preemptions, 0, 0
         return state
 
     def _plan(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
@@ -118,20 +120,22 @@ class ModelProposer(Proposer):
                 rates[each] = self._state(each).acceptance.rate(each.generated, usual), limit
         return self.lengths.choose(rates, rows)
 
-    def _inputs(self, segments: list[Segment], drafts: Drafts) -> Inputs:
-        rows = np.array([each.row for each in drafts], np.intp)
+    def _inputs(self, segments: list[Segment], drafts: Drafts) -> StepInputs:
+        indices = np.array([each.index for each in drafts], np.intp)
         counts = np.array([len(tokens) for tokens in drafts.values()], np.int32)
         positions = counts + np.array([len(each.tokens) - 1 for each in drafts], np.int32)
-        draws = self._table.draws(rows, positions)
-        draws[:, COLUMN.first_draft], draws[:, COLUMN.drafts] = counts.cumsum() - counts, counts
-        draws[:, COLUMN.scored] = False
-        return Inputs(segments, None, draws, [token for each in drafts.values() for token in each])
+        params = self._table.params(indices, positions)
+        params[:, COLUMN.first_draft], params[:, COLUMN.drafts] = counts.cumsum() - counts, counts
+        params[:, COLUMN.scored] = False
+        return StepInputs(
+            segments, None, params, [token for each in drafts.values() for token in each]
+        )
 
     def _unread(self, sequence: Sequence) -> int:
         """Passes over the blocks that an earlier sequence left filled."""
         state = self._state(sequence)
         if self._places:  # but no state
-            return max(sequence.computed - state.settled, 0)
+            return max(sequence.computed - state.final, 0)
         while (index := state.computed // BLOCK) < sequence.computed // BLOCK:
             if self._holds.get(sequence.blocks[index]) != sequence.block_hash(index):
                 break
@@ -164,12 +168,12 @@ class ModelProposer(Proposer):
         if not self._places or (place := self._place(sequence)) is None:
             return None
         own, guessed, final = 2 * place, 2 * place + 1, min(end, len(sequence.tokens))
-        source = guessed if start > self._state(sequence).settled else own
+        source = guessed if start > self._state(sequence).final else own
         saves = {end: guessed} | ({final: own} if final > start else {})
         return StateSlots(source if start else NO_SLOT, saves)
 
     def _step(self, segments: dict[Sequence, Segment], drafts: Drafts) -> list[int]:
-        """Each sequence of `drafts` draws the token after those."""
+        """Each sequence of `drafts` samples the token after those."""
         if not segments:
             return []
         try:
@@ -177,17 +181,17 @@ class ModelProposer(Proposer):
             result = self._runner.sample(_masks(drafts))
         except Exception:
             log.exception(
-                "A step of the draft model failed, so its streams go on without those guesses"
+                "A step of the draft model failed, so its decodes go on without those guesses"
             )
             for sequence in segments if self._places else ():  # whose states are now unknown
-                self._state(sequence).settled = 0
+                self._state(sequence).final = 0
             return [-1] * len(drafts)
         self.lengths.draft.add(
             sum(len(segment.tokens) for segment in segments.values()), result.seconds
         )
         for sequence, segment in segments.items():
             end = self._state(sequence).computed = segment.start + len(segment.tokens)
-            self._state(sequence).settled = min(end, len(sequence.tokens))
+            self._state(sequence).final = min(end, len(sequence.tokens))
             for index in range(segment.start // BLOCK, blocks_for(end)):
                 final = (index + 1) * BLOCK <= min(end, len(sequence.tokens))
                 self._holds[sequence.blocks[index]] = sequence.block_hash(index) if final else None

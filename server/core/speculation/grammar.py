@@ -5,21 +5,21 @@ from itertools import islice, takewhile
 
 from llamita.model.grammar.mask_threads import Budget
 from llamita.server.core.sequence import Sequence
-from llamita.server.core.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.core.speculation.proposer import DraftBudget, Drafts, Proposer
 
 
 class GrammarProposer(Proposer):
-    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
+    def propose(self, prefixes: Drafts, budget: DraftBudget) -> Drafts:
         return {
             each: viable(
-                each, islice(each.grammar.forced(room.masks), room.limit(each)), room.masks
+                each, islice(each.grammar.forced(budget.masks), budget.limit(each)), budget.masks
             )
             for each in prefixes
             if each.grammar
         }
 
-    def expects_to_propose(self, streams: list[Sequence]) -> bool:
-        return any(each.grammar for each in streams)
+    def expects_to_propose(self, decodes: list[Sequence]) -> bool:
+        return any(each.grammar for each in decodes)
 
 
 def viable(sequence: Sequence, drafts: Iterable[int], budget: Budget) -> list[int]:

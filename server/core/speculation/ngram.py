@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from llamita.server.core.sequence import Sequence
 from llamita.server.core.speculation.grammar import viable
-from llamita.server.core.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.core.speculation.proposer import DraftBudget, Drafts, Proposer
 
 # How many tokens to draft, by the length of the match. Up to three are nearly free; more must be likely to pay.
 DRAFT_LENGTHS = (0, 0, 1, 2, 3, 3, 3, 3, 4, 5, 5, 5, 7)
@@ -17,27 +17,27 @@ class NgramProposer(Proposer):
     def __init__(self) -> None:
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
 
-    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
+    def propose(self, prefixes: Drafts, budget: DraftBudget) -> Drafts:
         drafts = {}
         for each, prefix in prefixes.items():
-            if guesses := self._guess(each, prefix, room.limit(each), room.streams):
-                drafts[each] = viable(each, prefix + guesses, room.masks)[len(prefix) :]
+            if guesses := self._guess(each, prefix, budget.limit(each), budget.decodes):
+                drafts[each] = viable(each, prefix + guesses, budget.masks)[len(prefix) :]
         return drafts
 
-    def expects_to_propose(self, streams: list[Sequence]) -> bool:
-        few = streams if 2 * len(streams) <= CHEAP_ROWS else []
-        return any(self._guess(each, [], 1, len(streams)) for each in few)
+    def expects_to_propose(self, decodes: list[Sequence]) -> bool:
+        few = decodes if 2 * len(decodes) <= CHEAP_ROWS else []
+        return any(self._guess(each, [], 1, len(decodes)) for each in few)
 
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         self._lookups[sequence].learn(accepted)
 
-    def _guess(self, sequence: Sequence, prefix: list[int], limit: int, streams: int) -> list[int]:
-        limit = min(limit, CHEAP_ROWS // streams - 1) - len(prefix)
+    def _guess(self, sequence: Sequence, prefix: list[int], limit: int, decodes: int) -> list[int]:
+        limit = min(limit, CHEAP_ROWS // decodes - 1) - len(prefix)
         if limit <= 0:
             return []
         lookup = self._lookups.get(sequence) or self._lookups.setdefault(sequence, PromptLookup())
         tokens = sequence.tokens + prefix if prefix else sequence.tokens
-        return lookup.continuation(tokens, limit, streams - 1)
+        return lookup.continuation(tokens, limit, decodes - 1)
 
 
 class PromptLookup:
@@ -46,7 +46,7 @@ class PromptLookup:
         self._trust = 0  # added to the length of a match: hits raise it and misses lower it
 
     def continuation(self, tokens: list[int], limit: int, others: int = 0) -> list[int]:
-        """With `others` streams in the step a spare row costs more, so a match must be longer to earn it."""
+        """With `others` decodes in the step a spare row costs more, so a match must be longer to earn it."""
         history = self._history = self._history[: len(tokens)] + "".join(
             map(chr, tokens[len(self._history) :])
         )

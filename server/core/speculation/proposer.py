@@ -10,27 +10,27 @@ from llamita.server.core.sequence import Sequence
 Drafts = dict[Sequence, list[int]]
 
 
-class Room(NamedTuple):
+class DraftBudget(NamedTuple):
     """What a step can give to drafts."""
 
-    streams: int
+    decodes: int
     rows: int  # the step's so far
-    spare_rows: int  # for each stream
-    reserve: Callable[[Sequence, int], bool]  # blocks for this many tokens, if there are enough
+    spare_rows: int  # for each sequence
+    allocate: Callable[[Sequence, int], bool]  # blocks for this many tokens, if there are enough
     masks: Budget
 
     def limit(self, sequence: Sequence) -> int:
-        """The most drafts for a stream, its prefix included."""
+        """The most drafts for a sequence, its prefix included."""
         return min(self.spare_rows, sequence.tokens_left - 1)
 
 
 class Proposer(ABC):
     @abstractmethod
-    def propose(self, prefixes: Drafts, room: Room) -> Drafts:
-        """For any of these streams, tokens to follow the drafts that it already has."""
+    def propose(self, prefixes: Drafts, budget: DraftBudget) -> Drafts:
+        """For any of these decodes, tokens to follow the drafts that it already has."""
 
     @abstractmethod
-    def expects_to_propose(self, streams: list[Sequence]) -> bool:
+    def expects_to_propose(self, decodes: list[Sequence]) -> bool:
         """Whether it is likely to have drafts for the step after the one in flight."""
 
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:  # noqa: B027

@@ -9,7 +9,7 @@ from llamita.server.core.sequence import Sequence
 from llamita.server.core.speculation.draft_model import ModelProposer
 from llamita.server.core.speculation.grammar import GrammarProposer
 from llamita.server.core.speculation.ngram import NgramProposer
-from llamita.server.core.speculation.proposer import Drafts, Proposer, Room
+from llamita.server.core.speculation.proposer import DraftBudget, Drafts, Proposer
 from llamita.server.core.table import SequenceTable
 
 CONFIDENT = 4  # a proposer that makes this many guesses is a better bet than any later one
@@ -25,13 +25,13 @@ class Speculator:
         self._guessed: dict[Sequence, tuple[Proposer, int]] = {}  # in this step: by whom, how many
 
     def propose(
-        self, schedule: Schedule, reserve: Callable[[Sequence, int], bool], masks: Budget
+        self, schedule: Schedule, allocate: Callable[[Sequence, int], bool], masks: Budget
     ) -> Drafts:
         """A forced token is worth any spare row. Beside a prompt, rows cost too much for a guess."""
-        streams, self._guessed = self._table.at(schedule.streams), {}
-        room = Room(len(streams), len(streams), schedule.spare_rows, reserve, masks)
-        forced: Drafts = {each: [] for each in streams}
-        forced |= _reserved(self._grammar.propose(forced, room), forced, room)
+        decodes, self._guessed = self._table.at(schedule.decodes), {}
+        budget = DraftBudget(len(decodes), len(decodes), schedule.spare_rows, allocate, masks)
+        forced: Drafts = {each: [] for each in decodes}
+        forced |= _allocated(self._grammar.propose(forced, budget), forced, budget)
         drafts = dict(forced)
         # A later guesser's tokens replace an earlier one's.
         for guesser in [] if schedule.prefills else self._guessers:
@@ -41,17 +41,17 @@ class Speculator:
                 if len(drafts[each]) - len(prefix) < CONFIDENT
             }
             rows = sum(1 + len(tokens) for tokens in (drafts | prefixes).values())
-            guesses = guesser.propose(prefixes, room._replace(rows=rows))
-            for each, tokens in _reserved(guesses, prefixes, room).items():
+            guesses = guesser.propose(prefixes, budget._replace(rows=rows))
+            for each, tokens in _allocated(guesses, prefixes, budget).items():
                 drafts[each] = forced[each] + tokens
                 self._guessed[each] = guesser, len(tokens)
         return {each: tokens for each, tokens in drafts.items() if tokens}
 
-    def expects_drafts(self, streams: list[Sequence], beside_prompts: bool = False) -> bool:
-        if self._table.constrained and self._grammar.expects_to_propose(streams):
+    def expects_drafts(self, decodes: list[Sequence], beside_prompts: bool = False) -> bool:
+        if self._table.constrained and self._grammar.expects_to_propose(decodes):
             return True
-        guessers = () if beside_prompts or not streams else self._guessers
-        return any(each.expects_to_propose(streams) for each in guessers)
+        guessers = () if beside_prompts or not decodes else self._guessers
+        return any(each.expects_to_propose(decodes) for each in guessers)
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.costs.drafted += drafted
@@ -66,10 +66,10 @@ class Speculator:
             guesser.after_step(sequences, rows, seconds)
 
 
-def _reserved(proposals: Drafts, prefixes: Drafts, room: Room) -> Drafts:
+def _allocated(proposals: Drafts, prefixes: Drafts, budget: DraftBudget) -> Drafts:
     """Those for whose KV there are blocks."""
     return {
         each: tokens
         for each, tokens in proposals.items()
-        if tokens and room.reserve(each, len(each.tokens) + len(prefixes[each]) + len(tokens))
+        if tokens and budget.allocate(each, len(each.tokens) + len(prefixes[each]) + len(tokens))
     }

@@ -72,7 +72,7 @@ def test_each_turn_computes_only_what_follows_the_first_changed_token(
     ask([SYSTEM, {"role": "user", "content": "What is new?"}])
     assert sequences[-1].costs.cached_tokens > 4 * BLOCK
     if family == "qwen":  # with as few slots as the published model has, which ran out
-        slots = llm._models.find(None).engine.scheduler.states.pool
+        slots = llm._models.find(None).engine.scheduler.state_pool
         assert slots.total <= 26 and slots.cached >= slots.total - 2
 
 

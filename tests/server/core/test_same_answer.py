@@ -36,20 +36,21 @@ def in_a_crowd(engine, requests, chance):
         for _ in range(chance.choice([0, 0, 1, 5])):
             engine.step()
     engine.run([])
-    assert engine.scheduler.pool.in_use == engine.scheduler.states.pool.in_use == 0
+    assert engine.scheduler.pool.in_use == 0
+    assert not engine.runner.kv.slots or engine.scheduler.state_pool.in_use == 0
     return sequences
 
 
 def count_overlap(engine, seen):
-    resume = engine._resume
+    resume = engine._take_in_flight
 
     def counting():
         step, resumed = engine.in_flight, resume()
         if step:
-            seen.update(ahead=len(step.sequences), discarded=len(step.dropped))
+            seen.update(ahead=len(step.kept), discarded=len(step.dropped))
         return resumed
 
-    engine._resume = counting
+    engine._take_in_flight = counting
 
 
 def random_requests(chance):

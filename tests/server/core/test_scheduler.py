@@ -26,7 +26,7 @@ def together(sequences):
     """As one request's."""
     sequences = list(sequences)
     for sequence in sequences:
-        sequence.request = sequences[0].request
+        sequence.group = sequences[0].group
     return sequences
 
 
@@ -76,7 +76,7 @@ class Traffic(RuleBasedStateMachine):
         batch = []
         for each in self.scheduler.table.at(streams):
             drafts = [each.tokens[-1]] * min(spare_rows, each.tokens_left - 1, 3)
-            fits = self.scheduler.reserve(each, len(each.tokens) + len(drafts))
+            fits = self.scheduler.allocate(each, len(each.tokens) + len(drafts))
             batch.append(Scheduled.with_drafts(each, drafts if fits else []))
         batch += prefills
         assert batch or not self.live(), "there is work, but none was scheduled"
@@ -102,7 +102,7 @@ class Traffic(RuleBasedStateMachine):
                 while drafts and drafts.pop(0) == token and not finished:
                     computed, finished = computed + 1, sequence.accept(token, None, 1)
             self.scheduler.advance(sequence, computed)
-            self.scheduler.table.positions[sequence.row] = computed
+            self.scheduler.table.positions[sequence.index] = computed
             if finished:
                 self.scheduler.remove(sequence)
 
@@ -119,7 +119,7 @@ class Traffic(RuleBasedStateMachine):
             return
         while self.live():
             self.step(0)
-        assert sorted(self.pool.claim((), self.pool.total)) == list(range(self.pool.total))
+        assert sorted(self.pool.allocate((), self.pool.total)) == list(range(self.pool.total))
 
 
 TestTraffic = Traffic.TestCase

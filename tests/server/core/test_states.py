@@ -7,10 +7,11 @@ import pytest
 from small_model import FAMILIES, SMALL, guessing_at_random, small_runner
 from test_same_answer import answer
 
-from llamita.kernels.batch import Segment, StateSlots
+from llamita.kernels.batch import Segment
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import BLOCK
+from llamita.kernels.recurrent import StateSlots
 from llamita.model.kv import block_bytes, pool_size, slot_bytes
 from llamita.model.sources.random_weights import SHAPES
 from llamita.server.engine import Engine, SamplingParams
@@ -42,7 +43,7 @@ def test_a_prompt_that_extends_another_or_parts_from_its_reply_reuses_all_but_a_
         sequence = engine.generate(prompt, short := replace(PARAMS, max_tokens=3))
         assert sequence.costs.cached_tokens == shared // BLOCK * BLOCK
         assert answer(sequence) == answer(plain.generate(prompt, short))
-    assert plain.scheduler.states.pool.cached == 0
+    assert plain.scheduler.state_pool.cached == 0
 
 
 def test_a_large_state_gets_a_snapshot_where_prompts_were_seen_to_part():
@@ -63,7 +64,7 @@ def test_chats_that_take_turns_each_keep_a_snapshot_after_many_that_are_over():
     """With the published model's slots, of which each turn fills four."""
     engine = engine_of(FAMILIES["qwen"], slots=26)
     params = replace(PARAMS, max_tokens=40)
-    engine.scheduler.states._end_tokens = frozenset([0])
+    engine.scheduler._end_tokens = frozenset([0])
     for seed in range(100, 130):
         engine.generate(tokens(170, seed), params)
     chats = [tokens(150 + seed, seed) for seed in range(12)]
@@ -93,9 +94,9 @@ def test_a_failed_step_leaves_no_snapshot(config):
     engine = engine_of(config)
     engine.add(sequence := engine.create(tokens(100), PARAMS))
     engine.step()
-    assert engine.scheduler.states.pool.cached
+    assert engine.scheduler.state_pool.cached
     engine._committer.finish(sequence, "error", FloatingPointError())
-    assert engine.scheduler.states.pool.cached == engine.scheduler.states.pool.in_use == 0
+    assert engine.scheduler.state_pool.cached == engine.scheduler.state_pool.in_use == 0
 
 
 @pytest.mark.parametrize("slots", [StateSlots(3, {}), StateSlots(0, {1: 3}), StateSlots(0, {2: 0})])
