@@ -15,12 +15,12 @@ from llamita.model.runner import Runner
 from llamita.model.utils.progress import Progress
 
 LONGEST_CONTEXT = 4096
-STEP_SECONDS = 0.004  # that a stream may wait for a prompt beside it
-FEWEST_ROWS_BESIDE_STREAMS = 64
+STEP_SECONDS = 0.004  # that a decode may wait for a prompt beside it
+FEWEST_ROWS_BESIDE_DECODES = 64
+SMALL_MODEL_BYTES = 128 << 20
 
-Turn = Callable[
-    [], AbstractContextManager[None]
-]  # held for each step, while other models are serving
+# Held for each step, while other models are serving.
+Turn = Callable[[], AbstractContextManager[None]]
 
 
 def warm_up(runner: Runner, turn: Turn = nullcontext) -> None:
@@ -46,10 +46,16 @@ def warm_up_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
                     runner.run([_segment(length, length, 0)] * texts, [0] * (length * texts))
 
 
-def rows_beside_decodes(runner: Runner) -> int:
+def estimate_rows_beside_decodes(runner: Runner) -> int:
+    """On a CPU: a model far smaller than 135M takes as many rows of a prompt as cost the same."""
+    times_smaller = SMALL_MODEL_BYTES // runner.weights_bytes
+    return FEWEST_ROWS_BESIDE_DECODES * max(times_smaller, 1)
+
+
+def measure_rows_beside_decodes(runner: Runner) -> int:
     """The most rows of a prompt that keep a step to a few milliseconds, or to twice the time of the fewest."""
     most = min(runner.capacity.rows, _longest(runner))
-    chosen, limit = FEWEST_ROWS_BESIDE_STREAMS, None
+    chosen, limit = FEWEST_ROWS_BESIDE_DECODES, None
     for rows in doubling(min(chosen, most), most):
         seconds = min(_run(runner, [_segment(rows, rows, 1)]) for _ in range(3))
         limit = limit or max(STEP_SECONDS, 2 * seconds)
@@ -60,21 +66,21 @@ def rows_beside_decodes(runner: Runner) -> int:
 
 
 def _usual_steps(runner: Runner) -> Iterator[list[Segment]]:
-    """Streams, a prompt, and a prompt beside streams. The largest come first, so that scratch memory never grows."""
+    """Decodes, a prompt, and a prompt beside decodes. The largest come first, so that scratch memory never grows."""
     capacity, longest = runner.capacity, _longest(runner)
-    most_streams = min(capacity.sequences, capacity.logit_rows)
+    most_decodes = min(capacity.sequences, capacity.logit_rows)
     for rows in _row_counts(capacity.rows):
         any_context = rows > MANY_ROWS and runner.device.kind == "cuda"
         for context in doubling(longest if any_context else MIN_CONTEXT_BUCKET, longest):
-            stream = _segment(1, context, 1)
-            if rows <= most_streams:
-                yield [stream] * rows
+            decode = _segment(1, context, 1)
+            if rows <= most_decodes:
+                yield [decode] * rows
             yield [_segment(min(rows, context), context, 1)]
-            # The finer buckets beside streams need no other kernels, and each only a graph.
-            beside = most_streams > 1 and rows == power_of_two(rows)
-            for count in doubling(1, most_streams - 1) if beside else ():
+            # The finer buckets beside decodes need no other kernels, and each only a graph.
+            beside = most_decodes > 1 and rows == power_of_two(rows)
+            for count in doubling(1, most_decodes - 1) if beside else ():
                 if LONGEST_DECODE < rows - count <= min(context, capacity.rows // 2):
-                    yield [*[stream] * count, _segment(rows - count, context, 1)]
+                    yield [*[decode] * count, _segment(rows - count, context, 1)]
 
 
 def _row_counts(most: int) -> list[int]:

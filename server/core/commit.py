@@ -20,18 +20,18 @@ class Committer:
 
     def commit(self, step: Step, result: StepResult) -> None:
         """A decode only gets its token, unless that is an end token or its next check is due."""
-        table, dropped, now = self._scheduler.table, step.dropped, time.perf_counter()
+        dropped, now = step.dropped, time.perf_counter()
         for sequence, error in step.failures.items():
             self.finish(sequence, "error", RequestError(str(error), "response_format"))
         # The decodes that were in the last step have had those costs.
         costs, last_costs = (result.backends, result.activation_bytes), self._last_costs
         self._last_costs, costs_changed = costs, costs != last_costs
 
-        are_due = (step.positions >= table.next_check[step.indices]).tolist()
-        decodes = zip(step.decoding, result.tokens, result.logprobs, are_due, strict=False)
-        for sequence, token, logprobs, is_due in decodes:
+        decodes = zip(step.decoding, result.tokens, result.logprobs, strict=False)
+        for sequence, token, logprobs in decodes:
             if sequence in dropped:
                 continue
+            is_due = sequence.computed >= sequence.next_check
             if is_due or token < 0 or token in sequence.end_tokens:
                 self._accept(sequence, sequence.computed + 1, (), [(token, logprobs)], result, now)
                 continue

@@ -144,7 +144,7 @@ class EngineCore:
             if not scheduler.can_rewind or any(each.decoding for each in sat_out):
                 return None
         has_all = len(step.sequences) == len(scheduler.running) and not scheduler.waiting
-        if step.repeats and has_all and not step.dropped:
+        if step.repeats_left and has_all and not step.dropped:
             has_spare_rows = 2 * len(step.sequences) <= self.runner.capacity.logit_rows
             drafts = speculator and has_spare_rows and speculator.expects_drafts(step.sequences)
             return None if drafts else step.repeat()

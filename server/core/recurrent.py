@@ -71,7 +71,7 @@ class RecurrentScheduler(Scheduler):
             placed = zip(step.decoding, plain.positions.tolist(), strict=True)
             all_slots = [states[each].slots_for(at, at + 1) for each, at in placed]
             step.inputs = step.inputs._replace(decodes=plain._replace(states=all_slots))
-        step.repeats = 0
+        step.repeats_left = 0
         return step
 
     def advance(self, sequence: Sequence, computed: int) -> None:

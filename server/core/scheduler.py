@@ -87,7 +87,7 @@ class Scheduler:
             position = sequence.computed
             edge = position | BLOCK - 1 if position % BLOCK else position
             last = len(sequence.prompt) + sequence.max_tokens - 2
-            self.table.next_check[sequence.index] = min(edge, last)
+            sequence.next_check = min(edge, last)
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
         if not sequence.blocks:

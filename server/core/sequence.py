@@ -51,6 +51,7 @@ class Sequence:
         self.blocks: list[int] = []  # it has some exactly while it is running
         self.index = -1  # in the table, while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
+        self.next_check = 0  # until so many are, a token is appended with no further work
         self._detokenizer = detokenizer
         self._hashes = [root_hash(params.cache_salt, adapter)]
 

@@ -12,6 +12,9 @@ from llamita.model.runner import PreparedStep, Runner
 from llamita.server.core.sequence import Sequence
 from llamita.server.core.table import Indices, SequenceTable
 
+# Its RowParams, its longest context, and its sequences' next positions.
+Repeat = tuple[NDArray[np.float32], int, NDArray[np.int32]]
+
 
 class Scheduled(NamedTuple):
     sequence: Sequence
@@ -47,27 +50,23 @@ class Step:
         drafts = [token for each in scheduled for token in each.drafts]
         self.inputs = StepInputs(segments, decodes, self._params(), drafts)
         self.token_count = len(indices) + sum([len(each.tokens) for each in segments])
-        # How many times it can be repeated.
-        self.repeats = table.steady_steps(indices) if ahead and not scheduled else 0
-        self._later_params: NDArray[np.float32] | None = None  # by the repeats that are left
+        self.repeats_left = table.steady_steps(indices) if ahead and not scheduled else 0
+        self._repeats: list[Repeat] = []  # if it is one of them. The last comes first
 
     def repeat(self) -> "Step":
         """The same sequences, a token further on. Nothing is scheduled or filled in again."""
         step = object.__new__(Step)  # copy.copy takes five times as long
         step.__dict__ = vars(self).copy()
-        if step._later_params is None:
-            positions = self.positions + np.arange(self.repeats, 0, -1, dtype=np.int32)[:, None]
-            params = self._table.params(np.tile(self.indices, self.repeats), positions.ravel())
-            step._later_params = params.reshape(*positions.shape, -1)
+        step._repeats = self._repeats or self._all_repeats()
         step.dropped, step.failures, step.is_launched = set(), {}, False
-        step.positions, step.repeats = self.positions + 1, self.repeats - 1
+        step.repeats_left -= 1
         return step
 
     def stage(self, runner: Runner) -> PreparedStep | None:
-        if self._later_params is None:
+        if not self._repeats:
             return runner.stage(self.inputs)
-        context = max(self.positions.tolist()) + 1
-        return runner.stage_again(self._later_params[self.repeats], context)
+        params, context, _ = self._repeats[self.repeats_left]
+        return runner.stage_again(params, context)
 
     @property
     def kept(self) -> list[Sequence]:
@@ -77,14 +76,23 @@ class Step:
     def mark_launched(self) -> None:
         """Moves its sequences on, so that the next step can be scheduled before this one ends."""
         table, logit_rows = self._table, len(self.decoding)
-        table.positions[self.indices] = self.positions + 1
-        if self._later_params is None:
+        if self._repeats:
+            table.positions[self.indices] = self._repeats[self.repeats_left][2]
+        else:
+            table.positions[self.indices] = self.positions + 1
             table.logit_rows[self.indices] = np.arange(logit_rows)
         for each in self.scheduled:
             index, logit_rows = each.sequence.index, logit_rows + each.segment.logits
             table.positions[index], table.logit_rows[index] = each.end, logit_rows - 1
             each.sequence.costs.start(cached_tokens=each.segment.start)
         self.is_launched = True
+
+    def _all_repeats(self) -> list[Repeat]:
+        count = self.repeats_left
+        positions = self.positions + np.arange(count, 0, -1, dtype=np.int32)[:, None]
+        params = self._table.params(np.tile(self.indices, count), positions.ravel())
+        params, ends = params.reshape(*positions.shape, -1), positions + 1
+        return list(zip(params, ends.max(axis=1).tolist(), ends, strict=True))
 
     def _params(self) -> NDArray[np.float32]:
         if not self.scheduled:

@@ -22,8 +22,6 @@ class SequenceTable:
         self.logit_rows = np.zeros(size, np.int32)  # each one's last, in the step in flight
         # It is decoding at positions from the first to before the second.
         self.decode_from, self.decode_to = np.zeros((2, size), np.int32)
-        # Before this position, a token is appended with no further work.
-        self.next_check = np.zeros(size, np.int32)
         self.penalized: dict[Sequence, int] = {}  # and how many of its tokens are counted
         self.constrained: dict[Sequence, None] = {}  # by a grammar
         self._allocated = np.zeros(size, np.int32)  # tokens that its blocks hold
@@ -62,7 +60,7 @@ class SequenceTable:
 
     def rewind(self, sequence: Sequence) -> None:
         """To what has been committed. None of its rows may be in flight."""
-        self.positions[sequence.index], self.next_check[sequence.index] = sequence.computed, 0
+        self.positions[sequence.index], sequence.next_check = sequence.computed, 0
         self.decode_from[sequence.index] = len(sequence.tokens) - sequence.decoding
 
     def decoding(self) -> Indices:

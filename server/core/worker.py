@@ -139,12 +139,14 @@ class Worker(Generic[T]):
     def _run(self) -> None:
         torch.get_num_threads()  # a thread keeps the count that it first sees, and a reload lowers it
         try:
-            busy = (
-                False  # with its own sequences, since a listener's caller may use the engine itself
-            )
+            # With its own sequences, since a listener's caller may use the engine itself.
+            busy = False
             while self._wait_for_work(busy):
-                with self._turns.take(self):
+                self._turns.begin(self)
+                try:
                     changed = self.engine.step()
+                finally:
+                    self._turns.end(self)
                 woke_reader = False
                 for sequence in changed:
                     if sequence.finish_reason:

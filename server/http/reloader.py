@@ -165,10 +165,11 @@ class Reloader:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         turns = self._models.turns
+        turns.begin(self)
         try:
-            with turns.take(self):
-                yield
+            yield
         finally:
+            turns.end(self)
             turns.leave(self)
 
     def _free_bytes(self) -> int:

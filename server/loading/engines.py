@@ -27,7 +27,13 @@ from llamita.model.runner import Runner
 from llamita.model.sources.hub import fingerprint
 from llamita.model.sources.model_files import locate_adapter
 from llamita.model.utils.json_files import naming
-from llamita.model.warm_up import Turn, rows_beside_decodes, warm_up, warm_up_encoder
+from llamita.model.warm_up import (
+    Turn,
+    estimate_rows_beside_decodes,
+    measure_rows_beside_decodes,
+    warm_up,
+    warm_up_encoder,
+)
 from llamita.server.core.encoder_engine import EncoderEngine
 from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
@@ -254,12 +260,14 @@ def _prepare(loaded: LoadedModel, chosen: tuple[str, ...], turn: Turn) -> None:
         draft = engine.draft_runner if isinstance(engine, EngineCore) else None
         self_check.check_or_fall_back(engine.runner, draft, turn)
         log.info("They agree")
+    if isinstance(engine, EngineCore) and engine.runner.device.kind == "cpu":
+        engine.scheduler.rows_beside_decodes = estimate_rows_beside_decodes(engine.runner)
     if settings.warm_up in chosen and isinstance(engine, EngineCore):
         for runner in filter(None, (engine.runner, engine.draft_runner)):
             warm_up(runner, turn)
         if engine.runner.device.kind == "cuda":
             with turn():
-                engine.scheduler.rows_beside_decodes = rows_beside_decodes(engine.runner)
+                engine.scheduler.rows_beside_decodes = measure_rows_beside_decodes(engine.runner)
     elif settings.warm_up in chosen and isinstance(engine, EncoderEngine):
         warm_up_encoder(engine.runner, turn)
 

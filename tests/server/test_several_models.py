@@ -132,10 +132,11 @@ def test_short_steps_get_as_much_time_as_long_ones(monkeypatch):
 
     def work(name, seconds):
         for _ in range(30 // seconds):
-            with shared.take(name):
-                wait_until(lambda: order or len(shared._seconds) == 2)  # both have work
-                clock.now += seconds
-                order.append(name)
+            shared.begin(name)
+            wait_until(lambda: order or len(shared._seconds) == 2)  # both have work
+            clock.now += seconds
+            order.append(name)
+            shared.end(name)
         shared.leave(name)
 
     with ThreadPoolExecutor(2) as threads:

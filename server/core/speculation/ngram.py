@@ -25,8 +25,10 @@ class NgramProposer(Proposer):
         return drafts
 
     def expects_to_propose(self, decodes: list[Sequence]) -> bool:
-        few = decodes if 2 * len(decodes) <= CHEAP_ROWS else []
-        return any(self._guess(each, [], 1, len(decodes)) for each in few)
+        for each in decodes if 2 * len(decodes) <= CHEAP_ROWS else ():
+            if self._guess(each, [], 1, len(decodes)):
+                return True
+        return False
 
     def observe(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         self._lookups[sequence].learn(accepted)
@@ -47,19 +49,18 @@ class PromptLookup:
 
     def continuation(self, tokens: list[int], limit: int, others: int = 0) -> list[int]:
         """With `others` decodes in the step a spare row costs more, so a match must be longer to earn it."""
-        history = self._history = self._history[: len(tokens)] + "".join(
-            map(chr, tokens[len(self._history) :])
-        )
-        length, end = 0, len(history) - 1  # of the longest match, and of the latest among those
-        while (
-            length < LONGEST_MATCH and (start := history.rfind(history[-length - 1 :], 0, end)) >= 0
-        ):
+        history = self._history[: len(tokens)]
+        history = self._history = history + "".join(map(chr, tokens[len(history) :]))
+        # A match that is shorter than this earns no draft, and the search would mostly stop sooner.
+        shortest = max(DRAFT_LENGTHS.index(1) - self._trust + others, 1)
+        length, end = shortest - 1, len(history) - 1  # of the longest match, and of the latest such
+        while length < LONGEST_MATCH:
+            if (start := history.rfind(history[-length - 1 :], 0, end)) < 0:
+                break
             length, end = length + 1, start + length + 1
-        count = (
-            min(limit, DRAFT_LENGTHS[min(max(length + self._trust - others, 0), LONGEST_MATCH)])
-            if length
-            else 0
-        )
+        if length < shortest:
+            return []
+        count = min(limit, DRAFT_LENGTHS[min(length + self._trust - others, LONGEST_MATCH)])
         # A short period goes round again.
         return [ord(token) for token in (history[end : end + count] * count)[:count]]
 

@@ -50,8 +50,10 @@ class Speculator:
     def expects_drafts(self, decodes: list[Sequence], beside_prompts: bool = False) -> bool:
         if self._table.constrained and self._grammar.expects_to_propose(decodes):
             return True
-        guessers = () if beside_prompts or not decodes else self._guessers
-        return any(each.expects_to_propose(decodes) for each in guessers)
+        for guesser in () if beside_prompts or not decodes else self._guessers:
+            if guesser.expects_to_propose(decodes):
+                return True
+        return False
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.costs.drafted += drafted

@@ -69,7 +69,7 @@ def test_prompts_beside_streams_keep_a_step_short(hopper, monkeypatch, fixed, ea
     """The times are in microseconds."""
     runner = make_runner(hopper, blocks=32, rows=4096)
     monkeypatch.setattr(warm_up, "_run", lambda _, step: (fixed + each * len(step[0].tokens)) / 1e6)
-    assert warm_up.rows_beside_decodes(runner) == rows
+    assert warm_up.measure_rows_beside_decodes(runner) == rows
 
 
 def test_after_the_warm_up_no_step_needs_another_kernel(hopper, monkeypatch):
