@@ -3,10 +3,11 @@
 import mmap
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import psutil
 
 HUGE_PAGE = 2 << 20
+RESIDENT_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,13 @@ class Device:
     def process_bytes(self) -> int:
         if self.kind == "cuda":
             return torch.cuda.memory_allocated()
-        return self._process.memory_info().rss
+        return self._resident(int(time.monotonic() / RESIDENT_SECONDS))
+
+    @cached_property
+    def _resident(self) -> Callable[[int], int]:
+        """Read once in each tick, since a reading gives up the GIL several times."""
+        process = self._process
+        return lru_cache(1)(lambda tick: process.memory_info().rss)
 
     @cached_property
     def _process(self) -> "psutil.Process":

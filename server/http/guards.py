@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import os
 import re
-import uuid
+from random import Random
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -21,6 +21,7 @@ class Guards:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
+        self._ids = Random()  # uuid4 would give up the GIL, and these are no secret
         self._api_key = settings.api_key
         self._origins = settings.cors_origins
         self._hosts = (*settings.allowed_hosts, settings.host.lower())
@@ -32,7 +33,7 @@ class Guards:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        id = scope["llamita.id"] = f"req-{uuid.uuid4().hex}"
+        id = scope["llamita.id"] = f"req-{self._ids.getrandbits(128):032x}"
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
