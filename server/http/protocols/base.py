@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar, Generic, TypeVar
 
+from pydantic_core import to_json
+
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.http.body import GenerationBody
 from llamita.server.requests.events import Delta, Event, Summary, Usage
@@ -92,9 +94,9 @@ class ChoicesFormatter(Formatter[Parsed]):
             | summary.metrics
         )
         # The encoder asks for each choice in turn, so only one's logprobs are objects at a time.
-        return json.dumps(
-            reply, separators=(",", ":"), default=lambda choice: self._choice(choice.whole())
-        )
+        return to_json(
+            reply, ensure_ascii=True, fallback=lambda choice: self._choice(choice.whole())
+        ).decode()
 
     def stream(self, events: list[Event]) -> str:
         chunks: list[Json | str] = []  # those of runs are already written
