@@ -1,7 +1,7 @@
 """The ops from a step's logits to its tokens and their logprobs."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,6 @@ from llamita.kernels.device import Device
 from llamita.kernels.ops import Op, ProcessLogits, Sample, TopLogprobs
 from llamita.kernels.sampling import COLUMN
 from llamita.kernels.token_tables import TokenTables
-
-GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
 class Logprobs(NamedTuple):
@@ -33,7 +31,7 @@ class Sampler:
     def ops(self, plain: Sample, processed: bool, scored: bool) -> list[Op]:
         logits, batch = plain.logits, self._batch
         ops: list[Op] = [plain]
-        if processed or scored:  # a draw may overwrite the logits that it is given
+        if processed or scored:  # Sample may overwrite the logits that it is given
             process = ProcessLogits(logits, self._processed[: len(logits)], self.tables, batch)
             ops = [process, replace(plain, logits=process.out, process=process)]
         return [*ops, TopLogprobs(logits, batch)] if scored else ops
@@ -46,23 +44,3 @@ class Sampler:
             Logprobs(row[0], list(zip(listed[:top], row[1:], strict=False))) if wanted else None
             for wanted, top, listed, row in zip(scored, tops, tokens, values, strict=True)
         ]
-
-
-def random_key(seed: int, first_position: int) -> int:
-    """For a sequence whose first token is drawn at this position."""
-    return int(_mix(seed + GOLDEN & MASK) - first_position * GOLDEN) & MASK
-
-
-def uniform(key: Any, position: Any) -> Any:
-    """From [0, 1), and it depends on nothing else: not on the batch, a preemption or a draft.
-
-    It takes integers, or arrays of uint64.
-    """
-    return (_mix(key + position * GOLDEN & MASK) >> 40) / 2**24
-
-
-def _mix(bits: Any) -> Any:
-    """SplitMix64's."""
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & MASK
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & MASK
-    return bits ^ bits >> 31

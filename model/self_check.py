@@ -34,8 +34,8 @@ STEPS = (
         0,
         *[23] * 8,
     ),  # several prompts. Rounding moves the logits of a sequence's first tokens far more
-    (1, *[8] * 8),  # many streams, with drafts
-    *[(1, 3, 66)] * 2,  # a prompt beside streams
+    (1, *[8] * 8),  # many decodes, with drafts
+    *[(1, 3, 66)] * 2,  # a prompt beside decodes
     (1, 1, 4),
 )
 ENCODER_ROWS = (160, 24)
@@ -43,7 +43,7 @@ LOGIT_ROWS = 8  # of a segment
 # The error of a typical row of logits, over their spread. On SmolLM2-135M, rounding activations to bf16 gives 0.013,
 # rounding them to FP8 as `scaled_mm` does 0.085, and losing one term in 64 of a prefill's sums 0.39.
 LIMIT, FP8_LIMIT = 0.1, 0.3
-DRAWS = [
+SAMPLINGS = [
     *(RowParams(1, top_k, top_p, 0, 0.3) for top_k, top_p in ((1, 1), (0, 1), (0, 0.6), (40, 0.9))),
     RowParams(1, 0, 1, 0, 0.3, True, True, True, 0, 1.5, 0.5, 0.25, top_logprobs=2),
 ]
@@ -129,7 +129,7 @@ def _check_steps(runner: Runner, steps: list[Step], turn: Turn) -> None:
         kind = "attention" if _error(alone, expected, steps) > limit else "linear"
         raise _refusal(runner, [kind], f"its logits are off by {error:.0%} of the reference's")
     with turn(), _blaming(runner, "linear"):
-        wrong = [draw for draw in DRAWS if not _draws_right(runner, steps[0][0], draw)]
+        wrong = [params for params in SAMPLINGS if not _samples_right(runner, steps[0][0], params)]
     if wrong:
         raise _refusal(runner, ["linear"], "it draws other tokens than the reference")
 
@@ -191,17 +191,17 @@ def _error(logits: Tensor, expected: Tensor, steps: Sequence[Step]) -> float:
     return max(median_high(each) for each in by_kind.values() if each)
 
 
-def _draws_right(runner: Runner, step: Segment, draw: RowParams) -> bool:
+def _samples_right(runner: Runner, step: Segment, params: RowParams) -> bool:
     # With no state before it, so it repeats.
     step = step._replace(tokens=step.tokens[:1], logits=1, state=None)
     tables, batch = runner.sampler.tables, runner.batch
     history = _random_tokens(runner, tables.vocab)
     tables.start(0, history, len(history) // 2, (), dict.fromkeys(history[:99], 2))
     tables.set_masks({0: b"\x6d" * tables.width})
-    result = runner.step([step], [draw])
+    result = runner.step([step], [params])
     runner.logits([step])  # a head in two stages left most as bounds
     plain = Sample(runner.buffers.logits[:1], batch)
-    for op in runner.sampler.ops(plain, draw.penalized, draw.scored):
+    for op in runner.sampler.ops(plain, params.penalized, params.scored):
         reference.Reference(runner.device).bind(op)()
     if scores := result.logprobs[0]:
         found = [scores.chosen, *(logprob for _, logprob in scores.top)]

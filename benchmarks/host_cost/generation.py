@@ -1,6 +1,7 @@
 """The host's CPU time for each generated token."""
 
 import asyncio
+import json
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.servers import Server, llamita
 from llamita import LLM
+from llamita.server.cli import main
 
 VOCAB, ROUNDS = 512, 3
 SETTINGS = {"device": "cpu", "max_batch": 256, "cache_dir": "off"}
@@ -67,6 +69,8 @@ def generation_costs(
     if wanted("LLM.generate") and not source:
         llm = LLM(model, progress=False, threads=1, **SETTINGS)
         yield "LLM.generate", least(partial(generate, llm), time.process_time)
+    if wanted("llamita batch") and not source:
+        yield "llamita batch", least(partial(batch, model), time.process_time)
 
 
 def least(run: Callable[[], int], clock: Callable[[], float]) -> float:
@@ -106,6 +110,22 @@ def post_all(runner: asyncio.Runner, session: aiohttp.ClientSession, case: Case)
 def generate(llm: LLM) -> int:
     replies = llm.generate([random_prompt(16) for _ in range(256)], max_tokens=192, **SAMPLING)
     return 192 * len(replies)
+
+
+def batch(model: Path) -> int:
+    """The command in this process, with its start, which loads the model."""
+    rows, out = model.with_name("rows.jsonl"), model.with_name("out.jsonl")
+    body = {"max_tokens": 192, **SAMPLING}
+    lines = (
+        json.dumps({"url": "/v1/completions", "body": body | {"prompt": f"Row {row}"}})
+        for row in range(1024)
+    )
+    rows.write_text("\n".join(lines))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    status = main(["batch", str(rows), f"--out={out}", f"--model={model}", "--threads=1", *flags])
+    assert not status
+    out.unlink()
+    return 192 * 1024
 
 
 def save_checkpoint(folder: Path) -> Path:

@@ -10,7 +10,7 @@ from llamita.kernels.ops import Mix, Op
 from llamita.kernels.sizes import MANY_ROWS, power_of_four, power_of_two, quarter_octave
 
 MIN_CONTEXT_BUCKET = 256
-# Share a plan, or each mix of prompts and streams would bind its own, of 0.2 MB.
+# Share a plan, or each mix of prompts and decodes would bind its own, of 0.2 MB.
 FEW_LOGIT_ROWS = 16
 
 
@@ -20,7 +20,7 @@ class StepShape(NamedTuple):
     context: int  # of the longest sequence
     gathers: bool = True  # false only if every row needs logits
     mix: Mix | None = None
-    only_sampled: bool = False  # whether nothing but a draw reads its logits
+    only_sampled: bool = False  # whether nothing but Sample reads its logits
 
 
 class BucketPlans:
@@ -28,7 +28,7 @@ class BucketPlans:
 
     def __init__(self, ops: Sequence[Op], plan: Callable[[Sequence[Op]], Plan]) -> None:
         self.ops, self.plan = ops, plan
-        self.sampling: dict[object, Plan] = {}  # in place of the last op, by what the draws need
+        self.sampling: dict[object, Plan] = {}  # in place of the last op, by what the rows ask for
 
     @cached_property
     def whole(self) -> Plan:
@@ -68,15 +68,15 @@ class Buckets:
         if self._selection.registry.get("linear", linear).computes_dead_rows:
             rows = quarter_octave(step.rows)
         assert step.mix
-        streams, prompts = step.mix.decode_rows, step.mix.prompts
-        most = max(step.logit_rows, streams, prompts, FEW_LOGIT_ROWS)
+        decodes, prompts = step.mix.decode_rows, step.mix.prompts
+        most = max(step.logit_rows, decodes, prompts, FEW_LOGIT_ROWS)
         few = min(power_of_four(most), rows)
         if rows <= Mix.FEW_ROWS:
             mix = None
         elif not prompts:
             mix = Mix(rows, 0)
         else:
-            mix = Mix(0, 1) if (streams, prompts) == (0, 1) else Mix(few, few)
+            mix = Mix(0, 1) if (decodes, prompts) == (0, 1) else Mix(few, few)
         late_prompt = step.gathers and bucket.context > MIN_CONTEXT_BUCKET
         context = self._longest if rows > MANY_ROWS or late_prompt else bucket.context
         return StepShape(rows, few if step.gathers else rows, context, step.gathers, mix)

@@ -47,7 +47,7 @@ class Linear:
     live: Field
     norm: Norm | None = None
     epilogue: Literal["store", "add", "gelu"] | Gated = "store"
-    # Of the head. If only a draw reads `out`, a backend may leave in it whatever its own Sample needs.
+    # Of the head. If only Sample reads `out`, a backend may leave in it whatever its own Sample needs.
     rough: RoughHead | None = None
     only_sampled: bool = False
 
@@ -113,8 +113,8 @@ class Sample:
     """batch.sampled = a token from each row of logits, by batch.sampling. Given a head, it may overwrite them.
 
     Temperature 0 or top-k 1 takes the first largest logit. Otherwise top-k, top-p and min-p each raise a threshold in
-    turn, and ties are kept. The draw is by Gumbel-max: the kept token with the most weight for its `reference.noise`.
-    The noise depends on the seed and the token's id alone, so a draft model mostly draws the same token.
+    turn, and ties are kept. It samples by Gumbel-max: the kept token with the most weight for its `reference.noise`.
+    The noise depends on the seed and the token's id alone, so a draft model mostly samples the same token.
     """
 
     logits: Tensor

@@ -82,7 +82,7 @@ class TextSegment(NamedTuple):
 class Packer:
     """Every other step serves the request with the least work left, and the rest serve all in turn.
 
-    So a short request waits for no long ones, and no stream of short ones stops a long one.
+    So a short request waits for no long ones, and no run of short ones stops a long one.
     """
 
     def __init__(self, runner: EncoderRunner) -> None:

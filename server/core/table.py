@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from llamita.kernels.batch import Decodes
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.sampling import COLUMN, RowParams
-from llamita.model.sampling import random_key, uniform
+from llamita.model.rng import random_key, uniform
 from llamita.server.core.sequence import Sequence
 
 Indices = NDArray[np.intp]  # of sequences in the table

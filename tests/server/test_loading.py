@@ -108,7 +108,7 @@ def test_a_cpu_checks_itself_and_warms_up_only_when_asked(pristine, monkeypatch,
 
 
 def test_a_failed_self_check_stops_the_start_and_names_the_variable(pristine, monkeypatch):
-    monkeypatch.setattr("llamita.model.self_check._draws_right", lambda *_: False)
+    monkeypatch.setattr("llamita.model.self_check._samples_right", lambda *_: False)
     assert refusal(pristine, self_check="true").endswith("Use LLAMITA_LINEAR=reference")
 
 

@@ -320,7 +320,7 @@ def spoil(monkeypatch):
 
         monkeypatch.setattr(Gluon, "compile", spoiled)
         monkeypatch.setattr(self_check, "STEPS", [(3,)])
-        monkeypatch.setattr(self_check, "DRAWS", [])
+        monkeypatch.setattr(self_check, "SAMPLINGS", [])
 
     return install
 
