@@ -25,11 +25,9 @@ class Recorder:
         self._alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def record(self, calls: Sequence[Launch]) -> torch.cuda.CUDAGraph:
-        graph, peer, collecting = (
-            torch.cuda.CUDAGraph(),
-            next(iter(self._alive), None),
-            gc.isenabled(),
-        )
+        graph = torch.cuda.CUDAGraph()
+        peer = next(iter(self._alive), None)
+        collecting = gc.isenabled()
         gc.disable()  # collecting an older graph would abort the capture
         try:
             # Other threads may call CUDA meanwhile, as the HTTP thread does for memory metrics.

@@ -1,6 +1,8 @@
 """The `reference` linear backend: every op but attention in plain float32 torch. Other backends are held to it."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,7 @@ from llamita.kernels.ops import (
     LayerNorm,
     Linear,
     LowRank,
+    Norm,
     Op,
     ProcessLogits,
     RopeStore,
@@ -43,38 +46,13 @@ class Reference(Backend):
     processes_logits = True
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
-        match op:
-            case Embed():
-                return partial(embed, op)
-            case Linear():
-                return partial(linear, op)
-            case RopeStore():
-                return partial(rope_store, op)
-            case Gather():
-                return partial(gather, op)
-            case Sample():
-                return partial(sample, op)
-            case ProcessLogits():
-                return partial(process_logits, op)
-            case TopLogprobs():
-                return partial(top_logprobs, op)
-            case AddRows():
-                return partial(add_rows, op)
-            case LayerNorm():
-                return partial(layer_norm, op)
-            case LowRank():
-                return partial(low_rank, op)
-            case Gate():
-                return partial(gate, op)
-            case AddNorm():
-                return partial(add_norm, op)
-            case SigmoidGate():
-                return partial(sigmoid_gate, op)
-            case Conv():
-                return partial(conv, op)
-            case DeltaRule():
-                return partial(delta_rule, op)
-        raise TypeError(f"reference does not run {type(op).__name__}")
+        if type(op) not in RUNS:
+            raise TypeError(f"reference does not run {type(op).__name__}")
+        return partial(RUNS[type(op)], op)
+
+
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return F.rms_norm(x, x.shape[1:], *norm) if norm else x
 
 
 def embed(op: Embed) -> int:
@@ -86,9 +64,7 @@ def embed(op: Embed) -> int:
 
 def linear(op: Linear) -> int:
     rows, weight = int(op.live.host[0]), op.weight
-    x = op.x[:rows].float()
-    if op.norm:
-        x = F.rms_norm(x, x.shape[1:], op.norm.gain, op.norm.epsilon)
+    x = normed(op.x[:rows].float(), op.norm)
     held, read = 0, weight.dense
     # Rotating a few inputs is far cheaper than rotating every weight back.
     if weight.rotated and not weight.copies:
@@ -137,7 +113,7 @@ def sigmoid_gate(op: SigmoidGate) -> int:
 
 def add_norm(op: AddNorm) -> int:
     x = op.x[: op.live.host[0]].float()
-    op.out[: len(x)] += F.rms_norm(x, x.shape[1:], *op.norm)
+    op.out[: len(x)] += normed(x, op.norm)
     return x.nbytes
 
 
@@ -145,9 +121,7 @@ def low_rank(op: LowRank) -> int:
     adapters, held = op.adapters.device[: op.live.host[0]], 0
     for adapter in adapters.unique().tolist():
         (rows,) = torch.where(adapters == adapter)
-        x = op.x[rows].float()
-        if op.norm:
-            x = F.rms_norm(x, x.shape[1:], *op.norm)
+        x = normed(op.x[rows].float(), op.norm)
         for down, up, first_output, pitch in op.factors.parts(adapter, x.shape[1]):
             y, outputs = x @ down.T @ up.T, torch.arange(len(up), device=x.device)
             columns = first_output + outputs // STRIP * pitch + outputs % STRIP
@@ -271,3 +245,22 @@ def noise(uniform: float, vocab: int, device: torch.device) -> Tensor:
     key = mix(torch.full((), int(uniform * 2**24), device=device))
     bits = mix(key + torch.arange(vocab, device=device) * 0x9E3779B1 & 0xFFFFFFFF)
     return ((bits >> 1 | 1).float() * -(2**-31)).log1p().neg()
+
+
+RUNS: dict[type[Op], Callable[[Any], int]] = {
+    Embed: embed,
+    Linear: linear,
+    RopeStore: rope_store,
+    Gather: gather,
+    Sample: sample,
+    ProcessLogits: process_logits,
+    TopLogprobs: top_logprobs,
+    AddRows: add_rows,
+    LayerNorm: layer_norm,
+    LowRank: low_rank,
+    Gate: gate,
+    AddNorm: add_norm,
+    SigmoidGate: sigmoid_gate,
+    Conv: conv,
+    DeltaRule: delta_rule,
+}

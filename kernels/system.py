@@ -13,13 +13,13 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 LEAST_CAPACITY = 0.6
 
 
-def fast_cores(cpus: Collection[int], devices: Path = DEVICES) -> int:
+def fast_cores(cpus: Collection[int]) -> int:
     """The physical performance cores among these CPUs, or with none, the others.
 
     SMT siblings share one core's multipliers, and every op would wait for an efficiency core's last task.
     """
-    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in cpus}
-    efficient = _cpu_list(_read(devices / "cpu_atom/cpus"))  # Intel's
+    folders = {cpu: DEVICES / f"system/cpu/cpu{cpu}" for cpu in cpus}
+    efficient = _cpu_list(_read(DEVICES / "cpu_atom/cpus"))  # Intel's
     capacities = {cpu: int(_read(each / "cpu_capacity") or 1) for cpu, each in folders.items()}
     least = LEAST_CAPACITY * max(capacities.values())
     fast = [cpu for cpu in cpus if cpu not in efficient and capacities[cpu] >= least] or cpus
@@ -42,43 +42,35 @@ def mac_fast_cores() -> int:
     return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))
 
 
-def usable_cores(
-    cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP, devices: Path = DEVICES
-) -> int:
+def usable_cores() -> int:
     """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
     if sys.platform == "darwin":
         return mac_fast_cores()
-    if not membership.exists():
+    if not MEMBERSHIP.exists():
         return os.cpu_count() or 1
-    quotas = _limits(cgroups, membership, "cpu", ("max", "cfs_quota_us", "cfs_period_us"))
+    quotas = _limits("cpu", ("max", "cfs_quota_us", "cfs_period_us"))
     return min(
         [
-            fast_cores(os.sched_getaffinity(0), devices),
+            fast_cores(os.sched_getaffinity(0)),
             *(max(1, quota // period) for quota, period in quotas),
         ]
     )
 
 
-def usable_memory(installed: int, cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    limits = (
-        _limits(cgroups, membership, "memory", ("max", "limit_in_bytes"))
-        if membership.exists()
-        else ()
-    )
+def usable_memory(installed: int) -> int:
+    limits = _limits("memory", ("max", "limit_in_bytes"))
     return min([installed, *(limit for (limit,) in limits)])
 
 
-def _limits(
-    cgroups: Path, membership: Path, controller: str, names: tuple[str, ...]
-) -> Iterator[list[int]]:
+def _limits(controller: str, names: tuple[str, ...]) -> Iterator[list[int]]:
     """The numbers in these files, of cgroup v2 and then v1, for each enclosing cgroup that sets a limit."""
-    for line in membership.read_text().splitlines():
+    for line in _read(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):  # v2 names none
             continue
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = cgroups / (controller if controllers else "") / ancestor
+            folder = CGROUPS / (controller if controllers else "") / ancestor
             files = [folder / f"{controller}.{name}" for name in names]
             words = [
                 word
@@ -91,8 +83,7 @@ def _limits(
 
 
 def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
     return next(
         (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
         platform.machine(),

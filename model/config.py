@@ -62,10 +62,7 @@ class Config:
     rope_type: str = "default"
     rope_scaling: dict[str, float] = field(default_factory=dict)
     # The outputs and inputs under one scale, in an FP8 checkpoint with blocks.
-    fp8_block: tuple[int, int] = (
-        128,
-        128,
-    )
+    fp8_block: tuple[int, int] = (128, 128)
     architecture: str = "LlamaForCausalLM"
     qkv_bias: bool = False  # `attention_bias` is on the attention's output too
     head_norms: bool = False  # on each head of the queries and keys

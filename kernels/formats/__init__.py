@@ -6,14 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llamita.kernels.formats.base import Format
 
-NAMES = (
-    "fp8",
-    "bf16",
-    "int8",
-    "fp6",
-    "int5",
-    "int4",
-)  # f32, the yardstick of tests and tools, is not a setting
+# f32, which tests and commands measure against, is not a setting.
+NAMES = ("fp8", "bf16", "int8", "fp6", "int5", "int4")
 
 
 def get(name: str) -> "Format":

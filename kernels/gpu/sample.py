@@ -125,7 +125,7 @@ def _top_k_floor(logits, vocab, peak, top_k, run_peaks, shortlist):
         token = tl.load(shortlist + place // RUN, place // RUN < count, vocab) * RUN + place % RUN
         floor = _kth_largest(tl.load(logits + token, token < vocab, -INF), top_k)
     else:
-        floor = threshold(logits, vocab, peak, 0.0, floor, top_k, PART)
+        floor = threshold(logits, vocab, peak, floor, top_k, PART)
     return floor
 
 

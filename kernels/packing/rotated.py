@@ -76,11 +76,9 @@ def encode_natively(
     library: ctypes.CDLL, values: Tensor, balance: Tensor, levels: Levels
 ) -> tuple[Tensor, Tensor]:
     """The same but for the order of float additions, and several times as fast."""
-    balanced, (rows, width), mix = (
-        (values / balance).float().contiguous(),
-        values.shape,
-        mixing(len(balance)),
-    )
+    balanced = (values / balance).float().contiguous()
+    (rows, width) = values.shape
+    mix = mixing(len(balance))
     data = torch.empty(rows // TILE, width // 32, levels.bits, 4 * TILE, dtype=torch.uint8)
     scale, tables = torch.empty(rows), (_nearest_codes(levels), level_bytes(levels))
     library.llamita_encode(

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.folder import MANIFEST, check_folder, write_folder
-from llamita.model.sources.hub import PACKED_WEIGHTS
+from llamita.model.sources.file_names import PACKED_WEIGHTS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

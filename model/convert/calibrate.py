@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from llamita.kernels import formats
@@ -21,9 +20,10 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK, blocks_for, head_bytes, layer_caches
 from llamita.kernels.layouts.rough_head import RoughHead
 from llamita.kernels.layouts.weights import Layout, Weight
-from llamita.kernels.ops import Embed, Linear, Norm, Op, RopeStore
+from llamita.kernels.ops import Embed, Linear, Op, RopeStore
 from llamita.kernels.packing.rough_head import make_rough_head
 from llamita.kernels.packing.weight_store import WeightStore
+from llamita.kernels.reference import normed
 from llamita.kernels.registry import Registry
 from llamita.model.config import Config
 from llamita.model.convert.fuse import FloatModel
@@ -110,7 +110,7 @@ class Conversion:
             if isinstance(op, RopeStore):
                 self._keys.append(key_statistics(op))
             if isinstance(op, Linear):
-                name, x = f"{index}.{op.name}", _normed(op.x, op.norm)
+                name, x = f"{index}.{op.name}", normed(op.x, op.norm)
                 op.weight = self._weights[name] = self._quantize(name, x, self._store)
                 if self._store.device.kind != "cpu":
                     op.weight = self._quantize(name, x, WeightStore(self._cpu, {"rotated"}))
@@ -120,7 +120,7 @@ class Conversion:
         store, config = self._store, self._config
         x = self._buffers.residual
         if not config.pooling:
-            x = _normed(x, self._outline.norm("final_norm"))
+            x = normed(x, self._outline.norm("final_norm"))
             self._weights["head"] = self._quantize("head", x, store)
         vectors = {name: store.vector(each) for name, each in self._vectors.items()}
         model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
@@ -177,10 +177,6 @@ def _windows(tokenizer: Tokenizer, config: Config) -> list[Segment]:
         blocks = range(blocks.stop, blocks.stop + blocks_for(len(window)))
         segments.append(Segment([token % config.vocab for token in window], 0, blocks, 0))
     return segments
-
-
-def _normed(x: Tensor, norm: Norm | None) -> Tensor:
-    return F.rms_norm(x, x.shape[1:], *norm) if norm else x
 
 
 def _mean_squares(x: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from xxhash import xxh3_64
 
 from llamita.kernels import formats
 from llamita.kernels.errors import LlamitaError
-from llamita.model.sources.hub import PACKED_WEIGHTS
-from llamita.model.utils.json_files import read_json
+from llamita.model.sources.file_names import PACKED_WEIGHTS
+from llamita.model.utils.json_files import read_json, reading
 
 VERSION = 3  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"
@@ -80,11 +80,6 @@ def _damaged(file: Path, fault: str) -> LlamitaError:
 
 
 def _describe(file: Path) -> dict[str, object]:
-    try:
-        with file.open("rb") as opened:
-            return {
-                "bytes": file.stat().st_size,
-                "xxh3": hashlib.file_digest(opened, xxh3_64).hexdigest(),
-            }
-    except OSError as error:
-        raise LlamitaError(f"cannot read {file}: {error.strerror}") from error
+    with reading(file), file.open("rb") as opened:
+        digest = hashlib.file_digest(opened, xxh3_64).hexdigest()
+        return {"bytes": file.stat().st_size, "xxh3": digest}

@@ -34,13 +34,14 @@ from llamita.model.convert.sizes import check_memory, format_for, least_bytes
 from llamita.model.convert.tensor_file import load_model, read_metadata, save_metadata, save_model
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
 from llamita.model.packed import PackedModel
-from llamita.model.sources.hub import PACKED_WEIGHTS, SMALL_FILES, gguf_parts, locate
+from llamita.model.sources.file_names import PACKED_WEIGHTS
+from llamita.model.sources.hub import SMALL_FILES, gguf_parts, locate
 from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
 from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
 from llamita.model.tokenizer.resolve import VOCABULARIES, ResolvedText
 from llamita.model.tokenizer.text_format import TextFormat
-from llamita.model.utils.json_files import read_json
+from llamita.model.utils.json_files import read_json, reading
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +62,8 @@ class ModelLoader:
         in_child: RunInChild | None = None,
     ) -> None:
         """`known` has the `metadata` of earlier loaders, by `identity`. What the cache lacks is made by `in_child`."""
-        self._arguments, self._in_child = (
-            (model, cache, adapter, merge),
-            in_child if cache else None,
-        )
+        self._arguments = model, cache, adapter, merge
+        self._in_child = in_child if cache else None
         self._files = _locate_files(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
@@ -92,25 +91,21 @@ class ModelLoader:
             metadata = kept
         else:
             metadata, self._is_cached = self._files.describe(), False
-        self._metadata = metadata
+        self.metadata = metadata
         self.config: Config = metadata["config"]
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return self._metadata
 
     @cached_property
     def text(self) -> TextFormat:
-        return TextFormat.of(cast(ResolvedText, self._metadata["text"]))
+        return TextFormat.of(cast(ResolvedText, self.metadata["text"]))
 
     def open_adapter(self, name: str, adapter: str) -> Lora:
         """One that is not merged."""
         check_base(folder := locate_adapter(adapter), self.name)
-        return open_adapter(name, folder, self.config, self._metadata["text"])
+        return open_adapter(name, folder, self.config, self.metadata["text"])
 
     def own_format(self, plain_only: bool = False) -> str | None:
         """A packed folder's, or the one that suits the model. A GPU takes `plain_only`, which it reads best."""
-        if quantization := self._metadata.get("quantization"):
+        if quantization := self.metadata.get("quantization"):
             return format_for(self.config, Quantization(*quantization), plain_only)
         if self.format or not self.config.pooling:
             return self.format
@@ -152,14 +147,14 @@ class ModelLoader:
         self.check_format(format)
         check_memory(self.config, format, 1, cpu)
         with self._cache.writing():
-            cached = self._cache.read(f"{format}-{layout}", partial(load_model, device=cpu))
+            cached = self._cache.read(_variant(format, {layout}), partial(load_model, device=cpu))
             if self.format and layout in self._layouts:
                 cached = load_model(self.path / PACKED_WEIGHTS, cpu)
             model = cached or self._convert(format, {layout}, cpu)
 
         def fill(folder: Path) -> None:
             save_model(model, folder / PACKED_WEIGHTS)
-            (folder / TEXT).write_text(json.dumps(self._metadata["text"]))
+            (folder / TEXT).write_text(json.dumps(self.metadata["text"]))
 
         write_folder(out, {"weights": format, "layout": layout}, fill)
         return model
@@ -197,7 +192,7 @@ class ModelLoader:
     def _cache_metadata(self) -> None:
         if not self._is_cached and not self._cache.read("about", read_metadata):
             self._check_unchanged()
-            self._cache.write("about", partial(save_metadata, self._metadata))
+            self._cache.write("about", partial(save_metadata, self.metadata))
         self._is_cached = True
 
     def _check_unchanged(self) -> None:
@@ -229,11 +224,8 @@ def checksum(model: str | None, adapters: Collection[str]) -> str:
     paths = [files.base, *filter(None, [files.adapter]), *map(locate_adapter, adapters)]
     whole = xxh3_128()
     for file in (file for path in paths for file in _files_in(path)):
-        try:
-            with file.open("rb") as opened:
-                whole.update(hashlib.file_digest(opened, xxh3_128).digest())
-        except OSError as error:
-            raise LlamitaError(f"cannot read {file}: {error.strerror}") from error
+        with reading(file), file.open("rb") as opened:
+            whole.update(hashlib.file_digest(opened, xxh3_128).digest())
     return whole.hexdigest()
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import safe_open
@@ -24,6 +24,7 @@ from llamita.model.families import family_of
 from llamita.model.packed import PackedModel
 
 PLAIN: tuple[Layout, ...] = ("rows", "tiles")
+Parts = TypeVar("Parts", Packed, Rotated, RoughHead)
 ALIGNMENT = 64
 DTYPES = {
     torch.float32: "F32",
@@ -36,20 +37,19 @@ DTYPES = {
 
 def save_model(model: PackedModel, file: Path) -> None:
     tensors: dict[str, Tensor | None] = dict(model.vectors)
+
+    def add(prefix: str, parts: Packed | Rotated | RoughHead | None) -> None:
+        for part, tensor in parts._asdict().items() if parts else ():
+            tensors[f"{prefix}.{part}"] = tensor
+
     for name, weight in model.weights.items():
-        copies: dict[str, Packed | Rotated | None] = {**weight.copies, "rotated": weight.rotated}  # type: ignore[dict-item]
-        for layout, copy in copies.items():
-            tensors |= {
-                f"{name}.{layout}.{part}": each
-                for part, each in (copy._asdict() if copy else {}).items()
-            }
-        tensors |= {
-            f"{name}.scale": weight.scale if weight.copies else None,
-            f"{name}.bias": weight.bias,
-        }
+        for layout, copy in weight.copies.items():
+            add(f"{name}.{layout}", copy)
+        add(f"{name}.rotated", weight.rotated)
+        tensors[f"{name}.scale"] = weight.scale if weight.copies else None
+        tensors[f"{name}.bias"] = weight.bias
     tensors["key_transform"] = model.key_transform
-    if model.rough_head:
-        tensors |= {f"rough_head.{part}": each for part, each in model.rough_head._asdict().items()}
+    add("rough_head", model.rough_head)
     weights = {
         name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()
     }
@@ -87,29 +87,20 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
         store = WeightStore(device)
         tensors = {name: store.keep(tensor) for name, tensor in tensors.items()}
 
+    def parts(kind: type[Parts], prefix: str) -> Parts | None:
+        found: list[Any] = [tensors.get(f"{prefix}.{part}") for part in kind._fields]
+        return None if found[0] is None else kind(*found)
+
     def weight(name: str, format: str, outputs: int, inputs: int) -> Weight:
-        copies = {
-            layout: Packed(
-                tensors[f"{name}.{layout}.data"], tensors.get(f"{name}.{layout}.group_scale")
-            )
-            for layout in PLAIN
-            if f"{name}.{layout}.data" in tensors
-        }
-        is_rotated = f"{name}.rotated.data" in tensors
-        rotated = (
-            Rotated(*(tensors[f"{name}.rotated.{part}"] for part in Rotated._fields))
-            if is_rotated
-            else None
-        )
+        copies = {layout: copy for layout in PLAIN if (copy := parts(Packed, f"{name}.{layout}"))}
+        rotated = parts(Rotated, f"{name}.rotated")
         scale = tensors[f"{name}.scale" if copies else f"{name}.rotated.scale"]
         return Weight(format, outputs, inputs, copies, scale, tensors.get(f"{name}.bias"), rotated)
 
     weights = {name: weight(name, *shape) for name, shape in metadata["weights"].items()}
     config = metadata["config"]
     vectors = {name: tensors[name] for name in family_of(config).vectors(config)}
-    rough = None
-    if "rough_head.data" in tensors:
-        rough = RoughHead(*(tensors[f"rough_head.{part}"] for part in RoughHead._fields))
+    rough = parts(RoughHead, "rough_head")
     calibrated = rough, tensors.get("key_transform"), metadata.get("kv_format", "bf16")
     layouts = frozenset(metadata["layouts"])
     return PackedModel(config, metadata["format"], layouts, weights, vectors, *calibrated)

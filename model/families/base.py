@@ -13,6 +13,7 @@ from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import Linear, Op
 from llamita.model.config import Config
+from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"  # as transformers names them
@@ -110,16 +111,31 @@ def first_rows(buffer: Tensor, rows: int, width: int) -> Tensor:
     return buffer.view(-1)[: min(rows, len(buffer)) * width].view(-1, width)
 
 
-class Buffers(Protocol):
-    """The activations of a step."""
+class Buffers:
+    """Every layer of every step works in these. A smaller step uses their first rows."""
 
-    residual: Tensor
-    row_bytes: int
+    logits: Tensor  # only a decoder's
 
+    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
+        self._device, self._dtype, self._most = device, dtype, most
+        self.row_bytes = self.logit_row_bytes = 0
+        self.residual = self.per_row(config.hidden, dtype=torch.float32)
+        self.last_residual = self.per_logit_row(config.hidden, torch.float32)
+        self.rotations = rotation_tables(config, most.context, self.residual.device.type)
+        self.allocate(config)
 
-class DecoderBuffers(Buffers, Protocol):
-    logits: Tensor
-    logit_row_bytes: int
+    def allocate(self, config: Config) -> None:
+        """A family's own."""
+
+    def per_row(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        made = buffer(self._device, dtype or self._dtype, self._most.rows, *shape)
+        self.row_bytes += made[0].nbytes
+        return made
+
+    def per_logit_row(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        made = buffer(self._device, dtype or self._dtype, self._most.logit_rows, width)
+        self.logit_row_bytes += made[0].nbytes
+        return made
 
 
 class Family(Protocol):
@@ -152,10 +168,6 @@ class Family(Protocol):
 
 class Decoder(Family, Protocol):
     """A family that can generate text."""
-
-    def make_buffers(
-        self, config: Config, device: Device, dtype: torch.dtype, most: StepShape
-    ) -> DecoderBuffers: ...
 
     def forward(
         self,

@@ -1,28 +1,24 @@
 """BERT, RoBERTa and DistilBERT: learned positions, attention both ways, GELU, and a layer norm after each residual."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Batch, Field
-from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import AddRows, Attention, Embed, Gather, LayerNorm, Linear, Op, RopeStore
 from llamita.model.config import Config
 from llamita.model.families.base import (
+    Buffers,
     Cache,
     CacheShape,
     MatrixSpec,
     TableSpec,
     Vectors,
-    buffer,
     dense_vectors,
     norm_vectors,
 )
-from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
 
 BERT, DISTILBERT = "BertModel", "DistilBertModel"
@@ -62,19 +58,12 @@ NAMES = {
 }
 
 
-class BertBuffers:
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        self.residual = buffer(device, torch.float32, most.rows, config.hidden)
-        if config.positions:  # which take the place of RoPE
-            config = replace(config, unrotated_layers=tuple(range(config.layers)))
-        self.rotations = rotation_tables(config, most.context, self.residual.device.type)
-        self.qkv = buffer(device, dtype, most.rows, 3 * config.heads, config.head_dim)
-        self.attended = buffer(device, dtype, most.rows, config.hidden)
-        self.expanded = buffer(device, dtype, most.rows, config.intermediate)
-        self.last_residual = buffer(device, torch.float32, most.logit_rows, config.hidden)
-        self.last_attended = buffer(device, dtype, most.logit_rows, config.hidden)
-        by_row = self.residual, self.qkv, self.attended, self.expanded
-        self.row_bytes = sum(each[0].nbytes for each in by_row)
+class BertBuffers(Buffers):
+    def allocate(self, config: Config) -> None:
+        self.qkv = self.per_row(3 * config.heads, config.head_dim)
+        self.attended = self.per_row(config.hidden)
+        self.expanded = self.per_row(config.intermediate)
+        self.last_attended = self.per_logit_row(config.hidden)
 
 
 def cache_shape(config: Config) -> CacheShape:

@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Field
-from llamita.kernels.device import Device
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import AddNorm, Linear, Op
 from llamita.model.config import Config
 from llamita.model.families import llama, llama_tensors
-from llamita.model.families.base import Vectors, VectorSpec, buffer
-from llamita.model.families.model_types import AsLlama, Json, ModelType
+from llamita.model.families.base import Vectors, VectorSpec
+from llamita.model.families.model_types import AsLlama, ModelType
 from llamita.model.packed import PackedModel
-from llamita.model.utils.json_files import count, flag, positive, require
+from llamita.model.utils.json_files import Json, count, flag, positive, require, without_nulls
 
 NORMS = {
     "output_norm": "post_attention",
@@ -27,10 +25,9 @@ NORMS = {
 
 
 class Gemma3Buffers(llama.LlamaBuffers):
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        super().__init__(config, device, dtype, most)
-        self.branch = buffer(device, torch.float32, most.rows, config.hidden)  # before its norm
-        self.row_bytes += self.branch[0].nbytes
+    def allocate(self, config: Config) -> None:
+        super().allocate(config)
+        self.branch = self.per_row(config.hidden, dtype=torch.float32)  # before its norm
 
 
 def _feed_forward(
@@ -59,7 +56,7 @@ def _layer_vectors(config: Config, index: int) -> Vectors:
 
 
 def _read(stated: Json, as_llama: AsLlama) -> Config:
-    raw = {name: value for name, value in stated.items() if value is not None}
+    raw = without_nulls(stated)
     require(raw, "hidden_activation", "gelu_pytorch_tanh")
     for name in raw.keys() & {"attn_logit_softcapping", "final_logit_softcapping"}:
         raise LlamitaError(f"{name} is set, and capped logits are not supported")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Batch
-from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Conv, Linear, Op
@@ -20,19 +19,24 @@ from llamita.model.families.base import (
     MatrixSpec,
     Vectors,
     VectorSpec,
-    buffer,
     first_rows,
 )
-from llamita.model.families.model_types import AsLlama, Json, ModelType
+from llamita.model.families.model_types import AsLlama, ModelType
 from llamita.model.packed import PackedModel
-from llamita.model.utils.json_files import count, flag, layers_of_type, positive
+from llamita.model.utils.json_files import (
+    Json,
+    count,
+    flag,
+    layers_of_type,
+    positive,
+    without_nulls,
+)
 
 
 class Lfm2Buffers(llama.LlamaBuffers):
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        super().__init__(config, device, dtype, most)
-        self.projected = buffer(device, dtype, most.rows, 3 * config.hidden)
-        self.row_bytes += self.projected[0].nbytes
+    def allocate(self, config: Config) -> None:
+        super().allocate(config)
+        self.projected = self.per_row(3 * config.hidden)
 
     def mixed_width(self, config: Config) -> int:
         return max(super().mixed_width(config), config.hidden)
@@ -99,7 +103,7 @@ def _layer_vectors(config: Config, index: int) -> Vectors:
 
 
 def _read(stated: Json, as_llama: AsLlama) -> Config:
-    raw = {name: value for name, value in stated.items() if value is not None}
+    raw = without_nulls(stated)
     renamed = {
         "intermediate_size": _mlp_width(raw),
         "rms_norm_eps": positive(raw, "norm_eps", 1e-5),

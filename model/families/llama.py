@@ -7,37 +7,23 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Batch, Field
-from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore
 from llamita.model.config import Config
-from llamita.model.families.base import Cache, CacheShape, buffer, first_rows
+from llamita.model.families.base import Buffers, Cache, CacheShape, first_rows
 from llamita.model.families.llama_tensors import matrices as matrices
 from llamita.model.families.llama_tensors import vectors as vectors
-from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
 
 
-class LlamaBuffers:
-    """Every layer of every step works in these. A smaller step uses their first rows."""
-
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        rows, logit_rows, context = most.rows, most.logit_rows, most.context
-        heads, mixed = config.heads + 2 * config.kv_heads, self.mixed_width(config)
-        self.residual = buffer(device, torch.float32, rows, config.hidden)
-        self.rotations = rotation_tables(config, context, self.residual.device.type)
-        self.qkv = buffer(device, dtype, rows, heads, config.head_dim)
-        self.mixed = buffer(device, dtype, rows, mixed)
-        self.gated = buffer(device, dtype, rows, config.intermediate)
-        self.last_residual = buffer(device, torch.float32, logit_rows, config.hidden)
-        self.last_mixed = buffer(device, dtype, logit_rows, mixed)
-        self.logits = buffer(device, torch.float32, logit_rows, config.vocab)
-
-        by_row = self.residual, self.qkv, self.mixed, self.gated
-        by_logit_row = self.last_residual, self.last_mixed, self.logits
-        self.row_bytes = sum(each[0].nbytes for each in by_row)
-        self.logit_row_bytes = sum(each[0].nbytes for each in by_logit_row)
+class LlamaBuffers(Buffers):
+    def allocate(self, config: Config) -> None:
+        self.qkv = self.per_row(config.heads + 2 * config.kv_heads, config.head_dim)
+        self.mixed = self.per_row(self.mixed_width(config))
+        self.gated = self.per_row(config.intermediate)
+        self.last_mixed = self.per_logit_row(self.mixed_width(config))
+        self.logits = self.per_logit_row(config.vocab, torch.float32)
 
     def mixed_width(self, config: Config) -> int:
         return config.heads * config.head_dim

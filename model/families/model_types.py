@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from llamita.model.config import Config
+from llamita.model.utils.json_files import Json
 
-Json = dict[str, Any]
 AsLlama = Callable[[Json], Config]  # reads what a config.json has in common with Llama's
 
 BIASES = ("attention_bias", "mlp_bias")

@@ -3,7 +3,6 @@
 import torch
 
 from llamita.kernels.batch import Batch
-from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.ops import Embed, Linear, Op
 from llamita.model.config import Config
@@ -12,7 +11,6 @@ from llamita.model.families.base import (
     Cache,
     MatrixSpec,
     Vectors,
-    buffer,
     dense_vectors,
     norm_vectors,
 )
@@ -23,10 +21,9 @@ ARCHITECTURE = "ModernBertModel"
 
 
 class ModernBertBuffers(bert.BertBuffers):
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        super().__init__(config, device, dtype, most)
-        self.normed = buffer(device, torch.float32, most.rows, config.hidden)
-        self.row_bytes += self.normed[0].nbytes
+    def allocate(self, config: Config) -> None:
+        super().allocate(config)
+        self.normed = self.per_row(config.hidden, dtype=torch.float32)
 
 
 def embed(

@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Batch
-from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Conv, DeltaRule, Linear, Op, SigmoidGate
@@ -21,12 +19,19 @@ from llamita.model.families.base import (
     MatrixSpec,
     Vectors,
     VectorSpec,
-    buffer,
     first_rows,
 )
-from llamita.model.families.model_types import AsLlama, Json, ModelType
+from llamita.model.families.model_types import AsLlama, ModelType
 from llamita.model.packed import PackedModel
-from llamita.model.utils.json_files import count, flag, layers_of_type, positive, require
+from llamita.model.utils.json_files import (
+    Json,
+    count,
+    flag,
+    layers_of_type,
+    positive,
+    require,
+    without_nulls,
+)
 
 DELTA_FIELDS = {
     "linear_num_key_heads": 16,
@@ -51,15 +56,12 @@ class DeltaNetSizes:
 
 
 class Qwen35Buffers(llama.LlamaBuffers):
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
-        super().__init__(config, device, dtype, most)
+    def allocate(self, config: Config) -> None:
+        super().allocate(config)
         sizes = DeltaNetSizes(config)
-        self.projected = buffer(device, dtype, most.rows, sizes.projected)
-        self.filtered = buffer(device, dtype, most.rows, sizes.qkv)
-        self.gates = buffer(device, dtype, most.rows, config.heads * config.head_dim)
-        self.row_bytes += sum(
-            each[0].nbytes for each in (self.projected, self.filtered, self.gates)
-        )
+        self.projected = self.per_row(sizes.projected)
+        self.filtered = self.per_row(sizes.qkv)
+        self.gates = self.per_row(config.heads * config.head_dim)
 
     def mixed_width(self, config: Config) -> int:
         return max(super().mixed_width(config), DeltaNetSizes(config).values)
@@ -140,7 +142,7 @@ def _read(stated: Json, as_llama: AsLlama) -> Config:
     text = stated.get("text_config") or {}
     if not isinstance(text, dict):
         raise LlamitaError(f"text_config must be an object, not {text!r}")
-    raw = {name: value for name, value in (stated | text).items() if value is not None}
+    raw = without_nulls(stated | text)
     require(raw, "attn_output_gate", True)
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(rope, dict):

@@ -20,10 +20,9 @@ def rotation_tables(config: Config, positions: int, device: str = "cpu") -> list
         return rotation_table(local if is_local else config, positions, rotates).to(device)
 
     local_layers = config.sliding_layers if config.sliding_rope_theta else ()
-    return [
-        table(index in local_layers, index not in config.unrotated_layers)
-        for index in range(config.layers)
-    ]
+    # Learned positions take the place of RoPE.
+    unrotated = range(config.layers) if config.positions else config.unrotated_layers
+    return [table(index in local_layers, index not in unrotated) for index in range(config.layers)]
 
 
 def rotation_table(config: Config, positions: int, rotates: bool = True) -> Tensor:

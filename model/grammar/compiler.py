@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -21,6 +20,7 @@ from typing import NamedTuple
 
 import llguidance
 import psutil
+from cachetools import LRUCache, cached
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.grammar import Grammar, Matchers
@@ -31,7 +31,7 @@ from llamita.model.tokenizer.text_format import TextFormat
 from llamita.model.tokenizer.tokenizer import Tokenizer
 
 LEAD = "\x02"  # merges with nothing, and takes the space that SentencePiece puts at the start of a text
-REMEMBERED, REMEMBERED_BYTES = 128, 32 << 20
+MOST_CACHED, CACHE_BYTES = 128, 32 << 20
 POLL_SECONDS = 0.05
 
 
@@ -52,9 +52,11 @@ class GrammarCompiler:
         self._vocab = vocab
         self._tokenizer = cache(self._make_tokenizer)
         self._threads = MaskThreads()
-        # Trials' results, least recent first.
-        self._known: OrderedDict[bytes, bytes] = OrderedDict()
-        self._lock = threading.Lock()
+        self._trial = cached(
+            LRUCache(CACHE_BYTES, lambda output: max(len(output), CACHE_BYTES // MOST_CACHED)),
+            key=lambda given, _: hashlib.sha256(given).digest(),
+            lock=threading.Lock(),
+        )(_trial)
 
     def compile(
         self,
@@ -66,10 +68,7 @@ class GrammarCompiler:
 
         For new specs, `waiting` is called before the work and during it, and may raise to stop it.
         """
-        given = json.dumps(named).encode()
-        key = hashlib.sha256(given).digest()
-        output = self._known.get(key) or _trial(given, waiting)
-        self._remember(key, output)
+        output = self._trial(json.dumps(named).encode(), waiting)
         if "error" in (result := json.loads(output)):
             message = f"the schema or grammar cannot be enforced: {result['error']}"
             raise GrammarError(message, result.get("part"))
@@ -97,16 +96,6 @@ class GrammarCompiler:
         if b"".join(map(self._text.tokenizer.piece, tokens)) != text.encode():
             raise GrammarError("the model's vocabulary cannot spell the message that is continued")
         return tokens
-
-    def _remember(self, key: bytes, output: bytes) -> None:
-        with self._lock:
-            self._known[key] = output
-            self._known.move_to_end(key)
-            while (
-                len(self._known) > REMEMBERED
-                or sum(map(len, self._known.values())) > REMEMBERED_BYTES
-            ):
-                self._known.popitem(last=False)
 
     def _make_tokenizer(self, markers: frozenset[int]) -> llguidance.LLTokenizer:
         ends = [token for token in self._text.end_tokens if 0 <= token < self._vocab]

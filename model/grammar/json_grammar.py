@@ -10,7 +10,7 @@ from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar import scalars, strings
-from llamita.model.grammar.notations import JSON, PYTHON_WORDS, Notation, Quotings
+from llamita.model.grammar.notations import GAP, JSON, PYTHON_WORDS, Notation, Quotings
 from llamita.model.grammar.objects import Members, Punctuation, object_rules
 from llamita.model.grammar.schemas import (
     DEPENDENCIES,
@@ -27,8 +27,6 @@ from llamita.model.grammar.schemas import (
 )
 from llamita.model.grammar.spec import literal
 
-# With free whitespace, a tiny model can spend its whole budget on newlines.
-GAP = r"(\n[ \t]{0,32}| )?"
 INDENTED = {
     "{": rf"/\{{{GAP}/",
     "}": rf"/{GAP}\}}/",

@@ -7,6 +7,8 @@ import regex
 
 from llamita.model.utils.json_text import json_text
 
+# In indented JSON. With free whitespace, a tiny model can spend its whole budget on newlines.
+GAP = r"(\n[ \t]{0,32}| )?"
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
 # Some releases of `regex` take the usual [^\s\S] to match anything.
 NOTHING = r"[^\x00-\U0010ffff]"

@@ -26,9 +26,8 @@ from llamita.model.replies.tool_syntax import (
     CallSyntax,
 )
 from llamita.model.tokenizer.chat_template import ChatTemplate
+from llamita.model.utils.json_files import Json
 from llamita.model.utils.json_text import json_text
-
-Json = dict[str, Any]
 
 INSTRUCTIONS = """\
 You have access to the following tools:

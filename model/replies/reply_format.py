@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from llamita.model.grammar.notations import JSON, XML
+from llamita.model.grammar.notations import GAP, JSON, XML
 from llamita.model.grammar.parameter_types import ParameterTypes, parameter_types
 from llamita.model.grammar.spec import GrammarSpec, literal
 from llamita.model.replies.tool_syntax import (
     CALL_START,
-    GAP,
     LINE_START,
     SMOLLM2,
     CallSyntax,
@@ -36,9 +35,7 @@ class ReplyFormat:
 
     content: GrammarSpec | None = None  # None allows any text
     thinking: Thinking = Thinking.NEVER
-    tools: Mapping[str, GrammarSpec] = field(
-        default_factory=dict
-    )  # each one's arguments, by its name
+    tools: Mapping[str, GrammarSpec] = field(default_factory=dict)  # of their arguments, by name
     syntax: CallSyntax = SMOLLM2
     must_call: bool = False
     parallel: bool = True

@@ -6,11 +6,10 @@ from typing import Any
 
 import regex
 
-from llamita.model.grammar.notations import GEMMA, JSON, PYTHON, XML, Notation
+from llamita.model.grammar.notations import GAP, GEMMA, JSON, PYTHON, XML, Notation
 from llamita.model.utils.json_text import json_text
 
 CALL_START = '{"name": "'
-GAP = r"(\n[ \t]{0,32}| )?"  # in a call that is indented
 LINE_START = r"((?s:.*)\n)?[ \t]*"
 
 

@@ -6,7 +6,14 @@ from typing import Any
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families import bert, modernbert
-from llamita.model.utils.json_files import count, flag, layers_of_type, positive, require
+from llamita.model.utils.json_files import (
+    count,
+    flag,
+    layers_of_type,
+    positive,
+    require,
+    without_nulls,
+)
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert")
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -14,7 +21,7 @@ DISTILBERT_SIZES = ("dim", "hidden_dim", "n_layers", "n_heads")
 
 
 def parse_bert_config(stated: dict[str, Any]) -> Config:
-    raw = {name: value for name, value in stated.items() if value is not None}
+    raw = without_nulls(stated)
     if "quantization_config" in raw:
         raise LlamitaError("it has a quantization_config, and an encoder must be in floats")
     require(raw, "is_decoder", False)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families import bert, modernbert
-from llamita.model.utils.json_files import count, flag
+from llamita.model.utils.json_files import count, flag, without_nulls
 
 PROBLEMS = ("single_label_classification", "multi_label_classification", "regression")
 # Every head is two dense layers, under each family's own names.
@@ -27,7 +27,7 @@ def is_classifier(stated: dict[str, Any]) -> bool:
 
 
 def classifier_of(config: Config, stated: dict[str, Any]) -> Pooling:
-    raw = {name: value for name, value in stated.items() if value is not None}
+    raw = without_nulls(stated)
     labels = _labels(raw)
     mode, first = _head(config, raw)
     dense = first, Dense(len(labels), True, "Identity")

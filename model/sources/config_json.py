@@ -25,6 +25,7 @@ from llamita.model.utils.json_files import (
     positive,
     read_json,
     require,
+    without_nulls,
 )
 
 TRAINED = "original_max_position_embeddings"
@@ -83,7 +84,7 @@ def _as_llama(model_type: ModelType, stated: dict[str, Any]) -> Config:
         raise LlamitaError(
             f"the RoPE parameters must be an object, the same for all layers, not {rope!r}"
         )
-    rope = {name: value for name, value in rope.items() if value is not None}
+    rope = without_nulls(rope)
     for name, values in SUPPORTED.items():
         require(raw | rope, name, *values)
     if raw.get("per_layer_config"):

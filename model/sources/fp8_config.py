@@ -5,11 +5,8 @@ from typing import Any
 from llamita.kernels.errors import LlamitaError
 
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
-PLAIN_FORMATS = (
-    "float-quantized",
-    "naive-quantized",
-    "dense",
-)  # a tensor holds one value for each weight
+# In these, a tensor holds one value for each weight.
+PLAIN_FORMATS = ("float-quantized", "naive-quantized", "dense")
 
 
 def fp8_block(quantization: Any) -> tuple[int, int]:
@@ -45,20 +42,15 @@ def _group_blocks(quantization: dict[str, Any]) -> list[Any]:
     blocks = []
     for group in (quantization.get("config_groups") or {}).values():
         group = {} if isinstance(group, list) else group  # the name of a preset, with its targets
-        format, weights = (
-            group.get("format") or quantization.get("format") or "dense",
-            group.get("weights") or {},
-        )
+        format = group.get("format") or quantization.get("format") or "dense"
+        weights = group.get("weights") or {}
         if format not in PLAIN_FORMATS:
             raise _unsupported(f"compressed-tensors in format {format}")
         for name, expected in (("type", "float"), ("num_bits", 8), ("symmetric", True)):
             if weights.get(name, expected) != expected:
                 raise _unsupported(f"compressed-tensors whose weights have {name} {weights[name]}")
-        if weights.get("actorder") in (
-            True,
-            "group",
-            "dynamic",
-        ):  # a group's inputs are not neighbours
+        # Then a group's inputs are not neighbours.
+        if weights.get("actorder") in (True, "group", "dynamic"):
             raise _unsupported(
                 f"compressed-tensors whose weights have actorder {weights['actorder']}"
             )

@@ -8,10 +8,10 @@ import gguf
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
-from llamita.model.families.model_types import GRANITE_4, Json
+from llamita.model.families.model_types import GRANITE_4
 from llamita.model.sources.config_json import TRAINED, parse_config
 from llamita.model.sources.gguf_file import StoredTensor
-from llamita.model.utils.json_files import count, per_layer
+from llamita.model.utils.json_files import Json, count, per_layer
 
 FIELDS = {
     "embedding_length": "hidden_size",
@@ -118,9 +118,7 @@ def _qwen3_5(stated: Json, raw: Json) -> Json:
 
 class Architecture(NamedTuple):
     model_type: str
-    rotates_neighbours: bool = (
-        False  # whether RoPE turns neighbouring rows together, and not halves
-    )
+    rotates_neighbours: bool = False  # whether RoPE pairs neighbouring rows, and not halves
     # Takes its own keys out of the metadata, and gives their fields of config.json.
     own_fields: Callable[[Json, Json], Json] = lambda stated, raw: {}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.weights import row_slices
 from llamita.model.sources.hub import gguf_parts
+from llamita.model.utils.json_files import reading
 
 LONGEST_LIST = 1 << 21  # far more than any vocabulary's merges
 
@@ -63,10 +64,9 @@ def read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     tensors = {}
     for part in gguf_parts(file):
         try:
-            reader = _CheckedReader(part)
+            with reading(part):
+                reader = _CheckedReader(part)
             metadata = {name: field.contents() for name, field in reader.fields.items()} | metadata
-        except OSError as error:
-            raise LlamitaError(f"cannot read {part}: {error.strerror}") from error
         except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
             problem = "which is damaged, cut short, or not a little-endian GGUF of version 2 or 3"
             raise LlamitaError(f"cannot read {part}, {problem}: {error}") from error

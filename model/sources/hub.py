@@ -10,15 +10,14 @@ from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.config_json import read_config
+from llamita.model.sources.file_names import ADAPTER_WEIGHTS, INDEX, PACKED_WEIGHTS, SINGLE
 from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
 from llamita.model.tokenizer.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
 from llamita.model.utils.json_files import read_json
 
 log = logging.getLogger(__name__)
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PACKED_WEIGHTS = "weights.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",

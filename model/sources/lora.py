@@ -13,7 +13,8 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config
 from llamita.model.families.base import EMBEDDING, HEAD
 from llamita.model.sources.checkpoint import TABLES, TensorFiles
-from llamita.model.sources.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weight_files
+from llamita.model.sources.file_names import ADAPTER_WEIGHTS
+from llamita.model.sources.hub import ADAPTER_CONFIG, weight_files
 from llamita.model.sources.source import Matrix, Source, finite, in_text_model, tensor_shapes
 from llamita.model.utils.json_files import count, flag, naming, positive, read_json
 
@@ -40,14 +41,8 @@ COVERED = {
 CHOICES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
-    "init_lora_weights": (
-        True,
-        False,
-        None,
-        "gaussian",
-        "orthogonal",
-        "eva",
-    ),  # the others change the base too
+    # The others change the base too.
+    "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),
 }
 FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 BITSANDBYTES = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit/?", re.IGNORECASE)
@@ -145,10 +140,8 @@ class Lora:
         return count(self._option(module, "r", "rank_pattern"), "r")
 
     def _scale(self, module: str) -> float:
-        alpha, rank = (
-            positive(self._option(module, "lora_alpha", "alpha_pattern"), "lora_alpha"),
-            self._rank(module),
-        )
+        alpha = positive(self._option(module, "lora_alpha", "alpha_pattern"), "lora_alpha")
+        rank = self._rank(module)
         return alpha / (math.sqrt(rank) if flag(self._options, "use_rslora") else rank)
 
     def _check_fit(self) -> None:
@@ -184,10 +177,8 @@ class Lora:
             raise LlamitaError(
                 f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.vocab}"
             )
-        targets, some_layers = (
-            options.get("target_modules"),
-            options.get("layers_to_transform") not in (None, []),
-        )
+        targets = options.get("target_modules")
+        some_layers = options.get("layers_to_transform") not in (None, [])
         if isinstance(targets, list) and not some_layers and not options.get("exclude_modules"):
             endings = tuple(f".{target}.weight" for target in targets)
             adapted = {*self.replaced, *(f"{module}.weight" for module in self.modules)}

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION = (
-    1  # rises when the same files give another config or tokenizer, so that the cache is not used
-)
+# Rises when the same files give another config or tokenizer, so that the cache is not used.
+VERSION = 1
 
 
 class ModelFiles:

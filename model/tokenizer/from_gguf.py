@@ -141,10 +141,10 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
 
     if stated["model"] == "llama":
         scores = dict(zip(tokens, _list(stated, "scores", float, len(tokens)), strict=True))
-        parts, adds_bos = (
-            _sentencepiece(stated, {piece: scores[piece] for piece in vocab if piece not in whole}),
-            True,
+        parts = _sentencepiece(
+            stated, {piece: scores[piece] for piece in vocab if piece not in whole}
         )
+        adds_bos = True
         parts["model"]["unk_token"] = named["unk_token"]
     else:
         pre = _pre_tokenizer(stated.get("pre"))

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -29,8 +30,7 @@ class Tokenizer:
         self._added = self.inner.get_added_tokens_decoder()
         self.added = {added.content: token for token, added in self._added.items()}
         self._byte_level = "ByteLevel" in repr(self.inner.decoder)
-        self._pieces: dict[int, bytes] = {}
-        self._names: dict[int, str] = {}
+        self.piece, self.name = cache(self._piece), cache(self._name)
         # No part of a reply.
         self.special = frozenset(token for token, added in self._added.items() if added.special)
 
@@ -43,24 +43,16 @@ class Tokenizer:
         """A whole text, special tokens included."""
         return str(self.inner.decode(tokens, skip_special_tokens=False))
 
-    def name(self, token: int, piece: bytes | None = None) -> str:
+    def _name(self, token: int, piece: bytes | None = None) -> str:
         """A token that is only part of a character is written as bytes, as OpenAI does, so that names stay distinct."""
-        if piece is None:
-            if (name := self._names.get(token)) is None:
-                name = self._names[token] = self.name(token, self.piece(token))
-            return name
+        piece = self.piece(token) if piece is None else piece
         try:
             return piece.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def piece(self, token: int) -> bytes:
+    def _piece(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character. Empty for an unused id."""
-        if (piece := self._pieces.get(token)) is None:
-            piece = self._pieces[token] = self._bytes_of(token)
-        return piece
-
-    def _bytes_of(self, token: int) -> bytes:
         name: str = self.inner.id_to_token(token) or ""
         if not self._byte_level:
             byte = re.fullmatch("<0x([0-9A-F]{2})>", name)

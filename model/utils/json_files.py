@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from llamita.kernels.errors import LlamitaError
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def read_json(path: Path, optional: bool = False) -> Json:
     return _read(path, optional, {}, "object")
 
 
@@ -21,13 +22,20 @@ def read_json_list(path: Path, optional: bool = False) -> list[Any]:
     return _read(path, optional, [], "array")
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
+
+
 def _read(path: Path, optional: bool, empty: T, noun: str) -> T:
     if optional and not os.path.exists(path):
         return empty
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
+        with reading(path):
+            content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise LlamitaError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, type(empty)):
@@ -47,28 +55,32 @@ def naming(file: object) -> Iterator[None]:
         ) from error
 
 
-def flag(raw: Mapping[str, Any], name: str) -> bool:
+def without_nulls(stated: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def flag(raw: Json, name: str) -> bool:
     value = raw.get(name)
     if value not in (True, False, None):
         raise LlamitaError(f"{name} must be true or false, not {value!r}")
     return bool(value)
 
 
-def positive(raw: Mapping[str, Any], name: str, default: float | None = None) -> float:
+def positive(raw: Json, name: str, default: float | None = None) -> float:
     value = raw.get(name, default)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise LlamitaError(f"{name} must be a positive number, not {value!r}")
     return value
 
 
-def count(raw: Mapping[str, Any], name: str, default: int | None = None) -> int:
+def count(raw: Json, name: str, default: int | None = None) -> int:
     value = positive(raw, name, default)
     if value % 1:
         raise LlamitaError(f"{name} must be a whole number, not {value!r}")
     return int(value)
 
 
-def per_layer(raw: Mapping[str, Any], name: str, layers: int, *known: object) -> list[Any]:
+def per_layer(raw: Json, name: str, layers: int, *known: object) -> list[Any]:
     values = raw[name]
     if (
         not isinstance(values, list)
@@ -81,13 +93,13 @@ def per_layer(raw: Mapping[str, Any], name: str, layers: int, *known: object) ->
     return values[:layers]
 
 
-def layers_of_type(raw: Mapping[str, Any], kind: str, layers: int) -> tuple[int, ...]:
+def layers_of_type(raw: Json, kind: str, layers: int) -> tuple[int, ...]:
     """By `layer_types`. The others must have full attention."""
     kinds = per_layer(raw, "layer_types", layers, "full_attention", kind)
     return tuple(index for index, each in enumerate(kinds) if each == kind)
 
 
-def require(raw: Mapping[str, Any], name: str, *supported: object) -> None:
+def require(raw: Json, name: str, *supported: object) -> None:
     """If it is stated at all."""
     if raw.get(name) not in (None, *supported):
         raise LlamitaError(f"{name} is {raw[name]!r}, and only {supported[0]} is supported")

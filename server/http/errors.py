@@ -49,11 +49,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     status, message, param, code = 500, str(error), None, None
     match error:
         case RequestError():
-            status, param, code = (
-                404 if (error.code or "").endswith("_not_found") else 400,
-                error.param,
-                error.code,
-            )
+            status = 404 if (error.code or "").endswith("_not_found") else 400
+            param = error.param
+            code = error.code
         case LlamitaError() | ClientDisconnect() | CallerGone():
             status = 400
         case HTTPException():

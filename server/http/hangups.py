@@ -13,9 +13,8 @@ LATE_SECONDS = 2
 
 class Hangups:
     def __init__(self) -> None:
-        self.reloads: SimpleQueue[None] = (
-            SimpleQueue()
-        )  # the one queue that a signal handler may use
+        # The one queue that a signal handler may use.
+        self.reloads: SimpleQueue[None] = SimpleQueue()
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         self._terminals = set() if under_nohup else _terminals()
         self._latest = -math.inf

@@ -48,6 +48,7 @@ Messages = str | Sequence[Json]  # a string is one message from the user
 Conversations = Iterable[str] | Iterable[Sequence[Json]]
 Schema = type[Parsed] | Json | None
 
+Results = Iterator[tuple[int, Reply[Any] | Exception]]  # with each prompt's index
 LONG_LIST = 16  # prompts
 
 
@@ -124,15 +125,11 @@ class LLM:
         kind = Chat if listed.has_messages else Completion
         return self._chunks(*self._checked(SharedOptions(kind, options), listed, options))
 
-    def iter_generate(
-        self, prompts: Iterable[Prompt], **options: Any
-    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+    def iter_generate(self, prompts: Iterable[Prompt], **options: Any) -> Results:
         """As `generate`, but each row's index and its reply or error, as they finish. Rows are read as needed."""
         return self._each(Completion, prompts, options)
 
-    def iter_chat(
-        self, conversations: Iterable[Messages], **options: Any
-    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+    def iter_chat(self, conversations: Iterable[Messages], **options: Any) -> Results:
         """The same for `chat`."""
         return self._each(Chat, conversations, options)
 
@@ -292,9 +289,7 @@ class LLM:
         ordered = [reply for index in range(len(submissions)) for reply in replies[index]]
         return ordered[0] if listed.is_one and "n" not in named else ordered
 
-    def _each(
-        self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
-    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+    def _each(self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]) -> Results:
         options, listed = SharedOptions(kind, named), read_inputs(given, kind.PROMPT_FIELD)
         model, adapter = self._pick(named)
 
@@ -314,7 +309,7 @@ class LLM:
         model: Model,
         options: SharedOptions,
         submissions: Iterable[Submission[tuple[int, Job | Exception]]],
-    ) -> Iterator[tuple[int, Reply[Any] | Exception]]:
+    ) -> Results:
         """As a method, it keeps an LLM alive that its caller has not kept."""
         with closing(feed(submissions)) as finished:
             for index, job in (submission.subject for submission in finished):

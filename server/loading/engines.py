@@ -191,12 +191,10 @@ class _EngineBuilder:
         }
 
     def load_weights(self, budget: KvBudget) -> None:
-        settings, loader, selection, resident = (
-            self.settings,
-            self.loader,
-            self.selection,
-            self._resident,
-        )
+        settings = self.settings
+        loader = self.loader
+        selection = self.selection
+        resident = self._resident
         self._draft = draft = self._draft_loader and load_draft(
             settings, self._draft_loader, loader, selection, resident
         )

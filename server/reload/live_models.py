@@ -54,11 +54,6 @@ class LiveModels(Models):
             model.worker.stop()
         self.draining = {key: each for key, each in self.draining.items() if key not in drained}
 
-    def problem(self) -> str | None:
-        """One that was replaced and stopped while this looked is no problem."""
-        found = (problem for each in self if (problem := each.worker.problem()) and each in self)
-        return next(found, None)
-
     def death(self) -> str | None:
         return next(filter(None, (each.worker.death for each in (*self, *self.draining))), None)
 
@@ -82,6 +77,3 @@ class Lease(Models):
             if (name, task) not in self.found:
                 self.found[name, task] = self._live.find(name, task)
             return self.found[name, task]
-
-    def problem(self) -> str | None:
-        return self._live.problem()

@@ -141,7 +141,9 @@ class Models:
 
     def problem(self) -> str | None:
         """They share a device, so if one cannot serve, none is trusted to."""
-        return next(filter(None, (each.worker.problem() for each in self)), None)
+        # One that a reload replaced and stopped meanwhile is no problem.
+        found = (problem for each in self if (problem := each.worker.problem()) and each in self)
+        return next(found, None)
 
     def stop(self) -> None:
         for each in self:

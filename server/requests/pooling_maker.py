@@ -183,10 +183,8 @@ class _RequestTokenizer:
 
     @cached_property
     def _singles(self) -> tuple[InputTokenizer, int]:
-        reader, room = (
-            self._input(self._maker.words, self._prompt),
-            self._room(self._maker.specials),
-        )
+        reader = self._input(self._maker.words, self._prompt)
+        room = self._room(self._maker.specials)
         if self._prompt or self._maker.template:
             self._check_prompt(reader, room)
         return reader, room

@@ -26,9 +26,8 @@ def is_service_link(key: str, text: str) -> bool:
 def check_stray(key: str, known: Collection[str]) -> None:
     """A near miss is an error, since a misspelt API key would leave the server open."""
     if meant := _meant(key, known):
-        is_secret = key.endswith("_FILE") and meant.endswith(
-            "_KEY"
-        )  # or its path would become the key
+        # Renamed, its path would become the key.
+        is_secret = key.endswith("_FILE") and meant.endswith("_KEY")
         advice = "Put the file's text there and unset it" if is_secret else "Rename it, or unset it"
         raise LlamitaError(f"{key} is not a setting; is it {meant}? {advice}")
     if key.startswith(f"{PREFIX}_"):

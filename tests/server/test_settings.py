@@ -187,7 +187,8 @@ V1_QUOTA, V1_PERIOD = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
 )
 def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    assert usable_cores(*write_cgroups(tmp_path, membership, files), tmp_path) == cores
+    write_cgroups(monkeypatch, tmp_path, membership, files)
+    assert usable_cores() == cores
 
 
 def topology(siblings, capacities=()):
@@ -210,9 +211,11 @@ HYBRID = topology(["0-1", "0-1", "2-3", "2-3", "4", "5", "6"]) | {"cpu_atom/cpus
         ({}, range(5), 5),
     ],
 )
-def test_threads_leave_out_siblings_and_efficiency_cores(tmp_path, files, allowed, cores):
-    write_cgroups(tmp_path, "", files)
-    assert fast_cores(allowed, tmp_path) == cores
+def test_threads_leave_out_siblings_and_efficiency_cores(
+    tmp_path, monkeypatch, files, allowed, cores
+):
+    write_cgroups(monkeypatch, tmp_path, "", files)
+    assert fast_cores(allowed) == cores
 
 
 def test_default_threads_stop_at_what_the_model_can_use(monkeypatch):
@@ -233,15 +236,17 @@ def test_default_threads_stop_at_what_the_model_can_use(monkeypatch):
         ("5:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 9000),
     ],
 )
-def test_memory_follows_the_cgroup_limit(tmp_path, membership, files, limit):
-    assert usable_memory(9000, *write_cgroups(tmp_path, membership, files)) == limit
+def test_memory_follows_the_cgroup_limit(tmp_path, monkeypatch, membership, files, limit):
+    write_cgroups(monkeypatch, tmp_path, membership, files)
+    assert usable_memory(9000) == limit
 
 
-def write_cgroups(root, membership, files):
+def write_cgroups(monkeypatch, root, membership, files):
     for name, content in (files | {"membership": membership}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content + "\n")
-    return root, root / "membership"
+    for name, path in (("CGROUPS", root), ("DEVICES", root), ("MEMBERSHIP", root / "membership")):
+        monkeypatch.setattr(f"llamita.kernels.system.{name}", path)
 
 
 def test_a_file_of_a_key_is_not_to_be_renamed_into_the_key():

@@ -109,10 +109,10 @@ class ChoicesFormatter(Formatter[Parsed]):
             last = chunks.pop()
             assert isinstance(last, dict)
             chunks += last | event.metrics, "data: [DONE]\n\n"
-        return "".join([each if isinstance(each, str) else _data(each) for each in chunks])
+        return "".join([each if isinstance(each, str) else data_event(each) for each in chunks])
 
     def fail(self, error: Json) -> str:
-        return _data(error) + "data: [DONE]\n\n"
+        return data_event(error) + "data: [DONE]\n\n"
 
     def _split(self, delta: Delta) -> list[Delta]:
         """A delta for each chunk that it takes."""
@@ -129,7 +129,7 @@ class ChoicesFormatter(Formatter[Parsed]):
             return [self._chunk(delta._replace(tokens=1, text=text)) for text in delta.run]
         if delta.choice not in self._templates:
             chunk = self._chunk(delta._replace(text=HOLE))
-            self._templates[delta.choice] = EventTemplate(_data(chunk))
+            self._templates[delta.choice] = EventTemplate(data_event(chunk))
         return self._templates[delta.choice].fill(delta.run)
 
     def _chunk(self, delta: Delta) -> Json:
@@ -148,7 +148,7 @@ class ChoicesFormatter(Formatter[Parsed]):
         return {"index": delta.choice, **self._content(delta), "finish_reason": delta.finish_reason}
 
 
-def _data(chunk: Json) -> str:
+def data_event(chunk: Json) -> str:
     return f"data: {dump(chunk)}\n\n"
 
 

@@ -36,9 +36,6 @@ class CompletionFormatter(ChoicesFormatter[CompletionRequest]):
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         # Two tokens can have one name, and the likelier is first.
-        for (
-            each,
-            logprob,
-        ) in logprobs.top:
+        for each, logprob in logprobs.top:
             top.setdefault(self._tokenizer.name(each), logprob)
         return top | {self._tokenizer.name(token): logprobs.chosen}

@@ -10,7 +10,7 @@ from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.core.detokenizer import Output
 from llamita.server.core.sequence import Sequence
 from llamita.server.http.body import GenerationBody
-from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.http.protocols.base import Formatter, data_event, dump
 from llamita.server.requests.events import Event, Summary
 from llamita.server.requests.fields import Fields, Json, Texts, naming_fields
 from llamita.server.requests.job import Job
@@ -85,12 +85,12 @@ class InfillFormatter(Formatter[InfillRequest]):
 
     def stream(self, events: list[Event]) -> str:
         if events and isinstance(summary := events[-1], Summary):
-            return f"data: {dump(self._final(summary))}\n\n"
+            return data_event(self._final(summary))
         content = self._unsent()
-        return f"data: {dump({'content': content, 'stop': False})}\n\n" if content else ""
+        return data_event({"content": content, "stop": False}) if content else ""
 
     def fail(self, error: Json) -> str:
-        return f"data: {dump(error)}\n\n"
+        return data_event(error)
 
     def _unsent(self) -> str:
         outputs = self._sequence.outputs[:]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from llamita.model.utils.json_files import without_nulls
 from llamita.server.http.body import GenerationBody
 from llamita.server.requests.fields import Fields, Json, Texts, naming_fields, unsupported
 from llamita.server.requests.messages import MAX_MESSAGES, MAX_TOOLS, Content, ToolName, text_of
@@ -210,6 +211,6 @@ class MessagesRequest(Sampling, GenerationBody):
             "response_format": self._format and self._format.model_dump(by_alias=True),
             "truncation": self.truncation,
         }
-        chat |= {name: value for name, value in translated.items() if value is not None}
+        chat |= without_nulls(translated)
         with naming_fields():
             return MessagesChat.model_validate(chat)

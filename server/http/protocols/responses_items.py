@@ -4,6 +4,7 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from llamita.model.utils.json_files import without_nulls
 from llamita.server.requests.fields import Json
 from llamita.server.requests.messages import read_arguments
 
@@ -37,22 +38,17 @@ class OutputItem(ABC):
 class OutputCall(OutputItem):
     def __init__(self, call_id: str, name: str, namespace: str | None) -> None:
         super().__init__()
-        self._call = {"call_id": call_id, "name": name} | (
-            {"namespace": namespace} if namespace else {}
-        )
+        self._call = without_nulls({"call_id": call_id, "name": name, "namespace": namespace})
+
+    def _json(self, kind: str, **given: str) -> Json:
+        return {"id": self.id, "type": kind, "status": self.status, **self._call, **given}
 
 
 class FunctionCall(OutputCall):
     ID_PREFIX = "fc"
 
     def json(self) -> Json:
-        return {
-            "id": self.id,
-            "type": "function_call",
-            "status": self.status,
-            **self._call,
-            "arguments": self.text,
-        }
+        return self._json("function_call", arguments=self.text)
 
     def add(self, text: str) -> list[Json]:
         self.text += text
@@ -72,13 +68,7 @@ class CustomCall(OutputCall):
     _input = ""
 
     def json(self) -> Json:
-        return {
-            "id": self.id,
-            "type": "custom_tool_call",
-            "status": self.status,
-            **self._call,
-            "input": self._input,
-        }
+        return self._json("custom_tool_call", input=self._input)
 
     def close(self, status: str) -> list[Json]:
         self._input = read_arguments(self.text).get("input", "")

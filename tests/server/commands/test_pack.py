@@ -15,7 +15,13 @@ from llamita.server.engine import Engine
 from llamita.server.settings import Settings
 
 SAMPLES = Path(__file__).parent / "packed"
-ROTATED_SAMPLES = ("v1-int4-rotated", "v1-fp6-rotated", "v2-fp6-rotated", "v2-int8-calibrated")
+ROTATED_SAMPLES = (
+    "v1-int4-rotated",
+    "v1-fp6-rotated",
+    "v2-fp6-rotated",
+    "v2-int8-calibrated",
+    "v3-int4-window",
+)
 
 
 def load(model, **settings):
