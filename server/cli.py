@@ -14,18 +14,21 @@ from llamita.server.settings import Settings, name_variables, variable
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the one asked for is imported.
 COMMANDS = {
     "serve": ("http.serve", "Run the HTTP server"),
-    "chat": ("commands.chat", "Talk to a model in the terminal"),
-    "batch": ("commands.batch", "Answer every row of a file, and go on after an interruption"),
+    "chat": ("commands.chat.command", "Talk to a model in the terminal"),
+    "batch": (
+        "commands.batch.command",
+        "Answer every row of a file, and go on after an interruption",
+    ),
     "pack": ("commands.pack", "Convert a model into a folder that serves anywhere"),
     "cache": ("commands.cache", "List or remove the models that were converted"),
     "backends": (
         "commands.backends",
         "Show every backend, whether it runs here, and the choice for each length",
     ),
-    "load": ("commands.load", "Load-test any OpenAI-compatible server"),
-    "bench": ("commands.bench", "Measure speed and peak memory in process"),
+    "load": ("commands.load.command", "Load-test any OpenAI-compatible server"),
+    "bench": ("commands.bench.command", "Measure speed and peak memory in process"),
     "tune": (
-        "commands.tune",
+        "commands.tune.command",
         "Measure this machine and save the best backend and tile for each shape",
     ),
     "quality": ("commands.quality", "Compare each weight format with float32 on a text"),

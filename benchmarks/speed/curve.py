@@ -25,9 +25,9 @@ from llamita.model.convert.cache import cache_root
 from llamita.model.convert.loader import ModelLoader
 from llamita.model.runner import Runner
 from llamita.server.commands import quality
+from llamita.server.commands.files import read_text
 from llamita.server.commands.models import capacity_for
 from llamita.server.commands.output import markdown, name_device
-from llamita.server.commands.text_file import read_text
 from llamita.server.settings import Settings
 
 OURS, OTHER_BUILD = "llamita", "that build"

@@ -1,7 +1,6 @@
 """`llamita backends`: every backend, whether it runs here and why not, and the choice for each length."""
 
 import argparse
-import os
 
 from rich.console import Console
 from rich.table import Table
@@ -11,22 +10,22 @@ from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.registry import BACKENDS
 from llamita.model.sources.model_files import is_downloaded
 from llamita.server.commands import output
-from llamita.server.commands.models import default_format
+from llamita.server.commands.models import default_format, read_settings
+from llamita.server.commands.options import JSON_FLAG
 from llamita.server.commands.outline import left_to_triton
 from llamita.server.loading.engines import loader_for, select
 from llamita.server.loading.tuning import TuningTable
-from llamita.server.settings import Settings, add_flags, name_variables
-from llamita.server.settings.model_list import only_model
+from llamita.server.settings import add_flags, name_variables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--json", **JSON_FLAG)
     kernels = ("weights", "kv_format", "attention", "linear", "isa", "threads")
     add_flags(parser, ("model", "adapter", "device", *kernels, "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = only_model(Settings.read(os.environ, args))
+    settings = read_settings(args)
     loader = loader_for(settings) if is_downloaded(settings.model, settings.adapter) else None
     format = default_format(loader, settings, probe(settings.device))
     selection = select(settings, format, loader.config if loader else None)
@@ -50,13 +49,9 @@ def run(args: argparse.Namespace) -> int:
             ]
             for kind, each in reasons.items()
         }
-        described = {
-            "device": output.describe_device(device),
-            "weights": selection.format,
-            "backends": backends,
-        }
+        where = {"device": output.describe_device(device), "weights": selection.format}
         choices = {"selection": selection.describe(), "left_to_triton": left}
-        output.print_json(described | choices | {"tuning_table": tuned_by})
+        output.print_json({**where, "backends": backends, **choices, "tuning_table": tuned_by})
         return 0
 
     table = Table("op", "backend", "runs here", "chosen for")

@@ -1,9 +1,11 @@
-"""The model that a tool measures, and the room that it needs."""
+"""The model that a command measures, and the room that it needs."""
 
 import argparse
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
+from llamita.kernels.batch import Segment
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
@@ -15,20 +17,26 @@ from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.commands.options import at_least, one_of
+from llamita.server.commands.options import count, one_of
+from llamita.server.commands.output import counted
 from llamita.server.loading.engines import chosen_format, loader_for
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
+from llamita.server.settings.model_list import only_model
+
+Step = list[Segment]
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = f"random weights in place of the model, so nothing is downloaded: {', '.join(SHAPES)}"
     parser.add_argument("--shape", type=one_of(SHAPES), metavar="NAME", help=shapes)
-    parser.add_argument(
-        "--layers", type=at_least(1), metavar="N", help="give --shape this many layers"
-    )
+    parser.add_argument("--layers", **count("give --shape this many layers"))
 
 
-class Shape(NamedTuple):
+def read_settings(args: argparse.Namespace) -> Settings:
+    return only_model(Settings.read(os.environ, args))
+
+
+class RandomModel(NamedTuple):
     """Stands where a ModelLoader would, with random weights."""
 
     name: str
@@ -38,7 +46,7 @@ class Shape(NamedTuple):
         return replace(uncalibrated(RandomWeights(self.config), selection), kv_format="int8")
 
 
-def open_model(args: argparse.Namespace, settings: Settings) -> ModelLoader | Shape:
+def open_model(args: argparse.Namespace, settings: Settings) -> ModelLoader | RandomModel:
     if args.shape and args.model:
         raise LlamitaError("--shape and --model each name the weights: give one of them")
     if args.shape and args.adapter:
@@ -48,12 +56,12 @@ def open_model(args: argparse.Namespace, settings: Settings) -> ModelLoader | Sh
     if not args.shape:
         return open_generator(settings)
     config = SHAPES[args.shape]
-    cut = f", {args.layers} layer{'s' * (args.layers > 1)}" if args.layers else ""
+    cut = f", {counted(args.layers, 'layer')}" if args.layers else ""
     layers = args.layers or config.layers
     # At least one layer must have attention.
     recurrent = [index for index in config.recurrent_layers if index < layers][: layers - 1]
     config = replace(config, layers=layers, recurrent_layers=tuple(recurrent))
-    return Shape(f"{args.shape} (random weights{cut})", config)
+    return RandomModel(f"{args.shape} (random weights{cut})", config)
 
 
 def open_generator(settings: Settings) -> ModelLoader:
@@ -70,7 +78,9 @@ def open_generator(settings: Settings) -> ModelLoader:
     return loader
 
 
-def default_format(model: ModelLoader | Shape | None, settings: Settings, device: Device) -> str:
+def default_format(
+    model: ModelLoader | RandomModel | None, settings: Settings, device: Device
+) -> str:
     if isinstance(model, ModelLoader):
         return chosen_format(settings, model, device.kind == "cuda")
     return settings.weights or DEFAULT_WEIGHTS
@@ -90,11 +100,5 @@ def capacity_for(
     kv_format: str = "f32",
 ) -> Capacity:
     """Just enough for this many sequences of this length."""
-    return Capacity(
-        rows,
-        logit_rows,
-        sequences,
-        context,
-        sequences * kv_bytes(config, context, kv_format) / 2**20,
-        slots=sequences,
-    )
+    megabytes = sequences * kv_bytes(config, context, kv_format) / 2**20
+    return Capacity(rows, logit_rows, sequences, context, megabytes, slots=sequences)

@@ -1,16 +1,31 @@
-"""Command-line options that the tools share. A list is written with commas or with spaces."""
+"""Command-line options that the commands share. A list is written with commas or with spaces."""
 
 import argparse
+import math
+import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from llamita.server.commands.output import Json
+from llamita.server.commands.urls import key_for
+from llamita.server.settings import Settings, flag
+from llamita.server.settings.config_file import MODEL_SETTINGS
 
-def at_least(low: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < low:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} up")
-        return int(text)
+# Of a model in this process, for the commands that can also ask a server.
+MODEL_FLAGS = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
+JSON_FLAG: Json = {"action": "store_true", "help": "print one JSON document"}
+
+
+def at_least(low: float, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with suppress(ValueError):
+            if low <= (number := kind(text.removesuffix(".0"))) < math.inf:
+                return number
+        noun = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low} up")
 
     return parse
 
@@ -29,30 +44,46 @@ def split_list(text: str) -> list[str]:
     return re.findall(r"(?:[^,:]*:[^,]*,+)*[^,]+", text) or [""]
 
 
-def list_of(parse: Callable[[str], object]) -> dict[str, Any]:
-    """Keywords for `add_argument`."""
+def count(help: str, least: int = 1) -> Json:
+    """Keywords for `add_argument`, as the next two give."""
+    return {"type": at_least(least), "metavar": "N", "help": help}
 
-    class Split(argparse.Action):
-        def __call__(
-            self, parser: Any, namespace: Any, values: Any, option_string: Any = None
-        ) -> None:
+
+def file(help: str, metavar: str = "FILE") -> Json:
+    return {"type": Path, "metavar": metavar, "help": help}
+
+
+def list_of(parse: Callable[[str], object], metavar: str, help: str) -> Json:
+    class SplitList(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
             items = split_list(",".join(values))
             try:
                 setattr(namespace, self.dest, list(dict.fromkeys(map(parse, items))))
             except argparse.ArgumentTypeError as error:
                 raise argparse.ArgumentError(self, str(error)) from None
 
-    return {"nargs": "+", "action": Split}
+    return {"nargs": "+", "action": SplitList, "metavar": metavar, "help": help}
+
+
+def first_given(args: argparse.Namespace, *names: str) -> str | None:
+    """The first of these flags that the command has."""
+    return next((flag(name) for name in names if getattr(args, name) is not None), None)
+
+
+def api_key(args: argparse.Namespace) -> str | None:
+    """For --url."""
+    own = Settings.read(os.environ, args).api_key
+    return key_for(args.url, args.api_key and args.api_key.strip(), own)
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: the model's")
-    parser.add_argument("--max-tokens", type=at_least(1), metavar="N", help="in a reply")
+    parser.add_argument("--max-tokens", **count("in a reply"))
     parser.add_argument("--seed", type=int, metavar="N", help="of the sampling")
 
 
-def reply_options(args: argparse.Namespace) -> dict[str, Any]:
+def reply_options(args: argparse.Namespace) -> Json:
     """As fields of a request."""
     given = {name: getattr(args, name) for name in ("temperature", "max_tokens", "seed")}
     return {name: value for name, value in given.items() if value is not None}

@@ -19,7 +19,7 @@ from llamita.model.kv import KVPool, block_bytes
 from llamita.model.packed import PackedModel
 
 
-class Outlined(Device):
+class MetaDevice(Device):
     """Its tensors have shapes and no memory."""
 
     def reserve(self, nbytes: int) -> torch.Tensor:
@@ -37,11 +37,8 @@ def left_to_triton(selection: Selection, config: Config) -> dict[str, list[str]]
 
 
 def _ops(selection: Selection, config: Config) -> list[Op]:
-    device, family, shape = (
-        Outlined(**asdict(selection.device)),
-        family_of(config),
-        StepShape(1, 1, 1),
-    )
+    device = MetaDevice(**asdict(selection.device))
+    family, shape = family_of(config), StepShape(1, 1, 1)
     weights = {
         name: _weight(spec, formats.get(selection.format).of(name.rpartition(".")[2]))
         for name, spec in family.matrices(config).items()
@@ -50,10 +47,8 @@ def _ops(selection: Selection, config: Config) -> list[Op]:
     model = PackedModel(config, selection.format, frozenset(), weights, vectors)
     buffers = family.make_buffers(config, device, torch.bfloat16, shape)
     megabytes = block_bytes(config, selection.kv_format) / 2**20
-    kv, batch = (
-        KVPool(config, device, selection.kv_format, megabytes, slots=1),
-        Batch(probe("cpu"), 1, 1, 1, 1),
-    )
+    kv = KVPool(config, device, selection.kv_format, megabytes, slots=1)
+    batch = Batch(probe("cpu"), 1, 1, 1, 1)
     ops = family.embed(model, buffers, batch, shape)
     for index, cache in enumerate(kv.caches):
         ops += family.layer(model, index, buffers, cache, batch, shape)

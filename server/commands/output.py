@@ -1,4 +1,4 @@
-"""How the tools report: results on stdout, as Markdown tables or as JSON."""
+"""How the commands report: results on stdout, as Markdown tables or as JSON."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 if TYPE_CHECKING:
     from llamita.kernels.device import Device
 
+Json = dict[str, Any]
+
+KINDS = ("attention", "linear")  # of op, each with its own backends
 FORMAT_VERSION = 1  # of the JSON documents; it rises when a field changes its meaning or goes
 
 
@@ -26,23 +29,32 @@ def describe_device(device: "Device") -> dict[str, Any]:
 def name_device(device: "Device") -> str:
     if device.kind == "cuda":
         return f"{device.name}, {device.arch}"
-    isa: str = describe_device(device)["isa"]
-    return f"{device.name}, {device.threads} thread{'s' * (device.threads > 1)}" + f", {isa}" * (
-        isa != "auto"
-    )
+    isa = describe_device(device)["isa"]
+    return f"{device.name}, {counted(device.threads, 'thread')}, {isa}".removesuffix(", auto")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def backends_used(phases: Iterable[Mapping[str, list[str]]], kind: str) -> list[str]:
+    return list(dict.fromkeys(name for phase in phases for name in phase[kind]))
 
 
 def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps({"format_version": FORMAT_VERSION, **document}, indent=2, allow_nan=False))
 
 
+def markdown_of(rows: Sequence[Mapping[str, str]], labels: int = 1) -> str:
+    """Each row has its cells by their columns."""
+    return markdown(list(rows[0]), (list(row.values()) for row in rows), labels)
+
+
 def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
     """The first `labels` columns are words, and the rest figures. No line is wrapped, so that it can be pasted."""
-    heads = (
-        Column(name, justify="left" if index < labels else "right")
-        for index, name in enumerate(columns)
-    )
-    table = Table(*heads, box=box.MARKDOWN)
+    table = Table(box=box.MARKDOWN)
+    for index, name in enumerate(columns):
+        table.add_column(name, justify="left" if index < labels else "right")
     for row in rows:
         table.add_row(*row)
     console = Console(width=1000, color_system=None, markup=False, emoji=False)

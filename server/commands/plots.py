@@ -7,20 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.commands.files import failing_as
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 SUFFIXES = (".png", ".svg", ".pdf")
-COLORS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-    "#555555",
-)  # Okabe-Ito: colour-blind safe
+# Okabe-Ito, which is safe for the colour-blind.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
@@ -63,7 +57,5 @@ def figure(path: Path, title: str, panels: int = 1) -> Iterator[list["Axes"]]:
         for each in axes:
             each.set_prop_cycle(color=COLORS)
         yield axes
-        try:
+        with failing_as(f"cannot write {path}"):
             drawing.savefig(path, dpi=130)
-        except OSError as error:
-            raise LlamitaError(f"cannot write {path}: {error.strerror}") from error

@@ -2,10 +2,7 @@
 
 import argparse
 import math
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +12,16 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.formats import NAMES as FORMATS
-from llamita.kernels.layouts.paged import BLOCK
+from llamita.kernels.layouts.paged import blocks_for
 from llamita.model.runner import Runner
 from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.model.utils.progress import Progress
 from llamita.server.commands import output
-from llamita.server.commands.models import capacity_for, open_generator
-from llamita.server.commands.options import at_least, list_of, one_of
-from llamita.server.commands.text_file import read_text
+from llamita.server.commands.files import read_text
+from llamita.server.commands.models import capacity_for, open_generator, read_settings
+from llamita.server.commands.options import JSON_FLAG, count, file, list_of, one_of
+from llamita.server.commands.output import Json, counted
 from llamita.server.settings import Settings, add_flags
-from llamita.server.settings.model_list import only_model
 
 YARDSTICK = "f32"
 STEP_ROWS = 256
@@ -34,48 +31,18 @@ CHARACTERS_PER_TOKEN = 64
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text; its start is scored")
-    add(
-        "--windows",
-        type=at_least(1),
-        default=4,
-        metavar="N",
-        help="stretches of text to score (default: 4)",
-    )
-    add(
-        "--length",
-        type=at_least(2),
-        default=512,
-        metavar="N",
-        help="tokens in a window (default: 512)",
-    )
-    formats = list_of(one_of(FORMATS))
-    add(
-        "--weights",
-        **formats,
-        dest="formats",
-        metavar="FORMAT",
-        help="(default: all that the backends read)",
-    )
-    add("--json", action="store_true", help="print one JSON document")
-    add_flags(
-        parser,
-        (
-            "model",
-            "adapter",
-            "device",
-            "attention",
-            "linear",
-            "isa",
-            "threads",
-            "kv_format",
-            "cache_dir",
-        ),
-    )
+    add("--text", **file("UTF-8 text; its start is scored"), required=True)
+    add("--windows", **count("stretches of text to score (default: 4)"), default=4)
+    add("--length", **count("tokens in a window (default: 512)", least=2), default=512)
+    formats = list_of(one_of(FORMATS), "FORMAT", "(default: all that the backends read)")
+    add("--weights", **formats, dest="formats")
+    add("--json", **JSON_FLAG)
+    kernels = ("attention", "linear", "isa", "threads", "kv_format")
+    add_flags(parser, ("model", "adapter", "device", *kernels, "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = only_model(Settings.read(os.environ, args))
+    settings = read_settings(args)
     text = read_text(args.text, args.windows * args.length * CHARACTERS_PER_TOKEN)
     device = probe(settings.device, settings.threads, settings.isa)
     selections = {YARDSTICK: Selection(device, YARDSTICK, "sdpa", "reference")}
@@ -84,13 +51,13 @@ def run(args: argparse.Namespace) -> int:
         format: Selection(device, format, *backends)
         for format in args.formats or readable(device, settings)
     }
-    origin = open_generator(settings)
-    if origin.format:
+    loader = open_generator(settings)
+    if loader.format:
         raise LlamitaError(
-            f"{origin.name} is packed, and float32 needs the checkpoint that it was made from"
+            f"{loader.name} is packed, and float32 needs the checkpoint that it was made from"
         )
-    config = origin.config
-    windows = cut_windows(origin.text.tokenizer, text, args.windows, args.length)
+    config = loader.config
+    windows = cut_windows(loader.text.tokenizer, text, args.windows, args.length)
     if not windows:
         raise LlamitaError(f"{args.text} is too short to score: it needs at least two tokens")
     if len(windows[0]) > config.max_context:
@@ -107,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     expected: list[Tensor] = []
     results = {}
     for format in Progress(list(selections), "Scoring", leave=True):
-        runner = Runner(origin.load(selections[format], keep=False), selections[format], capacity)
+        runner = Runner(loader.load(selections[format], keep=False), selections[format], capacity)
         if format == YARDSTICK:
             expected = list(logprobs(runner, windows))
         figures = compare(
@@ -119,12 +86,12 @@ def run(args: argparse.Namespace) -> int:
 
     if args.json:
         scored = {"text": str(args.text), "windows": len(windows), "tokens_scored": len(targets)}
-        where = {"model": origin.name, "device": output.describe_device(device)}
+        where = {"model": loader.name, "device": output.describe_device(device)}
         output.print_json(where | scored | {"formats": results})
     else:
-        print(f"{origin.name} on {output.name_device(device)}")
+        print(f"{loader.name} on {output.name_device(device)}")
         print(
-            f"{len(targets):,} tokens scored in {len(windows)} window{'s' * (len(windows) > 1)}, against float32"
+            f"{len(targets):,} tokens scored in {counted(len(windows), 'window')}, against float32"
         )
         print(table(results))
     return 0
@@ -153,7 +120,7 @@ def cut_windows(tokenizer: Tokenizer, text: str, count: int, length: int) -> lis
 def logprobs(runner: Runner, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
     """The distribution of every token but a window's first, some rows at a time."""
     for window in windows:
-        inputs, blocks = window[:-1], range(-(-len(window) // BLOCK))
+        inputs, blocks = window[:-1], range(blocks_for(len(window)))
         for start in range(0, len(inputs), STEP_ROWS):
             tokens = inputs[start : start + STEP_ROWS]
             yield runner.logits([Segment(tokens, start, blocks, len(tokens))]).log_softmax(dim=1)
@@ -180,19 +147,17 @@ def compare(
     }
 
 
-def table(results: dict[str, dict[str, Any]]) -> str:
+def table(results: dict[str, Json]) -> str:
     rows = [
-        (
-            format,
-            f"{each['weights_bytes'] / 1e6:,.0f}",
-            f"{each['mean_kl']:.5f}",
-            f"{each['p99_kl']:.4f}",
-            f"{each['top1_agreement']:.1%}",
-            f"{each['perplexity']:.2f}",
-            f"{each['perplexity'] / results[YARDSTICK]['perplexity'] - 1:+.1%}",
-        )
+        {
+            "weights": format,
+            "MB": f"{each['weights_bytes'] / 1e6:,.0f}",
+            "mean KL": f"{each['mean_kl']:.5f}",
+            "p99 KL": f"{each['p99_kl']:.4f}",
+            "same top token": f"{each['top1_agreement']:.1%}",
+            "perplexity": f"{each['perplexity']:.2f}",
+            "change": f"{each['perplexity'] / results[YARDSTICK]['perplexity'] - 1:+.1%}",
+        }
         for format, each in results.items()
     ]
-    return output.markdown(
-        ("weights", "MB", "mean KL", "p99 KL", "same top token", "perplexity", "change"), rows
-    )
+    return output.markdown_of(rows)

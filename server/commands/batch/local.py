@@ -1,4 +1,4 @@
-"""Models in this process. Tasks run through the server's own code, with no HTTP."""
+"""Models in this process. Requests run through the server's own code, with no HTTP."""
 
 import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -12,8 +12,14 @@ from xxhash import xxh3_64_hexdigest
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.loader import ModelLoader, checksum
-from llamita.server.commands.batch.layouts import Result
-from llamita.server.commands.batch.tasks import CHAT, CLASSIFYING, EMBEDDINGS, Batch, Task
+from llamita.server.commands.batch.requests import (
+    CHAT,
+    CLASSIFYING,
+    EMBEDDINGS,
+    BatchRequest,
+    BatchSpec,
+)
+from llamita.server.commands.batch.results import BatchClient, Result
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import ClassifyBody, EmbeddingsBody, GenerationBody
@@ -30,9 +36,7 @@ from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.fields import Json, naming_fields
 from llamita.server.requests.figures import figures_of
 from llamita.server.requests.job import Job
-from llamita.server.requests.models import GenerativeModel as Model
-from llamita.server.requests.models import Models, PoolingModel
-from llamita.server.requests.pooling import ClassifyRequest
+from llamita.server.requests.models import GenerativeModel, Models
 from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
 from llamita.server.settings.config_file import ENCODER_SETTINGS
@@ -45,13 +49,13 @@ BODIES: dict[str, type[GenerationBody]] = {
 }
 
 Finish = Callable[[], Result]
-Prepare = Callable[[Task], Submission[Finish]]
+Prepare = Callable[[BatchRequest], Submission[Finish]]
 
 
-class Local:
+class LocalBatchClient(BatchClient):
     def __init__(self, settings: Settings) -> None:
         self._settings, self._listings = settings, list_models(settings)
-        self.setup: object = [
+        self.setup = [
             (each.settings.model, each.settings.weights, each.adapters, *_reading(each.settings))
             for each in self._listings
         ]
@@ -59,25 +63,23 @@ class Local:
     def labels(self, pairs: bool) -> Sequence[str]:
         poolings = []
         for listing in self._listings:
-            adapter = None if listing.settings.model else next(iter(listing.adapters.values()))
-            cache = cache_root(listing.settings.cache_dir)
-            pooling = ModelLoader(
-                listing.settings.model, cache, adapter, listing.merged
-            ).config.pooling
+            model, cache = listing.settings.model, cache_root(listing.settings.cache_dir)
+            adapter = None if model else next(iter(listing.adapters.values()))
+            pooling = ModelLoader(model, cache, adapter, listing.merged).config.pooling
             if not (pooling or pairs):
                 return ()
             poolings.append(pooling)
-        able = (each for task in CLASSIFYING for each in poolings if each and each.task == task)
+        able = (each for kind in CLASSIFYING for each in poolings if each and each.task == kind)
         return next((each.labels for each in able), ())
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: BatchSpec) -> None:
         listing = self._listings[0]
         names = list(listing.adapters)
         if (
             self._settings.adapter
             and names
             and not (batch.template or listing.merged)
-            and not any(task.body.get("model") in names for task in batch.tasks())
+            and not any(request.body.get("model") in names for request in batch.requests())
         ):
             advice = "name it as a body's model, or give --adapter no name, which applies it to all"
             raise LlamitaError(f"no request would use the adapter {names[0]}: {advice}")
@@ -86,18 +88,18 @@ class Local:
         sums = (checksum(each.settings.model, each.adapters.values()) for each in self._listings)
         return xxh3_64_hexdigest(" ".join(sums).encode())
 
-    def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
+    def answer(
+        self, batch: BatchSpec, requests: Iterable[BatchRequest]
+    ) -> Generator[Result, None, None]:
         models = Models(load_models(self._settings), bounded=False)
         try:
             prepare: Prepare = partial(_request, models, ResponseStore(0, 0))
-            if batch.labels:
-                prepare = partial(_classified_row, models.encoder(None, "classify"))
-            elif batch.template:
+            if batch.template and not batch.labels:
                 model = models.generator(None)
                 prepare = partial(_answered_row, model, _adapter_for_rows(model, batch))
             if batch.template:
                 prepare(batch.trial())
-            yield from _answer(prepare, tasks)
+            yield from _answer(prepare, requests)
         finally:
             models.stop()
 
@@ -109,7 +111,7 @@ def _reading(settings: Settings) -> list[object]:
     return [(name, value) for name, value in given if value != getattr(Settings, name)]
 
 
-def _adapter_for_rows(model: Model, batch: Batch) -> str | None:
+def _adapter_for_rows(model: GenerativeModel, batch: BatchSpec) -> str | None:
     """A row cannot choose one by its name, as a request does."""
     names = [] if model.merged else model.adapters
     if len(names) > 1:
@@ -120,68 +122,62 @@ def _adapter_for_rows(model: Model, batch: Batch) -> str | None:
     return names[0] if names else None
 
 
-def _answer(prepare: Prepare, tasks: Iterable[Task]) -> Generator[Result, None, None]:
-    def work_for(task: Task) -> Submission[Finish]:
+def _answer(prepare: Prepare, requests: Iterable[BatchRequest]) -> Generator[Result, None, None]:
+    def submission_for(request: BatchRequest) -> Submission[Finish]:
         try:
-            failure = Result.refusal(task)
-            return Submission(lambda: failure) if failure else prepare(task)
+            failure = Result.refusal(request)
+            return Submission(lambda: failure) if failure else prepare(request)
         except LlamitaError as error:
-            return Submission(partial(Result, task, *describe(error)))
+            return Submission(partial(Result, request, *describe(error)))
 
-    with closing(feed(map(work_for, tasks))) as works:
-        for work in works:
-            if down := [each.error for each in work.tasks if isinstance(each.error, EngineDown)]:
-                raise LlamitaError(f"{down[0]}; run the command again to go on")
-            yield work.subject()
+    with closing(feed(map(submission_for, requests))) as ended:
+        for submission in ended:
+            for task in submission.tasks:
+                if isinstance(task.error, EngineDown):
+                    raise LlamitaError(f"{task.error}; run the command again to go on")
+            yield submission.subject()
 
 
-def _answered_row(model: Model, adapter: str | None, task: Task) -> Submission[Finish]:
+def _answered_row(
+    model: GenerativeModel, adapter: str | None, request: BatchRequest
+) -> Submission[Finish]:
     """A row's record has no figures, so it goes past the protocol, which would work them out."""
     with naming_fields():
-        job = model.maker.make(Chat.model_validate(task.body), Caller(), adapter)
+        job = model.maker.make(Chat.model_validate(request.body), Caller(), adapter)
 
     def body() -> Json:
         whole = job.choices[0].whole()
         choice = {"message": {"content": whole.text}, "finish_reason": whole.finish_reason}
         return {"choices": [choice]}
 
-    return Submission(partial(_result, task, job, body), model, job.sequences)
+    return Submission(partial(_result, request, job, body), model, job.sequences)
 
 
-def _classified_row(model: PoolingModel, task: Task) -> Submission[Finish]:
-    request = ClassifyRequest.model_validate(task.body)
-    encoding = model.maker.make(request, Caller())
-
-    def body() -> Json:
-        found = request.result(encoding.pooling, encoding.vectors[0], encoding.truncated[0])
-        return {"data": [vars(found)], "labels": found.labels}
-
-    return Submission(partial(_result, task, encoding, body), model, [encoding])
-
-
-def _request(models: Models, store: ResponseStore, task: Task) -> Submission[Finish]:
-    if task.url not in BODIES:
-        return _encoding(models, task)
-    formatter, model, _ = start(BODIES[task.url].parse(to_json(task.body)), models, store, Caller())
+def _request(models: Models, store: ResponseStore, request: BatchRequest) -> Submission[Finish]:
+    if request.url not in BODIES:
+        return _encoding(models, request)
+    formatter, model, _ = start(
+        BODIES[request.url].parse(to_json(request.body)), models, store, Caller()
+    )
     job = formatter.job
-    finish = partial(_result, task, job, lambda: from_json(formatter.whole(job.summary())))
+    finish = partial(_result, request, job, lambda: from_json(formatter.whole(job.summary())))
     return Submission(finish, model, job.sequences)
 
 
-def _encoding(models: Models, task: Task) -> Submission[Finish]:
-    embeds = task.url == EMBEDDINGS
-    request = (EmbeddingsBody if embeds else ClassifyBody).parse(to_json(task.body))
-    model = models.encoder(request.model, "embed" if embeds else "classify")
-    encoding = model.maker.make(request, Caller())
+def _encoding(models: Models, request: BatchRequest) -> Submission[Finish]:
+    embeds = request.url == EMBEDDINGS
+    parsed = (EmbeddingsBody if embeds else ClassifyBody).parse(to_json(request.body))
+    model = models.encoder(parsed.model, "embed" if embeds else "classify")
+    encoding = model.maker.make(parsed, Caller())
 
     def body() -> Any:
-        head = {"id": ID_PREFIXES[type(request)] + uuid.uuid4().hex, "model": model.name}
+        head = {"id": ID_PREFIXES[type(parsed)] + uuid.uuid4().hex, "model": model.name}
         figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        return from_json(serialize(request, encoding, head | figures))
+        return from_json(serialize(parsed, encoding, head | figures))
 
-    return Submission(partial(_result, task, encoding, body), model, [encoding])
+    return Submission(partial(_result, request, encoding, body), model, [encoding])
 
 
-def _result(task: Task, ended: Job | PoolingJob, body: Callable[[], Json]) -> Result:
+def _result(request: BatchRequest, ended: Job | PoolingJob, body: Callable[[], Json]) -> Result:
     error = ended.error
-    return Result(task, *describe(error)) if error else Result(task, 200, body())
+    return Result(request, *describe(error)) if error else Result(request, 200, body())

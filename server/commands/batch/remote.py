@@ -13,12 +13,17 @@ from pydantic_core import to_json
 from xxhash import xxh3_64_hexdigest
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.batch.layouts import Result
-from llamita.server.commands.batch.rows import Json
-from llamita.server.commands.batch.tasks import CHAT, CLASSIFY, CLASSIFYING, Batch, Task
-from llamita.server.commands.load.client import Failure, one_line, request
-from llamita.server.commands.load.target import Answer, Target, read_answer
-from llamita.server.commands.urls import KEY_ADVICE, parse_url, route_url
+from llamita.server.commands.batch.requests import (
+    CHAT,
+    CLASSIFY,
+    CLASSIFYING,
+    BatchRequest,
+    BatchSpec,
+)
+from llamita.server.commands.batch.results import BatchClient, Result
+from llamita.server.commands.client import Failure, HttpClient, JsonResponse
+from llamita.server.commands.output import Json
+from llamita.server.commands.terminal import one_line
 
 log = logging.getLogger(__name__)
 
@@ -34,61 +39,66 @@ KEPT = (
 )
 
 
-class Rows(NamedTuple):
-    """What the command asks of the model that answers them."""
+class RowOptions(NamedTuple):
+    """What the command asks of the model that answers rows."""
 
     model: str | None
     pairs: bool
     truncation: Json  # as fields of a request
 
 
-class Remote:
-    def __init__(self, url: str, key: str | None, concurrency: int, rows: Rows | None) -> None:
-        self._url, self._key, self._concurrency = url, key, concurrency
+class HttpBatchClient(BatchClient):
+    """Only the models that the server had at the start may answer."""
+
+    def __init__(
+        self, url: str, key: str | None, concurrency: int, rows: RowOptions | None
+    ) -> None:
+        self._http, self._concurrency = HttpClient(url, key), concurrency
+        self._shown = self._http.url
         self._labels: Sequence[str] = ()
         self._more: Json = {}  # fields of each row's request
-        with _connected(url, key) as (runner, client):
-            cards = runner.run(client.cards())
+        self._answered_by: dict[tuple[str, str], str] = {}  # fingerprints, by route and name
+        with self._connected() as runner:
+            cards = runner.run(self._list_models())
             if rows:
                 cards = [card := _card_for_rows(cards, rows)]
                 self._more = {"model": card["id"]} | rows.truncation
                 if card.get("task") in CLASSIFYING:
-                    self._labels = runner.run(client.labels(self._more))
+                    self._labels = runner.run(self._ask_labels())
                 elif rows.truncation:
                     raise LlamitaError(f"truncation is for a classifier, and not for {card['id']}")
             self._cards, firsts = cards, _firsts(cards)
             self._marks = _fingerprints(cards) or [
-                runner.run(client.format_of(each)) for each in firsts
+                runner.run(self._format_of(each)) for each in firsts
             ]
-        self.setup: object = [*map(_name_of, firsts), self._more.get("truncation_side")]
+        self.setup = [*map(_name_of, firsts), self._more.get("truncation_side")]
 
     def labels(self, pairs: bool) -> Sequence[str]:
         return self._labels
-
-    def check(self, batch: Batch) -> None:
-        """The server's models are its operator's business."""
 
     def checksum(self) -> str:
         """Of the models' fingerprints, or else of their weights' formats."""
         return xxh3_64_hexdigest(to_json(self._marks))
 
-    def answer(self, batch: Batch, tasks: Iterable[Task]) -> Generator[Result, None, None]:
-        with _connected(self._url, self._key, self._cards) as (runner, client):
+    def answer(
+        self, batch: BatchSpec, requests: Iterable[BatchRequest]
+    ) -> Generator[Result, None, None]:
+        with self._connected() as runner:
             if batch.template and not batch.labels:
-                trial = client.answer(batch.trial(), self._more | {"max_tokens": 1})
+                trial = self._answer(batch.trial(), max_tokens=1)
                 if error := runner.run(trial).error:
                     raise LlamitaError(error["message"])
             loop, running = runner.get_loop(), set[asyncio.Task[Result]]()
             ended = asyncio.Queue[asyncio.Task[Result]]()
 
             def take() -> Result:
-                task = runner.run(ended.get()) if ended.empty() else ended.get_nowait()
-                running.remove(task)
-                return task.result()
+                first = runner.run(ended.get()) if ended.empty() else ended.get_nowait()
+                running.remove(first)
+                return first.result()
 
             try:
-                for task in tasks:
-                    running.add(started := loop.create_task(client.answer(task, self._more)))
+                for request in requests:
+                    running.add(started := loop.create_task(self._answer(request)))
                     started.add_done_callback(ended.put_nowait)
                     if len(running) == self._concurrency:
                         yield take()
@@ -97,68 +107,64 @@ class Remote:
             finally:
                 runner.run(_cancel(running))
 
+    @contextmanager
+    def _connected(self) -> Iterator[asyncio.Runner]:
+        self._served_at, self._has_warned = time.monotonic(), False
+        with asyncio.Runner() as runner:
+            try:
+                yield runner
+            finally:
+                runner.run(self._disconnect())
 
-class Client:
-    def __init__(self, url: str, key: str | None, cards: Sequence[Json]) -> None:
-        """Only the models that `cards` describe may answer."""
-        self._cards = cards
-        self._answered_by: dict[tuple[str, str], str] = {}  # fingerprints, by route and name
-        self._address = parse_url(url)
-        self._target = Target(url, key, model=None, chat=True, timeout=PATIENCE)
-        self._shown = self._target.url
-        self._served_at = time.monotonic()
-        self._has_warned = False
+    async def _disconnect(self) -> None:
+        await self._http.session.close()
+        del self._http.session  # the next loop needs its own
 
-    async def cards(self) -> list[Json]:
-        (status, document, message), _ = await self._send("models")
+    async def _list_models(self) -> list[Json]:
+        status, document, message, _ = await self._send("models")
         match document:
             case {"data": [*cards]} if cards and all(map(_is_card, cards)):
                 return cards
         raise LlamitaError(f"{self._shown} lists no models: it answered {status}: {message}")
 
-    async def format_of(self, card: Json) -> object:
+    async def _format_of(self, card: Json) -> object:
         if card.get("owned_by") != "llamita":
             return None
-        (_, stats, _), _ = await self._send("../stats", model=card["id"])
+        stats = (await self._send("../stats", model=card["id"])).document
         return stats.get("weights") if isinstance(stats, dict) else None  # a proxy may hide it
 
-    async def labels(self, more: Json) -> list[str]:
-        answer, _ = await self._send("classify", to_json({"input": "a"} | more).decode())
+    async def _ask_labels(self) -> list[str]:
+        answer = await self._send("classify", {"input": "a"} | self._more)
         match answer.document:
             case {"labels": [str(), *_] as labels}:
                 return list(labels)
         raise LlamitaError(f"{self._shown} names no labels: {answer.message}")
 
-    async def answer(self, task: Task, more: Json) -> Result:
-        if refusal := Result.refusal(task):
+    async def _answer(self, request: BatchRequest, **fields: object) -> Result:
+        if refusal := Result.refusal(request):
             return refusal
-        body = task.body | more
-        answer, fingerprint = await self._send(
-            task.url.removeprefix("/v1/"), to_json(body).decode()
-        )
+        body = request.body | self._more | fields
+        answer = await self._send(request.url.removeprefix("/v1/"), body)
         name = str(body.get("model") or "")
-        if fingerprint:
-            self._check_is_same(task.url, name, fingerprint)
-        if _lacks_model(answer) and (more or await self._has_lost(name)):
+        if fingerprint := answer.headers.get(FINGERPRINT_HEADER):
+            self._check_is_same(request.url, name, fingerprint)
+        if _lacks_model(answer) and (self._more or await self._has_lost(name)):
             raise LlamitaError(f"{self._shown} no longer has the model: {answer.message}. {KEPT}")
-        status, document, message = answer
+        status, document, message, _ = answer
         match document:
             case {"error": {"message": str()}} if status >= 400:
-                return Result(task, status, document)
+                return Result(request, status, document)
             case _ if status >= 400:
-                return Result.failure(task, message or f"status {status}", status)
+                return Result.failure(request, message or f"status {status}", status)
             case {"choices": [{"message": {"content": _}, "finish_reason": _}, *_]} if (
-                task.url == CHAT
+                request.url == CHAT
             ):
-                return Result(task, status, document)
-            case {"data": [{"label": _, "probs": _}, *_], "labels": _} if task.url == CLASSIFY:
-                return Result(task, status, document)
-            case dict() if status == 200 and not more:  # which OpenAI's form stores as it is
-                return Result(task, status, document)
+                return Result(request, status, document)
+            case {"data": [{"label": _, "probs": _}, *_], "labels": _} if request.url == CLASSIFY:
+                return Result(request, status, document)
+            case dict() if status == 200 and not self._more:  # which OpenAI's form stores as it is
+                return Result(request, status, document)
         raise LlamitaError(f"{self._shown} did not answer as OpenAI's API does: {message}")
-
-    async def close(self) -> None:
-        await self._target.session.close()
 
     def _check_is_same(self, route: str, name: str, fingerprint: str) -> None:
         listed = {each.get(FINGERPRINT) for each in self._meant_by(name) or self._cards} - {None}
@@ -171,7 +177,7 @@ class Client:
         """Or else the request asks for what the server never had, which is the row's error."""
         if not (meant := self._meant_by(name)):
             return any(name == each for _, each in self._answered_by)
-        now = {(each["id"], str(each.get("task"))) for each in await self.cards()}
+        now = {(each["id"], str(each.get("task"))) for each in await self._list_models()}
         return any((each["id"], str(each.get("task"))) not in now for each in meant)
 
     def _meant_by(self, name: str) -> list[Json]:
@@ -179,26 +185,22 @@ class Client:
             return _firsts(self._cards)
         return [each for each in self._cards if each["id"] == name]
 
-    async def _send(
-        self, route: str, body: str | None = None, **query: str
-    ) -> tuple[Answer, str | None]:
-        """Also gives the fingerprint of the model that answered."""
-        url = route_url(self._address, route).update_query(query)
+    async def _send(self, route: str, body: Json | None = None, **query: str) -> JsonResponse:
+        text = None if body is None else to_json(body).decode()
         for tries in count():
             try:
-                async with request(self._target.session, url, body) as response:
-                    answer = await read_answer(response)
+                answer = await self._http.call(route, text, **query)
             except Failure as failure:
                 raise LlamitaError(f"no answer from {self._shown}: {failure}; {AGAIN}") from failure
             if answer.status not in BUSY:
                 break
-            await self._wait(answer, response.headers.get("retry-after", ""), tries)
-        if answer.status == 401:
-            raise LlamitaError(f"{self._shown} wants a valid API key: {KEY_ADVICE}")
+            await self._wait(answer, tries)
+        self._http.check_key(answer)
         self._served_at = time.monotonic()
-        return answer, response.headers.get(FINGERPRINT_HEADER)
+        return answer
 
-    async def _wait(self, answer: Answer, asked: str, tries: int) -> None:
+    async def _wait(self, answer: JsonResponse, tries: int) -> None:
+        asked = answer.headers.get("retry-after", "")
         said = f"{self._shown} answered {answer.status}: {answer.message}"
         least = int(asked) if asked.isdecimal() and len(asked) < 10 else 0
         if time.monotonic() + least - self._served_at > PATIENCE:
@@ -212,27 +214,15 @@ class Client:
         )
 
 
-@contextmanager
-def _connected(
-    url: str, key: str | None, cards: Sequence[Json] = ()
-) -> Iterator[tuple[asyncio.Runner, Client]]:
-    client = Client(url, key, cards)
-    with asyncio.Runner() as runner:
-        try:
-            yield runner, client
-        finally:
-            runner.run(client.close())
+async def _cancel(running: set[asyncio.Task[Result]]) -> None:
+    for each in running:
+        each.cancel()
+    await asyncio.gather(*running, return_exceptions=True)
 
 
-async def _cancel(tasks: set[asyncio.Task[Result]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _card_for_rows(cards: list[Json], rows: Rows) -> Json:
-    tasks = CLASSIFYING if rows.pairs else ("generate", None, *CLASSIFYING)
-    able = [each for task in tasks for each in cards if each.get("task") == task]
+def _card_for_rows(cards: list[Json], rows: RowOptions) -> Json:
+    kinds = CLASSIFYING if rows.pairs else ("generate", None, *CLASSIFYING)
+    able = [each for kind in kinds for each in cards if each.get("task") == kind]
     if not able:
         what = "classifies pairs" if rows.pairs else "generates text or classifies"
         raise LlamitaError(f"the server has no model that {what}")
@@ -243,9 +233,9 @@ def _card_for_rows(cards: list[Json], rows: Rows) -> Json:
 
 
 def _firsts(cards: Sequence[Json]) -> list[Json]:
-    """The first for each task answers a request that names none."""
+    """The first of each kind answers a request that names none."""
     firsts = {str(each.get("task")): each for each in reversed(cards)}
-    return [firsts[task] for task in sorted(firsts)]
+    return [firsts[kind] for kind in sorted(firsts)]
 
 
 def _fingerprints(cards: Sequence[Json]) -> list[object]:
@@ -254,7 +244,7 @@ def _fingerprints(cards: Sequence[Json]) -> list[object]:
     return [each[FINGERPRINT] for each in ordered if each.get(FINGERPRINT)]
 
 
-def _lacks_model(answer: Answer) -> bool:
+def _lacks_model(answer: JsonResponse) -> bool:
     match answer.document:
         case {"error": {"code": code}} if code in NO_MODEL:
             return True

@@ -1,232 +1,172 @@
-"""The file of results. It grows a whole record at a time, and one process writes it."""
+"""A request's result, and its record. That holds the request's digest, so the file alone says what is done."""
 
-import fcntl
-import filecmp
-import hashlib
-import io
 import json
-import logging
-import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import count
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple, Protocol
 
-from xxhash import xxh3_128
+from pydantic_core import from_json, to_json
 
-from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.batch.disk_map import DiskMap
-from llamita.server.commands.batch.layouts import Done, Layout, Result
-from llamita.server.commands.batch.rows import Input
-from llamita.server.commands.batch.sheet import OtherColumns, Sheet
-from llamita.server.commands.batch.tasks import Task
+from llamita.server.commands.batch.csv_file import cell
+from llamita.server.commands.batch.requests import CLASSIFY, URLS, BatchRequest, BatchSpec
+from llamita.server.commands.output import Json
 
-log = logging.getLogger(__name__)
-
-DIGEST = re.compile("[0-9a-f]{32}")
-NOT_A_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-NOT_RESULTS = "holds something other than this batch's results"
+LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # to some readers
 
 
-class Results:
-    """JSON Lines only grow."""
+class Result(NamedTuple):
+    request: BatchRequest
+    status: int  # as HTTP would give it
+    body: Json
 
-    def __init__(self, path: Path, layout: Layout, stack: ExitStack) -> None:
-        self._path, self._layout, self._stack = path, layout, stack
-        self._file = self._open(path, "a+b")
-        self._stored = layout  # which the file has
-        self._failed = stack.enter_context(DiskMap())  # the digests of its errors
-        self._resaved = False  # by another program
-        self._whole = 0  # bytes, up to the end of the last whole record
-        self._rest = b""  # after that
-        self._missing = b""  # of that record's line ending
+    @classmethod
+    def failure(
+        cls, request: BatchRequest, message: str, status: int = 400, param: str | None = None
+    ) -> "Result":
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        error = {"message": message, "type": kind, "param": param, "code": None}
+        return cls(request, status, {"error": error})
 
-    def earlier(self) -> Iterator[Done]:
-        """What other runs wrote. It changes nothing."""
-        file = self._file
-        file.seek(0)
+    @classmethod
+    def refusal(cls, request: BatchRequest) -> "Result | None":
+        """Of a request that no model need see."""
+        if request.fault:
+            return cls.failure(request, request.fault)
+        if request.url not in URLS:
+            return cls.failure(
+                request, f"url is {request.url!r:.64}: use {', '.join(URLS)}", param="url"
+            )
+        return None
 
-        def whole_lines() -> Iterator[str]:
-            return (line.decode() for line in file if line.endswith(b"\n"))
+    @property
+    def error(self) -> Json | None:
+        return self.body["error"] if self.status >= 400 else None
 
-        try:
-            self._stored = self._layout.stored(file)
-            self._whole = file.tell()
-            for done in self._read(whole_lines()):
-                self._whole = file.tell()
-                yield done
-        except EOFError:  # within the header
-            return
-        except UnicodeError:
-            raise LlamitaError(f"{self._path} is not UTF-8 text: save it as UTF-8") from None
-        except OtherColumns as error:
-            raise self.foreign(str(error)) from None
-        except NOT_A_RECORD:
-            raise self.foreign() from None
-        file.seek(self._whole)
-        self._rest = file.read()
-        try:  # a last record may lack only its line ending
-            records = list(self._read(io.StringIO(self._rest.decode(), newline="")))
-        except OtherColumns as error:
-            raise self.foreign(str(error)) from None
-        except NOT_A_RECORD:
-            return
-        if records:
-            self._missing = b"\n" if self._rest.endswith(b"\r") else self._stored.ending
-            self._whole, self._rest = self._whole + len(self._rest), b""
-            yield from records
-
-    def has_error_of(self, tasks: Iterable[Task]) -> bool:
-        """After `earlier`."""
-        return bool(self._failed) and any(task.digest in self._failed for task in tasks)
-
-    def check_ending(self, tasks: Iterable[Task]) -> None:
-        """After `earlier`. What follows the last whole record will go, so it must be the start of one of these."""
-        rest, openings = self._rest, map(self._stored.opening, tasks)
-        if self._whole and not rest.strip(b",;|\t\r\n"):  # a spreadsheet's blank rows
-            return
-        if rest and not any(rest.startswith(each) or each.startswith(rest) for each in openings):
-            raise self.foreign()
-
-    def foreign(self, problem: str = NOT_RESULTS, remedy: str | None = None) -> LlamitaError:
-        advice = f"{remedy}, or name another file" if remedy else "name another file, or remove it"
-        return LlamitaError(f"{self._path} {problem}: {advice}")
-
-    def keep(self, task: Task, done: Done) -> None:
-        """Before `resume`: this earlier record is the task's."""
-
-    def resume(self) -> None:
-        """After `check_ending`. It removes a record that a kill cut short."""
-        if self._file.seek(0, os.SEEK_END) > self._whole:
-            self._file.truncate(self._whole)
-        self._append(self._missing if self._whole else self._layout.header)
-
-    def add(self, result: Result) -> bytes:
-        """Returns its record. A file that has the same error already does not get it again."""
-        record = self._layout.write(result)
-        if not (result.error and result.task.digest in self._failed):
-            self._append(record)
-        return record
-
-    def finish(self, rows: Input) -> None:
-        """Once every row has a record."""
-
-    def _open(self, path: Path, mode: str) -> BinaryIO:
-        file: BinaryIO = self._stack.enter_context(path.open(mode))  # type: ignore[assignment]
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # its writer replaced it
-            raise BlockingIOError
-        return file
-
-    def _read(self, lines: Iterable[str]) -> Iterator[Done]:
-        for done in self._stored.read(lines):
-            if not DIGEST.fullmatch(done.digest):
-                raise ValueError
-            if done.failed:
-                self._failed.add(done.digest)
-            self._resaved |= done.resaved
-            yield done
-
-    def _append(self, record: bytes) -> None:
-        self._file.write(record)
-        self._file.flush()
+    def of_row(self) -> Json:
+        """The fields that follow the row's own."""
+        output, reason, error = None, None, self.error and self.error["message"]
+        if self.error and self.request.url == CLASSIFY:
+            error = self.error["message"].replace(
+                "send truncate_prompt_tokens: -1", "pass --truncate true"
+            )
+        elif self.request.url == CLASSIFY:
+            found = self.body["data"][0]
+            probs = dict(zip(self.body["labels"], found["probs"], strict=True))
+            output = {"label": found["label"], "probs": probs}
+            reason = "length" if found.get("truncated") else "stop"
+        elif not self.error:
+            choice = self.body["choices"][0]
+            output, reason = choice["message"]["content"], choice["finish_reason"]
+            output = from_json(output) if "response_format" in self.request.body else output
+        return {
+            "output": output,
+            "finish_reason": reason,
+            "error": error,
+            "digest": self.request.digest,
+        }
 
 
-class SheetResults(Results):
-    """A table is at last replaced, in one step, by one with a record for each row, in their order."""
+class BatchClient(Protocol):
+    """Has the requests answered, in this process or by a server."""
 
-    def __init__(self, path: Path, sheet: Sheet, stack: ExitStack) -> None:
-        super().__init__(path, sheet, stack)
-        self._sheet = sheet
-        self._records = stack.enter_context(DiskMap())  # by their rows' numbers
-        self._appended = xxh3_128()  # by this run
+    setup: object  # names the models
 
-    def keep(self, task: Task, done: Done) -> None:
-        self._records[task.row.number] = self._sheet.rewrite(task, done.cells or {})
+    def labels(self, pairs: bool) -> Sequence[str]:
+        """If it is a classifier that answers rows. It may download the models, as may `checksum`."""
 
-    def resume(self) -> None:
-        self._file.seek(0)
-        header = self._sheet.header
-        if self._resaved or (self._whole and self._file.read(len(header)) != header):
-            self._replace()
-        else:
-            super().resume()
+    def check(self, batch: BatchSpec) -> None:
+        return None
 
-    def add(self, result: Result) -> bytes:
-        self._records[result.task.row.number] = record = super().add(result)
-        return record
+    def checksum(self) -> str:
+        """Of the models' files."""
 
-    def finish(self, rows: Input) -> None:
-        rows.check_unchanged()  # or else a number may have stood for two rows
-        self._replace()
-
-    def _append(self, record: bytes) -> None:
-        super()._append(record)
-        self._appended.update(record)
-
-    def _replace(self) -> None:
-        path = self._path.resolve()  # a link stays one
-        draft = path.with_name(f".{path.name}.tmp")
-        draft.unlink(missing_ok=True)  # which a kill left
-        try:
-            # It is locked before it takes the name.
-            file = self._open(draft, "xb")
-            draft.chmod(os.fstat(self._file.fileno()).st_mode)
-            file.write(self._sheet.header)
-            file.writelines(self._records.values())
-            file.flush()
-            filecmp.clear_cache()
-            if path.exists() and filecmp.cmp(draft, path, shallow=False):
-                return
-            os.fsync(file.fileno())
-            if path.exists() and (self._resaved or self._was_saved_meanwhile() or self._loses()):
-                self._back_up()
-            draft.replace(path)
-            self._file, self._resaved = file, False
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _was_saved_meanwhile(self) -> bool:
-        return not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
-
-    def _loses(self) -> bool:
-        """Whether the file has a cell that the new one lacks. An editor leaves no other sign of what was typed."""
-        with self._path.open("rb") as file, DiskMap() as rows:
-            if hashlib.file_digest(file, xxh3_128).digest() == self._appended.digest():
-                return False
-            for new in self._sheet.read(each.decode() for each in self._records.values()):
-                rows[new.digest] = rows[f"id {new.id}"] = json.dumps(new.cells).encode()
-            file.seek(0)
-            try:
-                for old in self._sheet.stored(file).read(line.decode() for line in file):
-                    cells = rows.get(old.digest) or rows.get(f"id {old.id}")
-                    if not (cells and self._sheet.carries(json.loads(cells), old.cells or {})):
-                        return True
-            except (EOFError, *NOT_A_RECORD):
-                return True
-        return False
-
-    def _back_up(self) -> None:
-        path = self._path
-        names = (path.with_stem(f"{path.stem}.saved-{number}") for number in count(1))
-        backup = shutil.copy2(path, next(each for each in names if not os.path.lexists(each)))
-        log.warning("%s or its input was edited, so it is kept as it was in %s", path, backup)
+    def answer(
+        self, batch: BatchSpec, requests: Iterable[BatchRequest]
+    ) -> Generator[Result, None, None]:
+        """In the order in which they end."""
 
 
-@contextmanager
-def open_results(path: Path, layout: Layout) -> Iterator[Results]:
-    if path.exists() and not path.is_file():
-        raise LlamitaError(f"{path} must be a file, since a later run reads it to go on")
-    try:
-        with ExitStack() as stack:
-            if isinstance(layout, Sheet):
-                yield SheetResults(path, layout, stack)
-            else:
-                yield Results(path, layout, stack)
-    except BlockingIOError:
-        raise LlamitaError(f"another batch is writing {path}") from None
-    except OSError as error:
-        raise LlamitaError(f"cannot write {path}: {error.strerror}") from error
+class StoredResult(NamedTuple):
+    id: str
+    digest: str
+    failed: bool
+    cut: bool = False  # by the limit on tokens
+    cells: Json | None = None  # of a table, by their columns, or else the row's fields
+    resaved: bool = False  # by another program
+
+    @classmethod
+    def of_row(cls, fields: Json) -> "StoredResult":
+        is_cut = fields["finish_reason"] == "length"
+        return cls(str(fields["id"]), fields["digest"], bool(fields["error"]), is_cut)
+
+    def is_of(self, request: BatchRequest) -> bool:
+        return self.id in (str(request.id), cell(request.id))
+
+
+class ResultFormat(Protocol):
+    """How a file holds results. By default, as JSON Lines."""
+
+    @property
+    def header(self) -> bytes:
+        return b""
+
+    @property
+    def ending(self) -> bytes:
+        """Of every record."""
+        return b"\n"
+
+    def stored(self, file: BinaryIO) -> "ResultFormat":
+        """Reads the file's header, and gives the format that it has. Raises EOFError at one that was cut."""
+        return self
+
+    def opening(self, request: BatchRequest) -> bytes:
+        """What its record starts with, whatever the result."""
+
+    def write(self, result: Result) -> bytes: ...
+
+    def read(self, lines: Iterable[str]) -> Iterator[StoredResult]:
+        """Raises ValueError or LookupError at a record that is not its own, and stops at one that was cut."""
+
+
+class OpenAiJsonl(ResultFormat):
+    def opening(self, request: BatchRequest) -> bytes:
+        return b'{"id":"batch_req_'
+
+    def write(self, result: Result) -> bytes:
+        response = {"status_code": result.status, "request_id": result.body.get("id", "")}
+        error = result.error and {
+            "code": result.error.get("code") or result.error.get("type"),
+            "message": result.error["message"],
+        }
+        record = {
+            "id": f"batch_req_{result.request.digest}",
+            "custom_id": result.request.id,
+            "response": response | {"body": result.body},
+            "error": error,
+        }
+        return _json_line(record)
+
+    def read(self, lines: Iterable[str]) -> Iterator[StoredResult]:
+        for record in map(json.loads, lines):
+            digest = record["id"].removeprefix("batch_req_")
+            yield StoredResult(str(record["custom_id"]), digest, bool(record["error"]))
+
+
+class RowJsonl(ResultFormat):
+    def opening(self, request: BatchRequest) -> bytes:
+        start = _json_line({"id": request.id, "input": request.row.fields})
+        return start.removesuffix(b"}\n") + b',"output":'
+
+    def write(self, result: Result) -> bytes:
+        return _json_line(
+            {"id": result.request.id, "input": result.request.row.fields} | result.of_row()
+        )
+
+    def read(self, lines: Iterable[str]) -> Iterator[StoredResult]:
+        for record in map(json.loads, lines):
+            yield StoredResult.of_row(record)._replace(cells=dict(record["input"]))
+
+
+def _json_line(record: Json) -> bytes:
+    text = to_json(record, inf_nan_mode="null").decode()
+    return LINE_ENDS.sub(lambda found: json.dumps(found[0])[1:-1], text).encode() + b"\n"

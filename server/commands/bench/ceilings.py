@@ -36,10 +36,8 @@ def measure_ceilings(device: Device, rounds: int = 12) -> Ceilings:
         read, compute = partial(native.pool.read_bandwidth, memory), native.pool.peak_flops
     else:
         torch.set_num_threads(device.threads)
-        size, dtype = (
-            PRODUCT_SIZE[device.kind],
-            torch.bfloat16 if device.kind == "cuda" else torch.float32,
-        )
+        size = PRODUCT_SIZE[device.kind]
+        dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
         method = f"torch.sum and torch.mm in {str(dtype).removeprefix('torch.')}"
         square = torch.randn(size, size, dtype=dtype, device=device.kind)
         read = partial(_rate, device, memory.nbytes, memory.view(torch.float32).sum)

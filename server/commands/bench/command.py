@@ -1,9 +1,8 @@
 """The options of `llamita bench`, the sweep that they describe, and its report."""
 
 import argparse
-import os
+from functools import partial
 from itertools import product
-from pathlib import Path
 
 from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.rules import Rule
@@ -14,13 +13,17 @@ from llamita.server.commands import output, plots
 from llamita.server.commands.bench import plot, tables
 from llamita.server.commands.bench.ceilings import measure_ceilings
 from llamita.server.commands.bench.eager import eager_format
-from llamita.server.commands.bench.job import Point
 from llamita.server.commands.bench.profile import Profiler
 from llamita.server.commands.bench.sweep import Setup, Sweep, add_shares
-from llamita.server.commands.models import add_source_arguments, default_format, open_model
-from llamita.server.commands.options import at_least, list_of, one_of
+from llamita.server.commands.bench.timed_run import Point
+from llamita.server.commands.models import (
+    add_source_arguments,
+    default_format,
+    open_model,
+    read_settings,
+)
+from llamita.server.commands.options import JSON_FLAG, at_least, count, file, list_of, one_of
 from llamita.server.settings import Settings, add_flags
-from llamita.server.settings.model_list import only_model
 
 DEFAULTS = {"lengths": [128, 512, 2048], "output_tokens": 32, "chunk": 512, "rounds": 3}
 MEMORY_DEFAULTS = {
@@ -36,54 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "the sweep", "Every combination is measured. Lists take commas or spaces."
     ).add_argument
-    sizes, backends = list_of(at_least(1)), list_of(lambda text: text.strip().lower())
-    add("--lengths", **sizes, metavar="N", help="prompt tokens (default: 128,512,2048)")
-    add(
-        "--batch",
-        **sizes,
-        default=[1],
-        metavar="N",
-        help="sequences that decode together (default: 1)",
+    sizes = partial(list_of, at_least(1), "N")
+    formats = list_of(one_of(FORMATS), "FORMAT", "(default: as served)")
+    backends = list_of(
+        lambda text: text.strip().lower(), "BACKEND", "backends or rules (default: auto)"
     )
-    add(
-        "--weights",
-        **list_of(one_of(FORMATS)),
-        dest="formats",
-        metavar="FORMAT",
-        help="(default: as served)",
-    )
-    add(
-        "--attention",
-        **backends,
-        dest="attentions",
-        metavar="BACKEND",
-        help="backends or rules (default: auto)",
-    )
-    add(
-        "--linear",
-        **backends,
-        dest="linears",
-        metavar="BACKEND",
-        help="backends or rules (default: auto)",
-    )
-    add(
-        "--output-tokens",
-        type=at_least(1),
-        metavar="N",
-        help="decode steps after the prompt (default: 32)",
-    )
-    add(
-        "--chunk",
-        type=at_least(0),
-        metavar="N",
-        help="prompt tokens in a step; 0 is all of them (default: 512)",
-    )
-    add(
-        "--rounds",
-        type=at_least(1),
-        metavar="N",
-        help="timed runs, of which the median counts (default: 3)",
-    )
+    add("--lengths", **sizes("prompt tokens (default: 128,512,2048)"))
+    add("--batch", **sizes("sequences that decode together (default: 1)"), default=[1])
+    add("--weights", **formats, dest="formats")
+    add("--attention", **backends, dest="attentions")
+    add("--linear", **backends, dest="linears")
+    add("--output-tokens", **count("decode steps after the prompt (default: 32)"))
+    add("--chunk", **count("prompt tokens in a step; 0 is all of them (default: 512)", least=0))
+    add("--rounds", **count("timed runs, of which the median counts (default: 3)"))
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--fusion",
@@ -96,19 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="peak memory of each attention backend, unchunked, up to 8,192 tokens",
     )
     add = parser.add_argument
-    add(
-        "--profile",
-        type=Path,
-        metavar="DIR",
-        help="time each op, and write ops.md and trace.json here",
-    )
-    add("--plot", type=Path, metavar="FILE", help="draw the results as PNG, SVG or PDF")
-    add("--json", action="store_true", help="print one JSON document")
+    add("--profile", **file("time each op, and write ops.md and trace.json here", "DIR"))
+    add("--plot", **file("draw the results as PNG, SVG or PDF"))
+    add("--json", **JSON_FLAG)
     add_flags(parser, ("model", "adapter", "device", "isa", "threads", "kv_format", "cache_dir"))
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = only_model(Settings.read(os.environ, args))
+    settings = read_settings(args)
     for name, default in (MEMORY_DEFAULTS if args.memory else DEFAULTS).items():
         setattr(args, name, default if getattr(args, name) is None else getattr(args, name))
     device = probe(settings.device, settings.threads, settings.isa)
@@ -118,13 +81,12 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plots.check(args.plot)
     profiler = Profiler(args.profile) if args.profile else None
-    origin = open_model(args, settings)
-    model = origin.name
+    loader = open_model(args, settings)
     setups = _setups(
-        args, settings, device, default_format(None if args.formats else origin, settings, device)
+        args, settings, device, default_format(None if args.formats else loader, settings, device)
     )
 
-    sweep = Sweep(origin, device, settings, profiler)
+    sweep = Sweep(loader, device, settings, profiler)
     for setup in Progress(setups, "Loading", leave=True):
         sweep.load(setup)
     points = [
@@ -141,17 +103,13 @@ def run(args: argparse.Namespace) -> int:
     for result in results:
         add_shares(result, ceilings)
 
-    where = f"{model} on {output.name_device(device)}"
+    where = f"{loader.name} on {output.name_device(device)}"
     limits = f"{ceilings.bytes_per_second / 1e9:,.1f} GB/s and {ceilings.flops_per_second / 1e9:,.0f} GFLOP/s"
     heading = f"{where}\nCeilings: {limits}, from {ceilings.method}\n"
     ops = "".join(tables.op_tables(result, ceilings) for result in results if "ops" in result)
     if args.json:
-        described = {
-            "model": model,
-            "device": output.describe_device(device),
-            "ceilings": ceilings._asdict(),
-        }
-        output.print_json(described | {"results": results})
+        described = {"model": loader.name, "device": output.describe_device(device)}
+        output.print_json({**described, "ceilings": ceilings._asdict(), "results": results})
     else:
         speeds = tables.speed_table(results, args.fusion) if args.rounds else ""
         print(
@@ -165,14 +123,8 @@ def run(args: argparse.Namespace) -> int:
             "no point fits this device's memory: lower --lengths, --batch or --chunk"
         )
     if args.plot:
-        draw = (
-            plot.draw_fusion
-            if args.fusion
-            else plot.draw_memory
-            if args.memory
-            else plot.draw_sweep
-        )
-        draw(args.plot, where, measured)
+        draw = plot.draw_memory if args.memory else plot.draw_sweep
+        (plot.draw_fusion if args.fusion else draw)(args.plot, where, measured)
     return 0
 
 

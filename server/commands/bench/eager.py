@@ -37,7 +37,7 @@ class Eager(Selection):
 
 
 class EagerProducts(Backend):
-    """Unfused, Q, K, V, gate and up are a product each, and the norm is spelt out in elementwise calls."""
+    """Unfused, Q, K, V, gate and up are a product each, and the norm is a series of elementwise calls."""
 
     def __init__(self, device: Device, format: str, name: str, config: Config) -> None:
         super().__init__(device)
@@ -48,10 +48,8 @@ class EagerProducts(Backend):
     def bind(self, op: Op, config: str | None = None) -> Launch:
         assert isinstance(op, Linear)
         if op.weight not in self._parts:
-            values, bias = (
-                torch.cat([op.weight.dense(rows) for rows in op.weight.slices()]),
-                op.weight.bias,
-            )
+            values = torch.cat([op.weight.dense(rows) for rows in op.weight.slices()])
+            bias = op.weight.bias
             matrices = self._split(op, values)
             biases = [None] * len(matrices) if bias is None else self._split(op, bias)
             self._parts[op.weight] = list(zip(matrices, biases, strict=True))

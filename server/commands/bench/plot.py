@@ -1,13 +1,13 @@
 """The plots of `llamita bench`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llamita.server.commands import plots
-from llamita.server.commands.bench.sweep import Result
-from llamita.server.commands.bench.tables import LABELS, labels
+from llamita.server.commands.bench.tables import LABELS, labels, point_of
+from llamita.server.commands.output import Json
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,35 +15,20 @@ if TYPE_CHECKING:
 STAGES = {"unfused": "unfused torch", "fused": "fused torch"}
 
 
-def draw_sweep(path: Path, title: str, results: Sequence[Result]) -> None:
+def draw_sweep(path: Path, title: str, results: Sequence[Json]) -> None:
     with plots.figure(path, title, 3) as (prefill, decode, memory):
-        _lines(
-            prefill,
-            results,
-            "Prefill, tokens/s",
-            lambda result: result["prefill"]["tokens_per_second"],
-        )
-        _lines(
-            decode,
-            results,
-            "Decode, tokens/s",
-            lambda result: result["decode"]["tokens_per_second"],
-        )
-        _lines(memory, results, "Peak memory, MB", lambda result: _megabytes(result, "peak_bytes"))
+        _lines(prefill, results, "Prefill, tokens/s", "prefill", "tokens_per_second")
+        _lines(decode, results, "Decode, tokens/s", "decode", "tokens_per_second")
+        _lines(memory, results, "Peak memory, MB", "memory", "peak_bytes")
         for panel in (prefill, decode, memory):
             panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
         memory.legend()
 
 
-def draw_memory(path: Path, title: str, results: Sequence[Result]) -> None:
+def draw_memory(path: Path, title: str, results: Sequence[Json]) -> None:
     with plots.figure(path, title, 2) as (peak, growth):
-        _lines(peak, results, "Peak memory, MB", lambda result: _megabytes(result, "peak_bytes"))
-        _lines(
-            growth,
-            results,
-            "Above the weights, MB",
-            lambda result: _megabytes(result, "working_bytes"),
-        )
+        _lines(peak, results, "Peak memory, MB", "memory", "peak_bytes")
+        _lines(growth, results, "Above the weights, MB", "memory", "working_bytes")
         peak.set_ylim(bottom=0)
         peak.legend()
         growth.set_yscale("log")
@@ -66,9 +51,9 @@ def draw_memory(path: Path, title: str, results: Sequence[Result]) -> None:
         growth.legend(handles=guides)
 
 
-def draw_fusion(path: Path, title: str, results: Sequence[Result]) -> None:
-    points = list(dict.fromkeys((result["length"], result["batch"]) for result in results))
-    stages: dict[str, list[Result]] = defaultdict(list)
+def draw_fusion(path: Path, title: str, results: Sequence[Json]) -> None:
+    points = list(dict.fromkeys(map(point_of, results)))
+    stages: dict[str, list[Json]] = defaultdict(list)
     for result in results:
         weights, _, linear = labels(result)
         stages[f"{STAGES.get(linear, f'{linear} plan')}, {weights}"].append(result)
@@ -77,10 +62,8 @@ def draw_fusion(path: Path, title: str, results: Sequence[Result]) -> None:
         for panel, phase in zip(panels, ("prefill", "decode"), strict=True):
             baselines: dict[int, float] = {}
             for index, (name, own) in enumerate(stages.items()):
-                at = [points.index((result["length"], result["batch"])) for result in own]
                 rates = {
-                    point: result[phase]["tokens_per_second"]
-                    for point, result in zip(at, own, strict=True)
+                    points.index(point_of(each)): each[phase]["tokens_per_second"] for each in own
                 }
                 places = [point + (index - (len(stages) - 1) / 2) * width for point in rates]
                 bars = panel.bar(places, list(rates.values()), width, label=name)
@@ -100,35 +83,26 @@ def draw_fusion(path: Path, title: str, results: Sequence[Result]) -> None:
         )
 
 
-def _lines(
-    panel: "Axes", results: Sequence[Result], title: str, value: Callable[[Result], float]
-) -> None:
+def _lines(panel: "Axes", results: Sequence[Json], title: str, part: str, field: str) -> None:
     """Against length, or against batch size if only that varies. A line is named by what sets it apart."""
     lengths, batches = ({result[name] for result in results} for name in ("length", "batch"))
     axis, sizes = (
         ("batch", batches) if len(lengths) == 1 and len(batches) > 1 else ("length", lengths)
     )
-    names = [
-        [f"{name} {kind}" for name, kind in zip(labels(each), LABELS, strict=True)]
-        for each in results
-    ]
-    if axis == "length":
-        names = [
-            [*name, f"batch {each['batch']}"] for name, each in zip(names, results, strict=True)
-        ]
+    names = []
+    for each in results:
+        name = [f"{label} {kind}" for label, kind in zip(labels(each), LABELS, strict=True)]
+        names.append([*name, f"batch {each['batch']}"] if axis == "length" else name)
     shared = set(names[0]).intersection(*names)
     lines: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for parts, result in zip(names, results, strict=True):
-        own = [part for part in parts if part not in shared] or parts
-        lines[", ".join(own)].append((result[axis], value(result)))
-    for name, points in lines.items():
-        panel.plot(*zip(*sorted(points), strict=True), label=name)
+    for words, result in zip(names, results, strict=True):
+        own = [word for word in words if word not in shared] or words
+        value = float(result[part][field] or "nan") / (1e6 if part == "memory" else 1)
+        lines[", ".join(own)].append((result[axis], value))
+    for label, points in lines.items():
+        panel.plot(*zip(*sorted(points), strict=True), label=label)
     panel.set_xscale("log", base=2)
     panel.set_xticks(sorted(sizes), [f"{size:,}" for size in sorted(sizes)])
     panel.minorticks_off()
     panel.yaxis.set_major_formatter("{x:,g}")
     panel.set(title=title, xlabel="prompt tokens" if axis == "length" else "sequences")
-
-
-def _megabytes(result: Result, name: str) -> float:
-    return float(result["memory"][name] or "nan") / 1e6

@@ -5,42 +5,43 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.sampling import SAMPLING, RowParams
-from llamita.server.commands.bench.job import Step, TimedRun
-from llamita.server.commands.bench.work import op_name, work_of
+from llamita.server.commands.bench.op_cost import cost_of, op_name
+from llamita.server.commands.bench.timed_run import TimedRun
+from llamita.server.commands.files import failing_as
+from llamita.server.commands.models import Step
+from llamita.server.commands.output import Json
 
 GAP_NS = 2  # between neighbours, which a viewer that rounds could otherwise see overlapping
 
+Sums = dict[tuple[str, str], Counter[str]]  # by op and backend
+
 
 class Profiler:
-    """Each job is a process in the trace, and starts at time zero, so that jobs line up."""
+    """Each run is a process in the trace, and starts at time zero, so that runs line up."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Json] = []
         self._process = 0
-        try:  # before measuring, so that a run is not lost
+        # Before measuring, so that a run is not lost.
+        with failing_as(f"--profile needs a folder to write in, and {folder} is not"):
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise LlamitaError(
-                f"--profile needs a folder to write in, and {folder} is not: {error.strerror}"
-            ) from error
 
-    def record(self, job: TimedRun, title: str) -> dict[str, list[dict[str, Any]]]:
-        """Runs a warm job again, and returns each phase's sums by op and backend, slowest first."""
+    def record(self, run: TimedRun, title: str) -> dict[str, list[Json]]:
+        """Repeats a warm run, and returns each phase's sums by op and backend, slowest first."""
         self._process += 1
         self._add("M", "process_name", 0, {"name": title})
         self._add("M", "thread_name", 0, {"name": "steps"})
         clock, tables = 0, {}
-        for phase, steps in job.phases.items():
-            sums: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for phase, steps in run.phases.items():
+            sums: Sums = defaultdict(Counter)
             for step in steps:
-                clock = self._step(job, phase, step, clock, sums)
+                clock = self._step(run, phase, step, clock, sums)
             ranked = sorted(sums.items(), key=lambda item: item[1]["nanoseconds"], reverse=True)
             tables[phase] = [
                 {"op": op, "backend": backend, **figures} for (op, backend), figures in ranked
@@ -58,20 +59,11 @@ class Profiler:
                 f"cannot write {error.filename or self.folder}: {error.strerror}"
             ) from error
 
-    def _step(
-        self,
-        job: TimedRun,
-        phase: str,
-        step: Step,
-        start: int,
-        sums: dict[tuple[str, str], Counter[str]],
-    ) -> int:
+    def _step(self, run: TimedRun, phase: str, step: Step, start: int, sums: Sums) -> int:
         """Ops are laid end to end, after the time that filling the batch took. Returns the step's end."""
-        runner, began = job.runner, time.perf_counter_ns()
-        rows, logit_rows = (
-            sum(len(chunk.tokens) for chunk in step),
-            sum(chunk.logits for chunk in step),
-        )
+        runner, began = run.runner, time.perf_counter_ns()
+        rows = sum(len(segment.tokens) for segment in step)
+        logit_rows = sum(segment.logits for segment in step)
         runner.batch.sampling.host[:] = RowParams()[:SAMPLING]
         plan = runner.prepare(step).whole
         clock = start + time.perf_counter_ns() - began
@@ -91,16 +83,14 @@ class Profiler:
         sizes = {"rows": rows, "sequences": len(step), "context": context}
         self._add("X", phase, start, sizes, dur=(clock - start + sum(durations) + GAP_NS) / 1000)
         for (op, backend, _, temporaries), nanoseconds in zip(timings, durations, strict=True):
-            name, work = op_name(op), work_of(op)._asdict()
-            sums[name, backend].update(calls=1, nanoseconds=nanoseconds, **work)
-            details = {"backend": backend, "temporary_bytes": temporaries, **work}
+            name, cost = op_name(op), cost_of(op)._asdict()
+            sums[name, backend].update(calls=1, nanoseconds=nanoseconds, **cost)
+            details = {"backend": backend, "temporary_bytes": temporaries, **cost}
             self._add("X", name, clock, details, dur=max(0, nanoseconds - GAP_NS) / 1000)
             self._add("C", "activations", clock, {"bytes": buffers + temporaries})
             clock += nanoseconds
         return clock + 2 * GAP_NS
 
-    def _add(
-        self, kind: str, name: str, nanoseconds: int, args: dict[str, Any], **fields: float
-    ) -> None:
+    def _add(self, kind: str, name: str, nanoseconds: int, args: Json, **fields: float) -> None:
         where = {"pid": self._process, "tid": self._process, "ts": nanoseconds / 1000}
         self._events.append({"ph": kind, "name": name, **where, "args": args, **fields})

@@ -3,7 +3,7 @@
 import copy
 import statistics
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -16,14 +16,14 @@ from llamita.model.packed import PackedModel
 from llamita.model.runner import Runner
 from llamita.server.commands.bench.ceilings import Ceilings
 from llamita.server.commands.bench.eager import EAGER, Eager
-from llamita.server.commands.bench.job import Point, TimedRun
 from llamita.server.commands.bench.memory import PeakMemory
 from llamita.server.commands.bench.profile import Profiler
-from llamita.server.commands.models import Shape
+from llamita.server.commands.bench.timed_run import Point, TimedRun
+from llamita.server.commands.models import RandomModel
+from llamita.server.commands.output import Json
 from llamita.server.loading.tuning import TuningTable
 from llamita.server.settings import Settings
 
-Result = dict[str, Any]
 HOLD_ALL_SCORES = ("naive", "cublaslt")
 
 
@@ -43,7 +43,7 @@ class Setup(NamedTuple):
 class Sweep:
     def __init__(
         self,
-        model: ModelLoader | Shape,
+        model: ModelLoader | RandomModel,
         device: Device,
         settings: Settings,
         profiler: Profiler | None,
@@ -69,59 +69,59 @@ class Sweep:
                 self.model.load(selection, settings.share_weights, keep=False), config=self.config
             )
         self._selections[setup] = selection
-        self._job(setup, Point(16, 1, 1, 16)).run_whole()
+        self._new_run(setup, Point(16, 1, 1, 16)).run_whole()
 
-    def measure(self, setups: list[Setup], point: Point, rounds: int) -> list[Result]:
+    def measure(self, setups: list[Setup], point: Point, rounds: int) -> list[Json]:
         results = {setup: setup._asdict() | point._asdict() for setup in setups}
-        jobs = {}
+        runs = {}
         for setup, result in results.items():
             if (needed := self._least_bytes(setup, point)) > 0.9 * self.device.memory_bytes:
                 result["skipped"] = f"needs over {needed / 1e9:,.0f} GB"
                 continue
             try:
-                jobs[setup], result["memory"] = self._first_run(setup, point)
+                runs[setup], result["memory"] = self._first_run(setup, point)
             except torch.OutOfMemoryError:
                 result["skipped"] = "out of memory"
                 continue
             result |= {
-                "backends": jobs[setup].backends,
-                "kv_format": jobs[setup].runner.kv.format,
-                "tuned_choices": len(jobs[setup].runner.selection.tuned),
+                "backends": runs[setup].backends,
+                "kv_format": runs[setup].runner.kv.format,
+                "tuned_choices": len(runs[setup].runner.selection.tuned),
             }
         for phase, tokens in (
             ("prefill", point.length),
             ("decode", point.batch * point.output_tokens),
         ):
             turns = [
-                [job.seconds(job.phases[phase]) for job in jobs.values()] for _ in range(rounds)
+                [run.seconds(run.phases[phase]) for run in runs.values()] for _ in range(rounds)
             ]
-            for (setup, job), seconds in zip(jobs.items(), zip(*turns, strict=True), strict=False):
-                work, typical = job.work(job.phases[phase]), statistics.median(seconds)
+            for (setup, run), seconds in zip(runs.items(), zip(*turns, strict=True), strict=False):
+                cost, typical = run.cost(run.phases[phase]), statistics.median(seconds)
                 results[setup][phase] = {
                     "tokens_per_second": tokens / typical,
-                    "bytes_per_second": work.bytes / typical,
-                    "flops_per_second": work.flops / typical,
+                    "bytes_per_second": cost.bytes / typical,
+                    "flops_per_second": cost.flops / typical,
                     "rounds_tokens_per_second": [tokens / each for each in seconds],
                 }
         if self.profiler:
-            for setup, job in jobs.items():
-                results[setup]["ops"] = self.profiler.record(job, f"{setup}: {point}")
+            for setup, run in runs.items():
+                results[setup]["ops"] = self.profiler.record(run, f"{setup}: {point}")
         return list(results.values())
 
-    def _first_run(self, setup: Setup, point: Point) -> tuple[TimedRun, Result]:
+    def _first_run(self, setup: Setup, point: Point) -> tuple[TimedRun, Json]:
         peak = PeakMemory(self.device)
-        job = self._job(setup, point)
-        job.run_whole()
-        working, runner = peak.growth(), job.runner
-        return job, {
+        run = self._new_run(setup, point)
+        run.run_whole()
+        working, runner = peak.growth(), run.runner
+        return run, {
             "peak_bytes": None if working is None else runner.parameters.nbytes + working,
             "working_bytes": working,
             "weights_bytes": runner.parameters.nbytes,
             "kv_bytes": runner.kv.blocks * runner.kv.block_bytes,
-            "activation_peak_bytes": job.activation_bytes,
+            "activation_peak_bytes": run.activation_bytes,
         }
 
-    def _job(self, setup: Setup, point: Point) -> TimedRun:
+    def _new_run(self, setup: Setup, point: Point) -> TimedRun:
         """On new KV, buffers and scratch, so that no page is left over from another point."""
         selection = copy.copy(self._selections[setup])
         selection.registry = Registry(self.device)
@@ -146,7 +146,7 @@ class Sweep:
         return weights + capacity.kv_megabytes * 2**20 + (scores + buffers) * itemsize
 
 
-def add_shares(result: Result, ceilings: Ceilings) -> None:
+def add_shares(result: Json, ceilings: Ceilings) -> None:
     for rates in (result[phase] for phase in ("prefill", "decode") if phase in result):
         rates["bandwidth_share"] = rates["bytes_per_second"] / ceilings.bytes_per_second
         rates["compute_share"] = rates["flops_per_second"] / ceilings.flops_per_second

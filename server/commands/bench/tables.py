@@ -1,119 +1,88 @@
 """The tables of `llamita bench`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 
 from llamita.server.commands.bench.ceilings import Ceilings
-from llamita.server.commands.bench.sweep import Result
-from llamita.server.commands.output import markdown
+from llamita.server.commands.output import KINDS, Json, backends_used, markdown, markdown_of
 
 LABELS = ("weights", "attention", "linear")
+point_of = itemgetter("length", "batch")
 
 
-def labels(result: Result) -> list[str]:
+def labels(result: Json) -> list[str]:
     """The setup, with `auto` replaced by the backends that ran."""
     phases = result.get("backends", {}).values()
-    ran = {
-        kind: "+".join(dict.fromkeys(name for used in phases for name in used[kind]))
-        for kind in LABELS[1:]
-    }
+    ran = {kind: "+".join(backends_used(phases, kind)) for kind in KINDS}
     return [ran[kind] if result[kind] == "auto" and ran[kind] else result[kind] for kind in LABELS]
 
 
-def speed_table(results: Sequence[Result], relative: bool) -> str:
+def speed_table(results: Sequence[Json], relative: bool) -> str:
     """If `relative`, each rate is also given as a multiple of the first setup's at the same point."""
-    rows, baselines = [], dict[tuple[int, int], Result]()
-    for result in results:
-        row = [*labels(result), f"{result['length']:,}", str(result["batch"])]
-        if "skipped" in result:
-            rows.append([*row, result["skipped"]])
-            continue
-        baseline = baselines.setdefault((result["length"], result["batch"]), result)
+    baselines: dict[object, Json] = {}
+
+    def figures(result: Json) -> Iterator[str]:
+        baseline = baselines.setdefault(point_of(result), result)
         for phase in ("prefill", "decode"):
             rate = result[phase]["tokens_per_second"]
             gain = f" ({rate / baseline[phase]['tokens_per_second']:.2f}x)" if relative else ""
-            row.append(f"{rate:,.{int(rate < 100)}f}{gain}")
-            row += [f"{result[phase]['bandwidth_share']:.0%}"] * (phase == "decode")
-            row.append(f"{result[phase]['compute_share']:.0%}")
-        rows.append([*row, _megabytes(result["memory"]["peak_bytes"])])
-    figures = (
-        "length",
-        "batch",
-        "prefill tok/s",
-        "compute",
-        "decode tok/s",
-        "bandwidth",
-        "compute",
-        "peak MB",
-    )
-    return markdown((*LABELS, *figures), rows, len(LABELS))
+            yield f"{rate:,.{int(rate < 100)}f}{gain}"
+            if phase == "decode":
+                yield f"{result[phase]['bandwidth_share']:.0%}"
+            yield f"{result[phase]['compute_share']:.0%}"
+        yield _megabytes(result["memory"]["peak_bytes"])
+
+    columns = ("prefill tok/s", "compute", "decode tok/s", "bandwidth", "compute", "peak MB")
+    return _table(results, columns, figures)
 
 
-def memory_table(results: Sequence[Result]) -> str:
+def memory_table(results: Sequence[Json]) -> str:
     names = ("weights_bytes", "kv_bytes", "activation_peak_bytes", "working_bytes", "peak_bytes")
-    rows = [
-        [*labels(result), f"{result['length']:,}", str(result["batch"])]
-        + (
-            [result["skipped"]]
-            if "skipped" in result
-            else [_megabytes(result["memory"][name]) for name in names]
-        )
-        for result in results
-    ]
-    figures = (
-        "length",
-        "batch",
-        "weights MB",
-        "KV MB",
-        "activations MB",
-        "measured growth MB",
-        "peak MB",
-    )
-    return markdown((*LABELS, *figures), rows, len(LABELS))
+    columns = ("weights MB", "KV MB", "activations MB", "measured growth MB", "peak MB")
+    return _table(results, columns, lambda each: (_megabytes(each["memory"][key]) for key in names))
 
 
-def op_tables(result: Result, ceilings: Ceilings) -> str:
+def _table(
+    results: Sequence[Json], columns: Sequence[str], figures: Callable[[Json], Iterable[str]]
+) -> str:
+    rows = []
+    for result in results:
+        cells = [result["skipped"]] if "skipped" in result else figures(result)
+        rows.append([*labels(result), f"{result['length']:,}", str(result["batch"]), *cells])
+    return markdown((*LABELS, "length", "batch", *columns), rows, len(LABELS))
+
+
+def op_tables(result: Json, ceilings: Ceilings) -> str:
     """Prefill is for one prompt, and decode for one step."""
-    columns = (
-        "op",
-        "backend",
-        "calls",
-        "ms",
-        "time",
-        "MB",
-        "MFLOP",
-        "GB/s",
-        "bandwidth",
-        "GFLOP/s",
-        "compute",
-    )
     text = ""
     for phase, ops in result["ops"].items():
-        steps = result["output_tokens"] if phase == "decode" else 1
-        sums = {
-            name: sum(op[name] for op in ops) for name in ("calls", "nanoseconds", "bytes", "flops")
-        }
-        rows = []
-        total: Result = {"op": "total", "backend": "", **sums}
-        for op in (*ops, total):
-            seconds = max(op["nanoseconds"], 1) / 1e9
-            moved, computed = op["bytes"] / seconds, op["flops"] / seconds
-            row = [
-                op["op"],
-                op["backend"],
-                f"{round(op['calls'] / steps, 1):g}",
-                f"{seconds / steps * 1e3:,.3f}",
-            ]
-            row += [f"{op['nanoseconds'] / sums['nanoseconds']:.1%}"]
-            row += [f"{op['bytes'] / steps / 1e6:,.2f}", f"{op['flops'] / steps / 1e6:,.0f}"]
-            row += [f"{moved / 1e9:,.1f}", f"{moved / ceilings.bytes_per_second:.0%}"]
-            rows.append(
-                [*row, f"{computed / 1e9:,.0f}", f"{computed / ceilings.flops_per_second:.0%}"]
-            )
-        what = (
-            f"a decode step of batch {result['batch']} after" if phase == "decode" else "prefill of"
-        )
-        text += f"\n{', '.join(labels(result))}: {what} {result['length']:,} tokens\n{markdown(columns, rows, 2)}"
+        steps, what = 1, "prefill of"
+        if phase == "decode":
+            steps, what = result["output_tokens"], f"a decode step of batch {result['batch']} after"
+        total: Json = {"op": "total", "backend": ""}
+        for name in ("calls", "nanoseconds", "bytes", "flops"):
+            total[name] = sum(op[name] for op in ops)
+        rows = [_op_row(op, total, steps, ceilings) for op in (*ops, total)]
+        text += f"\n{', '.join(labels(result))}: {what} {result['length']:,} tokens\n{markdown_of(rows, 2)}"
     return text
+
+
+def _op_row(op: Json, total: Json, steps: int, ceilings: Ceilings) -> dict[str, str]:
+    seconds = max(op["nanoseconds"], 1) / 1e9
+    moved, computed = op["bytes"] / seconds, op["flops"] / seconds
+    return {
+        "op": op["op"],
+        "backend": op["backend"],
+        "calls": f"{round(op['calls'] / steps, 1):g}",
+        "ms": f"{seconds / steps * 1e3:,.3f}",
+        "time": f"{op['nanoseconds'] / total['nanoseconds']:.1%}",
+        "MB": f"{op['bytes'] / steps / 1e6:,.2f}",
+        "MFLOP": f"{op['flops'] / steps / 1e6:,.0f}",
+        "GB/s": f"{moved / 1e9:,.1f}",
+        "bandwidth": f"{moved / ceilings.bytes_per_second:.0%}",
+        "GFLOP/s": f"{computed / 1e9:,.0f}",
+        "compute": f"{computed / ceilings.flops_per_second:.0%}",
+    }
 
 
 def _megabytes(nbytes: int | None) -> str:

@@ -9,18 +9,14 @@ import sys
 from contextlib import ExitStack, closing
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.commands.chat.client import ChatClient, HttpChatClient
 from llamita.server.commands.chat.conversation import converse
-from llamita.server.commands.chat.remote import Remote
-from llamita.server.commands.chat.speaker import Json, Speaker
-from llamita.server.commands.options import add_reply_arguments, reply_options
+from llamita.server.commands.options import MODEL_FLAGS, add_reply_arguments, api_key, reply_options
+from llamita.server.commands.output import Json
 from llamita.server.commands.terminal import printable
-from llamita.server.commands.urls import key_for
 from llamita.server.settings import Settings, add_flags, flag
-from llamita.server.settings.config_file import MODEL_SETTINGS
 
 log = logging.getLogger(__name__)
-
-LOCAL = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--url", help="talk to this server, and load no model")
     add_reply_arguments(parser)
-    add_flags(parser, (*LOCAL, "api_key"))
+    add_flags(parser, (*MODEL_FLAGS, "api_key"))
 
 
 def run(args: argparse.Namespace) -> int:
     words: list[str] = args.words
-    if args.url and (own := [name for name in LOCAL if name != "model" and getattr(args, name)]):
+    if args.url and (
+        own := [name for name in MODEL_FLAGS if name != "model" and getattr(args, name)]
+    ):
         raise LlamitaError(f"{flag(own[0])} is for a model in this process, and not for --url")
-    remote = _connect(args) if args.url else None
+    remote = HttpChatClient(args.url, api_key(args)) if args.url else None
     if words and not args.model and (_is_model(words[0]) or (remote and words[0] in remote.names)):
         args.model = [words.pop(0)]
     piped = "" if sys.stdin.isatty() else _read_stdin()
@@ -52,18 +50,13 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         if remote:
             remote.name = args.model[-1] if args.model else remote.name
-        speaker = remote or _load(Settings.read(os.environ, args), stack)
+        client = remote or _load(Settings.read(os.environ, args), stack)
         if prompt:
             messages = [*opening, {"role": "user", "content": prompt}]
-            _print_answer(speaker, reply_options(args) | {"messages": messages})
+            _print_answer(client, reply_options(args) | {"messages": messages})
         else:
-            converse(speaker, opening, reply_options(args))
+            converse(client, opening, reply_options(args))
     return 0
-
-
-def _connect(args: argparse.Namespace) -> Remote:
-    own = Settings.read(os.environ, args).api_key
-    return Remote(args.url, key_for(args.url, args.api_key and args.api_key.strip(), own))
 
 
 def _is_model(word: str) -> bool:
@@ -77,20 +70,20 @@ def _read_stdin() -> str:
         raise LlamitaError(f"stdin is not UTF-8 text: {error}") from None
 
 
-def _load(settings: Settings, stack: ExitStack) -> Speaker:
-    from llamita.server.commands.chat.local import Local  # here, since it loads torch
+def _load(settings: Settings, stack: ExitStack) -> ChatClient:
+    from llamita.server.commands.chat.local import LocalChatClient  # here, since it loads torch
 
-    local = Local(settings)
+    local = LocalChatClient(settings)
     stack.callback(local.models.stop)
     return local
 
 
-def _print_answer(speaker: Speaker, request: Json) -> None:
+def _print_answer(client: ChatClient, request: Json) -> None:
     try:
-        with closing(speaker.reply(request)) as pieces:
-            for piece in pieces:
-                print(printable(piece.text), end="", flush=True)
-                if piece.finish_reason == "length" and "max_tokens" not in request:
+        with closing(client.reply(request)) as deltas:
+            for delta in deltas:
+                print(printable(delta.text), end="", flush=True)
+                if delta.finish_reason == "length" and "max_tokens" not in request:
                     log.warning("The answer was cut, since it filled the model's context")
         print(flush=True)
     except BrokenPipeError:  # its reader, such as `head`, has had enough

@@ -6,16 +6,17 @@ import sys
 from contextlib import closing
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.chat.speaker import Json, Speaker
+from llamita.server.commands.chat.client import ChatClient
+from llamita.server.commands.output import Json
 from llamita.server.commands.terminal import printable
 
 PROMPT = ">>> "
 HELP = "Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves."
 
 
-def converse(speaker: Speaker, opening: list[Json], options: Json) -> None:
+def converse(client: ChatClient, opening: list[Json], options: Json) -> None:
     readline.parse_and_bind("set enable-bracketed-paste on")  # so pasted lines are one message
-    _note(f"{speaker.name}. {HELP}")
+    _note(f"{client.name}. {HELP}")
     messages = list(opening)
     while True:
         try:
@@ -34,24 +35,24 @@ def converse(speaker: Speaker, opening: list[Json], options: Json) -> None:
             _note(HELP)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
-            if answer := _answer(speaker, options | {"messages": asked, "truncation": "auto"}):
+            if answer := _answer(client, options | {"messages": asked, "truncation": "auto"}):
                 messages = [*asked, {"role": "assistant", "content": answer}]
 
 
-def _answer(speaker: Speaker, request: Json) -> str:
+def _answer(client: ChatClient, request: Json) -> str:
     """Shows it as it comes. What came before a stop stays in the chat."""
     text, notes, thinking = "", [], False
     try:
-        with closing(speaker.reply(request)) as pieces:
-            for piece in pieces:
-                gap = "\n\n" if thinking and piece.text else ""
-                thinking = bool(thinking or piece.reasoning) and not piece.text
-                text += piece.text
-                print(_dim(piece.reasoning) + gap + printable(piece.text), end="", flush=True)
-                if piece.finish_reason == "length":
+        with closing(client.reply(request)) as deltas:
+            for delta in deltas:
+                gap = "\n\n" if thinking and delta.text else ""
+                thinking = bool(thinking or delta.reasoning) and not delta.text
+                text += delta.text
+                print(_dim(delta.reasoning) + gap + printable(delta.text), end="", flush=True)
+                if delta.finish_reason == "length":
                     notes.append("reached the token limit")
-                if piece.figures:
-                    notes = [*_figures(piece.figures), *notes]
+                if delta.figures:
+                    notes = [*_figures(delta.figures), *notes]
     except KeyboardInterrupt:
         notes.append("stopped")
     except LlamitaError as error:

@@ -5,7 +5,8 @@ from collections.abc import Generator
 from contextlib import closing
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.chat.speaker import Json, Piece
+from llamita.server.commands.chat.client import ChatDelta
+from llamita.server.commands.output import Json
 from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
@@ -17,7 +18,7 @@ from llamita.server.settings import Settings
 from llamita.server.settings.model_list import only_model
 
 
-class Local:
+class LocalChatClient:
     def __init__(self, settings: Settings) -> None:
         self.models = Models(load_models(only_model(settings)), bounded=False)
         self._model = self.models.generator(None)
@@ -25,7 +26,7 @@ class Local:
         if not self._model.text.chat_template:
             raise LlamitaError(f"{self.name} has no chat template: use a model tuned for chat")
 
-    def reply(self, request: Json) -> Generator[Piece, None, None]:
+    def reply(self, request: Json) -> Generator[ChatDelta, None, None]:
         with naming_fields():
             job = self._model.maker.make(Chat.model_validate(request), Caller())
         with closing(
@@ -36,7 +37,7 @@ class Local:
                     raise LlamitaError(str(error)) from error
                 for event in job.events(sys.maxsize):
                     if isinstance(event, Delta):
-                        yield Piece(event.text, event.reasoning, event.finish_reason)
+                        yield ChatDelta(event.text, event.reasoning, event.finish_reason)
                     else:
-                        yield Piece(figures=event.metrics)
+                        yield ChatDelta(figures=event.metrics)
                         return

@@ -3,23 +3,24 @@
 import argparse
 import json
 import os
-from pathlib import Path
 
 import uvloop
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.commands import plots
+from llamita.server.commands.files import failing_as
 from llamita.server.commands.load.compare import print_comparison, read_reports
-from llamita.server.commands.load.measure import measure, progress_of
-from llamita.server.commands.load.options import runs_of, settle_flags
-from llamita.server.commands.load.plot import draw
-from llamita.server.commands.load.plot_comparison import draw_comparison
+from llamita.server.commands.load.options import add_arguments, runs_of, settle_flags
+from llamita.server.commands.load.plot import draw, draw_comparison
 from llamita.server.commands.load.prompt_file import Prompt, read_prompts
-from llamita.server.commands.load.report import report_of
-from llamita.server.commands.load.summary import Measurement
+from llamita.server.commands.load.report import Measurement, report_of
 from llamita.server.commands.load.tables import print_tables
-from llamita.server.commands.load.target import Json, Target
+from llamita.server.commands.load.target import Target
+from llamita.server.commands.load.traffic import measure, progress_of
+from llamita.server.commands.output import Json
 from llamita.server.commands.urls import key_for
+
+__all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _sweep(args: argparse.Namespace, file: list[Prompt]) -> list[Measurement]:
     api_key = (key_for(args.url, args.api_key, os.environ.get("LLAMITA_API_KEY")) or "").strip()
-    target = Target(args.url, api_key, args.model, args.chat, args.timeout, args.embeddings)
+    target = Target(args.url, api_key, args.model, args)
     runs = runs_of(args, len(file), target.embeddings)
     measurements: list[Measurement] = []
 
@@ -64,11 +65,11 @@ def _sweep(args: argparse.Namespace, file: list[Prompt]) -> list[Measurement]:
 
 def _vary(args: argparse.Namespace, file: list[Prompt]) -> list[Measurement]:
     # Not at the top, since they import torch.
-    from llamita.server.commands.load.variants import variants_of
-    from llamita.server.commands.load.vary import Side, alternate, comparison_of
+    from llamita.server.commands.load.servers import variants_of
+    from llamita.server.commands.load.vary import VariantRun, alternate, comparison_of
 
     variants, runs = variants_of(args), runs_of(args, len(file), args.embeddings)
-    sides: list[Side] = []
+    sides: list[VariantRun] = []
     try:
         uvloop.run(alternate(variants, runs, file, args, sides))
     finally:
@@ -86,15 +87,9 @@ def _deliver(report: Json, args: argparse.Namespace) -> None:
     else:
         print_tables(report)
     if args.save:
-        _save(args.save, document)
+        with failing_as(f"cannot write {args.save}"):
+            args.save.write_text(f"{document}\n")
     if args.plot and variants:
         draw_comparison(variants, args.plot)
     elif args.plot:
         draw(report, args.plot)
-
-
-def _save(path: Path, document: str) -> None:
-    try:
-        path.write_text(f"{document}\n")
-    except OSError as error:
-        raise LlamitaError(f"cannot write {path}: {error.strerror}") from error

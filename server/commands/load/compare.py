@@ -5,24 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.load.client import one_line
+from llamita.server.commands.files import read_text
 from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.tables import (
-    KINDS,
     MEMORY_NAMES,
+    RATES,
     TIMES,
     backends_of,
     describe_server,
 )
-from llamita.server.commands.load.target import Json
-from llamita.server.commands.output import FORMAT_VERSION, markdown
-from llamita.server.commands.text_file import read_text
-
-RATES = {
-    "requests/s": "requests_per_second",
-    "tokens/s": "output_tokens_per_second",
-    "texts/s": "texts_per_second",
-}
+from llamita.server.commands.output import FORMAT_VERSION, KINDS, Json, markdown
+from llamita.server.commands.terminal import one_line
 
 Cell = float | str  # a number gets a ratio
 Column = dict[tuple[str, str], Cell]  # by run and figure
@@ -54,28 +47,17 @@ def print_comparison(reports: list[Json]) -> None:
         print(f"- {_title(report)}")
     columns = list(map(_column, reports))
     keys = dict.fromkeys(key for column in columns for key in column)
-    rows = [
-        [
-            *key,
-            *(
-                _cell(each.get(key), columns[0].get(key) if index else None)
-                for index, each in enumerate(columns)
-            ),
-        ]
-        for run in dict.fromkeys(run for run, _ in keys)
-        for key in keys
-        if key[0] == run
-    ]
-    print(
-        markdown(["run", "figure", *(one_line(each["name"]) for each in reports)], rows, labels=2)
-    )
+    runs, rows = [run for run, _ in keys], []
+    for key in sorted(keys, key=lambda key: runs.index(key[0])):
+        first, *others = (column.get(key) for column in columns)
+        rows.append([*key, _cell(first), *(_cell(each, first) for each in others)])
+    print(markdown(["run", "figure", *(one_line(each["name"]) for each in reports)], rows, 2))
     for note in _notes(reports):
         print(f"- {note}")
 
 
 def run_name(run: Json) -> str:
-    asked = Run(**run["asked"])
-    return f"{asked.load()}, {asked.lengths()}"
+    return str(Run(**run["asked"]))
 
 
 def main_rate(run: Json) -> str:
@@ -149,12 +131,11 @@ def _notes(reports: list[Json]) -> list[str]:
     return notes
 
 
-def _cell(value: Cell | None, first: Cell | None) -> str:
+def _cell(value: Cell | None, first: Cell | None = None) -> str:
     if not isinstance(value, float):
         return one_line(value or "-")
-    return number(value) + (
-        f" ({value / first:.2f}x)" if first and isinstance(first, float) else ""
-    )
+    ratio = f" ({value / first:.2f}x)" if first and isinstance(first, float) else ""
+    return number(value) + ratio
 
 
 def number(value: float) -> str:

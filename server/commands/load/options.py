@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field, TypeAdapter
+from typing import Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.settings import add_flags, flag
+from llamita.server.commands.options import JSON_FLAG, at_least, count, file, first_given
+from llamita.server.commands.output import Json, counted
+from llamita.server.settings import add_flags
 
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_REQUESTS = 32
@@ -37,23 +36,18 @@ class Run:
     output_tokens: int
     texts: int = 0  # in a request for embeddings, which has no output tokens
 
+    def __str__(self) -> str:
+        return f"{self.load()}, {self.lengths()}"
+
     def load(self) -> str:
-        return (
-            f"{self.rate:g}/s"
-            if self.rate
-            else f"{self.concurrency} stream{'s' * (self.concurrency != 1)}"
-        )
+        return f"{self.rate:g}/s" if self.rate else counted(self.concurrency or 1, "stream")
 
     def lengths(self) -> str:
         prompt = f"{self.prompt_tokens} in, " if self.prompt_tokens else ""
-        if self.texts:
-            return f"{prompt}{self.texts} text{'s' * (self.texts != 1)}"
-        return f"{prompt}{self.output_tokens} out"
+        return prompt + (counted(self.texts, "text") if self.texts else f"{self.output_tokens} out")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, counts, rates = _one(int, 1), _several(int, 1), _several(float, 0.001)
-
     server = parser.add_argument_group("server")
     add = server.add_argument
     add("--url", help=f"with or without /v1 (default: {DEFAULT_URL})")
@@ -62,13 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the first that the server lists for the job. With --vary, the one to serve",
     )
     add("--api-key", metavar="KEY", help="Bearer token (default: on loopback, LLAMITA_API_KEY)")
-    add(
-        "--timeout",
-        type=_one(float, 0.001),
-        default=300,
-        metavar="SECONDS",
-        help="for a whole request",
-    )
+    seconds = at_least(0.001, float)
+    add("--timeout", type=seconds, default=300, metavar="SECONDS", help="for a whole request")
     add = server.add_mutually_exclusive_group().add_argument
     add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
     add("--embeddings", action="store_true", help="use /v1/embeddings")
@@ -76,62 +65,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load = parser.add_argument_group(
         "load", "A list, such as 1,4,16, is a sweep: one run for each combination."
     )
-    load.add_argument(
-        "--requests",
-        type=count,
-        metavar="N",
-        help="in each run (default: 32, or 4 a stream if more)",
-    )
+    load.add_argument("--requests", **count("in each run (default: 32, or 4 a stream if more)"))
     load.add_argument(
         "--warmup",
-        type=_one(int, 0),
-        metavar="N",
-        help="unmeasured requests before each (default: 0, or 1 with --vary)",
+        **count("unmeasured requests before each (default: 0, or 1 with --vary)", least=0),
     )
     add = load.add_mutually_exclusive_group().add_argument
-    add(
-        "--concurrency",
-        type=counts,
-        metavar="N,...",
-        help="streams, each sending as its last reply ends (default: 1)",
-    )
-    add(
-        "--rate",
-        type=rates,
-        metavar="R,...",
-        help="requests a second, as Poisson arrivals that wait for no reply",
-    )
+    add("--concurrency", **_counts("streams, each sending as its last reply ends (default: 1)"))
+    arrivals = "requests a second, as Poisson arrivals that wait for no reply"
+    add("--rate", type=_several(at_least(0.001, float)), metavar="R,...", help=arrivals)
 
     requests = parser.add_argument_group("requests")
     add = requests.add_mutually_exclusive_group().add_argument
-    add(
-        "--prompt-tokens",
-        type=counts,
-        metavar="N,...",
-        help=f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})",
-    )
-    add(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help="text with a prompt a line, or JSON Lines; by default, each once",
-    )
+    add("--prompt-tokens", **_counts(f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})"))
+    add("--prompts", **file("text with a prompt a line, or JSON Lines; by default, each once"))
     add = requests.add_argument
-    add(
-        "--output-tokens",
-        type=counts,
-        default=[128],
-        metavar="N,...",
-        help="of each reply (default: 128)",
-    )
-    add(
-        "--texts",
-        type=counts,
-        metavar="N,...",
-        help="in each request for embeddings (default: 1)",
-    )
+    add("--output-tokens", **_counts("of each reply (default: 128)"), default=[128])
+    add("--texts", **_counts("in each request for embeddings (default: 1)"))
     add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
-    add("--temperature", type=_one(float, 0), default=1.0, metavar="T", help="default: 1")
+    add("--temperature", type=at_least(0, float), default=1.0, metavar="T", help="default: 1")
     add(
         "--extra-body",
         type=_object,
@@ -142,21 +94,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of prompts, arrivals and sampling (default: 0)")
 
     add = parser.add_argument_group("report").add_argument
-    add("--json", action="store_true", help="print one JSON document")
-    add(
-        "--compare",
-        type=Path,
-        nargs="+",
-        metavar="FILE",
-        help="send nothing, and show these saved reports side by side",
-    )
-    add("--save", type=Path, metavar="FILE", help="write the JSON document to a file")
-    add(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="draw latency against throughput, or a comparison, as .png, .svg or .pdf",
-    )
+    add("--json", **JSON_FLAG)
+    add("--compare", **file("send nothing, and show these saved reports side by side"), nargs="+")
+    add("--save", **file("write the JSON document to a file"))
+    add("--plot", **file("draw latency against throughput, or a comparison, as .png, .svg or .pdf"))
 
     about = (
         "--vary starts a server for each value, with the settings below and any LLAMITA_ variables."
@@ -168,17 +109,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SETTING=VALUE,...",
         help="such as attention=naive,sdpa,native or attention=naive:128,native,sdpa; repeat it for each combination",
     )
-    add("--rounds", type=count, metavar="N", help=f"of each run (default: {DEFAULT_ROUNDS})")
+    add("--rounds", **count(f"of each run (default: {DEFAULT_ROUNDS})"))
     add_flags(parser, SERVER_FLAGS)
 
 
 def settle_flags(args: argparse.Namespace) -> None:
     """Refuses those that would be ignored, and fills in the defaults that depend on --vary."""
     unfit = ("url", "api_key", "compare") if args.vary else ("rounds", *SERVER_FLAGS)
-    for name in unfit:
-        if getattr(args, name) is not None:
-            fault = "does not go with" if args.vary else "is for"
-            raise LlamitaError(f"{flag(name)} {fault} --vary, which starts servers of its own")
+    if given := first_given(args, *unfit):
+        fault = "does not go with" if args.vary else "is for"
+        raise LlamitaError(f"{given} {fault} --vary, which starts servers of its own")
     if args.compare and (args.json or args.save):
         raise LlamitaError(
             "--compare makes no JSON document, so it takes neither --json nor --save"
@@ -192,11 +132,7 @@ def settle_flags(args: argparse.Namespace) -> None:
 def runs_of(args: argparse.Namespace, prompts_in_file: int, embeddings: bool) -> list[Run]:
     if args.texts and not embeddings:
         raise LlamitaError("--texts is for --embeddings")
-    loads = (
-        [(None, rate) for rate in args.rate]
-        if args.rate
-        else [(each, None) for each in args.concurrency or [1]]
-    )
+    loads = product([None] if args.rate else args.concurrency or [1], args.rate or [None])
     prompt_lengths = [None] if prompts_in_file else args.prompt_tokens or [DEFAULT_PROMPT_TOKENS]
     outputs, batches = ([0], args.texts or [1]) if embeddings else (args.output_tokens, [0])
     runs = []
@@ -210,25 +146,15 @@ def runs_of(args: argparse.Namespace, prompts_in_file: int, embeddings: bool) ->
     return runs
 
 
-def _one(kind: type, least: float) -> Callable[[str], Any]:
-    bounded: Any = Annotated[kind, Field(ge=least, allow_inf_nan=False)]
-    number = TypeAdapter(bounded)
-
-    def parse(text: str) -> Any:
-        try:
-            return number.validate_python(text)
-        except ValueError:
-            noun = "a whole number" if kind is int else "a number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {least} up") from None
-
-    return parse
+def _several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(map(parse, text.split(",")))
 
 
-def _several(kind: type, least: float) -> Callable[[str], list[Any]]:
-    return lambda text: [_one(kind, least)(part) for part in text.split(",")]
+def _counts(help: str) -> Json:
+    return {"type": _several(at_least(1)), "metavar": "N,...", "help": help}
 
 
-def _object(text: str) -> dict[str, Any]:
+def _object(text: str) -> Json:
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)

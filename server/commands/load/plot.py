@@ -1,13 +1,17 @@
-"""Latency against throughput, with a point for each run."""
+"""The plots of `llamita load`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llamita.server.commands import plots
+from llamita.server.commands.load.compare import agreement, main_rate, number, run_name
 from llamita.server.commands.load.options import Run
-from llamita.server.commands.load.summary import SHARED_READS
-from llamita.server.commands.load.tables import describe_server
-from llamita.server.commands.load.target import Json
+from llamita.server.commands.load.report import SHARED_READS
+from llamita.server.commands.load.tables import RATES, describe_server
+from llamita.server.commands.output import KINDS, Json, backends_used
+from llamita.server.commands.terminal import one_line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,7 +19,18 @@ if TYPE_CHECKING:
 Line = list[tuple[str, Json]]  # the name and the figures of each run
 
 
+class Bar(NamedTuple):
+    value: float
+    low: float  # the ends of its line
+    high: float
+    label: str
+
+
+BarOf = Callable[[Json], Bar | None]  # of a run
+
+
 def draw(report: Json, path: Path) -> None:
+    """Latency against throughput, with a point for each run."""
     runs = [(Run(**figures["asked"]), figures) for figures in report["runs"]]
     # A line follows the load. Where the load is fixed, it follows the lengths.
     lengths_only = len({run.load() for run, _ in runs}) == 1 < len(runs)
@@ -28,18 +43,13 @@ def draw(report: Json, path: Path) -> None:
     title = f"{describe_server(report)}\nDots are medians, and the shade above them reaches p99."
     if report["failed"]:
         title += f" They leave out {report['failed']:,} failed of {report['failed'] + report['completed']:,} requests."
-    embeddings = report["options"].get("embeddings")
-    shown, unit = latency_panels(report["runs"]), "texts" if embeddings else "output tokens"
+    shown = latency_panels(report["runs"])
+    unit = "texts" if report["options"].get("embeddings") else "output tokens"
     with plots.figure(path, title, len(shown)) as panels:
         for axes, (key, heading) in zip(panels, shown.items(), strict=True):
             axes.set(title=heading, xlabel=f"Throughput ({unit}/s)", ylabel="ms")
             for name, line in lines.items():
-                _draw_line(
-                    axes,
-                    name,
-                    [(label, run) for label, run in line if run[key]["p50"] is not None],
-                    key,
-                )
+                _draw_line(axes, name, line, key)
             _frame(axes)
         panels[0].legend(loc="best")
 
@@ -54,6 +64,7 @@ def latency_panels(runs: list[Json]) -> dict[str, str]:
 
 
 def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
+    line = [(label, run) for label, run in line if run[key]["p50"] is not None]
     rates = [run.get("texts_per_second") or run["output_tokens_per_second"] for _, run in line]
     medians, tails = ([run[key][percentile] for _, run in line] for percentile in ("p50", "p99"))
     color = axes.plot(rates, medians, label=name)[0].get_color()
@@ -83,3 +94,83 @@ def _frame(axes: "Axes") -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:,g}")
+
+
+def draw_comparison(reports: list[Json], path: Path) -> None:
+    """A bar for each report in every run."""
+    from matplotlib.patches import Patch
+
+    runs = [run for report in reports for run in report["runs"]]
+    names = list(dict.fromkeys(map(run_name, runs)))
+    rates = " or ".join(dict.fromkeys(map(main_rate, runs)))
+    spread = (
+        "; lines span the rounds" if any(len(run.get("rounds", ())) > 1 for run in runs) else ""
+    )
+    shown: dict[tuple[str, str], BarOf] = {("Throughput", rates + spread): _rate}
+    for key, heading in latency_panels(runs).items():
+        shown[heading, "ms (p50 / p99)"] = partial(_latency, key)
+    if any(map(_memory, runs)):
+        shown["Peak memory of the process", "MiB"] = _memory
+
+    title = "\n".join(dict.fromkeys(map(describe_server, reports)))
+    with plots.figure(path, title, len(shown)) as panels:
+        for axes, ((heading, unit), bar_of) in zip(panels, shown.items(), strict=True):
+            axes.set(title=heading, xlabel=unit, yticks=[], ylim=(len(names) - 0.5, -0.5))
+            _draw_bars(axes, reports, names, bar_of)
+        panels[0].set_yticks(range(len(names)), [name.replace(", ", "\n", 1) for name in names])
+        figure = panels[0].get_figure(root=True)
+        assert figure
+        lines = len(reports) + title.count("\n")
+        figure.set_size_inches(13, 1.7 + 0.22 * lines + 0.36 * len(names) * len(reports))
+        keys = [
+            Patch(color=_color(index), label=_label(report)) for index, report in enumerate(reports)
+        ]
+        figure.legend(handles=keys, loc="outside lower center")
+
+
+def _draw_bars(axes: "Axes", reports: list[Json], names: list[str], bar_of: BarOf) -> None:
+    height = 0.8 / len(reports)
+    for index, report in enumerate(reports):
+        for run in report["runs"]:
+            if bar := bar_of(run):
+                y = names.index(run_name(run)) - 0.4 + (index + 0.5) * height
+                axes.barh(y, bar.value, 0.9 * height, color=_color(index))
+                axes.hlines(y, bar.low, bar.high, color="black", linewidth=1)
+                axes.text(bar.high, y, f" {bar.label}", fontsize=8, va="center")
+    axes.grid(False, axis="y")
+    axes.set_xlim(0, 1.35 * axes.dataLim.x1 if axes.dataLim.x1 > 0 else 1)
+
+
+def _color(index: int) -> str:
+    return plots.COLORS[index % len(plots.COLORS)]
+
+
+def _rate(run: Json) -> Bar:
+    field = RATES[main_rate(run)]
+    rounds = [each[field] for each in run.get("rounds") or [run]]
+    return Bar(run[field], min(rounds), max(rounds), number(run[field]))
+
+
+def _latency(key: str, run: Json) -> Bar | None:
+    median, tail = run[key]["p50"], run[key]["p99"]
+    return (
+        None if median is None else Bar(median, median, tail, f"{number(median)} / {number(tail)}")
+    )
+
+
+def _memory(run: Json) -> Bar | None:
+    if memory := (run["server"] or {}).get("memory"):
+        size = memory["process_bytes"] / 2**20
+        return Bar(size, size, size, number(size))
+    return None
+
+
+def _label(report: Json) -> str:
+    facts = []
+    if used := (report["server"] or {}).get("backends"):
+        facts += [f"{'+'.join(backends_used(used.values(), kind))} {kind}" for kind in KINDS]
+    if report["runs"][0].get("replies"):
+        facts.append(f"{agreement(report['runs'])} replies same as the first")
+    if report["failed"]:
+        facts.append(f"{report['failed']:,} failed")
+    return one_line(report["name"]) + (f"  ({', '.join(facts)})" if facts else "")

@@ -7,22 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.text_file import read_text
+from llamita.server.commands.files import read_text
+from llamita.server.commands.output import Json
 
-Messages = list[dict[str, Any]]
-Prompt = str | list[int] | Messages
+Prompt = str | list[int] | list[Json]  # text, token ids or messages
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
-PROMPT_KEYS = (
-    "messages",
-    "conversations",
-    "prompt",
-    "instruction",
-    "question",
-    "text",
-    "input",
-)  # first found wins
+# The first found wins.
+PROMPT_KEYS = ("messages", "conversations", "prompt", "instruction", "question", "text", "input")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks inside
@@ -60,19 +53,24 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         except (ValueError, RecursionError) as error:  # too long a number, or too deep a nesting
             raise LlamitaError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list) and not _is_list_prompt(value):
-            yield from (
-                (f"item {index} of the list at line {line}", item)
-                for index, item in enumerate(value, 1)
-            )
+            for index, item in enumerate(value, 1):
+                yield f"item {index} of the list at line {line}", item
         else:
             yield f"line {line}", value
 
 
 def _is_list_prompt(value: list[Any]) -> bool:
-    return bool(value) and (
-        all(type(item) is int for item in value)
-        or all(isinstance(item, dict) and "role" in item for item in value)
-    )
+    are_ids = all(type(item) is int for item in value)
+    return bool(value) and (are_ids or _all_have("role", value))
+
+
+def _all_have(key: str, items: list[Any]) -> bool:
+    return all(isinstance(item, dict) and key in item for item in items)
+
+
+def _message_of(turn: Json) -> Json:
+    role = SHAREGPT_ROLES.get(str(turn["from"]), turn["from"])
+    return {"role": role, "content": turn.get("value")}
 
 
 def _prompt_of(record: Any) -> Prompt:
@@ -85,16 +83,8 @@ def _prompt_of(record: Any) -> Prompt:
                 "prompt" not in fields
             ):  # Alpaca
                 record = f"{instruction}\n\n{context}".strip()
-            case {"conversations": list(turns)} if all(
-                isinstance(turn, dict) and "from" in turn for turn in turns
-            ):
-                record = [
-                    {
-                        "role": SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]),
-                        "content": turn.get("value"),
-                    }
-                    for turn in turns
-                ]
+            case {"conversations": list(turns)} if _all_have("from", turns):
+                record = list(map(_message_of, turns))
             case _ if key := next((key for key in PROMPT_KEYS if key in fields), None):
                 record = fields[key]
             case _:

@@ -1,27 +1,37 @@
-"""A `llamita serve` process on loopback, which does not outlive the command."""
+"""The servers of `--vary`: their settings, checked before any starts, and their processes on loopback."""
 
+import argparse
 import asyncio
 import ctypes
+import difflib
+import os
 import secrets
 import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
+from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.errors import LlamitaError
 from llamita.model.convert.cache import cache_root
 from llamita.model.convert.folder import MANIFEST
-from llamita.server.commands.load.client import Failure, open_session, request
-from llamita.server.commands.load.variants import Variant
+from llamita.server.commands.client import Failure, HttpClient
+from llamita.server.commands.load.options import SERVER_FLAGS
+from llamita.server.commands.options import split_list
+from llamita.server.commands.output import KINDS
 from llamita.server.commands.terminal import printable
-from llamita.server.commands.urls import parse_url
+from llamita.server.settings import FIELDS, Settings, flag, variable
+from llamita.server.settings.model_list import list_models
 
+RESERVED = ("host", "port", "api_key")
+SERVE = (sys.executable, "-P", "-m", "llamita.server.cli", "serve")
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 0.5  # a process that dies loses its connections before it has a status
@@ -30,7 +40,71 @@ ERROR_PREFIX = "llamita: "
 PR_SET_PDEATHSIG = 1
 
 
-class Server:
+class Variant(NamedTuple):
+    settings: dict[str, str]  # those that vary; an empty value is unset
+    environment: dict[str, str]
+    cache_dir: str | None
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{name}={value or 'unset'}" for name, value in self.settings.items())
+
+
+def variants_of(args: argparse.Namespace) -> list[Variant]:
+    """One for each combination of values."""
+    values: dict[str, list[str]] = {}
+    for text in args.vary:
+        name, more = _parse(text)
+        values[name] = list(dict.fromkeys(values.get(name, []) + more))
+    fixed = {name: value for name in ("model", *SERVER_FLAGS) if (value := getattr(args, name))}
+    if both := sorted(fixed.keys() & values.keys()):
+        raise LlamitaError(f"{flag(both[0])} and --vary both set {both[0]}: give one of them")
+
+    inherited = {
+        key: text for key, text in os.environ.items() if key not in map(variable, RESERVED)
+    }
+    variants = []
+    for combination in product(*values.values()):
+        varied = dict(zip(values, combination, strict=True))
+        own = {variable(name): value for name, value in (fixed | varied).items()}
+        settings = Settings.read(inherited | own)
+        _check(settings, varied)
+        variants.append(Variant(varied, inherited | own, settings.cache_dir))
+    return variants
+
+
+def _parse(text: str) -> tuple[str, list[str]]:
+    given, _, values = text.partition("=")
+    name = given.strip().lower().replace("-", "_").removeprefix("llamita_")
+    if not name or not values.strip():
+        raise LlamitaError(
+            f"--vary is {text!r}: write a setting and its values, such as attention=naive,sdpa,native"
+        )
+    if name not in FIELDS:
+        close = difflib.get_close_matches(name, FIELDS, n=1)
+        hint = f"is it {close[0]}?" if close else "`llamita serve --help` lists them"
+        raise LlamitaError(f"--vary: {given!r} is not a setting; {hint}")
+    if name in RESERVED:
+        raise LlamitaError(f"--vary cannot set {name}: it chooses its servers' address and key")
+    if ";" in values:
+        parts = values.removesuffix(";").split(";")
+    else:
+        parts = split_list(values) if name in KINDS else values.split(",")
+    return name, [part.strip() for part in parts]
+
+
+def _check(settings: Settings, varied: dict[str, str]) -> None:
+    for listing in list_models(settings):
+        for kind in KINDS:
+            if (rule := getattr(listing.settings, kind)).lower() != "auto":
+                Rule.parse(kind, rule)
+        # The table would win, and every server would be the same.
+        if overridden := sorted(listing.own & varied.keys() - {"model"}):
+            table = f"{settings.config} [models.{listing.name}]"
+            raise LlamitaError(f"--vary cannot change {overridden[0]}, since {table} sets it")
+
+
+class ServerProcess:
     def __init__(self, name: str, process: subprocess.Popen[bytes], log: IO[str], key: str) -> None:
         self.name, self.key = name, key
         self._process, self._log = process, log
@@ -38,18 +112,13 @@ class Server:
 
     async def wait_until_ready(self) -> None:
         """Its log is shown meanwhile, since it may download, or warn of a fallback."""
-        async with open_session({}) as session:
-            while True:
-                await asyncio.sleep(POLL_SECONDS)
-                self._show_log()
-                self._check_running("did not start")
-                if url := self._url():
-                    with suppress(Failure):
-                        async with request(session, parse_url(f"{url}/health"), None) as response:
-                            if response.ok:
-                                self._show_log()
-                                self.url = url
-                                return
+        while not self.url:
+            await asyncio.sleep(POLL_SECONDS)
+            self._show_log()
+            self._check_running("did not start")
+            if (url := self._url()) and await _is_healthy(HttpClient(url, None)):
+                self.url = url
+        self._show_log()
 
     async def check_after_failure(self) -> None:
         await asyncio.sleep(EXIT_SECONDS)
@@ -84,7 +153,7 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(variant: Variant) -> AsyncIterator[Server]:
+async def serving(variant: Variant) -> AsyncIterator[ServerProcess]:
     """A server that has converted its model holds more memory ever after, so another takes its place."""
     cached = _cache_entries(variant)
     with _started(variant) as server:
@@ -97,25 +166,24 @@ async def serving(variant: Variant) -> AsyncIterator[Server]:
         yield server
 
 
+async def _is_healthy(client: HttpClient) -> bool:
+    async with client.session:
+        with suppress(Failure):
+            return (await client.call("../health")).status < 400
+    return False
+
+
 def _cache_entries(variant: Variant) -> set[Path]:
     root = cache_root(variant.cache_dir)
     return set(root.glob(f"*/*/{MANIFEST}")) if root else set()
 
 
 @contextmanager
-def _started(variant: Variant) -> Iterator[Server]:
+def _started(variant: Variant) -> Iterator[ServerProcess]:
     key = secrets.token_hex(16)
     with NamedTemporaryFile("ab") as output, open(output.name, errors="replace") as log:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "llamita.server.cli",
-                "serve",
-                f"--host={HOST}",
-                "--port=0",
-            ],
+            [*SERVE, f"--host={HOST}", "--port=0"],
             env=variant.environment | {"LLAMITA_API_KEY": key},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -123,7 +191,7 @@ def _started(variant: Variant) -> Iterator[Server]:
             preexec_fn=_end_with_parent(),
         )
         try:
-            yield Server(variant.name, process, log, key)
+            yield ServerProcess(variant.name, process, log, key)
         finally:
             try:
                 process.terminate()  # first, so that a conversion can clear its files away

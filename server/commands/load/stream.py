@@ -9,8 +9,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from llamita.server.commands.load.client import Failure, one_line, request
-from llamita.server.commands.load.target import Answer, Json, Target, read_answer
+from llamita.server.commands.client import Failure, JsonResponse, read_json
+from llamita.server.commands.load.target import Target
+from llamita.server.commands.output import Json
+from llamita.server.commands.terminal import one_line
 
 
 @dataclass
@@ -44,20 +46,20 @@ async def _exchange(target: Target, body: Json, reply: TimedReply) -> None:
     def on_resend() -> None:
         reply.resent = True
 
-    url = target.chat_url if "messages" in body else target.completions_url
-    url = target.embeddings_url if target.embeddings else url
-    async with request(target.session, url, json.dumps(body), on_resend) as response:
+    route = "chat/completions" if "messages" in body else "completions"
+    url = target.urls["embeddings" if target.embeddings else route]
+    async with target.request(url, json.dumps(body), on_resend) as response:
         if response.status >= 300:
-            raise Failure(f"http_{response.status}", (await read_answer(response)).message)
+            raise Failure(f"http_{response.status}", (await read_json(response)).message)
         if target.embeddings:
-            return _take_embeddings(await read_answer(response), len(body["input"]), reply)
+            return _take_embeddings(await read_json(response), len(body["input"]), reply)
         reader = EventReader(reply, every_chunk_is_a_token=target.is_llamita)
         async for data in response.content.iter_any():
             reader.feed(data, time.perf_counter())
         reader.close(response.headers.get("content-type", "no content type"))
 
 
-def _take_embeddings(answer: Answer, asked: int, reply: TimedReply) -> None:
+def _take_embeddings(answer: JsonResponse, asked: int, reply: TimedReply) -> None:
     match answer.document:
         case {"data": list(items)} if len(items) == asked:
             reply.texts, reply.figures = asked, _figures(answer.document)
@@ -92,10 +94,8 @@ class EventReader:
     def close(self, content_type: str) -> None:
         self.feed(b"\n", time.perf_counter())
         if not self._texts:
-            raise Failure(
-                "bad_response",
-                f"the reply ({one_line(content_type)}) is not a stream of completion chunks",
-            )
+            problem = f"the reply ({one_line(content_type)}) is not a stream of completion chunks"
+            raise Failure("bad_response", problem)
         if not self._finished:
             raise Failure("disconnect", "the stream ended with neither a finish reason nor [DONE]")
         texts = ((index, "".join(map(str, pieces))) for index, pieces in self._texts.items())
@@ -108,10 +108,8 @@ class EventReader:
         try:
             event = _parse(payload)
             if error := event.get("error"):
-                raise Failure(
-                    "stream_error",
-                    one_line(str(error.get("message") if isinstance(error, dict) else error)),
-                )
+                message = error.get("message") if isinstance(error, dict) else error
+                raise Failure("stream_error", one_line(str(message)))
             for choice in event.get("choices") or ():
                 self._choice(choice, now)
         except (ValueError, AttributeError, TypeError):

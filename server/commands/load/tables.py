@@ -1,20 +1,21 @@
 """The report as Markdown, to be pasted as it is."""
 
-from llamita.server.commands.load.client import one_line
-from llamita.server.commands.load.summary import MEMORY, PERCENTILES, PHASES
-from llamita.server.commands.load.target import Json
-from llamita.server.commands.output import markdown
+from llamita.server.commands.load.report import MEMORY, PERCENTILES, PHASES
+from llamita.server.commands.output import KINDS, Json, counted, markdown
+from llamita.server.commands.terminal import one_line
 
-KINDS = ("attention", "linear")
 TIMES = {
     "first token": "ttft_ms",
     "inter-token": "itl_ms",
     "per token": "tpot_ms",
     "total": "latency_ms",
 }
+RATES = {
+    "requests/s": "requests_per_second",
+    "tokens/s": "output_tokens_per_second",
+    "texts/s": "texts_per_second",
+}
 MEMORY_NAMES = dict(zip(("weights", "request KV", "activations", "process"), MEMORY, strict=True))
-
-Row = list[str]
 
 
 def print_tables(report: Json) -> None:
@@ -23,13 +24,11 @@ def print_tables(report: Json) -> None:
     print(f"{describe_server(report)} at {report['url']}\n")
     embeddings = report["options"].get("embeddings")
     counts = ["prompt"] if embeddings else ["prompt", "cached", "output"]
-    unit, rate = (
-        ("texts/s", "texts_per_second") if embeddings else ("tokens/s", "output_tokens_per_second")
-    )
+    unit = "texts/s" if embeddings else "tokens/s"
     _table(
         "Throughput, with the mean tokens of a request",
         ["done", "failed", *counts, "req/s", unit],
-        [[run["name"], *_throughput(run, counts, rate)] for run in runs],
+        [[run["name"], *_throughput(run, counts, RATES[unit])] for run in runs],
     )
     latencies = {"total": "latency_ms"} if embeddings else TIMES
     _table(
@@ -74,12 +73,9 @@ def describe_server(report: Json) -> str:
     name = report["model"] or "An unnamed model"
     if setup := report["llamita"]:
         device = setup["device"]
-        threads = (
-            f", {device['threads']} thread{'s' * (device['threads'] > 1)}"
-            if device["kind"] == "cpu"
-            else ""
-        )
-        name += f" in {setup['weights']} on {device['name']}{threads}"
+        name += f" in {setup['weights']} on {device['name']}"
+        if device["kind"] == "cpu":
+            name += f", {counted(device['threads'], 'thread')}"
     return one_line(name)
 
 
@@ -87,12 +83,12 @@ def backends_of(server: Json, kind: str) -> str:
     return " / ".join("+".join(phase[kind]) or "-" for phase in server["backends"].values())
 
 
-def _table(title: str, headers: Row, rows: list[Row], labels: int = 1) -> None:
+def _table(title: str, headers: list[str], rows: list[list[str]], labels: int = 1) -> None:
     if rows:
         print(title, markdown(["run", *headers], rows, labels), sep="\n")
 
 
-def _throughput(run: Json, counts: list[str], rate: str) -> Row:
+def _throughput(run: Json, counts: list[str], rate: str) -> list[str]:
     done = run["completed"]
     totals = (run[f"{kind}_tokens"] for kind in counts)
     means = [
@@ -110,6 +106,6 @@ def _spread(figures: Json) -> str:
     )
 
 
-def _resources(server: Json) -> Row:
+def _resources(server: Json) -> list[str]:
     backends = (backends_of(server, kind) for kind in KINDS)
     return [*(f"{server['memory'][name] / 2**20:.1f}" for name in MEMORY), *backends]

@@ -7,21 +7,19 @@ from dataclasses import dataclass, field
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.utils.progress import Progress
-from llamita.server.commands.load.measure import measure, progress_of
 from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.prompt_file import Prompt
-from llamita.server.commands.load.report import report_of
-from llamita.server.commands.load.servers import Server, serving
-from llamita.server.commands.load.summary import Measurement, summarize
-from llamita.server.commands.load.target import Json, Target
-from llamita.server.commands.load.variants import Variant
-from llamita.server.commands.output import FORMAT_VERSION
+from llamita.server.commands.load.report import Measurement, report_of, summarize
+from llamita.server.commands.load.servers import ServerProcess, Variant, serving
+from llamita.server.commands.load.target import Target
+from llamita.server.commands.load.traffic import measure, progress_of
+from llamita.server.commands.output import FORMAT_VERSION, Json
 
 
 @dataclass
-class Side:
+class VariantRun:
     variant: Variant
-    server: Server
+    server: ServerProcess
     target: Target
     rounds: dict[int, list[Measurement]] = field(default_factory=dict)  # by the run's place
 
@@ -31,7 +29,7 @@ async def alternate(
     runs: list[Run],
     file: list[Prompt],
     args: argparse.Namespace,
-    sides: list[Side],
+    sides: list[VariantRun],
 ) -> None:
     """Fills `sides` with whole rounds, so that they compare even if it is cut short."""
     async with AsyncExitStack() as stack:
@@ -41,10 +39,10 @@ async def alternate(
         # One at a time, since a server sizes its KV pool by the memory that is free.
         for variant in variants:
             server = await stack.enter_async_context(serving(variant))
-            target = Target(server.url, server.key, None, args.chat, args.timeout, args.embeddings)
+            target = Target(server.url, server.key, None, args)
             await stack.enter_async_context(target.session)
             await target.identify()
-            sides.append(Side(variant, server, target))
+            sides.append(VariantRun(variant, server, target))
 
         for place, run in enumerate(runs):
             with progress_of(run, args.rounds * len(sides)) as bar:
@@ -57,7 +55,7 @@ async def alternate(
 
 
 async def _measure(
-    side: Side, run: Run, file: list[Prompt], args: argparse.Namespace, bar: Progress
+    side: VariantRun, run: Run, file: list[Prompt], args: argparse.Namespace, bar: Progress
 ) -> Measurement:
     """If the server has died, that is the error, and not the requests that failed."""
     try:
@@ -70,7 +68,7 @@ async def _measure(
     return measurement
 
 
-def comparison_of(sides: list[Side], runs: list[Run], args: argparse.Namespace) -> Json:
+def comparison_of(sides: list[VariantRun], runs: list[Run], args: argparse.Namespace) -> Json:
     """Each variant is a report of its own, whose runs pool their rounds."""
     variants = []
     for side in sides:

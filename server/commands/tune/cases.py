@@ -10,8 +10,7 @@ from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET
 from llamita.kernels.layouts.paged import BLOCK, Int8Cache, blocks_for
 from llamita.kernels.sizes import doubling
 from llamita.model.runner import Runner
-
-Step = list[Segment]
+from llamita.server.commands.models import Step
 
 
 class Case(NamedTuple):
@@ -25,21 +24,16 @@ class Case(NamedTuple):
         """What a rule goes by."""
         return self.context if self.kind == "attention" else self.rows
 
-    def __str__(self) -> str:
-        return f"{self.kind}, {self.rows} rows" + f", context {self.context}" * (
-            self.kind == "attention"
-        )
-
 
 def cases(runner: Runner) -> list[Case]:
-    capacity, draw = runner.capacity, random.Random(0)
+    capacity, rng = runner.capacity, random.Random(0)
     longest = min(runner.max_context, runner.kv.blocks * BLOCK)
 
     def step(sequences: int, rows: int, context: int) -> Step:
         span, logits = blocks_for(context), min(rows, capacity.logit_rows)
         tables = [list(range(first * span, (first + 1) * span)) for first in range(sequences)]
         return [
-            Segment(draw.choices(range(runner.config.vocab), k=rows), context - rows, each, logits)
+            Segment(rng.choices(range(runner.config.vocab), k=rows), context - rows, each, logits)
             for each in tables
         ]
 
@@ -47,21 +41,24 @@ def cases(runner: Runner) -> list[Case]:
     found = [Case("linear", rows, rows, [step(1, rows, rows)]) for rows in row_counts]
     for context in doubling(MIN_CONTEXT_BUCKET, longest):
         for rows in (rows for rows in row_counts if rows <= context):
-            streams_fit = (
+            decodes_fit = (
                 1 < rows <= min(capacity.sequences, runner.kv.blocks // blocks_for(context))
             )
-            streams = [step(rows, 1, context)] if streams_fit else []
-            found.append(Case("attention", rows, context, [step(1, rows, context), *streams]))
+            decodes = [step(rows, 1, context)] if decodes_fit else []
+            found.append(Case("attention", rows, context, [step(1, rows, context), *decodes]))
     return found
 
 
 def fill_kv(runner: Runner) -> None:
     """With a few blocks of noise, repeated: attention over zeros would agree with any reference."""
     kind, distinct = runner.device.kind, min(7, runner.kv.blocks)
-    slots = torch.arange(distinct * BLOCK, device=kind)
+    kv_indices = torch.arange(distinct * BLOCK, device=kind)
     source = torch.arange(runner.kv.blocks, device=kind) % distinct
     for cache in runner.kv.layers:
-        cache.write(slots, *torch.randn(2, len(slots), cache.kv_heads, cache.head_dim, device=kind))
+        cache.write(
+            kv_indices,
+            *torch.randn(2, len(kv_indices), cache.kv_heads, cache.head_dim, device=kind),
+        )
         scales = [cache.scales] if isinstance(cache, Int8Cache) else []
         for part in (cache.keys, cache.values, *scales):
             part.copy_(part[source])

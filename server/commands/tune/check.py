@@ -30,11 +30,8 @@ def check(
         rows, exact, reference = int(op.live.host[0]), op, KernelChoice("reference")
     else:
         op.query.normal_()
-        rows, exact, reference = (
-            int(op.batch.rows.host[0]),
-            replace(op, query=op.query.float()),
-            KernelChoice("naive"),
-        )
+        rows, reference = int(op.batch.rows.host[0]), KernelChoice("naive")
+        exact = replace(op, query=op.query.float())
     before = torch.randn_like(op.out) / 4
 
     def output(op: Linear | Attention, choice: KernelChoice) -> Tensor:

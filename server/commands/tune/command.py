@@ -1,10 +1,8 @@
 """The options of `llamita tune`, its run and its report."""
 
 import argparse
-import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from llamita.kernels.dispatch.rules import UNITS
 from llamita.kernels.dispatch.selection import Selection
@@ -16,24 +14,23 @@ from llamita.server.commands.models import (
     default_format,
     kv_bytes,
     open_model,
+    read_settings,
 )
-from llamita.server.commands.options import at_least
+from llamita.server.commands.options import count
+from llamita.server.commands.output import Json
 from llamita.server.commands.tune.cases import cases, fill_kv
 from llamita.server.commands.tune.rules import Ratios, backend_ratios, faster_rule
 from llamita.server.commands.tune.trial import Finding, Trial, name_of
 from llamita.server.loading.engines import device_for, serving_capacity
 from llamita.server.loading.tuning import TuningTable
-from llamita.server.settings import Settings, add_flags
-from llamita.server.settings.model_list import only_model
+from llamita.server.settings import add_flags
 
 LONGEST_CONTEXT = 8192  # unless --max-context asks for more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument(
-        "--rounds", type=at_least(1), default=7, metavar="N", help="timings of each (default: 7)"
-    )
+    parser.add_argument("--rounds", **count("timings of each (default: 7)"), default=7)
     parser.add_argument(
         "--json", action="store_true", help="print one JSON document, with every measurement"
     )
@@ -44,19 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = only_model(Settings.read(os.environ, args))
-    origin = open_model(args, settings)
-    device = device_for(settings, origin.config)
-    selection = Selection(device, default_format(origin, settings, device))
-    model = origin.name
-    table = TuningTable(settings.cache_dir, selection, origin.config)
+    settings = read_settings(args)
+    loader = open_model(args, settings)
+    device = device_for(settings, loader.config)
+    selection = Selection(device, default_format(loader, settings, device))
+    table = TuningTable(settings.cache_dir, selection, loader.config)
     table.check_writable()
-    context = settings.max_context or min(origin.config.max_context, LONGEST_CONTEXT)
+    context = settings.max_context or min(loader.config.max_context, LONGEST_CONTEXT)
     capacity = serving_capacity(settings, device)
-    usable = capacity.sequences * kv_bytes(origin.config, context, selection.kv_format) / 2**20
+    usable = capacity.sequences * kv_bytes(loader.config, context, selection.kv_format) / 2**20
     megabytes = min(capacity.kv_megabytes, usable)
     capacity = replace(capacity, context=context, kv_megabytes=megabytes, slots=capacity.sequences)
-    runner = Runner(origin.load(selection, settings.share_weights), selection, capacity)
+    runner = Runner(loader.load(selection, settings.share_weights), selection, capacity)
     fill_kv(runner)
 
     findings: dict[str, Finding] = {}
@@ -74,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         output.print_json(
             {
-                "model": model,
+                "model": loader.name,
                 "device": output.describe_device(device),
                 "weights": selection.format,
                 "table": str(table.path),
@@ -85,17 +81,13 @@ def run(args: argparse.Namespace) -> int:
             }
         )
         return 0
-    print(f"{model} on {output.name_device(device)}, {selection.format} weights")
+    print(f"{loader.name} on {output.name_device(device)}, {selection.format} weights")
     for kind, each in ratios.items():
-        print(
-            f"\nTime of each {kind} backend, as a multiple of auto's\n{_ratio_table(kind, each)}",
-            end="",
-        )
+        print(f"\nTime of each {kind} backend, as a multiple of auto's")
+        print(_ratio_table(kind, each), end="")
     if choices:
-        print(
-            f"\nChoices, and their speed as a multiple of the default's\n{_choice_table(findings)}",
-            end="",
-        )
+        print("\nChoices, and their speed as a multiple of the default's")
+        print(_choice_table(findings), end="")
     checks = [check for finding in findings.values() for check in finding.checks.values()]
     print(
         f"\n{len(checks)} candidates checked; the largest error against the reference is {max(checks).error:.2%}."
@@ -118,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(finding: Finding) -> dict[str, Any]:
+def _describe(finding: Finding) -> Json:
     candidates = [
         {**choice._asdict(), **check._asdict(), "seconds": finding.seconds.get(choice)}
         for choice, check in finding.checks.items()
@@ -134,13 +126,13 @@ def _ratio_table(kind: str, ratios: Ratios) -> str:
 
 def _choice_table(findings: Mapping[str, Finding]) -> str:
     rows = [
-        (
-            key,
-            name_of(finding.chosen),
-            f"{1 / finding.ratio(finding.chosen):.2f}",
-            f"{1 / finding.step_ratio:.3f}",
-        )
+        {
+            "op shape": key,
+            "choice": name_of(finding.chosen),
+            "the op": f"{1 / finding.ratio(finding.chosen):.2f}",
+            "the whole step": f"{1 / finding.step_ratio:.3f}",
+        }
         for key, finding in findings.items()
         if finding.chosen and finding.step_ratio
     ]
-    return output.markdown(("op shape", "choice", "the op", "the whole step"), rows, 2)
+    return output.markdown_of(rows, 2)

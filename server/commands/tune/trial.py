@@ -1,7 +1,7 @@
 """Times the candidates for one case's ops, and decides.
 
 Candidates take turns, and each counts by its ratio to the default in the same round, so that other load cancels out.
-Linear ops are timed inside whole steps: all the other weights stream by between two uses of one, as when serving.
+Linear ops are timed inside whole steps: all the other weights are read between two uses of one, as when serving.
 """
 
 import logging
@@ -18,7 +18,8 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.ops import Attention, Linear, Op
 from llamita.kernels.registry import BACKENDS
 from llamita.model.runner import Runner
-from llamita.server.commands.tune.cases import Case, Step
+from llamita.server.commands.models import Step
+from llamita.server.commands.tune.cases import Case
 from llamita.server.commands.tune.check import CLOSE, WRONG, Check, check
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,10 @@ class Trial:
         for step in self.case.steps[1:]:
             self._check_again(step)
         for key, finding in self.findings.items():
-            for choice in (
-                choice for choice, result in finding.checks.items() if result.error > WRONG
-            ):
-                problem = f"{name_of(choice)} is off by {finding.checks[choice].error:.0%} of the reference for {key}"
+            for choice, (error, _) in finding.checks.items():
+                if error <= WRONG:
+                    continue
+                problem = f"{name_of(choice)} is off by {error:.0%} of the reference for {key}"
                 if choice == finding.default:
                     raise LlamitaError(f"{problem}, which is a fault in llamita. Nothing was saved")
                 log.warning("%s, and is left out", problem)
@@ -121,13 +122,9 @@ class Trial:
     def _check_again(self, step: Step) -> None:
         op = next(op for op in self._load(step) if isinstance(op, Attention))
         if finding := self.findings.get(tuning_key(op)):
-            for choice, (error, same_bits) in check(
-                self.selection, op, list(finding.checks)
-            ).items():
-                earlier = finding.checks[choice]
-                finding.checks[choice] = Check(
-                    max(error, earlier.error), same_bits and earlier.same_bits
-                )
+            for choice, new in check(self.selection, op, list(finding.checks)).items():
+                error, same_bits = finding.checks[choice]
+                finding.checks[choice] = Check(max(error, new.error), same_bits and new.same_bits)
 
     def _plan(self, ops: Sequence[Op], choices: Mapping[str, KernelChoice]) -> Plan:
         def choice(op: Op) -> KernelChoice:
@@ -141,21 +138,14 @@ class Trial:
         if self.case.kind == "attention":
             layers = [op for op in ops if isinstance(op, Attention)]
             layers[0].query.normal_()
-            ops = list(
-                layers[
-                    : max(
-                        1,
-                        ATTENTION_SCORES // ((self.case.rows + 16 * len(step)) * self.case.context),
-                    )
-                ]
-            )
+            scores = (self.case.rows + 16 * len(step)) * self.case.context
+            ops = [*layers[: max(1, ATTENTION_SCORES // scores)]]
             scale = len(layers) / len(ops)
         offers: dict[KernelChoice, dict[str, KernelChoice]] = defaultdict(dict)
         for key, finding in self.findings.items():
-            for choice in (
-                choice for choice, result in finding.checks.items() if result.error <= WRONG
-            ):
-                offers[choice][key] = choice
+            for choice, (error, _) in finding.checks.items():
+                if error <= WRONG:
+                    offers[choice][key] = choice
         plans = {choice: self._plan(ops, choices) for choice, choices in offers.items()}
         default = next(iter(plans))
         plans[default].program.run()
@@ -191,11 +181,8 @@ class Trial:
             if result.error <= CLOSE and (result.same_bits or not exact)
             if not self.selection.untunable(self.case.kind, choice.backend)
         ]
-        return min(
-            (choice for choice in allowed if finding.ratio(choice) < WINS),
-            key=finding.ratio,
-            default=None,
-        )
+        winners = (choice for choice in allowed if finding.ratio(choice) < WINS)
+        return min(winners, key=finding.ratio, default=None)
 
     def _step_ratios(self, step: Step, winners: Mapping[str, KernelChoice]) -> list[float]:
         """Whole plans, as the server runs them: on a GPU, one op that cannot be captured costs the step its graph."""

@@ -25,11 +25,10 @@ from transformers import AutoTokenizer, BertConfig, BertForSequenceClassificatio
 from llamita import LLM
 from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.hub import locate
-from llamita.server.commands.batch.dialect import Dialect, cell
-from llamita.server.commands.batch.results import Results, SheetResults, open_results
-from llamita.server.commands.batch.rows import Input
-from llamita.server.commands.batch.schema_fields import fields_of
-from llamita.server.commands.batch.sheet import Sheet
+from llamita.server.commands.batch.csv_file import Dialect, cell
+from llamita.server.commands.batch.csv_format import CsvFormat, fields_of
+from llamita.server.commands.batch.input_file import InputFile
+from llamita.server.commands.batch.output_file import CsvOutputFile, OutputFile, open_output
 
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 ROWS = 'id,text,note\na,"good, very",1\nb,"two\nlines",2\nc,=1+1,3\n'
@@ -186,7 +185,7 @@ def test_openais_form(batch):
 )
 def test_a_file_as_people_save_it(tmp_path, saved):
     (file := tmp_path / "rows.txt").write_bytes(saved.encode())
-    assert [(row.get("id"), row.get("text"), row.fault) for row in Input(file, ["text"])] == [
+    assert [(row.get("id"), row.get("text"), row.fault) for row in InputFile(file, ["text"])] == [
         ("1", "a, b", None)
     ]
 
@@ -378,7 +377,9 @@ def test_any_column_can_be_named_in_the_prompt(batch, name):
 
 def texts_in(tmp_path, saved, *quotes):
     (file := tmp_path / "rows.tsv").write_text(saved)
-    return [row.get("text") for row in Input(file, ["text"], *([(), *quotes] if quotes else ()))]
+    return [
+        row.get("text") for row in InputFile(file, ["text"], *([(), *quotes] if quotes else ()))
+    ]
 
 
 @pytest.mark.parametrize("form", ["{0}\t{1}", "{1}\t{0}", "{0}|{1}|{0}0"])
@@ -577,23 +578,23 @@ def test_a_kill_while_the_rows_are_put_in_order_loses_nothing(batch, model):
 
 
 def test_a_table_stays_locked_once_it_is_replaced(tmp_path):
-    sheet = Sheet(Dialect(";"), ["text"], "id", [])
+    sheet = CsvFormat(Dialect(";"), ["text"], "id", [])
     (path := tmp_path / "out.csv").write_text("id,text,output,finish_reason,error,digest\n")
-    with open_results(path, sheet) as results:
+    with open_output(path, sheet) as results:
         assert not list(results.earlier())
         results.resume()
         assert path.read_bytes() == sheet.header
-        with pytest.raises(LlamitaError, match="another batch"), open_results(path, sheet):
+        with pytest.raises(LlamitaError, match="another batch"), open_output(path, sheet):
             pass
 
 
 def test_an_input_that_changes_under_a_run_is_not_put_in_order(batch, monkeypatch):
-    def resume_and_edit(results, resume=SheetResults.resume):
+    def resume_and_edit(results, resume=CsvOutputFile.resume):
         resume(results)
         Path("in.csv").write_text(ROWS + "d,more,4\n")
 
     with monkeypatch.context() as patch:
-        patch.setattr(SheetResults, "resume", resume_and_edit)
+        patch.setattr(CsvOutputFile, "resume", resume_and_edit)
         status, err = batch(ROWS, *FLAGS, out="out.csv")
     assert status == 2 and "in.csv changed while the batch ran" in err
     assert batch(ROWS + "d,more,4\n", *FLAGS, out="out.csv")[0] == 0
@@ -842,12 +843,12 @@ def test_a_reload_never_mixes_models(llamita, classifier, tmp_path, monkeypatch)
                 out = f"{number}.{flags[0]}"
                 command = "batch", *flags, f"--out={out}", f"--url={server.url}", "--concurrency=1"
 
-                def add_and_reload(results, result, changed=changed, add=Results.add):
+                def add_and_reload(results, result, changed=changed, add=OutputFile.add):
                     reload(changed)
                     return add(results, result)
 
                 with monkeypatch.context() as patch:
-                    patch.setattr(Results, "add", add_and_reload)
+                    patch.setattr(OutputFile, "add", add_and_reload)
                     status, _, err = llamita.run(*command)
                 assert status == 2 and words in err
                 assert "name another file" in llamita.refusal(*command) and len(records(out)) == 1

@@ -11,8 +11,8 @@ import pytest
 from published import MODEL
 from servers import LLAMITA, environment, wait_until
 
+from llamita.server.commands.chat.client import ChatDelta
 from llamita.server.commands.chat.conversation import _answer
-from llamita.server.commands.chat.speaker import Piece
 
 QUESTION = "What is the capital of France?"
 FIGURES = r"\x1b\[2m\d+ tokens · \d+ tokens/s · first in \d+ ms · prompt (\d+) new, (\d+) cached"
@@ -98,7 +98,7 @@ def test_faults_name_their_cause(server):
 def test_control_characters_do_not_reach_the_terminal(capsys):
     class Rogue:
         def reply(self, request):
-            yield from map(Piece, ["a\x1b", "]0;title\x07\r\x08", "\x9b2J\u202e\tb\n"])
+            yield from map(ChatDelta, ["a\x1b", "]0;title\x07\r\x08", "\x9b2J\u202e\tb\n"])
 
     _answer(Rogue(), {})
     assert capsys.readouterr().out == "a]0;title2J\tb\n\n"

@@ -14,7 +14,7 @@ def key_sent(llamita, monkeypatch):
         raise LlamitaError(f"key={api_key or ''}")
 
     monkeypatch.setattr("llamita.server.commands.load.command.Target", connect)
-    monkeypatch.setattr("llamita.server.commands.chat.command.Remote", connect)
+    monkeypatch.setattr("llamita.server.commands.chat.command.HttpChatClient", connect)
     return lambda *arguments: llamita.refusal(*arguments).removeprefix("llamita: key=")
 
 

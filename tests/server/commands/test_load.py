@@ -21,8 +21,8 @@ from llamita.server.commands.load import traffic
 from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.plot import latency_panels
 from llamita.server.commands.load.prompt_file import read_prompts
+from llamita.server.commands.load.report import Measurement, caveats, spread, summarize
 from llamita.server.commands.load.stream import EventReader, TimedReply
-from llamita.server.commands.load.summary import Measurement, caveats, spread, summarize
 
 
 @pytest.fixture

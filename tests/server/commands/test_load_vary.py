@@ -16,8 +16,9 @@ import pytest
 from servers import LLAMITA, environment, wait_until
 
 from llamita.server.cli import main
-from llamita.server.commands.load import add_arguments, vary
-from llamita.server.commands.load.variants import variants_of
+from llamita.server.commands.load import vary
+from llamita.server.commands.load.options import add_arguments
+from llamita.server.commands.load.servers import variants_of
 
 SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=16", "--threads=1"]
 RULE = "naive:24,sdpa"
@@ -39,7 +40,7 @@ def compared(tiny, tmp_path_factory):
     folder, ports, measure = tmp_path_factory.mktemp("vary"), [], vary.measure
 
     def noted(target, *arguments):
-        ports.append(target.completions_url.port)
+        ports.append(target.address.port)
         return measure(target, *arguments)
 
     with (

@@ -1,21 +1,32 @@
-"""Results as a table, in the input's dialect: its columns, and then those of the answer."""
+"""Results as a table, in the input's dialect: its columns, and then those of the answer and of its schema's fields."""
 
-import csv
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import BinaryIO
+from itertools import islice
+from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from pydantic_core import from_json
 
-from llamita.server.commands.batch.dialect import HINT, NUMBER, Dialect, cell
-from llamita.server.commands.batch.layouts import Done, Result
-from llamita.server.commands.batch.rows import DELIMITERS, Json, folded
-from llamita.server.commands.batch.schema_fields import Field, value_at
-from llamita.server.commands.batch.table import read_cells
-from llamita.server.commands.batch.tasks import Task
+from llamita.kernels.errors import LlamitaError
+from llamita.server.commands.batch.csv_file import (
+    HINT,
+    NUMBER,
+    Dialect,
+    cell,
+    read_cells,
+    read_records,
+)
+from llamita.server.commands.batch.input_file import DELIMITERS, folded
+from llamita.server.commands.batch.requests import BatchRequest
+from llamita.server.commands.batch.results import Result, StoredResult
+from llamita.server.commands.output import Json
 
 OWN = ("id", "output", "finish_reason", "error", "digest")
+FieldPath = tuple[str, ...]
+
+MOST_STEPS = 16_000  # about the columns that Excel opens
 
 
 class OtherColumns(ValueError):
@@ -23,11 +34,11 @@ class OtherColumns(ValueError):
 
 
 @dataclass(frozen=True)
-class Sheet:
+class CsvFormat:
     dialect: Dialect
     columns: Sequence[str]  # the input's
     id_field: str
-    fields: Sequence[Field]  # of an output, which are columns too
+    fields: Sequence[FieldPath]  # of an output, which are columns too
     decimal_mark: str = "."  # in those
     # Version 1 had no column for a field, nor for one of the input's that --id named or that had no name.
     version: int = 2
@@ -40,7 +51,7 @@ class Sheet:
     def ending(self) -> bytes:
         return self.dialect.ending.encode()
 
-    def stored(self, file: BinaryIO) -> "Sheet":
+    def stored(self, file: BinaryIO) -> "CsvFormat":
         versions = self, replace(self, dialect=Dialect(), fields=(), version=1)
         start = file.read(len(self.header) + len(versions[1].header))
         if any(each.header.startswith(start) and each.header != start for each in versions):
@@ -49,24 +60,24 @@ class Sheet:
         first = file.readline()
         line = (file.readline() if HINT.match(first) else first).decode("utf-8-sig")
         readings = {each: _trimmed(next(read_cells([line], delimiter=each))) for each in DELIMITERS}
-        for sheet in versions:
+        for format in versions:
             for delimiter, names in readings.items():
-                if names == list(map(cell, sheet._names)):
-                    return replace(sheet, dialect=Dialect.of(first, delimiter))
+                if names == list(map(cell, format._names)):
+                    return replace(format, dialect=Dialect.of(first, delimiter))
         found = max(readings.values(), key=len)
         if "digest" not in found:
             raise ValueError
         raise OtherColumns(f"has the columns {_shown(found)}, and not {_shown(self._names)}")
 
-    def opening(self, task: Task) -> bytes:
-        start = self.dialect.line(self._inputs(task))
+    def opening(self, request: BatchRequest) -> bytes:
+        start = self.dialect.line(self._inputs(request))
         return start.removesuffix(self.ending) + self.dialect.delimiter.encode()
 
     def write(self, result: Result) -> bytes:
         own = result.of_row()
-        return self._line(result.task, own | self._parts_of(own["output"]))
+        return self._line(result.request, own | self._parts_of(own["output"]))
 
-    def rewrite(self, task: Task, cells: Json) -> bytes:
+    def rewrite(self, request: BatchRequest, cells: Json) -> bytes:
         """A stored record: its answer as it stands, beside the row as the input has it."""
         try:
             parts = self._parts_of(from_json(cells["output"]) if self._parts else None)
@@ -74,29 +85,19 @@ class Sheet:
             parts = self._parts_of(None)
         # A cell that says the same takes the present decimal mark.
         same = {name: each for name, each in parts.items() if _is_same(each, cells.get(name, ""))}
-        return self._line(task, parts | cells | same)
+        return self._line(request, parts | cells | same)
 
-    def read(self, lines: Iterable[str]) -> Iterator[Done]:
-        taken: list[str] = []
-
-        def take() -> Iterator[str]:
-            for line in lines:
-                taken.append(line)
-                yield line
-
-        try:
-            for cells in read_cells(take(), delimiter=self.dialect.delimiter, strict=True):
-                saved = "".join(taken).rstrip("\r\n").encode()
-                taken.clear()
-                if cells := _trimmed(cells):
-                    if len(cells) > len(self._names):
-                        raise OtherColumns(f"has cells beyond its header in row {cells[0]!r:.64}")
-                    named = dict(zip(self._keys, cells, strict=True))
-                    resaved = saved + self.ending != self.dialect.line(cells)
-                    yield Done.of_row(named)._replace(cells=named, resaved=resaved)
-        except csv.Error as error:
-            if "unexpected end of data" not in str(error):  # within a cell of several lines
-                raise ValueError from error
+    def read(self, lines: Iterable[str]) -> Iterator[StoredResult]:
+        for _, saved, cells, error in read_records(lines, delimiter=self.dialect.delimiter):
+            if error and "unexpected end of data" not in error:  # within a cell of several lines
+                raise ValueError(error)
+            if cells := _trimmed(cells):
+                if len(cells) > len(self._names):
+                    raise OtherColumns(f"has cells beyond its header in row {cells[0]!r:.64}")
+                named = dict(zip(self._keys, cells, strict=True))
+                record = "".join(saved).rstrip("\r\n").encode() + self.ending
+                resaved = record != self.dialect.line(cells)
+                yield StoredResult.of_row(named)._replace(cells=named, resaved=resaved)
 
     def carries(self, new: Json, old: Json) -> bool:
         """Whether a row's new cells hold all that someone may have typed among its old ones."""
@@ -109,12 +110,12 @@ class Sheet:
             if text and key not in own
         )
 
-    def _line(self, task: Task, answer: Json) -> bytes:
-        return self.dialect.line([*self._inputs(task), *map(answer.__getitem__, self._answers)])
+    def _line(self, request: BatchRequest, answer: Json) -> bytes:
+        return self.dialect.line([*self._inputs(request), *map(answer.__getitem__, self._answers)])
 
-    def _inputs(self, task: Task) -> list[object]:
-        cells = task.row.cells or list(map(task.row.get, self.columns))
-        return [task.id, *(cells[place] for place in self._places)]
+    def _inputs(self, request: BatchRequest) -> list[object]:
+        cells = request.row.cells or list(map(request.row.get, self.columns))
+        return [request.id, *(cells[place] for place in self._places)]
 
     def _parts_of(self, output: object) -> Json:
         values = {name: value_at(output, field) for name, field in self._parts.items()}
@@ -137,7 +138,7 @@ class Sheet:
         return [_free(name, "input.", taken) if folded(name) in OWN else name for name in names]
 
     @cached_property
-    def _parts(self) -> dict[str, Field]:
+    def _parts(self) -> dict[str, FieldPath]:
         taken = {"", *OWN, *map(folded, self._input_names)}
         names = (" ".join(".".join(field).split()) for field in self.fields)
         free = (_free(name, "output.", taken) for name in names)
@@ -166,9 +167,8 @@ def _free(name: str, prefix: str, taken: set[str]) -> str:
 
 
 def _is_same(value: object, stored: str) -> bool:
-    return bool(NUMBER.fullmatch(stored)) and cell(value).replace(",", ".") == stored.replace(
-        ",", "."
-    )
+    is_number = bool(NUMBER.fullmatch(stored))
+    return is_number and cell(value).replace(",", ".") == stored.replace(",", ".")
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -180,3 +180,35 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _shown(names: Iterable[str]) -> str:
     return f"{', '.join(names):.400}"
+
+
+def fields_of(schema: Any) -> list[FieldPath]:
+    """An object gives way to its own fields. An array is one field, as is an object within itself."""
+    paths = list(islice(_paths(schema, schema, (), ("#",)), MOST_STEPS))
+    if len(paths) == MOST_STEPS:
+        raise LlamitaError("--schema has too many fields for a table: name a .jsonl as --out")
+    parents = {path[:-1] for path in paths}
+    return [path for path in dict.fromkeys(paths) if path and path not in parents]
+
+
+def value_at(value: Any, field: FieldPath) -> Any:
+    for name in field:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _paths(schema: Any, root: Any, path: FieldPath, within: tuple[str, ...]) -> Iterator[FieldPath]:
+    yield path
+    if not isinstance(schema, dict):
+        return
+    if isinstance(reference := schema.get("$ref"), str) and reference not in within:
+        steps = unquote(reference).split("/")[1:]
+        target = value_at(root, tuple(s.replace("~1", "/").replace("~0", "~") for s in steps))
+        yield from _paths(target, root, path, (*within, reference))
+    if isinstance(properties := schema.get("properties"), dict):
+        for name, each in properties.items():
+            yield from _paths(each, root, (*path, name), within)
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        if isinstance(branches := schema.get(keyword), list):
+            for each in branches:
+                yield from _paths(each, root, path, within)

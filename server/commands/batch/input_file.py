@@ -11,11 +11,9 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.batch.dialect import Dialect
-from llamita.server.commands.batch.table import Table, is_spaced, read_cells
-from llamita.server.commands.text_file import read_lines
-
-Json = dict[str, Any]
+from llamita.server.commands.batch.csv_file import CsvReader, Dialect, is_spaced, read_cells
+from llamita.server.commands.files import read_lines
+from llamita.server.commands.output import Json
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TAB_SUFFIXES = (".tsv", ".tab")
@@ -25,7 +23,7 @@ HEADER_LINES = 20  # within which the header is looked for, since a title may co
 ONE_A_LINE = "write one whole object on each line"
 
 
-class Row(NamedTuple):
+class InputRow(NamedTuple):
     number: int  # from 1, without blank rows
     fields: Json
     fault: str | None = None
@@ -47,7 +45,7 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-class Input:
+class InputFile:
     """The prompt names the `needed` fields, and perhaps the `possible` ones. They tell which line is the header."""
 
     def __init__(
@@ -68,12 +66,12 @@ class Input:
         start = "".join(head).lstrip()
         if re.match(r"\[\s*\{", start):
             raise LlamitaError(f"{path} is one JSON array: {ONE_A_LINE}")
-        self._table: Table | None = None
+        self._table: CsvReader | None = None
         if not start.startswith("{") and path.suffix.lower() not in JSON_SUFFIXES:
             line, delimiter, self.columns = self._find_header(head, needed, possible)
             # A row may well end with the last column that has a name.
             width = max(place for place, name in enumerate(self.columns, 1) if name)
-            self._table = Table(path, line, delimiter, width, quotes)
+            self._table = CsvReader(path, line, delimiter, width, quotes)
             self._is_spaced = is_spaced(head[line - 1], delimiter)
             self.present = _among(possible, self.columns)
             with path.open(encoding="utf-8", newline="") as file:
@@ -85,13 +83,13 @@ class Input:
             self.columns = list(dict.fromkeys([*needed, *self.present]))
         self._stamp = _stamp(path)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[InputRow]:
         return self.read()
 
-    def read(self, keep_spaces: bool = True) -> Iterator[Row]:
+    def read(self, keep_spaces: bool = True) -> Iterator[InputRow]:
         if self._table:
             return self._rows(self._table, keep_spaces and not self._is_spaced)
-        return (Row(number, *record) for number, record in enumerate(self._objects(), 1))
+        return (InputRow(number, *record) for number, record in enumerate(self._objects(), 1))
 
     def may_have(self, field: str) -> bool:
         return not self._table or bool(_among([field], self.columns))
@@ -104,21 +102,15 @@ class Input:
         for number, line in enumerate(read_lines(self._path), 1):
             if text := line.strip().strip("\ufeff"):  # joining files leaves such marks inside
                 try:
-                    value = from_json(text)
+                    value, fault = from_json(text), "an object"
                 except ValueError as error:
-                    yield (
-                        {},
-                        f"line {number} is not JSON: {str(error).replace('line 1 ', '')}; {ONE_A_LINE}",
-                    )
+                    value, fault = None, f"JSON: {str(error).replace('line 1 ', '')}"
+                if isinstance(value, dict):
+                    yield value, None
                 else:
-                    is_object = isinstance(value, dict)
-                    yield (
-                        (value, None)
-                        if is_object
-                        else ({}, f"line {number} is not an object; {ONE_A_LINE}")
-                    )
+                    yield {}, f"line {number} is not {fault}; {ONE_A_LINE}"
 
-    def _rows(self, table: Table, keep_spaces: bool) -> Iterator[Row]:
+    def _rows(self, table: CsvReader, keep_spaces: bool) -> Iterator[InputRow]:
         width, numbers = len(self.columns), count(1)
         for line, _, cells, _ in table.read(keep_spaces):
             if any(cell.strip() for cell in cells):
@@ -128,7 +120,9 @@ class Input:
                     fault = f"line {line} has {len(cells)} cells, and the header {width}: {advice}"
                 named = zip(self.columns, cells, strict=False)
                 fields = {name: cell for name, cell in named if name}
-                yield Row(next(numbers), fields, fault, [*cells, *[None] * (width - len(cells))])
+                yield InputRow(
+                    next(numbers), fields, fault, [*cells, *[None] * (width - len(cells))]
+                )
 
     def _find_header(
         self, head: list[str], needed: Collection[str], possible: Collection[str]

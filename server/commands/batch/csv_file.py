@@ -1,4 +1,4 @@
-"""The records of a table, and whether its quotation marks enclose cells or are part of the text."""
+"""Tables as people save them: their dialect, their records, and what their quotation marks mean."""
 
 import csv
 import logging
@@ -6,18 +6,52 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from pydantic_core import to_json
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.text_file import read_lines
+from llamita.server.commands.files import read_lines
 
+BOM = "\ufeff"
+FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+NUMBER = re.compile(r"[+-]?(\d+[.,]|[.,])*\d+([eE][+-]?\d+)?%?")
+HINT = re.compile(rb'(\xef\xbb\xbf)?"?sep=.{0,50}[\r\n]', re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 QUOTES = ("csv", "text")
-OFTEN_UNQUOTED = (
-    "\t|"  # texts seldom hold these, so many programs write such tables with no quoting
-)
+# Texts seldom hold these, so many programs write such tables with no quoting.
+OFTEN_UNQUOTED = "\t|"
 CHOOSE = "pass --quotes csv if quotation marks enclose cells, or --quotes text if they are text"
+
+
+class Dialect(NamedTuple):
+    delimiter: str = ","
+    ending: str = "\r\n"
+    has_bom: bool = False
+    has_hint: bool = False  # a first line such as `sep=;`, which tells Excel the delimiter
+
+    @classmethod
+    def of(cls, first_line: bytes, delimiter: str) -> Self:
+        is_unix = first_line.endswith(b"\n") and not first_line.endswith(b"\r\n")
+        has_bom, has_hint = first_line.startswith(BOM.encode()), bool(HINT.match(first_line))
+        return cls(delimiter, "\n" if is_unix else "\r\n", has_bom, has_hint)
+
+    def header(self, names: Iterable[str]) -> bytes:
+        hint = f"sep={self.delimiter}{self.ending}" if self.has_hint else ""
+        return (BOM * self.has_bom + hint).encode() + self.line(names)
+
+    def line(self, values: Iterable[object]) -> bytes:
+        """Every cell is quoted, so that a record that was cut cannot pass for a whole one."""
+        cells = (cell(each).replace('"', '""') for each in values)
+        return ('"' + f'"{self.delimiter}"'.join(cells) + '"' + self.ending).encode()
+
+
+def cell(value: object) -> str:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    text = value if isinstance(value, str) else "" if value is None else to_json(value).decode()
+    text = text.replace("\0", "\ufffd")
+    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
 
 
 def read_cells(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
@@ -25,14 +59,31 @@ def read_cells(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
     return csv.reader(lines, **dialect)
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int  # on which it starts
     lines: list[str]
     cells: list[str]
     error: str | None = None  # which ends the reading
 
 
-def with_spaces(record: Record, are_quoted: bool) -> list[str]:
+def read_records(lines: Iterable[str], line: int = 1, **dialect: Any) -> Iterator[CsvRecord]:
+    taken: list[str] = []
+
+    def take() -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield text
+
+    try:
+        for cells in read_cells(take(), strict=True, **dialect):
+            yield CsvRecord(line, taken.copy(), cells)
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        yield CsvRecord(line, taken, [], str(error))
+
+
+def with_spaces(record: CsvRecord, are_quoted: bool) -> list[str]:
     """Its cells, with the spaces that start them. Those before an opening quotation mark are no part of a cell."""
     text, at, cells = "".join(record.lines), 0, []
     for cell in record.cells:
@@ -55,7 +106,7 @@ def is_spaced(header: str, delimiter: str) -> bool:
     return 0 < bare.count(delimiter) == bare.count(f"{delimiter} ")
 
 
-class Table:
+class CsvReader:
     """The part of a file below its header."""
 
     def __init__(
@@ -65,7 +116,7 @@ class Table:
         self.delimiter = delimiter
         self._quotes = quotes or self._infer_quotes()
 
-    def read(self, keep_spaces: bool) -> Iterator[Record]:
+    def read(self, keep_spaces: bool) -> Iterator[CsvRecord]:
         for record in self._records(self._quotes):
             if record.error:
                 rule = "a quotation mark must open and close a whole cell, and be doubled within it"
@@ -75,29 +126,10 @@ class Table:
                 record = record._replace(cells=with_spaces(record, self._quotes == "csv"))
             yield record
 
-    def _records(self, quotes: str) -> Iterator[Record]:
-        taken: list[str] = []
-
-        def take() -> Iterator[str]:
-            for text in self._lines():
-                taken.append(text)
-                yield text
-
+    def _records(self, quotes: str) -> Iterator[CsvRecord]:
         quoting = csv.QUOTE_MINIMAL if quotes == "csv" else csv.QUOTE_NONE
-        line = self._header_line + 1
-        try:
-            for cells in read_cells(
-                take(),
-                delimiter=self.delimiter,
-                quoting=quoting,
-                skipinitialspace=True,
-                strict=True,
-            ):
-                yield Record(line, taken.copy(), cells)
-                line += len(taken)
-                taken.clear()
-        except csv.Error as error:
-            yield Record(line, taken, [], str(error))
+        dialect = {"delimiter": self.delimiter, "quoting": quoting, "skipinitialspace": True}
+        return read_records(self._lines(), self._header_line + 1, **dialect)
 
     def _lines(self) -> Iterator[str]:
         return islice(read_lines(self._path), self._header_line, None)
@@ -122,7 +154,7 @@ class Table:
             return "csv"
         raise LlamitaError(f"{problem}: {CHOOSE}")
 
-    def _may_have_bare_quotes(self, record: Record) -> bool:
+    def _may_have_bare_quotes(self, record: CsvRecord) -> bool:
         lines = [line for line in record.lines if '"' in line]
         is_joined = len(lines) > 1 or (bool(lines) and len(record.cells) < self._width)
         return bool(record.error) or (is_joined and all(map(self._is_whole, lines)))

@@ -1,4 +1,4 @@
-"""Reads a text file that a user names, or says why it cannot."""
+"""Reads the files that a user names, and says why one cannot be read or written."""
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -19,12 +19,18 @@ def read_lines(path: Path) -> Generator[str, None, None]:
 
 
 @contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LlamitaError(f"{problem}: {error.strerror}") from error
+
+
+@contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with failing_as(f"cannot read {path}"), path.open(encoding="utf-8-sig") as file:
             yield file
-    except OSError as error:
-        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise LlamitaError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from error
 

@@ -12,10 +12,8 @@ from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.runner import Runner
-from llamita.server.commands.bench.work import OpCost, total, work_of
-from llamita.server.commands.models import capacity_for
-
-Step = list[Segment]
+from llamita.server.commands.bench.op_cost import OpCost, cost_of, total
+from llamita.server.commands.models import Step, capacity_for
 
 
 class Point(NamedTuple):
@@ -38,12 +36,12 @@ class TimedRun:
     def __init__(self, runner: Runner, point: Point) -> None:
         self.runner = runner
         length, batch, output_tokens, chunk = point
-        draw, context = random.Random(0), length + output_tokens
+        rng, context = random.Random(0), length + output_tokens
         span = blocks_for(context)
         self.prompts: list[list[Step]] = []
         self.decode: list[Step] = [[] for _ in range(output_tokens)]
         for sequence in range(batch):
-            tokens = draw.choices(range(runner.config.vocab), k=context)
+            tokens = rng.choices(range(runner.config.vocab), k=context)
             blocks = list(range(sequence * span, (sequence + 1) * span))
             spans = [(start, min(start + chunk, length)) for start in range(0, length, chunk)]
             self.prompts.append(
@@ -55,22 +53,17 @@ class TimedRun:
             for position, step in enumerate(self.decode, length):
                 step.append(Segment([tokens[position]], position, blocks, 1))
         # The other prompts only fill the KV.
-        self.phases = {
-            "prefill": self.prompts[0],
-            "decode": self.decode,
-        }
+        self.phases = {"prefill": self.prompts[0], "decode": self.decode}
         self.backends: dict[str, dict[str, list[str]]] = {}
         self.activation_bytes = 0
 
     def run_whole(self) -> None:
         """Also binds every plan and touches every page, so that later runs are warm."""
-        for phase, steps in (
-            *(("prefill", prompt) for prompt in self.prompts),
-            ("decode", self.decode),
-        ):
+        prefill = [step for prompt in self.prompts for step in prompt]
+        for phase, steps in (("prefill", prefill), ("decode", self.decode)):
             used = self.backends.setdefault(phase, {"attention": [], "linear": []})
             for step in steps:
-                result = self.runner.step(step, draws(step))
+                result = self.runner.step(step, _greedy(step))
                 if -1 in result.tokens:
                     raise LlamitaError("the model's logits are NaN or infinite")
                 self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
@@ -80,12 +73,12 @@ class TimedRun:
     def seconds(self, steps: Sequence[Step]) -> float:
         start = time.perf_counter()
         for step in steps:
-            self.runner.step(step, draws(step))
+            self.runner.step(step, _greedy(step))
         return time.perf_counter() - start
 
-    def work(self, steps: Sequence[Step]) -> OpCost:
-        return total(work_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
+    def cost(self, steps: Sequence[Step]) -> OpCost:
+        return total(cost_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
 
 
-def draws(step: Step) -> list[RowParams]:
+def _greedy(step: Step) -> list[RowParams]:
     return [RowParams()] * sum(segment.logits for segment in step)

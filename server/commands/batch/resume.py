@@ -7,39 +7,40 @@ from dataclasses import replace
 from itertools import chain
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.batch.dialect import cell
+from llamita.server.commands.batch.csv_file import cell
 from llamita.server.commands.batch.disk_map import DiskMap
-from llamita.server.commands.batch.layouts import Done
-from llamita.server.commands.batch.results import Results
-from llamita.server.commands.batch.rows import Json, Row
-from llamita.server.commands.batch.tasks import REQUEST_DIGITS, Batch, Task
+from llamita.server.commands.batch.input_file import InputRow
+from llamita.server.commands.batch.output_file import OutputFile
+from llamita.server.commands.batch.requests import REQUEST_DIGITS, BatchRequest, BatchSpec
+from llamita.server.commands.batch.results import StoredResult
+from llamita.server.commands.output import Json
 
 LARGEST_LIMIT = 16_384  # of an earlier run's --max-tokens that is looked for
 
 
-def take_stock(batch: Batch, results: Results, done: DiskMap) -> Batch:
+def find_answered(batch: BatchSpec, results: OutputFile, done: DiskMap) -> BatchSpec:
     """Fills `done` with digests, and returns the batch in the version that the file began in."""
-    runs: list[Batch] = []
+    runs: list[BatchSpec] = []
     with DiskMap() as known, DiskMap() as answers:
         for record in results.earlier():
             if record.failed:
                 continue
             if record.digest not in known:
                 runs.append(_run_that_wrote(record, batch, results))
-                for task in runs[-1].tasks():
-                    known.add(task.digest)
+                for request in runs[-1].requests():
+                    known.add(request.digest)
             answers[record.digest] = json.dumps(record).encode()
 
         if runs:
             batch = replace(batch, version=runs[0].version)
-        elif results.has_error_of(replace(batch, version=1).tasks()):
+        elif results.has_error_of(replace(batch, version=1).requests()):
             batch = replace(batch, version=1)
-        results.check_ending(chain(batch.tasks(), replace(batch, version=1).tasks()))
-        for now in batch.tasks() if runs else ():
+        results.check_ending(chain(batch.requests(), replace(batch, version=1).requests()))
+        for now in batch.requests() if runs else ():
             for run in runs:
-                digest = now.digest if run == batch else run.task(now.id, now.row).digest
+                digest = now.digest if run == batch else run.request(now.id, now.row).digest
                 if stored := answers.get(digest):
-                    results.keep(now, record := Done(*json.loads(stored)))
+                    results.keep(now, record := StoredResult(*json.loads(stored)))
                     # A reply that ended by itself is the same under any higher limit.
                     if not record.cut or digest == now.digest:
                         done.add(now.digest)
@@ -47,42 +48,47 @@ def take_stock(batch: Batch, results: Results, done: DiskMap) -> Batch:
     return batch
 
 
-def _run_that_wrote(record: Done, batch: Batch, results: Results) -> Batch:
+def _run_that_wrote(record: StoredResult, batch: BatchSpec, results: OutputFile) -> BatchSpec:
     # By the digest alone, since a spreadsheet may have changed the id, as from 007 to 7.
     versions = batch, replace(batch, version=1)
     for run in versions:
-        if any(task.digest == record.digest for task in run.tasks()):
+        if any(request.digest == record.digest for request in run.requests()):
             return run
-    tasks = [
-        (each.version, task) for each in versions for task in each.tasks() if record.is_of(task)
+    requests = [
+        (each.version, request)
+        for each in versions
+        for request in each.requests()
+        if record.is_of(request)
     ]
     has_other_weights = False
-    for options in _earlier_options(batch) if tasks else ():
-        for version, task in tasks:
+    for options in _earlier_options(batch) if requests else ():
+        for version, request in requests:
             run = replace(batch, options=options, version=version)
-            digest = run.task(task.id, task.row).digest
+            digest = run.request(request.id, request.row).digest
             if digest == record.digest:
                 return run
             has_other_weights |= digest[:REQUEST_DIGITS] == record.digest[:REQUEST_DIGITS]
         if has_other_weights:
             changed = "the model's weights or other files changed, or its settings on a server"
             raise results.foreign(f"was begun before {changed}")
-    raise _cause(record, batch, results, tasks[0][1] if tasks else None)
+    raise _cause(record, batch, results, requests[0][1] if requests else None)
 
 
-def _cause(record: Done, batch: Batch, results: Results, now: Task | None) -> LlamitaError:
+def _cause(
+    record: StoredResult, batch: BatchSpec, results: OutputFile, now: BatchRequest | None
+) -> LlamitaError:
     """Why a record is of no row. `now` has its id."""
     row = record.id if record.id.startswith("row ") else f"row {record.id:.64}"
     has = f"has a result for {row}"
     ids: list[str | int] = [record.id, *([int(record.id)] if record.id.isdecimal() else [])]
-    for task in batch.tasks():
-        if any(batch.task(id, task.row).digest == record.digest for id in ids):
-            problem = f"{has}, which is now the input's row {task.row.number}, under another id"
+    for request in batch.requests():
+        if any(batch.request(id, request.row).digest == record.digest for id in ids):
+            problem = f"{has}, which is now the input's row {request.row.number}, under another id"
             remedy = "put it back, since a row with no id goes by its number and new ones go last"
             return results.foreign(problem, remedy)
     if not now:
         return results.foreign(f"{has}, which the input does not have", "put the row back")
-    stored = Row(0, record.cells or {})
+    stored = InputRow(0, record.cells or {})
     for name in batch.template.fields if batch.template else ():
         then = stored.get(f"input.{name}") or stored.get(name)
         if then is not None and cell(then).lstrip() != cell(now.row.get(name)).lstrip():
@@ -95,7 +101,7 @@ def _cause(record: Done, batch: Batch, results: Results, now: Task | None) -> Ll
     return results.foreign(f"was begun with another model, or with {asked}")
 
 
-def _earlier_options(batch: Batch) -> Iterator[Json]:
+def _earlier_options(batch: BatchSpec) -> Iterator[Json]:
     """The present ones, or those with a lower --max-tokens. A digest does not tell which, so each is tried."""
     yield batch.options
     if batch.template and not batch.labels:

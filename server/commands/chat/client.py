@@ -1,19 +1,34 @@
-"""A running server. This imports no torch."""
+"""What answers in a chat, and how a server does. This imports no torch."""
 
 import json
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple, Protocol
 
 import httpx
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.chat.speaker import Json, Piece
+from llamita.server.commands.output import Json
 from llamita.server.commands.urls import KEY_ADVICE, parse_url, route_url
 
 CONNECT_SECONDS = 10
 
 
-class Remote:
+class ChatDelta(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    figures: Json | None = None  # with the last
+
+
+class ChatClient(Protocol):
+    name: str
+
+    def reply(self, request: Json) -> Generator[ChatDelta, None, None]:
+        """To the body of a chat completion. Closing it stops the work."""
+
+
+class HttpChatClient:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._address = parse_url(url)
         self._http = httpx.Client(
@@ -29,7 +44,7 @@ class Remote:
             raise LlamitaError("the server has no model that generates text")
         self.name: str = able[0]
 
-    def reply(self, request: Json) -> Generator[Piece, None, None]:
+    def reply(self, request: Json) -> Generator[ChatDelta, None, None]:
         body = request | {"model": self.name, "stream": True}
         with self._call("POST", "chat/completions", body) as response:
             for line in _lines(response):
@@ -41,12 +56,11 @@ class Remote:
                 if "error" in chunk:
                     raise LlamitaError(_message(chunk))
                 for choice in chunk["choices"]:
-                    texts = (
-                        choice["delta"].get(key) or "" for key in ("content", "reasoning_content")
-                    )
-                    yield Piece(next(texts), next(texts), choice.get("finish_reason"))
+                    delta = choice["delta"]
+                    texts = delta.get("content") or "", delta.get("reasoning_content") or ""
+                    yield ChatDelta(*texts, choice.get("finish_reason"))
                 if "timings" in chunk:
-                    yield Piece(figures=chunk)
+                    yield ChatDelta(figures=chunk)
         raise LlamitaError("the server's reply was cut short")
 
     @contextmanager
