@@ -43,14 +43,14 @@ def assert_agrees(runner, *steps):
 
 def test_a_stream_takes_five_launches_a_layer_and_no_norm(hopper):
     plan = make_runner(hopper).prepare([STREAM]).forward
-    layer = ["few_rows", "streams", "few_rows", "few_rows", "few_rows"]
+    layer = ["few_rows", "decodes", "few_rows", "few_rows", "few_rows"]
     assert names_of(plan) == ["embed_with_norm", *layer, *layer, "few_rows"]
     assert plan.backends == {"attention": ["gluon"], "linear": ["gluon"]}
 
 
 def test_a_mixed_step_runs_both_attentions_between_cublas_products(hopper):
     plan = make_runner(hopper).prepare([STREAM, PROMPT]).forward
-    mixing = ["add_and_norm", "library", "rope_heads", "streams", "prompts"]
+    mixing = ["add_and_norm", "library", "rope_heads", "decodes", "prompts"]
     rest = ["library", "add_and_norm", "library", "swiglu", "library"]
     last = ["gather", "gather", *["few_rows"] * 4]
     assert names_of(plan) == ["embed", *mixing, *rest, *mixing, *last]
@@ -139,7 +139,7 @@ def test_random_steps_give_the_references_logits(hopper, format):
     """The width leaves padding in the stored norm's sums."""
     runner = make_runner(hopper, replace(ONE_LAYER, hidden=192), format, blocks=20)
     worst, ran = random_steps(runner, 4, 130, 60 if ON_GPU else 4, [[1, 2, 66], [1, 2, 5]])
-    assert worst < 0.03 and ran >= {"few_rows", "library", "streams", "prompts"}
+    assert worst < 0.03 and ran >= {"few_rows", "library", "decodes", "prompts"}
 
 
 @needs_gpu
@@ -161,7 +161,7 @@ def test_real_shapes_give_the_references_logits_over_many_replays(hopper, shape,
         runner = make_runner(hopper, config, format, blocks=700, ranks=ranks, **sizes)
         mixes = [[1], [1, 2, 5], [1, 1, 1, 4, 11, 40, length // 3]]
         worst, ran = random_steps(runner, count, length, steps, mixes)
-        assert worst < 0.04 and ran >= {"few_rows", "library", "streams", "prompts"}
+        assert worst < 0.04 and ran >= {"few_rows", "library", "decodes", "prompts"}
         assert "linear" not in ran and "attention" not in ran
 
 
@@ -188,7 +188,7 @@ def test_each_family_generates_the_references_tokens(hopper, family):
     engine.run([long])
 
     assert engine.scheduler.preemptions and adapted.costs.drafted
-    assert any(each >= {"library", "streams", "prompts", "low_rank"} for each in ran)
+    assert any(each >= {"library", "decodes", "prompts", "low_rank"} for each in ran)
     assert any("few_rows" in each and "library" not in each for each in ran)
     assert ("attention" in frozenset.union(*ran)) == (family == "gemma")
     assert (("linear", "triton") in engine.steps) == (family in ("gemma", "lfm2", "qwen3.5"))
@@ -288,19 +288,19 @@ def test_the_self_check_covers_each_kind_of_step_and_passes(hopper, monkeypatch)
     runner, steps = make_runner(hopper, ONE_LAYER, blocks=32, logit_rows=256), []
     for step in self_check._steps(runner):
         plan = runner.plans(step).forward
-        kernels = {"few_rows", "library", "streams", "prompts", "gather"} & set(names_of(plan))
+        kernels = {"few_rows", "library", "decodes", "prompts", "gather"} & set(names_of(plan))
         steps.append((plan, " ".join(sorted(kernels))))
     assert {kernels for _, kernels in steps} >= {
-        "few_rows streams",
-        "few_rows gather streams",
-        "library streams",
+        "decodes few_rows",
+        "decodes few_rows gather",
+        "decodes library",
         "few_rows gather library prompts",
-        "few_rows gather library prompts streams",
+        "decodes few_rows gather library prompts",
     }
     replayed = {
         kernels for index, (plan, kernels) in enumerate(steps) if (plan, kernels) in steps[:index]
     }
-    assert replayed >= {"few_rows streams", "few_rows gather library prompts streams"}
+    assert replayed >= {"decodes few_rows", "decodes few_rows gather library prompts"}
     self_check.check_or_fall_back(runner)
     assert str(runner.selection.rules["linear"]) == "gluon:64,cublas"
 
