@@ -40,7 +40,7 @@ class AbsentGpu(Device):
     def synchronize(self):
         pass
 
-    def mark(self):
+    def record_event(self):
         return lambda: None
 
     def process_bytes(self):
