@@ -19,7 +19,6 @@ KINDS = (
     *("add_rows", "layer_norm", "low_rank", "gate"),
     *("add_norm", "sigmoid_gate", "conv", "delta_rule", "process_logits", "top_logprobs"),
 )
-MOST_TRACED = 1 << 19  # tasks
 
 
 def load() -> ctypes.CDLL | None:
@@ -44,8 +43,6 @@ def load() -> ctypes.CDLL | None:
         c_void_p,
         c_void_p,
     )
-    library.llamita_trace.argtypes = (*library.llamita_run.argtypes, c_int64)
-    library.llamita_trace.restype = c_int64
     shape = (c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_float, c_float)
     library.llamita_encode.argtypes = (*shape, *[c_void_p] * 4)
     library.llamita_finish.argtypes = (c_void_p, c_bool)
@@ -174,17 +171,6 @@ class NativeProgram(Program):
             for spent, record in zip(seconds, self._records, strict=True)
         ]
 
-    def trace(self) -> list["TaskTime"]:
-        """Runs on this thread alone, in the tasks that the pool's threads would share, and times each."""
-        times = (TaskTime * MOST_TRACED)()
-        count = self._hand_to(self._pool.library.llamita_trace, times, MOST_TRACED)
-        assert count <= MOST_TRACED
-        return list(times[:count])
-
-    def _hand_to(self, function: Callable[..., int], *more: object) -> int:
+    def _hand_to(self, function: Callable[..., int], seconds: object) -> None:
         pool = self._pool
-        return function(pool.handle, self._args, len(self._records), pool.scratch_address, *more)
-
-
-class TaskTime(ctypes.Structure):
-    _fields_ = (("op", c_int64), ("round", c_int64), ("seconds", c_double))
+        function(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)

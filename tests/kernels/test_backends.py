@@ -635,15 +635,6 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, c
         assert_close(out[:rows], torch.cat(expected), 2**-7)
 
 
-@pytest.mark.parametrize(("context", "threads"), [(100, 2), (100, 4), (700, 8)])
-def test_one_kv_head_has_a_task_for_every_thread(context, threads):
-    subject = Subject("attention", "native", probe("cpu", threads))
-    (cache,) = subject.caches(1, 256, 1, "int8")
-    batch = subject.batch([Segment([0], context - 1, [0] * 22, 0)])
-    op = Attention(torch.randn(1, 4, 256), cache, torch.empty(1, 1024), batch, 1024, window=512)
-    assert len(subject.backend.compile([op]).trace()) >= threads
-
-
 @pytest.mark.parametrize("isa", library.supported_isas(library.load()) if library.load() else [])
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
 @pytest.mark.parametrize(("prompt", "window"), [(1, 0), (40, 0), (1, 300)])
@@ -668,18 +659,6 @@ def test_native_attends_to_a_shared_prefix_as_each_stream_alone(isa, kv_format, 
     queries = [torch.randn(len(segment.tokens), 6, 64) * 2 for segment in segments]
     alone = [attend([segment], query) for segment, query in zip(segments, queries, strict=True)]
     assert torch.equal(attend(segments, torch.cat(queries)), torch.cat(alone))
-
-
-def test_streams_with_the_same_prefix_share_their_tasks():
-    subject = Subject("attention", "native", probe("cpu", 1))
-    (cache,) = subject.caches(1, 32, 8, "int8")
-
-    def tasks(prefixes):
-        batch = subject.batch([Segment([0], 512, [block] * 17, 0) for block in prefixes])
-        op = Attention(torch.randn(8, 2, 32), cache, torch.empty(8, 64), batch, 1024)
-        return len(subject.backend.compile([op]).trace())
-
-    assert tasks([0, 1] * 4) == tasks(range(8)) / 4
 
 
 def test_a_backend_that_has_only_attend_honours_a_window():

@@ -16,17 +16,11 @@ struct alignas(64) Thread {
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-struct TaskTime {
-    int64_t op, round;
-    double seconds;
-};
-
 // A list of ops. Each round of each is a stage. Scratch is the op's shared part, then each thread's own.
 class Ops : public Job {
 public:
     std::atomic<bool> abandoned{false};
-    double* seconds = nullptr;               // receives each op's time
-    std::vector<TaskTime>* trace = nullptr;  // and this each task's, in a pool of one thread
+    double* seconds = nullptr;  // receives each op's time
 
     Ops(const InstructionSet& isa, std::vector<Thread>& threads, const Args* ops, int64_t count, uint8_t* scratch)
         : isa_(isa), ops_(ops), count_(count), scratch_(scratch), threads_(threads) {
@@ -52,9 +46,7 @@ public:
             const Scratch size = isa_.kernels(op).scratch(op);
             self.worker = {scratch_ + round_up(size.shared, 64) + thread * round_up(size.each, 64), scratch_, round_};
         }
-        const double start = trace ? now() : 0;
         isa_.kernels(op).run(op, task, self.worker);
-        if (trace) trace->push_back({op_, round_, now() - start});
     }
 
     // The start of this thread's share of the next weights.
@@ -95,7 +87,7 @@ double time_tasks(Pool& pool, int64_t tasks, Body body) {
     } loop(tasks, body);
     pool.finish();
     const double start = now();
-    pool.run(loop);
+    pool.start(loop), pool.finish();
     return now() - start;
 }
 
@@ -145,17 +137,6 @@ void llamita_start(Runtime* runtime, const Args* ops, int64_t count, uint8_t* sc
 void llamita_run(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, double* seconds) {
     llamita_start(runtime, ops, count, scratch, seconds);
     runtime->pool.finish();
-}
-
-// Runs the ops on the caller alone, and writes the first `room` tasks' times. Returns how many tasks there were.
-int64_t llamita_trace(Runtime* runtime, const Args* ops, int64_t count, uint8_t* scratch, TaskTime* out, int64_t room) {
-    runtime->pool.finish();
-    std::vector<TaskTime> trace;
-    Ops job(runtime->isa, runtime->threads, ops, count, scratch);
-    job.trace = &trace;
-    Pool(1).run(job);
-    std::copy_n(trace.begin(), std::min<int64_t>(trace.size(), room), out);
-    return trace.size();
 }
 
 double llamita_read_bandwidth(Runtime* runtime, const uint8_t* memory, int64_t bytes, bool spread) {

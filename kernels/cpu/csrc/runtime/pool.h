@@ -28,7 +28,6 @@ public:
     int threads() const { return int(lanes_.size()); }
     void start(Job& job);  // the other threads begin on it, while the caller is free
     void finish();         // the caller joins them as thread 0, until the job is done
-    void run(Job& job) { start(job), finish(); }
 
 private:
     // Both are single words, since each cache line that changes cores costs a round trip.
