@@ -1,4 +1,4 @@
-"""The `native` backend, for both attention and linear: turns ops into records for the C++ kernels."""
+"""The `native` backend, for both attention and linear: turns ops into launches for the C++ kernels."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,7 +12,7 @@ from llamita.kernels import formats
 from llamita.kernels.batch import Batch
 from llamita.kernels.cpu import library
 from llamita.kernels.cpu.head import leaves_bounds
-from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeProgram, Pool, Record
+from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeLaunch, NativeProgram, ThreadPool
 from llamita.kernels.device import Device
 from llamita.kernels.layouts.paged import Int8Cache, LayerCache, padded_head_dim
 from llamita.kernels.layouts.rotated import level_bytes
@@ -40,8 +40,8 @@ from llamita.kernels.ops import (
 )
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
-LOOKAHEAD = 4096  # bytes by which the fetching of weights runs ahead; see csrc/ops/fetch.h
-MOST_STREAMING_ROWS = 8  # a step with more does not wait on memory alone
+LOOKAHEAD = 4096  # bytes by which the fetching of weights runs ahead; see csrc/ops/prefetch.h
+MAX_IN_ORDER_ROWS = 8  # a step with more does not wait on memory alone
 LINEAR_CONFIGS: dict[str, dict[str, int]] = {
     **{
         f"ahead{ahead}": {"lookahead": ahead, "spread": False}
@@ -77,13 +77,13 @@ class Native(Backend):
         return None if readable else f"it has no kernel for {format} weights"
 
     @cached_property
-    def pool(self) -> Pool:
+    def pool(self) -> ThreadPool:
         assert self._library is not None
-        return Pool(self._library, self.isa, self.device.threads)
+        return ThreadPool(self._library, self.isa, self.device.threads)
 
     @cached_property
-    def _streams_in_order(self) -> bool:
-        return bool(self.pool.library.llamita_streams_in_order())
+    def _prefetches_in_order(self) -> bool:
+        return bool(self.pool.library.llamita_prefetches_in_order())
 
     def configs(self, op: Op) -> Sequence[str]:
         if not isinstance(op, Linear):
@@ -94,13 +94,13 @@ class Native(Backend):
             if name.startswith("block" if len(op.x) > 48 else "ahead")
         ]
 
-    def bind(self, op: Op, config: str | None = None) -> Record:
+    def bind(self, op: Op, config: str | None = None) -> NativeLaunch:
         fields = self.describe(op, config)
         addresses = {
             name: value.data_ptr() if isinstance(value, Tensor) else value
             for name, value in fields.items()
         }
-        return self.pool.record(addresses, op)
+        return self.pool.bind(addresses, op)
 
     def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> NativeProgram:
         return NativeProgram([self.bind(op, config) for op, config in zip_longest(ops, configs)])
@@ -111,7 +111,7 @@ class Native(Backend):
             "threads": self.device.threads,
             "lookahead": LOOKAHEAD,
         }
-        fields["spread"] = not self._streams_in_order or fields["max_rows"] > MOST_STREAMING_ROWS
+        fields["spread"] = not self._prefetches_in_order or fields["max_rows"] > MAX_IN_ORDER_ROWS
         if isinstance(op, Linear):
             fields |= {"row_block": AMX_ROW_BLOCK if self.isa == "amx" else ROW_BLOCK}
             fields |= LINEAR_CONFIGS[config] if config else {}
@@ -134,13 +134,13 @@ def _fields(op: Op) -> dict[str, Any]:
                 | {"index": batch.tokens.device}
             )
         case Linear():
-            return _two_stages("bound_logits", op) if leaves_bounds(op) else _linear("linear", op)
+            return _two_stages("rough_head", op) if leaves_bounds(op) else _linear("linear", op)
         case RopeStore(qkv, rotation, cache, batch, norm):
             fields = {
                 "rotation": rotation,
                 "rotary_dim": rotation[0].numel(),
                 "index": batch.positions.device,
-                "slots": batch.kv_indices.device,
+                "slot_mapping": batch.kv_indices.device,
             }
             fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads
@@ -196,7 +196,7 @@ def _fields(op: Op) -> dict[str, Any]:
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
             if not (head and head.rough):
                 return _rows("sample", logits, batch.logit_rows.device, logits) | fields
-            fields |= {"out": logits, "holds_bounds": leaves_bounds(head)}
+            fields |= {"out": logits, "rough_first": leaves_bounds(head)}
             return _two_stages("sample", head) | fields | (_processing(process) if process else {})
         case TopLogprobs(logits, batch):
             fields = {"processing": batch.processing.device, "index": batch.sampled.device}
@@ -239,8 +239,8 @@ def _state(state: Tensor, batch: Batch) -> dict[str, Any]:
         "state": state,
         "state_stride": state.stride(0),
         "query_start": batch.query_start.device,
-        "sources": batch.state_sources.device,
-        "slots": batch.state_saves.device,
+        "state_sources": batch.state_sources.device,
+        "state_saves": batch.state_saves.device,
     }
 
 

@@ -1,4 +1,4 @@
-"""The C interface of csrc/: its structs, its thread pool, and one call that runs a list of records."""
+"""The C interface of csrc/: its structs, its thread pool, and one call that runs a list of launches."""
 
 import ctypes
 import weakref
@@ -15,7 +15,7 @@ from llamita.kernels.program import Program
 
 EPILOGUES = ("store", "add", "swiglu", "gelu", "geglu")
 KINDS = (
-    *("embed", "linear", "rope_store", "attention", "gather", "sample", "bound_logits"),
+    *("embed", "linear", "rope_store", "attention", "gather", "sample", "rough_head"),
     *("add_rows", "layer_norm", "low_rank", "gate"),
     *("add_norm", "sigmoid_gate", "conv", "delta_rule", "process_logits", "top_logprobs"),
 )
@@ -26,7 +26,7 @@ def load() -> ctypes.CDLL | None:
     if spec is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    if not hasattr(library, "llamita_streams_in_order"):
+    if not hasattr(library, "llamita_prefetches_in_order"):
         raise _stale(library)
     library.llamita_fields.restype = c_char_p
     library.llamita_supports.argtypes = library.llamita_find_format.argtypes = (c_char_p,)
@@ -71,7 +71,7 @@ def supported_isas(library: ctypes.CDLL) -> list[str]:
     return [isa for isa in ISAS if library.llamita_supports(isa.encode())]
 
 
-class Pool:
+class ThreadPool:
     """The threads, and the scratch memory that all their ops share. One caller at a time."""
 
     def __init__(self, library: ctypes.CDLL, isa: str, threads: int) -> None:
@@ -90,7 +90,7 @@ class Pool:
             None  # held, so that no thread reads tensors that are gone
         )
 
-    def record(self, fields: dict[str, object], owner: object) -> "Record":
+    def bind(self, fields: dict[str, object], owner: object) -> "NativeLaunch":
         try:
             args = self.Args(**fields)
         except AttributeError as error:
@@ -101,7 +101,7 @@ class Pool:
             del self.scratch  # first, so that the two are never held together
             self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
             self.scratch_address = self.scratch.data_ptr()
-        return Record(self, args, scratch_bytes, owner)
+        return NativeLaunch(self, args, scratch_bytes, owner)
 
     def finish(self, abandon: bool = False) -> None:
         """Works on the program that was started, if any, until it is done."""
@@ -124,10 +124,10 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Record:
+class NativeLaunch:
     """An op bound to the native kernels."""
 
-    pool: Pool
+    pool: ThreadPool
     args: ctypes.Structure
     scratch_bytes: int
     owner: object  # keeps alive the tensors that `args` points into
@@ -137,16 +137,16 @@ class Record:
 
 
 class NativeProgram(Program):
-    """Adjacent records as one C call, which releases the GIL. Its only temporaries are the pool's scratch."""
+    """Adjacent launches as one C call, which releases the GIL. Its only temporaries are the pool's scratch."""
 
     asynchronous = True
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        super().__init__(records)
-        self._records = records
-        self._pool = records[0].pool
-        self._args = (self._pool.Args * len(records))(*(record.args for record in records))
-        self.scratch_bytes = max(record.scratch_bytes for record in records)
+    def __init__(self, launches: Sequence[NativeLaunch]) -> None:
+        super().__init__(launches)
+        self._launches = launches
+        self._pool = launches[0].pool
+        self._args = (self._pool.Args * len(launches))(*(launch.args for launch in launches))
+        self.scratch_bytes = max(launch.scratch_bytes for launch in launches)
 
     def run(self, seconds: object = None) -> int:
         self._hand_to(self._pool.library.llamita_run, seconds)
@@ -164,13 +164,13 @@ class NativeProgram(Program):
             self._pool.finish(abandon)
 
     def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
-        seconds = (c_double * len(self._records))()
+        seconds = (c_double * len(self._launches))()
         self.run(seconds)
         return [
-            (spent, record.scratch_bytes)
-            for spent, record in zip(seconds, self._records, strict=True)
+            (spent, launch.scratch_bytes)
+            for spent, launch in zip(seconds, self._launches, strict=True)
         ]
 
     def _hand_to(self, function: Callable[..., int], seconds: object) -> None:
         pool = self._pool
-        function(pool.handle, self._args, len(self._records), pool.scratch_address, seconds)
+        function(pool.handle, self._args, len(self._launches), pool.scratch_address, seconds)

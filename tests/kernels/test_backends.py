@@ -638,15 +638,15 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, c
 @pytest.mark.parametrize("isa", library.supported_isas(library.load()) if library.load() else [])
 @pytest.mark.parametrize("kv_format", ["bf16", "int8"])
 @pytest.mark.parametrize(("prompt", "window"), [(1, 0), (40, 0), (1, 300)])
-def test_native_attends_to_a_shared_prefix_as_each_stream_alone(isa, kv_format, prompt, window):
+def test_native_attends_to_a_shared_prefix_as_each_sequence_alone(isa, kv_format, prompt, window):
     """They part at a span's end, within a span, and within the first. With the prompt, a task takes all its spans."""
     subject = Subject("attention", "native", probe("cpu", 1, isa))
     (cache,) = subject.caches(2, 64, 96, kv_format)
     cache.write(torch.arange(96 * BLOCK), *torch.randn(2, 96 * BLOCK, 2, 64))
     own, segments = iter(range(24, 96)), []
     # Shared blocks, tokens before the step, and tokens in it.
-    streams = [(16, 520, 1), (0, 300, 1), (24, 800, 3), (24, 768, 1), (12, 600, 1), (8, 256, 2)]
-    for shared, start, new in [*streams, (7, 400, 1), (16, 512, prompt), (16, 767, 1)]:
+    others = [(16, 520, 1), (0, 300, 1), (24, 800, 3), (24, 768, 1), (12, 600, 1), (8, 256, 2)]
+    for shared, start, new in [*others, (7, 400, 1), (16, 512, prompt), (16, 767, 1)]:
         table = [i if i < shared else next(own) for i in range(-(-(start + new) // BLOCK))]
         segments.append(Segment([0] * new, start, table, 0))
 

@@ -77,8 +77,8 @@ class Head:
 
 
 @pytest.fixture(autouse=True)
-def any_rows_are_bounded(monkeypatch):
-    monkeypatch.setattr(two_stages, "MOST_BOUNDED_ROWS", ROWS)
+def any_rows_are_rough(monkeypatch):
+    monkeypatch.setattr(two_stages, "MAX_ROUGH_ROWS", ROWS)
 
 
 @pytest.fixture(params=library.supported_isas(library.load()) if library.load() else [])

@@ -13,7 +13,7 @@ from llamita.kernels.layouts.paged import BLOCK
 def pytest_configure():
     """Each test runs for `portable`, and for `neon`, whose ops the host's own library only describes."""
     library.supported_isas = lambda _: ["neon", "portable"]
-    Native.pool = property(lambda self: library.Pool(library.load(), "portable", 1))
+    Native.pool = property(lambda self: library.ThreadPool(library.load(), "portable", 1))
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 //
 //   Dot           the dot product that it goes through
 //   kChunkBytes   the size of 8 inputs of a tile
-//   widen         one step of such a chunk, from some column on, in units of kUnit
+//   widen         one step of such a chunk, from some column on, in units of kScale
 #pragma once
 
 #include "bf16.h"

@@ -28,7 +28,7 @@ struct Int16Dot {
         return sum;
     }
 
-    static INLINE void stage(Operand* to, Floats low, Floats high) {
+    static INLINE void pack(Operand* to, Floats low, Floats high) {
         const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
         store(to, _mm256_permute4x64_epi64(packed, 0xd8));
     }
@@ -55,7 +55,7 @@ struct E4m3Dot : Int16Dot {
 };
 
 // It keeps a weight below 2^14. E4M3 spans 18 bits, so its codes below 1/4, of 448, round to the unit.
-constexpr float kE4m3Unit = 0x1p-5f;
+constexpr float kE4m3Scale = 0x1p-5f;
 
 template <int... kBytes>
 INLINE __m256i look_up(__m256i index) {

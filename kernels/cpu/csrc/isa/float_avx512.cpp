@@ -43,7 +43,7 @@ struct Bf16Dot {
         return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)_mm512_set1_ps(load<float>(x)));
     }
 
-    static INLINE void stage(Operand* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
+    static INLINE void pack(Operand* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
 
     static INLINE Strip totals(Strip sums) { return sums; }
 };
@@ -59,7 +59,7 @@ struct E4m3Dot : Bf16Dot {
 
 INLINE Strip widen_pairs(const uint8_t* pairs, bool) { return {load(pairs), load(pairs + 64)}; }
 
-constexpr float kE4m3Unit = 1;
+constexpr float kE4m3Scale = 1;
 
 INLINE __m512i look_up(const uint8_t* table, __m512i codes) {
     return _mm512_permutex2var_epi8(load<__m512i>(table), codes, load<__m512i>(table + 64));

@@ -10,7 +10,7 @@ namespace {
 #include "float_pairs.h"
 
 using E4m3Dot = FloatDot;
-constexpr float kE4m3Unit = 1;
+constexpr float kE4m3Scale = 1;
 
 // Subnormal floats are slow, so those codes go by way of integers.
 INLINE Floats widen_lanes(Ints codes) {

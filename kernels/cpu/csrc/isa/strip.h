@@ -20,7 +20,7 @@ struct FloatDot {
         return fma(weights, splat(load<float>(x)), sum);
     }
 
-    static INLINE void stage(Operand* to, Floats low, Floats high) {
+    static INLINE void pack(Operand* to, Floats low, Floats high) {
         store(to, low);
         store(to + kLanes, high);
     }

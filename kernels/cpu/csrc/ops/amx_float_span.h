@@ -12,8 +12,8 @@ struct AmxFloatProducts {
 
     static INLINE void prepare(int rows) { amx::configure(rows); }
 
-    static void score(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.ahead;
+    static void qk(Pass& pass, const FloatBuffers& in) {
+        KvPrefetch ahead = pass.ahead;
         const auto sum = [&](auto sums, int64_t block) {
             sums.clear();
             for (uint64_t i = 0; i < uint64_t(in.width); i += 32) {
@@ -32,8 +32,8 @@ struct AmxFloatProducts {
         pass.ahead = ahead;
     }
 
-    static void mix(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.ahead;
+    static void pv(Pass& pass, const FloatBuffers& in) {
+        KvPrefetch ahead = pass.ahead;
         const auto add = [&](auto sums, uint64_t token, int64_t column) {
             const Operand* x = in.weights + weight_offset(token);
             const uint8_t* values = pass.values.list[token / kBlock] + 4 * column;

@@ -12,7 +12,7 @@ struct AmxIntegerProducts {
     static INLINE void prepare(int rows) { amx::configure(rows, kChunk); }
 
     // Two blocks by turns, so that neither waits for its last product.
-    static void score(Pass& pass, IntegerBuffers& in) {
+    static void qk(Pass& pass, IntegerBuffers& in) {
         const auto sum = [&](auto sums, int64_t block) {
             sums.clear(), pass.values.fetch_scales(block);
             for (int64_t chunk = 0; chunk < in.width / kChunk; ++chunk) {
@@ -31,7 +31,7 @@ struct AmxIntegerProducts {
     }
 
     // The weights' high and low bytes share each load of the values.
-    static void mix(Pass& pass, IntegerBuffers& in) {
+    static void pv(Pass& pass, IntegerBuffers& in) {
         for (int64_t column = 0; column < in.width; column += kTile) {
             kFirst.clear(), kSecond.clear();
             for (int64_t block = 0; block * kBlock < pass.length; ++block) {
@@ -46,7 +46,7 @@ struct AmxIntegerProducts {
                 UNROLL for (int i = 0; i < kTile; i += kLanes) {
                     const Ints sums = Ints((load<Words>(high[row] + i) << 8) + load<Words>(low[row] + i));
                     store(pass.results + row * in.result_stride + column + i,
-                          __builtin_convertvector(sums, Floats) * in.weight_units[row]);
+                          __builtin_convertvector(sums, Floats) * in.weight_scales[row]);
                 }
         }
     }

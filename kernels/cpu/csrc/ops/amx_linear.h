@@ -7,15 +7,15 @@ namespace integer::on_amx {
 
 constexpr int kPassRows = 2 * amx::kRows, kGroupSteps = kGroup / 4, kGroupRuns = kGroupSteps / kRunSteps;
 constexpr int kGroupBytes = kGroup * kTile;
-constexpr int kLeastRows = 9;  // fewer are as fast on vectors
-static_assert(kLeastRows > kMostOwnRows);
+constexpr int kMinRows = 9;  // fewer are as fast on vectors
+static_assert(kMinRows > kMaxOwnRows);
 using Upper = amx::Sums<amx::kUnsigned, 0>;
 using Lower = amx::Sums<amx::kUnsigned, 1>;
 
 // A register is loaded whole, so the last pass reads past the block's rows. Their sums are dropped.
 Scratch scratch(const Args& op) {
     const Scratch size = integer::scratch(op);
-    if (op.kind != kLinear || op.max_rows < kLeastRows) return size;
+    if (op.kind != kLinear || op.max_rows < kMinRows) return size;
     return {round_up(size.each, 64) + (op.bits < 8 ? round_up(op.inputs, kGroup) * kTile : 0),
             size.shared + amx::kRows * int64_t(sizeof(Operands))};
 }
@@ -32,7 +32,7 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
     const int64_t groups = ceil_div(op.inputs, kGroup), passes = ceil_div(rows, kPassRows);
     const int64_t packed_bytes = kGroupBytes * kBits / 8, ahead_step = round_up(ceil_div(packed_bytes, passes), 64);
     const uint8_t* ahead = packed + (passes > 1 ? op.tile_bytes : op.lookahead);
-    const Fetch fetch(op.spread);
+    const Prefetch fetch(op.spread);
     const auto unpack_group = [&](int64_t group) {
         if (kBits < 8 && group < groups)
             unpack<kBits>(op, packed + group * packed_bytes, kGroupRuns, panel + group * kGroupBytes);
@@ -45,7 +45,7 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
         Upper::clear(), Lower::clear();
         for (int64_t group = 0, step = 0; group < groups; ++group, step += kGroupSteps, ahead += ahead_step) {
             for (int64_t line = 0; line < ahead_step; line += 64) fetch(ahead + line);
-            claim_outputs(op, tile, first_row + row + group * claims, std::min(claims, count - group * claims));
+            prefetch_outputs(op, tile, first_row + row + group * claims, std::min(claims, count - group * claims));
             if (!row) unpack_group(group + 1);
             const Operands* x = memory.operands + step / kSlabSteps * rows + row;
             Upper::add(x->steps + step % kSlabSteps, sizeof *x, weights + group * kGroupBytes, kLineBytes);
@@ -54,9 +54,9 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
         alignas(64) int32_t totals[kPassRows][kTile];
         Upper::write(totals, sizeof *totals);
         if (count > amx::kRows) Lower::write(totals + amx::kRows, sizeof *totals);
-        finish(op, tile, first_row + row, count, [&](int64_t within, int column) {
-            const Row& staged = memory.rows[row + within];
-            return __builtin_convertvector(load<Ints>(totals[within] + column) + staged.start, Floats) * staged.unit;
+        epilogue(op, tile, first_row + row, count, [&](int64_t within, int column) {
+            const Row& quantized = memory.rows[row + within];
+            return __builtin_convertvector(load<Ints>(totals[within] + column) + quantized.start, Floats) * quantized.scale;
         });
     }
 }
@@ -71,7 +71,7 @@ double multiply_in_registers() {
 void run(const Args& op, int64_t task, Worker& worker) {
     if (op.kind == kAttention && op.max_rows > attention::kSplitRows)
         return attention::run<attention::IntegerSpan<attention::AmxIntegerProducts>>(op, task, worker);
-    if (op.kind != kLinear || *op.live < kLeastRows || is_staging_round(op, worker.round))
+    if (op.kind != kLinear || *op.live < kMinRows || is_quantize_round(op, worker.round))
         return integer::run(op, task, worker);
     with_bits(op.bits, [&]<int kBits>() { on_amx::linear<kBits>(op, LinearTask(op, task), worker); });
 }

@@ -7,13 +7,13 @@
 // A Span class does the arithmetic for one format of KV. It is made for each task, and has:
 //
 //   bytes     the scratch that it needs
-//   stage     takes the queries of up to kMaxRows rows
+//   pack     takes the queries of up to kMaxRows rows
 //   open      is told of other blocks, before their first Pass
 //   attend    gives the results of one Pass
 #pragma once
 
 #include "attention_tasks.h"
-#include "linear_ends.h"
+#include "epilogue.h"
 
 namespace attention {
 
@@ -21,19 +21,19 @@ namespace attention {
 // A row's result is `width` weighted sums of the values, then the largest score, then the sum of the weights.
 struct Pass {
     Blocks keys, values;
-    Cursor ahead;  // over the values, and then over the next visit's keys
+    KvPrefetch ahead;  // over the values, and then over the next visit's keys
     int64_t first_row, rows;
-    int64_t hidden[kMaxRows], visible[kMaxRows];  // each row sees these blocks' tokens from the one up to the other
-    int64_t length;                               // the most that are visible
+    int64_t key_begin[kMaxRows], key_end[kMaxRows];  // the tokens of these blocks that each row sees
+    int64_t length;                                  // the largest key_end
     float* results;
 };
 
 inline void merge(float* total, const float* part, int64_t width, bool first) {
     if (first) return void(std::memcpy(total, part, 4 * (width + 2)));
-    const float peak = std::max(total[width], part[width]);
-    const Floats old = exp2(splat(total[width] - peak)), added = exp2(splat(part[width] - peak));
+    const float largest = std::max(total[width], part[width]);
+    const Floats old = exp2(splat(total[width] - largest)), added = exp2(splat(part[width] - largest));
     for (int64_t i = 0; i < width; i += kLanes) store(total + i, fma(load(total + i), old, load(part + i) * added));
-    total[width] = peak;
+    total[width] = largest;
     total[width + 1] = total[width + 1] * old[0] + part[width + 1] * added[0];
 }
 
@@ -42,7 +42,7 @@ struct Row {
     int32_t token, head, begin, end;
 };
 
-// When spans are split off, the plan is followed by a count of finished tasks for each set of rows, and by every
+// When spans are split off, the task list is followed by a count of finished tasks for each set of rows, and by every
 // span's results.
 inline int64_t counter_bytes(const Args& op) { return round_up(4 * kSplitRows * op.heads, 64); }
 
@@ -53,21 +53,21 @@ Scratch scratch(const Args& op) {
     const Shape shape(op);
     const int64_t each = rows_bytes(shape) + 4 * (kMaxRows + shape.task_rows) * shape.result + Span::bytes(shape);
     const int64_t results = op.max_rows * op.heads * shape.max_spans * shape.result;
-    return {each, Plan::bytes(op) + (shape.split ? counter_bytes(op) + 4 * results : 0)};
+    return {each, TaskList::bytes(op) + (shape.split ? counter_bytes(op) + 4 * results : 0)};
 }
 
 inline int64_t begin(const Args& op, uint8_t* shared) {
-    const Plan* plan = new (shared) Plan(op);
-    if (plan->shape.split) std::memset(shared + Plan::bytes(op), 0, counter_bytes(op));
-    return plan->tasks(op);
+    const TaskList* list = new (shared) TaskList(op);
+    if (list->shape.split) std::memset(shared + TaskList::bytes(op), 0, counter_bytes(op));
+    return list->tasks(op);
 }
 
 template <class Span>
-INLINE void stage(const Args& op, const Task& task, int64_t group, Row* rows, Span& span) {
+INLINE void pack(const Args& op, const QueryTask& task, int64_t group, Row* rows, Span& span) {
     Row* row = rows;
     for (const Piece* piece = task.pieces; piece < task.pieces + task.count; ++piece)
         for (int64_t within = 0; within < piece->tokens; ++within) {
-            const Seen seen = piece->seen_by(op, within);
+            const KeyRange seen = piece->keys_of(op, within);
             for (int32_t head = task.first_head; head < task.first_head + group; ++head)
                 *row++ = {int32_t(piece->first_token + within), head, int32_t(seen.begin), int32_t(seen.end)};
         }
@@ -79,19 +79,19 @@ INLINE void stage(const Args& op, const Task& task, int64_t group, Row* rows, Sp
             queries[i] = query(first + i);
             if (first + i + 12 < task.rows) prefetch_row(query(first + i + 12), op.head_dim);
         }
-        span.stage(op, task.kv_head, first, count, queries);
+        span.pack(op, task.kv_head, first, count, queries);
     }
 }
 
 template <class Span>
 void run(const Args& op, int64_t number, Worker& worker) {
-    const Plan& plan = *reinterpret_cast<const Plan*>(worker.shared);
-    const Shape shape = plan.shape;
-    Task task, next;  // threads mostly take tasks in order
-    plan.find(op, number, task), plan.find(op, number + 1, next);
-    const bool follows = std::exchange(worker.staged, number + 1) == number, alone = task.sharers == 1;
+    const TaskList& list = *reinterpret_cast<const TaskList*>(worker.shared);
+    const Shape shape = list.shape;
+    QueryTask task, next;  // threads mostly take tasks in order
+    list.find(op, number, task), list.find(op, number + 1, next);
+    const bool follows = std::exchange(worker.packed, number + 1) == number, alone = task.splits == 1;
     const int64_t width = shape.width, tallest = pass_height(task.rows);
-    uint8_t* counters = worker.shared + Plan::bytes(op);
+    uint8_t* counters = worker.shared + TaskList::bytes(op);
     const auto output = [&](const Row& row) { return op.out + row.token * op.outputs + row.head * op.head_dim; };
     const auto shared_result = [&](const Row& row, int64_t span) {
         float* results = reinterpret_cast<float*>(counters + counter_bytes(op));
@@ -106,8 +106,8 @@ void run(const Args& op, int64_t number, Worker& worker) {
 
     Visit visit = task.first_visit();
     Blocks next_keys(op, op.keys, task, visit);
-    if (!follows) Cursor{&next_keys}.finish();
-    if (!follows || !task.place) stage(op, task, shape.group, rows, span);  // else the task before had the same rows
+    if (!follows) KvPrefetch{&next_keys}.finish();
+    if (!follows || !task.split) pack(op, task, shape.group, rows, span);  // else the task before had the same rows
 
     for (Visit following; visit; visit = following) {
         const int64_t start = task.pieces[visit.first].start_of(visit.span), stop = (visit.span + 1) * kSpan;
@@ -123,14 +123,14 @@ void run(const Args& op, int64_t number, Worker& worker) {
             for (int64_t i = 0; i < pass.rows; ++i) {
                 const Row& row = rows[first + i];
                 const int64_t from = std::max<int64_t>(row.begin, start), to = std::min<int64_t>(row.end, stop);
-                pass.hidden[i] = from < to ? from - start : 0, pass.visible[i] = from < to ? to - start : 0;
-                pass.length = std::max(pass.length, pass.visible[i]);
+                pass.key_begin[i] = from < to ? from - start : 0, pass.key_end[i] = from < to ? to - start : 0;
+                pass.length = std::max(pass.length, pass.key_end[i]);
                 for (int64_t j = 0; alone && !following && j < op.head_dim; j += 16) __builtin_prefetch(output(row) + j, 1);
             }
             if (!pass.length) continue;
             span.attend(pass);
             for (int64_t i = 0; i < pass.rows; ++i) {
-                if (!pass.visible[i]) continue;
+                if (!pass.key_end[i]) continue;
                 float* total = alone ? totals + (first + i) * shape.result : shared_result(rows[first + i], visit.span);
                 merge(total, pass.results + i * shape.result, width, !alone || rows[first + i].begin >= start);
             }
@@ -140,7 +140,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
 
     if (!alone) {  // the last to finish merges all the spans
         int32_t* finished = reinterpret_cast<int32_t*>(counters) + rows->token * op.heads + rows->head;
-        if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.sharers) return;
+        if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) < task.splits) return;
         for (int64_t i = 0; i < task.rows; ++i)
             for (int64_t first = rows[i].begin / kSpan, each = first; each * kSpan < rows[i].end; ++each)
                 merge(totals + i * shape.result, shared_result(rows[i], each), width, each == first);

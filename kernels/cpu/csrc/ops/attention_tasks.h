@@ -5,13 +5,13 @@ namespace attention {
 
 constexpr int kSpan = 256;      // tokens of context under one softmax
 constexpr int kSpanBlocks = kSpan / kBlock;
-constexpr int kMostBundled = 16;  // sequences in a task
-constexpr int kTaskRows = 96, kLeastTaskRows = 24;  // query heads times tokens
+constexpr int kMaxGrouped = 16;  // sequences in a task
+constexpr int kTaskRows = 96, kMinTaskRows = 24;  // query heads times tokens
 constexpr int kSplitRows = 16;  // a step with no more tokens than this may have too few tasks unless spans are split off
 
 inline int64_t rows_in_a_task(const Args& op) {
     int64_t rows = kTaskRows;
-    while (rows > kLeastTaskRows && op.max_rows * op.heads < rows * kTasksPerThread * op.threads) rows /= 2;
+    while (rows > kMinTaskRows && op.max_rows * op.heads < rows * kTasksPerThread * op.threads) rows /= 2;
     return rows;
 }
 
@@ -29,10 +29,10 @@ struct Shape {
 };
 
 // The positions that a token sees.
-struct Seen {
+struct KeyRange {
     int64_t begin, end;
 
-    Seen(const Args& op, int64_t position, int64_t context)
+    KeyRange(const Args& op, int64_t position, int64_t context)
         : begin(op.window ? std::max<int64_t>(position + 1 - op.window, 0) : 0),
           end(op.causal ? position + 1 : op.window ? std::min(position + op.window, context) : context) {}
 };
@@ -44,7 +44,7 @@ struct Piece {
     int64_t first_row;   // in its task
     int64_t begin, end;  // of the context that its tokens see, from the start of a block
 
-    Seen seen_by(const Args& op, int64_t token) const { return {op, first_position + token, context}; }
+    KeyRange keys_of(const Args& op, int64_t token) const { return {op, first_position + token, context}; }
     int64_t start_of(int64_t span) const { return std::max(span * kSpan, begin); }
     bool reaches(int64_t span) const { return start_of(span) < std::min(end, (span + 1) * kSpan); }
 
@@ -62,12 +62,12 @@ struct Visit {
     explicit operator bool() const { return first < end; }
 };
 
-struct Task {
+struct QueryTask {
     int64_t kv_head, first_head, rows = 0;
     int64_t first_span = 0, last_span = -1;
-    int64_t place, sharers;  // among the tasks that have these rows, and each take some of their spans
+    int64_t split, splits;  // among the tasks that have these rows, and each take some of their spans
     int64_t count = 0;
-    Piece pieces[kMostBundled];
+    Piece pieces[kMaxGrouped];
 
     Visit first_visit() const { return after({first_span}); }
 
@@ -87,22 +87,22 @@ struct Task {
 
 // A step's tasks. It lies in shared scratch, followed by its two arrays.
 //
-// A bundle is a prompt, which is cut into pieces with tasks of their own, or else some sequences with few new tokens
+// A PrefixGroup is a prompt, which is cut into pieces with tasks of their own, or else some sequences with few new tokens
 // whose contexts begin in the same blocks. Those attend to what they share together, as the rows of a prompt do.
-class Plan {
+class TaskList {
 public:
     Shape shape;
 
-    static int64_t bytes(const Args& op) { return round_up(sizeof(Plan) + op.max_rows * (sizeof(Bundle) + 8), 64); }
+    static int64_t bytes(const Args& op) { return round_up(sizeof(TaskList) + op.max_rows * (sizeof(PrefixGroup) + 8), 64); }
 
-    explicit Plan(const Args& op) : shape(op) {
+    explicit TaskList(const Args& op) : shape(op) {
         const int64_t sequences = sort_by_prefix(op);
-        bundle(op, sequences, 1);
-        const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMostBundled);
-        if (sequences > 1 && most > 1) bundle(op, sequences, most);
+        make_groups(op, sequences, 1);
+        const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMaxGrouped);
+        if (sequences > 1 && most > 1) make_groups(op, sequences, most);
         // A task takes several spans, if that leaves it a small part of a thread's work.
         if (const int64_t spans = tasks(op) / (2 * kTasksPerThread * op.threads); shape.split && spans > 1)
-            task_spans_ = spans, bundle(op, sequences, most);
+            task_spans_ = spans, make_groups(op, sequences, most);
 
         // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.
         const int64_t heads = shape.group;
@@ -113,34 +113,35 @@ public:
     int64_t tasks(const Args& op) const { return group_tasks_ * op.kv_heads * shape.parts; }
 
     // Past the last, it is left with no pieces.
-    void find(const Args& op, int64_t number, Task& task) const {
+    void find(const Args& op, int64_t number, QueryTask& task) const {
         if (number >= tasks(op)) return;
-        const int64_t groups = op.kv_heads * shape.parts;
-        const auto is_reached = [&](const Bundle& each) { return each.tasks_before * groups <= number; };
-        const Bundle& bundle = std::partition_point(bundles(op), bundles(op) + count_, is_reached)[-1];
-        const int32_t local = number - bundle.tasks_before * groups, cut = local / bundle.sharers, group = cut / bundle.cuts;
+        const int64_t head_groups = op.kv_heads * shape.parts;
+        const auto is_reached = [&](const PrefixGroup& each) { return each.tasks_before * head_groups <= number; };
+        const PrefixGroup& group = std::partition_point(prefix_groups(op), prefix_groups(op) + count_, is_reached)[-1];
+        const int32_t local = number - group.tasks_before * head_groups, tile = local / group.splits,
+                      heads = tile / group.tiles;
         // Later tokens take longer, so they come first, and what is left to steal at the end is short.
-        const int64_t offset = (bundle.cuts - 1 - cut % bundle.cuts) * shape.task_tokens;
-        task.kv_head = shape.parts == 1 ? group : group / shape.parts, task.first_head = group * shape.group;
-        task.place = local % bundle.sharers, task.sharers = bundle.sharers, task.count = bundle.count;
-        for (int64_t i = 0; i < bundle.count; ++i) {
-            const int64_t sequence = int32_t(order()[bundle.first + i]), context = op.context[sequence];
+        const int64_t offset = (group.tiles - 1 - tile % group.tiles) * shape.task_tokens;
+        task.kv_head = shape.parts == 1 ? heads : heads / shape.parts, task.first_head = heads * shape.group;
+        task.split = local % group.splits, task.splits = group.splits, task.count = group.count;
+        for (int64_t i = 0; i < group.count; ++i) {
+            const int64_t sequence = int32_t(order()[group.first + i]), context = op.context[sequence];
             const int64_t left = new_tokens(op, sequence) - offset;
             Piece& piece = task.pieces[i];
             piece = {op.block_table + sequence * op.table_stride, op.query_start[sequence] + offset,
                      std::min(shape.task_tokens, left), context - left, context, task.rows};
-            piece.begin = piece.seen_by(op, 0).begin / kBlock * kBlock, piece.end = piece.seen_by(op, piece.tokens - 1).end;
+            piece.begin = piece.keys_of(op, 0).begin / kBlock * kBlock, piece.end = piece.keys_of(op, piece.tokens - 1).end;
             task.rows += piece.tokens * shape.group, task.last_span = std::max(task.last_span, (piece.end - 1) / kSpan);
         }
         task.first_span = task.pieces[0].begin / kSpan;
-        if (bundle.sharers == 1) return;
-        task.first_span = bundle.first_span + task.place * task_spans_, task.last_span = task.first_span + task_spans_ - 1;
+        if (group.splits == 1) return;
+        task.first_span = group.first_span + task.split * task_spans_, task.last_span = task.first_span + task_spans_ - 1;
     }
 
 private:
-    struct Bundle {
+    struct PrefixGroup {
         int32_t first, count;  // in the order
-        int32_t cuts, first_span, sharers;
+        int32_t tiles, first_span, splits;
         int32_t tasks_before;  // for one group of query heads
     };
 
@@ -161,26 +162,26 @@ private:
         return count;
     }
 
-    void bundle(const Args& op, int64_t sequences, int64_t most) {
+    void make_groups(const Args& op, int64_t sequences, int64_t most) {
         count_ = group_tasks_ = 0;
         for (int32_t first = 0, end; first < sequences; first = end) {
             const int64_t prefix = order()[first] >> 32, leader = int32_t(order()[first]);
             int64_t tokens = new_tokens(op, leader), context = op.context[leader];
-            const int32_t first_span = Seen(op, context - tokens, context).begin / kSpan;
+            const int32_t first_span = KeyRange(op, context - tokens, context).begin / kSpan;
             for (end = first + 1; prefix && end < std::min(sequences, first + most) && order()[end] >> 32 == prefix; ++end) {
                 const int64_t sequence = int32_t(order()[end]);
                 if (tokens + new_tokens(op, sequence) > shape.task_tokens) break;
                 tokens += new_tokens(op, sequence), context = std::max<int64_t>(context, op.context[sequence]);
             }
-            const int32_t cuts = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
-            const int32_t sharers = shape.split ? ceil_div(ceil_div(context, kSpan) - first_span, task_spans_) : 1;
-            bundles(op)[count_++] = {first, end - first, cuts, first_span, sharers, group_tasks_};
-            group_tasks_ += cuts * sharers;
+            const int32_t tiles = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
+            const int32_t splits = shape.split ? ceil_div(ceil_div(context, kSpan) - first_span, task_spans_) : 1;
+            prefix_groups(op)[count_++] = {first, end - first, tiles, first_span, splits, group_tasks_};
+            group_tasks_ += tiles * splits;
         }
     }
 
-    int64_t* order() const { return reinterpret_cast<int64_t*>(const_cast<Plan*>(this) + 1); }
-    Bundle* bundles(const Args& op) const { return reinterpret_cast<Bundle*>(order() + op.max_rows); }
+    int64_t* order() const { return reinterpret_cast<int64_t*>(const_cast<TaskList*>(this) + 1); }
+    PrefixGroup* prefix_groups(const Args& op) const { return reinterpret_cast<PrefixGroup*>(order() + op.max_rows); }
 
     int32_t count_, group_tasks_, task_spans_ = 1;
 };
@@ -191,7 +192,7 @@ struct Blocks {
     int64_t count = 0, bytes;
 
     Blocks() = default;
-    INLINE Blocks(const Args& op, const uint8_t* pool, const Task& task, Visit visit)
+    INLINE Blocks(const Args& op, const uint8_t* pool, const QueryTask& task, Visit visit)
         : bytes(kBlock * padded_head_dim(op) * op.kv_bits / 8) {
         if (!visit) return;
         const Piece& piece = task.pieces[visit.first];
@@ -213,7 +214,7 @@ struct Blocks {
 
 // Blocks lie apart, where the hardware cannot guess them. This fetches a line of each by turns, and then goes on to
 // the second list. Zen 3 drops the prefetches that come faster than memory serves them, so callers keep a steady pace.
-struct Cursor {
+struct KvPrefetch {
     const Blocks *blocks, *second = nullptr;
     int64_t offset = 0, owed = 0;
 

@@ -3,7 +3,7 @@
 
 namespace conv {
 
-constexpr int kStrip = 512, kMostTaps = 8;
+constexpr int kStrip = 512, kMaxTaps = 8;
 
 inline int64_t strips(const Args& op) { return ceil_div(op.outputs, kStrip); }
 
@@ -13,10 +13,10 @@ inline Scratch scratch(const Args& op) { return {4 * op.taps * kStrip}; }
 inline void run(const Args& op, int64_t task, Worker& worker) {
     const int64_t sequence = task / strips(op), first = task % strips(op) * kStrip;
     const int64_t channels = op.outputs, size = std::min<int64_t>(kStrip, channels - first), taps = op.taps;
-    const auto saved = [&](int64_t slot, int64_t tap) { return op.state + slot * op.state_stride + tap * channels + first; };
-    float* lines[kMostTaps];  // oldest first
+    const auto saved = [&](int64_t index, int64_t tap) { return op.state + index * op.state_stride + tap * channels + first; };
+    float* lines[kMaxTaps];  // oldest first
     for (int64_t tap = 0; tap < taps; ++tap) lines[tap] = reinterpret_cast<float*>(worker.scratch) + tap * kStrip;
-    for (int64_t tap = 0, source = op.sources[sequence]; tap + 1 < taps; ++tap) {
+    for (int64_t tap = 0, source = op.state_sources[sequence]; tap + 1 < taps; ++tap) {
         if (source < 0) std::memset(lines[tap], 0, 4 * size);
         else std::memcpy(lines[tap], saved(source, tap), 4 * size);
     }
@@ -43,8 +43,8 @@ inline void run(const Args& op, int64_t task, Worker& worker) {
         float* oldest = lines[0];
         for (int64_t tap = 0; tap + 1 < taps; ++tap) lines[tap] = lines[tap + 1];
         lines[taps - 1] = oldest;
-        for (int64_t tap = 0; op.slots[row] >= 0 && tap + 1 < taps; ++tap)
-            std::memcpy(saved(op.slots[row], tap), lines[tap], 4 * size);
+        for (int64_t tap = 0; op.state_saves[row] >= 0 && tap + 1 < taps; ++tap)
+            std::memcpy(saved(op.state_saves[row], tap), lines[tap], 4 * size);
     }
 }
 

@@ -8,11 +8,11 @@ namespace delta {
 
 constexpr int kStrip = 32, kVectors = kStrip / kLanes;  // as in ops.py
 constexpr int kTileRows = 32;
-constexpr float kLeastLogDecay = -44;  // a smaller decay is 0, or the state would go subnormal
+constexpr float kMinLogDecay = -44;  // a smaller decay is 0, or the state would go subnormal
 
 struct Token {
     const float *query, *key, *value;
-    float decay, strength;
+    float decay, beta;
 };
 
 // In floats. Scratch holds a state, and a tile's queries, keys, values and results.
@@ -29,7 +29,7 @@ inline Scratch scratch(const Args& op) {
     return {4 * (sizes.state + kTileRows * sizes.row)};
 }
 
-INLINE const float* to_length(float length, const float* x, int64_t size, float* to) {
+INLINE const float* l2_normalize(float length, const float* x, int64_t size, float* to) {
     const float factor = length * inverse_rms(x, size, 1e-6f / size) / std::sqrt(float(size));
     for (int64_t i = 0; i < size; i += kLanes) store(to + i, load_part(x + i, size - i) * factor);
     return to;
@@ -52,16 +52,16 @@ INLINE void prefetch_token(const Args& op, const Head& head, int64_t row) {
 }
 
 // The rates are in `scale`.
-inline Token stage(const Args& op, const Sizes& sizes, const Head& head, int64_t row, float* room) {
+inline Token pack(const Args& op, const Sizes& sizes, const Head& head, int64_t row, float* buffer) {
     const float* x = op.x + row * op.x_stride;
     const float* scalars = op.gates + row * op.gates_stride + op.heads * op.value_dim + head.number;
     const float raw = scalars[op.heads] + op.scale[op.heads + head.number];
     const float log_decay = -std::exp(op.scale[head.number]) * (raw > 20 ? raw : std::log1p(std::exp(raw)));
-    float* value = room + 2 * sizes.keys;
+    float* value = buffer + 2 * sizes.keys;
     for (int64_t i = 0; i < sizes.values; i += kLanes) store(value + i, load_part(x + head.value + i, op.value_dim - i));
-    return {to_length(1 / std::sqrt(float(op.head_dim)), x + head.query, op.head_dim, room),
-            to_length(1, x + head.key, op.head_dim, room + sizes.keys), value,
-            log_decay < kLeastLogDecay ? 0 : std::exp(log_decay), 1 / (1 + std::exp(-scalars[0]))};
+    return {l2_normalize(1 / std::sqrt(float(op.head_dim)), x + head.query, op.head_dim, buffer),
+            l2_normalize(1, x + head.key, op.head_dim, buffer + sizes.keys), value,
+            log_decay < kMinLogDecay ? 0 : std::exp(log_decay), 1 / (1 + std::exp(-scalars[0]))};
 }
 
 #define EACH UNROLL for (int i = 0; i < kVectors; ++i)
@@ -80,13 +80,13 @@ INLINE void update(const float* from, float* to, int64_t depth, const Token& tok
                    Floats (&held)[kVectors], float* result) {
     const Floats decay = splat(token.decay);
     const float *query = token.query, *key = token.key;
-    Floats change[kVectors], read[kVectors] = {};
-    EACH change[i] = (load(token.value + column + i * kLanes) - held[i] * decay) * token.strength;
+    Floats delta[kVectors], read[kVectors] = {};
+    EACH delta[i] = (load(token.value + column + i * kLanes) - held[i] * decay) * token.beta;
     EACH held[i] = Floats{};
     for (int64_t line = 0; line < depth; ++line, from += kStrip, to += kStrip) {
         const Floats own = splat(key[line]), asked = splat(query[line]), next = splat(next_key[line]);
         EACH {
-            const Floats cell = fma(own, change[i], load(from + i * kLanes) * decay);
+            const Floats cell = fma(own, delta[i], load(from + i * kLanes) * decay);
             store(to + i * kLanes, cell);
             read[i] = fma(cell, asked, read[i]), held[i] = fma(cell, next, held[i]);
         }
@@ -110,18 +110,18 @@ inline void run(const Args& op, int64_t task, Worker& worker) {
     const Sizes sizes(op);
     const Head head(op, task % op.heads);
     const int64_t sequence = task / op.heads, depth = op.head_dim, end = op.query_start[sequence + 1];
-    float *unsaved = reinterpret_cast<float*>(worker.scratch), *room = unsaved + sizes.state;
-    const auto state_in = [&](int64_t slot) {
-        return slot < 0 ? unsaved : op.state + slot * op.state_stride + head.number * sizes.state;
+    float *unsaved = reinterpret_cast<float*>(worker.scratch), *buffer = unsaved + sizes.state;
+    const auto state_in = [&](int64_t index) {
+        return index < 0 ? unsaved : op.state + index * op.state_stride + head.number * sizes.state;
     };
-    const auto result = [&](int64_t index) { return room + (index + 1) * sizes.row - sizes.values; };
-    int64_t source = op.sources[sequence];
+    const auto result = [&](int64_t index) { return buffer + (index + 1) * sizes.row - sizes.values; };
+    int64_t source = op.state_sources[sequence];
     if (source < 0) std::memset(unsaved, 0, 4 * sizes.state);
 
     for (int64_t first = op.query_start[sequence]; first < end; first += kTileRows) {
         const int64_t rows = std::min<int64_t>(kTileRows, end - first);
         Token tokens[kTileRows];
-        for (int64_t i = 0; i < rows; ++i) tokens[i] = stage(op, sizes, head, first + i, room + i * sizes.row);
+        for (int64_t i = 0; i < rows; ++i) tokens[i] = pack(op, sizes, head, first + i, buffer + i * sizes.row);
         for (int64_t column = 0; column < sizes.values; column += kStrip) {
             const int64_t offset = column / kStrip * sizes.strip;
             const float* from = state_in(source) + offset;
@@ -129,12 +129,12 @@ inline void run(const Args& op, int64_t task, Worker& worker) {
             recall(from, depth, tokens[0].key, held);
             for (int64_t i = 0; i < rows; ++i) {
                 if (!column && first + kTileRows + i < end) prefetch_token(op, head, first + kTileRows + i);
-                float* to = state_in(op.slots[first + i]) + offset;
+                float* to = state_in(op.state_saves[first + i]) + offset;
                 update(from, to, depth, tokens[i], column, tokens[std::min(i + 1, rows - 1)].key, held, result(i));
                 from = to;
             }
         }
-        source = op.slots[first + rows - 1];
+        source = op.state_saves[first + rows - 1];
         for (int64_t i = 0; i < rows; ++i) finish_row(op, head, first + i, result(i));
     }
 }

@@ -6,18 +6,18 @@
 //     Vector           the type of its weights and sums
 //     kDepth           inputs in one operand
 //     dot              sum + weights . broadcast(*x)
-//     stage            two vectors of activations to operands
+//     pack            two vectors of activations to operands
 //     totals           sums to floats, in the order of their outputs
 //   widen_pairs        pairs of bf16 to weights; at a depth of 1, the first or the second of each pair
-//   widen_e4m3         pairs of codes likewise, in units of kE4m3Unit
+//   widen_e4m3         pairs of codes likewise, in units of kE4m3Scale
 #pragma once
 
 #include "../formats/formats.h"
-#include "fetch.h"
+#include "prefetch.h"
 #include "product.h"
 
 #include "float_span.h"
-#include "head_codes.h"
+#include "quantize_head.h"
 #include "linear.h"
 #include "low_rank.h"
 #include "rows.h"
@@ -78,13 +78,13 @@ void run(const Args& op, int64_t task, Worker& worker) {
                 if (number == op.format) linear::run<Format>(op, task, worker);
             });
             break;
-        case kBoundLogits: break;  // its head is rotated
+        case kRoughHead: break;  // its head is rotated
     }
 }
 
 // The ceiling that benchmarks hold decode to.
 void read(const uint8_t* memory, int64_t bytes, bool spread) {
-    const Fetch fetch(spread);
+    const Prefetch fetch(spread);
     Words seen = {};
     for (int64_t line = 0; line < bytes; line += 64) {
         fetch(memory + line + 4096);

@@ -14,7 +14,7 @@ struct FloatBuffers {
 
 // A chunk is 8 steps along the summed dimension, each `columns` wide. Meanwhile it fetches as much as it reads.
 template <int kRows, class Dot = Bf16Dot>
-INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x, Cursor& ahead) {
+INLINE void add_chunk(Sums<Dot, kRows>& sums, const uint8_t* chunk, int64_t columns, const Operand* x, KvPrefetch& ahead) {
     ahead.fetch(8 * 2 * Sums<Dot, kRows>::kWidth);
     UNROLL for (int step = 0; step < kSteps<Dot>; ++step) {
         const uint8_t* pairs = chunk + step * Dot::kDepth / 2 * columns * 4;
@@ -29,10 +29,10 @@ INLINE int64_t weight_offset(uint64_t token) {
     return token / kGroup * kMaxRows * kGroupSteps<Bf16Dot> + token % kGroup / Bf16Dot::kDepth;
 }
 
-struct FloatScore {
+struct FloatQk {
     template <int kRows, class Dot = Bf16Dot>
     static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.ahead;
+        KvPrefetch ahead = pass.ahead;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += Sums<Dot, kRows>::kWidth) {
                 Sums<Dot, kRows> sums;
@@ -59,10 +59,10 @@ INLINE void copy_tail(const uint8_t* pairs, int64_t pitch, int64_t tokens, int c
     }
 }
 
-struct FloatMix {
+struct FloatPv {
     template <int kRows, class Dot = Bf16Dot>
     static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
-        Cursor ahead = pass.ahead;
+        KvPrefetch ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;
             sums.clear();
@@ -83,8 +83,8 @@ struct FloatMix {
 
 struct FloatProducts {
     static INLINE void prepare(int /*rows*/) {}
-    static void score(Pass& pass, const FloatBuffers& in) { with_rows<FloatScore>(pass.rows, pass, in); }
-    static void mix(Pass& pass, const FloatBuffers& in) { with_rows<FloatMix>(pass.rows, pass, in); }
+    static void qk(Pass& pass, const FloatBuffers& in) { with_rows<FloatQk>(pass.rows, pass, in); }
+    static void pv(Pass& pass, const FloatBuffers& in) { with_rows<FloatPv>(pass.rows, pass, in); }
 };
 
 template <class Products = FloatProducts>
@@ -94,18 +94,18 @@ public:
         return 4 * (2 * kMaxRows * kSpan + (shape.task_rows + kMaxRows) * ceil_div(shape.width, kGroup) * kRowSteps);
     }
 
-    FloatSpan(const Shape& shape, int64_t rows, float* memory) : scale_(shape.scale) {
+    FloatSpan(const Shape& shape, int64_t rows, float* memory) : softmax_scale_(shape.scale) {
         Operand* weights = reinterpret_cast<Operand*>(memory + kMaxRows * kSpan);
         queries_ = weights + kMaxRows * kSpan;
         buffers_ = {shape.width, shape.result, rows * kRowSteps, nullptr, memory, weights};
         Products::prepare(pass_height(rows));
     }
 
-    void stage(const Args& op, int64_t /*kv_head*/, int64_t first_row, int64_t rows, const float* const* queries) {
+    void pack(const Args& op, int64_t /*kv_head*/, int64_t first_row, int64_t rows, const float* const* queries) {
         for (int64_t row = 0; row < rows; ++row)
             for (int64_t i = 0; i < buffers_.width; i += kStripWidth) {
                 Operand* group = queries_ + i / kGroup * buffers_.group_stride + (first_row + row) * kRowSteps;
-                Bf16Dot::stage(group + i % kGroup / Bf16Dot::kDepth, load_part(queries[row] + i, op.head_dim - i),
+                Bf16Dot::pack(group + i % kGroup / Bf16Dot::kDepth, load_part(queries[row] + i, op.head_dim - i),
                                load_part(queries[row] + i + kLanes, op.head_dim - i - kLanes));
             }
     }
@@ -114,9 +114,9 @@ public:
 
     void attend(Pass& pass) {
         buffers_.queries = queries_ + pass.first_row * kRowSteps;
-        Products::score(pass, buffers_);
+        Products::qk(pass, buffers_);
         for (int64_t row = 0; row < pass.rows; ++row) softmax(pass, row);
-        Products::mix(pass, buffers_);
+        Products::pv(pass, buffers_);
     }
 
 private:
@@ -124,19 +124,19 @@ private:
     void softmax(const Pass& pass, int64_t row) const {
         float *scores = buffers_.scores + row * kSpan, *result = pass.results + row * buffers_.result_stride;
         Operand* weights = buffers_.weights + row * kGroupSteps<Bf16Dot>;
-        const uint64_t length = round_up(pass.length, kBlock), visible = pass.visible[row];
-        for (uint64_t i = visible / kLanes * kLanes; i < length; i += kLanes)
-            store(scores + i, lane_numbers() + int(i) < int(visible) ? load(scores + i) : splat(-INFINITY));
-        std::fill_n(scores, pass.hidden[row], -INFINITY);
+        const uint64_t length = round_up(pass.length, kBlock), key_end = pass.key_end[row];
+        for (uint64_t i = key_end / kLanes * kLanes; i < length; i += kLanes)
+            store(scores + i, lane_numbers() + int(i) < int(key_end) ? load(scores + i) : splat(-INFINITY));
+        std::fill_n(scores, pass.key_begin[row], -INFINITY);
         Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)}, total = {};
         for (uint64_t i = 0; i < length; i += kStripWidth)
             peaks[0] = max(load(scores + i), peaks[0]), peaks[1] = max(load(scores + i + kLanes), peaks[1]);
-        const float scale = scale_, peak = visible ? max_of(max(peaks[0], peaks[1])) * scale : 0;
+        const float scale = softmax_scale_, peak = key_end ? max_of(max(peaks[0], peaks[1])) * scale : 0;
         for (uint64_t i = 0; i < length; i += kStripWidth) {
             const Floats low = exp2(fma(load(scores + i), splat(scale), splat(-peak)));
             const Floats high = exp2(fma(load(scores + i + kLanes), splat(scale), splat(-peak)));
             total += low + high;
-            Bf16Dot::stage(weights + weight_offset(i), low, high);
+            Bf16Dot::pack(weights + weight_offset(i), low, high);
         }
         result[buffers_.width] = peak;
         result[buffers_.width + 1] = sum_of(total);
@@ -144,7 +144,7 @@ private:
 
     static constexpr int kRowSteps = kGroupSteps<Bf16Dot>;
 
-    float scale_;
+    float softmax_scale_;
     Operand* queries_;  // [group][row][kRowSteps], with spare rows after the last for AMX to read
     FloatBuffers buffers_;
 };

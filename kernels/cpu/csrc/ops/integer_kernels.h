@@ -11,29 +11,29 @@
 #pragma once
 
 #include "../formats/levels.h"
-#include "fetch.h"
-#include "linear_ends.h"
+#include "prefetch.h"
+#include "epilogue.h"
 #include "passes.h"
 #include "rotate.h"
 
 #include "integer_linear.h"
 #include "integer_span.h"
-#include "settled_sample.h"
+#include "rescore.h"
 
 namespace integer {
 
 // A token's values are a column of its tile, and the rotation undoes itself.
 template <int kBits>
-void embed(const Args& op, int64_t row, float* room) {
+void embed(const Args& op, int64_t row, float* buffer) {
     const Levels<kBits> levels(op);
     const int64_t token = op.index[row], width = round_up(op.inputs, kGroup);
     for (int step = 0; step < width / 4; ++step) {
         uint8_t bytes[4 * kLanes];
         store(bytes, levels.read(op.weight + token / kTile * op.tile_bytes, step, token % kTile / kLanes * kLanes));
         for (int input = 0; input < 4; ++input)
-            room[step / 16 * kGroup + step % 16 + input * 16] = bytes[token % kLanes * 4 + input] - kZero;
+            buffer[step / 16 * kGroup + step % 16 + input * 16] = bytes[token % kLanes * 4 + input] - kZero;
     }
-    const float *values = rotate(room, width, op.mix), scale = op.scale[token] * rotation_scale(width);
+    const float *values = rotate(buffer, width, op.mix), scale = op.scale[token] * rotation_scale(width);
     for (int64_t i = 0; i < op.outputs; i += kLanes)
         store_part(op.out + row * op.outputs + i, load(values + i) * load(op.balance + i) * scale, op.outputs - i);
 }
@@ -42,7 +42,7 @@ Scratch scratch(const Args& op) {
     switch (op.kind) {
         case kLinear: return Sizes(op).scratch();
         case kAttention: return attention::scratch<attention::IntegerSpan<>>(op);
-        case kBoundLogits: return head::bound_scratch(op);
+        case kRoughHead: return head::rough_scratch(op);
         case kSample: return head::sample_scratch(op);
         default: return {4 * 2 * round_up(op.inputs, kGroup)};
     }
@@ -52,20 +52,20 @@ int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
     switch (op.kind) {
         case kLinear: return linear_tasks(op, round);
         case kAttention: return round ? 0 : attention::begin(op, shared);
-        case kBoundLogits: return round ? 0 : head::bound_tasks(op);
+        case kRoughHead: return round ? 0 : head::rough_tasks(op);
         case kSample: return head::sample_tasks(op, shared, round);
         default: return round ? 0 : *op.live;
     }
 }
 
 void run(const Args& op, int64_t task, Worker& worker) {
-    float* room = reinterpret_cast<float*>(worker.scratch);
+    float* buffer = reinterpret_cast<float*>(worker.scratch);
     switch (op.kind) {
         case kLinear: return with_bits(op.bits, [&]<int kBits>() { linear<kBits>(op, task, worker); });
         case kAttention: return attention::run<attention::IntegerSpan<>>(op, task, worker);
-        case kBoundLogits: return head::run_bounds(op, task, worker);
+        case kRoughHead: return head::run_rough(op, task, worker);
         case kSample: return head::run_sample(op, task, worker);
-        default: return with_bits(op.bits, [&]<int kBits>() { embed<kBits>(op, task, room); });
+        default: return with_bits(op.bits, [&]<int kBits>() { embed<kBits>(op, task, buffer); });
     }
 }
 

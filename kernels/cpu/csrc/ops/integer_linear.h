@@ -7,8 +7,8 @@
 
 namespace integer {
 
-constexpr int kMostStreamedRows = 6;
-constexpr int kLeastPassesApart = 8;  // with this many, each has so little to fetch that it does so before its loop
+constexpr int kMaxStreamedRows = 6;
+constexpr int kMinPassesApart = 8;  // with this many, each has so little to fetch that it does so before its loop
 
 // Some rows against one slab of a tile.
 struct Pass {
@@ -34,7 +34,7 @@ struct Multiply {
         constexpr int kVectors = std::min(kTile / kLanes, 2 * kRows <= kMaxRows ? 4 : 2), kWidth = kVectors * kLanes;
         const Levels<kBits> levels(op);
         const uint8_t* ahead = pass.ahead;
-        const Fetch fetch(op.spread);
+        const Prefetch fetch(op.spread);
         const uint64_t steps = pass.runs * kRunSteps, ahead_step = kLoopRuns * pass.ahead_step / (kTile / kWidth);
         for (int column = 0; column < kTile; column += kWidth) {
             const uint8_t* weights = pass.weights + 4 * column;
@@ -95,28 +95,28 @@ void unpack(const Args& op, const uint8_t* weights, int64_t runs, uint8_t* panel
 template <int kSumSteps>
 INLINE bool prepare(const Args& op, const LinearTask& task, const Memory& memory, Worker& worker) {
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + task.tile * kTile + line);
-    if (std::exchange(worker.staged, task.block) == task.block) return false;
-    const bool own_rows = op.max_rows <= kMostOwnRows;
+    if (std::exchange(worker.packed, task.block) == task.block) return false;
+    const bool own_rows = op.max_rows <= kMaxOwnRows;
     if (own_rows) prefetch_row(op.x, op.inputs), prefetch_row(op.balance, op.inputs);
     if (own_rows && op.gain) prefetch_row(op.gain, op.inputs);
     for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(op.weight + task.tile * op.tile_bytes + line);
-    if (own_rows) stage_rows<kSumSteps>(op, task, memory, 0, task.rows);
+    if (own_rows) quantize_rows<kSumSteps>(op, task, memory, 0, task.rows);
     return true;
 }
 
-// Its rows are staged.
+// Its rows are quantized.
 template <int kBits>
 void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory, int64_t lookahead) {
     constexpr int kSumSteps = sum_steps(kBits);
     const auto [block, tile, first_row, rows] = task;
     const auto totals = memory.totals;
     const Operands* operands = memory.operands;
-    const Row* staged = memory.rows;
+    const Row* quantized = memory.rows;
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
 
     const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = kBits * kLineBytes;
     const int64_t passes = ceil_div(rows, kMaxRows), height = ceil_div(rows, passes);
-    const bool streamed = kBits < 8 && rows <= kMostStreamedRows;
+    const bool streamed = kBits < 8 && rows <= kMaxStreamedRows;
     Pass pass;
     pass.ahead_step = round_up(ceil_div(run_bytes, passes), 4);
     for (int64_t run = 0; run < runs; run += kSlabRuns, operands += rows) {
@@ -129,23 +129,23 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
         const bool last = run + kSlabRuns >= runs;
         for (int64_t row = 0; row < rows; row += height) {
             const int64_t count = std::min(height, rows - row);
-            if (last) claim_outputs(op, tile, first_row + row, count);
+            if (last) prefetch_outputs(op, tile, first_row + row, count);
             for (int64_t each = row; !run && each < row + count; ++each)
                 UNROLL for (int column = 0; column < kTile; column += kLanes)
-                    store(totals[each] + column, Ints{} + staged[each].start);
+                    store(totals[each] + column, Ints{} + quantized[each].start);
             pass.x = operands + row, pass.totals = totals + row;
-            if (streamed) with_rows<Multiply<kBits, kSumSteps>, kMostStreamedRows>(count, op, pass);
-            else if (passes < kLeastPassesApart) with_rows<Multiply<8, kSumSteps>>(count, op, pass);
+            if (streamed) with_rows<Multiply<kBits, kSumSteps>, kMaxStreamedRows>(count, op, pass);
+            else if (passes < kMinPassesApart) with_rows<Multiply<8, kSumSteps>>(count, op, pass);
             else {
                 const uint8_t* end = pass.ahead + pass.runs * pass.ahead_step;
-                for (const Fetch fetch(op.spread); pass.ahead < end; pass.ahead += 64) fetch(pass.ahead);
+                for (const Prefetch fetch(op.spread); pass.ahead < end; pass.ahead += 64) fetch(pass.ahead);
                 with_rows<Multiply<8, kSumSteps, false>>(count, op, pass);
                 pass.ahead = end;
             }
             if (!last) continue;
-            finish(op, tile, first_row + row, count, [&](int64_t within, int column) {
+            epilogue(op, tile, first_row + row, count, [&](int64_t within, int column) {
                 return __builtin_convertvector(load<Ints>(totals[row + within] + column), Floats) *
-                       staged[row + within].unit;
+                       quantized[row + within].scale;
             });
         }
     }
@@ -153,7 +153,7 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
 
 template <int kBits>
 void linear(const Args& op, int64_t number, Worker& worker) {
-    if (is_staging_round(op, worker.round)) return run_staging<sum_steps(kBits)>(op, number, worker);
+    if (is_quantize_round(op, worker.round)) return run_quantize<sum_steps(kBits)>(op, number, worker);
     const LinearTask task(op, number);
     const Memory memory(op, task, worker);
     prepare<sum_steps(kBits)>(op, task, memory, worker);

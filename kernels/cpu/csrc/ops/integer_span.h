@@ -5,7 +5,7 @@
 
 namespace attention {
 
-// Against keys, these keep short sums from overflowing, as integer_staging.h's do against weights.
+// Against keys, these keep short sums from overflowing, as quantize.h's do against weights.
 constexpr CodeLimits kQueryLimits = {integer::kLargest, ByteDot::kShortSums ? integer::kLargestPair : INFINITY,
                                      ByteDot::kShortSums ? integer::kLongest : INFINITY};
 
@@ -17,30 +17,30 @@ public:
         return rows * (shape.width / kChunk * sizeof(QueryChunk) + 8) + kMaxRows * 2 * 4 * shape.width;
     }
 
-    IntegerSpan(const Shape& shape, int64_t rows, float* memory) : scale_(shape.scale) {
+    IntegerSpan(const Shape& shape, int64_t rows, float* memory) : softmax_scale_(shape.scale) {
         const int64_t most_rows = shape.task_rows + kMaxRows;
         buffers_.width = shape.width, buffers_.result_stride = shape.result, buffers_.chunk_stride = rows;
-        room_ = memory;
-        queries_ = reinterpret_cast<QueryChunk*>(room_ + kMaxRows * 2 * shape.width);
-        query_units_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
-        query_sums_ = reinterpret_cast<int32_t*>(query_units_ + most_rows);
+        buffer_ = memory;
+        queries_ = reinterpret_cast<QueryChunk*>(buffer_ + kMaxRows * 2 * shape.width);
+        query_scales_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
+        query_sums_ = reinterpret_cast<int32_t*>(query_scales_ + most_rows);
         Products::prepare(pass_height(rows));
     }
 
-    // Each stage is done for all the rows, as in the softmax.
-    void stage(const Args& op, int64_t kv_head, int64_t first_row, int64_t rows, const float* const* queries) {
+    // Each part is done for all the rows, as in the softmax.
+    void pack(const Args& op, int64_t kv_head, int64_t first_row, int64_t rows, const float* const* queries) {
         const int64_t width = buffers_.width;
         const float* rotated[kMaxRows];
         float inverses[kMaxRows];
         for (int64_t row = 0; row < rows; ++row)
-            rotated[row] = rotate_head(op, room_ + row * 2 * width, [&](int64_t i) {
+            rotated[row] = rotate_head(op, buffer_ + row * 2 * width, [&](int64_t i) {
                 return load_part(queries[row] + i, op.head_dim - i) * load(op.balance + kv_head * width + i);
             });
         for (int64_t row = 0; row < rows; ++row) {
-            const float unit = head_unit(rotated[row], width, kQueryLimits);
-            inverses[row] = 1 / unit, query_units_[first_row + row] = unit * scale_;
+            const float scale = head_scale(rotated[row], width, kQueryLimits);
+            inverses[row] = 1 / scale, query_scales_[first_row + row] = scale * softmax_scale_;
         }
-        for (int64_t row = 0; row < rows; ++row) stage_codes(first_row + row, rotated[row], inverses[row]);
+        for (int64_t row = 0; row < rows; ++row) quantize(first_row + row, rotated[row], inverses[row]);
     }
 
     void open() { softmax_.open(); }
@@ -50,14 +50,14 @@ public:
         const int64_t read = kChunk * kLanes, left = read - read * pass.rows * kSoftmaxFetch / (2 * kBlock * buffers_.width);
         buffers_.fetched = std::max(left, read / 2);
         buffers_.queries = queries_ + pass.first_row, buffers_.query_sums = query_sums_ + pass.first_row;
-        buffers_.query_units = query_units_ + pass.first_row;
-        Products::score(pass, buffers_);
+        buffers_.query_scales = query_scales_ + pass.first_row;
+        Products::qk(pass, buffers_);
         softmax_.run(pass, buffers_);
-        Products::mix(pass, buffers_);
+        Products::pv(pass, buffers_);
     }
 
 private:
-    INLINE void stage_codes(int64_t row, const float* rotated, float inverse) {
+    INLINE void quantize(int64_t row, const float* rotated, float inverse) {
         QueryChunk* chunk = queries_ + row;
         uint32_t total = 0;
         for (int64_t first = 0; first < buffers_.width; first += kChunk, chunk += buffers_.chunk_stride) {
@@ -78,7 +78,7 @@ private:
 
     IntegerBuffers buffers_;
     IntegerSoftmax softmax_;
-    float scale_, *room_, *query_units_;
+    float softmax_scale_, *buffer_, *query_scales_;
     QueryChunk* queries_;
     int32_t* query_sums_;
 };

@@ -5,11 +5,11 @@
 #pragma once
 
 #include "attention.h"
-#include "head_codes.h"
+#include "quantize_head.h"
 
 namespace attention {
 
-constexpr int kChunk = 32, kChunkSteps = kChunk / 4;  // inputs that are staged together: dimensions, or a block's tokens
+constexpr int kChunk = 32, kChunkSteps = kChunk / 4;  // inputs that are packed together: dimensions, or a block's tokens
 static_assert(kChunk == kBlock);
 
 // What is added to a code, for a dot product that wants one side unsigned.
@@ -30,11 +30,11 @@ struct IntegerBuffers {
     int64_t fetched;            // bytes, for each vector's width of a chunk that is read
     const QueryChunk* queries;  // [chunk][row], from this pass's first
     const int32_t* query_sums;
-    const float* query_units;
+    const float* query_scales;
     alignas(64) float scores[kMaxRows][kSpan];  // first as the bits of integers, and last as weights
     WeightChunk weights[kSpan / kChunk][kMaxRows];
     int32_t weight_sums[kMaxRows];  // only with long sums
-    float weight_units[kMaxRows];
+    float weight_scales[kMaxRows];
 };
 
 constexpr int vectors_for(int rows) { return std::min(kTile / kLanes, 2 * rows <= kMaxRows ? 4 : 2); }
@@ -55,10 +55,10 @@ INLINE void add_bytes(Words (&sums)[kRows][kVectors], const uint8_t* codes, cons
     }
 }
 
-struct IntegerScore {
+struct IntegerQk {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
     static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
-        Cursor ahead = pass.ahead;
+        KvPrefetch ahead = pass.ahead;
         const int64_t chunks = in.width / kChunk;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += kVectors * kLanes) {
@@ -94,17 +94,17 @@ struct IntegerScore {
     }
 };
 
-struct IntegerMix {
+struct IntegerPv {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
     static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
-        Cursor ahead = pass.ahead;
+        KvPrefetch ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += kVectors * kLanes) {
             Words totals[kRows][kVectors];
             EACH_SUM totals[row][i] = Words{};
             if constexpr (Dot::kShortSums) add_short<Dot>(totals, pass, in, column, ahead);
             else add_long(totals, pass, in, column, ahead);
             EACH_SUM store(pass.results + row * in.result_stride + column + i * kLanes,
-                           __builtin_convertvector(Ints(totals[row][i]), Floats) * in.weight_units[row]);
+                           __builtin_convertvector(Ints(totals[row][i]), Floats) * in.weight_scales[row]);
         }
         pass.ahead = ahead;
     }
@@ -112,7 +112,7 @@ struct IntegerMix {
     // Here the weights are the unsigned side.
     template <class Dot, int kRows, int kVectors>
     static INLINE void add_short(Words (&totals)[kRows][kVectors], const Pass& pass, const IntegerBuffers& in,
-                                 int64_t column, Cursor& ahead) {
+                                 int64_t column, KvPrefetch& ahead) {
         const int64_t pitch = 4 * in.width;
         PRAGMA(GCC unroll 1)
         for (int64_t block = 0; block * kBlock < pass.length; ++block) {
@@ -136,7 +136,7 @@ struct IntegerMix {
 
     template <int kRows, int kVectors>
     static INLINE void add_long(Words (&totals)[kRows][kVectors], const Pass& pass, const IntegerBuffers& in,
-                                int64_t column, Cursor& ahead) {
+                                int64_t column, KvPrefetch& ahead) {
         const int64_t pitch = 4 * in.width;
         UNROLL for (int low = 0; low < 2; ++low) {
             EACH_SUM totals[row][i] <<= 8;
@@ -156,8 +156,8 @@ struct IntegerMix {
 
 struct IntegerProducts {
     static INLINE void prepare(int /*rows*/) {}
-    static void score(Pass& pass, IntegerBuffers& in) { with_rows<IntegerScore>(pass.rows, pass, in); }
-    static void mix(Pass& pass, IntegerBuffers& in) { with_rows<IntegerMix>(pass.rows, pass, in); }
+    static void qk(Pass& pass, IntegerBuffers& in) { with_rows<IntegerQk>(pass.rows, pass, in); }
+    static void pv(Pass& pass, IntegerBuffers& in) { with_rows<IntegerPv>(pass.rows, pass, in); }
 };
 
 }  // namespace attention

@@ -42,7 +42,7 @@ INLINE void find_factors(const float* weights, int64_t blocks, Floats* inverses,
     }
 }
 
-INLINE void stage_in_one_byte(const float* weights, int64_t blocks, const Floats* inverses,
+INLINE void to_one_byte(const float* weights, int64_t blocks, const Floats* inverses,
                               WeightChunk (*to)[kMaxRows], int64_t row) {
     constexpr int kHalf = kBlock / 2;
     const Ints even = (lane_numbers() & 1) == 0;
@@ -56,7 +56,7 @@ INLINE void stage_in_one_byte(const float* weights, int64_t blocks, const Floats
 }
 
 // Returns the sum of the rounded weights.
-INLINE int32_t stage_in_two_bytes(const float* weights, int64_t blocks, WeightChunk (*to)[kMaxRows], int64_t row) {
+INLINE int32_t to_two_bytes(const float* weights, int64_t blocks, WeightChunk (*to)[kMaxRows], int64_t row) {
     Words codes[kBlock / kLanes], total = {};
     for (int64_t block = 0; block < blocks; ++block) {
         UNROLL for (int i = 0; i < kBlock / kLanes; ++i)
@@ -70,25 +70,25 @@ INLINE int32_t stage_in_two_bytes(const float* weights, int64_t blocks, WeightCh
 
 class IntegerSoftmax {
 public:
-    void open() { scaled_tokens_ = 0; }
+    void open() { scaled_end_ = 0; }
 
     // Turns each row's visible scores into weights, and the rest, up to the pass's length, into zeros.
-    // Each stage is done for all the rows, since within one row it would wait for the end of the last.
+    // Each part is done for all the rows, since within one row it would wait for the end of the last.
     __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
-        Cursor ahead = pass.ahead;
+        KvPrefetch ahead = pass.ahead;
         const int64_t fetched = ceil_div(pass.length, kBlock) * kSoftmaxFetch / (ByteDot::kShortSums ? 6 : 4);
-        for (int64_t row = 0; row < pass.rows; ++row) ahead.fetch(fetched), find_peak(pass, in, row);
+        for (int64_t row = 0; row < pass.rows; ++row) ahead.fetch(fetched), find_max(pass, in, row);
         for (int64_t row = 0; row < pass.rows; ++row) weigh(pass, in, row, ahead);
         if constexpr (ByteDot::kShortSums)
             for (int64_t row = 0; row < pass.rows; ++row) {
                 ahead.fetch(fetched);
-                find_factors(in.scores[row], ceil_div(pass.visible[row], kBlock), inverses_[row], in.weights, row);
+                find_factors(in.scores[row], ceil_div(pass.key_end[row], kBlock), inverses_[row], in.weights, row);
             }
         for (int64_t row = 0; row < pass.rows; ++row) {
-            const int64_t blocks = ceil_div(pass.visible[row], kBlock);
+            const int64_t blocks = ceil_div(pass.key_end[row], kBlock);
             ahead.fetch(fetched);
-            if constexpr (ByteDot::kShortSums) stage_in_one_byte(in.scores[row], blocks, inverses_[row], in.weights, row);
-            else in.weight_sums[row] = stage_in_two_bytes(in.scores[row], blocks, in.weights, row);
+            if constexpr (ByteDot::kShortSums) to_one_byte(in.scores[row], blocks, inverses_[row], in.weights, row);
+            else in.weight_sums[row] = to_two_bytes(in.scores[row], blocks, in.weights, row);
             for (int64_t block = blocks; block * kBlock < pass.length; ++block) in.weights[block][row] = {};
         }
         pass.ahead = ahead;
@@ -97,80 +97,80 @@ public:
 private:
     static constexpr int kVectors = kBlock / kLanes;
 
-    static INLINE Ints is_seen(int64_t first, int64_t hidden, int64_t visible) {
-        return Words(lane_numbers() + int(first - hidden)) < uint32_t(visible - hidden);
+    static INLINE Ints in_range(int64_t first, int64_t key_begin, int64_t key_end) {
+        return Words(lane_numbers() + int(first - key_begin)) < uint32_t(key_end - key_begin);
     }
 
     // Visits the blocks that a row sees, and says of each whether part of it is to be masked.
-    static INLINE void for_blocks(int64_t hidden, int64_t visible, auto visit) {
-        uint64_t first = hidden / kBlock * kBlock;
-        if (hidden % kBlock) visit(first, true), first += kBlock;
-        for (; first + kBlock <= uint64_t(visible); first += kBlock) visit(first, false);
-        if (first < uint64_t(visible)) visit(first, true);
+    static INLINE void for_blocks(int64_t key_begin, int64_t key_end, auto visit) {
+        uint64_t first = key_begin / kBlock * kBlock;
+        if (key_begin % kBlock) visit(first, true), first += kBlock;
+        for (; first + kBlock <= uint64_t(key_end); first += kBlock) visit(first, false);
+        if (first < uint64_t(key_end)) visit(first, true);
     }
 
-    // A weight takes in its value's scale. The unit is set by the largest that the row can see: no other may matter.
-    INLINE void scale_values(const Pass& pass, int64_t hidden, int64_t visible) {
-        if (scaled_hidden_ == hidden && scaled_tokens_ == visible) return;
-        scaled_hidden_ = hidden, scaled_tokens_ = visible;
+    // A weight takes in its value's scale. The scale is set by the largest that the row can see: no other may matter.
+    INLINE void scale_values(const Pass& pass, int64_t key_begin, int64_t key_end) {
+        if (scaled_begin_ == key_begin && scaled_end_ == key_end) return;
+        scaled_begin_ = key_begin, scaled_end_ = key_end;
         Floats largest[2] = {splat(1e-30f), splat(1e-30f)}, totals[2] = {};
-        for_blocks(hidden, visible, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
+        for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
             const uint8_t* scales = pass.values.value_scales(first / kBlock);
             UNROLL for (int i = 0; i < kVectors; ++i) {
                 Floats scale = load(scales + 4 * kLanes * i);
-                if (masked) scale = is_seen(first + i * kLanes, hidden, visible) ? scale : Floats{};
+                if (masked) scale = in_range(first + i * kLanes, key_begin, key_end) ? scale : Floats{};
                 largest[i % 2] = max(scale, largest[i % 2]), totals[i % 2] += scale;
                 store(value_scales_ + first + i * kLanes, scale);
             }
         });
-        weight_unit_ = max_of(max(largest[0], largest[1])) / kLargestWeight + sum_of(totals[0] + totals[1]) * 0;
-        const float inverse = 1 / weight_unit_;
-        for (int64_t first = hidden / kBlock * kBlock; first < visible; first += kBlock)
+        weight_scale_ = max_of(max(largest[0], largest[1])) / kLargestWeight + sum_of(totals[0] + totals[1]) * 0;
+        const float inverse = 1 / weight_scale_;
+        for (int64_t first = key_begin / kBlock * kBlock; first < key_end; first += kBlock)
             UNROLL for (int i = 0; i < kBlock; i += kLanes)
                 store(value_scales_ + first + i, load(value_scales_ + first + i) * inverse);
     }
 
-    static INLINE void find_peak(const Pass& pass, IntegerBuffers& in, int64_t row) {
-        const int64_t hidden = pass.hidden[row], visible = pass.visible[row];
+    static INLINE void find_max(const Pass& pass, IntegerBuffers& in, int64_t row) {
+        const int64_t key_begin = pass.key_begin[row], key_end = pass.key_end[row];
         float* scores = in.scores[row];
         Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)};
-        for_blocks(hidden, visible, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
+        for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
             const uint8_t* key_scales = pass.values.key_scales(first / kBlock);
             UNROLL for (int i = 0; i < kBlock; i += kLanes) {
                 Floats score = __builtin_convertvector(load<Ints>(scores + first + i), Floats) * load(key_scales + 4 * i);
-                if (masked) score = is_seen(first + i, hidden, visible) ? score : splat(-INFINITY);
+                if (masked) score = in_range(first + i, key_begin, key_end) ? score : splat(-INFINITY);
                 store(scores + first + i, score);
                 peaks[i / kLanes % 2] = max(score, peaks[i / kLanes % 2]);
             }
         });
-        pass.results[row * in.result_stride + in.width] = max_of(max(peaks[0], peaks[1])) * in.query_units[row];
+        pass.results[row * in.result_stride + in.width] = max_of(max(peaks[0], peaks[1])) * in.query_scales[row];
     }
 
-    INLINE void weigh(const Pass& pass, IntegerBuffers& in, int64_t row, Cursor& ahead) {
-        const int64_t start = pass.hidden[row] / kBlock * kBlock, visible = pass.visible[row];
+    INLINE void weigh(const Pass& pass, IntegerBuffers& in, int64_t row, KvPrefetch& ahead) {
+        const int64_t start = pass.key_begin[row] / kBlock * kBlock, key_end = pass.key_end[row];
         float *scores = in.scores[row], *result = pass.results + row * in.result_stride + in.width;
-        in.weight_units[row] = 0;
-        if (!visible) return;
-        scale_values(pass, pass.hidden[row], visible);
+        in.weight_scales[row] = 0;
+        if (!key_end) return;
+        scale_values(pass, pass.key_begin[row], key_end);
         if (start) std::memset(scores, 0, 4 * start);
-        const Floats unit = splat(in.query_units[row]), below = splat(-result[0]);
+        const Floats scale = splat(in.query_scales[row]), below = splat(-result[0]);
         Floats totals[2] = {};
-        for (int64_t first = start; first < visible; first += kBlock) {
+        for (int64_t first = start; first < key_end; first += kBlock) {
             ahead.fetch(kSoftmaxFetch / 2);
             Floats weights[kVectors];
-            UNROLL for (int i = 0; i < kVectors; ++i) weights[i] = fma(load(scores + first + i * kLanes), unit, below);
+            UNROLL for (int i = 0; i < kVectors; ++i) weights[i] = fma(load(scores + first + i * kLanes), scale, below);
             rough_exp2(weights);
             UNROLL for (int i = 0; i < kVectors; ++i) {
                 totals[i % 2] += weights[i];
                 store(scores + first + i * kLanes, weights[i] * load(value_scales_ + first + i * kLanes));
             }
         }
-        in.weight_units[row] = weight_unit_, result[1] = sum_of(totals[0] + totals[1]);
+        in.weight_scales[row] = weight_scale_, result[1] = sum_of(totals[0] + totals[1]);
     }
 
     alignas(64) float value_scales_[kSpan];          // in units of the weights
-    int64_t scaled_hidden_ = 0, scaled_tokens_ = 0;  // for which those were made
-    float weight_unit_ = 0;
+    int64_t scaled_begin_ = 0, scaled_end_ = 0;  // for which those were made
+    float weight_scale_ = 0;
     Floats inverses_[kMaxRows][kSpanBlocks];  // of the factors
 };
 

@@ -4,15 +4,15 @@
 // also keeps them, widened, in a panel for the other passes, which meanwhile fetch the next tile.
 #pragma once
 
-#include "linear_ends.h"
-#include "staging.h"
+#include "epilogue.h"
+#include "pack.h"
 
 namespace linear {
 
 struct Pass {
     const Operand* x;
-    const float* units;  // [row][stretch]
-    int64_t groups, group_stride, stretches;
+    const float* scales;  // [row][segment]
+    int64_t groups, group_stride, segments;
     const uint8_t* tile;
     Operand* panel;  // [strip][step][kStripWidth]
     const uint8_t* ahead;
@@ -29,7 +29,7 @@ struct Multiply {
     using Vector = typename Dot::Vector;
     static constexpr int kChunkBytes = Format::kChunkBytes;
     // How many groups are summed in registers before a scale is due.
-    static constexpr int64_t kFoldGroups = kIntegers<Dot> ? kStretch / kGroup : INT32_MAX;
+    static constexpr int64_t kFoldGroups = kIntegers<Dot> ? kSegment / kGroup : INT32_MAX;
 
     template <int kRows>
     static __attribute__((noinline)) void run(Pass& pass) {
@@ -37,7 +37,7 @@ struct Multiply {
         const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
         const int64_t ahead_step = (source == kStream ? kChunkBytes : pass.ahead_step) * Tile::kWidth / kTile;
         const uint8_t* ahead = pass.ahead;
-        const Fetch fetch(pass.spread);
+        const Prefetch fetch(pass.spread);
         for (int column = 0; column < kTile; column += Tile::kWidth) {
             const uint8_t* chunk = pass.tile;
             Operand* kept = pass.panel + column / kStripWidth * strip_stride;
@@ -66,10 +66,10 @@ struct Multiply {
                                  const Operand* x) {
         UNROLL for (int step = 0; step < kSteps<Dot>; ++step)
             UNROLL for (int strip = 0; strip < Tile::kStrips; ++strip) {
-                Operand* slot = kept + strip * stride + step * kStripWidth;
-                const auto weights = source == kPanel ? StripOf<Vector>{load<Vector>(slot), load<Vector>(slot + kLanes)}
+                Operand* at = kept + strip * stride + step * kStripWidth;
+                const auto weights = source == kPanel ? StripOf<Vector>{load<Vector>(at), load<Vector>(at + kLanes)}
                                                       : Format::widen(chunk, step, column + strip * kStripWidth);
-                if (source == kFillPanel) store(slot, weights.low), store(slot + kLanes, weights.high);
+                if (source == kFillPanel) store(at, weights.low), store(at + kLanes, weights.high);
                 sums.add(strip, weights, x + step);
             }
     }
@@ -77,12 +77,12 @@ struct Multiply {
     // Scales the sums that began at this group, and adds them to the pass's.
     template <int kRows>
     static INLINE void fold(const Sums<Dot, kRows>& sums, Pass& pass, int64_t group, int column) {
-        const float* units = pass.units + group / (kStretch / kGroup);
+        const float* scales = pass.scales + group / (kSegment / kGroup);
         UNROLL for (int row = 0; row < kRows; ++row)
             UNROLL for (int i = 0; i < 2 * Sums<Dot, kRows>::kStrips; i += 2) {
                 const Strip part = Dot::totals({sums.lanes[row][i], sums.lanes[row][i + 1]});
                 UNROLL for (int half = 0; half < 2; ++half) {
-                    const Floats scale = splat(kIntegers<Dot> ? units[row * pass.stretches] : 1);
+                    const Floats scale = splat(kIntegers<Dot> ? scales[row * pass.segments] : 1);
                     float* total = pass.sums[row] + column + (i + half) * kLanes;
                     store(total, fma(half ? part.high : part.low, scale, group ? load(total) : Floats{}));
                 }
@@ -90,16 +90,16 @@ struct Multiply {
     }
 };
 
-// A thread's scratch is a panel, a block's operands, and their units.
+// A thread's scratch is a panel, a block's operands, and their scales.
 template <class Dot>
 struct ScratchOffsets {
-    int64_t operands, units, end;
+    int64_t operands, scales, end;
 
     explicit ScratchOffsets(const Args& op) {
         const int64_t rows = std::min(op.max_rows, op.row_block);
         operands = rows > kMaxRows ? round_up(op.inputs, kGroup) / Dot::kDepth * kTile : 0;
-        units = operands + Passes<Dot>::operands(rows, op.inputs);
-        end = units + rows * ceil_div(op.inputs, kStretch);
+        scales = operands + Passes<Dot>::operands(rows, op.inputs);
+        end = scales + rows * ceil_div(op.inputs, kSegment);
     }
 };
 
@@ -118,13 +118,13 @@ void run(const Args& op, int64_t task, Worker& worker) {
     const Passes<Dot> passes(rows, op.inputs);
     const ScratchOffsets<Dot> offsets(op);
     Operand *panel = reinterpret_cast<Operand*>(worker.scratch), *operands = panel + offsets.operands;
-    float* units = reinterpret_cast<float*>(panel + offsets.units);
+    float* scales = reinterpret_cast<float*>(panel + offsets.scales);
 
     Pass pass;
     pass.spread = op.spread;
     pass.groups = passes.groups;
     pass.group_stride = passes.group_stride();
-    pass.stretches = ceil_div(op.inputs, kStretch);
+    pass.segments = ceil_div(op.inputs, kSegment);
     pass.tile = op.weight + tile * op.tile_bytes;
     pass.panel = panel;
     const bool in_order = passes.count == 1 && strips(rows) * kStripWidth == kTile;  // else it sweeps a tile repeatedly
@@ -132,25 +132,25 @@ void run(const Args& op, int64_t task, Worker& worker) {
     pass.ahead_step = ceil_div(Format::kChunkBytes, passes.count);
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
 
-    if (std::exchange(worker.staged, block) != block) {
+    if (std::exchange(worker.packed, block) != block) {
         const float* x = op.x + first_row * op.x_stride;
         prefetch_row(x, op.inputs);
         if (op.gain) prefetch_row(op.gain, op.inputs);
         for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(pass.tile + line);
         for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
             if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
-            stage_row(op, x, passes, operands + passes.row_offset(row), units + row * pass.stretches);
+            pack_row(op, x, passes, operands + passes.row_offset(row), scales + row * pass.segments);
         }
     }
     for (int64_t row = 0; row < rows; row += passes.height) {
         const int64_t height = std::min(passes.height, rows - row);
-        claim_outputs(op, tile, first_row + row, height);
-        pass.x = operands + passes.row_offset(row), pass.units = units + row * pass.stretches;
+        prefetch_outputs(op, tile, first_row + row, height);
+        pass.x = operands + passes.row_offset(row), pass.scales = scales + row * pass.segments;
         if (row) with_rows<Multiply<Format, kPanel>>(height, pass);
         else if (passes.count > 1) with_rows<Multiply<Format, kFillPanel>>(height, pass);
         else with_rows<Multiply<Format, kStream>>(height, pass);
-        const auto sums = [&](int64_t row, int column) { return load(pass.sums[row] + column) * Format::kUnit; };
-        finish(op, tile, first_row + row, height, sums);
+        const auto sums = [&](int64_t row, int column) { return load(pass.sums[row] + column) * Format::kScale; };
+        epilogue(op, tile, first_row + row, height, sums);
     }
 }
 

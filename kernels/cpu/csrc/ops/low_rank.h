@@ -63,7 +63,7 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
     return count;
 }
 
-inline void stage(const Args& op, const float* x, float* to) {
+inline void pack(const Args& op, const float* x, float* to) {
     const float norm = op.gain ? inverse_rms(x, op.inputs, op.epsilon) : 1;
     for (int64_t i = 0; i < op.inputs; i += kLanes) {
         const Floats value = load_part(x + i, op.inputs - i);
@@ -107,7 +107,7 @@ inline void run(const Args& op, int64_t task, Worker& worker) {
     const uint8_t* factors = op.weight + int64_t(parts_of(op, group.adapter)->first_line) * 4 * kStrip;
     for (int line = 0; line < kLookahead; line += 64) prefetch(factors + line);
     for (int row = 0; row < group.count; ++row) {
-        stage(op, op.x + group.rows[row] * op.x_stride, x + row * row_floats(op));
+        pack(op, op.x + group.rows[row] * op.x_stride, x + row * row_floats(op));
         prefetch_row(op.out + group.rows[row] * op.outputs, op.outputs);
     }
     with_rows<AddParts, kGroupRows>(group.count, op, group, x);

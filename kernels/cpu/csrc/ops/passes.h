@@ -5,8 +5,8 @@
 constexpr int64_t pass_height(int64_t rows) { return ceil_div(rows, ceil_div(rows, kMaxRows)); }
 
 // Calls Kernel::run<rows>(args...).
-template <class Kernel, int kMost = kMaxRows, int kRows = 1, class... Arguments>
+template <class Kernel, int kMax = kMaxRows, int kRows = 1, class... Arguments>
 INLINE void with_rows(int64_t rows, Arguments&&... args) {
     if (rows == kRows) Kernel::template run<kRows>(args...);
-    else if constexpr (kRows < kMost) with_rows<Kernel, kMost, kRows + 1>(rows, args...);
+    else if constexpr (kRows < kMax) with_rows<Kernel, kMax, kRows + 1>(rows, args...);
 }

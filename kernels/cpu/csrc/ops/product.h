@@ -12,7 +12,7 @@ constexpr int kSteps = 8 / Dot::kDepth;  // dot products in a chunk of 8 inputs
 template <class Dot>
 constexpr int kGroupSteps = kGroup / Dot::kDepth;  // and in a group
 
-// Rows are multiplied in passes of equal height. A pass's operands are staged as [group][row][kGroupSteps].
+// Rows are multiplied in passes of equal height. A pass's operands are packed as [group][row][kGroupSteps].
 template <class Dot>
 struct Passes {
     static constexpr int kRowStride = kGroupSteps<Dot>;

@@ -82,7 +82,7 @@ inline void normalize(float* head, const float* gain, int64_t size, float epsilo
         store_part(head + i, load_part(head + i, size - i) * norm * load_part(gain + i, size - i), size - i);
 }
 
-inline void turn(float* head, const float* cosines, int64_t half) {
+inline void rope(float* head, const float* cosines, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const Floats low = load_part(head + i, half - i), high = load_part(head + half + i, half - i);
         const Floats cosine = load_part(cosines + i, half - i), sine = load_part(cosines + half + i, half - i);
@@ -109,24 +109,24 @@ inline void store_bf16(const Args& op, const float* key, const float* value, int
 constexpr CodeLimits kKeyLimits = {120, INFINITY, 188}, kValueLimits = {120, INFINITY, INFINITY};
 
 inline void store_int8(const Args& op, const float* key, const float* value, int64_t head, int64_t base, int64_t token,
-                       float* room) {
+                       float* buffer) {
     const int64_t size = op.head_dim, width = padded_head_dim(op);
     float* scales = reinterpret_cast<float*>(op.values + base + kBlock * width) + token;
-    const float* rotated = rotate_head(op, room, [&](int64_t i) {
+    const float* rotated = rotate_head(op, buffer, [&](int64_t i) {
         return (load_part(key + i, size - i) - load(op.centre + head * width + i)) / load(op.balance + head * width + i);
     });
-    const float key_unit = scales[0] = head_unit(rotated, width, kKeyLimits);
+    const float key_scale = scales[0] = head_scale(rotated, width, kKeyLimits);
     uint8_t* keys = op.keys + base + 4 * token;
     for (int64_t i = 0; i < width; i += kLanes) {
-        const Ints codes = to_ints(load(rotated + i) / key_unit);
+        const Ints codes = to_ints(load(rotated + i) / key_scale);
         UNROLL for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane / 4 * 4) * kBlock + lane % 4] = codes[lane];
     }
 
-    for (int64_t i = 0; i < width; i += kLanes) store(room + i, load_part(value + i, size - i));
-    const float value_unit = scales[kBlock] = head_unit(room, width, kValueLimits);
+    for (int64_t i = 0; i < width; i += kLanes) store(buffer + i, load_part(value + i, size - i));
+    const float value_scale = scales[kBlock] = head_scale(buffer, width, kValueLimits);
     uint8_t* values = op.values + base + token / 4 * 4 * width + token % 4;
     for (int64_t i = 0; i < width; i += kLanes) {
-        const Ints codes = to_ints(load(room + i) / value_unit);
+        const Ints codes = to_ints(load(buffer + i) / value_scale);
         UNROLL for (int lane = 0; lane < kLanes; ++lane) values[4 * (i + lane)] = codes[lane];
     }
 }
@@ -134,14 +134,15 @@ inline void store_int8(const Args& op, const float* key, const float* value, int
 inline Scratch rope_scratch(const Args& op) { return {op.kv_bits == 8 ? 4 * 2 * padded_head_dim(op) : 0}; }
 
 inline void rope_store(const Args& op, int64_t row, Worker& worker) {
-    const int64_t size = op.head_dim, block = op.slots[row] / kBlock * op.block_stride, token = op.slots[row] % kBlock;
+    const int64_t size = op.head_dim, slot = op.slot_mapping[row];
+    const int64_t block = slot / kBlock * op.block_stride, token = slot % kBlock;
     float* qkv = op.x + row * op.x_stride;
     for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
         for (int64_t word = 0; word < size * op.kv_bits / 32; ++word)
             prefetch(op.keys + block + head * op.head_stride + 4 * (word * kBlock + token));
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
         if (op.gain) normalize(qkv + head * size, op.gain + (head < op.heads ? 0 : size), size, op.epsilon);
-        turn(qkv + head * size, op.rotation + op.index[row] * op.rotary_dim, op.rotary_dim / 2);
+        rope(qkv + head * size, op.rotation + op.index[row] * op.rotary_dim, op.rotary_dim / 2);
     }
     for (int64_t head = 0; head < op.kv_heads; ++head) {
         const int64_t base = block + head * op.head_stride;

@@ -15,17 +15,17 @@ INLINE Floats rough_log2(Floats value) {
 struct Row {
     const float* logits;
     int64_t vocab;
-    float* highest;  // of each segment
-    float peak = -INFINITY, sharpness = 0;
+    float* maxima;  // of each segment
+    float max_logit = -INFINITY, inverse_t = 0;
 
     INLINE Floats at(int64_t i) const { return load_part(logits + i, vocab - i, splat(-INFINITY)); }
-    INLINE Floats weights(int64_t i) const { return exp2((at(i) - peak) * sharpness); }
+    INLINE Floats weights(int64_t i) const { return exp2((at(i) - max_logit) * inverse_t); }
 
     // Calls `visit(start, power)` for the segments that may reach `floor`. No weight in one is above 2 to that power.
     INLINE void for_segments(float floor, auto visit) const {
         const float least = rough_log2(splat(floor))[0];
         for (int64_t start = 0; start < vocab; start += kSegment)
-            if (const float power = (highest[start / kSegment] - peak) * sharpness; power >= least) visit(start, power);
+            if (const float power = (maxima[start / kSegment] - max_logit) * inverse_t; power >= least) visit(start, power);
     }
 
     // Returns the first token with the largest logit, or -1 if that is not finite or any is NaN.
@@ -38,11 +38,12 @@ struct Row {
                 const Floats value = at(start + i);
                 peaks = max(value, peaks), unordered |= value != value;
             }
-            if ((highest[start / kSegment] = max_of(peaks)) > peak) peak = highest[start / kSegment], token = start;
+            const float largest = maxima[start / kSegment] = max_of(peaks);
+            if (largest > max_logit) max_logit = largest, token = start;
         }
         for (int lane = 0; lane < kLanes; ++lane)
-            if (unordered[lane] || !std::isfinite(peak)) return -1;
-        return std::find(logits + token, logits + vocab, peak) - logits;
+            if (unordered[lane] || !std::isfinite(max_logit)) return -1;
+        return std::find(logits + token, logits + vocab, max_logit) - logits;
     }
 
     // The sum of the weights that are at least `floor`, but for those too small to show in it.
@@ -90,7 +91,7 @@ double measure(const float* weights, int64_t length, float floor) {
     return total;
 }
 
-// The highest threshold, not below `floor`, whose measure reaches `target`.
+// The maxima threshold, not below `floor`, whose measure reaches `target`.
 template <bool kCount>
 float threshold(const Row& row, float floor, double target, float* list) {
     float low = 1;  // a few coarse steps leave a short list to bisect
@@ -112,22 +113,22 @@ INLINE Words mix(Words bits) {
     return bits ^ bits >> 16;
 }
 
-INLINE Floats chances(Words bits) { return __builtin_convertvector(Ints(bits >> 1 | 1), Floats) * 0x1p-31f; }
+INLINE Floats uniforms(Words bits) { return __builtin_convertvector(Ints(bits >> 1 | 1), Floats) * 0x1p-31f; }
 
-// Each token's noise is -log(1 - chance), from a hash of the draw and the token's id.
-struct Noise {
+// Each token's noise is -log(1 - uniform), from a hash of the seed and the token's id.
+struct GumbelNoise {
     Words keys;
 
-    explicit INLINE Noise(float uniform)
-        : keys(mix(Words{} + uint32_t(uniform * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1) {}
+    explicit INLINE GumbelNoise(float seed)
+        : keys(mix(Words{} + uint32_t(seed * 0x1p24f)) + Words(lane_numbers()) * 0x9e3779b1) {}
     INLINE Words hashes(uint32_t token) const { return mix(keys + token * 0x9e3779b1); }
-    INLINE Floats chances(uint32_t token) const { return sample::chances(hashes(token)); }
+    INLINE Floats uniforms(uint32_t token) const { return sample::uniforms(hashes(token)); }
 };
 
-// The token with the most weight for its noise, which is at least `chance`. That bound rules out nearly every token
+// The token with the most weight for its noise, which is at least `uniform`. That bound rules out nearly every token
 // with no logarithm and no power taken.
-inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t winner) {
-    const Noise noise(uniform);
+inline int32_t gumbel_max(const Row& row, float floor, float seed, int32_t winner) {
+    const GumbelNoise noise(seed);
     float best = 0;
     row.for_segments(floor, [&](int64_t start, float power) {
         Words least = ~Words{};
@@ -135,12 +136,12 @@ inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t wi
             const Words bits = noise.hashes(start + i);
             least = bits < least ? bits : least;
         }
-        if (max_of(power - rough_log2(chances(least) * best)) < 0) return;
+        if (max_of(power - rough_log2(uniforms(least) * best)) < 0) return;
         for (int64_t i = start; i < start + kSegment; i += kLanes) {
-            const Floats weights = row.weights(i), chance = noise.chances(i);
+            const Floats weights = row.weights(i), uniform = noise.uniforms(i);
             for (int lane = 0; lane < kLanes; ++lane) {
-                if (weights[lane] < floor || weights[lane] <= best * chance[lane]) continue;
-                const float score = weights[lane] / -std::log1p(-chance[lane]);
+                if (weights[lane] < floor || weights[lane] <= best * uniform[lane]) continue;
+                const float score = weights[lane] / -std::log1p(-uniform[lane]);
                 if (score > best) best = score, winner = i + lane;
             }
         }
@@ -149,16 +150,16 @@ inline int32_t gumbel_max(const Row& row, float floor, float uniform, int32_t wi
 }
 
 // Each segment's largest logit, then a list of weights.
-inline int64_t room_bytes(int64_t vocab) { return 4 * (ceil_div(vocab, kSegment) + round_up(vocab, kRun)); }
+inline int64_t buffer_bytes(int64_t vocab) { return 4 * (ceil_div(vocab, kSegment) + round_up(vocab, kRun)); }
 
-inline int32_t draw(const float* logits, int64_t vocab, const float* settings, float* room) {
-    Row row = {logits, vocab, room};
-    float* list = room + ceil_div(vocab, kSegment);
+inline int32_t token_of(const float* logits, int64_t vocab, const float* settings, float* buffer) {
+    Row row = {logits, vocab, buffer};
+    float* list = buffer + ceil_div(vocab, kSegment);
     const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
     const int32_t first_largest = row.scan();
     if (first_largest < 0 || temperature <= 0 || top_k == 1) return first_largest;
 
-    row.sharpness = std::min(kLog2E / temperature, 1e30f);
+    row.inverse_t = std::min(kLog2E / temperature, 1e30f);
     float floor = 0x1p-126f;
     if (0 < top_k && top_k < row.vocab) floor = threshold<true>(row, floor, top_k, list);
     if (top_p < 1) floor = threshold<false>(row, floor, top_p * row.mass(floor), list);
@@ -166,11 +167,11 @@ inline int32_t draw(const float* logits, int64_t vocab, const float* settings, f
     return gumbel_max(row, floor, settings[4], first_largest);
 }
 
-inline Scratch scratch(const Args& op) { return {room_bytes(op.inputs)}; }
+inline Scratch scratch(const Args& op) { return {buffer_bytes(op.inputs)}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
-    float* room = reinterpret_cast<float*>(worker.scratch);
-    op.index[row] = draw(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, room);
+    float* buffer = reinterpret_cast<float*>(worker.scratch);
+    op.index[row] = token_of(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, buffer);
 }
 
 }  // namespace sample

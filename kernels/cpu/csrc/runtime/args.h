@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <new>
 #include <type_traits>
@@ -22,7 +23,7 @@
 #endif
 
 enum Kind : int64_t {
-    kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kBoundLogits, kAddRows, kLayerNorm, kLowRank, kGate,
+    kEmbed, kLinear, kRopeStore, kAttention, kGather, kSample, kRoughHead, kAddRows, kLayerNorm, kLowRank, kGate,
     kAddNorm, kSigmoidGate, kConv, kDeltaRule, kProcessLogits, kTopLogprobs
 };
 enum Epilogue : int64_t { kStore, kAdd, kSwiglu, kGelu, kGeglu };
@@ -47,15 +48,15 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(const uint8_t*, weight) F(const uint8_t*, levels) F(const float*, scale) \
     F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
     F(const float*, centre) /* of the int8 KV's keys, or of the head's inputs */ \
-    F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, holds_bounds) \
+    F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, rough_first) \
     F(const float*, processing) F(const int32_t*, drafts) F(const int32_t*, counts) F(const float*, logit_bias) \
     F(const uint32_t*, masks) F(const int32_t*, parts) F(int64_t, rank) \
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) F(int64_t, causal) \
     F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
     F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
-    F(const int32_t*, slots) F(const int32_t*, query_start) F(const int32_t*, context) \
+    F(const int32_t*, slot_mapping) F(const int32_t*, query_start) F(const int32_t*, context) \
     F(const int32_t*, block_table) F(const float*, sampling) F(int64_t, window) F(int64_t, rotary_dim) \
-    F(float*, state) F(int64_t, state_stride) F(const int32_t*, sources) /* `slots` has each row's save */ \
+    F(float*, state) F(int64_t, state_stride) F(const int32_t*, state_sources) F(const int32_t*, state_saves) \
     F(int64_t, taps) F(int64_t, gated) F(int64_t, value_dim) F(const float*, gates) F(int64_t, gates_stride) \
     F(float, epsilon)
 
@@ -72,7 +73,7 @@ struct Scratch {
 struct Worker {
     uint8_t *scratch, *shared;
     int64_t round = 0;
-    int64_t staged = -1;  // what its last task made ready for the next: a block of rows, or a task's first keys
+    int64_t packed = -1;  // what its last task made ready for the next: a block of rows, or a task's first keys
 };
 
 struct Kernels {

@@ -56,15 +56,15 @@ void pack(const uint8_t* codes, int64_t width, int bits, uint8_t* to) {
 extern "C" __attribute__((visibility("default"))) void llamita_encode(
     const float* values, int64_t rows, int64_t width, const float* mix, int64_t bits, int64_t sum_steps, float spread,
     float largest, const uint8_t* nearest, const uint8_t* levels, uint8_t* data, float* scales) {
-    std::vector<float> room(2 * width), rounded(width);
+    std::vector<float> buffer(2 * width), rounded(width);
     std::vector<uint8_t> code_room(width);
     float level_at[256 * kFine], *const out = rounded.data();
     uint8_t* const codes = code_room.data();
     for (int place = 0; place < 256 * kFine; ++place) level_at[place] = levels[nearest[place]] - kZero;
 
     for (int64_t index = 0; index < rows; ++index, values += width) {
-        for (int64_t i = 0; i < width; i += kLanes) store(&room[i], load(values + i) * rotation_scale(width));
-        const float *row = rotate(room.data(), width, mix), squares = dot(row, row, width);
+        for (int64_t i = 0; i < width; i += kLanes) store(&buffer[i], load(values + i) * rotation_scale(width));
+        const float *row = rotate(buffer.data(), width, mix), squares = dot(row, row, width);
         Floats peak = {};
         for (int64_t i = 0; i < width && !spread; i += kLanes) peak = max(abs(load(row + i)), peak);
         float step = spread ? std::sqrt(squares / width) / spread

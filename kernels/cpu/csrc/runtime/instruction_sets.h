@@ -34,8 +34,8 @@ inline bool acquire_amx() {
 #endif
 }
 
-// Zen 5's prefetcher streams one page at a time faster than fetch.h streams eight.
-inline bool streams_in_order() {
+// Zen 5's prefetcher streams one page at a time faster than prefetch.h streams eight.
+inline bool prefetches_in_order() {
 #if defined(__x86_64__)
     constexpr unsigned kZen5 = 0x1a;
     unsigned version = 0, unused;

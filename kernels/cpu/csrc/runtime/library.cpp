@@ -3,32 +3,32 @@
 #include <optional>
 
 #include "instruction_sets.h"
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace {
 
 constexpr int64_t kUpcomingBytes = 128 << 10;
 
 struct alignas(64) Thread {
-    int64_t stage = -1;
+    int64_t generation = -1;
     Worker worker;
 };
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-// A list of ops. Each round of each is a stage. Scratch is the op's shared part, then each thread's own.
-class Ops : public Job {
+// A list of ops, each of some rounds. Scratch is the op's shared part, then each thread's own.
+class Ops : public Rounds {
 public:
     std::atomic<bool> abandoned{false};
     double* seconds = nullptr;  // receives each op's time
 
     Ops(const InstructionSet& isa, std::vector<Thread>& threads, const Args* ops, int64_t count, uint8_t* scratch)
         : isa_(isa), ops_(ops), count_(count), scratch_(scratch), threads_(threads) {
-        for (Thread& thread : threads_) thread.stage = -1;
+        for (Thread& thread : threads_) thread.generation = -1;
     }
 
     int64_t begin() override {
-        if (++stage_ == 0 && seconds) started_ = now();
+        if (++generation_ == 0 && seconds) started_ = now();
         for (++round_; op_ < count_ && !abandoned.load(std::memory_order_relaxed); ++op_, round_ = 0) {
             if (const int64_t tasks = isa_.kernels(ops_[op_]).begin(ops_[op_], round_, scratch_)) return tasks;
             if (seconds) {
@@ -42,7 +42,7 @@ public:
     void run(int64_t task, int thread) override {
         const Args& op = ops_[op_];
         Thread& self = threads_[thread];
-        if (std::exchange(self.stage, stage_) != stage_) {
+        if (std::exchange(self.generation, generation_) != generation_) {
             const Scratch size = isa_.kernels(op).scratch(op);
             self.worker = {scratch_ + round_up(size.shared, 64) + thread * round_up(size.each, 64), scratch_, round_};
         }
@@ -64,7 +64,7 @@ private:
     int64_t count_;
     uint8_t* scratch_;
     std::vector<Thread>& threads_;
-    int64_t stage_ = -1, op_ = 0, round_ = -1;
+    int64_t generation_ = -1, op_ = 0, round_ = -1;
     double started_ = 0;
 };
 
@@ -72,13 +72,13 @@ struct Runtime {
     InstructionSet isa;
     std::vector<Thread> threads;
     std::optional<Ops> ops;  // those that were started last
-    Pool pool;
+    ThreadPool pool;
 };
 
 // Returns the seconds that the pool takes over `tasks` calls of `body`.
 template <class Body>
-double time_tasks(Pool& pool, int64_t tasks, Body body) {
-    struct Loop : Job {
+double time_tasks(ThreadPool& pool, int64_t tasks, Body body) {
+    struct Loop : Rounds {
         int64_t tasks;
         Body& body;
         Loop(int64_t tasks, Body& body) : tasks(tasks), body(body) {}
@@ -98,7 +98,7 @@ extern "C" {
 
 int llamita_supports(const char* isa) { return find_instruction_set(isa).floats != nullptr; }
 
-int llamita_streams_in_order() { return streams_in_order(); }
+int llamita_prefetches_in_order() { return prefetches_in_order(); }
 
 int64_t llamita_find_format(const char* name) { return kFloatPortable.find_format(name); }
 
@@ -106,7 +106,7 @@ int64_t llamita_find_format(const char* name) { return kFloatPortable.find_forma
 const char* llamita_fields() { return ARGS(DESCRIBE_FIELD); }
 
 Runtime* llamita_create(const char* isa, int64_t threads) try {
-    return new Runtime{find_instruction_set(isa), std::vector<Thread>(threads), {}, Pool(threads)};
+    return new Runtime{find_instruction_set(isa), std::vector<Thread>(threads), {}, ThreadPool(threads)};
 } catch (const std::exception&) {
     return nullptr;
 }

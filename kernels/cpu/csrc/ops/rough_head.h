@@ -1,30 +1,30 @@
-// Upper bounds of the logits, from the head's 2-bit copy. memory/rough_head.py has the layout and the reasoning.
+// Upper bounds of the logits, from the head's 2-bit copy. rough_head.py has the layout and the reasoning.
 #pragma once
 
 #include "integer_linear.h"
 
 namespace head {
 
-constexpr int kBoundTaskTiles = 16;
+constexpr int kRoughTaskTiles = 16;
 constexpr int kTilesAhead = 4;  // that are on their way while one is scored
 constexpr int kRoughGroupBytes = kGroup * kTile / 4;
 
-// What the bounds of one row share.
+// What the rough logits of one row share.
 struct RowTerms {
     float codes_sum;  // of its operands, times the code that stands for zero
     float shift;      // the logit of the head's mean row
     float distance;   // from the usual input
 };
 
-// The op for one of its rows alone, staged in a thread's own scratch. It serves the real weights and the copy alike.
+// The op for one of its rows alone, packed in a thread's own scratch. It serves the real weights and the copy alike.
 class OneRow {
 public:
     static int64_t bytes(const Args& op) { return round_up(integer::Sizes(narrow(op, 0)).scratch().each, 64) + 64; }
 
-    OneRow(const Args& op, int64_t row, uint8_t* scratch, bool staged)
+    OneRow(const Args& op, int64_t row, uint8_t* scratch, bool packed)
         : op_(narrow(op, row)), task_(op_, 0), memory_(op_, task_, {scratch + 64, nullptr}),
           terms_(*reinterpret_cast<RowTerms*>(scratch)) {
-        if (!staged) stage();
+        if (!packed) pack();
     }
 
     // `next` has the tiles that will be asked for after this one.
@@ -33,11 +33,11 @@ public:
     }
 
     template <class Dot = ByteDot>
-    void write_bounds(int64_t tile, int64_t lookahead) const {
+    void write_rough(int64_t tile, int64_t lookahead) const {
         constexpr int kVectors = kTile / kLanes;
         const int64_t groups = ceil_div(op_.inputs, kGroup);
         const uint8_t* lines = op_.rough + tile * rough_tile_bytes();
-        const Fetch fetch(op_.spread);
+        const Prefetch fetch(op_.spread);
         Words totals[kVectors] = {};
         for (uint64_t group = 0; group < uint64_t(groups); ++group) {
             const uint32_t* x = operands_of(group);
@@ -58,9 +58,9 @@ public:
         const float* terms = op_.rough_terms + tile * 3 * kTile;  // scales, offsets and margins
         UNROLL for (int i = 0; i < kTile; i += kLanes) {
             const Floats sum = __builtin_convertvector(Ints(totals[i / kLanes]), Floats) - terms_.codes_sum;
-            const Floats rough = fma(sum * memory_.rows->unit, load(terms + i), load(terms + kTile + i) + terms_.shift);
-            const Floats bound = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
-            store_part(op_.out + tile * kTile + i, bound, op_.outputs - tile * kTile - i);
+            const Floats rough = fma(sum * memory_.rows->scale, load(terms + i), load(terms + kTile + i) + terms_.shift);
+            const Floats upper = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
+            store_part(op_.out + tile * kTile + i, upper, op_.outputs - tile * kTile - i);
         }
     }
 
@@ -79,7 +79,7 @@ private:
         return memory_.operands[step / integer::kSlabSteps].steps + step % integer::kSlabSteps;
     }
 
-    // Linear's sums. But these tiles lie apart, so fetch.h cannot serve: a part of each of the next is fetched by turns.
+    // Linear's sums. But these tiles lie apart, so prefetch.h cannot serve: a part of each of the next is fetched by turns.
     template <int kBits, class Dot = ByteDot>
     void multiply(int64_t tile, const int64_t (&next)[kTilesAhead]) const {
         constexpr int kVectors = kTile / kLanes, kSumSteps = integer::sum_steps(kBits), kSteps = kGroup / 4;
@@ -109,14 +109,14 @@ private:
             }
             weights += kGroupBytes;
         }
-        finish(op_, tile, 0, 1, [&](int64_t, int column) {
-            return __builtin_convertvector(Ints(totals[column / kLanes]), Floats) * memory_.rows->unit;
+        epilogue(op_, tile, 0, 1, [&](int64_t, int column) {
+            return __builtin_convertvector(Ints(totals[column / kLanes]), Floats) * memory_.rows->scale;
         });
     }
 
-    void stage() {
+    void pack() {
         integer::with_bits(op_.bits, [&]<int kBits>() {
-            integer::stage_rows<integer::sum_steps(kBits)>(op_, task_, memory_, 0, 1);
+            integer::quantize_rows<integer::sum_steps(kBits)>(op_, task_, memory_, 0, 1);
         });
         const int64_t inputs = op_.inputs, width = round_up(inputs, kGroup);
         int32_t sum = 0;
@@ -138,18 +138,18 @@ private:
     RowTerms& terms_;
 };
 
-inline Scratch bound_scratch(const Args& op) { return {op.max_rows * OneRow::bytes(op)}; }
+inline Scratch rough_scratch(const Args& op) { return {op.max_rows * OneRow::bytes(op)}; }
 
-inline int64_t bound_tasks(const Args& op) { return *op.live ? ceil_div(op.tiles, kBoundTaskTiles) : 0; }
+inline int64_t rough_tasks(const Args& op) { return *op.live ? ceil_div(op.tiles, kRoughTaskTiles) : 0; }
 
-inline void run_bounds(const Args& op, int64_t task, Worker& worker) {
-    const bool staged = std::exchange(worker.staged, 0) == 0;
-    const int64_t first = task * kBoundTaskTiles, end = std::min(op.tiles, first + kBoundTaskTiles);
+inline void run_rough(const Args& op, int64_t task, Worker& worker) {
+    const bool packed = std::exchange(worker.packed, 0) == 0;
+    const int64_t first = task * kRoughTaskTiles, end = std::min(op.tiles, first + kRoughTaskTiles);
     for (int64_t row = 0; row < *op.live; ++row) {
-        const OneRow one(op, row, worker.scratch + row * OneRow::bytes(op), staged);
+        const OneRow one(op, row, worker.scratch + row * OneRow::bytes(op), packed);
         for (int64_t tile = first; tile < end; ++tile) {
             for (int line = 0; line < 3 * kTile; line += 16) prefetch(op.rough_terms + (tile + 2) * 3 * kTile + line);
-            one.write_bounds(tile, op.lookahead);
+            one.write_rough(tile, op.lookahead);
         }
     }
 }

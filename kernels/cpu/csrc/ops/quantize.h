@@ -21,7 +21,7 @@ struct Operands {
 };
 
 struct Row {
-    float unit;
+    float scale;
     int32_t start;  // of long sums: minus what kZero adds
 };
 
@@ -30,9 +30,9 @@ INLINE Floats load_steps(const float* x, uint64_t step, int input) {
     return load(x + step / kApart * kGroup + step % kApart + input * kApart);
 }
 
-// The least unit in which the row keeps to the limits. NaN if any value is not finite.
+// The least scale in which the row keeps to the limits. NaN if any value is not finite.
 template <int kSumSteps, int kStepsAtOnce = std::max(kLanes, kSumSteps)>
-INLINE float least_unit(const float* x, int64_t steps) {
+INLINE float least_scale(const float* x, int64_t steps) {
     Floats largest = {}, pair = {}, longest = {}, total = {};
     for (int64_t first = 0; first < steps; first += kStepsAtOnce)
         UNROLL for (int half = 0; half < 4; half += 2) {
@@ -44,26 +44,26 @@ INLINE float least_unit(const float* x, int64_t steps) {
             }
             longest = max(add_lanes<kSumSteps>(squares), longest), total += squares;
         }
-    float unit = std::max(max_of(largest) / kLargest, 1e-18f);
+    float scale = std::max(max_of(largest) / kLargest, 1e-18f);
     if (ByteDot::kShortSums)
-        unit = std::max({unit, max_of(pair) / kLargestPair, std::sqrt(max_of(longest)) / kLongest});
-    return unit + sum_of(total) * 0;
+        scale = std::max({scale, max_of(pair) / kLargestPair, std::sqrt(max_of(longest)) / kLongest});
+    return scale + sum_of(total) * 0;
 }
 
-// `room` holds two padded rows. The row's slabs lie `slab_stride` apart.
+// `buffer` holds two padded rows. The row's slabs lie `slab_stride` apart.
 template <int kSumSteps, int kStepsAtOnce = std::max(kLanes, kSumSteps)>
-Row stage_row(const Args& op, const float* x, float* room, Operands* to, int64_t slab_stride) {
+Row quantize_row(const Args& op, const float* x, float* buffer, Operands* to, int64_t slab_stride) {
     const int64_t inputs = op.inputs, width = round_up(inputs, kGroup);
     const float *gain = op.gain, *balance = op.balance;
     const int64_t whole = inputs / kLanes * kLanes;
-    if (gain) for (int64_t i = 0; i < whole; i += kLanes) store(room + i, load(x + i) * load(balance + i) * load(gain + i));
-    else for (int64_t i = 0; i < whole; i += kLanes) store(room + i, load(x + i) * load(balance + i));
+    if (gain) for (int64_t i = 0; i < whole; i += kLanes) store(buffer + i, load(x + i) * load(balance + i) * load(gain + i));
+    else for (int64_t i = 0; i < whole; i += kLanes) store(buffer + i, load(x + i) * load(balance + i));
     for (int64_t i = whole; i < width; i += kLanes) {
         const Floats value = load_part(x + i, inputs - i) * load(balance + i);
-        store(room + i, gain ? value * load_part(gain + i, inputs - i) : value);
+        store(buffer + i, gain ? value * load_part(gain + i, inputs - i) : value);
     }
-    const float* rotated = rotate(room, width, op.mix);
-    const float unit = least_unit<kSumSteps>(rotated, width / 4), inverse = 1 / unit;
+    const float* rotated = rotate(buffer, width, op.mix);
+    const float scale = least_scale<kSumSteps>(rotated, width / 4), inverse = 1 / scale;
 
     Words total = {};
     for (uint64_t first = 0; first < uint64_t(width) / 4; first += kStepsAtOnce) {
@@ -88,7 +88,7 @@ Row stage_row(const Args& op, const float* x, float* room, Operands* to, int64_t
     uint32_t sum = 0;
     UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
     const float norm = gain ? inverse_rms(x, op.inputs, op.epsilon) : 1;
-    return {unit * norm * rotation_scale(width), int32_t(-sum * (kZero - ByteDot::kSubtracted))};
+    return {scale * norm * rotation_scale(width), int32_t(-sum * (kZero - ByteDot::kSubtracted))};
 }
 
 }  // namespace integer

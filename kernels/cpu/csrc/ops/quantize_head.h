@@ -10,15 +10,15 @@ struct CodeLimits {
     float largest, pair, length;  // of a code, of the sum of a step's first or last two, and of a short sum's codes
 };
 
-// `head(i)` gives the inputs from i on. `room` holds two padded heads.
-INLINE const float* rotate_head(const Args& op, float* room, auto head) {
+// `head(i)` gives the inputs from i on. `buffer` holds two padded heads.
+INLINE const float* rotate_head(const Args& op, float* buffer, auto head) {
     const int64_t width = padded_head_dim(op);
-    for (int64_t i = 0; i < width; i += kLanes) store(room + i, head(i) * rotation_scale(width));
-    return rotate(room, width, op.mix);
+    for (int64_t i = 0; i < width; i += kLanes) store(buffer + i, head(i) * rotation_scale(width));
+    return rotate(buffer, width, op.mix);
 }
 
-// The least unit in which the head keeps to the limits. NaN if any value is not finite.
-INLINE float head_unit(const float* x, int64_t width, CodeLimits limits) {
+// The least scale in which the head keeps to the limits. NaN if any value is not finite.
+INLINE float head_scale(const float* x, int64_t width, CodeLimits limits) {
     Floats largest = splat(1e-15f), pair = {}, longest = {}, total = {};
     for (int64_t first = 0; first < width; first += 4 * kHeadSumSteps) {
         Floats squares = {};

@@ -5,18 +5,18 @@
 struct LinearTask {
     int64_t block, tile, first_row, rows;
 
-    static constexpr int kLeastRows = 32;  // of a block that is cut only to keep more threads busy
+    static constexpr int kMinRows = 32;  // of a block that is cut only to keep more threads busy
 
     static int64_t blocks(const Args& op) {
         int64_t count = ceil_div(*op.live, op.row_block);
-        while (count && count * op.tiles < kTasksPerThread * op.threads && *op.live >= 2 * count * kLeastRows) count *= 2;
+        while (count && count * op.tiles < kTasksPerThread * op.threads && *op.live >= 2 * count * kMinRows) count *= 2;
         return count;
     }
 
     static int64_t count(const Args& op) { return blocks(op) * op.tiles; }
 
     LinearTask(const Args& op, int64_t task) : block(0), tile(task), first_row(0), rows(*op.live) {
-        if (rows <= kLeastRows) return;  // in decode, the divisions would be a good part of a task
+        if (rows <= kMinRows) return;  // in decode, the divisions would be a good part of a task
         const int64_t count = blocks(op);
         block = task / op.tiles, tile = task % op.tiles;
         first_row = *op.live * block / count, rows = *op.live * (block + 1) / count - first_row;
@@ -53,7 +53,7 @@ INLINE void prefetch_row(const float* row, int64_t length) {
 
 constexpr bool is_gated(Epilogue epilogue) { return epilogue == kSwiglu || epilogue == kGeglu; }
 
-INLINE void claim_outputs(const Args& op, int64_t tile, int64_t first_row, int64_t rows) {
+INLINE void prefetch_outputs(const Args& op, int64_t tile, int64_t first_row, int64_t rows) {
     const int width = is_gated(op.epilogue) ? kTile / 2 : kTile;
     for (int64_t row = first_row; row < first_row + rows; ++row)
         for (int i = 0; i < width; i += 16) __builtin_prefetch(op.out + row * op.outputs + tile * width + i, 1);
@@ -61,7 +61,7 @@ INLINE void claim_outputs(const Args& op, int64_t tile, int64_t first_row, int64
 
 // Scales `sums(row, column)`, adds the bias, and applies the epilogue.
 template <Epilogue kEpilogue, bool kWhole>
-INLINE void finish_as(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
+INLINE void epilogue_as(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
     constexpr int kWidth = is_gated(kEpilogue) ? kTile / 2 : kTile;
     Floats scale[kTile / kLanes], bias[kTile / kLanes];
     UNROLL for (int i = 0; i < kTile; i += kLanes) {
@@ -82,13 +82,13 @@ INLINE void finish_as(const Args& op, int64_t tile, int64_t first_row, int64_t r
         }
 }
 
-INLINE void finish(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
+INLINE void epilogue(const Args& op, int64_t tile, int64_t first_row, int64_t rows, auto sums) {
     const auto run = [&]<bool kWhole>() __attribute__((always_inline)) {
-        if (op.epilogue == kSwiglu) finish_as<kSwiglu, kWhole>(op, tile, first_row, rows, sums);
-        else if (op.epilogue == kAdd) finish_as<kAdd, kWhole>(op, tile, first_row, rows, sums);
-        else if (op.epilogue == kGelu) finish_as<kGelu, kWhole>(op, tile, first_row, rows, sums);
-        else if (op.epilogue == kGeglu) finish_as<kGeglu, kWhole>(op, tile, first_row, rows, sums);
-        else finish_as<kStore, kWhole>(op, tile, first_row, rows, sums);
+        if (op.epilogue == kSwiglu) epilogue_as<kSwiglu, kWhole>(op, tile, first_row, rows, sums);
+        else if (op.epilogue == kAdd) epilogue_as<kAdd, kWhole>(op, tile, first_row, rows, sums);
+        else if (op.epilogue == kGelu) epilogue_as<kGelu, kWhole>(op, tile, first_row, rows, sums);
+        else if (op.epilogue == kGeglu) epilogue_as<kGeglu, kWhole>(op, tile, first_row, rows, sums);
+        else epilogue_as<kStore, kWhole>(op, tile, first_row, rows, sums);
     };
     if (op.outputs % kTile == 0 || tile + 1 < op.tiles) run.template operator()<true>();
     else run.template operator()<false>();
