@@ -38,26 +38,27 @@ public:
         const int64_t groups = ceil_div(op_.inputs, kGroup);
         const uint8_t* lines = op_.rough + tile * rough_tile_bytes();
         const Prefetch fetch(op_.spread);
-        Words totals[kVectors] = {};
+        Words totals[kVectors] = {};  // four times the sums
         for (uint64_t group = 0; group < uint64_t(groups); ++group) {
             const uint32_t* x = operands_of(group);
-            Words sums[kVectors] = {};
+            Words sums[2][kVectors] = {};  // an odd step's codes are not shifted down, so they count four times
             UNROLL for (int line = 0; line < 4; ++line, lines += kLineBytes) {
                 fetch(lines + lookahead), fetch(lines + lookahead + 64);
-                UNROLL for (int step = 0; step < 4; ++step)
+                UNROLL for (int step = 0; step < 4; step += 2)
                     UNROLL for (int i = 0; i < kVectors; ++i) {
-                        const Bytes codes = Bytes(load<Halves>(lines + 4 * kLanes * i) >> 2 * step) & 3;
-                        sums[i] = Dot::dot(sums[i], codes, Words{} + x[4 * line + step]);
+                        const Bytes codes = Bytes(load<Halves>(lines + 4 * kLanes * i) >> 2 * step);
+                        sums[0][i] = Dot::dot(sums[0][i], codes & 3, Words{} + x[4 * line + step]);
+                        sums[1][i] = Dot::dot(sums[1][i], codes & 12, Words{} + x[4 * line + step + 1]);
                     }
             }
             UNROLL for (int i = 0; i < kVectors; ++i) {
-                if constexpr (Dot::kShortSums) totals[i] += Dot::add_halves(sums[i]);
-                else totals[i] += sums[i];
+                if constexpr (Dot::kShortSums) totals[i] += Dot::add_halves(Words(Halves(sums[0][i]) * 4 + Halves(sums[1][i])));
+                else totals[i] += 4 * sums[0][i] + sums[1][i];
             }
         }
         const float* terms = op_.rough_terms + tile * 3 * kTile;  // scales, offsets and margins
         UNROLL for (int i = 0; i < kTile; i += kLanes) {
-            const Floats sum = __builtin_convertvector(Ints(totals[i / kLanes]), Floats) - terms_.codes_sum;
+            const Floats sum = __builtin_convertvector(Ints(totals[i / kLanes]) >> 2, Floats) - terms_.codes_sum;
             const Floats rough = fma(sum * memory_.rows->scale, load(terms + i), load(terms + kTile + i) + terms_.shift);
             const Floats upper = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
             store_part(op_.out + tile * kTile + i, upper, op_.outputs - tile * kTile - i);

@@ -137,7 +137,9 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
     const int64_t size = op.head_dim, slot = op.slot_mapping[row];
     const int64_t block = slot / kBlock * op.block_stride, token = slot % kBlock;
     float* qkv = op.x + row * op.x_stride;
-    for (int64_t head = 0; head < op.kv_heads; ++head)  // a key is scattered over many lines, all cold
+    // A key is scattered over many lines, each of which it shares with its neighbours.
+    const bool is_cold = !row || token % 16 == 0 || op.slot_mapping[row - 1] != slot - 1;
+    for (int64_t head = 0; is_cold && head < op.kv_heads; ++head)
         for (int64_t word = 0; word < size * op.kv_bits / 32; ++word)
             prefetch(op.keys + block + head * op.head_stride + 4 * (word * kBlock + token));
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
