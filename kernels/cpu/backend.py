@@ -11,7 +11,7 @@ from torch import Tensor
 from llamita.kernels import formats
 from llamita.kernels.batch import Batch
 from llamita.kernels.cpu import library
-from llamita.kernels.cpu.head import leaves_bounds
+from llamita.kernels.cpu.head import runs_rough
 from llamita.kernels.cpu.library import EPILOGUES, KINDS, NativeLaunch, NativeProgram, ThreadPool
 from llamita.kernels.device import Device
 from llamita.kernels.layouts.paged import Int8Cache, LayerCache, padded_head_dim
@@ -134,7 +134,7 @@ def _fields(op: Op) -> dict[str, Any]:
                 | {"index": batch.tokens.device}
             )
         case Linear():
-            return _two_stages("rough_head", op) if leaves_bounds(op) else _linear("linear", op)
+            return _two_stages("rough_head", op) if runs_rough(op) else _linear("linear", op)
         case RopeStore(qkv, rotation, cache, batch, norm):
             fields = {
                 "rotation": rotation,
@@ -196,7 +196,7 @@ def _fields(op: Op) -> dict[str, Any]:
             fields = {"sampling": batch.sampling.device, "index": batch.sampled.device}
             if not (head and head.rough):
                 return _rows("sample", logits, batch.logit_rows.device, logits) | fields
-            fields |= {"out": logits, "rough_first": leaves_bounds(head)}
+            fields |= {"out": logits, "rough_first": runs_rough(head)}
             return _two_stages("sample", head) | fields | (_processing(process) if process else {})
         case TopLogprobs(logits, batch):
             fields = {"processing": batch.processing.device, "index": batch.sampled.device}

@@ -10,5 +10,5 @@ from llamita.kernels.ops import Linear
 MAX_ROUGH_ROWS = 2
 
 
-def leaves_bounds(op: Linear) -> bool:
+def runs_rough(op: Linear) -> bool:
     return op.rough is not None and op.only_sampled and len(op.out) <= MAX_ROUGH_ROWS

@@ -36,13 +36,8 @@ def load() -> ctypes.CDLL | None:
     library.llamita_destroy.argtypes = (c_void_p,)
     library.llamita_scratch_bytes.argtypes = (c_void_p, c_void_p)
     library.llamita_scratch_bytes.restype = c_int64
-    library.llamita_run.argtypes = library.llamita_start.argtypes = (
-        c_void_p,
-        c_void_p,
-        c_int64,
-        c_void_p,
-        c_void_p,
-    )
+    program = (c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
+    library.llamita_run.argtypes = library.llamita_start.argtypes = program
     shape = (c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_float, c_float)
     library.llamita_encode.argtypes = (*shape, *[c_void_p] * 4)
     library.llamita_finish.argtypes = (c_void_p, c_bool)
@@ -86,9 +81,8 @@ class ThreadPool:
         weakref.finalize(self, library.llamita_destroy, self.handle).atexit = False
         self.scratch = torch.empty(0, dtype=torch.uint8)
         self.scratch_address = 0
-        self.running: NativeProgram | None = (
-            None  # held, so that no thread reads tensors that are gone
-        )
+        # Held, so that no thread reads tensors that are gone.
+        self.running: NativeProgram | None = None
 
     def bind(self, fields: dict[str, object], owner: object) -> "NativeLaunch":
         try:

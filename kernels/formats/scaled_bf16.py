@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llamita.kernels.formats.base import Codec, Format, Quantized, scale_to
 
-LARGEST = 2.0**14  # see csrc/ops/staging.h
+LARGEST = 2.0**14  # see csrc/ops/pack.h
 
 
 class ScaledBf16(Codec):

@@ -16,7 +16,7 @@ from llamita.kernels.formats.base import GROUP, Levels
 
 TILE = 32  # outputs are padded to this
 ZERO = 120  # the byte for level 0
-# AVX2 adds this many steps in 16 bits, by the bits of a code, so their length is limited: see ops/integer_staging.h.
+# AVX2 adds this many steps in 16 bits, by the bits of a code, so their length is limited: see ops/quantize.h.
 SUM_STEPS, LONGEST = {8: 4, 6: 8, 5: 16, 4: 16}, 190
 
 

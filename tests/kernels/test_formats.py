@@ -149,7 +149,7 @@ def test_the_int8_kv_takes_about_half_the_bytes_and_is_near_even_with_a_large_ch
 
 def test_a_library_that_lacks_a_field_is_refused():
     with pytest.raises(LlamitaError, match="was built from other source"):
-        library.Pool(library.load(), "portable", 1).record({"a_later_field": 1}, None)
+        library.ThreadPool(library.load(), "portable", 1).bind({"a_later_field": 1}, None)
 
 
 def test_the_top_bit_of_a_six_bit_code_is_its_sign():

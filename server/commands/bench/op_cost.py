@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from llamita.kernels import ops
-from llamita.kernels.cpu.head import leaves_bounds
+from llamita.kernels.cpu.head import runs_rough
 
 
 class OpCost(NamedTuple):
@@ -19,7 +19,7 @@ def total(costs: Iterable[OpCost]) -> OpCost:
 
 def op_name(op: ops.Op) -> str:
     if isinstance(op, ops.Linear):
-        return "rough_head" if leaves_bounds(op) else op.name
+        return "rough_head" if runs_rough(op) else op.name
     return re.sub(r"\B(?=[A-Z])", "_", type(op).__name__).lower()
 
 
@@ -32,7 +32,7 @@ def cost_of(op: ops.Op) -> OpCost:
         case ops.Linear(_, x, weight, out, live, _, epilogue):
             rows = int(live.host[0])
             row_bytes = x[0].nbytes + out[0].nbytes * (2 if epilogue == "add" else 1)
-            weight_bytes = op.rough.nbytes if op.rough and leaves_bounds(op) else weight.copy_bytes
+            weight_bytes = op.rough.nbytes if op.rough and runs_rough(op) else weight.copy_bytes
             weight_bytes *= rows > 0
             return OpCost(
                 weight_bytes + rows * row_bytes, 2 * rows * weight.outputs * weight.inputs

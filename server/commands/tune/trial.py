@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from llamita.kernels.cpu.head import leaves_bounds
+from llamita.kernels.cpu.head import runs_rough
 from llamita.kernels.dispatch.plan import Plan, kind_of
 from llamita.kernels.dispatch.selection import KernelChoice, tuning_key
 from llamita.kernels.errors import LlamitaError
@@ -92,7 +92,7 @@ class Trial:
 
     def _load(self, step: Step) -> list[Op]:
         ops = self.runner.prepare(step).forward.ops
-        return [op for op in ops if not (isinstance(op, Linear) and leaves_bounds(op))]
+        return [op for op in ops if not (isinstance(op, Linear) and runs_rough(op))]
 
     def _default(self, kind: str) -> KernelChoice:
         length = self.case.context if kind == "attention" else self.case.rows

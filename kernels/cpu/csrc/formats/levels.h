@@ -1,4 +1,4 @@
-// Rotated weights of any format, as memory/rotated.py lays them out. Each becomes a byte: its level plus kZero.
+// Rotated weights of any format, as layouts/rotated.py lays them out. Each becomes a byte: its level plus kZero.
 //
 // A line is one step: four inputs for each output of a tile. A run is eight steps, in as many lines as a code has bits.
 // Codes narrower than a byte keep their low four bits two steps to a line, and each further bit eight steps to a line.

@@ -15,7 +15,7 @@ constexpr float kE4m3Scale = 1;
 // Subnormal floats are slow, so those codes go by way of integers.
 INLINE Floats widen_lanes(Ints codes) {
     const Ints size = codes & 127;
-    const Floats value = size < 8 ? __builtin_convertvector(size, Floats) * 0x1p-9f : Floats((size + (120 << 3)) << 20);
+    const Floats value = size < 8 ? to_floats(size) * 0x1p-9f : Floats((size + (120 << 3)) << 20);
     return Floats(Words(value) | (Words(codes) << 24 & 0x80000000));
 }
 

@@ -23,8 +23,9 @@ struct ByteDot {
     static INLINE Words add_halves(Words sum, uint32_t factors = 0x10001) {
 #ifdef __SSE2__
         return Words(__builtin_ia32_pmaddwd128(Shorts(sum), Shorts(Words{} + factors)));
-#endif
+#else
         return Words(Ints(sum << 16) >> 16) * (factors & 0xffff) + Words(Ints(sum) >> 16) * (factors >> 16);
+#endif
     }
 };
 

@@ -44,6 +44,8 @@ INLINE Floats unknown(float constant) {
 
 INLINE Floats abs(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
 // The nearest integers, for values below 2^22.
 INLINE Ints to_ints(Floats value) { return Ints(Words(value + 0x1.8p23f) - 0x4b400000); }
 

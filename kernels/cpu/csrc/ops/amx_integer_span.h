@@ -46,7 +46,7 @@ struct AmxIntegerProducts {
                 UNROLL for (int i = 0; i < kTile; i += kLanes) {
                     const Ints sums = Ints((load<Words>(high[row] + i) << 8) + load<Words>(low[row] + i));
                     store(pass.results + row * in.result_stride + column + i,
-                          __builtin_convertvector(sums, Floats) * in.weight_scales[row]);
+                          to_floats(sums) * in.weight_scales[row]);
                 }
         }
     }

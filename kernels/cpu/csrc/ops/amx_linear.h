@@ -56,7 +56,7 @@ void linear(const Args& op, const LinearTask& task, Worker& worker) {
         if (count > amx::kRows) Lower::write(totals + amx::kRows, sizeof *totals);
         epilogue(op, tile, first_row + row, count, [&](int64_t within, int column) {
             const Row& quantized = memory.rows[row + within];
-            return __builtin_convertvector(load<Ints>(totals[within] + column) + quantized.start, Floats) * quantized.scale;
+            return to_floats(load<Ints>(totals[within] + column) + quantized.start) * quantized.scale;
         });
     }
 }

@@ -13,9 +13,11 @@ inline Scratch scratch(const Args& op) { return {4 * op.taps * kStrip}; }
 inline void run(const Args& op, int64_t task, Worker& worker) {
     const int64_t sequence = task / strips(op), first = task % strips(op) * kStrip;
     const int64_t channels = op.outputs, size = std::min<int64_t>(kStrip, channels - first), taps = op.taps;
-    const auto saved = [&](int64_t index, int64_t tap) { return op.state + index * op.state_stride + tap * channels + first; };
+    const auto saved = [&](int64_t index, int64_t tap) {
+        return op.state + index * op.state_stride + tap * channels + first;
+    };
     float* lines[kMaxTaps];  // oldest first
-    for (int64_t tap = 0; tap < taps; ++tap) lines[tap] = reinterpret_cast<float*>(worker.scratch) + tap * kStrip;
+    for (int64_t tap = 0; tap < taps; ++tap) lines[tap] = worker.floats() + tap * kStrip;
     for (int64_t tap = 0, source = op.state_sources[sequence]; tap + 1 < taps; ++tap) {
         if (source < 0) std::memset(lines[tap], 0, 4 * size);
         else std::memcpy(lines[tap], saved(source, tap), 4 * size);

@@ -6,7 +6,7 @@
 
 namespace delta {
 
-constexpr int kStrip = 32, kVectors = kStrip / kLanes;  // as in ops.py
+constexpr int kStrip = 32, kVectors = kStrip / kLanes;  // as in Python's DeltaRule
 constexpr int kTileRows = 32;
 constexpr float kMinLogDecay = -44;  // a smaller decay is 0, or the state would go subnormal
 
@@ -110,7 +110,7 @@ inline void run(const Args& op, int64_t task, Worker& worker) {
     const Sizes sizes(op);
     const Head head(op, task % op.heads);
     const int64_t sequence = task / op.heads, depth = op.head_dim, end = op.query_start[sequence + 1];
-    float *unsaved = reinterpret_cast<float*>(worker.scratch), *buffer = unsaved + sizes.state;
+    float *unsaved = worker.floats(), *buffer = unsaved + sizes.state;
     const auto state_in = [&](int64_t index) {
         return index < 0 ? unsaved : op.state + index * op.state_stride + head.number * sizes.state;
     };

@@ -32,6 +32,12 @@ inline float inverse_rms(const float* x, int64_t size, float epsilon) {
     return 1 / std::sqrt(sum_of((squares[0] + squares[1]) + (squares[2] + squares[3])) / size + epsilon);
 }
 
+inline void rms_norm(const float* x, const float* gain, int64_t size, float epsilon, float* out) {
+    const float norm = inverse_rms(x, size, epsilon);
+    for (int64_t i = 0; i < size; i += kLanes)
+        store_part(out + i, load_part(x + i, size - i) * norm * load_part(gain + i, size - i), size - i);
+}
+
 // Within these limits, 2 to the power is a normal float.
 INLINE Floats one_plus_exp2(Floats x) { return 1 + exp2_within(max(unknown(-126), min(unknown(126), x))); }
 

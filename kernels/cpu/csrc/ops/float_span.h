@@ -31,7 +31,7 @@ INLINE int64_t weight_offset(uint64_t token) {
 
 struct FloatQk {
     template <int kRows, class Dot = Bf16Dot>
-    static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
+    static NOINLINE void run(Pass& pass, const FloatBuffers& in) {
         KvPrefetch ahead = pass.ahead;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
             for (int column = 0; column < kBlock; column += Sums<Dot, kRows>::kWidth) {
@@ -61,7 +61,7 @@ INLINE void copy_tail(const uint8_t* pairs, int64_t pitch, int64_t tokens, int c
 
 struct FloatPv {
     template <int kRows, class Dot = Bf16Dot>
-    static __attribute__((noinline)) void run(Pass& pass, const FloatBuffers& in) {
+    static NOINLINE void run(Pass& pass, const FloatBuffers& in) {
         KvPrefetch ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += Sums<Dot, kRows>::kWidth) {
             Sums<Dot, kRows> sums;

@@ -59,7 +59,7 @@ int64_t begin(const Args& op, int64_t round, uint8_t* shared) {
 }
 
 void run(const Args& op, int64_t task, Worker& worker) {
-    float* buffer = reinterpret_cast<float*>(worker.scratch);
+    float* buffer = worker.floats();
     switch (op.kind) {
         case kLinear: return with_bits(op.bits, [&]<int kBits>() { linear<kBits>(op, task, worker); });
         case kAttention: return attention::run<attention::IntegerSpan<>>(op, task, worker);

@@ -30,8 +30,8 @@ struct Multiply {
     static constexpr int kLoopRuns = ceil_div(kSumSteps, kRunSteps), kLoopSteps = kLoopRuns * kRunSteps;
 
     template <int kRows>
-    static __attribute__((noinline)) void run(const Args& op, Pass& pass) {
-        constexpr int kVectors = std::min(kTile / kLanes, 2 * kRows <= kMaxRows ? 4 : 2), kWidth = kVectors * kLanes;
+    static NOINLINE void run(const Args& op, Pass& pass) {
+        constexpr int kVectors = vectors_for(kRows), kWidth = kVectors * kLanes;
         const Levels<kBits> levels(op);
         const uint8_t* ahead = pass.ahead;
         const Prefetch fetch(op.spread);
@@ -41,7 +41,6 @@ struct Multiply {
             int32_t* totals = pass.totals[0] + column;
             const uint8_t *x = reinterpret_cast<const uint8_t*>(pass.x->steps), *starts = x + offsetof(Operands, starts);
             Words sums[kRows][kVectors];
-#define EACH_SUM UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int i = 0; i < kVectors; ++i)
 #define TOTAL (totals + row * kTile + i * kLanes)
             if constexpr (!Dot::kShortSums) EACH_SUM sums[row][i] = load<Words>(TOTAL);
             PRAGMA(GCC unroll 1)
@@ -75,7 +74,6 @@ struct Multiply {
                 x += 4 * kLoopSteps, starts += 4 * (kLoopSteps / kSumSteps);
             }
             if constexpr (!Dot::kShortSums) EACH_SUM store(TOTAL, sums[row][i]);
-#undef EACH_SUM
 #undef TOTAL
         }
         pass.ahead = ahead;
@@ -144,8 +142,7 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
             }
             if (!last) continue;
             epilogue(op, tile, first_row + row, count, [&](int64_t within, int column) {
-                return __builtin_convertvector(load<Ints>(totals[row + within] + column), Floats) *
-                       quantized[row + within].scale;
+                return to_floats(load<Ints>(totals[row + within] + column)) * quantized[row + within].scale;
             });
         }
     }

@@ -37,10 +37,6 @@ struct IntegerBuffers {
     float weight_scales[kMaxRows];
 };
 
-constexpr int vectors_for(int rows) { return std::min(kTile / kLanes, 2 * rows <= kMaxRows ? 4 : 2); }
-
-#define EACH_SUM UNROLL for (int row = 0; row < kRows; ++row) UNROLL for (int i = 0; i < kVectors; ++i)
-
 // One step of codes, each plus the offset, times each row's four signed bytes.
 template <int kRows, int kVectors, class Chunk>
 INLINE void add_bytes(Words (&sums)[kRows][kVectors], const uint8_t* codes, const Chunk* x, int word) {
@@ -57,7 +53,7 @@ INLINE void add_bytes(Words (&sums)[kRows][kVectors], const uint8_t* codes, cons
 
 struct IntegerQk {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
-    static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
+    static NOINLINE void run(Pass& pass, IntegerBuffers& in) {
         KvPrefetch ahead = pass.ahead;
         const int64_t chunks = in.width / kChunk;
         for (int64_t block = 0; block * kBlock < pass.length; ++block)
@@ -96,7 +92,7 @@ struct IntegerQk {
 
 struct IntegerPv {
     template <int kRows, class Dot = ByteDot, int kVectors = vectors_for(kRows)>
-    static __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
+    static NOINLINE void run(Pass& pass, IntegerBuffers& in) {
         KvPrefetch ahead = pass.ahead;
         for (int64_t column = 0; column < in.width; column += kVectors * kLanes) {
             Words totals[kRows][kVectors];
@@ -104,7 +100,7 @@ struct IntegerPv {
             if constexpr (Dot::kShortSums) add_short<Dot>(totals, pass, in, column, ahead);
             else add_long(totals, pass, in, column, ahead);
             EACH_SUM store(pass.results + row * in.result_stride + column + i * kLanes,
-                           __builtin_convertvector(Ints(totals[row][i]), Floats) * in.weight_scales[row]);
+                           to_floats(Ints(totals[row][i])) * in.weight_scales[row]);
         }
         pass.ahead = ahead;
     }
@@ -151,8 +147,6 @@ struct IntegerPv {
         EACH_SUM totals[row][i] -= kOffset * uint32_t(in.weight_sums[row]);
     }
 };
-
-#undef EACH_SUM
 
 struct IntegerProducts {
     static INLINE void prepare(int /*rows*/) {}

@@ -36,7 +36,7 @@ INLINE void find_factors(const float* weights, int64_t blocks, Floats* inverses,
         UNROLL for (int i = kLanes; i < kHalf; i += kLanes) first += load(at + i), second += load(at + kHalf + i);
         const Floats sums = add_lanes<kLanes, 4>((even ? first : second) + exchange<1>(even ? second : first));
         const Ints factors = __builtin_convertvector(fma(sums, splat(1 / 255.f), splat(1)), Ints);
-        inverses[block] = 1 / __builtin_convertvector(factors, Floats);
+        inverses[block] = 1 / to_floats(factors);
         const Words pairs = Words(factors) | Words(exchange<2>(factors)) << 16;
         std::memcpy(to[block][row].rest, &pairs, 8);
     }
@@ -74,7 +74,7 @@ public:
 
     // Turns each row's visible scores into weights, and the rest, up to the pass's length, into zeros.
     // Each part is done for all the rows, since within one row it would wait for the end of the last.
-    __attribute__((noinline)) void run(Pass& pass, IntegerBuffers& in) {
+    NOINLINE void run(Pass& pass, IntegerBuffers& in) {
         KvPrefetch ahead = pass.ahead;
         const int64_t fetched = ceil_div(pass.length, kBlock) * kSoftmaxFetch / (ByteDot::kShortSums ? 6 : 4);
         for (int64_t row = 0; row < pass.rows; ++row) ahead.fetch(fetched), find_max(pass, in, row);
@@ -137,7 +137,7 @@ private:
         for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
             const uint8_t* key_scales = pass.values.key_scales(first / kBlock);
             UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-                Floats score = __builtin_convertvector(load<Ints>(scores + first + i), Floats) * load(key_scales + 4 * i);
+                Floats score = to_floats(load<Ints>(scores + first + i)) * load(key_scales + 4 * i);
                 if (masked) score = in_range(first + i, key_begin, key_end) ? score : splat(-INFINITY);
                 store(scores + first + i, score);
                 peaks[i / kLanes % 2] = max(score, peaks[i / kLanes % 2]);

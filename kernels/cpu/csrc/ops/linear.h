@@ -11,8 +11,8 @@ namespace linear {
 
 struct Pass {
     const Operand* x;
-    const float* scales;  // [row][segment]
-    int64_t groups, group_stride, segments;
+    const float* scales;  // [row][scale group]
+    int64_t groups, group_stride, scale_groups;
     const uint8_t* tile;
     Operand* panel;  // [strip][step][kStripWidth]
     const uint8_t* ahead;
@@ -29,10 +29,10 @@ struct Multiply {
     using Vector = typename Dot::Vector;
     static constexpr int kChunkBytes = Format::kChunkBytes;
     // How many groups are summed in registers before a scale is due.
-    static constexpr int64_t kFoldGroups = kIntegers<Dot> ? kSegment / kGroup : INT32_MAX;
+    static constexpr int64_t kFoldGroups = kIntegers<Dot> ? kScaleGroup / kGroup : INT32_MAX;
 
     template <int kRows>
-    static __attribute__((noinline)) void run(Pass& pass) {
+    static NOINLINE void run(Pass& pass) {
         using Tile = Sums<Dot, kRows>;
         const int64_t strip_stride = pass.groups * kGroupSteps<Dot> * kStripWidth;
         const int64_t ahead_step = (source == kStream ? kChunkBytes : pass.ahead_step) * Tile::kWidth / kTile;
@@ -77,12 +77,12 @@ struct Multiply {
     // Scales the sums that began at this group, and adds them to the pass's.
     template <int kRows>
     static INLINE void fold(const Sums<Dot, kRows>& sums, Pass& pass, int64_t group, int column) {
-        const float* scales = pass.scales + group / (kSegment / kGroup);
+        const float* scales = pass.scales + group / (kScaleGroup / kGroup);
         UNROLL for (int row = 0; row < kRows; ++row)
-            UNROLL for (int i = 0; i < 2 * Sums<Dot, kRows>::kStrips; i += 2) {
+            UNROLL for (int i = 0; i < Sums<Dot, kRows>::kVectors; i += 2) {
                 const Strip part = Dot::totals({sums.lanes[row][i], sums.lanes[row][i + 1]});
                 UNROLL for (int half = 0; half < 2; ++half) {
-                    const Floats scale = splat(kIntegers<Dot> ? scales[row * pass.segments] : 1);
+                    const Floats scale = splat(kIntegers<Dot> ? scales[row * pass.scale_groups] : 1);
                     float* total = pass.sums[row] + column + (i + half) * kLanes;
                     store(total, fma(half ? part.high : part.low, scale, group ? load(total) : Floats{}));
                 }
@@ -99,7 +99,7 @@ struct ScratchOffsets {
         const int64_t rows = std::min(op.max_rows, op.row_block);
         operands = rows > kMaxRows ? round_up(op.inputs, kGroup) / Dot::kDepth * kTile : 0;
         scales = operands + Passes<Dot>::operands(rows, op.inputs);
-        end = scales + rows * ceil_div(op.inputs, kSegment);
+        end = scales + rows * ceil_div(op.inputs, kScaleGroup);
     }
 };
 
@@ -124,10 +124,10 @@ void run(const Args& op, int64_t task, Worker& worker) {
     pass.spread = op.spread;
     pass.groups = passes.groups;
     pass.group_stride = passes.group_stride();
-    pass.segments = ceil_div(op.inputs, kSegment);
+    pass.scale_groups = ceil_div(op.inputs, kScaleGroup);
     pass.tile = op.weight + tile * op.tile_bytes;
     pass.panel = panel;
-    const bool in_order = passes.count == 1 && strips(rows) * kStripWidth == kTile;  // else it sweeps a tile repeatedly
+    const bool in_order = passes.count == 1 && vectors_for(rows) * kLanes == kTile;  // else it sweeps a tile repeatedly
     pass.ahead = pass.tile + (in_order ? op.lookahead : op.tile_bytes);
     pass.ahead_step = ceil_div(Format::kChunkBytes, passes.count);
     for (int line = 0; line < kTile; line += 16) __builtin_prefetch(op.scale + tile * kTile + line);
@@ -139,13 +139,13 @@ void run(const Args& op, int64_t task, Worker& worker) {
         for (int64_t line = 0; line < op.lookahead; line += 64) prefetch(pass.tile + line);
         for (int64_t row = 0; row < rows; ++row, x += op.x_stride) {
             if (row + 1 < rows) prefetch_row(x + op.x_stride, op.inputs);
-            pack_row(op, x, passes, operands + passes.row_offset(row), scales + row * pass.segments);
+            pack_row(op, x, passes, operands + passes.row_offset(row), scales + row * pass.scale_groups);
         }
     }
     for (int64_t row = 0; row < rows; row += passes.height) {
         const int64_t height = std::min(passes.height, rows - row);
         prefetch_outputs(op, tile, first_row + row, height);
-        pass.x = operands + passes.row_offset(row), pass.scales = scales + row * pass.segments;
+        pass.x = operands + passes.row_offset(row), pass.scales = scales + row * pass.scale_groups;
         if (row) with_rows<Multiply<Format, kPanel>>(height, pass);
         else if (passes.count > 1) with_rows<Multiply<Format, kFillPanel>>(height, pass);
         else with_rows<Multiply<Format, kStream>>(height, pass);

@@ -1,4 +1,4 @@
-// Adapters' low-rank products, in the layout of memory/factors.py.
+// Adapters' low-rank products, in the layout of layouts/factors.py.
 //
 // A task takes a few rows that have the same adapter, wherever they lie, so its factors are read once for them all.
 #pragma once
@@ -64,11 +64,9 @@ inline int64_t begin(const Args& op, uint8_t* shared) {
 }
 
 inline void pack(const Args& op, const float* x, float* to) {
-    const float norm = op.gain ? inverse_rms(x, op.inputs, op.epsilon) : 1;
-    for (int64_t i = 0; i < op.inputs; i += kLanes) {
-        const Floats value = load_part(x + i, op.inputs - i);
-        store(to + i, op.gain ? value * norm * load_part(op.gain + i, op.inputs - i) : value);
-    }
+    if (op.gain) rms_norm(x, op.gain, op.inputs, op.epsilon, to);
+    else std::copy_n(x, op.inputs, to);
+    if (op.inputs % 2) to[op.inputs] = 0;
 }
 
 template <int kRows>
@@ -103,7 +101,7 @@ struct AddParts {
 
 inline void run(const Args& op, int64_t task, Worker& worker) {
     const Group& group = reinterpret_cast<const Group*>(worker.shared)[task];
-    float* x = reinterpret_cast<float*>(worker.scratch);
+    float* x = worker.floats();
     const uint8_t* factors = op.weight + int64_t(parts_of(op, group.adapter)->first_line) * 4 * kStrip;
     for (int line = 0; line < kLookahead; line += 64) prefetch(factors + line);
     for (int row = 0; row < group.count; ++row) {

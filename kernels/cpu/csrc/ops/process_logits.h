@@ -3,7 +3,7 @@
 
 namespace process {
 
-constexpr int32_t kIsEnd = 2, kOnce = 4;  // in the counts; see memory/sampling.py
+constexpr int32_t kIsEnd = 2, kOnce = 4;  // in the counts; see token_tables.py
 constexpr float kDiscouraged = -1e9f;
 
 // A row of Batch.processing.
@@ -22,7 +22,7 @@ INLINE Floats penalize(const Args& op, const Settings& settings, int64_t token, 
     Ints entries = load<Ints>(op.counts + at);
     for (int i = 0; i < int(settings.drafts); ++i) entries += (lane_numbers() + int32_t(token) == drafts[i]) & kOnce;
 
-    const Floats counts = __builtin_convertvector(entries / kOnce, Floats);
+    const Floats counts = to_floats(entries / kOnce);
     const Floats penalty = (entries & ~kIsEnd) != 0 ? splat(settings.repetition_penalty) : splat(1);
     Floats added = load(op.logit_bias + at);
     added = counts > 0 ? added - settings.presence_penalty - settings.frequency_penalty * counts : added;

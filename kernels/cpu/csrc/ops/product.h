@@ -28,19 +28,15 @@ struct Passes {
     }
 };
 
-constexpr int strips(int64_t rows) { return kStripWidth < kTile && 2 * rows <= kMaxRows ? 2 : 1; }
-
 // The running sums of kRows rows, in registers. They span as much of a tile as fits.
 template <class Dot, int kRows>
 struct Sums {
-    static constexpr int kStrips = strips(kRows);
-    static constexpr int kWidth = kStrips * kStripWidth;
+    static constexpr int kVectors = vectors_for(kRows), kStrips = kVectors / 2, kWidth = kVectors * kLanes;
 
-    typename Dot::Vector lanes[kRows][2 * kStrips];
+    typename Dot::Vector lanes[kRows][kVectors];
 
     INLINE void clear() {
-        UNROLL for (int row = 0; row < kRows; ++row)
-            UNROLL for (int i = 0; i < 2 * kStrips; ++i) lanes[row][i] = typename Dot::Vector{};
+        EACH_SUM lanes[row][i] = typename Dot::Vector{};
     }
 
     INLINE void add(int strip, StripOf<typename Dot::Vector> weights, const Operand* x) {
@@ -52,7 +48,6 @@ struct Sums {
     }
 
     INLINE void write(float* to, int64_t stride) const {
-        UNROLL for (int row = 0; row < kRows; ++row)
-            UNROLL for (int i = 0; i < 2 * kStrips; ++i) store(to + row * stride + i * kLanes, lanes[row][i]);
+        EACH_SUM store(to + row * stride + i * kLanes, lanes[row][i]);
     }
 };

@@ -1,4 +1,4 @@
-// How a key or a query of the int8 KV becomes codes: balanced, rotated and rounded, as in memory/paged.py.
+// How a key or a query of the int8 KV becomes codes: balanced, rotated and rounded, as in layouts/paged.py.
 #pragma once
 
 #include "rotate.h"

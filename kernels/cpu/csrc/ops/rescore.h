@@ -81,7 +81,8 @@ private:
         float* buffer = reinterpret_cast<float*>(worker_.scratch + OneRow::bytes(op_));
         if (state_.whole) return finish(sample::token_of(logits_, op_.outputs, op_.sampling + 5 * row_, buffer));
         if (state_.probes++ < kProbes)
-            if (const int64_t tile = shortlist_.best_tile(); !tiles_.rescored[tile]) return void(list_[state_.listed++] = tile);
+            if (const int64_t tile = shortlist_.best_tile(); !tiles_.rescored[tile])
+                return void(list_[state_.listed++] = tile);
 
         const Winner winner = shortlist_.winner();
         if (std::isfinite(winner.score)) {

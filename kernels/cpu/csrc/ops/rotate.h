@@ -1,4 +1,4 @@
-// The rotation of memory/rotation.py.
+// The rotation of layouts/rotation.py.
 #pragma once
 
 template <int kDistance = 1>

@@ -52,13 +52,14 @@ public:
                     }
             }
             UNROLL for (int i = 0; i < kVectors; ++i) {
-                if constexpr (Dot::kShortSums) totals[i] += Dot::add_halves(Words(Halves(sums[0][i]) * 4 + Halves(sums[1][i])));
+                if constexpr (Dot::kShortSums)
+                    totals[i] += Dot::add_halves(Words(Halves(sums[0][i]) * 4 + Halves(sums[1][i])));
                 else totals[i] += 4 * sums[0][i] + sums[1][i];
             }
         }
         const float* terms = op_.rough_terms + tile * 3 * kTile;  // scales, offsets and margins
         UNROLL for (int i = 0; i < kTile; i += kLanes) {
-            const Floats sum = __builtin_convertvector(Ints(totals[i / kLanes]) >> 2, Floats) - terms_.codes_sum;
+            const Floats sum = to_floats(Ints(totals[i / kLanes]) >> 2) - terms_.codes_sum;
             const Floats rough = fma(sum * memory_.rows->scale, load(terms + i), load(terms + kTile + i) + terms_.shift);
             const Floats upper = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
             store_part(op_.out + tile * kTile + i, upper, op_.outputs - tile * kTile - i);
@@ -97,7 +98,8 @@ private:
             const uint32_t* operands = x.steps + first % integer::kSlabSteps;
             const uint32_t* starts = x.starts + first % integer::kSlabSteps / kSumSteps;
             UNROLL for (int step = 0; step < kSteps; ++step) {
-                UNROLL for (int line = step * kGroupLines / kSteps; line < (step + 1) * kGroupLines / kSteps; ++line)
+                const int end = (step + 1) * kGroupLines / kSteps;
+                UNROLL for (int line = step * kGroupLines / kSteps; line < end; ++line)
                     prefetch(ahead[line % kTilesAhead]), ahead[line % kTilesAhead] += 64;
                 UNROLL for (int i = 0; i < kVectors; ++i) {
                     const Bytes codes = levels.read(weights, step, i * kLanes) - Dot::kSubtracted;
@@ -111,7 +113,7 @@ private:
             weights += kGroupBytes;
         }
         epilogue(op_, tile, 0, 1, [&](int64_t, int column) {
-            return __builtin_convertvector(Ints(totals[column / kLanes]), Floats) * memory_.rows->scale;
+            return to_floats(Ints(totals[column / kLanes])) * memory_.rows->scale;
         });
     }
 

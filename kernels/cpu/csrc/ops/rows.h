@@ -76,12 +76,6 @@ inline void add_norm(const Args& op, int64_t row, Worker&) {
     }
 }
 
-inline void normalize(float* head, const float* gain, int64_t size, float epsilon) {
-    const float norm = inverse_rms(head, size, epsilon);
-    for (int64_t i = 0; i < size; i += kLanes)
-        store_part(head + i, load_part(head + i, size - i) * norm * load_part(gain + i, size - i), size - i);
-}
-
 inline void rope(float* head, const float* cosines, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const Floats low = load_part(head + i, half - i), high = load_part(head + half + i, half - i);
@@ -143,13 +137,14 @@ inline void rope_store(const Args& op, int64_t row, Worker& worker) {
         for (int64_t word = 0; word < size * op.kv_bits / 32; ++word)
             prefetch(op.keys + block + head * op.head_stride + 4 * (word * kBlock + token));
     for (int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
-        if (op.gain) normalize(qkv + head * size, op.gain + (head < op.heads ? 0 : size), size, op.epsilon);
-        rope(qkv + head * size, op.rotation + op.index[row] * op.rotary_dim, op.rotary_dim / 2);
+        float* x = qkv + head * size;
+        if (op.gain) rms_norm(x, op.gain + (head < op.heads ? 0 : size), size, op.epsilon, x);
+        rope(x, op.rotation + op.index[row] * op.rotary_dim, op.rotary_dim / 2);
     }
     for (int64_t head = 0; head < op.kv_heads; ++head) {
         const int64_t base = block + head * op.head_stride;
         const float *key = qkv + (op.heads + head) * size, *value = key + op.kv_heads * size;
-        if (op.kv_bits == 8) store_int8(op, key, value, head, base, token, reinterpret_cast<float*>(worker.scratch));
+        if (op.kv_bits == 8) store_int8(op, key, value, head, base, token, worker.floats());
         else store_bf16(op, key, value, base, token);
     }
 }

@@ -4,41 +4,41 @@
 namespace sample {
 
 constexpr int kRun = 256;  // arrays of weights are padded with zeros to this
-constexpr int kSegment = 64;  // tokens that are passed over together, if the largest logit among them is too small
+constexpr int kSlice = 64;  // tokens that are passed over together, if the largest logit among them is too small
 
 // At most 0.09 below the logarithm, and never above.
 INLINE Floats rough_log2(Floats value) {
-    return fma(__builtin_convertvector(Ints(value), Floats), splat(0x1p-23f), splat(-127.001f));
+    return fma(to_floats(Ints(value)), splat(0x1p-23f), splat(-127.001f));
 }
 
 // A row of logits. The largest has the weight 1.
 struct Row {
     const float* logits;
     int64_t vocab;
-    float* maxima;  // of each segment
+    float* maxima;  // of each slice
     float max_logit = -INFINITY, inverse_t = 0;
 
     INLINE Floats at(int64_t i) const { return load_part(logits + i, vocab - i, splat(-INFINITY)); }
     INLINE Floats weights(int64_t i) const { return exp2((at(i) - max_logit) * inverse_t); }
 
-    // Calls `visit(start, power)` for the segments that may reach `floor`. No weight in one is above 2 to that power.
-    INLINE void for_segments(float floor, auto visit) const {
+    // Calls `visit(start, power)` for the slices that may reach `floor`. No weight in one is above 2 to that power.
+    INLINE void for_slices(float floor, auto visit) const {
         const float least = rough_log2(splat(floor))[0];
-        for (int64_t start = 0; start < vocab; start += kSegment)
-            if (const float power = (maxima[start / kSegment] - max_logit) * inverse_t; power >= least) visit(start, power);
+        for (int64_t start = 0; start < vocab; start += kSlice)
+            if (const float power = (maxima[start / kSlice] - max_logit) * inverse_t; power >= least) visit(start, power);
     }
 
     // Returns the first token with the largest logit, or -1 if that is not finite or any is NaN.
     int32_t scan() {
         Ints unordered = {};
         int64_t token = 0;
-        for (int64_t start = 0; start < vocab; start += kSegment) {
+        for (int64_t start = 0; start < vocab; start += kSlice) {
             Floats peaks = splat(-INFINITY);
-            UNROLL for (int i = 0; i < kSegment; i += kLanes) {
+            UNROLL for (int i = 0; i < kSlice; i += kLanes) {
                 const Floats value = at(start + i);
                 peaks = max(value, peaks), unordered |= value != value;
             }
-            const float largest = maxima[start / kSegment] = max_of(peaks);
+            const float largest = maxima[start / kSlice] = max_of(peaks);
             if (largest > max_logit) max_logit = largest, token = start;
         }
         for (int lane = 0; lane < kLanes; ++lane)
@@ -49,9 +49,9 @@ struct Row {
     // The sum of the weights that are at least `floor`, but for those too small to show in it.
     double mass(float floor) const {
         double total = 0;
-        for_segments(std::max(floor, 0x1p-44f), [&](int64_t start, float) {
+        for_slices(std::max(floor, 0x1p-44f), [&](int64_t start, float) {
             Floats sum = {};
-            UNROLL for (int i = 0; i < kSegment; i += kLanes) {
+            UNROLL for (int i = 0; i < kSlice; i += kLanes) {
                 const Floats weight = weights(start + i);
                 sum += weight >= floor ? weight : Floats{};
             }
@@ -63,8 +63,8 @@ struct Row {
     // Lists the weights that are at least `floor`, and returns how many there are.
     int64_t gather(float floor, float* list) const {
         int64_t count = 0;
-        for_segments(floor, [&](int64_t start, float) {
-            for (int i = 0; i < kSegment; i += kLanes) {
+        for_slices(floor, [&](int64_t start, float) {
+            for (int i = 0; i < kSlice; i += kLanes) {
                 const Floats weight = weights(start + i);
                 if (max_of(weight) < floor) continue;
                 UNROLL for (int lane = 0; lane < kLanes; ++lane)
@@ -113,7 +113,7 @@ INLINE Words mix(Words bits) {
     return bits ^ bits >> 16;
 }
 
-INLINE Floats uniforms(Words bits) { return __builtin_convertvector(Ints(bits >> 1 | 1), Floats) * 0x1p-31f; }
+INLINE Floats uniforms(Words bits) { return to_floats(Ints(bits >> 1 | 1)) * 0x1p-31f; }
 
 // Each token's noise is -log(1 - uniform), from a hash of the seed and the token's id.
 struct GumbelNoise {
@@ -130,14 +130,14 @@ struct GumbelNoise {
 inline int32_t gumbel_max(const Row& row, float floor, float seed, int32_t winner) {
     const GumbelNoise noise(seed);
     float best = 0;
-    row.for_segments(floor, [&](int64_t start, float power) {
+    row.for_slices(floor, [&](int64_t start, float power) {
         Words least = ~Words{};
-        UNROLL for (int i = 0; i < kSegment; i += kLanes) {
+        UNROLL for (int i = 0; i < kSlice; i += kLanes) {
             const Words bits = noise.hashes(start + i);
             least = bits < least ? bits : least;
         }
         if (max_of(power - rough_log2(uniforms(least) * best)) < 0) return;
-        for (int64_t i = start; i < start + kSegment; i += kLanes) {
+        for (int64_t i = start; i < start + kSlice; i += kLanes) {
             const Floats weights = row.weights(i), uniform = noise.uniforms(i);
             for (int lane = 0; lane < kLanes; ++lane) {
                 if (weights[lane] < floor || weights[lane] <= best * uniform[lane]) continue;
@@ -149,12 +149,12 @@ inline int32_t gumbel_max(const Row& row, float floor, float seed, int32_t winne
     return winner;
 }
 
-// Each segment's largest logit, then a list of weights.
-inline int64_t buffer_bytes(int64_t vocab) { return 4 * (ceil_div(vocab, kSegment) + round_up(vocab, kRun)); }
+// Each slice's largest logit, then a list of weights.
+inline int64_t buffer_bytes(int64_t vocab) { return 4 * (ceil_div(vocab, kSlice) + round_up(vocab, kRun)); }
 
 inline int32_t token_of(const float* logits, int64_t vocab, const float* settings, float* buffer) {
     Row row = {logits, vocab, buffer};
-    float* list = buffer + ceil_div(vocab, kSegment);
+    float* list = buffer + ceil_div(vocab, kSlice);
     const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
     const int32_t first_largest = row.scan();
     if (first_largest < 0 || temperature <= 0 || top_k == 1) return first_largest;
@@ -170,7 +170,7 @@ inline int32_t token_of(const float* logits, int64_t vocab, const float* setting
 inline Scratch scratch(const Args& op) { return {buffer_bytes(op.inputs)}; }
 
 inline void run(const Args& op, int64_t row, Worker& worker) {
-    float* buffer = reinterpret_cast<float*>(worker.scratch);
+    float* buffer = worker.floats();
     op.index[row] = token_of(op.x + row * op.x_stride, op.inputs, op.sampling + 5 * row, buffer);
 }
 

@@ -34,7 +34,7 @@ constexpr int kBlock = 32;  // tokens in a KV block
 constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much of the last
 
 // The fields of Args. library.py builds its structure from the same list.
-// The ops are described in ops.py, and the layouts in memory/.
+// Python's ops/ describes the ops, and layouts/ their tensors.
 #define ARGS(F) \
     F(Kind, kind) F(int64_t, max_rows) F(int64_t, inputs) F(int64_t, outputs) F(int64_t, x_stride) \
     F(int64_t, threads) /* that its tasks are cut for */ \
@@ -74,6 +74,8 @@ struct Worker {
     uint8_t *scratch, *shared;
     int64_t round = 0;
     int64_t packed = -1;  // what its last task made ready for the next: a block of rows, or a task's first keys
+
+    float* floats() const { return reinterpret_cast<float*>(scratch); }
 };
 
 struct Kernels {
@@ -101,6 +103,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t padded_head_dim(const Args& op) { return round_up(op.head_dim, 32); }
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+
 // Into L2, which can have many more lines on their way than L1.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -1,4 +1,4 @@
-// The inner loops of `encode` in memory/rotated.py, which has the reasons. They are the same on every instruction set.
+// The inner loops of `encode` in layouts/rotated.py, which has the reasons. They are the same on every instruction set.
 #include <vector>
 
 #include "args.h"
