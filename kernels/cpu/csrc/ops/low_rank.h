@@ -23,20 +23,19 @@ struct Multiply {
     template <int kRows>
     static INLINE void run(const uint8_t* strip, int64_t inputs, const float* x, int64_t stride, Sums& sums) {
         constexpr int kVectors = kStrip / kLanes;
-        Floats even[kRows][kVectors] = {}, odd[kRows][kVectors] = {};
+        Floats parts[2][kRows][kVectors] = {};
         for (int64_t input = 0; input < inputs; input += 2, strip += 4 * kStrip) {
             prefetch(strip + kLookahead);
-            UNROLL for (int i = 0; i < kVectors; ++i) {
-                const Words pairs = load<Words>(strip + 4 * kLanes * i);
-                const Floats first = Floats(pairs << 16), second = Floats(pairs & 0xffff0000);
-                UNROLL for (int row = 0; row < kRows; ++row) {
-                    even[row][i] = fma(first, splat(x[row * stride + input]), even[row][i]);
-                    odd[row][i] = fma(second, splat(x[row * stride + input + 1]), odd[row][i]);
+            UNROLL for (int odd = 0; odd < 2; ++odd) {
+                EACH_SUM {
+                    const Words pairs = load<Words>(strip + 4 * kLanes * i);
+                    const Floats weights = Floats(odd ? pairs & 0xffff0000 : pairs << 16);
+                    parts[odd][row][i] = fma(weights, splat(x[row * stride + input + odd]), parts[odd][row][i]);
                 }
+                asm volatile("" ::: "memory");  // else GCC loads both inputs' operands at once, and spills the sums
             }
         }
-        UNROLL for (int row = 0; row < kRows; ++row)
-            UNROLL for (int i = 0; i < kVectors; ++i) store(sums[row] + i * kLanes, even[row][i] + odd[row][i]);
+        EACH_SUM store(sums[row] + i * kLanes, parts[0][row][i] + parts[1][row][i]);
     }
 };
 
@@ -70,10 +69,12 @@ inline void pack(const Args& op, const float* x, float* to) {
 }
 
 template <int kRows>
-void add_part(const Args& op, const Group& group, const Part& part, float* x) {
+void add_part(const Args& op, const Group& group, const Part part, float* x) {
     const int64_t stride = row_floats(op), inputs = round_up(op.inputs, 2), rank = round_up(part.rank, 2);
     const uint8_t* strip = op.weight + int64_t(part.first_line) * 4 * kStrip;
     float* reduced = x + round_up(op.inputs, kStrip);
+    float* outs[kRows];
+    for (int row = 0; row < kRows; ++row) outs[row] = op.out + group.rows[row] * op.outputs + part.first_output;
     Sums sums;
     for (int64_t first = 0; first < rank; first += kStrip, strip += 2 * kStrip * inputs) {
         Multiply::run<kRows>(strip, inputs, x, stride, sums);
@@ -82,7 +83,7 @@ void add_part(const Args& op, const Group& group, const Part& part, float* x) {
     for (int64_t first = 0; first < part.outputs; first += kStrip, strip += 2 * kStrip * rank) {
         Multiply::run<kRows>(strip, rank, reduced, stride, sums);
         UNROLL for (int row = 0; row < kRows; ++row) {
-            float* out = op.out + group.rows[row] * op.outputs + part.first_output + first / kStrip * part.pitch;
+            float* out = outs[row] + first / kStrip * part.pitch;
             UNROLL for (int i = 0; i < kStrip; i += kLanes) {
                 const int64_t left = part.outputs - first - i;
                 store_part(out + i, load_part(out + i, left) + load(sums[row] + i), left);
