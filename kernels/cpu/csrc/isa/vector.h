@@ -22,8 +22,9 @@ INLINE void store(void* to, T value) {
 // These touch only the first `count` floats, which may be none or more than a vector.
 INLINE Floats load_part(const float* from, int64_t count, Floats rest = Floats{}) {
     if (count >= kLanes) [[likely]] return load(from);
-    if (count > 0) std::memcpy(&rest, from, 4 * count);
-    return rest;
+    Floats part = rest;  // a copy, or every call would put `rest` on the stack
+    if (count > 0) std::memcpy(&part, from, 4 * count);
+    return part;
 }
 
 INLINE void store_part(float* to, Floats value, int64_t count) {
