@@ -115,7 +115,7 @@ arm-check: install build/arm/run_op
 
 build/arm/run_op: tests/kernels/arm/run_op.cpp $(wildcard $(CSRC)/*/*)
 	mkdir -p $(@D)
-	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static $< $(CSRC)/isa/*.cpp $(CSRC)/runtime/pool.cpp -o $@
+	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static $< $(CSRC)/isa/*.cpp $(CSRC)/runtime/thread_pool.cpp -o $@
 
 # Without a Mac: the C++ compiles and links for macOS on Arm, and the Python uses nothing that macOS lacks.
 mac-check: install build/zig/native.dylib

@@ -10,7 +10,7 @@ from llamita.kernels.layouts.rotation import rotate
 
 BLOCK = 32  # tokens in a KV block
 DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "f32": torch.float32}
-# Of the int8 KV. The length is that of the codes of a key that AVX2 adds in 16 bits: see ops/head_codes.h.
+# Of the int8 KV. The length is that of the codes of a key that AVX2 adds in 16 bits: see ops/quantize_head.h.
 LARGEST_CODE, LONGEST_CODES = 120, 188
 
 
