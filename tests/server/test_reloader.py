@@ -231,7 +231,7 @@ def test_the_self_check_and_the_warm_up_take_turns_and_a_failure_changes_nothing
     assert all(in_turn) and len(set(in_turn)) > 2 * len(self_check.STEPS)
 
     model = server.models.find(None)
-    monkeypatch.setattr(self_check, "_draws_right", lambda *_: False)
+    monkeypatch.setattr(self_check, "_samples_right", lambda *_: False)
     assert "failed its self-check" in server.reload(text + "max_batch = 8").error
     assert (list(server.models), server.answer()) == ([model], before)
 
