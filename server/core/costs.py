@@ -1,6 +1,7 @@
-"""What a sequence has cost so far. `report` turns it into the figures of a reply."""
+"""What a sequence, and an engine, has cost so far."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from llamita.model.encoder_runner import Encoded
@@ -38,3 +39,15 @@ class Costs:
             self.activation_bytes = result.activation_bytes
         if (phase, result.backends) not in self.backends:
             self.backends.append((phase, result.backends))
+
+
+class StepCounter:
+    def __init__(self) -> None:
+        self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
+        self.activation_peak_bytes = 0
+
+    def count_step(self, result: StepResult | Encoded) -> None:
+        for kind, names in result.backends.items():
+            for name in names:
+                self.steps[kind, name] += 1
+        self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from llamita.model.pooling import Floats, Pooler
 from llamita.model.tokenizer.special_tokens import EncoderInput
 from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.blocks import BlockPool
-from llamita.server.core.costs import Costs
+from llamita.server.core.costs import Costs, StepCounter
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +101,9 @@ class Packer:
         self._shortest_first = not self._shortest_first
         ready = [request for request in self.running if request.unread]
         line = deque(sorted(ready, key=PoolingJob.tokens_left) if self._shortest_first else ready)
-        pieces: list[TextSegment] = []
+        packed: list[TextSegment] = []
         rows = self._step_rows
-        while rows > 0 and len(pieces) < self._most:
+        while rows > 0 and len(packed) < self._most:
             text = self._next(line, rows)
             if not text:
                 break
@@ -113,9 +113,9 @@ class Packer:
                 self.unfinished = text
             elif text is self.unfinished:
                 self.unfinished = None
-            pieces.append(TextSegment(text, slice(text.computed, end)))
+            packed.append(TextSegment(text, slice(text.computed, end)))
             rows -= end - text.computed
-        return pieces
+        return packed
 
     def remove(self, request: PoolingJob) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
@@ -149,16 +149,15 @@ class Packer:
         return text
 
 
-class EncoderEngine:
+class EncoderEngine(StepCounter):
     in_flight = None  # nothing runs between steps
 
     def __init__(self, runner: EncoderRunner, text: TextFormat, name: str) -> None:
+        super().__init__()
         self.name = name
         self.runner = runner
         self.text = text
         self.scheduler = Packer(runner)
-        self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
-        self.activation_peak_bytes = 0
         self._pooler = Pooler(runner.parameters)
         self._unpooled: list[PackedText] = []
 
@@ -175,16 +174,16 @@ class EncoderEngine:
         cancelled = [each for each in (*packer.running, *packer.waiting) if each.cancelled]
         for request in cancelled:
             self._finish(request, "cancelled")
-        pieces = packer.pack()
-        texts = [*self._unpooled, *(text for text, _ in pieces)]
+        packed = packer.pack()
+        texts = [*self._unpooled, *(text for text, _ in packed)]
         requests = list(dict.fromkeys([text.request for text in texts]))
         if not requests and not cancelled and self.busy:
             time.sleep(STARVED_SECONDS)
         try:
-            if pieces:
-                self._commit(pieces, self._run(pieces))
+            if packed:
+                self._commit(packed, self._run(packed))
             # A request's last texts do not wait for another step.
-            if not pieces or any(each.ended == each.count for each in requests):
+            if not packed or any(each.ended == each.count for each in requests):
                 self._pool()
         except Exception as error:
             if self.runner.device.fault():
@@ -192,24 +191,22 @@ class EncoderEngine:
             log.exception("A step failed, and with it %d requests", len(requests))
             for request in requests:
                 request.error = error
-        ended = (text for text, rows in pieces if rows.stop == len(text.tokens))
+        ended = (text for text, rows in packed if rows.stop == len(text.tokens))
         packer.pool.free([block for text in ended for block in text.blocks])
         for request in requests:
             if request.error or len(request.vectors) == request.count:
                 self._finish(request, "error" if request.error else "stop")
         return cancelled + requests
 
-    def _run(self, pieces: list[TextSegment]) -> Encoded:
-        segments = [Segment(text.tokens[rows], rows.start, text.blocks, 0) for text, rows in pieces]
-        types = bytearray().join([text.types[rows] for text, rows in pieces])
-        encoded = self.runner.run(segments, types, meanwhile=self._pool)
-        self.steps.update((op, name) for op, names in encoded.backends.items() for name in names)
-        self.activation_peak_bytes = max(self.activation_peak_bytes, encoded.activation_bytes)
-        return encoded
+    def _run(self, packed: list[TextSegment]) -> Encoded:
+        segments = [Segment(text.tokens[rows], rows.start, text.blocks, 0) for text, rows in packed]
+        types = bytearray().join([text.types[rows] for text, rows in packed])
+        return self.runner.run(segments, types, meanwhile=self._pool)
 
-    def _commit(self, pieces: list[TextSegment], encoded: Encoded) -> None:
+    def _commit(self, packed: list[TextSegment], encoded: Encoded) -> None:
+        self.count_step(encoded)
         first, blocks = 0, defaultdict[PoolingJob, int](int)
-        for text, rows in pieces:
+        for text, rows in packed:
             request, count = text.request, rows.stop - rows.start
             text.states.append(encoded.states[first : first + count])
             first += count

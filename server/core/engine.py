@@ -6,7 +6,6 @@ one has sampled. The sampled tokens are copied to its inputs where they lie, bef
 
 import logging
 import time
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from llamita.model.runner import Runner, StepResult
@@ -14,6 +13,7 @@ from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.admission import create_sequence, served_context
 from llamita.server.core.blocks import BlockPool
 from llamita.server.core.commit import Committer
+from llamita.server.core.costs import StepCounter
 from llamita.server.core.detokenizer import Split
 from llamita.server.core.masks import MaskScheduler
 from llamita.server.core.params import SamplingParams
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 0.001  # while every sequence waits for a slow grammar mask
 
 
-class EngineCore:
+class EngineCore(StepCounter):
     """Without `text` it takes and gives only token ids. Only `create` is safe on any thread."""
 
     def __init__(
@@ -44,6 +44,7 @@ class EngineCore:
         draft: Runner | None = None,
         name: str = "",
     ) -> None:
+        super().__init__()
         self.name = name
         self.runner = runner
         self.draft_runner = draft
@@ -55,8 +56,6 @@ class EngineCore:
         self._table = self.scheduler.table
         self.speculator = Speculator(runner, draft, self._table) if speculate else None
         self.in_flight: Step | None = None  # the next step, if the last one launched it
-        self.steps: Counter[tuple[str, str]] = Counter()  # by op and backend
-        self.activation_peak_bytes = 0
         self._committer = Committer(self.scheduler, self.speculator)
         self._masks = MaskScheduler(self._table)
 
@@ -103,7 +102,7 @@ class EngineCore:
             sequences = self._fail(sequences, following, error)
         else:
             self.in_flight = following if following and following.is_launched else None
-            self._count_step(result)
+            self.count_step(result)
             self._committer.commit(step, result)
         if not self.busy:
             self._take_in_flight()  # which abandons a step that nobody is left to want
@@ -178,9 +177,3 @@ class EngineCore:
     def _count_tokens(self) -> None:
         if self._table.penalized:
             count_tokens(self._table, [each for each in (self.runner, self.draft_runner) if each])
-
-    def _count_step(self, result: StepResult) -> None:
-        for kind, names in result.backends.items():
-            for name in names:
-                self.steps[kind, name] += 1
-        self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)

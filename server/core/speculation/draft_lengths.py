@@ -13,15 +13,9 @@ LONGEST_DRAFT = 8
 LEAST_GAIN = 1.2  # over no guesses at all. Times are noisy, and the best of many estimates is a flattering one
 SAMPLES, STALE_STEPS = 5, 256  # for each number of rows: how many times are kept, and for how long
 # The acceptance rate before any evidence, and how many guesses that counts for.
-PRIOR, PRIOR_WEIGHT = (
-    0.6,
-    2,
-)
+PRIOR, PRIOR_WEIGHT = 0.6, 2
 # The evidence fades even without guesses, so they are tried again.
-KEPT_BY_GUESS, KEPT_BY_TICK = (
-    0.93,
-    0.995,
-)
+KEPT_BY_GUESS, KEPT_BY_TICK = 0.93, 0.995
 
 
 class AcceptanceRate:
@@ -37,10 +31,8 @@ class AcceptanceRate:
 
     def learn(self, accepted: int, guessed: int, now: int) -> None:
         kept = KEPT_BY_GUESS * KEPT_BY_TICK ** (now - self._last_guess)
-        self._hits, self._trials = (
-            self._hits * kept + accepted,
-            self._trials * kept + min(accepted + 1, guessed),
-        )
+        self._hits = self._hits * kept + accepted
+        self._trials = self._trials * kept + min(accepted + 1, guessed)
         self._last_guess = now
 
 
