@@ -55,7 +55,7 @@ class Model(NamedTuple):
     def ours(self, llm: LLM, texts: list[Text]) -> np.ndarray:
         if self.classifies:
             return np.array([each.probs for each in llm.classify(texts, truncate=True)])
-        return llm.embed(texts)
+        return llm.embed(texts, truncate=True)
 
     def expected(self, texts: list[Text]) -> np.ndarray:
         """In float32."""

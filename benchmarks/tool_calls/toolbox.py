@@ -95,7 +95,7 @@ class Square(BaseModel):
     side: int
 
 
-class RowParams(BaseModel):
+class Draw(BaseModel):
     """Draw a shape."""
 
     shape: Annotated[Circle | Square, Field(discriminator="kind")]
@@ -136,7 +136,7 @@ REQUESTS = {
         f"Lower the priority of the ticket {TICKET}.",
         f"Ticket {TICKET} is pressing; escalate it.",
     ],
-    RowParams: [
+    Draw: [
         "Draw a circle of radius 3.",
         "Draw a square with sides of 10.",
         "Sketch me a circle, radius 25.",
