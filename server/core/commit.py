@@ -19,7 +19,7 @@ class Committer:
         self._last_costs: object = None
 
     def commit(self, step: Step, result: StepResult) -> None:
-        """A decode only gets its token, unless that is an end token or its next check is due."""
+        """A decode only gets its token, unless that is an end token or its fast path has ended."""
         dropped, now = step.dropped, time.perf_counter()
         for sequence, error in step.failures.items():
             self.finish(sequence, "error", RequestError(str(error), "response_format"))
@@ -31,9 +31,9 @@ class Committer:
         for sequence, token, logprobs in decodes:
             if sequence in dropped:
                 continue
-            is_due = sequence.computed >= sequence.next_check
-            if is_due or token < 0 or token in sequence.end_tokens:
-                self._accept(sequence, sequence.computed + 1, (), [(token, logprobs)], result, now)
+            is_slow = sequence.computed >= sequence.fast_path_until
+            if is_slow or token < 0 or token in sequence.end_tokens:
+                self._check(sequence, sequence.computed + 1, (), [(token, logprobs)], result, now)
                 continue
             sequence.append(token, logprobs, now)
             sequence.computed += 1
@@ -41,15 +41,15 @@ class Committer:
                 sequence.costs.add_step("decode", 0, result)
 
         first = len(step.decoding)
-        for each in step.scheduled:
+        for each in step.segments:
             rows, first = slice(first, first + each.segment.logits), first + each.segment.logits
             if each.sequence not in dropped:
                 sampled = zip(result.tokens[rows], result.logprobs[rows], strict=True)
-                self._accept(each.sequence, each.end, each.drafts, sampled, result, now)
+                self._check(each.sequence, each.end, each.drafts, sampled, result, now)
         if self._speculator:
             self._speculator.after_step(step.kept, step.token_count, result.seconds)
 
-    def _accept(
+    def _check(
         self,
         sequence: Sequence,
         end: int,
@@ -70,11 +70,11 @@ class Committer:
             if token < 0:
                 error = FloatingPointError("the model's logits are NaN or infinite")
                 return self.finish(sequence, "error", error)
-            if sequence.scoring:
+            if sequence.needs_prompt_logprobs:
                 assert logprobs
                 sequence.prompt_logprobs.append(logprobs)
                 continue
-            reason = sequence.accept(token, logprobs, now)
+            reason = sequence.append_and_check(token, logprobs, now)
             if reason or accepted == len(drafts) or token != drafts[accepted]:
                 break
             accepted += 1
@@ -83,7 +83,7 @@ class Committer:
             self._speculator.observe(sequence, len(drafts), accepted)
             self._scheduler.table.rewind(sequence)
         elif was_decoding:
-            self._scheduler.put_off_check(sequence)
+            self._scheduler.extend_fast_path(sequence)
         if reason:
             self.finish(sequence, reason)
 

@@ -22,7 +22,7 @@ from llamita.server.core.recurrent import RecurrentScheduler
 from llamita.server.core.scheduler import Scheduler
 from llamita.server.core.sequence import Sequence
 from llamita.server.core.speculation.speculator import Speculator
-from llamita.server.core.step import Scheduled, Step
+from llamita.server.core.step import ScheduledSegment, Step
 
 if TYPE_CHECKING:
     from llamita.model.grammar.grammar import Grammar
@@ -82,7 +82,7 @@ class EngineCore(StepCounter):
         cancelled = [each for each in (*scheduler.running, *scheduler.waiting) if each.cancelled]
         for sequence in cancelled:
             self._committer.finish(sequence, "cancelled")
-        self._masks.begin_step()
+        self._masks.begin_step()  # makes the grammars' masks, within a budget of time
         step, following = self._take_in_flight() or self._schedule(), None
         if not step:
             if self.busy and not cancelled:
@@ -92,6 +92,7 @@ class EngineCore(StepCounter):
         sequences = step.kept
         try:
             if not step.is_launched:
+                step.start_clocks()  # first, since a launch may do all the work
                 self.runner.launch(step.inputs)
                 step.mark_launched()
             following = self._schedule_ahead(step)
@@ -101,7 +102,9 @@ class EngineCore(StepCounter):
                 raise
             sequences = self._fail(sequences, following, error)
         else:
-            self.in_flight = following if following and following.is_launched else None
+            if following and following.is_launched:
+                self.in_flight = following
+                following.start_clocks()
             self.count_step(result)
             self._committer.commit(step, result)
         if not self.busy:
@@ -130,11 +133,14 @@ class EngineCore(StepCounter):
             self._count_tokens()
             if drafts := self.speculator.propose(schedule, scheduler.allocate, self._masks.budget):
                 decodes = decodes[[each not in drafts for each in self._table.at(decodes)]]
-                scheduled = [*map(Scheduled.with_drafts, drafts, drafts.values()), *scheduled]
+                scheduled = [
+                    *map(ScheduledSegment.with_drafts, drafts, drafts.values()),
+                    *scheduled,
+                ]
         return scheduler.make_step(decodes, scheduled, False) if len(decodes) or scheduled else None
 
     def _schedule_ahead(self, step: Step) -> Step | None:
-        """The next step, if it can be known but for the tokens that this one samples."""
+        """The next step, if it can be known but for the tokens that this one samples. Drafts would need those."""
         table, scheduler, speculator = self._table, self.scheduler, self.speculator
         if step.inputs.drafts or not self.runner.asynchronous:
             return None
@@ -157,7 +163,7 @@ class EngineCore(StepCounter):
 
     def _sample(self, step: Step, following: Step | None) -> StepResult:
         self._count_tokens()
-        masks = self._masks.masks_for(step)
+        masks = self._masks.masks_for(step)  # and drops a sequence whose grammar fails
         staged = following.stage(self.runner) if following else None
         if following and staged:
             following.mark_launched()

@@ -1,4 +1,4 @@
-"""FairShare a step's time for grammars. A sequence whose mask is not made in it sits the step out."""
+"""Divides a step's time for grammars. A sequence whose mask is not made in it sits the step out."""
 
 import time
 from collections import abc
@@ -46,7 +46,7 @@ class MaskScheduler:
         last_rows: list[tuple[Sequence, int, abc.Sequence[int]]]
         last_rows = [(each, row, ()) for row, each in enumerate(step.decoding)]
         row = len(step.decoding)
-        for each in step.scheduled:
+        for each in step.segments:
             row += each.segment.logits
             if each.end >= len(each.sequence.tokens):
                 last_rows.append((each.sequence, row - 1, each.drafts))

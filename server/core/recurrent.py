@@ -12,7 +12,7 @@ from llamita.model.tokenizer.text_format import TextFormat
 from llamita.server.core.blocks import BlockPool
 from llamita.server.core.scheduler import Scheduler
 from llamita.server.core.sequence import Sequence
-from llamita.server.core.step import Scheduled, Step
+from llamita.server.core.step import ScheduledSegment, Step
 from llamita.server.core.table import Indices
 
 # A large snapshot's priority. A prompt has one that is key, from which any next turn can start.
@@ -61,7 +61,7 @@ class RecurrentScheduler(Scheduler):
         self._end_tokens = frozenset(text.end_tokens if text else ())
         self._states: dict[Sequence, SequenceState] = {}
 
-    def make_step(self, decodes: Indices, scheduled: list[Scheduled], ahead: bool) -> Step:
+    def make_step(self, decodes: Indices, scheduled: list[ScheduledSegment], ahead: bool) -> Step:
         states, table = self._states, self.table
         for place, each in enumerate(scheduled):
             slots = states[each.sequence].slots_for(each.segment.start, each.end)
@@ -77,7 +77,7 @@ class RecurrentScheduler(Scheduler):
     def advance(self, sequence: Sequence, computed: int) -> None:
         super().advance(sequence, self._states[sequence].advance(computed))
 
-    def put_off_check(self, sequence: Sequence) -> None:
+    def extend_fast_path(self, sequence: Sequence) -> None:
         """Never, since its state advances with each token."""
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""Chooses each step's rows: one for each sequence that is decoding, then prompts in order of arrival, in chunks."""
+"""Chooses each step's rows: one for each sequence that is decoding, then chunks of prompts."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from llamita.server.core.blocks import BlockPool
 from llamita.server.core.fairness import FairShare
 from llamita.server.core.prefix_cache import PrefixCache
 from llamita.server.core.sequence import Sequence
-from llamita.server.core.step import Scheduled, Step
+from llamita.server.core.step import ScheduledSegment, Step
 from llamita.server.core.table import Indices, SequenceTable
 
 
 class Schedule(NamedTuple):
     decodes: Indices
-    prefills: list[Scheduled]
+    prefills: list[ScheduledSegment]
     spare_rows: int  # for each decode's drafts
 
 
@@ -60,7 +60,7 @@ class Scheduler:
                 return None
         return None if self._must_make_room() else self._add_prefills(decodes, is_ready)
 
-    def make_step(self, decodes: Indices, scheduled: list[Scheduled], ahead: bool) -> Step:
+    def make_step(self, decodes: Indices, scheduled: list[ScheduledSegment], ahead: bool) -> Step:
         return Step(self.table, decodes, scheduled, ahead)
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
@@ -81,13 +81,13 @@ class Scheduler:
         else:
             self._prefilling[sequence] = None
 
-    def put_off_check(self, sequence: Sequence) -> None:
-        """Until it fills a block, opens one or ends."""
+    def extend_fast_path(self, sequence: Sequence) -> None:
+        """Its tokens are only appended, until it fills a block, opens one or ends."""
         if not sequence.needs_each_token:
             position = sequence.computed
             edge = position | BLOCK - 1 if position % BLOCK else position
             last = len(sequence.prompt) + sequence.max_tokens - 2
-            sequence.next_check = min(edge, last)
+            sequence.fast_path_until = min(edge, last)
 
     def remove(self, sequence: Sequence, trust_kv: bool = True) -> None:
         if not sequence.blocks:
@@ -118,7 +118,7 @@ class Scheduler:
                 end = min(len(sequence.tokens), start + rows, first_logit + logit_rows)
                 logits = max(0, end - first_logit)
                 segment = sequence.segment(sequence.tokens[start:end], start, logits)
-                prefills.append(Scheduled(sequence, segment))
+                prefills.append(ScheduledSegment(sequence, segment))
                 rows, logit_rows = rows - (end - start), logit_rows - logits
         return Schedule(decodes, prefills, max(min(rows, logit_rows), 0) // max(count, 1))
 
@@ -128,8 +128,8 @@ class Scheduler:
             return None
         sequence = self._fair.next_in_line(self.waiting)
         found = self.cache.lookup(sequence)
-        if self.cache.is_coming(sequence, len(found), self._prefilling):
-            return None  # until then, and it shares that block too
+        if self.cache.is_being_computed(sequence, len(found), self._prefilling):
+            return None  # it waits, and then shares that block
         cached = self._usable(sequence, found)
         fresh = blocks_for(len(sequence.tokens)) - len(cached)
         while self._is_full() or not (

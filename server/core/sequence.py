@@ -51,7 +51,7 @@ class Sequence:
         self.blocks: list[int] = []  # it has some exactly while it is running
         self.index = -1  # in the table, while it is running
         self.computed = 0  # how many of the first tokens have their final KV in the blocks
-        self.next_check = 0  # until so many are, a token is appended with no further work
+        self.fast_path_until = 0  # while `computed` is less, a token is only appended
         self._detokenizer = detokenizer
         self._hashes = [root_hash(params.cache_salt, adapter)]
 
@@ -86,7 +86,7 @@ class Sequence:
         return bool(self.times) and self.computed == len(self.tokens) - 1
 
     @property
-    def scoring(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether any of its prompt's tokens still need logprobs."""
         return self.params.score_prompt and len(self.prompt_logprobs) < len(self.prompt) - 1
 
@@ -101,7 +101,7 @@ class Sequence:
     @property
     def first_logit(self) -> int:
         """The first position whose logits are needed. The KV before it may come from the cache."""
-        return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+        return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
 
     def segment(self, tokens: list[int], start: int, logits: int) -> Segment:
         return Segment(tokens, start, self.blocks, logits, self.adapter)
@@ -117,7 +117,7 @@ class Sequence:
         self.logprobs.append(logprobs)
         self.times.append(now)  # last, since readers count these
 
-    def accept(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
+    def append_and_check(self, token: int, logprobs: Logprobs | None, now: float) -> str | None:
         """Appends a token and looks at it. Returns the finish reason, if it is the last."""
         self.costs.prefilled = self.costs.prefilled or now
         if not self.max_tokens:  # it only scores its prompt

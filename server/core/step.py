@@ -16,13 +16,13 @@ from llamita.server.core.table import Indices, SequenceTable
 Repeat = tuple[NDArray[np.float32], int, NDArray[np.int32]]
 
 
-class Scheduled(NamedTuple):
+class ScheduledSegment(NamedTuple):
     sequence: Sequence
     segment: Segment
     drafts: abc.Sequence[int] = ()  # the segment's last tokens
 
     @classmethod
-    def with_drafts(cls, sequence: Sequence, drafts: list[int]) -> "Scheduled":
+    def with_drafts(cls, sequence: Sequence, drafts: list[int]) -> "ScheduledSegment":
         """The last token, whose KV is not computed yet, and then the drafts. Each row needs logits."""
         tokens = [sequence.tokens[-1], *drafts]
         return cls(sequence, sequence.segment(tokens, sequence.computed, len(tokens)), drafts)
@@ -34,10 +34,10 @@ class Scheduled(NamedTuple):
 
 class Step:
     def __init__(
-        self, table: SequenceTable, indices: Indices, scheduled: list[Scheduled], ahead: bool
+        self, table: SequenceTable, indices: Indices, scheduled: list[ScheduledSegment], ahead: bool
     ) -> None:
         """`indices` are those of the decodes. It may be `ahead` of a step that is in flight."""
-        self._table, self.indices, self.scheduled = table, indices, scheduled
+        self._table, self.indices, self.segments = table, indices, scheduled
         self.decoding = table.at(indices)
         self.sequences = self.decoding + [each.sequence for each in scheduled]
         # Their rows are computed and then ignored. Only a later pass can reuse their blocks.
@@ -51,7 +51,7 @@ class Step:
         self.inputs = StepInputs(segments, decodes, self._params(), drafts)
         self.token_count = len(indices) + sum([len(each.tokens) for each in segments])
         self.repeats_left = table.steady_steps(indices) if ahead and not scheduled else 0
-        self._repeats: list[Repeat] = []  # if it is one of them. The last comes first
+        self._repeats: list[Repeat] = []  # once it is a repeat, indexed by `repeats_left`
 
     def repeat(self) -> "Step":
         """The same sequences, a token further on. Nothing is scheduled or filled in again."""
@@ -80,12 +80,15 @@ class Step:
             table.positions[self.indices] = self._repeats[self.repeats_left][2]
         else:
             table.positions[self.indices] = self.positions + 1
-            table.logit_rows[self.indices] = np.arange(logit_rows)
-        for each in self.scheduled:
+            table.last_logit_row[self.indices] = np.arange(logit_rows)
+        for each in self.segments:
             index, logit_rows = each.sequence.index, logit_rows + each.segment.logits
-            table.positions[index], table.logit_rows[index] = each.end, logit_rows - 1
-            each.sequence.costs.start(cached_tokens=each.segment.start)
+            table.positions[index], table.last_logit_row[index] = each.end, logit_rows - 1
         self.is_launched = True
+
+    def start_clocks(self) -> None:
+        for each in self.segments:
+            each.sequence.costs.start(cached_tokens=each.segment.start)
 
     def _all_repeats(self) -> list[Repeat]:
         count = self.repeats_left
@@ -95,15 +98,15 @@ class Step:
         return list(zip(params, ends.max(axis=1).tolist(), ends, strict=True))
 
     def _params(self) -> NDArray[np.float32]:
-        if not self.scheduled:
+        if not self.segments:
             return self._table.params(self.indices, self.positions)
         indices, positions = self.indices.tolist(), self.positions.tolist()
-        for each in self.scheduled:
+        for each in self.segments:
             indices += [each.sequence.index] * each.segment.logits
             positions += range(each.end - each.segment.logits, each.end)
         params = self._table.params(np.array(indices, np.intp), np.array(positions, np.int32))
         first, first_draft = len(self.decoding), 0
-        for each in self.scheduled:
+        for each in self.segments:
             own, sequence = params[first : first + each.segment.logits], each.sequence
             if each.drafts:
                 own[:, COLUMN.first_draft], own[:, COLUMN.drafts] = first_draft, range(len(own))

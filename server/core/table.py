@@ -19,7 +19,7 @@ class SequenceTable:
         self.sequences = np.full(size, None)
         # The next to be launched. While a step is in flight, it is ahead of `Sequence.computed`.
         self.positions = np.zeros(size, np.int32)
-        self.logit_rows = np.zeros(size, np.int32)  # each one's last, in the step in flight
+        self.last_logit_row = np.zeros(size, np.int32)  # in the step in flight
         # It is decoding at positions from the first to before the second.
         self.decode_from, self.decode_to = np.zeros((2, size), np.int32)
         self.penalized: dict[Sequence, int] = {}  # and how many of its tokens are counted
@@ -60,7 +60,7 @@ class SequenceTable:
 
     def rewind(self, sequence: Sequence) -> None:
         """To what has been committed. None of its rows may be in flight."""
-        self.positions[sequence.index], sequence.next_check = sequence.computed, 0
+        self.positions[sequence.index], sequence.fast_path_until = sequence.computed, 0
         self.decode_from[sequence.index] = len(sequence.tokens) - sequence.decoding
 
     def decoding(self) -> Indices:
@@ -83,7 +83,7 @@ class SequenceTable:
     def decodes(self, indices: Indices, sequences: list[Sequence], ahead: bool) -> Decodes:
         """`ahead` of the step in flight, which is to sample their tokens."""
         positions = self.positions[indices]
-        tokens = self.logit_rows[indices] if ahead else [each.tokens[-1] for each in sequences]
+        tokens = self.last_logit_row[indices] if ahead else [each.tokens[-1] for each in sequences]
         context, adapters = max(positions.tolist()) + 1, self._adapters[indices]
         blocks = self._blocks[indices, : blocks_for(context)]
         adapted = adapters if np.count_nonzero(adapters) else None

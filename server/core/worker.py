@@ -16,8 +16,8 @@ from llamita.server.core.turns import Turns
 
 log = logging.getLogger(__name__)
 
-# The other threads go on with the next step meanwhile. A reader that found no core free would take one in the middle
-# of a task, and hold them all up.
+# The engine sleeps this long after it wakes a reader, while the kernels' other threads go on. A reader that found no
+# core free would take one in the middle of a task, and hold them all up.
 READER_SECONDS = 0.0003
 
 
@@ -139,7 +139,7 @@ class Worker(Generic[T]):
     def _run(self) -> None:
         torch.get_num_threads()  # a thread keeps the count that it first sees, and a reload lowers it
         try:
-            # With its own sequences, since a listener's caller may use the engine itself.
+            # Not `engine.busy`, which would count the sequences of a caller of `Engine.run`.
             busy = False
             while self._wait_for_work(busy):
                 self._turns.begin(self)

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -180,3 +181,18 @@ assert engine.in_flight
         capture_output=True,
     )
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("attention", ["native", "sdpa"])
+def test_a_prompt_leaves_the_queue_when_its_own_step_starts(monkeypatch, attention):
+    engine, times = plain(attention=attention, rows=8), []
+    launch, sample = engine.runner.launch, engine.runner.sample
+
+    def noting(call):
+        return lambda *args: times.append(time.perf_counter()) or call(*args)
+
+    monkeypatch.setattr(engine.runner, "launch", noting(launch))
+    monkeypatch.setattr(engine.runner, "sample", noting(sample))
+    params = SamplingParams(max_tokens=1)
+    first, second = engine.run([engine.create([token] * 8, params) for token in (3, 4)])
+    assert first.costs.started <= times[0] <= times[1] <= second.costs.started <= times[2]

@@ -14,7 +14,7 @@ from llamita.server.core.detokenizer import Detokenizer
 from llamita.server.core.params import SamplingParams
 from llamita.server.core.scheduler import Scheduler
 from llamita.server.core.sequence import Sequence
-from llamita.server.core.step import Scheduled
+from llamita.server.core.step import ScheduledSegment
 from llamita.server.engine import Engine
 
 SEEDED = settings(
@@ -77,7 +77,7 @@ class Traffic(RuleBasedStateMachine):
         for each in self.scheduler.table.at(streams):
             drafts = [each.tokens[-1]] * min(spare_rows, each.tokens_left - 1, 3)
             fits = self.scheduler.allocate(each, len(each.tokens) + len(drafts))
-            batch.append(Scheduled.with_drafts(each, drafts if fits else []))
+            batch.append(ScheduledSegment.with_drafts(each, drafts if fits else []))
         batch += prefills
         assert batch or not self.live(), "there is work, but none was scheduled"
         assert sum(len(work.segment.tokens) for work in batch) <= self.capacity.rows
@@ -98,9 +98,9 @@ class Traffic(RuleBasedStateMachine):
                 assert self.kv[slot] == content
             computed, finished = len(tokens) - len(drafts), None
             if segment.logits:
-                finished = sequence.accept(token, None, 1)
+                finished = sequence.append_and_check(token, None, 1)
                 while drafts and drafts.pop(0) == token and not finished:
-                    computed, finished = computed + 1, sequence.accept(token, None, 1)
+                    computed, finished = computed + 1, sequence.append_and_check(token, None, 1)
             self.scheduler.advance(sequence, computed)
             self.scheduler.table.positions[sequence.index] = computed
             if finished:

@@ -44,14 +44,14 @@ def test_scores_serve_only_the_same_salt_and_number_of_alternatives(other):
 def test_nothing_is_kept_without_the_prefix_cache():
     engine = Engine(small_runner(), prefix_cache=False)
     assert [engine.generate(tokens(100), SCORE).costs.cached_tokens for _ in range(2)] == [0, 0]
-    assert len(engine.scheduler.cache.scores) == 0
+    assert len(engine.scheduler.cache.logprobs.blocks) == 0
 
 
 def test_no_more_blocks_of_scores_are_kept_than_the_pool_has():
     engine = Engine(small_runner(blocks=5))
     for first in range(4):
         engine.generate(tokens(100, first), SCORE)
-    assert len(engine.scheduler.cache.scores) == 5
+    assert len(engine.scheduler.cache.logprobs.blocks) == 5
     assert engine.generate(tokens(100, 3), SCORE).costs.cached_tokens == 96
 
 
