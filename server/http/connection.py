@@ -71,7 +71,21 @@ class Connection(HttpToolsProtocol):
         self._answering = cycle
         if cycle.scope["http_version"] == "1.0":
             _without_chunks(cycle)
+        if cycle.waiting_for_100_continue:
+            _closing_if_refused(cycle)
         super()._start_asgi_task(cycle, app)
+
+
+def _closing_if_refused(cycle: RequestResponseCycle) -> None:
+    """A client that is not told to continue may never send its body, and its next request would be taken for that."""
+    send = cycle.send
+
+    async def send_or_close(message: Any) -> None:
+        if cycle.waiting_for_100_continue and cycle.more_body:
+            cycle.keep_alive = False
+        await send(message)
+
+    cycle.send = send_or_close  # type: ignore[method-assign]
 
 
 def _without_chunks(cycle: RequestResponseCycle) -> None:

@@ -51,6 +51,17 @@ def test_a_connection_goes_on_after_offers_of_http2(tiny, connection):
         assert status == 200 and b'"predicted_n":3' in text
 
 
+def test_a_body_is_asked_for_or_else_the_connection_closes(tiny, connection):
+    expecting = head(tiny) + b"Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+    connection.sendall(expecting % len(BODY))
+    assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.sendall(BODY)
+    assert reply(connection)[0] == 200
+    connection.sendall(expecting % 5_000_000)
+    assert reply(connection)[0] == 413
+    assert connection.recv(1) == b""
+
+
 def test_a_trailer_is_not_a_header(tiny, connection):
     chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n" % (len(BODY), BODY)
     connection.sendall(head(tiny) + chunked + b"Content-Encoding: gzip\r\n\r\n")
