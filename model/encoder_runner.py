@@ -45,18 +45,17 @@ class EncoderRunner:
         self.capacity = capacity
         self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, parameters.key_transform)
         self.max_context = min(context, self.kv.blocks * BLOCK)
-        self._family = family_of(config)
         dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
         largest = StepShape(capacity.rows, capacity.sequences, self.max_context)
-        self.buffers = self._family.make_buffers(config, device, dtype, largest)
         texts = capacity.sequences
         self.batch = Batch(device, capacity.rows, texts, texts, self.max_context)
+        self.network = family_of(config).network(parameters, self.batch, device, dtype, largest)
         # Where it leaves each text's first row, if the last layer is to finish no others.
         self._first_rows: Floats | None = None
         assert config.pooling
         is_first_only = config.pooling.modes == ("cls",) and device.kind == "cpu"
-        if is_first_only and isinstance(self.buffers, bert.BertBuffers):
-            self._first_rows = self.buffers.last_residual.numpy()
+        if is_first_only and isinstance(self.network, bert.Bert):
+            self._first_rows = self.network.last_residual.numpy()
         self._buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
 
@@ -81,10 +80,10 @@ class EncoderRunner:
                 raise ValueError("a token's type is not one of the model's")
             self.batch.token_types.host[: shape.rows] = types
         self.batch.upload()
-        held = plan.program.start() + shape.rows * self.buffers.row_bytes
+        held = plan.program.start() + shape.rows * self.network.row_bytes
         try:
             # From a GPU, this queues a copy to pinned memory. On a CPU, it is the buffer itself.
-            states = self.buffers.residual[: shape.rows].to("cpu", non_blocking=True).numpy()
+            states = self.network.residual[: shape.rows].to("cpu", non_blocking=True).numpy()
             meanwhile()
         finally:
             plan.program.wait()
@@ -94,8 +93,7 @@ class EncoderRunner:
         return Encoded(states.copy() if self.device.kind == "cpu" else states, plan.backends, held)
 
     def ops(self, shape: StepShape) -> list[Op]:
-        model, shape = self.parameters, shape._replace(gathers=self._first_rows is not None)
-        ops = self._family.embed(model, self.buffers, self.batch, shape)
-        for index, cache in enumerate(self.kv.layers):
-            ops += self._family.layer(model, index, self.buffers, cache, self.batch, shape)
-        return ops
+        gathers, pooled = self._first_rows is not None, min(shape.logit_rows, shape.rows)
+        return self.network.forward(
+            self.kv.caches, shape._replace(gathers=gathers, logit_rows=pooled)
+        )

@@ -23,13 +23,13 @@ class PoolSize(NamedTuple):
 
 
 def block_bytes(config: Config, format: str) -> int:
-    layers, kv_heads, head_dim, _ = family_of(config).cache_shape(config)
     # With attention both ways, no step reads another's KV, so all layers use the same memory.
-    return BLOCK * (layers if config.causal else 1) * kv_heads * head_bytes(format, head_dim)
+    layers = config.layers - len(config.recurrent_layers) if config.causal else 1
+    return BLOCK * layers * config.kv_heads * head_bytes(format, config.head_dim)
 
 
 def slot_bytes(config: Config) -> int:
-    return 4 * len(config.recurrent_layers) * family_of(config).cache_shape(config).state_floats
+    return 4 * len(config.recurrent_layers) * family_of(config).state_floats(config)
 
 
 def pool_size(
@@ -65,8 +65,8 @@ class KVPool:
         self.block_bytes, self.slot_bytes = block_bytes(config, format), slot_bytes(config)
         self.blocks, self.slots = pool_size(config, device, format, megabytes, slots)
         memory = device.reserve(self.blocks * self.block_bytes).view(DTYPES[format])
-        layers, kv_heads, head_dim, state_floats = family_of(config).cache_shape(config)
-        transforms = [key_transform]
+        recurrent, kv_heads, head_dim = config.recurrent_layers, config.kv_heads, config.head_dim
+        layers, transforms = config.layers - len(recurrent), [key_transform]
         if not config.causal:  # each layer has a view of the same blocks
             transforms = [None] * layers if key_transform is None else [*key_transform.split(1)]
             layers = 1
@@ -76,7 +76,8 @@ class KVPool:
             for cache in layer_caches(memory, layers, kv_heads, head_dim, device.kind, each)
         ]
         self.caches: list[Cache] = list(self.layers)  # of all layers
-        if recurrent := config.recurrent_layers:
+        if recurrent:
+            state_floats = family_of(config).state_floats(config)
             states = buffer(device, torch.float32, self.slots, len(recurrent), state_floats)
             for index, state in zip(recurrent, states.unbind(1), strict=True):
                 self.caches.insert(index, state)

@@ -18,7 +18,7 @@ from llamita.kernels.ops import Op, Sample
 from llamita.kernels.sampling import COLUMN, SAMPLING, RowParams
 from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity
-from llamita.model.families import DECODERS
+from llamita.model.families import family_of
 from llamita.model.kv import KVPool
 from llamita.model.packed import PackedModel
 from llamita.model.sampling import Logprobs, Sampler
@@ -68,15 +68,14 @@ class Runner:
             parameters.key_transform,
             capacity.slots,
         )
-        self._family = DECODERS[config.architecture]
         in_bf16 = device.kind == "cuda" and selection.format != "f32"
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         largest = StepShape(capacity.rows, capacity.logit_rows, self.max_context)
-        self.buffers = self._family.make_buffers(config, device, dtype, largest)
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch = Batch(device, *sizes, self.kv.slots)  # which the kernels read
         self._staged = Batch(device, *sizes, self.kv.slots)  # the next step's, while they do
-        self.sampler = Sampler(device, self.buffers.logits, self.batch, capacity.sequences)
+        self.network = family_of(config).network(parameters, self.batch, device, dtype, largest)
+        self.sampler = Sampler(device, self.network.logits, self.batch, capacity.sequences)
         self._buckets = Buckets(selection, self.max_context)
         self._adapted_buckets = Buckets(selection, self.max_context)
         self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
@@ -123,9 +122,9 @@ class Runner:
         assert self._running
         plans, params, processed, scored = self._running
         batch, count, began = self.batch, len(params), self._began
-        held = batch.rows.host.item() * self.buffers.row_bytes
+        held = batch.rows.host.item() * self.network.row_bytes
         held += count * (
-            self.buffers.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
+            self.network.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
         )
         if masks:
             self.sampler.tables.set_masks(masks)
@@ -153,7 +152,7 @@ class Runner:
     def logits(self, segments: Sequence[Segment]) -> Tensor:
         """Runs the segments and returns a copy of the logits that they ask for."""
         self.prepare(segments, only_sampled=False).forward.program.run()
-        return self.buffers.logits[: sum(segment.logits for segment in segments)].to(
+        return self.network.logits[: sum(segment.logits for segment in segments)].to(
             "cpu", copy=True
         )
 
@@ -181,11 +180,10 @@ class Runner:
         return self._buckets.plans(shape, self.ops)
 
     def ops(self, shape: StepShape) -> list[Op]:
-        model, buffers, batch = self.parameters, self.buffers, self.batch
-        head = self._family.head(model, buffers, batch, shape)
-        head = replace(head, rough=model.rough_head, only_sampled=shape.only_sampled)
-        ops = self._family.forward(model, buffers, self.kv.caches, batch, shape)
-        return [*ops, head, Sample(head.out, batch, head)]
+        rough = self.parameters.rough_head
+        head = replace(self.network.head(shape), rough=rough, only_sampled=shape.only_sampled)
+        ops = self.network.forward(self.kv.caches, shape)
+        return [*ops, head, Sample(head.out, self.batch, head)]
 
     def _fill(self, batch: Batch, inputs: StepInputs) -> PreparedStep:
         segments, decodes, params, drafts = inputs

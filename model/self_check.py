@@ -200,7 +200,7 @@ def _samples_right(runner: Runner, step: Segment, params: RowParams) -> bool:
     tables.set_masks({0: b"\x6d" * tables.width})
     result = runner.step([step], [params])
     runner.logits([step])  # a head in two stages left most as bounds
-    plain = Sample(runner.buffers.logits[:1], batch)
+    plain = Sample(runner.network.logits[:1], batch)
     for op in runner.sampler.ops(plain, params.penalized, params.scored):
         reference.Reference(runner.device).bind(op)()
     if scores := result.logprobs[0]:

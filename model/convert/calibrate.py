@@ -64,7 +64,7 @@ class Conversion:
     ) -> None:
         self._model, self._format, self._store = model, format, store
         config = self._config = model.config
-        family = self._family = family_of(config)
+        family = family_of(config)
         cpu = self._cpu = probe("cpu", store.device.threads, store.device.isa)
         lacks_native = Registry(cpu).unavailable("linear", "native", format)
         self._backends = ("sdpa", "reference") if lacks_native else ("native", "native")
@@ -72,41 +72,36 @@ class Conversion:
 
         segments = _windows(tokenizer, config)
         tokens = [token for segment in segments for token in segment.tokens]
-        self._batch = Batch(
-            cpu, len(tokens), 1, len(segments), WINDOW, bool(config.recurrent_layers)
-        )
-        self._batch.fill(segments)
+        batch = Batch(cpu, len(tokens), 1, len(segments), WINDOW, bool(config.recurrent_layers))
+        batch.fill(segments)
         self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
-        positions = max(WINDOW, min(POSITIONS, config.max_context))
-        largest = self._shape._replace(context=positions)
-        self._buffers = family.make_buffers(config, cpu, torch.float32, largest)
-        _, kv_heads, head_dim, state_floats = family.cache_shape(config)
+        kv_heads, head_dim = config.kv_heads, config.head_dim
         kv_tokens = BLOCK * sum(len(segment.blocks) for segment in segments)
         memory = cpu.reserve(kv_tokens * kv_heads * head_bytes("bf16", head_dim))
         (self._cache,) = layer_caches(memory.view(torch.bfloat16), 1, kv_heads, head_dim, "cpu")
-        self._states = torch.zeros(len(segments), state_floats)
-
-        self._vectors = {name: model.vector(name) for name in family.vectors(config)}
-        self._weights: dict[str, Weight] = {}
-        self._keys: list[KeyStatistics] = []
-        table = model.matrix("head" if config.tied else "embedding")
-        self._buffers.residual.copy_(table.values[tokens])
-        if not config.tied:
-            self._weights["embedding"] = self._quantize("embedding", None, store)
+        self._states = torch.zeros(len(segments), family.state_floats(config))
 
         # The ops are listed before their weights exist.
         pending = Weight(format, 0, 0, {}, torch.empty(0), None)
         weights = dict.fromkeys(family.matrices(config), pending)
-        self._outline = PackedModel(config, format, frozenset(), weights, self._vectors)
-        for op in family.embed(self._outline, self._buffers, self._batch, self._shape):
+        vectors = {name: model.vector(name) for name in family.vectors(config)}
+        self._outline = PackedModel(config, format, frozenset(), weights, vectors)
+        largest = self._shape._replace(context=max(WINDOW, min(POSITIONS, config.max_context)))
+        self._network = family.network(self._outline, batch, cpu, torch.float32, largest)
+
+        self._weights: dict[str, Weight] = {}
+        self._keys: list[KeyStatistics] = []
+        table = model.matrix("head" if config.tied else "embedding")
+        self._network.residual.copy_(table.values[tokens])
+        if not config.tied:
+            self._weights["embedding"] = self._quantize("embedding", None, store)
+        for op in self._network.embed(self._shape):
             if not isinstance(op, Embed):
                 self._run(op)
 
     def add_layer(self, index: int) -> None:
         cache = self._states if index in self._config.recurrent_layers else self._cache
-        for op in self._family.layer(
-            self._outline, index, self._buffers, cache, self._batch, self._shape
-        ):
+        for op in self._network.layer(index, cache, self._shape):
             if isinstance(op, RopeStore):
                 self._keys.append(key_statistics(op))
             if isinstance(op, Linear):
@@ -118,11 +113,11 @@ class Conversion:
 
     def finish(self) -> PackedModel:
         store, config = self._store, self._config
-        x = self._buffers.residual
+        x = self._network.residual
         if not config.pooling:
             x = normed(x, self._outline.norm("final_norm"))
             self._weights["head"] = self._quantize("head", x, store)
-        vectors = {name: store.vector(each) for name, each in self._vectors.items()}
+        vectors = {name: store.vector(each) for name, each in self._outline.vectors.items()}
         model = PackedModel(config, self._format, frozenset(store.layouts), self._weights, vectors)
         # An encoder reads each key once, over a short text, which does not repay rounding it.
         suits_int8 = config.causal and all(each.suits_int8 for each in self._keys)

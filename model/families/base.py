@@ -1,17 +1,17 @@
-"""What a family's module gives to the runner, the converter and the KV pool."""
+"""What all families are made of: the specs of their tensors, and their buffers."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from llamita.kernels.batch import Batch
+from llamita.kernels.batch import Batch, Field
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.layouts.paged import LayerCache
-from llamita.kernels.ops import Linear, Op
+from llamita.kernels.ops import Gated, Linear
 from llamita.model.config import Config
 from llamita.model.families.rope import rotation_tables
 from llamita.model.packed import PackedModel
@@ -91,13 +91,6 @@ def norm_vectors(name: str, module: str, width: int, bias: bool) -> Vectors:
     return {name: gain, f"{name}_bias": added}
 
 
-class CacheShape(NamedTuple):
-    layers: int  # those that have attention
-    kv_heads: int
-    head_dim: int
-    state_floats: int = 0  # of one sequence, in each of the other layers
-
-
 # What a layer keeps between steps: its KV, or its states as [slots, state_floats].
 Cache = LayerCache | Tensor
 
@@ -111,21 +104,22 @@ def first_rows(buffer: Tensor, rows: int, width: int) -> Tensor:
     return buffer.view(-1)[: min(rows, len(buffer)) * width].view(-1, width)
 
 
-class Buffers:
-    """Every layer of every step works in these. A smaller step uses their first rows."""
+class Network:
+    """A model with the buffers that every layer of every step works in. A smaller step uses their first rows."""
 
-    logits: Tensor  # only a decoder's
-
-    def __init__(self, config: Config, device: Device, dtype: torch.dtype, most: StepShape) -> None:
+    def __init__(
+        self, model: PackedModel, batch: Batch, device: Device, dtype: torch.dtype, most: StepShape
+    ) -> None:
+        self.model, self.config, self.batch = model, model.config, batch
         self._device, self._dtype, self._most = device, dtype, most
         self.row_bytes = self.logit_row_bytes = 0
-        self.residual = self.per_row(config.hidden, dtype=torch.float32)
-        self.last_residual = self.per_logit_row(config.hidden, torch.float32)
-        self.rotations = rotation_tables(config, most.context, self.residual.device.type)
-        self.allocate(config)
+        self.residual = self.per_row(self.config.hidden, dtype=torch.float32)
+        self.last_residual = self.per_logit_row(self.config.hidden, torch.float32)
+        self.rotations = rotation_tables(self.config, most.context, self.residual.device.type)
+        self.allocate(self.config)
 
     def allocate(self, config: Config) -> None:
-        """A family's own."""
+        """A family's own buffers."""
 
     def per_row(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         made = buffer(self._device, dtype or self._dtype, self._most.rows, *shape)
@@ -137,45 +131,16 @@ class Buffers:
         self.logit_row_bytes += made[0].nbytes
         return made
 
-
-class Family(Protocol):
-    """llama.py says what each of these does."""
-
-    def make_buffers(
-        self, config: Config, device: Device, dtype: torch.dtype, most: StepShape
-    ) -> Buffers: ...
-
-    def embed(
-        self, model: PackedModel, buffers: Any, batch: Batch, shape: StepShape
-    ) -> list[Op]: ...
-
-    def layer(
+    def linear(
         self,
-        model: PackedModel,
         index: int,
-        buffers: Any,
-        cache: Cache,
-        batch: Batch,
-        shape: StepShape,
-    ) -> list[Op]: ...
-
-    def cache_shape(self, config: Config) -> CacheShape: ...
-
-    def matrices(self, config: Config) -> dict[str, MatrixSpec]: ...
-
-    def vectors(self, config: Config) -> Vectors: ...
-
-
-class Decoder(Family, Protocol):
-    """A family that can generate text."""
-
-    def forward(
-        self,
-        model: PackedModel,
-        buffers: Any,
-        caches: list[Cache],
-        batch: Batch,
-        shape: StepShape,
-    ) -> list[Op]: ...
-
-    def head(self, model: PackedModel, buffers: Any, batch: Batch, shape: StepShape) -> Linear: ...
+        role: str,
+        x: Tensor,
+        out: Tensor,
+        live: Field,
+        norm: str | None = None,
+        epilogue: Literal["store", "add", "gelu"] | Gated = "store",
+    ) -> Linear:
+        """With a layer's matrix, after any of its norms."""
+        before = self.model.norm(f"{index}.{norm}") if norm else None
+        return Linear(role, x, self.model.weights[f"{index}.{role}"], out, live, before, epilogue)

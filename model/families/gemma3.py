@@ -9,12 +9,12 @@ from torch import Tensor
 
 from llamita.kernels.batch import Field
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import AddNorm, Linear, Op
+from llamita.kernels.ops import AddNorm, Op
 from llamita.model.config import Config
-from llamita.model.families import llama, llama_tensors
+from llamita.model.families import llama_tensors
 from llamita.model.families.base import Vectors, VectorSpec
+from llamita.model.families.llama import Family, Llama
 from llamita.model.families.model_types import AsLlama, ModelType
-from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import Json, count, flag, positive, require, without_nulls
 
 NORMS = {
@@ -24,27 +24,20 @@ NORMS = {
 }
 
 
-class Gemma3Buffers(llama.LlamaBuffers):
+class Gemma3(Llama):
     def allocate(self, config: Config) -> None:
         super().allocate(config)
         self.branch = self.per_row(config.hidden, dtype=torch.float32)  # before its norm
 
-
-def _feed_forward(
-    model: PackedModel, index: int, buffers: Gemma3Buffers, x: Tensor, mixed: Tensor, live: Field
-) -> list[Op]:
-    gated, branch = buffers.gated[: len(x)], buffers.branch[: len(x)]
-    output, gate_up, down = (
-        model.weights[f"{index}.{name}"] for name in ("output", "gate_up", "down")
-    )
-    output_norm, mlp_norm, down_norm = (model.norm(f"{index}.{name}") for name in NORMS)
-    return [
-        Linear("output", mixed, output, branch, live),
-        AddNorm(branch, output_norm, x, live),
-        Linear("gate_up", x, gate_up, gated, live, mlp_norm, epilogue="geglu"),
-        Linear("down", gated, down, branch, live),
-        AddNorm(branch, down_norm, x, live),
-    ]
+    def feed_forward(self, index: int, x: Tensor, mixed: Tensor, live: Field) -> list[Op]:
+        gated, branch = self.gated[: len(x)], self.branch[: len(x)]
+        return [
+            self.linear(index, "output", mixed, branch, live),
+            AddNorm(branch, self.model.norm(f"{index}.output_norm"), x, live),
+            self.linear(index, "gate_up", x, gated, live, "mlp_norm", epilogue="geglu"),
+            self.linear(index, "down", gated, branch, live),
+            AddNorm(branch, self.model.norm(f"{index}.down_norm"), x, live),
+        ]
 
 
 def _layer_vectors(config: Config, index: int) -> Vectors:
@@ -106,9 +99,4 @@ MODEL_TYPE = ModelType(
     read=_read,
     headless="Gemma3TextModel",
 )
-
-_layers = llama.Layers(feed_forward=_feed_forward)
-embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
-cache_shape, matrices = llama.cache_shape, llama_tensors.matrices
-vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1)
-make_buffers = Gemma3Buffers
+FAMILY = Family(Gemma3, vectors=partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1))

@@ -6,23 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llamita.kernels.batch import Batch
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Conv, Linear, Op
+from llamita.kernels.ops import Conv, Op
 from llamita.model.config import Config
-from llamita.model.families import llama, llama_tensors
+from llamita.model.families import llama_tensors
 from llamita.model.families.base import (
     Cache,
-    CacheShape,
     FilterSpec,
     MatrixSpec,
     Vectors,
     VectorSpec,
     first_rows,
 )
+from llamita.model.families.llama import Family, Llama
 from llamita.model.families.model_types import AsLlama, ModelType
-from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import (
     Json,
     count,
@@ -33,7 +31,7 @@ from llamita.model.utils.json_files import (
 )
 
 
-class Lfm2Buffers(llama.LlamaBuffers):
+class Lfm2(Llama):
     def allocate(self, config: Config) -> None:
         super().allocate(config)
         self.projected = self.per_row(3 * config.hidden)
@@ -41,32 +39,17 @@ class Lfm2Buffers(llama.LlamaBuffers):
     def mixed_width(self, config: Config) -> int:
         return max(super().mixed_width(config), config.hidden)
 
-
-def cache_shape(config: Config) -> CacheShape:
-    attending = config.layers - len(config.recurrent_layers)
-    state_floats = (config.conv_taps - 1) * config.hidden
-    return CacheShape(attending, config.kv_heads, config.head_dim, state_floats)
-
-
-def _mix(
-    model: PackedModel,
-    index: int,
-    buffers: Lfm2Buffers,
-    cache: Cache,
-    batch: Batch,
-    shape: StepShape,
-) -> tuple[list[Op], Tensor]:
-    if not isinstance(cache, Tensor):
-        return llama.attention(model, index, buffers, cache, batch, shape)
-    x, projected = buffers.residual[: shape.rows], buffers.projected[: shape.rows]
-    mixed = first_rows(buffers.mixed, shape.rows, model.config.hidden)
-    weight, norm = model.weights[f"{index}.recurrent_in"], model.norm(f"{index}.attention_norm")
-    filter, bias = model.vectors[f"{index}.filter"], model.vectors.get(f"{index}.filter_bias")
-    state = torch.unflatten(cache, 1, (-1, model.config.hidden))
-    return [
-        Linear("recurrent_in", x, weight, projected, batch.rows, norm),
-        Conv(projected, filter, bias, state, mixed, batch, gated=True),
-    ], mixed
+    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+        if not isinstance(cache, Tensor):
+            return super().mix(index, cache, shape)
+        x, projected = self.residual[: shape.rows], self.projected[: shape.rows]
+        mixed, vectors = first_rows(self.mixed, shape.rows, self.config.hidden), self.model.vectors
+        filter, bias = vectors[f"{index}.filter"], vectors.get(f"{index}.filter_bias")
+        state = torch.unflatten(cache, 1, (-1, self.config.hidden))
+        return [
+            self.linear(index, "recurrent_in", x, projected, self.batch.rows, "attention_norm"),
+            Conv(projected, filter, bias, state, mixed, self.batch, gated=True),
+        ], mixed
 
 
 def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:
@@ -140,9 +123,9 @@ MODEL_TYPE = ModelType(
     read=_read,
     other_classes=("LFM2ForCausalLM",),
 )
-
-_layers = llama.Layers(mix=_mix)
-embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
-matrices = partial(llama_tensors.matrices, of_layer=_layer_matrices)
-vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, final_norm="model.embedding_norm")
-make_buffers = Lfm2Buffers
+FAMILY = Family(
+    Lfm2,
+    partial(llama_tensors.matrices, of_layer=_layer_matrices),
+    partial(llama_tensors.vectors, of_layer=_layer_vectors, final_norm="model.embedding_norm"),
+    lambda config: (config.conv_taps - 1) * config.hidden,
+)

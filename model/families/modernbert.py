@@ -1,70 +1,46 @@
 """ModernBERT: RoPE, attention both ways, mostly in a window, a GELU gate, and a layer norm before each half."""
 
 import torch
+from torch import Tensor
 
-from llamita.kernels.batch import Batch
+from llamita.kernels.batch import Field
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.ops import Embed, Linear, Op
+from llamita.kernels.ops import Op
 from llamita.model.config import Config
-from llamita.model.families import bert
-from llamita.model.families.base import (
-    Cache,
-    MatrixSpec,
-    Vectors,
-    dense_vectors,
-    norm_vectors,
-)
-from llamita.model.families.bert import layer_norm
-from llamita.model.packed import PackedModel
+from llamita.model.families.base import Cache, MatrixSpec, Vectors, dense_vectors, norm_vectors
+from llamita.model.families.bert import Bert
+from llamita.model.families.llama import Family
 
 ARCHITECTURE = "ModernBertModel"
 
 
-class ModernBertBuffers(bert.BertBuffers):
+class ModernBert(Bert):
     def allocate(self, config: Config) -> None:
         super().allocate(config)
         self.normed = self.per_row(config.hidden, dtype=torch.float32)
 
+    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+        if not index:  # the first layer reads the embedding's norm
+            return super().mix(index, cache, shape)
+        x, normed = self.residual[: shape.rows], self.normed[: shape.rows]
+        ops, mixed = self.attention(index, normed, cache, shape)
+        return [self.layer_norm(f"{index}.attention_norm", x, self.batch.rows, normed), *ops], mixed
 
-def embed(
-    model: PackedModel, buffers: ModernBertBuffers, batch: Batch, shape: StepShape
-) -> list[Op]:
-    x = buffers.residual[: shape.rows]
-    return [Embed(model.embedding, x, batch), layer_norm(model, "embedding_norm", x, batch.rows)]
-
-
-def layer(
-    model: PackedModel,
-    index: int,
-    buffers: ModernBertBuffers,
-    cache: Cache,
-    batch: Batch,
-    shape: StepShape,
-) -> list[Op]:
-    """The gate's GELU is the approximation by tanh, which is within 0.0005 of the model's own."""
-    x, normed = buffers.residual[: shape.rows], buffers.normed[: shape.rows]
-    output, gate_up, down = (
-        model.weights[f"{index}.{role}"] for role in ("output", "gate_up", "down")
-    )
-    ops: list[Op] = []
-    if index:  # the first layer reads the embedding's norm
-        ops.append(layer_norm(model, f"{index}.attention_norm", x, batch.rows, normed))
-    ops += bert.attention(model, index, buffers, normed if index else x, cache, batch, shape)
-    gathers, x, attended, live = bert.needed_rows(model.config, index, buffers, batch, shape)
-    normed, gated = normed[: len(x)], buffers.expanded[: len(x)]
-    ops += [
-        *gathers,
-        Linear("output", attended, output, x, live, epilogue="add"),
-        layer_norm(model, f"{index}.mlp_norm", x, live, normed),
-        Linear("gate_up", normed, gate_up, gated, live, epilogue="geglu"),
-        Linear("down", gated, down, x, live, epilogue="add"),
-    ]
-    if index == model.config.layers - 1:
-        ops.append(layer_norm(model, "last_norm", x, live))
-    return ops
+    def feed_forward(self, index: int, x: Tensor, mixed: Tensor, live: Field) -> list[Op]:
+        """The gate's GELU is the approximation by tanh, which is within 0.0005 of the model's own."""
+        normed, gated = self.normed[: len(x)], self.gated[: len(x)]
+        ops: list[Op] = [
+            self.linear(index, "output", mixed, x, live, epilogue="add"),
+            self.layer_norm(f"{index}.mlp_norm", x, live, normed),
+            self.linear(index, "gate_up", normed, gated, live, epilogue="geglu"),
+            self.linear(index, "down", gated, x, live, epilogue="add"),
+        ]
+        if index == self.config.layers - 1:
+            ops.append(self.layer_norm("last_norm", x, live))
+        return ops
 
 
-def matrices(config: Config) -> dict[str, MatrixSpec]:
+def _matrices(config: Config) -> dict[str, MatrixSpec]:
     hidden, width = config.hidden, config.intermediate
     attention_bias, mlp_bias = config.attention_bias, config.mlp_bias
     specs = {"embedding": MatrixSpec({"model.embeddings.tok_embeddings": config.vocab}, hidden)}
@@ -81,7 +57,7 @@ def matrices(config: Config) -> dict[str, MatrixSpec]:
     return specs
 
 
-def vectors(config: Config) -> Vectors:
+def _vectors(config: Config) -> Vectors:
     norms = {"embedding_norm": "model.embeddings.norm", "last_norm": "model.final_norm"}
     for index in range(config.layers):
         norms[f"{index}.mlp_norm"] = f"model.layers.{index}.mlp_norm"
@@ -93,5 +69,4 @@ def vectors(config: Config) -> Vectors:
     return specs
 
 
-cache_shape = bert.cache_shape
-make_buffers = ModernBertBuffers
+FAMILY = Family(ModernBert, _matrices, _vectors)

@@ -6,23 +6,21 @@ from functools import partial
 
 from torch import Tensor
 
-from llamita.kernels.batch import Batch
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Conv, DeltaRule, Linear, Op, SigmoidGate
+from llamita.kernels.ops import Conv, DeltaRule, Op, SigmoidGate
 from llamita.model.config import Config, DeltaNetConfig
-from llamita.model.families import llama, llama_tensors
+from llamita.model.families import llama_tensors
 from llamita.model.families.base import (
     Cache,
-    CacheShape,
     FilterSpec,
     MatrixSpec,
     Vectors,
     VectorSpec,
     first_rows,
 )
+from llamita.model.families.llama import Family, Llama
 from llamita.model.families.model_types import AsLlama, ModelType
-from llamita.model.packed import PackedModel
 from llamita.model.utils.json_files import (
     Json,
     count,
@@ -53,9 +51,10 @@ class DeltaNetSizes:
         # Its two states.
         self.matrices = self.heads, -(-self.value_dim // DeltaRule.STRIP), key_dim, DeltaRule.STRIP
         self.inputs = config.conv_taps - 1, self.qkv
+        self.state_floats = math.prod(self.matrices) + math.prod(self.inputs)
 
 
-class Qwen35Buffers(llama.LlamaBuffers):
+class Qwen35(Llama):
     def allocate(self, config: Config) -> None:
         super().allocate(config)
         sizes = DeltaNetSizes(config)
@@ -66,46 +65,27 @@ class Qwen35Buffers(llama.LlamaBuffers):
     def mixed_width(self, config: Config) -> int:
         return max(super().mixed_width(config), DeltaNetSizes(config).values)
 
+    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+        if isinstance(cache, Tensor):
+            return self._delta_net(index, cache, shape.rows)
+        ops, mixed = super().mix(index, cache, shape)
+        x, gates, live = self.residual[: shape.rows], self.gates[: shape.rows], self.batch.rows
+        ops.append(self.linear(index, "attention_gate", x, gates, live, "attention_norm"))
+        return [*ops, SigmoidGate(gates, mixed, live)], mixed
 
-def cache_shape(config: Config) -> CacheShape:
-    attending, sizes = config.layers - len(config.recurrent_layers), DeltaNetSizes(config)
-    state_floats = math.prod(sizes.matrices) + math.prod(sizes.inputs)
-    return CacheShape(attending, config.kv_heads, config.head_dim, state_floats)
-
-
-def _mix(
-    model: PackedModel,
-    index: int,
-    buffers: Qwen35Buffers,
-    cache: Cache,
-    batch: Batch,
-    shape: StepShape,
-) -> tuple[list[Op], Tensor]:
-    if isinstance(cache, Tensor):
-        return _delta_net(model, index, buffers, cache, batch, shape.rows)
-    ops, mixed = llama.attention(model, index, buffers, cache, batch, shape)
-    x, gates = buffers.residual[: shape.rows], buffers.gates[: shape.rows]
-    weight, norm = model.weights[f"{index}.attention_gate"], model.norm(f"{index}.attention_norm")
-    ops.append(Linear("attention_gate", x, weight, gates, batch.rows, norm))
-    return [*ops, SigmoidGate(gates, mixed, batch.rows)], mixed
-
-
-def _delta_net(
-    model: PackedModel, index: int, buffers: Qwen35Buffers, state: Tensor, batch: Batch, rows: int
-) -> tuple[list[Op], Tensor]:
-    sizes, x = DeltaNetSizes(model.config), buffers.residual[:rows]
-    projected, filtered = buffers.projected[:rows], buffers.filtered[:rows]
-    qkv, gates = projected.tensor_split([sizes.qkv], dim=1)
-    mixed = first_rows(buffers.mixed, rows, sizes.values)
-    matrices, inputs = state.tensor_split([math.prod(sizes.matrices)], dim=1)
-    matrices, inputs = matrices.view(-1, *sizes.matrices), inputs.view(-1, *sizes.inputs)
-    weight, norm = model.weights[f"{index}.recurrent_in"], model.norm(f"{index}.attention_norm")
-    rates, delta_norm = model.vectors[f"{index}.rates"], model.norm(f"{index}.delta_norm")
-    return [
-        Linear("recurrent_in", x, weight, projected, batch.rows, norm),
-        Conv(qkv, model.vectors[f"{index}.filter"], None, inputs, filtered, batch),
-        DeltaRule(filtered, gates, rates, delta_norm, matrices, mixed, batch),
-    ], mixed
+    def _delta_net(self, index: int, state: Tensor, rows: int) -> tuple[list[Op], Tensor]:
+        model, batch, sizes = self.model, self.batch, DeltaNetSizes(self.config)
+        x, projected, filtered = self.residual[:rows], self.projected[:rows], self.filtered[:rows]
+        qkv, gates = projected.tensor_split([sizes.qkv], dim=1)
+        mixed = first_rows(self.mixed, rows, sizes.values)
+        matrices, inputs = state.tensor_split([math.prod(sizes.matrices)], dim=1)
+        matrices, inputs = matrices.view(-1, *sizes.matrices), inputs.view(-1, *sizes.inputs)
+        rates, delta_norm = model.vectors[f"{index}.rates"], model.norm(f"{index}.delta_norm")
+        return [
+            self.linear(index, "recurrent_in", x, projected, batch.rows, "attention_norm"),
+            Conv(qkv, model.vectors[f"{index}.filter"], None, inputs, filtered, batch),
+            DeltaRule(filtered, gates, rates, delta_norm, matrices, mixed, batch),
+        ], mixed
 
 
 def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:
@@ -177,9 +157,9 @@ MODEL_TYPE = ModelType(
     other_classes=("Qwen3_5ForConditionalGeneration",),
     headless="Qwen3_5TextModel",
 )
-
-_layers = llama.Layers(mix=_mix)
-embed, layer, forward, head = llama.embed, _layers.layer, _layers.forward, llama.head
-matrices = partial(llama_tensors.matrices, of_layer=_layer_matrices)
-vectors = partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1)
-make_buffers = Qwen35Buffers
+FAMILY = Family(
+    Qwen35,
+    partial(llama_tensors.matrices, of_layer=_layer_matrices),
+    partial(llama_tensors.vectors, of_layer=_layer_vectors, shift=1),
+    lambda config: DeltaNetSizes(config).state_floats,
+)

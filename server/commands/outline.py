@@ -13,7 +13,7 @@ from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout, Packed, Weight
 from llamita.kernels.ops import Op
 from llamita.model.config import Config
-from llamita.model.families import DECODERS, family_of
+from llamita.model.families import family_of
 from llamita.model.families.base import MatrixSpec
 from llamita.model.kv import KVPool, block_bytes
 from llamita.model.packed import PackedModel
@@ -38,23 +38,18 @@ def left_to_triton(selection: Selection, config: Config) -> dict[str, list[str]]
 
 def _ops(selection: Selection, config: Config) -> list[Op]:
     device = MetaDevice(**asdict(selection.device))
-    family, shape = family_of(config), StepShape(1, 1, 1)
+    family, shape = family_of(config), StepShape(1, 1, 1, gathers=False)
     weights = {
         name: _weight(spec, formats.get(selection.format).of(name.rpartition(".")[2]))
         for name, spec in family.matrices(config).items()
     }
     vectors = {name: torch.empty(0) for name in family.vectors(config)}
     model = PackedModel(config, selection.format, frozenset(), weights, vectors)
-    buffers = family.make_buffers(config, device, torch.bfloat16, shape)
     megabytes = block_bytes(config, selection.kv_format) / 2**20
     kv = KVPool(config, device, selection.kv_format, megabytes, slots=1)
-    batch = Batch(probe("cpu"), 1, 1, 1, 1)
-    ops = family.embed(model, buffers, batch, shape)
-    for index, cache in enumerate(kv.caches):
-        ops += family.layer(model, index, buffers, cache, batch, shape)
-    if not config.pooling:
-        ops.append(DECODERS[config.architecture].head(model, buffers, batch, shape))
-    return ops
+    network = family.network(model, Batch(probe("cpu"), 1, 1, 1, 1), device, torch.bfloat16, shape)
+    ops = network.forward(kv.caches, shape)
+    return ops if config.pooling else [*ops, network.head(shape)]
 
 
 def _weight(spec: MatrixSpec, format: str) -> Weight:

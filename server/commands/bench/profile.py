@@ -71,7 +71,7 @@ class Profiler:
 
         context = step[0].start + len(step[0].tokens)
         kv = len(step) * blocks_for(context) * runner.kv.block_bytes
-        buffers = rows * runner.buffers.row_bytes + logit_rows * runner.buffers.logit_row_bytes
+        buffers = rows * runner.network.row_bytes + logit_rows * runner.network.logit_row_bytes
         held = {
             "weights": runner.weights_bytes,
             "kv": kv,

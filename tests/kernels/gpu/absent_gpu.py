@@ -15,7 +15,7 @@ from llamita.kernels.registry import Registry
 from llamita.model import encoder_runner, runner
 from llamita.model.convert.fuse import FusedSource
 from llamita.model.convert.quantize import quantize
-from llamita.model.families import DECODERS
+from llamita.model.families import family_of
 from llamita.model.kv import KVPool
 from llamita.model.sampling import Sampler
 from llamita.model.sources.random_weights import RandomWeights
@@ -92,13 +92,12 @@ def step_ops(device, config, format, rows, kv_format="bf16", shape=None):
     layout = Registry(device).get("linear", "triton").layout(format)
     parameters = quantize(FusedSource(RandomWeights(config)), format, [layout], device)
     shape = shape or StepShape(rows, rows, CONTEXT)
-    family = DECODERS[config.architecture]
-    buffers = family.make_buffers(config, device, torch.bfloat16, shape)
     batch, kv = (
         Batch(probe("cpu"), rows, rows, 64, CONTEXT),
         KVPool(config, device, kv_format, 1, slots=1),
     )
-    ops = family.forward(parameters, buffers, kv.caches, batch, shape)
-    sampler = Sampler(device, buffers.logits, batch, 1)
-    draws = sampler.ops(Sample(buffers.logits, batch), processed=True, scored=True)
-    return [*ops, family.head(parameters, buffers, batch, shape), *draws]
+    network = family_of(config).network(parameters, batch, device, torch.bfloat16, shape)
+    ops = network.forward(kv.caches, shape)
+    sampler = Sampler(device, network.logits, batch, 1)
+    draws = sampler.ops(Sample(network.logits, batch), processed=True, scored=True)
+    return [*ops, network.head(shape), *draws]

@@ -107,7 +107,7 @@ def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
     }
     assert watcher.run(calls_of(plans.plan(runner.sampler.ops(plans.ops[-1], True, True)))) == set()
     # The pool's other slots are NaN.
-    assert runner.buffers.logits[: sum(each.logits for each in STEPS[step])].isfinite().all()
+    assert runner.network.logits[: sum(each.logits for each in STEPS[step])].isfinite().all()
     if family != "qwen3.5":
         _, *rest = (each for each in calls_of(plans.whole) if isinstance(each, Kernel))
         assert all(each.constants["launch_pdl"] for each in rest)

@@ -100,7 +100,7 @@ def test_rope_is_the_products_epilogue_where_a_tile_holds_whole_heads(changes, k
         keys, values = runner.kv.layers[0].read(
             torch.tensor([1], device=DEVICE.kind), 3, torch.float32
         )
-        stored.append((runner.buffers.qkv[:5, : config.heads].float().clone(), keys, values))
+        stored.append((runner.network.qkv[:5, : config.heads].float().clone(), keys, values))
     torch.testing.assert_close(*stored, rtol=0.02, atol=0.04)
 
 
@@ -216,14 +216,14 @@ def test_a_graph_gives_the_bits_of_its_launches_and_allocates_nothing(linear):
     runner, segments = make_runner(linear=linear), [Segment([1, 2, 3], 0, [0], 1)]
     launched = runner.logits(segments)
     assert isinstance(runner.prepare(segments).forward.program, Graph)
-    runner.buffers.logits.zero_()
+    runner.network.logits.zero_()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert torch.equal(runner.logits(segments), launched)
     timings = runner.prepare(segments).forward.profile()
     assert torch.cuda.max_memory_allocated() == before
     assert [timing.op for timing in timings] == runner.prepare(segments).forward.ops
-    assert torch.equal(runner.buffers.logits[:1].cpu(), launched)
+    assert torch.equal(runner.network.logits[:1].cpu(), launched)
 
 
 @needs_gpu

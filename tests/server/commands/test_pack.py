@@ -157,7 +157,7 @@ def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_withou
     segments = [Segment([5], 0, [0], 1)]
     exact = runner.logits(segments)[0]
     runner.prepare(segments).forward.program.run()
-    gaps = runner.buffers.logits[0] - exact
+    gaps = runner.network.logits[0] - exact
     assert runner.kv.format == "int8" and 0 < gaps.min() < gaps.max() < 2 * gaps.mean()
     older = load(SAMPLES / "v2-fp6-rotated").runner
     assert (older.kv.format, older.parameters.rough_head) == ("bf16", None)

@@ -172,13 +172,13 @@ def test_the_activation_figure_agrees_with_the_allocator(attention, linear, monk
         type(runner.device), "reserve", lambda _, nbytes: torch.zeros(nbytes, dtype=torch.uint8)
     )
 
-    rotations = runner.buffers.rotations
+    rotations = runner.network.rotations
 
     def step():
-        runner.buffers = type(runner.buffers)(
-            SMALL, runner.device, torch.float32, StepShape(512, 1, 512)
+        runner.network = type(runner.network)(
+            runner.parameters, runner.batch, runner.device, torch.float32, StepShape(512, 1, 512)
         )
-        runner.buffers.rotations = rotations
+        runner.network.rotations = rotations
         return runner.step([Segment(tokens(512), 0, range(16), 1)], [RowParams()])
 
     peak, result = allocator_peak(step)
