@@ -30,10 +30,8 @@ STEPS = (
     *[(132,)] * 2,  # a long prompt, after which attention may split the context
     (24,),
     *[(1,)] * 3,
-    (
-        0,
-        *[23] * 8,
-    ),  # several prompts. Rounding moves the logits of a sequence's first tokens far more
+    # Several prompts. Rounding moves the logits of a sequence's first tokens far more.
+    (0, *[23] * 8),
     (1, *[8] * 8),  # many decodes, with drafts
     *[(1, 3, 66)] * 2,  # a prompt beside decodes
     (1, 1, 4),
@@ -138,16 +136,14 @@ def _steps(runner: Runner) -> list[Step]:
     """As much of STEPS as fits the runner."""
     capacity, kv = runner.capacity, runner.kv
     sequences = min(capacity.sequences, kv.slots or capacity.sequences, max(map(len, STEPS)))
-    plans, free = [], 0
+    steps: list[Step] = [[] for _ in STEPS]
+    blocks = range(0)
     for place in range(sequences):
         rows = [step[place] if place < len(step) else 0 for step in STEPS]
-        room = min(runner.max_context, (kv.blocks - free) * BLOCK)
+        room = min(runner.max_context, (kv.blocks - blocks.stop) * BLOCK)
         while sum(rows) > room:
             rows[rows.index(max(rows))] //= 2
-        plans.append((rows, range(free, free := free + blocks_for(sum(rows)))))
-
-    steps: list[Step] = [[] for _ in STEPS]
-    for place, (rows, blocks) in enumerate(plans):
+        blocks = range(blocks.stop, blocks.stop + blocks_for(sum(rows)))
         tokens, start = _random_tokens(runner, sum(rows), place), 0
         for step, count in zip(steps, rows, strict=True):
             spare = capacity.logit_rows - sum(each.logits for each in step)

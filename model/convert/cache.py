@@ -76,17 +76,14 @@ class SourceCache:
         self._damaged: set[str] = set()
 
     def read(self, variant: str, load: Callable[[Path], T]) -> T | None:
-        if not self._folder or not os.path.exists(self._entry(variant) / MANIFEST):
+        if not self._folder or not os.path.exists((entry := self._entry(variant)) / MANIFEST):
             return None
         try:
-            check_folder(self._entry(variant))
-            return load(self._entry(variant) / PACKED_WEIGHTS)
+            check_folder(entry)
+            return load(entry / PACKED_WEIGHTS)
         except Exception:  # whatever is wrong with an entry, the source can replace it
             if variant not in self._damaged:
-                log.warning(
-                    "Converting again, because the cache's entry %s is damaged",
-                    self._entry(variant),
-                )
+                log.warning("Converting again, because the cache's entry %s is damaged", entry)
             self._damaged.add(variant)
             return None
 

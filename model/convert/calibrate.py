@@ -18,7 +18,6 @@ from llamita.kernels.device import Device, probe
 from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK, blocks_for, head_bytes, layer_caches
-from llamita.kernels.layouts.rough_head import RoughHead
 from llamita.kernels.layouts.weights import Layout, Weight
 from llamita.kernels.ops import Embed, Linear, Op, RopeStore
 from llamita.kernels.packing.rough_head import make_rough_head
@@ -82,8 +81,10 @@ class Conversion:
         self._states = torch.zeros(len(segments), family.state_floats(config))
 
         # The ops are listed before their weights exist.
-        pending = Weight(format, 0, 0, {}, torch.empty(0), None)
-        weights = dict.fromkeys(family.matrices(config), pending)
+        weights = {
+            name: Weight(format, spec.outputs, spec.inputs, {}, torch.empty(0), None)
+            for name, spec in family.matrices(config).items()
+        }
         vectors = {name: model.vector(name) for name in family.vectors(config)}
         self._outline = PackedModel(config, format, frozenset(), weights, vectors)
         largest = self._shape._replace(context=max(WINDOW, min(POSITIONS, config.max_context)))
@@ -125,22 +126,18 @@ class Conversion:
             log.info(
                 "The KV cache stays in bf16 by default, since int8 would blur this model's attention"
             )
+        head, rough = self._weights.get("head"), None
+        if store.device.kind == "cpu" and head and head.rotated:
+            rough = make_rough_head(head, x.nan_to_num(0, 0, 0).mean(dim=0), store)
         return replace(
             model,
-            rough_head=self._rough_head(model, x.nan_to_num(0, 0, 0).mean(dim=0)),
+            rough_head=rough if rough and rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None,
             key_transform=store.keep(*(each.transform[None] for each in self._keys)),
             kv_format="int8" if suits_int8 else "bf16",
         )
 
     def _run(self, op: Op) -> None:
         self._selection.plan([op], *self._backends).program.run()
-
-    def _rough_head(self, model: PackedModel, mean_input: Tensor) -> RoughHead | None:
-        head = model.weights.get("head")
-        if self._store.device.kind != "cpu" or not head or not head.rotated:
-            return None
-        rough = make_rough_head(head, mean_input, self._store)
-        return rough if rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None
 
     def _quantize(self, name: str, x: Tensor | None, store: WeightStore) -> Weight:
         values, bias, fp8_scale = self._model.matrix(name)

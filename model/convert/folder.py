@@ -55,7 +55,7 @@ def check_folder(folder: Path) -> dict[str, Any]:
     """Returns the manifest, if every file is as it was written."""
     if not (folder / MANIFEST).exists():
         raise _damaged(folder / MANIFEST, "is missing, so packing or copying did not finish")
-    manifest = read_json(folder / MANIFEST)
+    manifest: dict[str, Any] = read_json(folder / MANIFEST)
     match manifest:
         case {"version": int(version)} if version > VERSION:
             problem = f"is packed in version {version}, and this llamita reads up to {VERSION}"

@@ -1,30 +1,13 @@
 """A source's tensors, joined as their family multiplies them and named as a packed model names them."""
 
-from typing import NamedTuple, Protocol
-
 import torch
 from torch import Tensor
 
 from llamita.kernels.layouts.weights import interleave_gate_up
-from llamita.model.config import Config
 from llamita.model.families import family_of
 from llamita.model.families.base import FilterSpec, TableSpec
 from llamita.model.packed import PackedModel
-from llamita.model.sources.source import Source
-
-
-class FusedMatrix(NamedTuple):
-    values: Tensor
-    bias: Tensor | None = None
-    fp8_scale: Tensor | None = None
-
-
-class FloatModel(Protocol):
-    config: Config
-
-    def vector(self, name: str) -> Tensor: ...
-
-    def matrix(self, name: str) -> FusedMatrix: ...
+from llamita.model.sources.source import Matrix, Source
 
 
 class FusedSource:
@@ -43,7 +26,7 @@ class FusedSource:
         joined = torch.cat([self.source.vector(*each) for each in spec.tensors.items()])
         return (joined + spec.shift if spec.shift else joined) * spec.scale
 
-    def matrix(self, name: str) -> FusedMatrix:
+    def matrix(self, name: str) -> Matrix:
         spec = self._matrices[name]
 
         def join(parts: list[Tensor]) -> Tensor:
@@ -62,9 +45,7 @@ class FusedSource:
         scales = [part.fp8_scale for part in parts if part.fp8_scale is not None]
         if len(scales) == len(parts):
             fp8_scale = join(scales)
-        return FusedMatrix(
-            values if spec.scale == 1 else values.float() * spec.scale, bias, fp8_scale
-        )
+        return Matrix(values if spec.scale == 1 else values.float() * spec.scale, bias, fp8_scale)
 
 
 class Unpacked:
@@ -77,13 +58,14 @@ class Unpacked:
     def vector(self, name: str) -> Tensor:
         return self.model.vectors[name]
 
-    def matrix(self, name: str) -> FusedMatrix:
+    def matrix(self, name: str) -> Matrix:
         weight = self.model.weights[name]
         values = torch.empty(len(weight.scale), weight.inputs)
         for rows in weight.slices():
             values[rows] = weight.dense(rows)
         real = slice(weight.outputs)
         fp8_scale = weight.scale[real] if weight.format == "fp8" and weight.copies else None
-        return FusedMatrix(
-            values[real], None if weight.bias is None else weight.bias[real], fp8_scale
-        )
+        return Matrix(values[real], None if weight.bias is None else weight.bias[real], fp8_scale)
+
+
+FloatModel = FusedSource | Unpacked

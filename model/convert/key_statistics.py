@@ -20,12 +20,7 @@ HARMLESS_NOISE = 0.05  # nats in a score, as the root mean square over a layer's
 
 class KeyStatistics(NamedTuple):
     transform: Tensor  # [2, kv_heads, padded head_dim]: the centre, then the balance
-    int8_noise: float
-    bf16_noise: float
-
-    @property
-    def suits_int8(self) -> bool:
-        return self.int8_noise <= max(HARMLESS_NOISE, self.bf16_noise)
+    suits_int8: bool
 
 
 def key_statistics(op: RopeStore) -> KeyStatistics:
@@ -52,4 +47,4 @@ def key_statistics(op: RopeStore) -> KeyStatistics:
     padding = 0, padded_head_dim(head_dim) - head_dim
     balance = F.pad(balance, padding, value=1) * signs(padded_head_dim(head_dim))
     transform = torch.stack([F.pad(centre, padding), balance])
-    return KeyStatistics(transform, float(int8_noise), float(bf16_noise))
+    return KeyStatistics(transform, float(int8_noise) <= max(HARMLESS_NOISE, float(bf16_noise)))

@@ -22,21 +22,15 @@ from llamita.model.convert import quantize as converter
 from llamita.model.convert.adapters import open_adapter
 from llamita.model.convert.cache import SourceCache
 from llamita.model.convert.calibrate import calibrated
-from llamita.model.convert.folder import (
-    MANIFEST,
-    TEXT,
-    check_folder,
-    is_packed,
-    write_folder,
-)
+from llamita.model.convert.folder import MANIFEST, TEXT, check_folder, is_packed, write_folder
 from llamita.model.convert.fuse import FloatModel, FusedSource, Unpacked
 from llamita.model.convert.sizes import check_memory, format_for, least_bytes
-from llamita.model.convert.tensor_file import load_model, read_metadata, save_metadata, save_model
+from llamita.model.convert.tensor_file import load_model, read_metadata, save, save_model
 from llamita.model.families.modernbert import ARCHITECTURE as MODERNBERT
 from llamita.model.packed import PackedModel
 from llamita.model.sources.file_names import PACKED_WEIGHTS
-from llamita.model.sources.hub import SMALL_FILES, gguf_parts, locate
-from llamita.model.sources.lora import Lora, check_base_is_readable, is_adapter
+from llamita.model.sources.hub import SMALL_FILES, gguf_parts
+from llamita.model.sources.lora import Lora
 from llamita.model.sources.model_files import ModelFiles, check_base, locate_adapter
 from llamita.model.sources.source import Quantization
 from llamita.model.tokenizer.resolve import VOCABULARIES, ResolvedText
@@ -64,7 +58,7 @@ class ModelLoader:
         """`known` has the `metadata` of earlier loaders, by `identity`. What the cache lacks is made by `in_child`."""
         self._arguments = model, cache, adapter, merge
         self._in_child = in_child if cache else None
-        self._files = _locate_files(model, adapter, merge)
+        self._files = ModelFiles(model, adapter, merge)
         self.name, self.path = self._files.name, self._files.base
         self._fingerprint = self._files.fingerprint()  # before anything is read
         self.identity = f"{self._files.label} {self._fingerprint}"
@@ -135,9 +129,8 @@ class ModelLoader:
             self._check_unchanged()
         with self._cache.writing():
             self._cache_metadata()
-            if model := self._cache.read(
-                variant, read
-            ):  # from the process that this one waited for
+            # From the process that this one waited for.
+            if model := self._cache.read(variant, read):
                 return model
             model = self._convert(format, layouts, device)
             stored = keep and self._cache.write(variant, partial(save_model, model))
@@ -192,7 +185,7 @@ class ModelLoader:
     def _cache_metadata(self) -> None:
         if not self._is_cached and not self._cache.read("about", read_metadata):
             self._check_unchanged()
-            self._cache.write("about", partial(save_metadata, self.metadata))
+            self._cache.write("about", partial(save, self.metadata, {}))
         self._is_cached = True
 
     def _check_unchanged(self) -> None:
@@ -220,7 +213,7 @@ def _variant(format: str, layouts: Collection[Layout]) -> str:
 
 def checksum(model: str | None, adapters: Collection[str]) -> str:
     """Of the files that decide a model's answers. Unlike a fingerprint, it reads them, so a copy has the same."""
-    files = _locate_files(model, None if model else next(iter(adapters)), merge=False)
+    files = ModelFiles(model, None if model else next(iter(adapters)), merge=False)
     paths = [files.base, *filter(None, [files.adapter]), *map(locate_adapter, adapters)]
     whole = xxh3_128()
     for file in (file for path in paths for file in _files_in(path)):
@@ -235,11 +228,3 @@ def _files_in(path: Path) -> list[Path]:
     vocabulary = [name for name in VOCABULARIES if (path / name).exists()][:1]
     small = [path / name for name in (*SMALL_FILES, *vocabulary, TEXT) if (path / name).exists()]
     return sorted([*small, *path.glob("*.safetensors")])
-
-
-def _locate_files(model: str | None, adapter: str | None, merge: bool) -> ModelFiles:
-    if not (model and adapter):  # then an adapter would go on its own base
-        named = locate(model) if model else locate_adapter(str(adapter))
-        if is_adapter(named):
-            check_base_is_readable(named)
-    return ModelFiles(model, adapter, merge)

@@ -54,18 +54,14 @@ def save_model(model: PackedModel, file: Path) -> None:
         name: [each.format, each.outputs, each.inputs] for name, each in model.weights.items()
     }
     metadata = {
-        "config": asdict(model.config),
+        "config": model.config,
         "format": model.format,
         "layouts": sorted(model.layouts),
         "kv_format": model.kv_format,
+        "weights": weights,
+        "version": VERSION,
     }
-    kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    _write(file, kept, {"llamita": json.dumps(metadata | {"weights": weights, "version": VERSION})})
-
-
-def save_metadata(metadata: Mapping[str, Any], file: Path) -> None:
-    """A file with no tensors."""
-    _write(file, {}, {"llamita": json.dumps({**metadata, "config": asdict(metadata["config"])})})
+    save(metadata, {name: each for name, each in tensors.items() if each is not None}, file)
 
 
 def read_metadata(file: Path) -> dict[str, Any]:
@@ -118,10 +114,11 @@ def _views(pages: mmap.mmap) -> dict[str, Tensor]:
     }
 
 
-def _write(file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+def save(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], file: Path) -> None:
     """The library's own writer would sort the tensors by name, and start them off a cache line."""
     ordered = sorted(tensors.items(), key=lambda item: item[1].nbytes % ALIGNMENT > 0)
-    header: dict[str, object] = {"__metadata__": metadata}
+    stored = json.dumps({**metadata, "config": asdict(metadata["config"])})
+    header: dict[str, object] = {"__metadata__": {"llamita": stored}}
     offset = 0
     for name, tensor in ordered:
         span = [offset, offset := offset + tensor.nbytes]

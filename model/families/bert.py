@@ -6,8 +6,7 @@ from torch import Tensor
 
 from llamita.kernels.batch import Field
 from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.layouts.paged import LayerCache
-from llamita.kernels.ops import AddRows, Attention, LayerNorm, Op, RopeStore
+from llamita.kernels.ops import AddRows, LayerNorm, Op
 from llamita.model.config import Config
 from llamita.model.families.base import (
     Cache,
@@ -57,18 +56,6 @@ NAMES = {
 
 
 class Bert(Llama):
-    def attention(
-        self, index: int, x: Tensor, cache: Cache, shape: StepShape
-    ) -> tuple[list[Op], Tensor]:
-        assert isinstance(cache, LayerCache)
-        batch, qkv, mixed = self.batch, self.qkv[: shape.rows], self.mixed[: shape.rows]
-        queries, window = qkv[:, : self.config.heads], self.config.window_of(index)
-        return [
-            self.linear(index, "qkv", x, qkv.flatten(1), batch.rows),
-            RopeStore(qkv, self.rotations[index], cache, batch),
-            Attention(queries, cache, mixed, batch, shape.context, causal=False, window=window),
-        ], mixed
-
     def embed(self, shape: StepShape) -> list[Op]:
         ops, x = super().embed(shape), self.residual[: shape.rows]
         config, batch, vectors = self.config, self.batch, self.model.vectors

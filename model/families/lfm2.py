@@ -36,9 +36,6 @@ class Lfm2(Llama):
         super().allocate(config)
         self.projected = self.per_row(3 * config.hidden)
 
-    def mixed_width(self, config: Config) -> int:
-        return max(super().mixed_width(config), config.hidden)
-
     def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         if not isinstance(cache, Tensor):
             return super().mix(index, cache, shape)

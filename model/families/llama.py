@@ -19,29 +19,31 @@ class Llama(Network):
     """A layer mixes its tokens, and then takes each alone. Another family overrides either half."""
 
     def allocate(self, config: Config) -> None:
+        width = max(self.model.weights[f"{index}.output"].inputs for index in range(config.layers))
         self.qkv = self.per_row(config.heads + 2 * config.kv_heads, config.head_dim)
-        self.mixed = self.per_row(self.mixed_width(config))
+        self.mixed = self.per_row(width)
         self.gated = self.per_row(config.intermediate)
-        self.last_mixed = self.per_logit_row(self.mixed_width(config))
+        self.last_mixed = self.per_logit_row(width)
         if not config.pooling:
             self.logits = self.per_logit_row(config.vocab, torch.float32)
-
-    def mixed_width(self, config: Config) -> int:
-        return config.heads * config.head_dim
 
     def embed(self, shape: StepShape) -> list[Op]:
         return [Embed(self.model.embedding, self.residual[: shape.rows], self.batch)]
 
     def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
-        """Attention's ops, and where they leave their result."""
+        """The ops, and where they leave their result."""
+        return self.attention(index, self.residual[: shape.rows], cache, shape, "attention_norm")
+
+    def attention(
+        self, index: int, x: Tensor, cache: Cache, shape: StepShape, norm: str | None = None
+    ) -> tuple[list[Op], Tensor]:
         assert isinstance(cache, LayerCache)
-        config, batch = self.config, self.batch
-        x, qkv = self.residual[: shape.rows], self.qkv[: shape.rows]
+        config, batch, qkv = self.config, self.batch, self.qkv[: shape.rows]
         queries, window = qkv[:, : config.heads], config.window_of(index)
         mixed = first_rows(self.mixed, shape.rows, config.heads * config.head_dim)
         head_norm = self.model.norm(f"{index}.head_norm") if config.head_norms else None
         return [
-            self.linear(index, "qkv", x, qkv.flatten(1), batch.rows, "attention_norm"),
+            self.linear(index, "qkv", x, qkv.flatten(1), batch.rows, norm),
             RopeStore(qkv, self.rotations[index], cache, batch, head_norm),
             Attention(
                 queries, cache, mixed, batch, shape.context, config.causal, window, shape.mix

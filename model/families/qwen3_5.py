@@ -62,9 +62,6 @@ class Qwen35(Llama):
         self.filtered = self.per_row(sizes.qkv)
         self.gates = self.per_row(config.heads * config.head_dim)
 
-    def mixed_width(self, config: Config) -> int:
-        return max(super().mixed_width(config), DeltaNetSizes(config).values)
-
     def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         if isinstance(cache, Tensor):
             return self._delta_net(index, cache, shape.rows)

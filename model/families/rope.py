@@ -11,30 +11,26 @@ from llamita.model.config import Config
 
 
 def rotation_tables(config: Config, positions: int, device: str = "cpu") -> list[Tensor]:
-    """One for each layer. Layers that are alike share theirs."""
+    """For each layer, [positions, 2, pairs that turn]: cosines, then sines. Layers that are alike share theirs.
+
+    In float32 throughout, as the models were trained. Both queries and keys pass through a table, so it also carries
+    the root of any factor on their scores.
+    """
     unscaled = replace(config, rope_type="default", rope_scaling={}, rope_divisors=())
     local = replace(unscaled, rope_theta=config.sliding_rope_theta)
 
     @cache
     def table(is_local: bool, rotates: bool) -> Tensor:
-        return rotation_table(local if is_local else config, positions, rotates).to(device)
+        own = local if is_local else config
+        angles = torch.outer(torch.arange(positions).float(), _frequencies(own) * rotates)
+        gain = own.rope_scaling.get("attention_factor", 1) if rotates else 1
+        turns = torch.stack([angles.cos(), angles.sin()], dim=1)
+        return turns.mul_(gain * math.sqrt(config.score_scale)).to(device)
 
     local_layers = config.sliding_layers if config.sliding_rope_theta else ()
     # Learned positions take the place of RoPE.
     unrotated = range(config.layers) if config.positions else config.unrotated_layers
     return [table(index in local_layers, index not in unrotated) for index in range(config.layers)]
-
-
-def rotation_table(config: Config, positions: int, rotates: bool = True) -> Tensor:
-    """[positions, 2, pairs that turn]: cosines, then sines. In float32 throughout, as the models were trained.
-
-    Both queries and keys pass through it, so it also carries the root of any factor on their scores.
-    """
-    angles = torch.outer(torch.arange(positions).float(), _frequencies(config) * rotates)
-    gain = config.rope_scaling.get("attention_factor", 1) if rotates else 1
-    return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(
-        gain * math.sqrt(config.score_scale)
-    )
 
 
 def _frequencies(config: Config) -> Tensor:

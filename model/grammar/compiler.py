@@ -23,7 +23,7 @@ import psutil
 from cachetools import LRUCache, cached
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.grammar.grammar import Grammar, Matchers
+from llamita.model.grammar.grammar import Grammar, Matchers, State
 from llamita.model.grammar.mask_threads import MaskQueue, MaskThreads
 from llamita.model.grammar.spec import GrammarSpec, grammar_source
 from llamita.model.grammar.trial import LIMITS, MEMORY_BYTES
@@ -88,7 +88,7 @@ class GrammarCompiler:
                 matcher.consume_tokens(begun)  # a failure shows in its mask
             return free, forcing
 
-        grammar = Grammar(matchers, self._text.tokenizer.piece, MaskQueue(self._threads))
+        grammar = Grammar(State(matchers), self._text.tokenizer.piece, MaskQueue(self._threads))
         return Compiled(grammar, result["labels"])
 
     def _tokenize(self, text: str, tokenizer: llguidance.LLTokenizer) -> list[int]:

@@ -26,7 +26,7 @@ POLL_SECONDS = 0.001
 Matchers = tuple[LLMatcher, LLMatcher]  # the one that does not force, and the one that does
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """Its matchers never move, so positions and threads can share them."""
 
     matchers: Callable[[], Matchers]  # the first are compiled only when a mask is needed
@@ -38,26 +38,20 @@ class _State(NamedTuple):
 class Grammar:
     """One sequence's position in a grammar."""
 
-    def __init__(
-        self, matchers: Callable[[], Matchers], piece: Callable[[int], bytes], queue: MaskQueue
-    ) -> None:
-        self._piece = piece
-        self._queue = queue
-        self._state = _State(matchers)
+    def __init__(self, state: State, piece: Callable[[int], bytes], queue: MaskQueue) -> None:
+        self._state, self._piece, self._queue = state, piece, queue
         self._next: tuple[int, Grammar] | None = None
 
     def copy(self) -> "Grammar":
-        twin = Grammar(self._state.matchers, self._piece, self._queue)
-        twin._state = self._state
-        return twin
+        return Grammar(self._state, self._piece, self._queue)
 
     def after(self, token: int) -> "Grammar":
         """The answer is kept, so a draft that is accepted has its mask made once."""
         if self._next is None or self._next[0] != token:
             (matchers, unread, scouted, _), piece = self._state, self._piece(token)
             scouted = scouted[len(piece) :] if scouted.startswith(piece) else b""
-            self._next = token, self.copy()
-            self._next[1]._state = _State(matchers, (*unread, token), scouted)
+            state = State(matchers, (*unread, token), scouted)
+            self._next = token, Grammar(state, self._piece, self._queue)
         return self._next[1]
 
     def prepare(self, budget: Budget) -> bool:
@@ -112,14 +106,14 @@ class Grammar:
         except Exception as error:
             self._state = self._state._replace(mask=str(error) or repr(error))
 
-    def _with_mask(self, state: _State) -> _State:
+    def _with_mask(self, state: State) -> State:
         free, forcing = (each.deep_copy() for each in state.matchers())  # some refuse a rollback
         for matcher in (free, forcing):
             matcher.consume_tokens(list(state.unread))  # a failure shows in its mask
         if not (scouted := state.scouted):
             mask = _mask_of(free)
             scouted = self._scout(free, mask)
-        return _State(lambda: (free, forcing), (), scouted, _mask_of(forcing) if scouted else mask)
+        return State(lambda: (free, forcing), (), scouted, _mask_of(forcing) if scouted else mask)
 
     def _scout(self, matcher: LLMatcher, mask: bytes) -> bytes:
         text, deadline = b"", time.thread_time() + MAX_SCOUTING_SECONDS

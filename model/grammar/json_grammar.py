@@ -10,8 +10,17 @@ from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar import scalars, strings
-from llamita.model.grammar.notations import GAP, JSON, PYTHON_WORDS, Notation, Quotings
-from llamita.model.grammar.objects import Members, Punctuation, object_rules
+from llamita.model.grammar.notations import (
+    GAP,
+    JSON,
+    PARAMETER,
+    PYTHON_WORDS,
+    XML,
+    Notation,
+    Quotings,
+)
+from llamita.model.grammar.objects import Members, object_rules
+from llamita.model.grammar.parameter_types import ParameterTypes, string_quoting
 from llamita.model.grammar.schemas import (
     DEPENDENCIES,
     Parts,
@@ -42,10 +51,12 @@ LONG_ENUM = 256  # with more values, each has fewer variants
 class JsonGrammar:
     """One grammar may hold many schemas, which then share their terminals and compile sooner."""
 
+    parameter_types: ParameterTypes  # in XML, of the schema that is added next
+
     def __init__(self, any_order: bool, indented: bool = False, notation: Notation = JSON) -> None:
         self._any_order = any_order
         self._indented = indented
-        self._notation = notation
+        self.notation = notation
         self._lines: list[str] = []
         # Keyed by the notation and the parts' ids.
         self._rules: dict[tuple[Notation, tuple[int, ...]], tuple[Parts, str | LlamitaError]] = {}
@@ -54,8 +65,7 @@ class JsonGrammar:
     def add(self, name: str, schema: Schema, strict: bool, *also: Schema) -> None:
         """A rule for the values that satisfy the schema, and any others that are given."""
         self._reader = SchemaReader(schema, strict)
-        body = self._value([schema, *also], self._notation)
-        self._lines.append(f"{name}: {body}")
+        self._lines.append(f"{name}: {self._value([schema, *also], self.notation)}")
 
     def lark(self) -> str:
         return "\n".join(self._lines)
@@ -87,17 +97,20 @@ class JsonGrammar:
             raise rule
         return rule
 
+    def _unenforced(self, keyword: str) -> None:
+        self._reader.cannot_enforce(f"it has the keyword {keyword}")
+
     def _check_value(self, parts: Parts) -> None:
         reader = self._reader
         for part in parts:
             if "not" in part and not reader.disjoint([parts], reader.alternatives([part["not"]])):
-                reader.cannot_enforce("it has the keyword not")
+                self._unenforced("not")
             if "if" in part and not all(
                 reader.allows_anything(part.get(name, True)) for name in ("then", "else")
             ):
-                reader.cannot_enforce("it has the keyword if")
+                self._unenforced("if")
             for name in part.keys() & {"$dynamicRef", "$recursiveRef"}:
-                reader.cannot_enforce(f"it has the keyword {name}")
+                self._unenforced(name)
 
     def _choices(self, parts: Parts, notation: Notation) -> str:
         self._check_value(parts)
@@ -189,17 +202,14 @@ class JsonGrammar:
         return f"{begin} {rest} {end}"
 
     def _check_array(self, parts: Parts, most: int | None) -> None:
-        reader = self._reader
         for part in parts:
             if part.get("uniqueItems") and (most is None or most > 1):
-                reader.cannot_enforce("it has the keyword uniqueItems")
+                self._unenforced("uniqueItems")
             if "contains" in part and (part.get("minContains", 1) or "maxContains" in part):
-                reader.cannot_enforce("it has the keyword contains")
-            if not (
-                reader.allows_anything(part.get("unevaluatedItems", True))
-                or isinstance(part.get("items"), dict | bool)
-            ):
-                reader.cannot_enforce("it has the keyword unevaluatedItems")
+                self._unenforced("contains")
+            is_idle = self._reader.allows_anything(part.get("unevaluatedItems", True))
+            if not (is_idle or isinstance(part.get("items"), dict | bool)):
+                self._unenforced("unevaluatedItems")
 
     def _object(self, parts: Parts, notation: Notation) -> str:
         (least, most), required = count_range(parts, "Properties"), required_of(parts)
@@ -211,7 +221,8 @@ class JsonGrammar:
         names += required
         if not closed:
             names += [name for option in key_options for name in constants_of(option) or ()]
-            names += self._reserved_keys(notation)
+            # The reader of calls takes these as listed, whatever this object's own schema says.
+            names += self.parameter_types.listed if notation is XML else ()
         members = {}
         for name in dict.fromkeys(names):
             try:
@@ -230,26 +241,20 @@ class JsonGrammar:
         if least > len(members) + bool(free) or (most is not None and most < len(required)):
             raise Unsatisfiable("no object has as many properties as it asks for")
         listed = [(rule, name in required) for name, rule in members.items()]
-        marks = Punctuation(*map(self._mark, (notation.open, notation.comma, notation.close)))
+        marks = list(map(self._mark, (notation.open, notation.comma, notation.close)))
         name = f"object{len(self._lines)}"
         self._lines += object_rules(
-            name, Members(listed, free, least, most), marks, self._any_order
+            name, Members(listed, free, least, most), self._any_order, *marks
         )
         return name
-
-    def _reserved_keys(self, notation: Notation) -> list[str]:
-        """Keys that an object must treat as listed, whatever its own schema says."""
-        return []
 
     def _check_object(self, parts: Parts, required: list[str], names: Iterable[str] | None) -> None:
         """`names` are the only keys that can be written, if there is such a list."""
         reader = self._reader
         for part in parts:
-            if not (
-                reader.allows_anything(part.get("unevaluatedProperties", True))
-                or "additionalProperties" in part
-            ):
-                reader.cannot_enforce("it has the keyword unevaluatedProperties")
+            is_idle = reader.allows_anything(part.get("unevaluatedProperties", True))
+            if not (is_idle or "additionalProperties" in part):
+                self._unenforced("unevaluatedProperties")
             for keyword in DEPENDENCIES:
                 for name, needs in part.get(keyword, {}).items():
                     met = (
@@ -258,7 +263,7 @@ class JsonGrammar:
                         else reader.allows_anything(needs)
                     )
                     if not met and (names is None or name in names):
-                        reader.cannot_enforce(f"it has the keyword {keyword}")
+                        self._unenforced(keyword)
 
     def _member(self, parts: Parts, name: str, key_options: list[Parts], notation: Notation) -> str:
         def fits(option: Parts) -> bool:
@@ -286,8 +291,21 @@ class JsonGrammar:
         return self._pair(key, value, notation)
 
     def _member_value(self, schemas: list[Any], key: str | None, notation: Notation) -> str:
-        """`key` is None for one that is not listed."""
-        return self._value(schemas, notation.values)
+        """`key` is None for one that is not listed. An XML parameter is a raw string, or else JSON."""
+        if notation is not XML:
+            return self._value(schemas, notation.values)
+        types, choices = self.parameter_types.of(key), []
+        if "string" in types:
+            raw = Notation("xml string", strings=(string_quoting(types),))
+            with suppress(Unsatisfiable):
+                choices.append(self._value(schemas, raw, {"type": "string"}))
+        if others := sorted(types - {"string"}):
+            with suppress(Unsatisfiable):
+                value = self._value(schemas, XML.values, {"type": others})
+                choices.append(f"{value} {literal(PARAMETER.end)}")
+        if not choices:
+            raise Unsatisfiable(f"no value can be written for the parameter {key!r:.60}")
+        return self._define(" | ".join(choices))
 
     def _pair(self, key: str, value: str, notation: Notation) -> str:
         return f"{key} {value}" if notation.bare_keys else f"{key} {self._mark(': ')} {value}"

@@ -9,14 +9,6 @@ COUNT, PLACE = f"[0:{COUNT_BITS}]", f"[{COUNT_BITS}:64]"
 MAX_COUNT = 2**COUNT_BITS - 1
 
 
-class Punctuation(NamedTuple):
-    """Each in Lark."""
-
-    open: str
-    comma: str
-    close: str
-
-
 class Members(NamedTuple):
     """Each member is the rule for a key, a colon and a value."""
 
@@ -27,21 +19,37 @@ class Members(NamedTuple):
     most: int | None
 
 
-def object_rules(name: str, members: Members, marks: Punctuation, any_order: bool) -> list[str]:
+# The choices of a member, when the object is complete, the parameter after a comma, and further rules.
+Order = tuple[list[str], str, str, list[str]]
+
+
+def object_rules(
+    name: str, members: Members, any_order: bool, open: str, comma: str, close: str
+) -> list[str]:
     listed, free, least, most = members
+    required = [required for _, required in listed]
     if any_order and 0 < len(listed) <= MAX_UNORDERED and least <= len(listed):
-        return _in_any_order(name, members._replace(free=free if most is None else None), marks)
-    if not free and all(required for _, required in listed):
-        joined = f" {marks.comma} ".join(rule for rule, _ in listed)
-        return [f"{name}: {marks.open} {joined} {marks.close}"]
-    return _in_order(name, members, marks)
+        order = _in_any_order(name, members._replace(free=free if most is None else None))
+    elif not free and all(required):
+        return [f"{name}: {open} {f' {comma} '.join(rule for rule, _ in listed)} {close}"]
+    else:
+        order = _in_order(name, members)
+    choices, complete, more, rules = order
+    starts = [f"{open} {name}_next::0"] * (most != 0)
+    starts += [f"{open} {close}"] * (not any(required) and not least)
+    return [
+        f"{name}: {' | '.join(starts)}",
+        f"{name}_next::_: {' | '.join(choices)}",
+        f"{name}_after::_: {close} %if {complete} | {comma} {name}_next::{more}",
+        *rules,
+    ]
 
 
-def _in_order(name: str, members: Members, marks: Punctuation) -> list[str]:
+def _in_order(name: str, members: Members) -> Order:
     """One flat choice, since a chain of some hundred rules overflows llguidance's stack."""
     listed, free, least, most = members
     most = None if most is None else min(most, MAX_COUNT)
-    required_after = all_required = sum(required for _, required in listed)
+    required_after = sum(required for _, required in listed)
     earliest = 0  # the place after the latest required member
     choices, rules = [], []
     for index, (member, required) in enumerate([*listed, (free, False)] if free else listed):
@@ -63,17 +71,10 @@ def _in_order(name: str, members: Members, marks: Punctuation) -> list[str]:
     if most is not None:
         more = f"and({more}, lt({COUNT}, {max(most - 1, 0)}))"
     counted = f"incr({COUNT})" if least or most else "_"
-    starts = [f"{marks.open} {name}_next::0"] * (most != 0)
-    starts += [f"{marks.open} {marks.close}"] * (not all_required and not least)
-    return [
-        f"{name}: {' | '.join(starts)}",
-        f"{name}_next::_: {' | '.join(choices)}",
-        f"{name}_after::_: {marks.close} %if {complete} | {marks.comma} {name}_next::{counted} %if {more}",
-        *rules,
-    ]
+    return choices, complete, f"{counted} %if {more}", rules
 
 
-def _in_any_order(name: str, members: Members, marks: Punctuation) -> list[str]:
+def _in_any_order(name: str, members: Members) -> Order:
     """The parameter has a bit for each member that was seen. The required ones have the lowest."""
     listed, free, least, most = members
     listed = sorted(listed, key=lambda member: not member[1])
@@ -90,10 +91,4 @@ def _in_any_order(name: str, members: Members, marks: Punctuation) -> list[str]:
     if required:
         complete = f"and({complete}, is_ones([0:{required}]))"
     more = "" if free else f" %if bit_count_lt(_, {count if most is None else min(most, count)})"
-    starts = [f"{marks.open} {name}_next::0"] * (most != 0)
-    starts += [f"{marks.open} {marks.close}"] * (not required and not least)
-    return [
-        f"{name}: {' | '.join(starts)}",
-        f"{name}_next::_: {' | '.join(choices)}",
-        f"{name}_after::_: {marks.close} %if {complete} | {marks.comma} {name}_next::_{more}",
-    ]
+    return choices, complete, f"_{more}", []

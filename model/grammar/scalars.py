@@ -27,6 +27,7 @@ INTEGER = "/-?(0|[1-9][0-9]*)/"
 NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 EXPONENTS = range(100)
 EXACT = 2**53
+BYTES = llguidance.LLTokenizer("byte")
 IDLE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 # pydantic's own formats, as a part of each that llguidance knows.
 NARROWED_FORMATS = {"ipvanyaddress": {"format": "ipv4"}, "name-email": {"format": "email"}} | {
@@ -181,12 +182,7 @@ def _checked(expression: str, reader: SchemaReader) -> str | None:
 @cache
 def _matcher(expression: str) -> llguidance.LLMatcher:
     name = "VALUE" if is_terminal(expression) else "value"
-    return llguidance.LLMatcher(_bytes(), f"start: {name}\n{name}: {expression}", log_level=0)
-
-
-@cache
-def _bytes() -> llguidance.LLTokenizer:
-    return llguidance.LLTokenizer("byte")
+    return llguidance.LLMatcher(BYTES, f"start: {name}\n{name}: {expression}", log_level=0)
 
 
 def _through_llguidance(schema: Schema) -> str:

@@ -17,10 +17,11 @@ from llguidance.gbnf_to_lark import any_to_lark
 from llamita.kernels.errors import LlamitaError
 from llamita.model.grammar.json_grammar import JsonGrammar, lists_labels
 from llamita.model.grammar.notations import NOTATIONS, XML
+from llamita.model.grammar.parameter_types import parameter_types
+from llamita.model.grammar.scalars import BYTES
 from llamita.model.grammar.schemas import JOINS
 from llamita.model.grammar.spec import GrammarSpec, grammar_source, literal
 from llamita.model.grammar.strings import lists_words
-from llamita.model.grammar.xml_grammar import XmlGrammar
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 512 << 20
@@ -51,16 +52,6 @@ def to_lark(spec: GrammarSpec) -> tuple[str, bool]:
     return lark, _lists_literals(lark)
 
 
-def _arguments_grammar(named: dict[str, GrammarSpec]) -> JsonGrammar:
-    """All the tools share it, and so one notation."""
-    tools = {name: spec for name, spec in named.items() if spec.kind == "arguments"}
-    notation = NOTATIONS[next((spec.notation for spec in tools.values()), "json")]
-    if notation is XML:
-        return XmlGrammar({name: spec.body for name, spec in tools.items()})
-    indented = any(spec.indented for spec in named.values())
-    return JsonGrammar(any_order=True, indented=indented, notation=notation)
-
-
 def _add_arguments(grammar: JsonGrammar, name: str, spec: GrammarSpec) -> None:
     schema = spec.body
     lists_none = not schema or ("properties" in schema and not schema["properties"])
@@ -68,6 +59,8 @@ def _add_arguments(grammar: JsonGrammar, name: str, spec: GrammarSpec) -> None:
         map(schema.get, ("patternProperties", "required", *JOINS))
     )
     also = [OBJECT, NO_ARGUMENTS] if lists_none and not allows_others else [OBJECT]
+    if grammar.notation is XML:  # the reader of calls goes by these, even if the schema is dropped
+        grammar.parameter_types = parameter_types(schema)
     try:
         grammar.add(name, schema, spec.strict, *also)
     except (LlamitaError, RecursionError):
@@ -91,7 +84,10 @@ def _lists_literals(lark: str) -> bool:
 def try_specs(named: dict[str, GrammarSpec]) -> dict[str, Any]:
     """The first may refer to the others: to tools' arguments as rules, and to the rest as `@name`."""
     grammars, labels = {}, []
-    arguments = _arguments_grammar(named)
+    # All the tools share one grammar, and so one notation.
+    notation = next((spec.notation for spec in named.values() if spec.kind == "arguments"), "json")
+    indented = any(spec.indented for spec in named.values())
+    arguments = JsonGrammar(any_order=True, indented=indented, notation=NOTATIONS[notation])
     for name, spec in named.items():
         try:
             if spec.kind == "arguments":
@@ -108,9 +104,7 @@ def try_specs(named: dict[str, GrammarSpec]) -> dict[str, Any]:
         grammars[first] = f"{grammars.get(first, '')}\n{arguments.lark()}"
     if len(source := grammar_source(grammars, forces=False)) > MAX_LARK_BYTES:
         return {"error": f"its grammar has over {MAX_LARK_BYTES} bytes"}
-    matcher = llguidance.LLMatcher(
-        llguidance.LLTokenizer("byte"), source, log_level=0, limits=LIMITS
-    )
+    matcher = llguidance.LLMatcher(BYTES, source, log_level=0, limits=LIMITS)
     if matcher.is_error():
         return {"error": " ".join(matcher.get_error().split())[:1000]}
     begun = next(iter(named.values())).begun.encode()

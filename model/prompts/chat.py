@@ -106,8 +106,7 @@ class ChatPrompt:
         escaped = [self._escaped(message) for message in messages]
         is_gemma = self.syntax is FUNCTION_GEMMA
         tools = with_keywords_hidden(escape(flat_tools(tools))) if is_gemma else escape(tools)
-        render = self._template.render_unfinished if unfinished else self._template.render
-        return render(*self._fit(escaped, tools, repairs), variables)
+        return self._template.render(*self._fit(escaped, tools, repairs), variables, unfinished)
 
     def _escaped(self, message: Message) -> Message:
         escaped: Message = self._markers.escape(message)

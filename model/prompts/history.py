@@ -67,15 +67,13 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     def short(id: str) -> str:
         return hashlib.sha256(id.encode()).hexdigest()[:9]
 
-    def shortened(message: Message) -> Message:
-        if "tool_call_id" in message:
-            return message | {"tool_call_id": short(message["tool_call_id"])}
-        if "tool_calls" in message:
-            calls = [call | {"id": short(call["id"])} for call in message["tool_calls"]]
-            return message | {"tool_calls": calls}
-        return message
-
-    return list(map(shortened, messages))
+    copies = list(map(dict, messages))
+    for each in copies:
+        if "tool_call_id" in each:
+            each["tool_call_id"] = short(each["tool_call_id"])
+        elif "tool_calls" in each:
+            each["tool_calls"] = [call | {"id": short(call["id"])} for call in each["tool_calls"]]
+    return copies
 
 
 def with_named_results(messages: list[Message]) -> list[Message]:
@@ -161,12 +159,12 @@ def without_system_role(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_content(messages: list[Message], syntax: CallSyntax) -> list[Message]:
-    def rewritten(message: Message) -> Message:
-        calls = syntax.write([call["function"] for call in message["tool_calls"]])
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": _join("\n", message["content"], calls)}
-
-    return [rewritten(message) if "tool_calls" in message else message for message in messages]
+    copies = list(map(dict, messages))
+    for message in copies:
+        if "tool_calls" in message:
+            calls = syntax.write([call["function"] for call in message.pop("tool_calls")])
+            message["content"] = _join("\n", message["content"], calls)
+    return copies
 
 
 def with_worded_results(messages: list[Message], role: str) -> list[Message]:

@@ -3,7 +3,6 @@
 import codecs
 import json
 from collections.abc import Callable
-from typing import NamedTuple
 
 import regex
 
@@ -18,16 +17,14 @@ JSON_ESCAPE = r'\\(["\\/bfnrt]|u\p{AHex}{4})'
 PYTHON_ESCAPE = r"\\('|x\p{AHex}{2}|U00(0\p{AHex}|10)\p{AHex}{4})"
 
 
-class Translated(NamedTuple):
-    name: str | None  # only at the start of a call
-    arguments: str  # the next part of their JSON
-    complete: bool
-
-
 class CallTranslator:
     """It relies on the grammar for the shape of calls. Each state takes one step, or else waits for more text."""
 
-    def __init__(self, format: ReplyFormat) -> None:
+    def __init__(
+        self, format: ReplyFormat, name_call: Callable[[str], None], write: Callable[..., None]
+    ) -> None:
+        """`write` takes the next part of the arguments' JSON, and whether that completes it."""
+        self._name_call, self._write = name_call, write
         self._notation = format.syntax.notation
         self._types = format.parameter_types
         start, bracket = escaped(format.syntax.call_start), escaped(self._notation.open)
@@ -35,7 +32,6 @@ class CallTranslator:
         self._head = regex.compile(f"{start}(?P<name>{names}){bracket}")
         self._state: Callable[[], bool] = self._call
         self._held = ""
-        self._translated: list[Translated] = []
         self._name = ""
         # For each open bracket, the notation if it is an object with bare keys.
         self._open: list[Notation | None] = []
@@ -43,17 +39,16 @@ class CallTranslator:
         self._json_starts: list[str] = []  # of the XML parameter under way
         self._quoting = PARAMETER  # of the string under way
 
-    def add(self, text: str) -> list[Translated]:
-        self._held, self._translated = self._held + text, []
+    def add(self, text: str) -> None:
+        self._held += text
         while self._state():
             pass
-        return self._translated
 
     def _call(self) -> bool:
         if not (found := self._head.search(self._held)):
             return False
         self._held, self._name = self._held[found.end() :], found["name"]
-        self._translated.append(Translated(self._name, "", False))
+        self._name_call(self._name)
         return self._begin("{", self._notation)
 
     def _key(self) -> bool:
@@ -147,9 +142,6 @@ class CallTranslator:
         if found := regex.match(pattern, self._held):
             self._held = self._held[found.end() :]
         return found
-
-    def _write(self, text: str, complete: bool = False) -> None:
-        self._translated.append(Translated(None, text, complete))
 
 
 def _in_string(text: str) -> str:

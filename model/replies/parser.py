@@ -45,7 +45,7 @@ class ReplyParser:
         self._state: Callable[[], None] = starts[format.thinking]
         self._translator = None
         if format.tools and format.syntax.notation is not JSON:
-            self._translator = CallTranslator(format)
+            self._translator = CallTranslator(format, self._name_call, self._add_arguments)
         self._held = ""
         self._last = False
         self._parts = ParsedText()
@@ -95,9 +95,10 @@ class ReplyParser:
                 return self._parts
 
     def _start(self) -> None:
-        if self._starts_with(THINK):
-            self._held, self._state = self._held.partition(THINK)[2], self._before_thought
-        elif not self._may_start_with(THINK):
+        begun = self._held.lstrip(WHITESPACE)
+        if begun.startswith(THINK):
+            self._held, self._state = begun.removeprefix(THINK), self._before_thought
+        elif self._last or not THINK.startswith(begun):
             self._state = self._answer
 
     def _before_thought(self) -> None:
@@ -122,12 +123,11 @@ class ReplyParser:
             self._state = self._text
         elif format.must_call:
             self._state = self._call
-        elif format.content or format.takes_bare_call:
-            opening = (
-                "|".join(map(escaped, format.syntax.openers))
-                if format.content
-                else loose_head(list(format.tools))
-            )
+        elif format.content or format.syntax.bare:
+            if format.content:  # from which a bare call could not be told
+                opening = "|".join(map(escaped, format.syntax.openers))
+            else:
+                opening = loose_head(list(format.tools))
             found = regex.match(opening, begun, partial=not self._last)
             if not found:
                 self._state = self._text if format.content else self._text_before_calls
@@ -161,22 +161,15 @@ class ReplyParser:
     def _call(self) -> None:
         """Outside a call's arguments, if they are JSON."""
         if self._translator:
-            self._translate(self._translator)
+            self._translator.add(self._held)
+            self._held = ""
         while self._state == self._call and (found := NAME_OR_ARGUMENTS.search(self._held)):
             self._held = self._held[found.end() :]
             if found["name"] is None:
                 self._state = self._arguments
             else:
                 self._name_call(found["name"])
-                self._send_arguments()
-
-    def _translate(self, translator: CallTranslator) -> None:
-        text, self._held = self._held, ""
-        for name, arguments, complete in translator.add(text):
-            if name:
-                self._name_call(name)
-            self._unsent, self._has_arguments = arguments, complete
-            self._send_arguments()
+                self._add_arguments("", self._has_arguments)
 
     def _name_call(self, name: str) -> None:
         self._name = name
@@ -194,26 +187,20 @@ class ReplyParser:
                 if not self._depth:
                     end, self._state = found.end(), self._call
                     break
-        self._unsent, self._held = self._unsent + self._held[:end], self._held[end:]
-        self._has_arguments = self._state == self._call
-        self._send_arguments()
+        text, self._held = self._held[:end], self._held[end:]
+        self._add_arguments(text, complete=self._state == self._call)
 
-    def _send_arguments(self) -> None:
+    def _add_arguments(self, text: str, complete: bool = False) -> None:
+        self._unsent, self._has_arguments = self._unsent + text, complete
         if self._name is None or not self._unsent:
             return
         if not self._parts.calls or self._parts.calls[-1].complete:
             self._parts.calls.append(CallPiece(self._calls))
         piece = self._parts.calls[-1]
         piece.arguments += self._unsent
-        piece.complete, self._unsent = self._has_arguments, ""
-        if piece.complete:
+        piece.complete, self._unsent = complete, ""
+        if complete:
             self._calls, self._name, self._has_arguments = self._calls + 1, None, False
-
-    def _starts_with(self, marker: str) -> bool:
-        return self._held.lstrip(WHITESPACE).startswith(marker)
-
-    def _may_start_with(self, marker: str) -> bool:
-        return not self._last and marker.startswith(self._held.lstrip(WHITESPACE))
 
     def _take_until(self, marker: regex.Pattern[str]) -> tuple[str, bool]:
         """The text that is surely before the marker and the whitespace at it, and whether the marker has come."""

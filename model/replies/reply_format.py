@@ -47,11 +47,6 @@ class ReplyFormat:
         return bool(self.content or self.tools or self.forbidden)
 
     @property
-    def takes_bare_call(self) -> bool:
-        """Beside a schema it could not be told from content."""
-        return self.syntax.bare and not self.content
-
-    @property
     def markers(self) -> frozenset[str]:
         thoughts = () if self.thinking is Thinking.NEVER else (THINK, END_THINK)
         return frozenset((*thoughts, *(self.syntax.markers if self.tools else ())))
@@ -151,9 +146,11 @@ class ReplyFormat:
         syntax, names = self.syntax, list(enumerate(self.tools))
         if syntax.notation is not JSON:
             return [f"{literal(name)} arguments{index}" for index, name in names]
-        by_name = (f"{literal(name + syntax.after_name)} arguments{index}" for index, name in names)
+        key = f'"{syntax.arguments_key}": '
+        after_name = f'", {key}'
+        by_name = (f"{literal(name + after_name)} arguments{index}" for index, name in names)
         options = [f"{literal(CALL_START[1:])} ({' | '.join(by_name)})"]
         if syntax.arguments_first and not self.must_call:
             ends = (f"arguments{index} " + literal(f', "name": "{name}"') for index, name in names)
-            options.append(literal(f'"{syntax.arguments_key}": ') + f" ({' | '.join(ends)})")
+            options.append(f"{literal(key)} ({' | '.join(ends)})")
         return options

@@ -46,10 +46,6 @@ class CallSyntax:
         """The text that shows a call to have begun, where the marker alone does not."""
         return marker + self.opening + self.call_start
 
-    @property
-    def after_name(self) -> str:
-        return f'", "{self.arguments_key}": '
-
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
         calls = (self._write(each["name"], each["arguments"]) for each in functions)
         joined = (self.separator or "\n").join(calls)

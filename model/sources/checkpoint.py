@@ -20,6 +20,7 @@ from llamita.model.sources.config_json import read_config
 from llamita.model.sources.hub import weight_files
 from llamita.model.sources.pooling_files import dense_files, usual_name
 from llamita.model.sources.source import Matrix, finite, in_text_model, tensor_shapes
+from llamita.model.utils.json_files import refusing
 
 TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
@@ -36,16 +37,12 @@ class TensorFiles:
             raise LlamitaError(
                 f"{file} is missing. Only safetensors weights are read, never pickled ones"
             )
-        try:
-            with safe_open(file, "pt") as tensors:
-                names = tensors.keys()
-                for stored in names:
-                    self.shapes[rename(stored)] = tuple(tensors.get_slice(stored).get_shape())
-                    self._places[rename(stored)] = file, stored
-        except (OSError, SafetensorError) as error:
-            raise LlamitaError(
-                f"cannot read {file}, which may be corrupt or cut short: {error}"
-            ) from error
+        problem = f"cannot read {file}, which may be corrupt or cut short"
+        with refusing(problem, OSError, SafetensorError), safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+            for stored in names:
+                self.shapes[rename(stored)] = tuple(tensors.get_slice(stored).get_shape())
+                self._places[rename(stored)] = file, stored
 
     def read(self, name: str) -> Tensor:
         file, stored = self._places[name]
@@ -68,9 +65,9 @@ class Checkpoint:
         self.config = read_config(folder)
         rename = partial(usual_name, self.config) if self.config.pooling else in_text_model
         self._files = TensorFiles(weight_files(folder), rename)
-        for index, file in enumerate(dense_files(folder) if self.config.pooling else ()):
-            self._files.add(file, partial(re.sub, "^linear", f"dense.{index}"))
         if self.config.pooling:
+            for index, file in enumerate(dense_files(folder, "model.safetensors")):
+                self._files.add(file, partial(re.sub, "^linear", f"dense.{index}"))
             check_labels(self.config.pooling, self._files.shapes)
         self._check_nothing_is_left_out()
         has_both = all(name in self._files.shapes for name in TABLES)
@@ -104,7 +101,7 @@ class Checkpoint:
         scale = scale.float()
         if scale.numel() == 1 or scale.shape in ((outputs,), (outputs, 1)):
             row_scale = scale.flatten().expand(outputs)
-            return Matrix(finite(name, values.float() * row_scale[:, None]), row_scale)
+            return Matrix(finite(name, values.float() * row_scale[:, None]), fp8_scale=row_scale)
         height, width = self.config.fp8_block
         if scale.shape != (-(-outputs // height), -(-inputs // width)):
             raise LlamitaError(

@@ -96,14 +96,12 @@ def _lfm2(stated: Json, raw: Json) -> Json:
 def _qwen3_5(stated: Json, raw: Json) -> Json:
     layers = count(raw, "num_hidden_layers")
     if stated.get("nextn_predict_layers"):  # for drafting, after the model's own
-        layers -= count(stated, "nextn_predict_layers")
-    stated.pop("nextn_predict_layers", None)
+        layers -= _take(stated, "nextn_predict_layers")
     if (name := "attention.recurrent_layers") in stated:
         marks = per_layer(stated, name, layers, True, False)
         raw["layer_types"] = ["linear_attention" if each else "full_attention" for each in marks]
         del stated[name]
-    value_heads, turned = count(stated, "ssm.time_step_rank"), count(stated, "rope.dimension_count")
-    del stated["rope.dimension_count"]
+    value_heads, turned = count(stated, "ssm.time_step_rank"), _take(stated, "rope.dimension_count")
     return {
         "num_hidden_layers": layers,
         "full_attention_interval": stated.pop("full_attention_interval", None),
@@ -195,12 +193,10 @@ def _parse(architecture: str, stated: Json, tensors: Mapping[str, StoredTensor])
     config = parse_config(raw, is_pooled=architecture == "gemma-embedding")
     config = replace(config, qkv_bias=has(".attn_q.bias"))
     if architecture == "granite" and stated.get(SHARED_WIDTH):
-        config = replace(config, architecture=GRANITE_4, intermediate=count(stated, SHARED_WIDTH))
-        del stated[SHARED_WIDTH]
+        config = replace(config, architecture=GRANITE_4, intermediate=_take(stated, SHARED_WIDTH))
     if stated.get(WINDOW):
         layers = tuple(range(config.layers))
-        config = replace(config, sliding_layers=layers, window=count(stated, WINDOW))
-        del stated[WINDOW]
+        config = replace(config, sliding_layers=layers, window=_take(stated, WINDOW))
     return config
 
 
@@ -221,6 +217,10 @@ def _check_nothing_is_left(architecture: str, stated: Json, config: Config) -> N
     for key, value in stated.items():
         if value and _uniform(value) != usual.get(key) and not key.startswith(OF_NO_EFFECT):
             raise LlamitaError(f"{architecture}.{key} is {value!r}, which is not supported")
+
+
+def _take(stated: Json, key: str) -> int:
+    return count({key: stated.pop(key, None)}, key)
 
 
 def _uniform(value: Any) -> Any:

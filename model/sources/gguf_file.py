@@ -12,7 +12,7 @@ from torch import Tensor
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.weights import row_slices
 from llamita.model.sources.hub import gguf_parts
-from llamita.model.utils.json_files import reading
+from llamita.model.utils.json_files import reading, refusing
 
 LONGEST_LIST = 1 << 21  # far more than any vocabulary's merges
 
@@ -63,13 +63,11 @@ def read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     metadata: dict[str, Any] = {}
     tensors = {}
     for part in gguf_parts(file):
-        try:
-            with reading(part):
-                reader = _CheckedReader(part)
+        problem = "which is damaged, cut short, or not a little-endian GGUF of version 2 or 3"
+        errors = ValueError, KeyError, IndexError, OverflowError, RecursionError
+        with refusing(f"cannot read {part}, {problem}", *errors), reading(part):
+            reader = _CheckedReader(part)
             metadata = {name: field.contents() for name, field in reader.fields.items()} | metadata
-        except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-            problem = "which is damaged, cut short, or not a little-endian GGUF of version 2 or 3"
-            raise LlamitaError(f"cannot read {part}, {problem}: {error}") from error
         for each in reader.tensors:
             shape = tuple(reversed(each.shape.tolist()))
             tensors[each.name] = StoredTensor(

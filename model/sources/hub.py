@@ -13,7 +13,7 @@ from llamita.model.sources.config_json import read_config
 from llamita.model.sources.file_names import ADAPTER_WEIGHTS, INDEX, PACKED_WEIGHTS, SINGLE
 from llamita.model.sources.pooling_files import MODULE_FILE, MODULES, POOLING_FILES
 from llamita.model.tokenizer.resolve import SETTINGS_FILES, TEMPLATE_FILES, VOCABULARIES
-from llamita.model.utils.json_files import read_json
+from llamita.model.utils.json_files import read_json, refusing
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +63,8 @@ def find(name: str, role: str = "`model`", revision: str | None = None) -> Path 
         raise LlamitaError(
             f"{role} is {name!r}, which is not a folder or a GGUF file: use one of those, or a hub id"
         )
-    try:
+    with refusing(f"{role} is {name!r}: no such folder, and it is no hub id", ValueError):
         return _cached(name, revision)
-    except ValueError as error:
-        raise LlamitaError(
-            f"{role} is {name!r}: no such folder, and it is no hub id: {error}"
-        ) from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -151,24 +147,18 @@ def _cached(name: str, revision: str | None, trust: bool = False) -> Path | None
         if not quant and ADAPTER_CONFIG not in listed:
             if {SINGLE, INDEX} & set(listed) and not (generates or trust):
                 return None
-            listed += (
-                ["config.json"]
-                if set(VOCABULARIES) & set(listed)
-                else ["config.json", VOCABULARIES[0]]
-            )
+            listed.append("config.json")
+            if set(VOCABULARIES).isdisjoint(listed):
+                listed.append(VOCABULARIES[0])
+
+    def has(names: Sequence[str | Path]) -> bool:
+        return all((folder / each).exists() for each in names)
+
     with suppress(LlamitaError):  # the hub may have gained that quantization since
         if chosen := _gguf_file(repository, quant, listed):
-            return (
-                folder / chosen
-                if all(part.exists() for part in gguf_parts(folder / chosen))
-                else None
-            )
-        if all((folder / each).exists() for each in _small_files(listed)):
-            return (
-                folder
-                if all((folder / each).exists() for each in _large_files(folder, listed))
-                else None
-            )
+            return folder / chosen if has(gguf_parts(Path(chosen))) else None
+        if has(_small_files(listed)) and has(_large_files(folder, listed)):
+            return folder
     return None
 
 
@@ -234,9 +224,5 @@ def _gguf_file(repository: str, quant: str, listed: Collection[str]) -> str | No
         name for name in files if re.search(pattern, GGUF_PART.sub("", name), re.IGNORECASE)
     ]:
         return min(matches, key=len)  # Q4_K_M means model-Q4_K_M, and not model-UD-Q4_K_M
-    held = (
-        f"it has {', '.join(files)}. Name one as {repository}:QUANT"
-        if files
-        else "it has no GGUF files"
-    )
-    raise LlamitaError(f"{repository} has no GGUF file in {wanted}: {held}")
+    held = f"{', '.join(files)}. Name one as {repository}:QUANT" if files else "no GGUF files"
+    raise LlamitaError(f"{repository} has no GGUF file in {wanted}: it has {held}")

@@ -16,26 +16,22 @@ from llamita.model.sources.checkpoint import TABLES, TensorFiles
 from llamita.model.sources.file_names import ADAPTER_WEIGHTS
 from llamita.model.sources.hub import ADAPTER_CONFIG, weight_files
 from llamita.model.sources.source import Matrix, Source, finite, in_text_model, tensor_shapes
-from llamita.model.utils.json_files import count, flag, naming, positive, read_json
+from llamita.model.utils.json_files import count, flag, naming, positive, read_json, refusing
 
 # Any other option that is set is refused, since it may change what the tensors mean.
 COVERED = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "modules_to_save", "bias"),
-    *(
-        "target_modules",
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-        "ensure_weight_tying",
-    ),
-    *(
-        "base_model_name_or_path",
-        "revision",
-        "peft_version",
-        "auto_mapping",
-        "inference_mode",
-        "runtime_config",
-    ),
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "ensure_weight_tying",
+    "base_model_name_or_path",
+    "revision",
+    "peft_version",
+    "auto_mapping",
+    "inference_mode",
+    "runtime_config",
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config"),
 }
 CHOICES = {
@@ -45,7 +41,6 @@ CHOICES = {
     "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),
 }
 FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-BITSANDBYTES = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit/?", re.IGNORECASE)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -58,15 +53,6 @@ def base_of(adapter: Path) -> tuple[str | None, str | None]:
     options = read_json(adapter / ADAPTER_CONFIG)
     name, revision = (options.get(key) for key in ("base_model_name_or_path", "revision"))
     return str(name) if name else None, str(revision) if revision else None
-
-
-def check_base_is_readable(adapter: Path) -> None:
-    """Unsloth trains on bitsandbytes copies, and names each after the model that it was made from."""
-    name, _ = base_of(adapter)
-    if found := BITSANDBYTES.fullmatch(name or ""):
-        problem = f"the adapter was trained on {name}, whose bitsandbytes weights cannot be read"
-        advice = f"give the adapter as `adapter`, and {found[1]} as `model`"
-        raise LlamitaError(f"{problem}: {advice}")
 
 
 class Lora:
@@ -91,19 +77,13 @@ class Lora:
                 self.modules.setdefault(found[1], {})[found[2] or found[3]] = stored
             else:
                 self.replaced[name] = stored
-        tables = {module: self.replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD)}
+        tables = {name: self.replaced[name] for name in TABLES if name in self.replaced}
         # `modules_to_save` trains a copy. Any other stored table is the one that both share.
-        if base.tied:
-            copies = [str(name) for name in options.get("modules_to_save") or ()]
-            shared = [
-                name
-                for module, name in tables.items()
-                if name and not module.endswith(tuple(copies))
-            ]
-            self.replaced = {
-                f"{module}.weight": name for module in tables for name in shared
-            } | self.replaced
-        vocab = next((self._files.shapes[name][0] for name in tables.values() if name), base.vocab)
+        copies = tuple(f"{name}.weight" for name in options.get("modules_to_save") or ())
+        shared = [stored for name, stored in tables.items() if not name.endswith(copies)]
+        if base.tied and shared:
+            self.replaced = dict.fromkeys(TABLES, shared[-1]) | self.replaced
+        vocab = next((self._files.shapes[stored][0] for stored in tables.values()), base.vocab)
         self.config = replace(base, vocab=vocab, tied=base.tied and self._tables_stay_equal())
         with naming(folder):
             self._scales = {module: self._scale(module) for module in self.modules}
@@ -118,22 +98,19 @@ class Lora:
         return finite(stored, self._files.read(stored).float())
 
     def _tables_stay_equal(self) -> bool:
-        embedding, head = (self.replaced.get(f"{module}.weight") for module in (EMBEDDING, HEAD))
+        embedding, head = map(self.replaced.get, TABLES)
         same = embedding == head or bool(embedding and head and self._files.equal(embedding, head))
         return same and not {EMBEDDING, HEAD} & set(self.modules)
 
     def _option(self, module: str, name: str, patterns: str) -> dict[str, Any]:
         """The first pattern that matches the end of the module's name overrides the option."""
         module = _as_trained(min(self.modules[module].values())).rpartition(".lora_")[0]
-        try:
+        problem = f"{patterns} must map regular expressions to numbers"
+        with refusing(problem, re.error, AttributeError):
             overrides = (self._options.get(patterns) or {}).items()
             matches = [
                 value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module)
             ]
-        except (re.error, AttributeError) as error:
-            raise LlamitaError(
-                f"{patterns} must map regular expressions to numbers: {error}"
-            ) from error
         return {name: matches[0] if matches else self._options.get(name, 8)}
 
     def _rank(self, module: str) -> int:
@@ -171,9 +148,7 @@ class Lora:
                 raise LlamitaError(
                     f"{misfit}: {stored} has shape {list(self._files.shapes[stored])}, and it {needed}"
                 )
-        if self.config.vocab != self._base.vocab and not all(
-            name in self.replaced for name in TABLES
-        ):
+        if self.config.vocab != self._base.vocab and not self.replaced.keys() >= set(TABLES):
             raise LlamitaError(
                 f"{misfit}: it has {self.config.vocab} tokens, and the model {self._base.vocab}"
             )

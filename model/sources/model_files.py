@@ -1,6 +1,7 @@
 """The files that a user's names for a model and an adapter stand for, and the source that they make."""
 
 import logging
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # Rises when the same files give another config or tokenizer, so that the cache is not used.
 VERSION = 1
+# Unsloth trains on bitsandbytes copies, and names each after the model that it was made from.
+BITSANDBYTES = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit/?", re.IGNORECASE)
 
 
 class ModelFiles:
@@ -108,6 +111,9 @@ def _locate_base(adapter: str, folder: Path) -> tuple[str, Path]:
     if not name:
         advice = "give it as `adapter`, and its base as `model`"
         raise LlamitaError(f"the adapter {adapter} names no base: {advice}")
+    if found := BITSANDBYTES.fullmatch(name):
+        problem = f"the adapter was trained on {name}, whose bitsandbytes weights cannot be read"
+        raise LlamitaError(f"{problem}: give the adapter as `adapter`, and {found[1]} as `model`")
     return name, locate(name, f"the base of the adapter {adapter}", revision)
 
 

@@ -3,14 +3,14 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.config import Config, Dense, Pooling
 from llamita.model.families import bert
 from llamita.model.pooling import ACTIVATIONS, MODES
 from llamita.model.sources.classifier import HEAD_MODULES, classifier_of, is_classifier
-from llamita.model.utils.json_files import count, flag, naming, positive, read_json, read_json_list
+from llamita.model.utils.json_files import count, flag, naming, positive, read_json
 
 MODULES, TRANSFORMER, SETTINGS = POOLING_FILES = (
     "modules.json",
@@ -33,28 +33,21 @@ UNKNOWN_POOLING = (
 )
 
 
-class Module(NamedTuple):
-    kind: str
-    folder: Path
-
-
-def modules_of(folder: Path) -> list[Module]:
-    """Dropout does nothing after training."""
+def modules_of(folder: Path) -> list[tuple[str, Path]]:
+    """The kind and the folder of each. Dropout does nothing after training."""
     modules = []
-    for entry in read_json_list(folder / MODULES, optional=True):
+    for entry in read_json(folder / MODULES, optional=True, kind=list):
         match entry:
             case {"type": str(kind), "path": str(path)}:
-                name = (
-                    kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
-                )
-                modules += [Module(name, folder / path)] if name != "Dropout" else []
+                name = re.sub(r"^sentence_transformers\.(.*\.)?", "", kind)
+                modules += [(name, folder / path)] if name != "Dropout" else []
             case _:
                 raise LlamitaError(f"{folder / MODULES}: {entry!r} has no type or no path")
     return modules
 
 
 def has_pooling(folder: Path) -> bool:
-    return any(module.kind == "Pooling" for module in modules_of(folder))
+    return "Pooling" in dict(modules_of(folder))
 
 
 def with_pooling(config: Config, stated: dict[str, Any], folder: Path) -> Config:
@@ -84,10 +77,8 @@ def with_pooling(config: Config, stated: dict[str, Any], folder: Path) -> Config
     return replace(config, pooling=pooling, max_context=context, tied=False, logit_scale=1.0)
 
 
-def dense_files(folder: Path) -> list[Path]:
-    return [
-        each.folder / "model.safetensors" for each in modules_of(folder) if each.kind == "Dense"
-    ]
+def dense_files(folder: Path, name: str) -> list[Path]:
+    return [path / name for kind, path in modules_of(folder) if kind == "Dense"]
 
 
 def usual_name(config: Config, stored: str) -> str:
@@ -102,17 +93,17 @@ def usual_name(config: Config, stored: str) -> str:
 
 def _embedder(config: Config, folder: Path, settings: dict[str, Any]) -> Pooling:
     modules = modules_of(folder)
-    kinds = " ".join(module.kind for module in modules)
+    kinds = " ".join(kind for kind, _ in modules)
     if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", kinds):
         supported = "supported are Transformer, Pooling, any Dense and Normalize, in that order"
         raise LlamitaError(f"{MODULES} lists {kinds}; {supported}")
-    stated = read_json(file := modules[1].folder / "config.json")
+    stated = read_json(file := dict(modules)["Pooling"] / "config.json")
     prompt, include_prompt = _default_prompt(settings), stated.get("include_prompt") is not False
     with naming(file):
         modes = _modes(stated)
         if prompt and not include_prompt:
             raise LlamitaError("include_prompt is false, which is not supported with a prompt")
-    dense = tuple(_dense(each.folder / "config.json") for each in modules if each.kind == "Dense")
+    dense = tuple(map(_dense, dense_files(folder, "config.json")))
     dimensions = dense[-1].outputs if dense else len(modes) * config.hidden
     if settings.get("truncate_dim"):
         with naming(SETTINGS):
@@ -127,7 +118,7 @@ def _classifier(
     config: Config, stated: dict[str, Any], folder: Path, settings: dict[str, Any]
 ) -> Pooling:
     """With one label, it is a reranker."""
-    if extra := [module.kind for module in modules_of(folder) if module.kind != "Transformer"]:
+    if extra := [kind for kind, _ in modules_of(folder) if kind != "Transformer"]:
         raise LlamitaError(f"{MODULES} lists {extra[0]}, which a classifier may not have")
     with naming("config.json"):
         pooling = classifier_of(config, stated)

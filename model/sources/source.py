@@ -12,6 +12,7 @@ from llamita.model.families.base import HEAD, FilterSpec, TableSpec
 
 class Matrix(NamedTuple):
     values: Tensor
+    bias: Tensor | None = None  # only a fused one has it
     fp8_scale: Tensor | None = None  # for each row, if `values` is E4M3 codes times it
 
 

@@ -11,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.utils.json_files import refusing
 from llamita.model.utils.json_text import json_text
 
 # Shows where a message ends, and whether the template trims spaces there.
@@ -45,29 +46,23 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        unfinished: bool = False,
     ) -> str:
-        """The text has all its special tokens, so encode it without adding any."""
-        template = self._template if tools is None else self._tool_template
-        defaults = {"add_generation_prompt": True, "documents": None}
-        try:
-            return template.render(
-                {**defaults, **(variables or {}), "messages": messages, "tools": tools}
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise LlamitaError(
-                f"the model's chat template refused these messages: {error}"
-            ) from error
+        """The text has all its special tokens, so encode it without adding any.
 
-    def render_unfinished(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
-        """Up to the end of the last message's content, for the model to go on from there."""
-        *earlier, last = messages
-        marked = [*earlier, {**last, "content": last["content"] + END_OF_MESSAGE}]
-        text = self.render(marked, tools, {**(variables or {}), "add_generation_prompt": False})
+        If `unfinished`, it ends with the last message's content, for the model to go on from there.
+        """
+        template = self._template if tools is None else self._tool_template
+        given = {"add_generation_prompt": True, "documents": None, **(variables or {})}
+        if unfinished:
+            *earlier, last = messages
+            messages = [*earlier, {**last, "content": last["content"] + END_OF_MESSAGE}]
+            given["add_generation_prompt"] = False
+        # A template is a program, and can fail in any way.
+        with refusing("the model's chat template refused these messages", Exception):
+            text = template.render({**given, "messages": messages, "tools": tools})
+        if not unfinished:
+            return text
         before, found, after = text.rpartition(END_OF_MESSAGE.rstrip())
         if not found:
             raise LlamitaError(

@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from llamita.kernels.errors import LlamitaError
 from llamita.model.tokenizer.resolve import ResolvedText
-from llamita.model.utils.json_files import flag
+from llamita.model.utils.json_files import flag, without_nulls
 
 SPACE = "\u2581"
 BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
@@ -61,25 +61,21 @@ NAMED = {
 }
 # A file has room for few of a model's end tokens, so llama.cpp knows these by their text.
 USUAL_ENDS = (
-    *(
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|endoftext|>",
-        "<|end|>",
-        "<|eot|>",
-    ),
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eot|>",
     *("<end_of_turn>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *(
-        "<|fim_pad|>",
-        "<fim-pad>",
-        "<fim_pad>",
-        "<|fim_repo|>",
-        "<|repo_name|>",
-        "<fim-repo>",
-        "<reponame>",
-    ),
+    "<|fim_pad|>",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<fim-repo>",
+    "<reponame>",
     "<|file_sep|>",
 )
 USUAL_STARTS = ("<start_of_turn>", "<|im_start|>")
@@ -97,47 +93,38 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
             f"tokenizer.ggml.model is {stated.get('model')!r}; supported are llama and gpt2"
         )
     tokens = _list(stated, "tokens", str)
-    kinds = (
-        _list(stated, "token_type", int, len(tokens))
-        if "token_type" in stated
-        else [1] * len(tokens)
-    )
+    kinds = _list({"token_type": [1] * len(tokens)} | stated, "token_type", int, len(tokens))
     ids = {
-        key: value
+        key.removesuffix("_token_id"): value
         for key, value in stated.items()
         if key.endswith("_token_id") and value != 2**32 - 1
     }
     if stated["model"] == "llama":
-        ids = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | ids
+        ids = {"unknown": 0, "bos": 1, "eos": 2} | ids
     for key, token in ids.items():
         if type(token) is not int or not 0 <= token < len(tokens):
             raise LlamitaError(
-                f"tokenizer.ggml.{key} is {token!r}, which is not one of its {len(tokens)} tokens"
+                f"tokenizer.ggml.{key}_token_id is {token!r}, which is not one of its {len(tokens)} tokens"
             )
-    named = {
-        f"{name}_token": tokens[ids[f"{key}_token_id"]]
-        for name, key in NAMED.items()
-        if f"{key}_token_id" in ids
-    }
+    named = {f"{name}_token": tokens[ids[key]] for name, key in NAMED.items() if key in ids}
+
+    def of_type(*types: TokenType) -> set[str]:
+        return {tokens[token] for token, kind in enumerate(kinds) if kind in types}
+
     used = {*ids.values(), *(token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED)}
     vocab = {tokens[token]: token for token in sorted(used)}
-    special = {
-        tokens[token]
-        for token, kind in enumerate(kinds)
-        if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
-    }
+    special = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
     # BOS and padding may be ordinary text, such as a comma, in a model that uses neither.
     special |= {
         piece for name, piece in named.items() if name == "eos_token" or "token_type" not in stated
     }
-    ends = [ids[f"{name}_token_id"] for name in STATED_ENDS if f"{name}_token_id" in ids]
+    ends = [ids[name] for name in STATED_ENDS if name in ids]
     usual_ends = [piece for piece in USUAL_ENDS if piece in vocab]
     # Some converters give the markers of a chat the type of ordinary pieces.
     special.update(usual_ends, vocab.keys() & USUAL_STARTS)
     templates = {name: metadata[key] for name, key in TEMPLATES.items() if key in metadata}
     written = {marker for each in templates.values() for marker in MARKER.findall(str(each))}
-    whole = special | (written & vocab.keys())
-    whole |= {tokens[token] for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+    whole = special | (written & vocab.keys()) | of_type(TokenType.USER_DEFINED)
 
     if stated["model"] == "llama":
         scores = dict(zip(tokens, _list(stated, "scores", float, len(tokens)), strict=True))
@@ -157,25 +144,23 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
         if piece in whole
     ]
     wanted = {"add_bos_token": adds_bos} | stated
-    around = {
-        name: named.get(name) if flag(wanted, f"add_{name}") else None
+    around = (
+        named.get(name) if flag(wanted, f"add_{name}") else None
         for name in ("bos_token", "eos_token")
-    }
-    parts["post_processor"] = _surround(around["bos_token"], around["eos_token"], vocab)
+    )
+    parts["post_processor"] = _surround(vocab, *around)
 
-    sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    stored = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    sampling = {  # as they were, before float32
+        name: round(value, 6) if isinstance(value, float) else value
+        for name, value in without_nulls(stored).items()
+    }
     return {
         "tokenizer": json.dumps(parts, ensure_ascii=False, separators=(",", ":")),
         "named_tokens": named,
         "templates": templates,
         "end_tokens": ends + [vocab[piece] for piece in usual_ends],
-        "sampling_defaults": {
-            name: round(value, 6)
-            if isinstance(value, float)
-            else value  # as it was, before float32
-            for name, value in sampling.items()
-            if value is not None
-        },
+        "sampling_defaults": sampling,
     }
 
 
@@ -225,16 +210,13 @@ def _pre_tokenizer(name: object) -> PreTokenizer:
     return PRE_TOKENIZERS[str(name)]
 
 
-def _surround(before: str | None, after: str | None, vocab: dict[str, int]) -> dict[str, Any]:
+def _surround(vocab: dict[str, int], *around: str | None) -> dict[str, Any]:
     first, last = (
-        [{"SpecialToken": {"id": piece, "type_id": 0}}] if piece else []
-        for piece in (before, after)
+        [{"SpecialToken": {"id": piece, "type_id": 0}}] if piece else [] for piece in around
     )
     single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
     known = {
-        piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]}
-        for piece in (before, after)
-        if piece
+        piece: {"id": piece, "ids": [vocab[piece]], "tokens": [piece]} for piece in around if piece
     }
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": known}
 

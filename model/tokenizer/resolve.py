@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
 from llamita.kernels.errors import LlamitaError
-from llamita.model.utils.json_files import flag, naming, read_json
+from llamita.model.utils.json_files import flag, naming, read_json, refusing, without_nulls
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
@@ -65,25 +65,17 @@ def _from_tokenizer_files(vocabulary: Path) -> ResolvedText:
     # These models were trained with BOS, which transformers 5 leaves out.
     elif vocabulary.suffix == ".model" and settings.get("add_bos_token") is None:
         settings["add_bos_token"] = True
-    try:
+    # It lets through the errors of every library that it uses.
+    with refusing(f"cannot make a tokenizer of {vocabulary} and its settings", Exception):
         loaded = _load_with_transformers(vocabulary, documents)
-        tokenizer = json.loads(loaded.backend_tokenizer.to_str()) | {
-            "truncation": None,
-            "padding": None,
-        }
-    except Exception as error:  # it lets through those of every library that it uses
-        raise LlamitaError(
-            f"cannot make a tokenizer of {vocabulary} and its settings: {error}"
-        ) from error
+        tokenizer = json.loads(loaded.backend_tokenizer.to_str())
+    tokenizer |= {"truncation": None, "padding": None}
     stated = documents.get("tokenizer.json", {})
     if "ByteLevel" in str(stated.get("pre_tokenizer")):
         # transformers 5 would split as the class does, and so lose SmolLM2's rule for digits.
         tokenizer |= {part: stated.get(part) for part in ("normalizer", "pre_tokenizer")}
-    templates = (
-        loaded.chat_template
-        if isinstance(loaded.chat_template, dict)
-        else {"default": loaded.chat_template}
-    )
+    if not isinstance(templates := loaded.chat_template, dict):
+        templates = {"default": templates}
     return {
         "tokenizer": json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")),
         "named_tokens": {
@@ -123,15 +115,8 @@ def _check_settings(settings: dict[str, Any]) -> None:
     """transformers would take "false" for true, and its own errors do not name the field."""
     for name in ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"):
         flag(settings, name)
-    for name in (
-        "bos_token",
-        "eos_token",
-        "unk_token",
-        "pad_token",
-        "sep_token",
-        "cls_token",
-        "mask_token",
-    ):
+    for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"):
+        name = f"{kind}_token"
         match settings.get(name):
             case None | str():
                 pass
@@ -142,18 +127,12 @@ def _check_settings(settings: dict[str, Any]) -> None:
 
 
 def _template_files(folder: Path) -> dict[str, str]:
-    files = {
-        name: folder / file
-        for name, file in zip(("default", "tool_use"), TEMPLATE_FILES, strict=True)
-    }
-    try:
+    with refusing(f"cannot read the chat template in {folder}", OSError, ValueError):
         return {
-            name: file.read_text(encoding="utf-8-sig")
-            for name, file in files.items()
-            if file.exists()
+            name: (folder / file).read_text(encoding="utf-8-sig")
+            for name, file in zip(("default", "tool_use"), TEMPLATE_FILES, strict=True)
+            if (folder / file).exists()
         }
-    except (OSError, ValueError) as error:
-        raise LlamitaError(f"cannot read the chat template in {folder}: {error}") from error
 
 
 def _stated_ends(file: Path) -> list[int]:
@@ -164,16 +143,15 @@ def _stated_ends(file: Path) -> list[int]:
     )
     ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
     if not all(type(token) is int for token in ends):
-        with naming(file):
-            raise LlamitaError(f"eos_token_id must be a token id or a list of them, not {stated!r}")
+        raise LlamitaError(
+            f"{file}: eos_token_id must be a token id or a list of them, not {stated!r}"
+        )
     return ends
 
 
 def _sampling_defaults(file: Path) -> dict[str, Any]:
-    generation = read_json(file, optional=True)
-    defaults = {
-        name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
-    }
+    generation = without_nulls(read_json(file, optional=True))
+    defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if name in generation}
     with naming(file):
-        greedy = generation.get("do_sample") is not None and not flag(generation, "do_sample")
-    return defaults | ({"temperature": 0} if greedy else {})
+        samples = flag({"do_sample": True} | generation, "do_sample")
+    return defaults if samples else defaults | {"temperature": 0}

@@ -9,6 +9,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.tokenizer.chat_template import ChatTemplate
 from llamita.model.tokenizer.resolve import ResolvedText
 from llamita.model.tokenizer.tokenizer import Tokenizer
+from llamita.model.utils.json_files import refusing
 
 # A code model writes one of these where its file ends, though its config does not list them.
 FILE_ENDS = ("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
@@ -27,15 +28,13 @@ class TextFormat:
     @classmethod
     def of(cls, text: ResolvedText) -> "TextFormat":
         named, templates = text["named_tokens"], text["templates"]
-        try:
+        # `tokenizers` raises the base class.
+        with refusing("cannot make the model's tokenizer", Exception):
             tokenizer = Tokenizer(text["tokenizer"], named)
-        except Exception as error:  # `tokenizers` raises the base class
-            raise LlamitaError(f"cannot make the model's tokenizer: {error}") from error
-        try:
+        errors = jinja2.TemplateError, TypeError, RecursionError
+        with refusing("cannot read the model's chat template", *errors):
             source = templates.get("default")
             template = ChatTemplate(source, named, templates.get("tool_use")) if source else None
-        except (jinja2.TemplateError, TypeError, RecursionError) as error:
-            raise LlamitaError(f"cannot read the model's chat template: {error}") from error
         ends = text["end_tokens"] + [
             tokenizer.added[name] for name in (*FILE_ENDS, CALLS_END) if name in tokenizer.added
         ]

@@ -4,10 +4,8 @@ import re
 from array import array
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import tokenizers
+import tokenizers
 
 CACHED_WORDS = 1 << 15  # about 8 MB
 # In characters. Words are looked up with the GIL held, so a long text goes to the tokenizer whole.
@@ -18,7 +16,7 @@ ASCII_PIECE = re.compile("[A-Za-z0-9]+|.")  # as it splits them
 
 
 class WordCache:
-    def __init__(self, tokenizer: "tokenizers.Tokenizer") -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._word = _word_encoder(tokenizer)
 
@@ -32,7 +30,7 @@ class WordCache:
         return array("i", self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _word_encoder(tokenizer: "tokenizers.Tokenizer") -> Callable[[str], bytes] | None:
+def _word_encoder(tokenizer: tokenizers.Tokenizer) -> Callable[[str], bytes] | None:
     """None if a word's tokens may depend on its neighbours."""
     normalizer, model = tokenizer.normalizer, tokenizer.model
     stages = normalizer, tokenizer.pre_tokenizer, model

@@ -6,20 +6,22 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 
-def read_json(path: Path, optional: bool = False) -> Json:
-    return _read(path, optional, {}, "object")
-
-
-def read_json_list(path: Path, optional: bool = False) -> list[Any]:
-    return _read(path, optional, [], "array")
+def read_json(path: Path, optional: bool = False, kind: type = dict) -> Any:
+    """An object, or with `list`, an array."""
+    if optional and not os.path.exists(path):
+        return kind()
+    with refusing(f"{path} is not valid JSON", ValueError, RecursionError), reading(path):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, kind):
+        raise LlamitaError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
+    return content
 
 
 @contextmanager
@@ -30,29 +32,22 @@ def reading(path: Path) -> Iterator[None]:
         raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _read(path: Path, optional: bool, empty: T, noun: str) -> T:
-    if optional and not os.path.exists(path):
-        return empty
+@contextmanager
+def refusing(problem: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Errors of these kinds are the user's."""
     try:
-        with reading(path):
-            content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise LlamitaError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, type(empty)):
-        raise LlamitaError(f"{path} must hold a JSON {noun}")
-    return content
+        yield
+    except kinds as error:
+        raise LlamitaError(f"{problem}: {error}") from error
 
 
 @contextmanager
 def naming(file: object) -> Iterator[None]:
-    try:
-        yield
-    except LlamitaError as error:
-        raise LlamitaError(f"{file}: {error}") from error
-    except (RecursionError, ArithmeticError) as error:
-        raise LlamitaError(
-            f"{file}: a value is nested too deeply, or is far out of range"
-        ) from error
+    with refusing(file, LlamitaError):
+        try:
+            yield
+        except (RecursionError, ArithmeticError) as error:
+            raise LlamitaError("a value is nested too deeply, or is far out of range") from error
 
 
 def without_nulls(stated: Mapping[str, Any]) -> Json:

@@ -142,7 +142,7 @@ def test_a_template_that_trims_is_continued_without_the_space():
         "{% for message in messages %}{{ message.content | trim }};{% endfor %}", {}
     )
     assert (
-        template.render_unfinished([*HELLO, {"role": "assistant", "content": "It is "}])
+        template.render([*HELLO, {"role": "assistant", "content": "It is "}], unfinished=True)
         == "Hello;It is"
     )
 
