@@ -71,7 +71,8 @@ class Conversion:
 
         segments = _windows(tokenizer, config)
         tokens = [token for segment in segments for token in segment.tokens]
-        batch = Batch(cpu, len(tokens), 1, len(segments), WINDOW, bool(config.recurrent_layers))
+        slots = len(segments) if config.recurrent_layers else 0
+        batch = Batch(cpu, len(tokens), 1, len(segments), WINDOW, slots)
         batch.fill(segments)
         self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
         kv_heads, head_dim = config.kv_heads, config.head_dim
