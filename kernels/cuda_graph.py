@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from weakref import WeakSet
 
@@ -27,21 +28,17 @@ class Recorder:
     def record(self, calls: Sequence[Launch]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         peer = next(iter(self._alive), None)
-        collecting = gc.isenabled()
-        gc.disable()  # collecting an older graph would abort the capture
-        try:
+        with ExitStack() as stack:
+            if gc.isenabled():  # collecting an older graph would abort the capture
+                gc.disable()
+                stack.callback(gc.enable)
             # Other threads may call CUDA meanwhile, as the HTTP thread does for memory metrics.
             # torch.cuda.graph would also wait for the device, and empty the allocators' caches.
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(peer.pool() if peer else None, "thread_local")
-                try:
-                    for call in calls:
-                        call()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
+            stack.enter_context(torch.cuda.stream(self._stream))
+            graph.capture_begin(peer.pool() if peer else None, "thread_local")
+            stack.callback(graph.capture_end)
+            for call in calls:
+                call()
         self._alive.add(graph)
         return graph
 

@@ -53,6 +53,9 @@ class Device:
         whole = torch.frombuffer(pages, dtype=torch.uint8)
         return whole[-whole.data_ptr() % HUGE_PAGE :][:nbytes]
 
+    def zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return self.reserve(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
+
     def join(self, programs: Sequence[Program]) -> Program:
         """On a GPU they become one CUDA graph, if all of them can be captured."""
         if self.kind == "cuda" and all(each.capturable for each in programs):
@@ -80,9 +83,8 @@ class Device:
         if self.kind == "cpu":
             return lambda: None
         # Left to find the device itself, torch takes longer than a graph's launch.
-        event: torch.cuda.Event = torch.cuda.current_stream(
-            torch.cuda.current_device()
-        ).record_event()
+        stream = torch.cuda.current_stream(torch.cuda.current_device())
+        event: torch.cuda.Event = stream.record_event()
         return event.synchronize
 
     def process_bytes(self) -> int:

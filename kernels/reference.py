@@ -1,6 +1,6 @@
 """The `reference` linear backend: every op but attention in plain float32 torch. Other backends are held to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,10 +74,8 @@ def linear(op: Linear) -> int:
         dense = read(outputs)
         y = F.linear(x, dense, None if weight.bias is None else weight.bias[outputs])
         gates = y.nbytes // 2 if op.epilogue in GATED else 0
-        held = max(
-            held,
-            y.nbytes + gates + (0 if weight.format == "f32" else dense.untyped_storage().nbytes()),
-        )
+        copied = 0 if weight.format == "f32" else dense.untyped_storage().nbytes()
+        held = max(held, y.nbytes + gates + copied)
         finish_linear(op, y, outputs.start)
         del dense, y
     return held + (x.nbytes if op.norm else 0)
@@ -171,12 +169,9 @@ def gather(op: Gather) -> int:
     return 0
 
 
-def _row_params(batch: Batch) -> list[RowParams]:
-    rows = range(batch.logit_rows.host[0])
-    return [
-        RowParams(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
-        for row in rows
-    ]
+def _row_params(batch: Batch) -> Iterator[RowParams]:
+    for row in range(batch.logit_rows.host[0]):
+        yield RowParams(*batch.sampling.host[row].tolist(), *batch.processing.host[row].tolist())
 
 
 def process_logits(op: ProcessLogits) -> int:

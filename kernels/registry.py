@@ -1,6 +1,6 @@
 """Every backend, by name. A new one needs a line here."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
@@ -43,10 +43,7 @@ class Registry:
     def get(self, kind: str, name: str) -> Backend:
         path = BACKENDS[kind][name]
         if path not in self._made:
-            module, _, attribute = path.partition(":")
-            self._made[path] = getattr(import_module(f"llamita.kernels.{module}"), attribute)(
-                self.device
-            )
+            self._made[path] = resolve_name(f"llamita.kernels.{path}")(self.device)
         return self._made[path]
 
     def unavailable(self, kind: str, name: str, format: str, kv_format: str = "bf16") -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Collection, Iterator
@@ -28,7 +29,7 @@ def fast_cores(cpus: Collection[int]) -> int:
 
 def _read(file: Path) -> str:
     """Empty where the system does not say."""
-    return file.read_text().strip() if file.exists() else ""
+    return file.read_text().strip() if os.access(file, os.R_OK) else ""
 
 
 def _cpu_list(text: str) -> set[int]:
@@ -37,24 +38,16 @@ def _cpu_list(text: str) -> set[int]:
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
-def mac_fast_cores() -> int:
-    """Level 0 is the performance cores, or all the physical ones where there is one kind."""
-    return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))
-
-
 def usable_cores() -> int:
     """The fast cores that affinity and every enclosing cgroup's quota allow. More would only get throttled."""
     if sys.platform == "darwin":
-        return mac_fast_cores()
+        # Level 0 is the performance cores, or all the physical ones where there is one kind.
+        return int(subprocess.check_output(["sysctl", "-n", "hw.perflevel0.physicalcpu"]))
     if not MEMBERSHIP.exists():
         return os.cpu_count() or 1
     quotas = _limits("cpu", ("max", "cfs_quota_us", "cfs_period_us"))
-    return min(
-        [
-            fast_cores(os.sched_getaffinity(0)),
-            *(max(1, quota // period) for quota, period in quotas),
-        ]
-    )
+    allowed = [max(1, quota // period) for quota, period in quotas]
+    return min([fast_cores(os.sched_getaffinity(0)), *allowed])
 
 
 def usable_memory(installed: int) -> int:
@@ -71,20 +64,11 @@ def _limits(controller: str, names: tuple[str, ...]) -> Iterator[list[int]]:
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = CGROUPS / (controller if controllers else "") / ancestor
-            files = [folder / f"{controller}.{name}" for name in names]
-            words = [
-                word
-                for file in files
-                if os.access(file, os.R_OK)
-                for word in file.read_text().split()
-            ]
+            words = " ".join(_read(folder / f"{controller}.{name}") for name in names).split()
             if words and words[0].isdigit():
                 yield [int(word) for word in words]
 
 
 def cpu_name() -> str:
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    return next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
-        platform.machine(),
-    )
+    found = re.search(r"^model name.*?:(.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1].strip() if found else platform.machine()

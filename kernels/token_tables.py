@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from llamita.kernels.device import Device, upload
 
@@ -18,13 +17,11 @@ class TokenTables:
     """A value for every token. Those past the vocabulary, as a draft model may be given, share a spare column."""
 
     def __init__(self, device: Device, vocab: int, sequences: int, logit_rows: int) -> None:
-        def table(dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-            return device.reserve(4 * rows * columns).view(dtype).view(rows, columns)
-
         self.vocab, self.width = vocab, (vocab // 32 + 1) * 32
-        self.counts = table(torch.int32, sequences, self.width)
-        self.bias = table(torch.float32, sequences, self.width)
-        self.masks = table(torch.int32, logit_rows, self.width // 32)  # a set bit allows its token
+        self.counts = device.zeros(torch.int32, sequences, self.width)
+        self.bias = device.zeros(torch.float32, sequences, self.width)
+        # A set bit allows its token.
+        self.masks = device.zeros(torch.int32, logit_rows, self.width // 32)
         self._once = torch.full((1,), ONCE, dtype=torch.int32, device=self.counts.device)
 
     def start(

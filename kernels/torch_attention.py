@@ -97,37 +97,26 @@ class Sdpa(GatheredAttention):
         rows, context = query.shape[1], keys.shape[1]
         # `is_causal` aligns the first query with the first key, which is right only if nothing is cached.
         mask = causal_mask(rows, keys) if 1 < rows < context else None
-        return self._fused(query, keys, values, mask, rows == context)
+        return self.attend_where(query, keys, values, mask, rows == context)
 
     def attend_both_ways(self, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, int]:
-        return self._fused(query, keys, values, None, False)
+        return self.attend_where(query, keys, values, None)
 
     def attend_where(
-        self, query: Tensor, keys: Tensor, values: Tensor, seen: Tensor
-    ) -> tuple[Tensor, int]:
-        return self._fused(query, keys, values, seen, False)
-
-    def _fused(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool
+        self, query: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, causal: bool = False
     ) -> tuple[Tensor, int]:
         rows, context = query.shape[1], keys.shape[1]
         with sdpa_kernel(UNPLANNED) if self.device.kind == "cuda" else nullcontext():
             out = F.scaled_dot_product_attention(
-                query[None],
-                keys[None],
-                values[None],
-                mask,
-                is_causal=is_causal,
-                enable_gqa=True,
+                query[None], keys[None], values[None], seen, is_causal=causal, enable_gqa=True
             )
         # It keeps each softmax's total.
-        held = 4 * len(query) * rows + (0 if mask is None else mask.nbytes)
+        held = 4 * len(query) * rows + (0 if seen is None else seen.nbytes)
         # There each thread has a tile of scores, of a size that torch fixes.
         if self.device.kind == "cpu":
             tile_rows = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
-            held += (
-                4 * torch.get_num_threads() * tile_rows * (min(context, 512) + 2 + query.shape[2])
-            )
+            tile = tile_rows * (min(context, 512) + 2 + query.shape[2])
+            held += 4 * torch.get_num_threads() * tile
         return out[0], held
 
 

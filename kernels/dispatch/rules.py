@@ -1,6 +1,7 @@
 """A rule that chooses a backend by length."""
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from llamita.kernels.errors import LlamitaError
@@ -44,7 +45,4 @@ class Rule:
         return ",".join([*limited, self.names[-1]])
 
     def pick(self, length: int) -> str:
-        for name, limit in zip(self.names, self.limits, strict=False):
-            if length <= limit:
-                return name
-        return self.names[-1]
+        return self.names[bisect_left(self.limits, length)]

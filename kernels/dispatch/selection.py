@@ -147,18 +147,17 @@ class Selection:
         if not self.tuned or not isinstance(op, Attention | Linear):
             return None
         choice = self.tuned.get(tuning_key(op))
-        if choice and choice.config not in (
-            None,
-            *self.registry.get(kind_of(op), choice.backend).configs(op),
-        ):
-            problem = f"{choice.backend} has no config {choice.config!r} for {tuning_key(op)}"
-            log.warning(
-                "Using the defaults, because the tuning table is damaged: %s. Run `llamita tune`",
-                problem,
-            )
-            self.tuned = {}
-            return None
-        return choice
+        if not choice or choice.config is None:
+            return choice
+        if choice.config in self.registry.get(kind_of(op), choice.backend).configs(op):
+            return choice
+        problem = f"{choice.backend} has no config {choice.config!r} for {tuning_key(op)}"
+        log.warning(
+            "Using the defaults, because the tuning table is damaged: %s. Run `llamita tune`",
+            problem,
+        )
+        self.tuned = {}
+        return None
 
     def _default(self, kind: str) -> Rule:
         if self.device.kind == "cuda" and not self.unavailable(kind, "gluon"):
@@ -166,21 +165,18 @@ class Selection:
                 Rule(("gluon", "cublas"), (GLUON_ROWS,)) if kind == "linear" else Rule(("gluon",))
             )
         fast, *others = PREFERRED[self.device.kind][kind]
-        plain = next((name for name in others if not self.unavailable(kind, name)), others[-1])
-        if reason := self.unavailable(kind, fast):
-            # It asks for native by name.
-            if self.device.kind == "cpu" and self.device.isa != "auto":
-                raise LlamitaError(
-                    f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto"
-                )
-            log.warning(
-                "Using the slower %s %s backend, because %s cannot run: %s",
-                plain,
-                kind,
-                fast,
-                reason,
+        if not (reason := self.unavailable(kind, fast)):
+            return Rule((fast,))
+        # It asks for native by name.
+        if self.device.kind == "cpu" and self.device.isa != "auto":
+            raise LlamitaError(
+                f"the native {self.device.isa} kernels cannot run: {reason}. Use `isa`=auto"
             )
-        return Rule((plain if reason else fast,))
+        plain = next((name for name in others if not self.unavailable(kind, name)), others[-1])
+        log.warning(
+            "Using the slower %s %s backend, because %s cannot run: %s", plain, kind, fast, reason
+        )
+        return Rule((plain,))
 
     def _checked(self, kind: str, text: str) -> Rule:
         rule = Rule.parse(kind, text)

@@ -27,8 +27,8 @@ class Codec:
     def dequantize(self, weight: Quantized) -> Tensor:
         return weight.codes.float().mul_(weight.scale[:, None])
 
-    def pack(self, codes: Tensor, run: int) -> Tensor:
-        """Codes narrower than a byte share bytes with those `run` places on."""
+    def pack(self, codes: Tensor) -> Tensor:
+        """Codes narrower than a byte share bytes."""
         return codes
 
     def unpack(self, packed: Tensor) -> Tensor:

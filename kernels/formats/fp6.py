@@ -17,11 +17,8 @@ class E2M3(Codec):
         groups = values.float().unflatten(1, (-1, GROUP))
         group_scale = scale_to(E2M3_MAX, groups).bfloat16()
         size = (groups / group_scale[..., None]).abs_()
-        code = (
-            torch.minimum(torch.minimum(size * 8, size * 4 + 8), size * 2 + 16)
-            .round_()
-            .clamp_(max=31)
-        )
+        code = torch.minimum(torch.minimum(size * 8, size * 4 + 8), size * 2 + 16)
+        code.round_().clamp_(max=31)
         codes = torch.where(groups < 0, code + 32, code).to(torch.uint8)
         return Quantized(codes.flatten(1), torch.ones(len(values)), group_scale)
 
@@ -32,9 +29,9 @@ class E2M3(Codec):
         values = (codes & 31 | (codes & 32) << 2).view(torch.float8_e4m3fn).float().mul_(64)
         return torch.unflatten(values, 1, (-1, GROUP)).mul_(group_scale[..., None]).flatten(1)
 
-    def pack(self, codes: Tensor, run: int) -> Tensor:
-        """[n, ..., 4, run] codes to [n, ..., 3, run] bytes: the top two bits of three hold the fourth."""
-        three, fourth = codes.reshape(len(codes), -1, 4, run).split(3, dim=-2)
+    def pack(self, codes: Tensor) -> Tensor:
+        """[n, ..., 4, 16] codes to [n, ..., 3, 16] bytes: the top two bits of three hold the fourth."""
+        three, fourth = codes.reshape(len(codes), -1, 4, 16).split(3, dim=-2)
         packed: Tensor = three | torch.cat([fourth, fourth >> 2, fourth >> 4], dim=-2) << 6
         return packed
 

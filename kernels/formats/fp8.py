@@ -23,9 +23,8 @@ def recover(values: Tensor, given_scale: Tensor) -> Quantized:
 
 
 def _encode(values: Tensor, scale: Tensor) -> Quantized:
-    return Quantized(
-        (values.float() / scale[:, None]).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scale
-    )
+    codes = (values.float() / scale[:, None]).clamp_(-E4M3_MAX, E4M3_MAX)
+    return Quantized(codes.to(torch.float8_e4m3fn), scale)
 
 
 # In int8, the embedding and the head take the same bytes at half the model's error.

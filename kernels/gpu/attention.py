@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from llamita.kernels.device import Device
 from llamita.kernels.gpu import tiles
 from llamita.kernels.gpu.cache import (
     BLOCK,
@@ -38,9 +37,9 @@ def candidates(op: Attention) -> list[tiles.Tile]:
     return tiles.candidates(tiles.ATTENTION, len(op.query), seen // MIN_SPLIT_KEYS)
 
 
-def attention(op: Attention, config: str | None, device: Device, scratch: Scratch) -> Kernel:
+def attention(op: Attention, config: str | None, scratch: Scratch) -> Kernel:
     rows, heads, head_dim = op.query.shape
-    batch, kv_heads = op.batch, op.cache.kv_heads
+    batch, kv_heads, device = op.batch, op.cache.kv_heads, scratch.device
     group, dims = heads // kv_heads, head_tile(head_dim)
     # The default is for the usual step of this size: one long prompt, or a token from each of several sequences.
     tile = tiles.choose(
@@ -62,14 +61,8 @@ def attention(op: Attention, config: str | None, device: Device, scratch: Scratc
         attention_kernel,
         (most_tiles, kv_heads, tile.splits),
         *(op.query, op.query.stride(0), op.out, math.log2(math.e) / math.sqrt(head_dim)),
-        *(batch.sequences.device, batch.query_start.device, batch.context.device),
-        *(
-            batch.block_table.device,
-            batch.block_table.device.stride(0),
-            parts,
-            part_weights,
-            counters,
-        ),
+        *(batch.sequences, batch.query_start, batch.context),
+        *(batch.block_table, batch.block_table.device.stride(0), parts, part_weights, counters),
         *(*int8_arguments(op.cache, scratch), *cache_arguments(op.cache)),
         CAUSAL=op.causal,
         WINDOW=op.window,
@@ -101,18 +94,15 @@ def attention_kernel(
 
     # Tiles are numbered through the sequences in order.
     each, live = tl.arange(0, SEQUENCES), tl.load(live_sequences)
-    lengths = tl.load(query_start + each + 1, each < live, 0) - tl.load(
-        query_start + each, each < live, 0
-    )
+    ends = tl.load(query_start + each + 1, each < live, 0)
+    lengths = ends - tl.load(query_start + each, each < live, 0)
     tile_counts = (lengths + TOKENS - 1) // TOKENS
     earlier = tl.cumsum(tile_counts, 0) <= tile
     sequence = tl.sum(earlier.to(tl.int32), 0)
     if sequence >= live:
         return
-    first_row = (
-        tl.load(query_start + sequence)
-        + (tile - tl.sum(tl.where(earlier, tile_counts, 0), 0)) * TOKENS
-    )
+    first_row = tl.load(query_start + sequence)
+    first_row += (tile - tl.sum(tl.where(earlier, tile_counts, 0), 0)) * TOKENS
     end_row = tl.load(query_start + sequence + 1)
     row_to_position = tl.load(contexts + sequence) - end_row
     end_row = tl.minimum(end_row, first_row + TOKENS)
@@ -138,10 +128,8 @@ def attention_kernel(
     steps = (visible + KEYS - 1) // KEYS - skipped
     for step in range(skipped + steps * split // splits, skipped + steps * (split + 1) // splits):
         position = step * KEYS + tl.arange(0, KEYS)
-        block, token = (
-            step * (KEYS // BLOCK) + tl.arange(0, KEYS) // BLOCK,
-            tl.arange(0, KEYS) % BLOCK,
-        )
+        block = step * (KEYS // BLOCK) + tl.arange(0, KEYS) // BLOCK
+        token = tl.arange(0, KEYS) % BLOCK
         block = tl.load(block_table + sequence * table_stride + block, block * BLOCK < visible, 0)
         base = block.to(tl.int64) * block_stride + kv_head * head_stride
         # Places past the context may hold NaN. A key spoils only its own score, which is replaced, but a value would
@@ -169,10 +157,8 @@ def attention_kernel(
     index = row * (tl.num_programs(1) * GROUP) + head
     if parts is not None:
         total = tl.maximum(total, 1.0)  # it is less only if the token saw no key
-        part, part_weight = (
-            parts + (index * splits * HEAD_DIM)[:, None] + dim[None, :],
-            part_weights + index * splits,
-        )
+        part = parts + (index * splits * HEAD_DIM)[:, None] + dim[None, :]
+        part_weight = part_weights + index * splits
         tl.store(part + split * HEAD_DIM, mixed / total[:, None], inside)
         tl.store(part_weight + split, peak + tl.log2(total), alive)
         if not arrives_last(counters + tile * tl.num_programs(1) + kv_head, splits):
@@ -183,10 +169,8 @@ def attention_kernel(
             log_weight = load_part(part_weight + other, alive)
             new_peak = tl.maximum(peak, log_weight)
             weight, decay = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
-            mixed = (
-                mixed * decay[:, None]
-                + load_part(part + other * HEAD_DIM, inside) * weight[:, None]
-            )
+            mixed *= decay[:, None]
+            mixed += load_part(part + other * HEAD_DIM, inside) * weight[:, None]
             peak, total = new_peak, total * decay + weight
     tl.store(out + index[:, None] * HEAD_DIM + dim[None, :], mixed / total[:, None], inside)
 

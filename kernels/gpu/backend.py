@@ -1,30 +1,20 @@
 """The `triton` backend, for both attention and linear: binds each op to its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import triton
 
 from llamita.kernels import formats
 from llamita.kernels.device import Device
-from llamita.kernels.gpu import attention, linear, tiles
-from llamita.kernels.gpu.cache import rope_arguments, rope_store, store_int8
+from llamita.kernels.gpu import attention, linear, logits, rows, state
+from llamita.kernels.gpu.cache import rope_store
 from llamita.kernels.gpu.chain import Chain
-from llamita.kernels.gpu.launch import Calls, Launches, Scratch, capability
-from llamita.kernels.gpu.logits import process_logits, top_logprobs
+from llamita.kernels.gpu.launch import Calls, Kernel, Launches, Scratch, capability
 from llamita.kernels.gpu.low_rank import low_rank
-from llamita.kernels.gpu.rows import (
-    add_norm,
-    add_rows,
-    embed,
-    gate,
-    gather,
-    layer_norm,
-    sigmoid_gate,
-)
 from llamita.kernels.gpu.sample import sample
 from llamita.kernels.gpu.stages import Product, Stage, into_stages
-from llamita.kernels.gpu.state import conv, delta_rule
-from llamita.kernels.gpu.widen import is_readable
+from llamita.kernels.gpu.widen import PLAIN
 from llamita.kernels.layouts.weights import Layout
 from llamita.kernels.ops import (
     AddNorm,
@@ -48,6 +38,21 @@ from llamita.kernels.ops import (
     TopLogprobs,
 )
 from llamita.kernels.program import Program
+
+# The ops that take one kernel, and no scratch memory.
+KERNELS: dict[type[Op], Callable[[Any], Kernel]] = {
+    Gather: rows.gather,
+    AddRows: rows.add_rows,
+    LayerNorm: rows.layer_norm,
+    Gate: rows.gate,
+    AddNorm: rows.add_norm,
+    SigmoidGate: rows.sigmoid_gate,
+    ProcessLogits: logits.process_logits,
+    TopLogprobs: logits.top_logprobs,
+    LowRank: low_rank,
+    Conv: state.conv,
+    DeltaRule: state.delta_rule,
+}
 
 
 class Triton(Backend):
@@ -73,104 +78,68 @@ class Triton(Backend):
             return "TRITON_INTERPRET is set, and the interpreter cannot multiply a GPU's bf16 activations"
         if 0 < capability(self.device) < 80:
             return f"it needs bf16 tensor cores, which start at sm_80, and this GPU is {self.device.arch}"
-        return None if is_readable(format) else f"it has no kernel for {format} weights"
+        # A format with no plain codec is read rotated, through its table of levels.
+        codec, levels = formats.get(format).plain, formats.get(format).levels
+        readable = format in PLAIN if codec else levels and levels.bits < 8
+        return None if readable else f"it has no kernel for {format} weights"
 
     def configs(self, op: Op) -> Sequence[str]:
-        match op:
-            case Linear():
-                return [tile.name for tile in linear.candidates(op)]
-            case Attention():
-                return [tile.name for tile in attention.candidates(op)]
-        return ()
+        if not isinstance(op, Linear | Attention):
+            return ()
+        tiles = linear.candidates(op) if isinstance(op, Linear) else attention.candidates(op)
+        return [tile.name for tile in tiles]
 
     def bind(self, op: Op, config: str | None = None) -> Launch:
-        return self._compile([op], [config]).launches[0]
+        return self.compile([op], [config]).launches[0]
 
     def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> Program:
-        return self._compile(ops, configs)
-
-    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
-        """In a short step, RoPE and the KV store become its epilogue, if a tile holds whole heads."""
-        op, config, rope = product.op, product.config, product.rope
-        if not rope or product.low_rank or len(op.x) > tiles.SPLIT_ROWS:
-            return self.apart(product)
-        head_dim = rope.cache.head_dim
-        whole = [
-            tile
-            for tile in linear.candidates(op)
-            if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
-        ]
-        # The epilogue pairs a head's two halves.
-        if not whole or rope.rotation[0].numel() < head_dim:
-            return self.apart(product)
-        tile = linear.choose(op, whole, config, self.scratch)
-        fused = linear.linear(op, tile, self.scratch, rope_arguments(rope), head_dim)
-        return [*fused, *store_int8(rope, self.scratch)]
-
-    def apart(self, product: Product) -> Calls:
-        return [call for op in product.ops for call in self.calls(op, product.config)]
-
-    def single(self, op: Op, config: str | None, after: Stage | None) -> Calls:
-        """For an op that is no part of a product."""
-        return self.calls(op, config)
-
-    def calls(self, op: Op, config: str | None) -> Calls:
-        match op:
-            case Embed():
-                return embed(op, self.scratch)
-            case Linear():
-                return linear.linear(
-                    op, linear.choose(op, linear.candidates(op), config, self.scratch), self.scratch
-                )
-            case RopeStore():
-                return rope_store(op, self.scratch)
-            case Attention():
-                return [attention.attention(op, config, self.device, self.scratch)]
-            case Gather():
-                return [gather(op)]
-            case Sample():
-                return sample(op, self.scratch)
-            case ProcessLogits():
-                return [process_logits(op)]
-            case TopLogprobs():
-                return [top_logprobs(op)]
-            case AddRows():
-                return [add_rows(op)]
-            case LayerNorm():
-                return [layer_norm(op)]
-            case LowRank():
-                return [low_rank(op)]
-            case Gate():
-                return [gate(op)]
-            case AddNorm():
-                return [add_norm(op)]
-            case SigmoidGate():
-                return [sigmoid_gate(op)]
-            case Conv():
-                return [conv(op)]
-            case DeltaRule():
-                return [delta_rule(op)]
-        raise TypeError(f"triton does not run {type(op).__name__}")
-
-    def _compile(self, ops: Sequence[Op], configs: Sequence[str | None]) -> Program:
         """A stage's kernels count as its first op's."""
-        config_of, stages = dict(zip(ops, configs, strict=False)), into_stages(ops, configs)
+        config_of, stages = dict(zip(ops, configs, strict=False)), into_stages(ops)
         launches: list[Launches] = []
         substitutes: dict[object, str] = {}
-        chained: list[Calls] = []
-        for index, stage in enumerate(stages):
-            before = stages[index - 1] if index else None
-            after = stages[index + 1] if index + 1 < len(stages) else None
+        chained: list[Kernel] = []
+        for before, stage, after in zip([None, *stages], stages, [*stages[1:], None], strict=False):
             self.scratch.taken = 0
-            lead: Op
-            if isinstance(stage, Product):
-                lead, own, calls = stage.gated, stage.ops, self.product(stage, before, after)
-            else:
-                lead, own, calls = stage, [stage], self.single(stage, config_of.get(stage), after)
+            lead = stage.gated if isinstance(stage, Product) else stage
+            own = stage.ops if isinstance(stage, Product) else [stage]
+            calls = self.fuse(stage, before, after) or self._plain(stage, config_of.get(own[0]))
             launches += [Launches(calls, self.scratch.taken), *[Launches([], 0)] * (len(own) - 1)]
             declined = self.declines(lead)
             substitutes |= {op: "triton" for op in own if declined or self.declines(op)}
             # Triton's two large kernels load nothing before their wait, and are slower for starting early.
             if self.chains and not (declined and isinstance(lead, Linear | Attention)):
-                chained.append(calls)
-        return Chain(launches, chained, self.capturable, substitutes)
+                chained += [call for call in calls if isinstance(call, Kernel)]
+        for kernel in chained:
+            if kernel is not launches[0].calls[0]:  # the first is left to `follow`
+                kernel.start_early()
+        program = Chain(launches, self.capturable, substitutes)
+        program.first = chained[0] if chained else None
+        return program
+
+    def fuse(self, stage: Stage, before: Stage | None, after: Stage | None) -> Calls:
+        """A subclass's own kernels for a stage, or none to leave it to `calls`."""
+        return []
+
+    def calls(self, op: Op, config: str | None = None) -> Calls:
+        match op:
+            case Embed():
+                return rows.embed(op, self.scratch)
+            case Linear():
+                return linear.linear(op, config, self.scratch)
+            case RopeStore():
+                return rope_store(op, self.scratch)
+            case Attention():
+                return [attention.attention(op, config, self.scratch)]
+            case Sample():
+                return sample(op, self.scratch)
+        if type(op) not in KERNELS:
+            raise TypeError(f"triton does not run {type(op).__name__}")
+        return [KERNELS[type(op)](op)]
+
+    def _plain(self, stage: Stage, config: str | None) -> Calls:
+        if not isinstance(stage, Product):
+            return self.calls(stage, config)
+        can_fuse = stage.rope and not stage.low_rank
+        if can_fuse and (fused := linear.linear(stage.op, config, self.scratch, stage.rope)):
+            return fused
+        return [call for op in stage.ops for call in self.calls(op, config)]

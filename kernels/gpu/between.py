@@ -21,7 +21,7 @@ def embed_with_norm(op: Embed, gain: Tensor, next_x: Tensor, squares: Tensor) ->
     shape = {"WIDTH": width, "SPAN": triton.next_power_of_2(width), "PARTS": squares.shape[1]}
     stored = gain, next_x, squares
     return Kernel(
-        embed_with_norm_kernel, (rows,), op.batch.tokens.device, *table, op.out, *stored, **shape
+        embed_with_norm_kernel, (rows,), op.batch.tokens, *table, op.out, *stored, **shape
     )
 
 
@@ -45,8 +45,8 @@ def rope_heads(op: RopeStore) -> Kernel:
     return Kernel(
         rope_heads_kernel,
         (all_heads, triton.cdiv(rows, height)),
-        *(op.qkv, gain, op.rotation, batch.positions.device, batch.kv_indices.device),
-        *(cache.keys, batch.rows.device),
+        *(op.qkv, gain, op.rotation, batch.positions, batch.kv_indices),
+        *(cache.keys, batch.rows),
         EPSILON=epsilon,
         HEADS=all_heads - 2 * cache.kv_heads,
         KV_HEADS=cache.kv_heads,

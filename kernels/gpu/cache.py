@@ -19,14 +19,8 @@ LARGEST_CODE, LONGEST_CODES = tl.constexpr(paged.LARGEST_CODE), tl.constexpr(pag
 
 def cache_arguments(cache: paged.LayerCache) -> tuple[object, ...]:
     """Keys, values, the strides of a block and of a head, HEAD_DIM and PACK."""
-    strides = cache.keys.stride()[:2]
-    return (
-        cache.keys,
-        cache.values,
-        *strides,
-        tl.constexpr(cache.head_dim),
-        tl.constexpr(cache.pack),
-    )
+    constants = tl.constexpr(cache.head_dim), tl.constexpr(cache.pack)
+    return cache.keys, cache.values, *cache.keys.stride()[:2], *constants
 
 
 def int8_arguments(cache: paged.LayerCache, scratch: Scratch) -> tuple[Tensor | None, ...]:
@@ -71,16 +65,14 @@ def load_rotated(
     dim, rotated = tl.arange(0, DIMS)[None, :], tl.full((heads.shape[0], DIMS), 0.0, tl.float32)
     for first in tl.range(0, WIDTH, 32, num_stages=1):  # the whole matrix may not fit shared memory
         each = first + tl.arange(0, 32)
-        values = tl.load(
-            heads[:, None] + each[None, :], alive[:, None] & (each < HEAD_DIM)[None, :], 0.0
-        )
+        source = heads[:, None] + each[None, :]
+        values = tl.load(source, alive[:, None] & (each < HEAD_DIM)[None, :], 0.0)
         factors = tl.load(balance + kv_head * WIDTH + each)[None, :]
+        values = values.to(tl.float32)
         if centre is None:
-            values = values.to(tl.float32) * factors
+            values *= factors
         else:
-            values = (
-                values.to(tl.float32) - tl.load(centre + kv_head * WIDTH + each)[None, :]
-            ) / factors
+            values = (values - tl.load(centre + kv_head * WIDTH + each)[None, :]) / factors
         matrix = tl.load(key_rotation + each[:, None] * WIDTH + dim, dim < WIDTH, 0.0)
         rotated = tl.dot(values, matrix, rotated, input_precision=PRECISION)
     return rotated
@@ -96,14 +88,10 @@ def rope_arguments(op: RopeStore) -> tuple[object, ...]:
 
 def rope_store(op: RopeStore, scratch: Scratch) -> list[Kernel]:
     rows, all_heads, head_dim = op.qkv.shape
-    grid, arguments = (
-        (triton.cdiv(rows, ROWS.value), all_heads),
-        (op.qkv, op.batch.rows.device, rope_arguments(op)),
-    )
     rope = Kernel(
         rope_store_kernel,
-        grid,
-        *arguments,
+        (triton.cdiv(rows, ROWS.value), all_heads),
+        *(op.qkv, op.batch.rows, rope_arguments(op)),
         HEAD_DIM=head_dim,
         TURNED=op.rotation.shape[2],
         HALF=triton.next_power_of_2(head_dim // 2),
@@ -116,23 +104,14 @@ def store_int8(op: RopeStore, scratch: Scratch) -> list[Kernel]:
     if not isinstance(op.cache, paged.Int8Cache):
         return []
     (rows, all_heads, head_dim), batch = op.qkv.shape, op.batch
-    grid = triton.cdiv(rows, ROWS.value), op.cache.kv_heads, 2
-    arguments = (
-        op.qkv,
-        all_heads,
-        batch.kv_indices.device,
-        batch.rows.device,
-        *int8_arguments(op.cache, scratch),
+    store = Kernel(
+        store_int8_kernel,
+        (triton.cdiv(rows, ROWS.value), op.cache.kv_heads, 2),
+        *(op.qkv, all_heads, batch.kv_indices, batch.rows),
+        *(*int8_arguments(op.cache, scratch), *cache_arguments(op.cache)),
+        DIMS=head_tile(head_dim),
     )
-    return [
-        Kernel(
-            store_int8_kernel,
-            grid,
-            *arguments,
-            *cache_arguments(op.cache),
-            DIMS=head_tile(head_dim),
-        )
-    ]
+    return [store]
 
 
 @triton.jit
@@ -151,10 +130,8 @@ def rope_store_kernel(
     qkv, live_rows, rope, HEAD_DIM: tl.constexpr, TURNED: tl.constexpr, HALF: tl.constexpr
 ):
     follow()
-    row, head = (
-        tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None],
-        tl.full((ROWS, 1), tl.program_id(1), tl.int32),
-    )
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    head = tl.full((ROWS, 1), tl.program_id(1), tl.int32)
     dim, alive = tl.arange(0, HALF)[None, :], row < tl.load(live_rows)
     source = qkv + (row * tl.num_programs(1) + head) * HEAD_DIM
     inside = alive & (dim < HEAD_DIM // 2)
@@ -177,10 +154,9 @@ def rope_and_store(
     if gain is not None:
         norm = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD_DIM + epsilon)
         gains = gain + tl.where(is_query, 0, HEAD_DIM)
-        low = tl.where(is_value, low, low * norm * tl.load(gains + low_dim, pair < HEAD_DIM // 2))
-        high = tl.where(
-            is_value, high, high * norm * tl.load(gains + high_dim, pair < HEAD_DIM // 2)
-        )
+        real = pair < HEAD_DIM // 2
+        low = tl.where(is_value, low, low * norm * tl.load(gains + low_dim, real))
+        high = tl.where(is_value, high, high * norm * tl.load(gains + high_dim, real))
     angles = rotation + tl.load(positions + row, alive, 0) * (2 * TURNED) + pair
     turns = inside & ~is_value & (pair < TURNED)
     cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNED, turns, 0.0)
@@ -197,29 +173,14 @@ def rope_and_store(
         if qkv.dtype.element_ty == tl.float32:
             low, high = _round_to_bf16(low), _round_to_bf16(high)
         kv_index = tl.load(kv_indices + row, alive, 0)
-        base = (kv_index // BLOCK).to(tl.int64) * block_stride + (
-            head - HEADS
-        ) % KV_HEADS * head_stride
-        tl.store(
-            keys + base + key_offset(kv_index % BLOCK, low_dim, HEAD_DIM, PACK),
-            low,
-            inside & ~is_query & ~is_value,
-        )
-        tl.store(
-            keys + base + key_offset(kv_index % BLOCK, high_dim, HEAD_DIM, PACK),
-            high,
-            inside & ~is_query & ~is_value,
-        )
-        tl.store(
-            values + base + value_offset(kv_index % BLOCK, low_dim, HEAD_DIM, PACK),
-            low,
-            inside & is_value,
-        )
-        tl.store(
-            values + base + value_offset(kv_index % BLOCK, high_dim, HEAD_DIM, PACK),
-            high,
-            inside & is_value,
-        )
+        base = (kv_index // BLOCK).to(tl.int64) * block_stride
+        base += (head - HEADS) % KV_HEADS * head_stride
+        token, to_keys = kv_index % BLOCK, inside & ~is_query & ~is_value
+        tl.store(keys + base + key_offset(token, low_dim, HEAD_DIM, PACK), low, to_keys)
+        tl.store(keys + base + key_offset(token, high_dim, HEAD_DIM, PACK), high, to_keys)
+        to_values = inside & is_value
+        tl.store(values + base + value_offset(token, low_dim, HEAD_DIM, PACK), low, to_values)
+        tl.store(values + base + value_offset(token, high_dim, HEAD_DIM, PACK), high, to_values)
 
 
 @triton.jit
@@ -228,21 +189,15 @@ def store_int8_kernel(
     keys, values, block_stride, head_stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
-    row, kv_head, is_value = (
-        tl.program_id(0) * ROWS + tl.arange(0, ROWS),
-        tl.program_id(1),
-        tl.program_id(2),
-    )
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    kv_head = tl.program_id(1)
+    is_value = tl.program_id(2)
     alive, dim = row < tl.load(live_rows), tl.arange(0, DIMS)[None, :]
-    heads = (
-        qkv
-        + (row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head) * HEAD_DIM
-    )
+    head = row * all_heads + all_heads - (2 - is_value) * tl.num_programs(1) + kv_head
+    heads = qkv + head * HEAD_DIM
     kv_index = tl.load(kv_indices + row, alive, 0)
-    base, token = (
-        (kv_index // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride,
-        kv_index % BLOCK,
-    )
+    base = (kv_index // BLOCK).to(tl.int64) * block_stride + kv_head * head_stride
+    token = kv_index % BLOCK
     if is_value == 1:
         exact = tl.load(heads[:, None] + dim, alive[:, None] & (dim < HEAD_DIM), 0.0).to(tl.float32)
         target = values + base[:, None] + value_offset(token[:, None], dim, HEAD_DIM, PACK)

@@ -13,33 +13,19 @@ Only a GPU shows a breach of these rules as a wrong answer, so the tests look fo
 In an ordinary launch, the wait returns at once.
 """
 
-from collections.abc import Mapping, Sequence
-
 import triton
 import triton.language as tl
 
-from llamita.kernels.gpu.launch import Calls, Kernel, Launches
+from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.program import Program
 
 
 class Chain(Program):
-    def __init__(
-        self,
-        launches: Sequence[Launches],
-        chained: Sequence[Calls],
-        capturable: bool,
-        substitutes: Mapping[object, str],
-    ) -> None:
-        """The kernels in `chained` start early, but for the program's first."""
-        super().__init__(launches, capturable, substitutes)
-        self._kernels = [call for calls in chained for call in calls if isinstance(call, Kernel)]
-        for kernel in self._kernels:
-            if kernel is not launches[0].calls[0]:
-                kernel.start_early()
+    first: Kernel | None = None  # of the kernels that may start early
 
     def follow(self) -> None:
-        for kernel in self._kernels[:1]:
-            kernel.start_early()
+        if self.first:
+            self.first.start_early()
 
 
 @triton.jit

@@ -46,7 +46,7 @@ class ChainBackend(Triton):
     def configs(self, op: Op) -> Sequence[str]:
         return super().configs(op) if self.declines(op) else ()
 
-    def calls(self, op: Op, config: str | None) -> Calls:
+    def calls(self, op: Op, config: str | None = None) -> Calls:
         if isinstance(op, RopeStore) and not self.declines(op):
             return [rope_heads(op)]
         return super().calls(op, config)
@@ -57,7 +57,8 @@ def _unsupported(op: Op) -> str | None:
         case Linear(weight=weight):
             if "rows" not in weight.copies:
                 return "rotated weights"
-            if weight.outputs % TILE or weight.inputs % GROUP or not _fills_out(op):
+            filled = op.out.shape[1] * (2 if op.epilogue in GATED else 1)
+            if weight.outputs % TILE or weight.inputs % GROUP or weight.outputs != filled:
                 return "sizes that are no whole number of tiles"
             if op.epilogue in ("gelu", "geglu"):
                 return "GELU"
@@ -78,10 +79,6 @@ def _unsupported(op: Op) -> str | None:
         case Embed() | Gather() | LowRank() | Gate() | ProcessLogits() | Sample() | TopLogprobs():
             return None
     return f"the {type(op).__name__} op"
-
-
-def _fills_out(op: Linear) -> bool:
-    return op.weight.outputs == op.out.shape[1] * (2 if op.epilogue in GATED else 1)
 
 
 def _type_of(x: Tensor) -> str | None:

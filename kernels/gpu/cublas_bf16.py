@@ -16,7 +16,7 @@ from llamita.kernels.gpu.chain_backend import ChainBackend
 from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Calls, Scratch
 from llamita.kernels.gpu.low_rank import low_rank
-from llamita.kernels.gpu.stages import Product, Stage, same
+from llamita.kernels.gpu.stages import Stage, same
 from llamita.kernels.layouts.dense import DenseCopies
 from llamita.kernels.layouts.weights import Weight
 from llamita.kernels.ops import Gather, Linear, Op
@@ -37,9 +37,8 @@ class Cublas(ChainBackend):
     def declines(self, op: Op) -> str | None:
         if reason := super().declines(op):
             return reason
-        match op:
-            case Linear(epilogue="store") if op.out.dtype == torch.float32:
-                return None if op.weight.bias is None else "a bias on float32 outputs"
+        if isinstance(op, Linear) and op.epilogue == "store" and op.out.dtype == torch.float32:
+            return None if op.weight.bias is None else "a bias on float32 outputs"
         return None
 
     def copy_weights(self, ops: Sequence[Op]) -> int:
@@ -48,41 +47,41 @@ class Cublas(ChainBackend):
 
     def compile(self, ops: Sequence[Op], configs: Sequence[str | None] = ()) -> Program:
         """After a long step's gathers, a few rows go on in `gluon`."""
-        cut = max((at + 1 for at, op in enumerate(ops) if _gathers_few(op)), default=len(ops))
+        cut = len(ops)
+        for end, op in enumerate(ops, 1):
+            if isinstance(op, Gather) and len(op.out) <= FEW_GATHERED_ROWS < len(op.x):
+                cut = end
         if not self._gluon or cut == len(ops):
             return super().compile(ops, configs)
         program = super().compile(ops[:cut], configs[:cut])
         rest = self._gluon.compile(ops[cut:], configs[cut:])
         rest.follow()
         program.launches = [*program.launches, *rest.launches]
-        program.substitutes = {
-            **program.substitutes,
-            **dict.fromkeys(ops[cut:], "gluon"),
-            **rest.substitutes,
-        }
+        handed_over: dict[object, str] = dict.fromkeys(ops[cut:], "gluon")
+        program.substitutes = {**program.substitutes, **handed_over, **rest.substitutes}
         return program
 
-    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
-        if not self.takes(product):
-            return super().product(product, before, after)
-        op, calls = product.op, list[Callable[[], object]]()
+    def fuse(self, stage: Stage, before: Stage | None, after: Stage | None) -> Calls:
+        if not self.takes(stage):
+            return []
+        op, calls = stage.op, list[Callable[[], object]]()
         x, y = op.x, op.out
         if op.norm:
             x = self.scratch.take(torch.bfloat16, *op.x.shape)
-            added = self._added_to(op.x) if self._leaves_add(before, product) else None
+            added = self._added_to(op.x) if self._leaves_add(before, stage) else None
             calls.append(add_and_norm(op.x, added, op.norm, x))
         if op.epilogue == "add":
             y = self._added_to(op.out)
         elif op.epilogue == "swiglu":
             y = self.scratch.take(torch.bfloat16, len(x), op.weight.outputs)
         calls.append(self._multiply(x, op.weight, y))
-        if product.low_rank:
-            calls.append(low_rank(replace(product.low_rank, out=y)))
-        if op.epilogue == "add" and not self._leaves_add(product, after):
+        if stage.low_rank:
+            calls.append(low_rank(replace(stage.low_rank, out=y)))
+        if op.epilogue == "add" and not self._leaves_add(stage, after):
             calls.append(add_and_norm(op.out, y, None, None))
-        if product.gated.epilogue == "swiglu":
-            calls.append(swiglu(y, product.gated.out))
-        return [*calls, *(self.calls(product.rope, None) if product.rope else ())]
+        if stage.gated.epilogue == "swiglu":
+            calls.append(swiglu(y, stage.gated.out))
+        return [*calls, *(self.calls(stage.rope) if stage.rope else ())]
 
     def _leaves_add(self, writer: Stage | None, reader: Stage | None) -> bool:
         if not (self.takes(writer) and self.takes(reader)):
@@ -100,13 +99,8 @@ class Cublas(ChainBackend):
     def _multiply(self, x: Tensor, weight: Weight, out: Tensor) -> Callable[[], object]:
         matrix, bias = self._matrix(weight).T, weight.bias
         if bias is not None:
-            return partial(
-                torch.addmm, self.scratch.constant(bias, bias.bfloat16), x, matrix, out=out
-            )
+            bias = self.scratch.constant(bias, bias.bfloat16)
+            return partial(torch.addmm, bias, x, matrix, out=out)
         if out.dtype == x.dtype:
             return partial(torch.mm, x, matrix, out=out)
         return partial(torch.mm, x, matrix, out_dtype=out.dtype, out=out)
-
-
-def _gathers_few(op: Op) -> bool:
-    return isinstance(op, Gather) and len(op.out) <= FEW_GATHERED_ROWS < len(op.x)

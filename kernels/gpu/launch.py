@@ -1,11 +1,13 @@
 """A bound op on a GPU: kernels with their arguments, and the scratch memory that they work in."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from llamita.kernels.batch import Field
 from llamita.kernels.device import Device
 
 
@@ -15,10 +17,11 @@ def capability(device: Device) -> int:
 
 
 class Kernel:
-    """One Triton launch, with everything chosen."""
+    """One Triton launch, with everything chosen. It takes a Field as its tensor on the device."""
 
     def __init__(self, function: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        self.function, self.grid, self.args = function, grid, args
+        self.function, self.grid = function, grid
+        self.args = [each.device if isinstance(each, Field) else each for each in args]
         # Its default differs between Triton versions.
         self.constants = constants | {"enable_fp_fusion": True}
 
@@ -33,9 +36,10 @@ class Kernel:
 Calls = Sequence[Callable[[], object]]
 
 
+@dataclass
 class Launches:
-    def __init__(self, calls: Calls, scratch_bytes: int) -> None:
-        self.calls, self.scratch_bytes = calls, scratch_bytes
+    calls: Calls
+    scratch_bytes: int
 
     def __call__(self) -> int:
         for call in self.calls:
@@ -65,9 +69,7 @@ class Scratch:
     def counters(self, count: int) -> Tensor:
         """Zeros, which every kernel leaves as zeros."""
         if count > len(self._counters):
-            self._counters = self.device.reserve(4 * max(count, 2 * len(self._counters))).view(
-                torch.int32
-            )
+            self._counters = self.device.zeros(torch.int32, max(count, 2 * len(self._counters)))
         return self._counters
 
     def zeros(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -78,7 +80,5 @@ class Scratch:
         """A small table on the device, which all ops share."""
         if key not in self._constants:
             table = make()
-            self._constants[key] = (
-                self.device.reserve(table.nbytes).view(table.dtype).view(table.shape).copy_(table)
-            )
+            self._constants[key] = self.device.zeros(table.dtype, *table.shape).copy_(table)
         return self._constants[key]

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from llamita.kernels.gpu import tiles
-from llamita.kernels.gpu.cache import rope_and_store
+from llamita.kernels.gpu.cache import rope_and_store, rope_arguments, store_int8
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
-from llamita.kernels.gpu.rotate import rotate_inputs
-from llamita.kernels.gpu.rows import GATE_RUN, THREAD_RUN, activate, by_thread, normalize
+from llamita.kernels.gpu.rotate import rotate_rows
+from llamita.kernels.gpu.rows import GATE_RUN, THREAD_RUN, activate, by_rows, by_thread, norm_kernel
 from llamita.kernels.gpu.split import arrives_last, load_part
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
-from llamita.kernels.ops import Linear
+from llamita.kernels.ops import Linear, RopeStore
 
 MIN_SPLIT_INPUTS = 256
 # A taller tile would move as many bytes as its weights have, so a launch before does it.
@@ -30,19 +30,21 @@ def candidates(op: Linear) -> list[tiles.Tile]:
     return tiles.candidates(tiles.LINEAR, len(op.x), min(8, op.weight.inputs // MIN_SPLIT_INPUTS))
 
 
-def choose(op: Linear, among: list[tiles.Tile], config: str | None, scratch: Scratch) -> tiles.Tile:
-    return tiles.choose(among, config, lambda tile: _grid(op, tile).numel(), scratch.device)
-
-
 def linear(
-    op: Linear,
-    tile: tiles.Tile,
-    scratch: Scratch,
-    rope: tuple[object, ...] | None = None,
-    head_dim: int = 0,
+    op: Linear, config: str | None, scratch: Scratch, rope: RopeStore | None = None
 ) -> list[Kernel]:
-    """With `rope`, the epilogue is `rope_and_store`, and the tile must hold whole heads."""
-    x, weight, norm, device, grid = op.x, op.weight, op.norm, scratch.device, _grid(op, tile)
+    """`rope` becomes the epilogue in a short step, if a tile holds whole heads. Otherwise it returns no kernels."""
+    x, weight, norm, device = op.x, op.weight, op.norm, scratch.device
+    among, head_dim = candidates(op), rope.cache.head_dim if rope else 0
+    if rope:
+        among = [
+            tile for tile in among if tile.shape[1] % head_dim == 0 and config in (None, tile.name)
+        ]
+        # The epilogue pairs a head's two halves.
+        if not among or len(x) > tiles.SPLIT_ROWS or rope.rotation[0].numel() < head_dim:
+            return []
+    tile = tiles.choose(among, config, lambda tile: _grid(op, tile).numel(), device)
+    grid = _grid(op, tile)
     tile_rows, tile_outputs, depth = tile.shape
     if weight.format == "bf16":  # the same bytes in a stage
         depth //= 2
@@ -54,24 +56,24 @@ def linear(
     kernels = []
     if rotated := rotated_copy(weight):
         x, norm = scratch.take(dtype, len(x), len(rotated.balance)), None
-        kernels.append(rotate_inputs(op.x, op.norm, rotated.balance, op.live, x, scratch))
+        kernels.append(rotate_rows(op.x, op.live, x, scratch, op.norm, before=rotated.balance))
     elif (op.norm and len(x) > tiles.DECODE_ROWS) or (reorder and tile_rows > MOST_REORDERED_ROWS):
         padding = -x.shape[1] % THREAD_RUN.value if reorder else 0
         x, norm = scratch.take(dtype, len(x), x.shape[1] + padding), None
+        epilogue = "reorder" if reorder else "store"
         # Too much to repeat in every tile of outputs.
-        kernels.append(normalize(op.x, op.norm, op.live, x, reorder))
+        kernels.append(by_rows(norm_kernel, op.x, op.live, op.norm, x, x.shape[1], epilogue))
     parts = counters = None
     if tile.splits > 1:
-        parts = scratch.take(
-            torch.float32, grid.numel(), tile.splits, tile_rows * (tile_outputs + 1)
-        )
+        part = tile_rows * (tile_outputs + 1)
+        parts = scratch.take(torch.float32, grid.numel(), tile.splits, part)
         counters = scratch.counters(grid.numel())
     product = Kernel(
         linear_kernel,
         (*grid, tile.splits),
-        *(x, x.shape[1], op.live.device, *(norm or (None, 0.0))),
+        *(x, x.shape[1], op.live, *(norm or (None, 0.0))),
         *(*weight_arguments(weight, scratch), weight.bias, len(weight.scale)),
-        *(op.out, op.out.shape[1], parts, counters, rope),
+        *(op.out, op.out.shape[1], parts, counters, rope_arguments(rope) if rope else None),
         HEAD_DIM=head_dim,
         EPILOGUE=op.epilogue,
         DOT=tl.float32 if interpreted else tl.bfloat16,
@@ -83,7 +85,7 @@ def linear(
         WAIT=hopper and UNSAFE_WGMMA and weight.format != "bf16",
         **tile.options(device),
     )
-    return [*kernels, product]
+    return [*kernels, product, *(store_int8(rope, scratch) if rope else ())]
 
 
 def _grid(op: Linear, tile: tiles.Tile) -> torch.Size:
@@ -115,18 +117,15 @@ def linear_kernel(
     squares = tl.full((ROWS, DEPTH), 0.0, tl.float32)
     for step in range(steps * split // splits, steps * (split + 1) // splits):
         column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(
-            x + row[:, None] * inputs + column, alive[:, None] & (column < inputs), 0.0
-        )
+        source = x + row[:, None] * inputs + column
+        values = tl.load(source, alive[:, None] & (column < inputs), 0.0)
         # The norm's divisor is the same along a row, so it can wait until the end.
         if gain is not None:
             values = values.to(tl.float32)
             squares += values * values
             values *= tl.load(gain + column, column < inputs, 0.0)
-        tile, values = (
-            load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT),
-            values.to(DOT),
-        )
+        tile = load_weights(matrix, width, weight_rows, step * DEPTH, DEPTH).to(DOT)
+        values = values.to(DOT)
         if REORDER:
             tile = by_thread(tile)
         if REORDER_X:
@@ -143,19 +142,15 @@ def linear_kernel(
         index = output_tile * tl.num_programs(0) + tl.program_id(0)
         PART: tl.constexpr = (OUTPUTS + 1) * ROWS
         part, each = parts + index * splits * PART, tl.arange(0, ROWS)[None, :]
-        part_squares, part_sums = (
-            part + each,
-            part + ROWS + each * OUTPUTS + tl.arange(0, OUTPUTS)[:, None],
-        )
+        part_squares = part + each
+        part_sums = part + ROWS + each * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         tl.store(part_sums + split * PART, y, alive)
         if gain is not None:
             tl.store(part_squares + split * PART, square_sum, alive)
         if not arrives_last(counters + index, splits):
             return
-        y, square_sum = (
-            tl.full(y.shape, 0.0, tl.float32),
-            tl.full(square_sum.shape, 0.0, tl.float32),
-        )
+        y = tl.full(y.shape, 0.0, tl.float32)
+        square_sum = tl.full(square_sum.shape, 0.0, tl.float32)
         for other in tl.range(splits, loop_unroll_factor=2):
             y += load_part(part_sums + other * PART, alive)
             if gain is not None:
@@ -192,9 +187,8 @@ def finish(y, row, alive, output_tile, out, out_width, EPILOGUE: tl.constexpr):
     ROWS: tl.constexpr = y.shape[1]
     column = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     if EPILOGUE == "swiglu" or EPILOGUE == "geglu":
-        gate, up = tl.split(
-            tl.permute(tl.reshape(y, (OUTPUTS // GATE_RUN // 2, 2, GATE_RUN, ROWS)), (0, 2, 3, 1))
-        )
+        runs = tl.reshape(y, (OUTPUTS // GATE_RUN // 2, 2, GATE_RUN, ROWS))
+        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
         y = tl.reshape(activate(gate, EPILOGUE) * up, (OUTPUTS // 2, ROWS))
         column = output_tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[:, None]
     if EPILOGUE == "gelu":

@@ -7,8 +7,7 @@ import triton.language as tl
 from llamita.kernels import sampling, token_tables
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel
-from llamita.kernels.gpu.sample import PART, first_largest
-from llamita.kernels.gpu.threshold import INF
+from llamita.kernels.gpu.sample import INF, PART, first_largest
 from llamita.kernels.ops import ProcessLogits, TopLogprobs
 
 IS_END, ONCE = tl.constexpr(token_tables.IS_END), tl.constexpr(token_tables.ONCE)
@@ -36,8 +35,8 @@ def process_logits(op: ProcessLogits) -> Kernel:
     return Kernel(
         process_kernel,
         (rows, triton.cdiv(vocab, PART.value)),
-        *(op.logits, op.out, vocab, batch.logit_rows.device),
-        *(batch.processing.device, batch.drafts.device),
+        *(op.logits, op.out, vocab, batch.logit_rows),
+        *(batch.processing, batch.drafts),
         *(tables.counts, tables.bias, tables.masks, tables.width),
         num_warps=8,
     )
@@ -48,8 +47,8 @@ def top_logprobs(op: TopLogprobs) -> Kernel:
     return Kernel(
         logprobs_kernel,
         (rows,),
-        *(op.logits, vocab, batch.logit_rows.device, batch.processing.device),
-        *(batch.sampled.device, batch.logprobs.device, batch.logprobs.device.stride(0)),
+        *(op.logits, vocab, batch.logit_rows, batch.processing),
+        *(batch.sampled, batch.logprobs, batch.logprobs.device.stride(0)),
         PARTS=triton.next_power_of_2(triton.cdiv(vocab, PART.value)),
         num_warps=8,
     )

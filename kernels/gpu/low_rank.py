@@ -24,8 +24,8 @@ def low_rank(op: LowRank) -> Kernel:
     return Kernel(
         low_rank_kernel,
         (rows, factors.MOST_PARTS, spans),
-        *(op.x, op.live.device, *(op.norm or (None, 0.0))),
-        *(op.adapters.device, op.factors.table, words, op.out, outputs),
+        *(op.x, op.live, *(op.norm or (None, 0.0))),
+        *(op.adapters, op.factors.table, words, op.out, outputs),
         INPUTS=inputs,
         RANKS=ranks,
         PAIRS=min(triton.next_power_of_2(triton.cdiv(inputs, 2)), max(DOWN_WORDS // ranks, 16)),

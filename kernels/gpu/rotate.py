@@ -15,34 +15,23 @@ from llamita.kernels.ops import Norm
 GROUPS = tl.constexpr(16)  # that a program writes, and that it reads at a time
 
 
-def rotate_inputs(
-    x: Tensor, norm: Norm | None, balance: Tensor, live: Field, out: Tensor, scratch: Scratch
-) -> Kernel:
-    """out = rotate(rms_norm(x) * balance)"""
-    return _rotate(x, norm, balance, None, len(balance), live, out, scratch)
-
-
-def rotate_back(x: Tensor, balance: Tensor, live: Field, out: Tensor, scratch: Scratch) -> Kernel:
-    """out = rotate(x) * balance, which are the values of rotated rows of weights."""
-    return _rotate(x, None, None, balance, len(balance), live, out, scratch)
-
-
-def _rotate(
+def rotate_rows(
     x: Tensor,
-    norm: Norm | None,
-    before: Tensor | None,
-    after: Tensor | None,
-    width: int,
     live: Field,
     out: Tensor,
     scratch: Scratch,
+    norm: Norm | None = None,
+    before: Tensor | None = None,
+    after: Tensor | None = None,
 ) -> Kernel:
+    """out = rotate(rms_norm(x) * before) * after. The wider of `x` and `out` is padded to whole groups."""
+    width = max(x.shape[1], out.shape[1])
     outer = scratch.constant(("outer", width), lambda: factors(width)[0])
     inner = scratch.constant(("inner", width), lambda: factors(width)[1])
     return Kernel(
         rotate_kernel,
         (len(x), triton.cdiv(len(outer), GROUPS.value)),
-        *(x, x.shape[1], live.device, *(norm or (None, 0.0)), before, after),
+        *(x, x.shape[1], live, *(norm or (None, 0.0)), before, after),
         *(outer, inner, len(outer), out, out.shape[1]),
     )
 
@@ -57,10 +46,8 @@ def rotate_kernel(
         return
     each, lane = tl.arange(0, GROUPS), tl.arange(0, GROUP)
     own = tl.program_id(1) * GROUPS + each[:, None]
-    mixed, squares = (
-        tl.full((GROUPS, GROUP), 0.0, tl.float32),
-        tl.full((GROUPS, GROUP), 0.0, tl.float32),
-    )
+    mixed = tl.full((GROUPS, GROUP), 0.0, tl.float32)
+    squares = tl.full((GROUPS, GROUP), 0.0, tl.float32)
     for first in range(0, groups, GROUPS):
         column = (first + each[:, None]) * GROUP + lane[None, :]
         values = tl.load(x + row * inputs + column, column < inputs, 0.0).to(tl.float32)

@@ -9,7 +9,7 @@ from torch import Tensor
 from llamita.kernels.batch import Field
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
-from llamita.kernels.gpu.rotate import rotate_back
+from llamita.kernels.gpu.rotate import rotate_rows
 from llamita.kernels.gpu.widen import load_weights, rotated_copy, weight_arguments
 from llamita.kernels.layouts import weights
 from llamita.kernels.ops import AddNorm, AddRows, Embed, Gate, Gather, LayerNorm, Norm, SigmoidGate
@@ -22,71 +22,58 @@ THREAD_RUN = tl.constexpr(64)  # the inputs that `by_thread` reorders among them
 def embed(op: Embed, scratch: Scratch) -> list[Kernel]:
     table, batch, rotated = weight_arguments(op.table, scratch), op.batch, rotated_copy(op.table)
     out = scratch.take(torch.float32, len(op.out), len(rotated.balance)) if rotated else op.out
-    look_up = Kernel(
-        embed_kernel, _grid(out), *table, batch.tokens.device, batch.rows.device, out, out.shape[1]
-    )
-    return (
-        [look_up, rotate_back(out, rotated.balance, batch.rows, op.out, scratch)]
-        if rotated
-        else [look_up]
-    )
+    look_up = _by_tiles(embed_kernel, *table, batch.tokens, batch.rows, out=out)
+    if rotated:
+        return [look_up, rotate_rows(out, batch.rows, op.out, scratch, after=rotated.balance)]
+    return [look_up]
 
 
 def gather(op: Gather) -> Kernel:
-    index, live = op.batch.logit_index.device, op.batch.logit_rows.device
-    return Kernel(gather_kernel, _grid(op.out), op.x, index, live, op.out, op.out.shape[1], False)
+    index, live = op.batch.logit_index, op.batch.logit_rows
+    return _by_tiles(gather_kernel, op.x, index, live, out=op.out, ADD=False)
 
 
 def add_rows(op: AddRows) -> Kernel:
-    source = op.table, op.index.device, op.live.device
-    return Kernel(gather_kernel, _grid(op.out), *source, op.out, op.out.shape[1], True)
+    return _by_tiles(gather_kernel, op.table, op.index, op.live, out=op.out, ADD=True)
 
 
 def gate(op: Gate) -> Kernel:
-    source = op.x, op.x.shape[1], op.live.device
-    return Kernel(gate_kernel, _grid(op.out), *source, op.out, op.out.shape[1], op.epilogue)
+    return _by_tiles(gate_kernel, op.x, op.x.shape[1], op.live, out=op.out, EPILOGUE=op.epilogue)
 
 
 def sigmoid_gate(op: SigmoidGate) -> Kernel:
-    source = op.gates, op.live.device
-    return Kernel(sigmoid_gate_kernel, _grid(op.out), *source, op.out, op.out.shape[1])
+    return _by_tiles(sigmoid_gate_kernel, op.gates, op.live, out=op.out)
 
 
 def add_norm(op: AddNorm) -> Kernel:
-    grid, shape = whole_rows(op.x)
-    source = op.x, op.x.shape[1], op.live.device
-    return Kernel(add_norm_kernel, grid, *source, *op.norm, op.out, **shape)
+    return by_rows(norm_kernel, op.x, op.live, op.norm, op.out, op.out.shape[1], "add")
 
 
 def layer_norm(op: LayerNorm) -> Kernel:
-    grid, shape = whole_rows(op.x)
-    source = op.x, op.x.shape[1], op.live.device
     out = op.x if op.out is None else op.out
-    return Kernel(layer_norm_kernel, grid, *source, *op.norm, op.bias, out, **shape)
+    return by_rows(layer_norm_kernel, op.x, op.live, op.norm, out, op.bias)
 
 
-def normalize(
-    x: Tensor, norm: Norm | None, live: Field, out: Tensor, reorder: bool = False
+def by_rows(
+    function: object, x: Tensor, live: Field, norm: Norm | None, out: Tensor, *rest: object
 ) -> Kernel:
-    """With `reorder`, it writes in the order of `by_thread`, and the rows of `out` are padded to whole runs."""
-    grid, shape = whole_rows(out)
-    source = x, x.shape[1], live.device, *(norm or (None, 0.0))
-    return Kernel(norm_kernel, grid, *source, out, out.shape[1], REORDER=reorder, **shape)
-
-
-def whole_rows(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the tile of a kernel that calls `load_rows`. Narrow rows share a program."""
-    width = triton.next_power_of_2(x.shape[1])
+    """For a kernel that calls `load_rows`. Narrow rows share a program."""
+    width = triton.next_power_of_2(out.shape[1])
     height = max(1, 2048 // width)
-    return (triton.cdiv(len(x), height),), {
-        "HEIGHT": height,
-        "WIDTH": width,
-        "num_warps": 4 if width <= 4096 else 8,
-    }
+    shape = {"HEIGHT": height, "WIDTH": width, "num_warps": 4 if width <= 4096 else 8}
+    source = x, x.shape[1], live, *(norm or (None, 0.0))
+    return Kernel(function, (triton.cdiv(len(out), height),), *source, out, *rest, **shape)
 
 
-def _grid(out: Tensor) -> tuple[int, int]:
-    return triton.cdiv(len(out), ROWS.value), triton.cdiv(out.shape[1], COLUMNS.value)
+def _by_tiles(function: object, *source: object, out: Tensor, **constants: object) -> Kernel:
+    grid = triton.cdiv(len(out), ROWS.value), triton.cdiv(out.shape[1], COLUMNS.value)
+    return Kernel(function, grid, *source, out, out.shape[1], **constants)
+
+
+@triton.jit
+def _own_tile():
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
@@ -104,8 +91,7 @@ def embed_kernel(matrix, width, scale, tokens, live_rows, out, out_width):
 @triton.jit
 def gather_kernel(x, index, live_rows, out, width, ADD: tl.constexpr):
     follow()
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = _own_tile()
     alive = row < tl.load(live_rows)
     inside = alive & (column < width)
     values = tl.load(x + tl.load(index + row, alive, 0) * width + column, inside)
@@ -117,8 +103,7 @@ def gather_kernel(x, index, live_rows, out, width, ADD: tl.constexpr):
 @triton.jit
 def gate_kernel(x, width, live_rows, out, out_width, EPILOGUE: tl.constexpr):
     follow()
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = _own_tile()
     inside = (row < tl.load(live_rows)) & (column < out_width)
     source = x + row * width + column // GATE_RUN * (2 * GATE_RUN) + column % GATE_RUN
     gates = tl.load(source, inside, 0.0).to(tl.float32)
@@ -138,26 +123,15 @@ def activate(gates, EPILOGUE: tl.constexpr):
 @triton.jit
 def sigmoid_gate_kernel(gates, live_rows, out, width):
     follow()
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = _own_tile()
     offset, inside = row * width + column, (row < tl.load(live_rows)) & (column < width)
     opened = tl.sigmoid(tl.load(gates + offset, inside, 0.0).to(tl.float32))
     tl.store(out + offset, tl.load(out + offset, inside, 0.0).to(tl.float32) * opened, inside)
 
 
 @triton.jit
-def add_norm_kernel(
-    x, width, live_rows, gain, epsilon, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-):
-    follow()
-    values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
-    target, inside = out + row * width + column, alive & (column < width)
-    tl.store(target, tl.load(target, inside, 0.0) + values, inside)
-
-
-@triton.jit
 def layer_norm_kernel(
-    x, width, live_rows, gain, epsilon, bias, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    x, width, live_rows, gain, epsilon, out, bias, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ):
     follow()
     values, row, column, alive = load_rows(x, width, live_rows, None, 0.0, HEIGHT, WIDTH)
@@ -177,15 +151,19 @@ def norm_kernel(
     epsilon,
     out,
     out_width,
-    REORDER: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
+    """With "reorder", it writes in the order of `by_thread`, and the rows of `out` are padded to whole runs."""
     follow()
     values, row, column, alive = load_rows(x, width, live_rows, gain, epsilon, HEIGHT, WIDTH)
-    if REORDER:
+    if EPILOGUE == "reorder":
         values = by_thread(values.to(out.dtype.element_ty))
-    tl.store(out + row * out_width + column, values, alive & (column < out_width))
+    target, inside = out + row * out_width + column, alive & (column < out_width)
+    if EPILOGUE == "add":
+        values = tl.load(target, inside, 0.0) + values
+    tl.store(target, values, inside)
 
 
 @triton.jit
@@ -199,10 +177,8 @@ def by_thread(tile):
 @triton.jit
 def load_rows(x, width, live_rows, gain, epsilon, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """This program's rows in float32, normalized if there is a gain, with their indices and which of them are live."""
-    row, column = (
-        tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None],
-        tl.arange(0, WIDTH)[None, :],
-    )
+    row = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
     alive = row < tl.load(live_rows)
     values = tl.load(x + row * width + column, alive & (column < width), 0.0).to(tl.float32)
     if gain is not None:

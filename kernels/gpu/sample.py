@@ -13,15 +13,13 @@ import triton.language as tl
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Kernel, Scratch
 from llamita.kernels.gpu.split import arrives_last, load_part
-from llamita.kernels.gpu.threshold import INF, threshold
 from llamita.kernels.ops import Sample
 
+INF = tl.constexpr(float("inf"))
 PART = tl.constexpr(2048)  # logits for one program
 # Top-k looks only at the runs of logits with the largest peaks.
-RUN, SHORTLIST = (
-    tl.constexpr(32),
-    tl.constexpr(128),
-)
+RUN = tl.constexpr(32)
+SHORTLIST = tl.constexpr(128)
 ROUNDS = 3  # launches. The last program of the last runs any more by itself
 
 # A row's state. The bar is the logit of the winner so far, and infinite once it is accepted.
@@ -33,19 +31,11 @@ def sample(op: Sample, scratch: Scratch) -> list[Kernel]:
     (rows, vocab), batch = op.logits.shape, op.batch
     grid = rows, triton.cdiv(vocab, PART.value)
     parts = triton.next_power_of_2(grid[1])
-    state, results = (
-        scratch.take(torch.float32, rows, STATE.value),
-        scratch.take(torch.float32, rows, 3, parts),
-    )
+    state = scratch.take(torch.float32, rows, STATE.value)
+    results = scratch.take(torch.float32, rows, 3, parts)
     run_peaks = scratch.take(torch.float32, rows, parts * PART.value // RUN.value)
     shortlists = scratch.take(torch.int32, rows, SHORTLIST.value)
-    arguments = (
-        op.logits,
-        vocab,
-        batch.logit_rows.device,
-        batch.sampling.device,
-        batch.sampled.device,
-    )
+    arguments = op.logits, vocab, batch.logit_rows, batch.sampling, batch.sampled
     shared = *arguments, state, results, scratch.counters(rows)
     return [
         Kernel(peak_kernel, grid, *shared, run_peaks, shortlists, PARTS=parts, num_warps=8),
@@ -75,11 +65,9 @@ def peak_kernel(
     if row >= tl.load(live_rows):
         return
     RUNS: tl.constexpr = PART // RUN
-    logits, state, results = (
-        logits + row.to(tl.int64) * vocab,
-        state + row * STATE,
-        results + row * 3 * PARTS,
-    )
+    logits += row.to(tl.int64) * vocab
+    state += row * STATE
+    results += row * 3 * PARTS
     run_peaks += row * PARTS * RUNS
     temperature, top_k = tl.load(sampling + 5 * row), tl.load(sampling + 5 * row + 1)
 
@@ -115,18 +103,41 @@ def _top_k_floor(logits, vocab, peak, top_k, run_peaks, shortlist):
     listed = run_peaks >= floor
     count = tl.sum(listed.to(tl.int32), 0)
     if count <= SHORTLIST:
-        tl.store(
-            shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1,
-            tl.arange(0, run_peaks.shape[0]),
-            listed,
-        )
+        places = shortlist + tl.cumsum(listed.to(tl.int32), 0) - 1
+        tl.store(places, tl.arange(0, run_peaks.shape[0]), listed)
         tl.debug_barrier()
         place = tl.arange(0, SHORTLIST * RUN)
         token = tl.load(shortlist + place // RUN, place // RUN < count, vocab) * RUN + place % RUN
         floor = _kth_largest(tl.load(logits + token, token < vocab, -INF), top_k)
     else:
-        floor = threshold(logits, vocab, peak, floor, top_k, PART)
+        floor = _bisect(logits, vocab, peak, floor, top_k)
     return floor
+
+
+@triton.jit
+def _count(logits, vocab, floor):
+    """The number of logits from `floor` up, the least of those logits, and the largest of the others."""
+    count = tl.full((PART,), 0.0, tl.float32)
+    above, below = count + INF, count - INF
+    for start in range(0, vocab, PART):
+        token = start + tl.arange(0, PART)
+        x = tl.load(logits + token, token < vocab, -INF)
+        kept = x >= floor
+        count += tl.where(kept, 1.0, 0.0)
+        above = tl.minimum(above, tl.where(kept, x, INF))
+        below = tl.maximum(below, tl.where(kept, -INF, x))
+    return tl.sum(count, 0), tl.min(above, 0), tl.max(below, 0)
+
+
+@triton.jit
+def _bisect(logits, vocab, peak, low, wanted):
+    """The `wanted`-th largest logit, from `low` up. Each pass moves one bound onto another logit."""
+    high = peak
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        count, above, below = _count(logits, vocab, tl.where(middle > low, middle, high))
+        low, high = tl.where(count >= wanted, above, low), tl.where(count >= wanted, high, below)
+    return low
 
 
 @triton.jit
@@ -162,11 +173,9 @@ def round_kernel(
     row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if row >= tl.load(live_rows):
         return
-    logits, state, results = (
-        logits + row.to(tl.int64) * vocab,
-        state + row * STATE,
-        results + row * 3 * PARTS,
-    )
+    logits += row.to(tl.int64) * vocab
+    state += row * STATE
+    results += row * 3 * PARTS
     settings, bar, wanted = sampling + 5 * row, tl.load(state + BAR), tl.load(state + WANTED)
     if bar == INF:
         return
@@ -179,10 +188,8 @@ def round_kernel(
 
     each = tl.arange(0, PARTS)
     mass = tl.sum(load_part(results + each, each < parts), 0)
-    scores, winners = (
-        load_part(results + PARTS + each, each < parts),
-        load_part(results + 2 * PARTS + each, each < parts),
-    )
+    scores = load_part(results + PARTS + each, each < parts)
+    winners = load_part(results + 2 * PARTS + each, each < parts)
     score, winner = first_largest(scores, winners.to(tl.int32))
     wanted = tl.where(bar == -INF, tl.load(settings + 2) * mass, wanted)
     bar = _judge(logits, settings, state, sampled + row, bar, wanted, mass, score, winner)
@@ -210,27 +217,20 @@ def _judge(logits, settings, state, sampled, bar, wanted, mass, score, winner):
 @triton.jit
 def _round(logits, vocab, first_part, end_part, settings, state, bar):
     """Of the top-k tokens above `bar`: their mass, and the best score of those that min-p keeps, with its token."""
-    peak, floor, sharpness = (
-        tl.load(state + PEAK),
-        tl.load(state + FLOOR),
-        1 / tl.maximum(tl.load(settings), 1e-30),
-    )
+    peak = tl.load(state + PEAK)
+    floor = tl.load(state + FLOOR)
+    sharpness = 1 / tl.maximum(tl.load(settings), 1e-30)
     min_p, key = tl.load(settings + 3), _mix((tl.load(settings + 4) * 2.0**24).to(tl.uint32))
-    mass, best, winner = (
-        tl.full((PART,), 0.0, tl.float32),
-        tl.full((PART,), 0.0, tl.float32),
-        tl.arange(0, PART),
-    )
+    mass = tl.full((PART,), 0.0, tl.float32)
+    best = tl.full((PART,), 0.0, tl.float32)
+    winner = tl.arange(0, PART)
     for part in range(first_part, end_part):
         token = part * PART + tl.arange(0, PART)
         x = tl.load(logits + token, token < vocab, -INF)
         weight = tl.where((x >= floor) & (x > bar), tl.exp((x - peak) * sharpness), 0.0)
         score = tl.where(weight >= min_p, weight / _noise(key, token), 0.0)
-        mass, best, winner = (
-            mass + weight,
-            tl.maximum(best, score),
-            tl.where(score > best, token, winner),
-        )
+        mass += weight
+        best, winner = tl.maximum(best, score), tl.where(score > best, token, winner)
     top_score, top_token = first_largest(best, winner)
     return tl.sum(mass, 0), top_score, top_token
 
@@ -239,11 +239,8 @@ def _round(logits, vocab, first_part, end_part, settings, state, bar):
 def _noise(key, token):
     """As `reference.noise`. The small values win, and 1 - chance would round them away, so those take a series."""
     chance = (_mix(key + token.to(tl.uint32) * 0x9E3779B1) >> 1 | 1).to(tl.float32) * 2.0**-31
-    series = chance * (
-        1
-        + chance
-        * (1 / 2 + chance * (1 / 3 + chance * (1 / 4 + chance * (1 / 5 + chance * (1 / 6)))))
-    )
+    tail = 1 / 3 + chance * (1 / 4 + chance * (1 / 5 + chance * (1 / 6)))
+    series = chance * (1 + chance * (1 / 2 + chance * tail))
     return tl.where(chance < 1 / 16, series, -tl.log(1 - chance))
 
 

@@ -7,20 +7,19 @@ other ops run on the `triton` kernels.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeGuard
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from llamita.kernels.formats import fp8
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.chain import follow
 from llamita.kernels.gpu.launch import Calls, Kernel
 from llamita.kernels.gpu.linear import finish, scale_outputs
-from llamita.kernels.gpu.rows import load_rows, whole_rows
+from llamita.kernels.gpu.rows import by_rows, load_rows
 from llamita.kernels.gpu.stages import Product, Stage
 from llamita.kernels.gpu.widen import has_e4m3
 from llamita.kernels.ops import Linear, Op
@@ -45,56 +44,32 @@ class ScaledMm(Triton):
     def configs(self, op: Op) -> Sequence[str]:
         return () if _is_fp8(op) else super().configs(op)
 
-    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
+    def fuse(self, stage: Stage, before: Stage | None, after: Stage | None) -> Calls:
         """The library's product has no epilogue to take RoPE."""
-        if _is_fp8(product.op):
-            return self.apart(product)
-        return super().product(product, before, after)
-
-    def calls(self, op: Op, config: str | None) -> Calls:
-        if not _is_fp8(op):
-            return super().calls(op, config)
-        x, weight, live = op.x, op.weight, op.live.device
+        if not (isinstance(stage, Product) and _is_fp8(op := stage.op)):
+            return []
+        x, weight = op.x, op.weight
         codes = weight.copies["rows"].data.view(torch.uint8)
         rows, (outputs, width) = len(x), codes.shape
-        if self._fp8 == torch.float8_e4m3fnuz:
+        fnuz = self.device.arch == "gfx942"  # E4M3FNUZ reads the same bytes as half the value
+        dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+        unit = self.scratch.constant(dtype, lambda: torch.tensor([2.0 if fnuz else 1.0]))
+        if fnuz:
             codes.masked_fill_(codes == 0x80, 0)  # -0 is its NaN; every backend reads +0 alike
-        x_codes, x_scale = (
-            self.scratch.take(torch.uint8, rows, width),
-            self.scratch.take(torch.float32, rows),
-        )
-        y = self.scratch.take(
-            torch.float32 if self.device.kind == "cpu" else torch.bfloat16, rows, outputs
-        )
+        x_codes = self.scratch.take(torch.uint8, rows, width)
+        x_scale = self.scratch.take(torch.float32, rows)
+        y_dtype = torch.float32 if self.device.kind == "cpu" else torch.bfloat16
+        y = self.scratch.take(y_dtype, rows, outputs)
 
-        grid, shape = whole_rows(x_codes)
-        source = x, weight.inputs, live, *(op.norm or (None, 0.0))
-        operands = (
-            x_codes.view(self._fp8),
-            codes.view(self._fp8).T,
-            self._code_scale,
-            self._code_scale,
-        )
+        operands = x_codes.view(dtype), codes.view(dtype).T, unit, unit
         epilogue = weight.scale, weight.bias, outputs, op.out, op.out.shape[1], op.epilogue
         tiles = triton.cdiv(rows, ROWS.value), triton.cdiv(outputs, OUTPUTS.value)
         return [
-            Kernel(quantize_kernel, grid, *source, x_codes, width, x_scale, **shape),
+            by_rows(quantize_kernel, x, op.live, op.norm, x_codes, width, x_scale),
             partial(torch._scaled_mm, *operands, out_dtype=y.dtype, out=y),
-            Kernel(finish_kernel, tiles, y, x_scale, live, *epilogue),
+            Kernel(finish_kernel, tiles, y, x_scale, op.live, *epilogue),
+            *(call for other in stage.ops[1:] for call in self.calls(other)),
         ]
-
-    @property
-    def _fp8(self) -> torch.dtype:
-        return torch.float8_e4m3fnuz if self.device.arch == "gfx942" else torch.float8_e4m3fn
-
-    @cached_property
-    def _code_scale(self) -> Tensor:
-        """E4M3FNUZ reads the same bytes as half the value."""
-        return (
-            self.device.reserve(4)
-            .view(torch.float32)
-            .fill_(2 if self._fp8 == torch.float8_e4m3fnuz else 1)
-        )
 
 
 def _is_fp8(op: Op) -> TypeGuard[Linear]:

@@ -11,10 +11,9 @@ from llamita.kernels.ops import Gate, Linear, LowRank, Op, RopeStore
 
 class Product(NamedTuple):
     op: Linear
-    config: str | None
-    low_rank: LowRank | None  # on the same input and output
-    gate: Gate | None
-    rope: RopeStore | None
+    low_rank: LowRank | None = None  # on the same input and output
+    gate: Gate | None = None
+    rope: RopeStore | None = None
 
     @property
     def ops(self) -> list[Op]:
@@ -30,12 +29,12 @@ class Product(NamedTuple):
 Stage = Product | Op
 
 
-def into_stages(ops: Sequence[Op], configs: Sequence[str | None]) -> list[Stage]:
+def into_stages(ops: Sequence[Op]) -> list[Stage]:
     stages: list[Stage] = []
-    for index, op in enumerate(ops):
+    for op in ops:
         last = stages[-1] if stages else None
         if isinstance(op, Linear):
-            stages.append(Product(op, configs[index] if configs else None, None, None, None))
+            stages.append(Product(op))
         elif isinstance(last, Product) and (longer := _extended(last, op)):
             stages[-1] = longer
         else:
@@ -45,11 +44,8 @@ def into_stages(ops: Sequence[Op], configs: Sequence[str | None]) -> list[Stage]
 
 def same(first: Tensor, second: Tensor) -> bool:
     """Whether they are the same rows of one buffer."""
-    return (first.data_ptr(), len(first), first.nbytes) == (
-        second.data_ptr(),
-        len(second),
-        second.nbytes,
-    )
+    same_size = len(first) == len(second) and first.nbytes == second.nbytes
+    return same_size and first.data_ptr() == second.data_ptr()
 
 
 def _extended(product: Product, op: Op) -> Product | None:

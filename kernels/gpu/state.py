@@ -45,7 +45,7 @@ def _most_sequences(op: Conv | DeltaRule) -> int:
 def _state_arguments(op: Conv | DeltaRule) -> tuple[object, ...]:
     batch = op.batch
     fields = batch.sequences, batch.query_start, batch.state_sources, batch.state_saves
-    return op.state, op.state.stride(0), *(field.device for field in fields)
+    return op.state, op.state.stride(0), *fields
 
 
 @triton.jit
@@ -58,10 +58,8 @@ def conv_kernel(
     sequence = tl.program_id(0)
     if sequence >= tl.load(live_sequences):
         return
-    channel, line = (
-        tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS),
-        tl.arange(0, LINES)[:, None],
-    )
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    line = tl.arange(0, LINES)[:, None]
     inside = channel < channels
     source = tl.load(sources + sequence).to(tl.int64)
     earlier = inside[None, :] & (line < tl.where(source >= 0, TAPS - 1, 0))
@@ -112,10 +110,8 @@ def delta_rule_kernel(
     gains, own = tl.load(gain + column, in_value, 0.0), head * VALUE_DIM + column
 
     for row in range(tl.load(query_start + sequence), tl.load(query_start + sequence + 1)):
-        inputs, scalars = (
-            qkv + row * (2 * KEYS + VALUES),
-            gates + row * gates_stride + VALUES + head,
-        )
+        inputs = qkv + row * (2 * KEYS + VALUES)
+        scalars = gates + row * gates_stride + VALUES + head
         queries = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + line
         query, key = _load_unit(queries, in_key) * KEY_DIM**-0.5, _load_unit(queries + KEYS, in_key)
         value = tl.load(inputs + 2 * KEYS + own, in_value, 0.0).to(tl.float32)

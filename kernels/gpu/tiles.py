@@ -1,6 +1,7 @@
 """The tile tables, and which tile and how many splits an op gets. A config is named like `16x64x128/4`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 from llamita.kernels.device import Device
@@ -23,34 +24,26 @@ class Tile(NamedTuple):
 
     def options(self, device: Device) -> dict[str, int]:
         # An AMD compute unit has 64 KB of shared memory, which holds fewer stages.
-        return {
-            "num_warps": self.warps,
-            "num_stages": 2 if device.arch.startswith("gfx") else self.stages,
-        }
+        stages = 2 if device.arch.startswith("gfx") else self.stages
+        return {"num_warps": self.warps, "num_stages": stages}
 
 
 # By the most rows in the class, largest tile first. All fit the 99 KB of shared memory that the smaller GPUs have.
 LINEAR = {  # rows x outputs x inputs
     DECODE_ROWS: (Tile((16, 128, 128), 4, 3), Tile((16, 64, 128), 4, 4)),
     SPLIT_ROWS: (Tile((64, 64, 128), 4, 3), Tile((32, 64, 128), 4, 4)),
-    None: (Tile((128, 128, 64), 8, 3), Tile((64, 128, 64), 4, 4)),
+    inf: (Tile((128, 128, 64), 8, 3), Tile((64, 128, 64), 4, 4)),
 }
 ATTENTION = {  # (token, query head) pairs x keys
     SPLIT_ROWS: (Tile((16, 64), 4, 5),),
-    None: (Tile((128, 64), 8, 3), Tile((64, 64), 4, 3)),
+    inf: (Tile((128, 64), 8, 3), Tile((64, 64), 4, 3)),
 }
 
 
-def candidates(
-    table: Mapping[int | None, tuple[Tile, ...]], rows: int, most_splits: int
-) -> list[Tile]:
-    tiles = next(tiles for limit, tiles in table.items() if limit is None or rows <= limit)
-    counts = [
-        count
-        for count in (1, 2, 4, 8, 16)
-        if count == 1 or (rows <= SPLIT_ROWS and count <= most_splits)
-    ]
-    return [tile._replace(splits=count) for count in counts for tile in tiles]
+def candidates(table: Mapping[float, tuple[Tile, ...]], rows: int, most_splits: int) -> list[Tile]:
+    tiles = next(tiles for limit, tiles in table.items() if rows <= limit)
+    counts = [count for count in (2, 4, 8, 16) if rows <= SPLIT_ROWS and count <= most_splits]
+    return [tile._replace(splits=count) for count in (1, *counts) for tile in tiles]
 
 
 def choose(

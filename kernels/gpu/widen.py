@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llamita.kernels import formats
 from llamita.kernels.device import Device
 from llamita.kernels.formats import base
 from llamita.kernels.gpu.launch import Scratch, capability
@@ -30,12 +29,6 @@ and.b32 high, high, 0x87F087F0;
 fma.rn.bf16x2 $0, low, scale, zero;
 fma.rn.bf16x2 $1, high, scale, zero;
 }""")
-
-
-def is_readable(format: str) -> bool:
-    """A format with no plain codec is read rotated, through its table of levels."""
-    codec, levels = formats.get(format).plain, formats.get(format).levels
-    return format in PLAIN if codec else levels is not None and levels.bits < 8
 
 
 def has_e4m3(device: Device) -> bool:
@@ -67,14 +60,11 @@ def weight_arguments(weight: Weight, scratch: Scratch) -> tuple[tuple[object, ..
 def load_weights(matrix, width, rows, start, DEPTH: tl.constexpr):
     """weights[rows, start : start + DEPTH] before the row scale. Past the padded `width` they are finite."""
     rows = rows.to(tl.int64)
+    groups, first = width // GROUP, start // GROUP
     if len(matrix) == 3:
-        values = _load_levels(
-            matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP, matrix[2]
-        )
+        values = _load_levels(matrix[0], matrix[1], groups, rows, first, DEPTH // GROUP, matrix[2])
     elif len(matrix) == 2:
-        values = _load_fp6(
-            matrix[0], matrix[1], width // GROUP, rows, start // GROUP, DEPTH // GROUP
-        )
+        values = _load_fp6(matrix[0], matrix[1], groups, rows, first, DEPTH // GROUP)
     else:
         inputs = start + tl.arange(0, DEPTH)[None, :]
         values = widen(tl.load(matrix[0] + rows[:, None] * width + inputs, inputs < width, 0.0))
@@ -102,21 +92,16 @@ def widen(codes):
 @triton.jit
 def _load_levels(words, levels, groups, rows, first, COUNT: tl.constexpr, BITS: tl.constexpr):
     """From the lines of layouts/rotated.py. The axes are row, group, byte of a word, pair of steps, and step."""
-    rows, group = (
-        rows[:, None, None, None, None],
-        first + tl.arange(0, COUNT)[None, :, None, None, None],
-    )
-    byte, pair = (
-        tl.arange(0, 4)[None, None, :, None, None],
-        tl.arange(0, 8)[None, None, None, :, None],
-    )
+    rows = rows[:, None, None, None, None]
+    group = first + tl.arange(0, COUNT)[None, :, None, None, None]
+    byte = tl.arange(0, 4)[None, None, :, None, None]
+    pair = tl.arange(0, 8)[None, None, None, :, None]
     odd = tl.arange(0, 2)[None, None, None, None, :]
     lines = words + (((rows // TILE * groups + group) * 2 + pair // 4) * BITS) * TILE + rows % TILE
     code = tl.load(lines + pair % 4 * TILE, group < groups, 0) >> (8 * byte + 4 * odd) & 15
     for bit in tl.static_range(4, BITS):
-        code |= (
-            tl.load(lines + bit * TILE, group < groups, 0) >> (8 * byte + pair % 4 * 2 + odd) & 1
-        ) << bit
+        word = tl.load(lines + bit * TILE, group < groups, 0)
+        code |= (word >> (8 * byte + pair % 4 * 2 + odd) & 1) << bit
     return tl.load(levels + tl.reshape(code, (rows.shape[0], COUNT * GROUP)))
 
 
@@ -126,17 +111,13 @@ def _load_fp6(codes, group_scale, groups, rows, first, COUNT: tl.constexpr):
     index, inside = rows[:, None, None] * groups + group, group < groups
     RUN: tl.constexpr = GROUP // 4
     packed = codes + index * (3 * RUN) + tl.arange(0, RUN)[None, None, :]
-    a, b, c = (
-        tl.load(packed, inside, 0),
-        tl.load(packed + RUN, inside, 0),
-        tl.load(packed + 2 * RUN, inside, 0),
-    )
+    a = tl.load(packed, inside, 0)
+    b = tl.load(packed + RUN, inside, 0)
+    c = tl.load(packed + 2 * RUN, inside, 0)
     d = (a >> 6) | (b >> 6 << 2) | (c >> 6 << 4)
     runs = tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 1, 3, 4, 2))
-    values = (
-        _small_float(tl.reshape(runs, (rows.shape[0], COUNT, GROUP)).to(tl.int32) << 26 >> 6, 5)
-        * 2.0**126
-    )
+    bits = tl.reshape(runs, (rows.shape[0], COUNT, GROUP)).to(tl.int32) << 26 >> 6
+    values = _small_float(bits, 5) * 2.0**126
     values *= tl.load(group_scale + index, inside, 0.0).to(tl.float32)
     return tl.reshape(values, (rows.shape[0], COUNT * GROUP))
 

@@ -19,8 +19,7 @@ class DenseCopies:
     def __getitem__(self, weight: Weight) -> Tensor:
         """[padded outputs, inputs]"""
         if weight not in self._copies:
-            memory = self._device.reserve(len(weight.scale) * weight.inputs * self._dtype.itemsize)
-            copy = memory.view(self._dtype).view(-1, weight.inputs)
+            copy = self._device.zeros(self._dtype, len(weight.scale), weight.inputs)
             for rows in weight.slices():
                 copy[rows] = weight.dense(rows)
             self._copies[weight] = copy

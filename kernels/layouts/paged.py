@@ -50,25 +50,19 @@ class LayerCache:
     def write(self, kv_indices: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [tokens, kv_heads, head_dim] at `kv_indices`, each a block times BLOCK plus an offset."""
         block, offset, pack = kv_indices // BLOCK, kv_indices % BLOCK, self.pack
-        self.keys[block, :, : self.head_dim // pack, offset] = keys.unflatten(2, (-1, pack)).to(
-            self.keys.dtype
-        )
-        self.values[block, :, offset // pack, : self.head_dim, offset % pack] = values.to(
-            self.values.dtype
-        )
+        keys, values = keys.to(self.keys.dtype), values.to(self.values.dtype)
+        self.keys[block, :, : self.head_dim // pack, offset] = keys.unflatten(2, (-1, pack))
+        self.values[block, :, offset // pack, : self.head_dim, offset % pack] = values
 
     def read(self, blocks: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """One sequence's keys and values, each [kv_heads, length, head_dim]."""
-        shape = (self.kv_heads, len(blocks) * BLOCK, self.values.shape[3])
-        keys, values = (torch.empty(shape, dtype=dtype, device=blocks.device) for _ in range(2))
-        for dense, paged, order in (
-            (keys, self.keys, (1, 0, 3, 2, 4)),
-            (values, self.values, (1, 0, 2, 4, 3)),
-        ):
+
+        def gather(paged: Tensor, *order: int) -> Tensor:
             source = paged[blocks].permute(order)
-            dense.view(source.shape).copy_(source)
-            del source
-        return keys[:, :length, : self.head_dim], values[:, :length, : self.head_dim]
+            dense = source.new_empty(source.shape, dtype=dtype).copy_(source)
+            return dense.view(self.kv_heads, len(blocks) * BLOCK, -1)[:, :length, : self.head_dim]
+
+        return gather(self.keys, 1, 0, 3, 2, 4), gather(self.values, 1, 0, 2, 4, 3)
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,23 +52,15 @@ def by_step(rows: Tensor) -> Tensor:
 
 def levels_of(codes: Tensor, levels: Levels) -> Tensor:
     if levels.bits < 8:
-        codes = (
-            level_bytes(levels)
-            .to(codes.device)
-            .index_select(0, codes.int().view(-1))
-            .view(codes.shape)
-        )
+        table = level_bytes(levels).to(codes.device)
+        codes = table.index_select(0, codes.int().view(-1)).view(codes.shape)
     return codes.float().sub_(ZERO)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     # A step's four bytes move, and are shifted, as one int32.
-    steps = (
-        codes.view(torch.int32)
-        .view(len(codes) // TILE, TILE, -1, 8)
-        .permute(0, 2, 3, 1)
-        .contiguous()
-    )
+    steps = codes.view(torch.int32).view(len(codes) // TILE, TILE, -1, 8)
+    steps = steps.permute(0, 2, 3, 1).contiguous()
     if bits < 8:
         lines = [steps[:, :, ::2] & 0x0F0F0F0F | (steps[:, :, 1::2] & 0x0F0F0F0F) << 4]
         for bit in range(4, bits):
@@ -85,10 +77,5 @@ def _unpack(data: Tensor) -> Tensor:
         shifts = torch.arange(8, dtype=torch.uint8, device=data.device)[:, None]
         for bit in range(4, bits):
             steps |= (data[:, :, bit, None] >> shifts & 1) << bit
-    return (
-        steps.view(torch.int32)
-        .permute(0, 3, 1, 2)
-        .contiguous()
-        .view(len(data) * TILE, -1)
-        .view(torch.uint8)
-    )
+    rows = steps.view(torch.int32).permute(0, 3, 1, 2).contiguous()
+    return rows.view(len(data) * TILE, -1).view(torch.uint8)

@@ -16,9 +16,8 @@ GATE_RUN = TILE // 2  # a SwiGLU weight alternates this many gate rows with as m
 # Quantized or dequantized at a time, so that temporaries stay small and in cache.
 SLICE_VALUES = 1 << 18
 
-# "rows":    [N, K], and group scales [N, K / 64]. Narrow codes are packed in runs of 16.
-# "tiles":   [N / 32, K / 2, 32, 2]: outputs across SIMD lanes, each a pair of inputs. Group scales are
-#            [N / 32, K / 64, 32]. Narrow codes are packed in runs of 64.
+# "rows":    [N, K], and group scales [N, K / 64]. Narrow codes are packed.
+# "tiles":   [N / 32, K / 2, 32, 2]: outputs across SIMD lanes, each a pair of inputs. It has no group scales.
 # "rotated": see rotated.py. A backend that asks for it gets "tiles" where the values must stay as they are.
 Layout = Literal["rows", "tiles", "rotated"]
 
@@ -63,57 +62,52 @@ class Weight:
         if not self.copies:
             assert self.rotated
             return rotate(self.dense_rotated(outputs)).mul_(self.rotated.balance)[:, : self.inputs]
-        codec = formats.get(self.format).plain
-        assert codec
-        layout: Layout = "rows" if "rows" in self.copies else "tiles"
-        data, group_scale = self.copies[layout]
-        span = outputs if layout == "rows" else slice(outputs.start // TILE, outputs.stop // TILE)
-        codes = codec.unpack(data[span])
-        group_scale = None if group_scale is None else group_scale[span]
-        if layout == "tiles":
-            codes = _untile(codes.view(len(codes), -1, TILE, 2))
-            group_scale = None if group_scale is None else _untile(group_scale)
-        return codec.dequantize(Quantized(codes.flatten(1), self.scale[outputs], group_scale))[
-            :, : self.inputs
-        ]
+        if "rows" in self.copies:
+            return self._from_rows(outputs)
+        codes = self.copies["tiles"].data[_tiles_of(outputs)].transpose(1, 2)
+        rows = Quantized(codes.flatten(0, 1).flatten(1), self.scale[outputs])
+        return self._codec.dequantize(rows)[:, : self.inputs]
 
     def take(self, outputs: Tensor) -> Tensor:
         """Any of the matrix's rows in float32, from its "rows" copy or its rotated one."""
         if "rows" in self.copies:
-            codec, (data, group_scale) = formats.get(self.format).plain, self.copies["rows"]
-            assert codec
-            codes = codec.unpack(data.view(torch.uint8)[outputs].view(data.dtype)).flatten(1)
-            rows = Quantized(
-                codes, self.scale[outputs], None if group_scale is None else group_scale[outputs]
-            )
-            return codec.dequantize(rows)[:, : self.inputs]
+            return self._from_rows(outputs)
         assert self.rotated
         data, scale, balance = self.rotated
         padded = F.pad(outputs, (0, -len(outputs) % TILE))
         words = data.view(torch.int32)[padded // TILE, :, :, padded % TILE]
         tiles = words.unflatten(0, (-1, TILE)).permute(0, 2, 3, 1).contiguous().view(torch.uint8)
-        return rotate(decode(tiles, scale[padded], self.levels)).mul_(balance)[
-            : len(outputs), : self.inputs
-        ]
+        rows = rotate(decode(tiles, scale[padded], self.levels)).mul_(balance)
+        return rows[: len(outputs), : self.inputs]
 
     def dense_rotated(self, outputs: slice) -> Tensor:
         assert self.rotated
         data, scale, _ = self.rotated
-        return decode(
-            data[outputs.start // TILE : outputs.stop // TILE], scale[outputs], self.levels
-        )
+        return decode(data[_tiles_of(outputs)], scale[outputs], self.levels)
+
+    @property
+    def _codec(self) -> Codec:
+        codec = formats.get(self.format).plain
+        assert codec
+        return codec
+
+    def _from_rows(self, outputs: slice | Tensor) -> Tensor:
+        data, group_scale = self.copies["rows"]
+        codes = self._codec.unpack(data.view(torch.uint8)[outputs].view(data.dtype))
+        group_scale = None if group_scale is None else group_scale[outputs]
+        rows = Quantized(codes.flatten(1), self.scale[outputs], group_scale)
+        return self._codec.dequantize(rows)[:, : self.inputs]
 
 
 def lay_out(weight: Quantized, codec: Codec, layout: Layout) -> Packed:
     codes, _, group_scale = weight
     if layout == "rows":
-        return Packed(codec.pack(codes, 16), group_scale)
+        return Packed(codec.pack(codes), group_scale)
+    assert group_scale is None
     # Much faster to move as one.
     pair = {1: torch.int16, 2: torch.int32, 4: torch.int64}[codes.itemsize]
-    codes = (
-        _tile(codes.contiguous().view(pair)).contiguous().view(codes.dtype).unflatten(2, (TILE, 2))
-    )
-    return Packed(codec.pack(codes, 2 * TILE), None if group_scale is None else _tile(group_scale))
+    tiles = codes.contiguous().view(pair).unflatten(0, (-1, TILE)).transpose(1, 2)
+    return Packed(tiles.contiguous().view(codes.dtype).unflatten(2, (TILE, 2)), None)
 
 
 def interleave_gate_up(halves: list[Tensor]) -> Tensor:
@@ -130,9 +124,5 @@ def row_slices(padded_outputs: int, inputs: int, values: int = SLICE_VALUES) -> 
     ]
 
 
-def _tile(rows: Tensor) -> Tensor:
-    return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
-
-
-def _untile(tiles: Tensor) -> Tensor:
-    return tiles.transpose(1, 2).flatten(0, 1)
+def _tiles_of(outputs: slice) -> slice:
+    return slice(outputs.start // TILE, outputs.stop // TILE)

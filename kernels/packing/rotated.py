@@ -67,9 +67,8 @@ def encode(
         rounded[over] = levels_of(codes[over], levels)
     # Rounding to few levels shortens a row. With this scale, what is left of the error is at right angles to it.
     overlap = (rows * rounded).sum(dim=1)
-    return pack_codes(codes, levels.bits), torch.where(
-        overlap > 0, rows.square().sum(dim=1) / overlap, 0
-    )
+    scale = torch.where(overlap > 0, rows.square().sum(dim=1) / overlap, 0)
+    return pack_codes(codes, levels.bits), scale
 
 
 def encode_natively(
@@ -92,10 +91,8 @@ def encode_natively(
 def _longest(rows: Tensor, levels: Levels) -> Tensor:
     """Of what each row puts in one sum: the first two inputs, or the last two, of some steps."""
     size = 4 * SUM_STEPS[levels.bits]
-    squares = (
-        rows.square().view(-1, size)
-        @ (torch.arange(size)[:, None] // 2 % 2 == torch.arange(2)).float()
-    )
+    halves = torch.arange(size)[:, None] // 2 % 2 == torch.arange(2)
+    squares = rows.square().view(-1, size) @ halves.float()
     return squares.view(len(rows), -1).amax(dim=1).sqrt()
 
 

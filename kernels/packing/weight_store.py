@@ -51,20 +51,15 @@ class WeightStore:
         """
         outputs, inputs = values.shape
         codec, levels = formats.get(format).plain, formats.get(format).levels
-        fp8_scale = (
-            F.pad(fp8_scale, (0, -outputs % TILE))
-            if fp8_scale is not None and format == "fp8"
-            else None
-        )
+        if fp8_scale is not None:
+            fp8_scale = F.pad(fp8_scale, (0, -outputs % TILE)) if format == "fp8" else None
         layouts: set[Layout] = {
             "tiles" if layout == "rotated" and (not levels or fp8_scale is not None) else layout
             for layout in self.layouts
         }
-        rotated = (
-            self._rotated(values, levels, input_squares, sample)
-            if levels and "rotated" in layouts
-            else None
-        )
+        rotated = None
+        if levels and "rotated" in layouts:
+            rotated = self._rotated(values, levels, input_squares, sample)
         if plain := sorted(layouts - {"rotated"}):
             assert codec, f"{format} has only a rotated layout"
             copies, scale = self._plain(values, codec, plain, fp8_scale)
@@ -110,13 +105,10 @@ class WeightStore:
         inputs = values.shape[1]
         balance = signs(inputs + -inputs % GROUP)
         if input_squares is not None:
-            columns = sum(
-                self._by_slice(
-                    values,
-                    lambda padded, _: padded.to(torch.float32, copy=True).square_().sum(dim=0),
-                ),
-                balance * 0,
+            squares = self._by_slice(
+                values, lambda padded, _: padded.to(torch.float32, copy=True).square_().sum(dim=0)
             )
+            columns = sum(squares, balance * 0)
             balance[:inputs] *= balance_for(input_squares, columns[:inputs])
         encoder = partial(encode_natively, self._library) if self._library else encode
         if sample is not None:

@@ -715,9 +715,9 @@ def test_scores_keep_their_precision_beside_large_biases(name):
     assert_close(out, exact[0], 2**-7)
 
 
-def batch_of_draws(subject, draws, drafts=()):
-    batch = subject.rows(len(draws))
-    batch.set_params(np.array(draws, np.float32), drafts)
+def batch_with_params(subject, all_params, drafts=()):
+    batch = subject.rows(len(all_params))
+    batch.set_params(np.array(all_params, np.float32), drafts)
     batch.upload()
     return batch
 
@@ -734,39 +734,42 @@ def test_process_logits(linear, vocab):
     )
     penalized = RowParams(penalized=True, sequence=2, repetition_penalty=1.3)
     penalized = penalized._replace(presence_penalty=0.5, frequency_penalty=-0.2, first_draft=1)
-    draws = [RowParams(), RowParams(masked=True), penalized, penalized._replace(drafts=3)]
-    draws.append(penalized._replace(drafts=1, too_early=True, masked=True))
+    all_params = [RowParams(), RowParams(masked=True), penalized, penalized._replace(drafts=3)]
+    all_params.append(penalized._replace(drafts=1, too_early=True, masked=True))
     logits = linear.random(8, vocab, dtype=torch.float32)
     out, expected = torch.empty_like(logits), logits.to("cpu", copy=True)
-    linear.run(ProcessLogits(logits, out, tables, batch_of_draws(linear, draws, drafts)))
+    linear.run(ProcessLogits(logits, out, tables, batch_with_params(linear, all_params, drafts)))
 
-    for row, draw in zip(expected, draws, strict=False):
-        generated = output + drafts[1 : 1 + draw.drafts]
-        for token in {*prompt, *generated, *bias, *ends} if draw.penalized else ():
+    for row, params in zip(expected, all_params, strict=False):
+        generated = output + drafts[1 : 1 + params.drafts]
+        for token in {*prompt, *generated, *bias, *ends} if params.penalized else ():
             if token in prompt + generated:
                 row[token] *= 1 / 1.3 if row[token] > 0 else 1.3
             added = bias.get(token, 0) - 0.5 * (token in generated) + 0.2 * generated.count(token)
-            row[token] += DISCOURAGED if draw.too_early and token in ends else added
-        if draw.masked:
+            row[token] += DISCOURAGED if params.too_early and token in ends else added
+        if params.masked:
             row[~allowed] = -torch.inf
-    torch.testing.assert_close(out[: len(draws)].cpu(), expected[: len(draws)])
+    torch.testing.assert_close(out[: len(all_params)].cpu(), expected[: len(all_params)])
 
 
 @pytest.mark.parametrize("vocab", [20, 8195])
 def test_top_logprobs(linear, vocab):
-    draws = [RowParams(), *(RowParams(scored=True, top_logprobs=top) for top in (0, 1, 20, 20))]
-    draws.append(RowParams(scored=True, top_logprobs=2, known=vocab - 1))
-    batch, logits = batch_of_draws(linear, draws), torch.randn(len(draws), vocab) * 3
+    all_params = [
+        RowParams(),
+        *(RowParams(scored=True, top_logprobs=top) for top in (0, 1, 20, 20)),
+    ]
+    all_params.append(RowParams(scored=True, top_logprobs=2, known=vocab - 1))
+    batch, logits = batch_with_params(linear, all_params), torch.randn(len(all_params), vocab) * 3
     logits[4] = (logits[4] / 4).round()  # many ties
-    batch.sampled.device[: len(draws)] = 11
+    batch.sampled.device[: len(all_params)] = 11
     linear.run(TopLogprobs(logits.to(linear.place), batch))
-    scored = zip(draws, logits.log_softmax(dim=1), batch.logprobs.device.cpu(), strict=False)
-    for draw, logprobs, out in list(scored)[1:]:
-        tokens, values = out[1 : 1 + 2 * draw.top_logprobs].view(-1, 2).T
-        chosen = logprobs[11 if draw.known < 0 else draw.known]
-        assert len(set(tokens.tolist())) == draw.top_logprobs
+    scored = zip(all_params, logits.log_softmax(dim=1), batch.logprobs.device.cpu(), strict=False)
+    for params, logprobs, out in list(scored)[1:]:
+        tokens, values = out[1 : 1 + 2 * params.top_logprobs].view(-1, 2).T
+        chosen = logprobs[11 if params.known < 0 else params.known]
+        assert len(set(tokens.tolist())) == params.top_logprobs
         torch.testing.assert_close(out[0], chosen)
-        torch.testing.assert_close(values, logprobs.topk(draw.top_logprobs).values)
+        torch.testing.assert_close(values, logprobs.topk(params.top_logprobs).values)
         torch.testing.assert_close(values, logprobs[tokens.long()])
 
 

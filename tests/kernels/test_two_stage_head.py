@@ -1,4 +1,4 @@
-"""The head in two stages, on each instruction set here, against the reference's draw from all the logits."""
+"""The head in two stages, on each instruction set here, against the reference's sample from all the logits."""
 
 import itertools
 from dataclasses import replace
@@ -49,14 +49,14 @@ class Head:
             (self.processed and row > 0, self.processed and row > 6, False, row, 1.7)
             for row in range(ROWS)
         ]
-        draws = [RowParams(*each, *rest) for each, rest in zip(settings, more, strict=True)]
-        self.batch.set_params(np.array(draws, np.float32))
+        params = [RowParams(*each, *rest) for each, rest in zip(settings, more, strict=True)]
+        self.batch.set_params(np.array(params, np.float32))
 
     def logits(self, op):
         self.backend.bind(op)()
         return self.out.clone()
 
-    def draws(self, first):
+    def samples(self, first):
         self.logits(first)
         sample = Sample(self.out, self.batch, first)
         if self.processed:
@@ -69,11 +69,13 @@ class Head:
         logits = self.logits(self.exact).minimum(self.logits(self.bounds))
         processed = torch.empty_like(logits)
         for temperature, each in itertools.product(temperatures, FILTERS):
-            self.set_params([(temperature, *each, draw) for draw in torch.rand(ROWS).tolist()])
+            self.set_params(
+                [(temperature, *each, uniform) for uniform in torch.rand(ROWS).tolist()]
+            )
             reference.process_logits(replace(self.process, logits=logits, out=processed))
             reference.sample(Sample(processed, self.batch))
             expected = self.batch.sampled.host.tolist()
-            assert self.draws(self.bounds) == self.draws(self.exact) == expected
+            assert self.samples(self.bounds) == self.samples(self.exact) == expected
 
 
 @pytest.fixture(autouse=True)
@@ -99,11 +101,11 @@ def test_native_bounds_lie_the_stated_margin_above_the_logits(isa, format):
 
 
 @pytest.mark.parametrize("format", ["int8", "int5"])
-def test_native_draws_the_same_token_from_either_stage(isa, format):
+def test_native_samples_the_same_token_from_either_stage(isa, format):
     Head(isa, format).check([0, 0.8, 1.5])
 
 
-def test_native_draws_the_same_token_from_either_stage_where_bounds_are_too_low(isa):
+def test_native_samples_the_same_token_from_either_stage_where_bounds_are_too_low(isa):
     head = Head(isa, "int8")
     head.bounds.rough.terms[:, 2] = 0
     head.check([0, 1])
@@ -127,7 +129,7 @@ def test_native_reads_little_of_the_head_for_a_likely_token(isa):
     head.exact.x += head.exact.weight.take(torch.arange(ROWS)) * 5
     bounds = head.logits(head.bounds)
     head.set_params([(0, 0, 1, 0, 0)] * ROWS)
-    assert head.draws(head.bounds) == list(range(ROWS))
+    assert head.samples(head.bounds) == list(range(ROWS))
     assert 0 < (head.out != bounds).float().mean() < 0.05
 
 
@@ -136,4 +138,4 @@ def test_native_finds_a_row_that_is_not_finite(isa):
     head.exact.x[3, 7] = torch.nan
     head.set_params([(1, 0, 0.9, 0, 0.5)] * ROWS)
     for first in (head.bounds, head.exact):
-        assert [row for row, token in enumerate(head.draws(first)) if token < 0] == [3]
+        assert [row for row, token in enumerate(head.samples(first)) if token < 0] == [3]

@@ -22,9 +22,8 @@ def attend_decodes(op: Attention, rows: int, live: Field, scratch: Scratch) -> K
     processors = max(scratch.device.processors, 1)
     warps = 8 if rows * kv_heads <= 2 * processors else 4
     runs = triton.next_power_of_2(triton.cdiv(op.max_context, warps * BLOCK.value))
-    splits = min(
-        runs, MOST_SPLITS, triton.next_power_of_2(triton.cdiv(processors, rows * kv_heads))
-    )
+    wanted = triton.next_power_of_2(triton.cdiv(processors, rows * kv_heads))
+    splits = min(runs, MOST_SPLITS, wanted)
     parts = part_weights = counters = None
     if splits > 1:
         parts = scratch.take(torch.float32, rows * heads * splits, head_dim)
@@ -33,8 +32,8 @@ def attend_decodes(op: Attention, rows: int, live: Field, scratch: Scratch) -> K
     return Kernel(
         decodes_kernel,
         (rows, kv_heads, splits),
-        *(op.query, op.out, op.cache.keys, batch.block_table.device, live.device),
-        *(batch.row_sequences.device, batch.positions.device, batch.cached.device),
+        *(op.query, op.out, op.cache.keys, batch.block_table, live),
+        *(batch.row_sequences, batch.positions, batch.cached),
         *(parts, part_weights, counters),
         QUERY_WIDTH=op.query.stride(0),
         TABLE_WIDTH=batch.block_table.device.stride(0),
@@ -88,7 +87,7 @@ def decodes_kernel(
     peak = gl.full([WARPS, 16], -1e30, gl.float32, gl.SliceLayout(2, MMA))
     total, mixed = peak * 0, gl.zeros([WARPS, 16, DIM], gl.float32, MMA)
     peak, total, mixed = _attend(
-        queries, keys, values, split, length, peak, total, mixed, WARPS, DIM
+        queries, keys, values, split, length, peak, total, mixed, WARPS, DIM, MMA, A, B
     )
     if LOOP:
         for run in range(split + SPLITS, runs, SPLITS):
@@ -98,7 +97,7 @@ def decodes_kernel(
             keys = gl.load(base + key_at, block <= last, 0.0)
             values = gl.load(base + value_at, block <= last, 0.0)
             peak, total, mixed = _attend(
-                queries, keys, values, run, length, peak, total, mixed, WARPS, DIM
+                queries, keys, values, run, length, peak, total, mixed, WARPS, DIM, MMA, A, B
             )
 
     # The warps' results are merged, and then the splits'.
@@ -153,12 +152,10 @@ def _key_of_column(column):
 
 @jit
 def _attend(
-    queries, keys, values, run, length, peak, total, mixed, WARPS: tl.constexpr, DIM: tl.constexpr
-):
+    queries, keys, values, run, length, peak, total, mixed,
+    WARPS: tl.constexpr, DIM: tl.constexpr, MMA: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+):  # fmt: skip
     """One step of the online softmax, which each warp keeps by itself."""
-    MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    A: tl.constexpr = gl.DotOperandLayout(0, MMA, 8)
-    B: tl.constexpr = gl.DotOperandLayout(1, MMA, 8)
     scores = mma_v2(queries, keys, gl.zeros([WARPS, 16, BLOCK], gl.float32, MMA))
     scores *= 1.44269504 / DIM**0.5
     key = (run * WARPS + axis(WARPS, 0, MMA)) * BLOCK + _key_of_column(axis(BLOCK, 2, MMA))

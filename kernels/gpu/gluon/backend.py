@@ -28,45 +28,40 @@ class Gluon(ChainBackend):
     def declines(self, op: Op) -> str | None:
         if reason := super().declines(op):
             return reason
-        match op:
-            case Linear(weight=weight) if weight.format not in FORMATS:
+        if isinstance(op, Linear):
+            weight = op.weight
+            if weight.format not in FORMATS:
                 return f"{weight.format} weights"
-            case Linear(weight=weight) if weight.copies["rows"].data[0].nbytes > LONGEST_ROW:
+            if weight.copies["rows"].data[0].nbytes > LONGEST_ROW:
                 return f"{weight.inputs} inputs in {weight.format}"
-            case Linear(weight=weight) if weight.outputs * weight.inputs >= 2**31:
+            if weight.outputs * weight.inputs >= 2**31:
                 return "a matrix that 32 bits cannot index"
-            case Attention(query, cache) if query.shape[1] > LARGEST_GROUP * cache.kv_heads:
-                return f"over {LARGEST_GROUP} query heads for each KV head"
+        if isinstance(op, Attention) and op.query.shape[1] > LARGEST_GROUP * op.cache.kv_heads:
+            return f"over {LARGEST_GROUP} query heads for each KV head"
         return None
 
-    def product(self, product: Product, before: Stage | None, after: Stage | None) -> Calls:
-        if not self.takes(product):
-            return super().product(product, before, after)
-        op, rope, calls = product.gated, product.rope, []
+    def fuse(self, stage: Stage, before: Stage | None, after: Stage | None) -> Calls:
+        if isinstance(stage, Attention) and not self.declines(stage):
+            return self._attention(stage)
+        if isinstance(stage, Embed) and (stored := self._stored_norm(stage, after)):
+            return [embed_with_norm(stage, *stored)]
+        if not self.takes(stage):
+            return []
+        op, rope, calls = stage.gated, stage.rope, []
         addend = None
-        if product.low_rank:  # it goes first, so that the product keeps its epilogue
-            addend = self.scratch.zeros("addend", torch.float32, *product.op.out.shape)
-            calls.append(low_rank(replace(product.low_rank, out=addend)))
+        if stage.low_rank:  # it goes first, so that the product keeps its epilogue
+            addend = self.scratch.zeros("addend", torch.float32, *stage.op.out.shape)
+            calls.append(low_rank(replace(stage.low_rank, out=addend)))
         x, squares = op.x, None
-        if stored := self._stored_norm(before, product):
+        if stored := self._stored_norm(before, stage):
             _, x, squares = stored
         elif op.norm:
             x = self.scratch.take(torch.bfloat16, *op.x.shape)
             calls.append(add_and_norm(op.x, None, op.norm, x))
         # No program holds a whole head, which a norm on each would need.
         fused = rope if rope and not rope.norm and not self.declines(rope) else None
-        calls.append(linear(op, x, squares, addend, fused, self._stored_norm(product, after)))
-        return [*calls, *(self.calls(rope, None) if rope and not fused else ())]
-
-    def single(self, op: Op, config: str | None, after: Stage | None) -> Calls:
-        if isinstance(op, Embed) and (stored := self._stored_norm(op, after)):
-            return [embed_with_norm(op, *stored)]
-        return self.calls(op, config)
-
-    def calls(self, op: Op, config: str | None) -> Calls:
-        if isinstance(op, Attention) and not self.declines(op):
-            return self._attention(op)
-        return super().calls(op, config)
+        calls.append(linear(op, x, squares, addend, fused, self._stored_norm(stage, after)))
+        return [*calls, *(self.calls(rope) if rope and not fused else ())]
 
     def _stored_norm(self, writer: Stage | None, reader: Stage | None) -> StoredNorm | None:
         """Only between neighbours, so nothing else has written the residual since."""

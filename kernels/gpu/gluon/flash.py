@@ -18,9 +18,9 @@ def attend_prompts(op: Attention, prompts: int) -> Kernel:
     return Kernel(
         prompts_kernel,
         (kv_heads, quarter_octave(triton.cdiv(rows, pairs // group) + prompts - 1)),
-        *(op.query, op.out, op.cache.keys, batch.block_table.device),
-        *(batch.rows.device, batch.decode_rows.device, batch.row_sequences.device),
-        *(batch.query_start.device, batch.cached.device),
+        *(op.query, op.out, op.cache.keys, batch.block_table),
+        *(batch.rows, batch.decode_rows, batch.row_sequences),
+        *(batch.query_start, batch.cached),
         QUERY_WIDTH=op.query.stride(0),
         TABLE_WIDTH=batch.block_table.device.stride(0),
         BLOCK_STRIDE=op.cache.keys.stride(0),
@@ -42,10 +42,8 @@ def _find_tile(live_rows, decode_rows, sequences, query_start, cached, HEIGHT: t
     running sum, so a bisection finds the prompt. The last tiles take longest, and start first.
     """
     skipped, live = tl.load(decode_rows), tl.load(live_rows)
-    earliest, high = (
-        tl.load(sequences + tl.minimum(skipped, live - 1)),
-        tl.load(sequences + live - 1),
-    )
+    earliest = tl.load(sequences + tl.minimum(skipped, live - 1))
+    high = tl.load(sequences + live - 1)
     tile, low = (live - 1 - skipped) // HEIGHT + high - earliest - tl.program_id(1), earliest
     while low < high:
         middle = (low + high + 1) // 2

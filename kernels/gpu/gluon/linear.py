@@ -34,10 +34,10 @@ class StoredNorm(NamedTuple):
 def linear(
     op: Linear,
     x: Tensor,
-    squares: Tensor | None = None,
-    addend: Tensor | None = None,
-    rope: RopeStore | None = None,
-    stored: StoredNorm | None = None,
+    squares: Tensor | None,
+    addend: Tensor | None,
+    rope: RopeStore | None,
+    stored: StoredNorm | None,
 ) -> Kernel:
     """`x` is the op's input after its norm, or with `squares`, that of a stored norm.
 
@@ -50,23 +50,18 @@ def linear(
     is_tall = weight.outputs > 8192 and not stored and 2 * row_bytes <= LONGEST_ROW
     outputs = 2 * OUTPUTS if is_tall else OUTPUTS
     run = GATE_RUN if op.epilogue == "swiglu" else outputs // 2
-    tables: tuple[Tensor | None, ...] = (None,) * 4
+    tables: tuple[object, ...] = (None,) * 4
     heads = kv_heads = block_stride = 0
     if rope:
         cache = rope.cache
-        tables = (
-            rope.batch.positions.device,
-            rope.batch.kv_indices.device,
-            rope.rotation,
-            cache.keys,
-        )
+        tables = rope.batch.positions, rope.batch.kv_indices, rope.rotation, cache.keys
         run, kv_heads, block_stride = cache.head_dim // 2, cache.kv_heads, cache.keys.stride(0)
         heads = rope.qkv.shape[1] - 2 * kv_heads
     sums = stored.squares if stored else squares
     return Kernel(
         few_rows_kernel,
         (weight.outputs // outputs, triton.cdiv(rows, 16)),
-        *(x, op.live.device, squares),
+        *(x, op.live, squares),
         *(codes.view(torch.uint8) if weight.format == "fp8" else codes, weight.scale, weight.bias),
         *(addend, op.out, *(stored or (None,) * 3), *tables),
         INPUTS=weight.inputs,
@@ -181,9 +176,8 @@ def few_rows_kernel(
     elif EPILOGUE == "rope":
         low, high = low * cos - high * sin, high * cos + low * sin
         kv_head = (head + KV_HEADS * HEADS - HEADS) % KV_HEADS
-        block = (
-            cache + (kv_index // BLOCK).to(gl.int64) * BLOCK_STRIDE + kv_head * (4 * BLOCK * RUN)
-        )
+        block = cache + (kv_index // BLOCK).to(gl.int64) * BLOCK_STRIDE
+        block += kv_head * (4 * BLOCK * RUN)
         if head < HEADS:
             target, apart = out + at.to(gl.int64), RUN
         elif head < HEADS + KV_HEADS:

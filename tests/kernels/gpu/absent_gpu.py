@@ -99,5 +99,5 @@ def step_ops(device, config, format, rows, kv_format="bf16", shape=None):
     network = family_of(config).network(parameters, batch, device, torch.bfloat16, shape)
     ops = network.forward(kv.caches, shape)
     sampler = Sampler(device, network.logits, batch, 1)
-    draws = sampler.ops(Sample(network.logits, batch), processed=True, scored=True)
-    return [*ops, network.head(shape), *draws]
+    sampling = sampler.ops(Sample(network.logits, batch), processed=True, scored=True)
+    return [*ops, network.head(shape), *sampling]

@@ -27,7 +27,7 @@ from llamita.server.engine import Engine
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 ONE_LAYER = replace(LLAMA, layers=1)
-STREAM, PROMPT = Segment([5], 0, [0], 1), Segment([7, 9] * 33, 0, [1, 2, 3], 1)
+DECODE, PROMPT = Segment([5], 0, [0], 1), Segment([7, 9] * 33, 0, [1, 2, 3], 1)
 
 
 def error(logits, expected):
@@ -41,15 +41,15 @@ def assert_agrees(runner, *steps):
         assert error(runner.logits(segments), reference.logits(segments)) < 0.03
 
 
-def test_a_stream_takes_five_launches_a_layer_and_no_norm(hopper):
-    plan = make_runner(hopper).prepare([STREAM]).forward
+def test_a_decode_takes_five_launches_a_layer_and_no_norm(hopper):
+    plan = make_runner(hopper).prepare([DECODE]).forward
     layer = ["few_rows", "decodes", "few_rows", "few_rows", "few_rows"]
     assert names_of(plan) == ["embed_with_norm", *layer, *layer, "few_rows"]
     assert plan.backends == {"attention": ["gluon"], "linear": ["gluon"]}
 
 
 def test_a_mixed_step_runs_both_attentions_between_cublas_products(hopper):
-    plan = make_runner(hopper).prepare([STREAM, PROMPT]).forward
+    plan = make_runner(hopper).prepare([DECODE, PROMPT]).forward
     mixing = ["add_and_norm", "library", "rope_heads", "decodes", "prompts"]
     rest = ["library", "add_and_norm", "library", "swiglu", "library"]
     last = ["gather", "gather", *["few_rows"] * 4]
@@ -58,7 +58,7 @@ def test_a_mixed_step_runs_both_attentions_between_cublas_products(hopper):
     assert plan.program.asynchronous
 
 
-@pytest.mark.parametrize("step", [[STREAM], [PROMPT._replace(logits=20)]], ids=["gluon", "cublas"])
+@pytest.mark.parametrize("step", [[DECODE], [PROMPT._replace(logits=20)]], ids=["gluon", "cublas"])
 def test_an_adapter_takes_one_more_launch_for_each_product(hopper, step):
     runner = make_runner(hopper, ranks=[16])
     base, adapted = (
@@ -167,7 +167,7 @@ def test_real_shapes_give_the_references_logits_over_many_replays(hopper, shape,
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_generates_the_references_tokens(hopper, family):
-    """A stream with drafts and an adapter meets a long prompt, in a pool too small for both to finish."""
+    """A decode with drafts and an adapter meets a long prompt, in a pool too small for both to finish."""
     runner = make_runner(hopper, FAMILIES[family], blocks=5, ranks=[4], rows_beside_decodes=128)
     engine, ran, launch = Engine(runner), set(), runner.launch
 
@@ -244,7 +244,7 @@ def test_models_of_two_widths_share_the_backend(hopper):
     wide, narrow = (make_runner(hopper, replace(ONE_LAYER, hidden=each)) for each in (256, 192))
     narrow.selection.registry = wide.selection.registry
     for runner in (wide, narrow):
-        assert_agrees(runner, [STREAM])
+        assert_agrees(runner, [DECODE])
 
 
 def test_gathers_are_skipped_only_if_every_row_needs_logits(hopper):
@@ -344,7 +344,7 @@ def test_auto_takes_triton_when_its_choice_fails_the_self_check(
     )
     for each in (runner, draft):
         assert [str(rule) for rule in each.selection.rules.values()] == rules
-    assert_agrees(runner, [STREAM])
+    assert_agrees(runner, [DECODE])
 
 
 def test_a_backend_that_the_user_named_is_refused_and_not_replaced(hopper, spoil):

@@ -81,7 +81,7 @@ class Watcher:
 
 STEPS = {
     # The drafts cross into a new block, whose start is not a row's position.
-    "streams": [Segment([1, 2, 3], 63, [0, 1, 2], 3, 1)],
+    "decodes": [Segment([1, 2, 3], 63, [0, 1, 2], 3, 1)],
     "mixed": [Segment([1, 2], 63, [0, 1, 2], 2, 1), Segment([4] * 65, 0, [3, 4, 5], 17)],
 }
 
@@ -94,15 +94,15 @@ def primed(hopper, config):
 
 
 @pytest.mark.parametrize(
-    ("family", "step"), [("llama", "streams"), ("qwen3", "mixed"), ("qwen3.5", "streams")]
+    ("family", "step"), [("llama", "decodes"), ("qwen3", "mixed"), ("qwen3.5", "decodes")]
 )
 def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
     runner, watcher = primed(hopper, FAMILIES[family]), Watcher(monkeypatch)
     plans = runner.prepare(STEPS[step])
-    draw = RowParams(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
-    runner.batch.set_params(np.array([draw] * runner.capacity.logit_rows, np.float32))
+    params = RowParams(1, 5, 0.5, 0, 0.3, penalized=True, scored=True, top_logprobs=2)
+    runner.batch.set_params(np.array([params] * runner.capacity.logit_rows, np.float32))
     assert watcher.run(calls_of(plans.whole)) == set()
-    assert {"few_rows_kernel" if step == "streams" else "prompts_kernel", "decodes_kernel"} <= {
+    assert {"few_rows_kernel" if step == "decodes" else "prompts_kernel", "decodes_kernel"} <= {
         *watcher.early
     }
     assert watcher.run(calls_of(plans.plan(runner.sampler.ops(plans.ops[-1], True, True)))) == set()
@@ -115,6 +115,6 @@ def test_every_kernel_keeps_the_rules(hopper, monkeypatch, family, step):
 
 def test_a_block_that_the_step_writes_would_be_seen_if_it_were_read_early(hopper, monkeypatch):
     runner, watcher = primed(hopper, replace(LLAMA, layers=1)), Watcher(monkeypatch)
-    plan = runner.prepare(STEPS["streams"]).forward
+    plan = runner.prepare(STEPS["decodes"]).forward
     runner.batch.cached.host[0] = 65
     assert watcher.run(calls_of(plan)) == {"decodes_kernel reads early what the graph writes"}

@@ -65,7 +65,7 @@ def test_the_memory_that_is_set_aside_is_the_copys(hopper, format):
 @pytest.mark.parametrize(
     ("fixed", "each", "rows"), [(800, 1, 1024), (800, 9, 256), (9000, 200, 128)]
 )
-def test_prompts_beside_streams_keep_a_step_short(hopper, monkeypatch, fixed, each, rows):
+def test_prompts_beside_decodes_keep_a_step_short(hopper, monkeypatch, fixed, each, rows):
     """The times are in microseconds."""
     runner = make_runner(hopper, blocks=32, rows=4096)
     monkeypatch.setattr(warm_up, "_run", lambda _, step: (fixed + each * len(step[0].tokens)) / 1e6)

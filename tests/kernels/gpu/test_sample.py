@@ -1,4 +1,4 @@
-"""The draw on rows that span several programs: on the GPU if there is one, and otherwise in the interpreter."""
+"""Sampling on rows that span several programs: on the GPU if there is one, and otherwise in the interpreter."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from llamita.kernels.ops import Sample
 from llamita.kernels.reference import Reference
 
 DEVICE = probe(threads=1)
-VOCAB, DRAWS = (151936, 64) if DEVICE.kind == "cuda" else (4500, 3)
+VOCAB, SAMPLES = (151936, 64) if DEVICE.kind == "cuda" else (4500, 3)
 LOGITS = {
     "flat": lambda noise: noise,
     "tied": lambda noise: (noise * 2).round(),
@@ -36,10 +36,12 @@ LOGITS = {
 )
 def test_the_token_is_the_references(shape, filters):
     torch.manual_seed(0)
-    logits = LOGITS[shape](torch.randn(DRAWS + 1, VOCAB)).to(DEVICE.kind)
-    batch = Batch(DEVICE, DRAWS, DRAWS + 1, 1, 64)
-    batch.fill([Segment([0] * DRAWS, 0, [0, 1], DRAWS)])
-    batch.sampling.host[:DRAWS] = [(*filters, uniform) for uniform in torch.rand(DRAWS).tolist()]
+    logits = LOGITS[shape](torch.randn(SAMPLES + 1, VOCAB)).to(DEVICE.kind)
+    batch = Batch(DEVICE, SAMPLES, SAMPLES + 1, 1, 64)
+    batch.fill([Segment([0] * SAMPLES, 0, [0, 1], SAMPLES)])
+    batch.sampling.host[:SAMPLES] = [
+        (*filters, uniform) for uniform in torch.rand(SAMPLES).tolist()
+    ]
     tokens = []
     for backend in (Triton(DEVICE), Reference(DEVICE)):
         batch.upload()

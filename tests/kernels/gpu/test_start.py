@@ -113,10 +113,10 @@ def test_after_the_warm_up_the_usual_traffic_binds_nothing(monkeypatch):
     warm_up(runner)
     monkeypatch.setattr(runner, "ops", lambda shape: pytest.fail(f"{shape} was not warmed up"))
     engine = Engine(runner, prefix_cache=False, speculate=False)
-    streams = [engine.create([1] * length, SamplingParams(40)) for length in (550, 64, 64, 64, 64)]
-    for sequence in streams:
+    decodes = [engine.create([1] * length, SamplingParams(40)) for length in (550, 64, 64, 64, 64)]
+    for sequence in decodes:
         engine.add(sequence)
         while not sequence.outputs:
             engine.step()
     engine.run([])
-    assert [len(sequence.outputs) for sequence in streams] == [40] * 5
+    assert [len(sequence.outputs) for sequence in decodes] == [40] * 5

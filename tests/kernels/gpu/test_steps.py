@@ -46,8 +46,8 @@ def make_runner(
     )
 
 
-def decode(runner, position, draw=GREEDY):
-    return runner.step([Segment([position + 1], position, [0], 1)], [draw])
+def decode(runner, position, params=GREEDY):
+    return runner.step([Segment([position + 1], position, [0], 1)], [params])
 
 
 @pytest.mark.parametrize(("format", "kv_format"), [("fp8", "bf16"), ("int4", "int8")])
@@ -251,23 +251,23 @@ def test_a_graph_outlives_the_one_that_first_took_the_cublas_workspace():
 
 @needs_gpu
 @pytest.mark.parametrize(
-    "draw",
+    "params",
     [
         GREEDY,
         RowParams(0.8, 20, 0.9, 0.01, 0.5, penalized=True),
         RowParams(scored=True, top_logprobs=3),
     ],
 )
-def test_a_step_waits_for_the_gpu_once(monkeypatch, draw):
+def test_a_step_waits_for_the_gpu_once(monkeypatch, params):
     """For an event, which torch's debug mode does not report."""
     runner, wait, events = make_runner(), torch.cuda.Event.synchronize, []
-    decode(runner, 0, draw)
+    decode(runner, 0, params)
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(wait(event)))
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            decode(runner, 1, draw)
+            decode(runner, 1, params)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(events) + sum("synchronizing" in str(warning.message) for warning in caught) == 1
