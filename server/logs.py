@@ -24,8 +24,7 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def start_logging(settings: Settings | None = None) -> None:
-    settings = settings or Settings()
+def start_logging(settings: Settings) -> None:
     as_json, level = settings.log_format == "json", getattr(logging, settings.log_level.upper())
     handler = logging.StreamHandler()
     handler.setFormatter(

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from llamita.server.http.errors import EXPECTED, refuse
 from llamita.server.http.guards import Guards
@@ -45,8 +45,7 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(405, _wrong_method)
-    app.add_middleware(_Leases, models=models)
-    app.add_middleware(Guards, settings=settings)
+    app.add_middleware(Guards, settings=settings, models=models)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -60,18 +59,6 @@ def create_app(models: LiveModels, settings: Settings) -> FastAPI:
     _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
-
-
-class _Leases:
-    """A request keeps the models that it finds until it ends, whatever a reload does meanwhile."""
-
-    def __init__(self, app: ASGIApp, models: LiveModels) -> None:
-        self._app = app
-        self._models = models
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._models.lease() as scope["llamita.models"]:
-            await self._app(scope, receive, send)
 
 
 @asynccontextmanager

@@ -7,9 +7,17 @@ import numpy as np
 from pydantic import Field, ValidationInfo, model_validator
 
 from llamita.server.core.params import RequestError
-from llamita.server.requests.fields import UNSUPPORTED, Fields, Tokens, naming_fields
+from llamita.server.requests.fields import (
+    UNSUPPORTED,
+    Fields,
+    Json,
+    Tokens,
+    naming_fields,
+    not_on_this_route,
+)
 from llamita.server.requests.messages import Conversation, Messages
 from llamita.server.requests.pooling import ClassifyRequest, EmbedRequest, RerankRequest
+from llamita.server.requests.request import Chat, Completion
 
 # Arrays, objects and keys in a body. No other thread runs while they are parsed.
 MAX_PARTS = 1 << 17
@@ -102,24 +110,23 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
-    @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, raw: Any) -> Any:
+    def _screen(cls, raw: Json) -> Json:
         match raw:
             case {"text": {"format": {"type": kind}}} if (
                 kind != "text" and "text" not in cls.model_fields
             ):
                 message = "text.format is not supported on this route; use response_format"
                 raise RequestError(message, "text", UNSUPPORTED)
-        if isinstance(raw, dict):
-            all_harmless = HARMLESS | {"best_of": (1, raw.get("n"))}
-            for name in filter(raw.__contains__, all_harmless):
-                if raw[name] not in (None, *all_harmless[name]) and name not in cls.model_fields:
-                    advice = f"; use {INSTEAD[name]}" if name in INSTEAD else ""
-                    raise RequestError(
-                        f"{name} is not supported on this route{advice}", name, UNSUPPORTED
-                    )
+        all_harmless = HARMLESS | {"best_of": (1, raw.get("n"))}
+        for name in filter(raw.__contains__, all_harmless):
+            if raw[name] not in (None, *all_harmless[name]) and name not in cls.model_fields:
+                raise not_on_this_route(name, INSTEAD)
         return raw
+
+    def as_request(self) -> Chat | Completion:
+        assert isinstance(self, Chat | Completion)
+        return self
 
 
 class TokenizeRequest(Body, Conversation):

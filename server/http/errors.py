@@ -18,21 +18,22 @@ class StepFailed(Exception):
     pass
 
 
-EXPECTED = (
-    LlamitaError,
-    HTTPException,
-    QueueFull,
-    EngineDown,
-    StepFailed,
-    ClientDisconnect,
-    CallerGone,
-)
+STATUSES: dict[type[Exception], int] = {
+    LlamitaError: 400,
+    ClientDisconnect: 400,
+    CallerGone: 400,
+    QueueFull: 429,
+    EngineDown: 503,
+    StepFailed: 500,
+}
+EXPECTED: tuple[type[Exception], ...] = (HTTPException, *STATUSES)
 CODES = {
     401: "invalid_api_key",
     413: "request_too_large",
     429: "queue_full",
     503: "engine_unavailable",
 }
+TYPES = {429: "rate_limit_error"}
 ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -46,34 +47,17 @@ ANTHROPIC_TYPES = {
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body."""
-    status, message, param, code = 500, str(error), None, None
-    match error:
-        case RequestError():
-            status = 404 if (error.code or "").endswith("_not_found") else 400
-            param = error.param
-            code = error.code
-        case LlamitaError() | ClientDisconnect() | CallerGone():
-            status = 400
-        case HTTPException():
-            status, message = error.status_code, error.detail
-        case QueueFull():
-            status = 429
-        case EngineDown():
-            status = 503
-    kind = (
-        "server_error"
-        if status >= 500
-        else "rate_limit_error"
-        if status == 429
-        else "invalid_request_error"
-    )
+    status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 500)
+    message, param, code = str(error), None, None
+    if isinstance(error, RequestError):
+        param, code = error.param, error.code
+        status = 404 if (code or "").endswith("_not_found") else 400
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    kind = "server_error" if status >= 500 else TYPES.get(status, "invalid_request_error")
+    code = code or CODES.get(status)
     return status, {
-        "error": {
-            "message": message[:2000],
-            "type": kind,
-            "param": param,
-            "code": code or CODES.get(status),
-        }
+        "error": {"message": message[:2000], "type": kind, "param": param, "code": code}
     }
 
 
@@ -95,14 +79,8 @@ def describe_for(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(scope: Scope, error: Exception) -> JSONResponse:
     status, body = describe_for(scope, error)
-    headers = (
-        {"retry-after": "1"}
-        if status == 429
-        else error.headers
-        if isinstance(error, HTTPException)
-        else None
-    )
-    return JSONResponse(body, status, headers)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else headers)
 
 
 def refuse(scope: Scope, error: Exception) -> JSONResponse:

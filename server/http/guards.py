@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamita.server.http.errors import refuse, speaks_anthropic
+from llamita.server.reload.live_models import LiveModels
 from llamita.server.settings import Settings
 
 OPEN_PATHS = ("/", "/health")
@@ -19,8 +20,9 @@ OPEN_PATHS = ("/", "/health")
 class Guards:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware would hide a client's hang-up from the routes."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, models: LiveModels) -> None:
         self._app = app
+        self._models = models
         self._ids = Random()  # uuid4 would give up the GIL, and these are no secret
         self._api_key = settings.api_key
         self._origins = settings.cors_origins
@@ -43,8 +45,11 @@ class Guards:
                     headers["request-id"] = own
             await send(message)
 
-        refusal = self._refusal(scope)
-        await (refuse(scope, refusal) if refusal else self._app)(scope, receive, send_with_id)
+        if refusal := self._refusal(scope):
+            return await refuse(scope, refusal)(scope, receive, send_with_id)
+        # A request keeps the models that it finds until it ends, whatever a reload does meanwhile.
+        with self._models.lease() as scope["llamita.models"]:
+            await self._app(scope, receive, send_with_id)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers, reads = Headers(scope=scope), scope["method"] in ("GET", "HEAD")

@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from llamita.model.config import Task
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import PoolingBody, RerankBody
@@ -16,69 +15,64 @@ from llamita.server.http.intake import Intake
 from llamita.server.http.protocols.pooling import ID_PREFIXES, item, serialize
 from llamita.server.http.stats import Stats
 from llamita.server.requests.caller import Caller
-from llamita.server.requests.figures import figures_of
+from llamita.server.requests.metrics import metrics_of
 from llamita.server.requests.models import Models, PoolingModel
 
 TEXTS_AT_A_TIME = 32  # are written out, in about a millisecond, before the loop turns to others
 TEXTS_TO_WAKE = 128  # that are worth taking the GIL from the engine for
 
 
-async def answer_pooling(
-    http: Request, kind: type[PoolingBody], task: Task, models: Models
-) -> Response:
-    exchange = _Exchange(http, task, models)
-    try:
-        await exchange.intake.handle(http, kind, exchange.prepare)
-        return await exchange.respond()
-    finally:
-        if exchange.submitted:
-            exchange.submitted.cancelled = True
-
-
-class _Exchange:
-    def __init__(self, http: Request, task: Task, models: Models) -> None:
-        self.intake: Intake = http.app.state.intake
-        self.submitted: PoolingJob | None = None
-        self._http, self._task, self._models = http, task, models
+class PoolingExchange:
+    def __init__(self, http: Request, models: Models) -> None:
+        self._intake: Intake = http.app.state.intake
+        self._submitted: PoolingJob | None = None
+        self._http, self._models = http, models
         self._arrived = time.perf_counter()
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._written: list[bytes] = []
 
-    def prepare(self, body: Any, caller: Caller) -> None:
+    async def answer(self, kind: type[PoolingBody]) -> Response:
+        try:
+            await self._intake.handle(self._http, kind, self._prepare)
+            return await self._respond()
+        finally:
+            if self._submitted:
+                self._submitted.cancelled = True
+
+    def _prepare(self, body: Any, caller: Caller) -> None:
         """On one of the intake's threads."""
         self._body: PoolingBody = body
-        self._model: PoolingModel = self._models.encoder(body.model, self._task)
+        self._model: PoolingModel = self._models.encoder(body.model, body.TASK)
         self._model.worker.check_room(1)
 
         def submit(job: PoolingJob) -> None:
-            self.submitted = job
+            self._submitted = job
             caller.check()  # second, so that a caller who leaves now finds it to cancel
             self._model.worker.submit([job], self._on_change)
 
         self._job = self._model.maker.make(body, caller, submit)
         self._job.costs.arrived = self._arrived
 
-    async def respond(self) -> Response:
+    async def _respond(self) -> Response:
         http, body, model, job = self._http, self._body, self._model, self._job
         stats: Stats = http.app.state.stats
         id = ID_PREFIXES[type(body)] + uuid.uuid4().hex
         failure, outcome = None, "cancelled"
         try:
             if job.count and not job.finish_reason:
-                await self.intake.while_wanted(http, self._follow())
+                await self._intake.while_wanted(http, self._follow())
             failure = job.error
             outcome = "error" if failure else "completed"
         except EXPECTED as error:
             failure, outcome = error, "error" if isinstance(error, EngineDown) else "cancelled"
         finally:
-            metrics = figures_of([job.costs], model.engine.runner, job.computed)
+            metrics = metrics_of([job.costs], model.engine.runner, job.computed)
             stats.record(id, model, model.name, outcome, metrics, http.scope)
 
         if failure:
-            is_known = isinstance(failure, EXPECTED)
-            response: Response = error_response(
-                http.scope, failure if is_known else StepFailed(f"the step failed: {failure}")
-            )
+            if not isinstance(failure, EXPECTED):
+                failure = StepFailed(f"the step failed: {failure}")
+            response: Response = error_response(http.scope, failure)
         else:
             parts = body, job, {"id": id, "model": model.name, **metrics}, self._written
             is_short = job.count <= TEXTS_AT_A_TIME
@@ -104,7 +98,7 @@ class _Exchange:
         """Only a lone request: JSON is several times the size of its vectors, and others keep the engine busy."""
         ready = len(job.vectors) - len(self._written)
         is_alone = self._model.worker.running == 1
-        return ready >= texts and is_alone and self._task != "rerank"
+        return ready >= texts and is_alone and self._body.TASK != "rerank"
 
     def _on_change(self, job: PoolingJob) -> bool:
         """On the engine's thread."""

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -15,12 +15,11 @@ import torch
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.server.http.heap import return_memory
-from llamita.server.http.stats import Stats
+from llamita.server.http.stats import ReloadResult, Stats
 from llamita.server.loading.engines import load_specs
 from llamita.server.loading.loaded import ResidentModels
 from llamita.server.reload.converter import Converter
 from llamita.server.reload.live_models import LiveModels
-from llamita.server.reload.status import ReloadResult
 from llamita.server.requests.models import Model
 from llamita.server.settings import FIELDS, Settings, name_variables
 from llamita.server.settings.config_file import MODEL_SETTINGS
@@ -39,13 +38,13 @@ class Reloader:
         stats: Stats,
         settings: Settings,
         read_settings: Callable[[], Settings],
-        announce: Callable[[list[Model]], None],
+        url: str,
     ) -> None:
         self._models = models
         self._stats = stats
         self._process_settings = {name: getattr(settings, name) for name in PROCESS_SETTINGS}
         self._read_settings = read_settings
-        self._announce = announce
+        self._url = url
         self._converter = Converter(settings, self._free_bytes)
         self._unfreed: weakref.WeakSet[object] = weakref.WeakSet()  # engines that have stopped
         self._stopped = False
@@ -120,11 +119,12 @@ class Reloader:
         result.added = [model.name for model in new if model.name not in before]
         result.replaced = [model.name for model in new if model.name in before]
         result.removed = [name for name in before if all(each.name != name for each in models)]
-        self._announce(new)
+        announce(self._url, new)
 
     def _resident(self) -> ResidentModels:
-        draining = list(self._models.draining.values())
-        return ResidentModels(self._models.loaded, draining, self._turn, self._converter.run)
+        serving = [each.loaded for each in self._models]
+        draining = [each.loaded for each in self._models.draining]
+        return ResidentModels(serving, draining, self._turn, self._converter.run)
 
     def _specs(self, settings: Settings) -> list[ModelSpec]:
         specs = list_models(settings)
@@ -176,6 +176,23 @@ class Reloader:
         """Of the host's memory."""
         limit, held = probe("cpu").memory_budget()
         return limit - held - self._resident().mapped_bytes
+
+
+def announce(url: str, models: Iterable[Model]) -> None:
+    for model in models:
+        runner = model.engine.runner
+        if model.context < (whole := runner.capacity.context_for(runner.config)):
+            advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
+            log.warning("The context is %d tokens and not %d, %s", model.context, whole, advice)
+        selection, name = runner.selection, model.name
+        if model.adapters:
+            kind = "the merged adapter" if model.merged else "the adapters"
+            name += f" with {kind} {', '.join(model.adapters)}"
+        backends = ", ".join(
+            f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items()
+        )
+        where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
+        log.info("Serving %s in %s on %s at %s", name, selection.format, where, url)
 
 
 def _take_all(requests: SimpleQueue[None], timeout: float | None) -> bool:

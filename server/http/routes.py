@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -9,30 +10,32 @@ import prometheus_client as prometheus
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from llamita.server.core.admission import check_tokens
 from llamita.server.core.params import RequestError
 from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import (
+    Body,
     ClassifyBody,
     DetokenizeRequest,
     EmbeddingsBody,
     GenerationBody,
+    PoolingBody,
     RerankBody,
     TokenizeRequest,
 )
 from llamita.server.http.intake import Intake
-from llamita.server.http.pooling import answer_pooling
-from llamita.server.http.protocols.base import dump
-from llamita.server.http.protocols.chat import ChatRequest
-from llamita.server.http.protocols.completions import CompletionRequest
-from llamita.server.http.protocols.infill import InfillRequest
+from llamita.server.http.pooling import PoolingExchange
+from llamita.server.http.prometheus import StatsCollector
+from llamita.server.http.protocols.base import Formatter, dump
+from llamita.server.http.protocols.choices import ChatFormatter, CompletionFormatter
+from llamita.server.http.protocols.infill import InfillFormatter
+from llamita.server.http.protocols.messages import MessagesFormatter
 from llamita.server.http.protocols.messages_request import MessagesRequest
-from llamita.server.http.protocols.responses_request import ResponsesRequest
+from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_store import ResponseStore
-from llamita.server.http.protocols.start import FORMATTERS, start
+from llamita.server.http.protocols.start import start
 from llamita.server.http.startup import page_response
 from llamita.server.http.stats import Stats, shown_id
 from llamita.server.http.streaming import JobResponse
@@ -40,19 +43,22 @@ from llamita.server.requests.caller import Caller
 from llamita.server.requests.models import Model, Models
 from llamita.server.settings.model_list import ANY_NAME
 
-BODIES = (*FORMATTERS, EmbeddingsBody, RerankBody, ClassifyBody, TokenizeRequest, DetokenizeRequest)
 TOKENS_AT_A_TIME = 65536  # no other thread runs while they are written as JSON
+
+
+Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 class PlainRoute(APIRoute):
     """FastAPI's solver of dependencies has nothing to do for a route that takes only the request."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def get_route_handler(self) -> Endpoint:
         is_plain = list(signature(self.endpoint).parameters) == ["http"]
         return self.endpoint if is_plain else super().get_route_handler()
 
 
 router = APIRouter(route_class=PlainRoute)
+BODIES: list[type[Body]] = []
 
 
 def _models(http: Request) -> Models:
@@ -70,42 +76,55 @@ def _intake(http: Request) -> Intake:
     return intake
 
 
-def _takes(body: type[BaseModel]) -> dict[str, Any]:
-    """Routes read their own bodies, to bound them, so the OpenAPI document is told their shape."""
-    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
 def _store(http: Request) -> ResponseStore:
     store: ResponseStore = http.app.state.store
     return store
 
 
-async def _generate(http: Request, kind: type[GenerationBody]) -> Response:
-    arrived = time.perf_counter()
-
-    def prepare(body: GenerationBody, caller: Caller) -> Response:
-        formatter, model, name = start(body, _models(http), _store(http), caller)
-        for sequence in formatter.job.sequences:
-            sequence.costs.arrived = arrived
-        return JobResponse(formatter, body.stream, model, name, _stats(http))
-
-    return await _intake(http).handle(http, kind, prepare)
+def _post(path: str, name: str, body: type[Body], answer: Endpoint, *aliases: str) -> None:
+    """Routes read their own bodies, to bound them, so the OpenAPI document is told their shape."""
+    BODIES.append(body)
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    takes = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    router.post(path, name=name, openapi_extra=takes)(answer)
+    for alias in aliases:
+        router.post(alias, include_in_schema=False)(answer)
 
 
-@router.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
-async def completions(http: Request) -> Response:
-    return await _generate(http, CompletionRequest)
+def _generating(path: str, name: str, protocol: type[Formatter[Any]]) -> None:
+    async def answer(http: Request) -> Response:
+        arrived = time.perf_counter()
+
+        def prepare(body: GenerationBody, caller: Caller) -> Response:
+            formatter, model = start(protocol, body, _models(http), _store(http), caller)
+            for sequence in formatter.job.sequences:
+                sequence.costs.arrived = arrived
+            return JobResponse(formatter, model, _stats(http))
+
+        return await _intake(http).handle(http, protocol.BODY, prepare)
+
+    _post(path, name, protocol.BODY, answer)
 
 
-@router.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
-async def chat_completions(http: Request) -> Response:
-    return await _generate(http, ChatRequest)
+def _pooling(path: str, name: str, body: type[PoolingBody], *aliases: str) -> None:
+    async def answer(http: Request) -> Response:
+        return await PoolingExchange(http, _models(http)).answer(body)
+
+    _post(path, name, body, answer, *aliases)
 
 
-@router.post("/v1/responses", openapi_extra=_takes(ResponsesRequest))
-async def responses(http: Request) -> Response:
-    return await _generate(http, ResponsesRequest)
+def _tokenizing(
+    path: str, body: type[Body], work: Callable[[Models, Any, Caller], Response]
+) -> None:
+    async def answer(http: Request) -> Response:
+        return await _intake(http).handle(http, body, partial(work, _models(http)))
+
+    _post(path, work.__name__, body, answer)
+
+
+_generating("/v1/completions", "completions", CompletionFormatter)
+_generating("/v1/chat/completions", "chat_completions", ChatFormatter)
+_generating("/v1/responses", "responses", ResponsesFormatter)
 
 
 @router.get("/v1/responses/{id}")
@@ -120,41 +139,17 @@ async def delete_response(http: Request, id: str) -> Response:
     return JSONResponse({"id": id, "object": "response.deleted", "deleted": True})
 
 
-@router.post("/v1/messages", openapi_extra=_takes(MessagesRequest))
-async def messages(http: Request) -> Response:
-    return await _generate(http, MessagesRequest)
+def count_tokens(models: Models, body: MessagesRequest, caller: Caller) -> Response:
+    tokens = models.generator(body.model).maker.chat_tokens(body.as_request(), caller)
+    return JSONResponse({"input_tokens": len(tokens)})
 
 
-@router.post("/v1/messages/count_tokens", openapi_extra=_takes(MessagesRequest))
-async def count_tokens(http: Request) -> Response:
-    def count(body: MessagesRequest, caller: Caller) -> Response:
-        tokens = _models(http).generator(body.model).maker.chat_tokens(body.as_chat(), caller)
-        return JSONResponse({"input_tokens": len(tokens)})
-
-    return await _intake(http).handle(http, MessagesRequest, count)
-
-
-@router.post("/infill", openapi_extra=_takes(InfillRequest))
-async def infill(http: Request) -> Response:
-    return await _generate(http, InfillRequest)
-
-
-@router.post("/v1/embeddings", openapi_extra=_takes(EmbeddingsBody))
-async def embeddings(http: Request) -> Response:
-    return await answer_pooling(http, EmbeddingsBody, "embed", _models(http))
-
-
-@router.post("/rerank", include_in_schema=False)
-@router.post("/v2/rerank", include_in_schema=False)
-@router.post("/v1/rerank", openapi_extra=_takes(RerankBody))
-async def rerank(http: Request) -> Response:
-    return await answer_pooling(http, RerankBody, "rerank", _models(http))
-
-
-@router.post("/classify", include_in_schema=False)
-@router.post("/v1/classify", openapi_extra=_takes(ClassifyBody))
-async def classify(http: Request) -> Response:
-    return await answer_pooling(http, ClassifyBody, "classify", _models(http))
+_generating("/v1/messages", "messages", MessagesFormatter)
+_tokenizing("/v1/messages/count_tokens", MessagesRequest, count_tokens)
+_generating("/infill", "infill", InfillFormatter)
+_pooling("/v1/embeddings", "embeddings", EmbeddingsBody)
+_pooling("/v1/rerank", "rerank", RerankBody, "/v2/rerank", "/rerank")
+_pooling("/v1/classify", "classify", ClassifyBody, "/classify")
 
 
 def _card(http: Request, model: Model, name: str) -> dict[str, object]:
@@ -186,32 +181,28 @@ async def model(http: Request, name: str) -> Response:
     return JSONResponse(_card(http, found, name or found.name))
 
 
-@router.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
-async def tokenize(http: Request) -> Response:
-    def encode(body: TokenizeRequest, caller: Caller) -> Response:
-        model = _models(http).find(body.model)
-        if body.messages:
-            tokens = _models(http).generator(body.model).maker.chat_tokens(body, caller)
-        elif body.prompt is not None:
-            tokens = model.text.tokenizer.encode(body.prompt, body.add_special_tokens, caller.check)
-        else:
-            raise RequestError("send prompt or messages", "prompt")
-        starts = range(0, len(tokens), TOKENS_AT_A_TIME)
-        listed = ",".join(dump(tokens[at : at + TOKENS_AT_A_TIME])[1:-1] for at in starts)
-        content = f'{{"tokens":[{listed}],"count":{len(tokens)},"max_model_len":{model.context}}}'
-        return Response(content, media_type="application/json")
-
-    return await _intake(http).handle(http, TokenizeRequest, encode)
+def tokenize(models: Models, body: TokenizeRequest, caller: Caller) -> Response:
+    model = models.find(body.model)
+    if body.messages:
+        tokens = models.generator(body.model).maker.chat_tokens(body, caller)
+    elif body.prompt is not None:
+        tokens = model.text.tokenizer.encode(body.prompt, body.add_special_tokens, caller.check)
+    else:
+        raise RequestError("send prompt or messages", "prompt")
+    starts = range(0, len(tokens), TOKENS_AT_A_TIME)
+    listed = ",".join(dump(tokens[at : at + TOKENS_AT_A_TIME])[1:-1] for at in starts)
+    content = f'{{"tokens":[{listed}],"count":{len(tokens)},"max_model_len":{model.context}}}'
+    return Response(content, media_type="application/json")
 
 
-@router.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
-async def detokenize(http: Request) -> Response:
-    def decode(body: DetokenizeRequest, caller: Caller) -> Response:
-        model = _models(http).find(body.model)
-        check_tokens(body.tokens, "tokens", model.engine.runner.config.vocab)
-        return JSONResponse({"prompt": model.text.tokenizer.decode(body.tokens)})
+def detokenize(models: Models, body: DetokenizeRequest, caller: Caller) -> Response:
+    model = models.find(body.model)
+    check_tokens(body.tokens, "tokens", model.engine.runner.config.vocab)
+    return JSONResponse({"prompt": model.text.tokenizer.decode(body.tokens)})
 
-    return await _intake(http).handle(http, DetokenizeRequest, decode)
+
+_tokenizing("/tokenize", TokenizeRequest, tokenize)
+_tokenizing("/detokenize", DetokenizeRequest, detokenize)
 
 
 @router.get("/tokenizer_info")
@@ -235,7 +226,7 @@ async def health(http: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    content = prometheus.generate_latest(_stats(http).metrics.registry)
+    content = prometheus.generate_latest(StatsCollector(_stats(http)))
     return Response(content, media_type=prometheus.CONTENT_TYPE_LATEST)
 
 

@@ -3,17 +3,15 @@
 import argparse
 import asyncio
 import gc
-import logging
 import math
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -24,11 +22,6 @@ from llamita.server.http.heap import share_one_heap
 from llamita.server.http.startup import WaitForModel
 from llamita.server.settings import Settings, add_flags, add_model_argument
 
-if TYPE_CHECKING:
-    from llamita.server.requests.models import Model
-
-log = logging.getLogger(__name__)
-
 FAULT_POLL_SECONDS = 0.5
 YOUNG_OBJECTS = 5000  # before a collection. At the usual 700, one step's logprobs would start one
 
@@ -36,18 +29,6 @@ YOUNG_OBJECTS = 5000  # before a collection. At the usual 700, one step's logpro
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add_flags(parser)
-
-
-def run(args: argparse.Namespace) -> int:
-    settings = Settings.read(os.environ, args)
-    listener = bind(settings)  # before the slow part, so that a busy port is reported at once
-    share_one_heap()
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-
-    serve(settings, listener, partial(Settings.read, os.environ, args))
-    return 0
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -68,10 +49,16 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(
-    settings: Settings, listener: socket.socket, read_settings: Callable[[], Settings]
-) -> None:
+def run(args: argparse.Namespace) -> int:
     """The models load on the main thread, where a signal can interrupt it, so uvicorn runs on another."""
+    read_settings = partial(Settings.read, os.environ, args)
+    settings = read_settings()
+    listener = bind(settings)  # before the slow part, so that a busy port is reported at once
+    share_one_heap()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read when torch loads. With its usual long spin, the torch backends run 20 times slower on shared cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
     entrance, hangups = WaitForModel(), Hangups()
     server = _Server(entrance, settings)
     http = threading.Thread(target=server.run, args=([listener],), name="llamita-http")
@@ -90,15 +77,15 @@ def serve(
             signal.signal(number, stop_loading)
         http.start()
         from llamita.server.http.app import create_app
-        from llamita.server.http.reloader import Reloader
+        from llamita.server.http.reloader import Reloader, announce
         from llamita.server.loading.engines import load_models
         from llamita.server.reload.live_models import LiveModels
 
         models = LiveModels(load_models(settings))
         app = create_app(models, settings)
         server.stop_engine = models.stop
-        announce = partial(_announce, _url(listener))
-        reloader = Reloader(models, app.state.stats, settings, read_settings, announce)
+        url = _url(listener)
+        reloader = Reloader(models, app.state.stats, settings, read_settings, url)
         gc.set_threshold(YOUNG_OBJECTS)
         gc.freeze()  # a full collection over torch's modules would stall every stream
         signals = []
@@ -112,7 +99,7 @@ def serve(
         for number in usual:
             signal.signal(number, stop)
         entrance.open(app)
-        announce(models)
+        announce(url, models)
         reloader.start(hangups.reloads)
         while http.is_alive():
             http.join(FAULT_POLL_SECONDS)
@@ -124,9 +111,8 @@ def serve(
         server.stop_engine()
         if not signals:
             raise RuntimeError("the HTTP server stopped by itself")
-        if (
-            reloader.is_working()
-        ):  # Python would wait for a download's threads, and abort in torch's
+        # Python would wait for a download's threads, and abort in torch's.
+        if reloader.is_working():
             os._exit(128 + signal.SIGINT if signal.SIGINT in signals else 0)
         if signal.SIGINT in signals:
             raise KeyboardInterrupt
@@ -137,6 +123,7 @@ def serve(
             http.join()
         for number, handler in usual.items():
             signal.signal(number, handler)
+    return 0
 
 
 class _Server(uvicorn.Server):
@@ -166,20 +153,3 @@ class _Server(uvicorn.Server):
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
-
-
-def _announce(url: str, models: "Iterable[Model]") -> None:
-    for model in models:
-        runner = model.engine.runner
-        if model.context < (whole := runner.capacity.context_for(runner.config)):
-            advice = "since that is all that the KV pool holds; LLAMITA_KV_CACHE_MB sets its size"
-            log.warning("The context is %d tokens and not %d, %s", model.context, whole, advice)
-        selection, name = runner.selection, model.name
-        if model.adapters:
-            kind = "the merged adapter" if model.merged else "the adapters"
-            name += f" with {kind} {', '.join(model.adapters)}"
-        backends = ", ".join(
-            f"{kind} {' then '.join(rule.names)}" for kind, rule in selection.rules.items()
-        )
-        where = f"{selection.device.kind} with {selection.device.threads} threads ({backends})"
-        log.info("Serving %s in %s on %s at %s", name, selection.format, where, url)

@@ -19,18 +19,18 @@ class WaitForModel:
             self._app.set_result(app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._app.done():
-            if scope["path"] == "/health":
-                return await _unavailable("the model is loading", "model_loading")(
-                    scope, receive, send
-                )
-            if scope["path"] == "/" and scope["method"] == "GET":
-                return await page_response()(scope, receive, send)
-            await asyncio.wrap_future(self._app)
-        app = self._app.result() or _unavailable(
+        app = self._app.result() if self._app.done() else await self._while_loading(scope)
+        app = app or _unavailable(
             "the server stopped before its model loaded", "engine_unavailable"
         )
         await app(scope, receive, send)
+
+    async def _while_loading(self, scope: Scope) -> ASGIApp | None:
+        if scope["path"] == "/health":
+            return _unavailable("the model is loading", "model_loading")
+        if scope["path"] == "/" and scope["method"] == "GET":
+            return page_response()
+        return await asyncio.wrap_future(self._app)
 
 
 def page_response() -> HTMLResponse:

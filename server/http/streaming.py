@@ -37,28 +37,21 @@ STREAM_HEADERS = {
 
 
 class JobResponse(Response):
-    def __init__(
-        self,
-        formatter: Formatter[Any],
-        stream: bool,
-        model: GenerativeModel,
-        name: str,
-        stats: Stats,
-    ) -> None:
+    def __init__(self, formatter: Formatter[Any], model: GenerativeModel, stats: Stats) -> None:
         super().__init__()
         self._job = formatter.job
         self._formatter = formatter
-        self._streamed = stream
-        self._model, self._name = model, name
+        self._streamed = formatter.body.stream
+        self._model = model
         self._worker = model.worker
         self._marks = {
             "x-request-id": formatter.id,
-            "x-system-fingerprint": model.fingerprints[name],
+            "x-system-fingerprint": model.fingerprints[formatter.model],
         }
         self._stats = stats
         settings = model.settings
         self._stall_seconds = settings.stall_seconds
-        self._keepalive_seconds = (stream and settings.keepalive_seconds) or math.inf
+        self._keepalive_seconds = (self._streamed and settings.keepalive_seconds) or math.inf
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
         self._recorded = False
@@ -181,22 +174,25 @@ class JobResponse(Response):
         self._changed.clear()
         if error := self._failure:
             self._record("error")
-            raise (
-                error
-                if isinstance(error, EngineDown | RequestError)
-                else StepFailed(f"the step failed: {error}")
-            )
+            if isinstance(error, EngineDown | RequestError):
+                raise error
+            raise StepFailed(f"the step failed: {error}")
 
     def _record(self, outcome: str, summary: Summary | None = None) -> None:
         """Only a request's first outcome is filed."""
         if not self._recorded:
             self._recorded = True
-            gaps = self._stats.metrics.histograms[self._model.name].gaps
+            gaps = self._stats.totals[self._model.name].histograms["inter_token"]
             for sequence in self._job.sequences:
                 gaps.observe_gaps(sequence.times[:])
-            figures = (summary or self._job.summary()).metrics
+            metrics = (summary or self._job.summary()).metrics
             self._stats.record(
-                self._formatter.id, self._model, self._name, outcome, figures, self._scope
+                self._formatter.id,
+                self._model,
+                self._formatter.model,
+                outcome,
+                metrics,
+                self._scope,
             )
 
 

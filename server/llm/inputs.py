@@ -9,7 +9,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
 from llamita.server.core.params import RequestError
-from llamita.server.requests.fields import Json, naming_fields
+from llamita.server.requests.fields import Json
 from llamita.server.requests.request import Chat, Completion
 
 WHICH = ("model", "adapter")
@@ -53,7 +53,7 @@ class SharedOptions:
 
     def __init__(self, kind: type[Chat | Completion], given: Mapping[str, Any]) -> None:
         check_names(given, {"schema", *WHICH, *kind.model_fields} - {kind.PROMPT_FIELD})
-        self.kind = kind
+        self.kind, self.given = kind, given
         self.schema: Any = None  # the type to parse replies as
         fields = {name: value for name, value in given.items() if name in kind.model_fields}
         if (schema := given.get("schema")) is not None and "response_format" in given:
@@ -72,8 +72,7 @@ class SharedOptions:
             raise RequestError(f"{field} must be text or a list, not {prompt!r:.64}", field)
         if self.kind is Chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        with naming_fields():
-            return self.kind.model_validate(self._fields | {field: prompt})
+        return self.kind.read(self._fields | {field: prompt})
 
 
 def plain_fields(fields: Mapping[str, Any]) -> Json:

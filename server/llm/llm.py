@@ -7,10 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import starmap
-from typing import Any, overload
+from typing import Any, TypeVar, overload
+
+import numpy as np
 
 from llamita.model.pooling import Floats
 from llamita.model.utils.progress import Progress
+from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.params import RequestError
 from llamita.server.engine import Engine
 from llamita.server.llm.inputs import (
@@ -19,10 +22,11 @@ from llamita.server.llm.inputs import (
     SharedOptions,
     check_names,
     iterate,
+    plain_fields,
     read_inputs,
 )
-from llamita.server.llm.pooling import Ranked, classify, embed, rerank
-from llamita.server.llm.results import Chunk, Parsed, Reply, Score, chunk_of, reply_of
+from llamita.server.llm.pooling import run_pooling
+from llamita.server.llm.results import Chunk, Parsed, Ranked, Reply, Score, chunk_of, reply_of
 from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.events import Delta
@@ -49,6 +53,8 @@ Conversations = Iterable[str] | Iterable[Sequence[Json]]
 Schema = type[Parsed] | Json | None
 
 Results = Iterator[tuple[int, Reply[Any] | Exception]]  # with each prompt's index
+Row = Submission[tuple[int, Job | Exception]]  # with its index
+Pooled = TypeVar("Pooled", EmbedRequest, RerankRequest, ClassifyRequest)
 LONG_LIST = 16  # prompts
 
 
@@ -123,7 +129,7 @@ class LLM:
         listed = read_inputs(prompt, "prompt")
         options |= {} if schema is None else {"schema": schema}
         kind = Chat if listed.has_messages else Completion
-        return self._chunks(*self._checked(SharedOptions(kind, options), listed, options))
+        return self._chunks(self._checked(SharedOptions(kind, options), listed))
 
     def iter_generate(self, prompts: Iterable[Prompt], **options: Any) -> Results:
         """As `generate`, but each row's index and its reply or error, as they finish. Rows are read as needed."""
@@ -195,13 +201,10 @@ class LLM:
     ) -> Floats:
         """A text's vector, or a row for each text, as /v1/embeddings gives them."""
         check_names(more, set(EmbedRequest.model_fields) - {"input"})
-        options = {
-            "dimensions": dimensions,
-            "truncate_prompt_tokens": truncate_prompt_tokens,
-        } | more
+        more |= {"dimensions": dimensions, "truncate_prompt_tokens": truncate_prompt_tokens}
         texts = [text] if isinstance(text, str) else list(iterate(text, "input"))
-        with self._bar(len(texts), "text") as bar:
-            vectors = embed(self._models.encoder(model, "embed"), texts, options, bar)
+        _, job = self._pool(EmbedRequest, model, texts, more | {"input": ""})
+        vectors = np.array(job.vectors, np.float32).reshape(len(texts), job.output.dimensions)
         return vectors[0] if isinstance(text, str) else vectors
 
     def rerank(
@@ -219,10 +222,10 @@ class LLM:
             raise RequestError("documents must be a list, even of one text", "documents")
         check_names(more, set(RerankRequest.model_fields) - {"rank_fields"})
         options = {"query": query, "top_n": top_n, "truncate_prompt_tokens": truncate_prompt_tokens}
-        options |= more
         texts = list(iterate(documents, "documents"))
-        with self._bar(len(texts), "text") as bar:
-            return rerank(self._models.encoder(model, "rerank"), texts, options, bar)
+        request, job = self._pool(RerankRequest, model, texts, options | more | {"documents": []})
+        ranking = request.ranking(job.vectors)
+        return [Ranked(at, score, texts[at], job.truncated[at]) for at, score in ranking]
 
     @overload
     def classify(
@@ -243,9 +246,17 @@ class LLM:
             )
             raise RequestError(message, "input")
         inputs = [text] if isinstance(text, str) else list(iterate(text, "input"))
-        with self._bar(len(inputs), "text") as bar:
-            found = classify(self._models.encoder(model, "classify"), inputs, options, bar)
+        request, job = self._pool(ClassifyRequest, model, inputs, options | {"input": ""})
+        results = zip(job.vectors, job.truncated, strict=True)
+        found = [request.result(job.pooling, *each) for each in results]
         return found[0] if isinstance(text, str) else found
+
+    def _pool(
+        self, kind: type[Pooled], name: str | None, inputs: list[Any], options: Json
+    ) -> tuple[Pooled, PoolingJob]:
+        model, request = self._models.encoder(name, kind.TASK), kind.read(plain_fields(options))
+        with self._bar(len(inputs), "text") as bar:
+            return request, run_pooling(model, request, inputs, bar)
 
     def _bar(self, total: int, unit: str) -> Progress:
         quiet = not self._progress or total < LONG_LIST
@@ -267,7 +278,7 @@ class LLM:
         self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]
     ) -> Reply[Any] | list[Reply[Any]]:
         options, listed = SharedOptions(kind, named), read_inputs(given, kind.PROMPT_FIELD)
-        model, submissions = self._checked(options, listed, named)
+        submissions = self._checked(options, listed)
         replies: dict[int, list[Reply[Any]]] = {}
         try:
             with (
@@ -278,7 +289,7 @@ class LLM:
                     index, job = submission.subject
                     if error := job.error:
                         raise error if listed.is_one else _in_row(index, error)
-                    replies[index] = _replies(job, model, options)
+                    replies[index] = _replies(job, options)
                     bar.update()
         except BaseException as error:
             if replies:
@@ -291,25 +302,24 @@ class LLM:
 
     def _each(self, kind: type[Chat | Completion], given: Any, named: dict[str, Any]) -> Results:
         options, listed = SharedOptions(kind, named), read_inputs(given, kind.PROMPT_FIELD)
-        model, adapter = self._pick(named)
+        return self._results(options, self._rows(options, listed))
 
-        def submission_for(index: int, prompt: Any) -> Submission[tuple[int, Job | Exception]]:
+    def _rows(self, options: SharedOptions, listed: InputList) -> Iterator[Row]:
+        """Each is read when it is asked for. One whose prompt is refused has its error in place of a job."""
+        model, adapter = self._pick(options.given)
+
+        def row(index: int, prompt: Any) -> Row:
             try:
                 job = model.maker.make(options.request(prompt), Caller(), adapter)
             except RequestError as error:
-                if error.param != kind.PROMPT_FIELD:  # a bad option is no row's fault
+                if error.param != options.kind.PROMPT_FIELD:  # a bad option is no row's fault
                     raise
                 return Submission((index, error))
             return Submission((index, job), model, job.sequences)
 
-        return self._results(model, options, starmap(submission_for, enumerate(listed.items)))
+        return starmap(row, enumerate(listed.items))
 
-    def _results(
-        self,
-        model: Model,
-        options: SharedOptions,
-        submissions: Iterable[Submission[tuple[int, Job | Exception]]],
-    ) -> Results:
+    def _results(self, options: SharedOptions, submissions: Iterable[Row]) -> Results:
         """As a method, it keeps an LLM alive that its caller has not kept."""
         with closing(feed(submissions)) as finished:
             for index, job in (submission.subject for submission in finished):
@@ -318,11 +328,9 @@ class LLM:
                 elif error := job.error:
                     yield index, _in_row(index, error)
                 else:
-                    yield from ((index, reply) for reply in _replies(job, model, options))
+                    yield from ((index, reply) for reply in _replies(job, options))
 
-    def _chunks(
-        self, model: Model, submissions: list[Submission[tuple[int, Job]]]
-    ) -> Iterator[Chunk]:
+    def _chunks(self, submissions: list[Submission[tuple[int, Job]]]) -> Iterator[Chunk]:
         with closing(feed(submissions, every_token=True)) as changed:
             for index, job in (submission.subject for submission in changed):
                 if error := job.error:
@@ -330,27 +338,24 @@ class LLM:
                 for event in job.events(sys.maxsize):
                     if isinstance(event, Delta):
                         place = index * len(job.choices) + event.choice
-                        yield chunk_of(event, place, model.text.tokenizer)
+                        yield chunk_of(event, place, job.tokenizer)
 
     def _checked(
-        self, options: SharedOptions, listed: InputList, named: Mapping[str, Any]
-    ) -> tuple[Model, list[Submission[tuple[int, Job]]]]:
+        self, options: SharedOptions, listed: InputList
+    ) -> list[Submission[tuple[int, Job]]]:
         """All are checked before any runs."""
-        model, adapter = self._pick(named)
-        submissions = []
-        for index, prompt in enumerate(listed.items):
-            try:
-                job = model.maker.make(options.request(prompt), Caller(), adapter)
-            except RequestError as error:
-                is_own = not listed.is_one and error.param == options.kind.PROMPT_FIELD
-                raise _in_row(index, error) if is_own else error from error.__cause__
-            submissions.append(Submission((index, job), model, job.sequences))
-        return model, submissions
+        rows: list[Submission[Any]] = []
+        for row in self._rows(options, listed):
+            index, error = row.subject
+            if isinstance(error, Exception):
+                raise error if listed.is_one else _in_row(index, error) from error.__cause__
+            rows.append(row)
+        return rows
 
 
-def _replies(job: Job, model: Model, options: SharedOptions) -> list[Reply[Any]]:
-    summary, tokenizer = job.summary(), model.text.tokenizer
-    return [reply_of(each.whole(), summary, tokenizer, options.schema) for each in job.choices]
+def _replies(job: Job, options: SharedOptions) -> list[Reply[Any]]:
+    summary = job.summary()
+    return [reply_of(each.whole(), summary, job.tokenizer, options.schema) for each in job.choices]
 
 
 def _in_row(index: int, error: Exception) -> Exception:

@@ -83,6 +83,14 @@ class Score:
     tokens: list[Token]
 
 
+@dataclass(frozen=True)
+class Ranked:
+    index: int
+    score: float
+    document: str
+    truncated: bool = False
+
+
 def reply_of(whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: Any) -> Reply:
     calls = [
         ToolCall(each.id, each.name, each.arguments)
@@ -95,26 +103,16 @@ def reply_of(whole: Delta, summary: Summary, tokenizer: Tokenizer, schema: Any) 
 
 
 def chunk_of(delta: Delta, index: int, tokenizer: Tokenizer) -> Chunk:
-    return Chunk(
-        index,
-        delta.text,
-        delta.reasoning,
-        delta.calls,
-        delta.finish_reason,
-        _tokens(delta, tokenizer),
-    )
+    tokens = _tokens(delta, tokenizer)
+    return Chunk(index, delta.text, delta.reasoning, delta.calls, delta.finish_reason, tokens)
 
 
 def _tokens(delta: Delta, tokenizer: Tokenizer) -> list[Token] | None:
     def token(
         id: int, piece: bytes | None, logprob: float | None, top: list[tuple[int, float]]
     ) -> Token:
-        return Token(
-            id,
-            tokenizer.name(id, piece),
-            logprob,
-            [token(each, None, its, []) for each, its in top],
-        )
+        others = [token(each, None, its, []) for each, its in top]
+        return Token(id, tokenizer.name(id, piece), logprob, others)
 
     if delta.scores is None:
         return None

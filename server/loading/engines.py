@@ -102,8 +102,10 @@ def _load(
     for model in changed:
         with model.naming_errors():
             model.open_adapters()
-    budget = KvBudget(_common_megabytes(specs), models[0].selection.device)
-    budget.add_resident(resident, list(kept.values()))
+    common = next(
+        (each.settings.kv_cache_mb for each in specs if "kv_cache_mb" not in each.own), None
+    )
+    budget = KvBudget(common, models[0].selection.device, resident, kept.values())
     for model in changed:
         with model.naming_errors():
             model.load_weights(budget)
@@ -123,11 +125,6 @@ def _threads(models: "list[_EngineBuilder]", resident: ResidentModels) -> int:
     if threads < wanted:
         log.info("The pool keeps its %d threads, where a restart would take %d", threads, wanted)
     return threads
-
-
-def _common_megabytes(specs: list[ModelSpec]) -> float | None:
-    sharing = (each for each in specs if "kv_cache_mb" not in each.own)
-    return next((each.settings.kv_cache_mb for each in sharing), None)
 
 
 class _EngineBuilder:

@@ -1,6 +1,7 @@
 """The memory for KV, which the models of a process divide."""
 
 import logging
+from collections.abc import Collection
 
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
@@ -19,22 +20,27 @@ LEAST_SPARE_MEGABYTES = 128  # with less, a reload is refused
 class KvBudget:
     """A CPU's pools fill over time, so ones that are too large would get the server killed long after its start."""
 
-    def __init__(self, megabytes: float | None, device: Device) -> None:
+    def __init__(
+        self,
+        megabytes: float | None,
+        device: Device,
+        resident: ResidentModels,
+        kept: Collection[LoadedModel],
+    ) -> None:
+        """The pools of `kept` stay as they are. Those of the others go, but only after the new ones have come."""
         self._given = megabytes
         self._device = device
-        self.mapped = 0  # bytes of weights that the device does not count as held
+        self.mapped = (
+            resident.mapped_bytes
+        )  # bytes of weights that the device does not count as held
         self._claimed = 0.0  # by the models that have a size of their own
         self._sharers = 0
         self._copies: list[tuple[Selection, float]] = []  # the megabytes that `cublas` is to take
         self._limit = self._room = self._generous = 0
-        self._resident = ResidentModels()
+        self._resident = resident
         # The megabytes of the running models' pools.
         self._kept_shares: list[float] = []
         self._kept = self._leaving = self._filled = 0.0
-
-    def add_resident(self, resident: ResidentModels, kept: list[LoadedModel]) -> None:
-        """The pools of `kept` stay as they are. Those of the others go, but only after the new ones have come."""
-        self._resident, self.mapped = resident, resident.mapped_bytes
         for each in (*resident.models, *resident.draining):
             if not each.engine.runner.config.causal:
                 continue

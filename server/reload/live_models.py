@@ -14,8 +14,7 @@ class LiveModels(Models):
 
     def __init__(self, loaded: list[LoadedModel]) -> None:
         super().__init__(loaded)
-        self.loaded = loaded
-        self.draining: dict[Model, LoadedModel] = {}
+        self.draining: list[Model] = []
         self.lock = threading.Lock()  # so that no model stops between being found and being held
         self._leases: set[Lease] = set()
 
@@ -34,10 +33,9 @@ class LiveModels(Models):
     def replace(self, loaded: list[LoadedModel]) -> None:
         """All at once, or if it raises, not at all."""
         models = self._start(loaded)
-        before = zip(self._models, self.loaded, strict=True)
-        leaving = {model: each for model, each in before if model not in models}
+        leaving = [model for model in self if model not in models]
         with self.lock:
-            self._models, self.loaded, self.draining = models, loaded, self.draining | leaving
+            self._models, self.draining = models, self.draining + leaving
 
     def drained(self) -> list[Model]:
         """Those that have left the list, and that no request can use any more."""
@@ -52,7 +50,7 @@ class LiveModels(Models):
     def retire(self, drained: list[Model]) -> None:
         for model in drained:
             model.worker.stop()
-        self.draining = {key: each for key, each in self.draining.items() if key not in drained}
+        self.draining = [each for each in self.draining if each not in drained]
 
     def death(self) -> str | None:
         return next(filter(None, (each.worker.death for each in (*self, *self.draining))), None)

@@ -78,7 +78,9 @@ class ChatRenderer:
         kept = filter(None, (message.without_billing_header() for message in chat.messages))
         if not (messages := [message.for_template() for message in kept]):
             raise RequestError("there is no message but a billing header", chat.PROMPT_FIELD)
-        tools = [tool.function.for_template() for tool in chat.tools]
+        tools = [
+            {"type": "function", "function": tool.function.as_function()} for tool in chat.tools
+        ]
         variables = (
             variables | {"add_generation_prompt": chat.opens_turn} | chat.chat_template_kwargs
         )

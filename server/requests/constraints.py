@@ -43,11 +43,10 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     grammar: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, raw: Any) -> Any:
+    def _screen(cls, raw: Json) -> Json:
         for name in ("structural_tag", "whitespace_pattern"):
-            if isinstance(raw, dict) and raw.get(name):
+            if raw.get(name):
                 raise unsupported(f"{name} is not supported")
         return raw
 

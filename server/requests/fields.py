@@ -1,9 +1,9 @@
 """What all parts of a request share. Null means absent, and unknown keys are ignored."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -31,12 +31,23 @@ class PromptTooLong(RequestError):
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    @classmethod
+    def read(cls, raw: Any) -> Self:
+        with naming_fields():
+            return cls.model_validate(raw)
+
+    @classmethod
+    def _screen(cls, raw: Json) -> Json:
+        """Refuses or rewrites keys as they were sent."""
+        return raw
+
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, raw: Any) -> Any:
         """Drops nulls, and reads 5.0 as 5, as JSON Schema does."""
         if not isinstance(raw, dict):
             return raw
+        raw = cls._screen(raw)
         return {key: _whole_if_exact(value) for key, value in raw.items() if value is not None}
 
 
@@ -48,6 +59,11 @@ def _whole_if_exact(value: Any) -> Any:
 def unsupported(reason: str) -> PydanticCustomError:
     """For a validator to raise. The field is then named as the request has it."""
     return PydanticCustomError(UNSUPPORTED, "{reason}", {"reason": reason})
+
+
+def not_on_this_route(name: str, instead: Mapping[str, str]) -> RequestError:
+    advice = f"; use {instead[name]}" if name in instead else ""
+    return RequestError(f"{name} is not supported on this route{advice}", name, UNSUPPORTED)
 
 
 @contextmanager

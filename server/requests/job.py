@@ -8,7 +8,7 @@ from llamita.server.core.engine import EngineCore
 from llamita.server.core.params import RequestError, SamplingParams
 from llamita.server.core.sequence import Sequence
 from llamita.server.requests.events import Delta, Event, ScoredToken, Summary, Usage
-from llamita.server.requests.figures import report
+from llamita.server.requests.metrics import report
 from llamita.server.requests.scores import HeldScores
 
 FINISHED = ("stop", "length")  # as opposed to cancelled or failed
@@ -29,7 +29,7 @@ class Choice:
         self.sequence = sequence
         self.opened = False
         self.closed = False
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._parser = ReplyParser(format)
         self._echo = echo or ""
         self._scores = (
@@ -78,7 +78,7 @@ class Choice:
         decoder, offsets, spelled = Detokenizer(SamplingParams()), [], ""
         for token in self.sequence.prompt:
             offsets.append(decoder.offset)
-            spelled += decoder.add(self._tokenizer.piece(token))
+            spelled += decoder.add(self.tokenizer.piece(token))
         # A BOS or a leading space that is not in the echoed text.
         added = max(spelled.find(self._echo), 0)
         offsets = [min(max(offset - added, 0), len(self._echo)) for offset in offsets]
@@ -92,9 +92,16 @@ class Job:
     """The choices come `n` for each prompt. Usage leaves out the `lead_in` tokens that were added to a prompt."""
 
     def __init__(
-        self, choices: list[Choice], n: int, engine: EngineCore, lead_in: int, constraint_field: str
+        self,
+        choices: list[Choice],
+        n: int,
+        engine: EngineCore,
+        lead_in: int,
+        constraint_field: str,
+        truncated: dict[str, int] | None,
     ) -> None:
         self.choices = choices
+        self.tokenizer = choices[0].tokenizer
         self.sequences = [choice.sequence for choice in choices]
         for sequence in self.sequences:
             sequence.group = self.sequences[0].group
@@ -102,7 +109,7 @@ class Job:
         self._engine = engine
         self._lead_in = lead_in
         self.constraint_field = constraint_field  # to blame if the grammar fails while decoding
-        self.truncated: dict[str, int] | None = None  # what was dropped, if the request allows that
+        self.truncated = truncated  # what was dropped, if the request allows that
         self.has_more = False  # whether `events` stopped at its limit
 
     @property
@@ -110,12 +117,9 @@ class Job:
         return all(sequence.finish_reason in FINISHED for sequence in self.sequences)
 
     def error_of(self, sequence: Sequence) -> Exception | None:
-        error = sequence.error
-        return (
-            RequestError(str(error), self.constraint_field)
-            if isinstance(error, RequestError)
-            else error
-        )
+        if isinstance(sequence.error, RequestError):
+            return RequestError(str(sequence.error), self.constraint_field)
+        return sequence.error
 
     @property
     def error(self) -> Exception | None:
@@ -151,10 +155,10 @@ class Job:
     def summary(self) -> Summary:
         """As of now, so a request that is cancelled has one too."""
         generated = sum(sequence.generated for sequence in self.sequences)
-        figures = report(self.sequences, self._engine.runner, self._engine.draft_runner)
+        metrics = report(self.sequences, self._engine.runner, self._engine.draft_runner)
         if self.truncated is not None:
-            figures["truncated"] = self.truncated
-        return Summary(self.usage(generated), figures)
+            metrics["truncated"] = self.truncated
+        return Summary(self.usage(generated), metrics)
 
     def cancel(self) -> None:
         for sequence in self.sequences:

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import zip_longest
-
-from regex import Pattern
 
 from llamita.model.grammar.compiler import Compiled, GrammarCompiler, GrammarError
 from llamita.model.grammar.grammar import Grammar
@@ -66,18 +63,27 @@ class JobMaker:
         return chats.encode(chats.render(chat), caller.check)
 
     def _complete(self, request: Completion, caller: Caller, adapter: str | None) -> Job:
-        if request.fills_in:
-            return self._fill_in(request, caller, adapter)
-
         def encode(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, list):
                 return prompt
             self._check_length(prompt)
             return self.tokenizer.encode(prompt, request.add_special_tokens, caller.check)
 
-        return self._continue(request, map(encode, request.prompts), caller, adapter)
+        encoded: Iterable[list[int]] = map(encode, request.prompts)
+        dropped = 0
+        if request.fills_in:
+            request, encoded, dropped = self._fill_in(request, caller)
+        format = ReplyFormat(request.content_spec())
+        params = self._params(request, format, adapter)
+        grammar, _ = self._compile(request, format, params, caller)
+        choices = list(self._choices(request, encoded, params, format, grammar, caller))
+        truncated = {"tokens": dropped} if dropped else None
+        return Job(choices, request.n, self._engine, 0, request.constraint_field, truncated)
 
-    def _fill_in(self, request: Completion, caller: Caller, adapter: str | None) -> Job:
+    def _fill_in(
+        self, request: Completion, caller: Caller
+    ) -> tuple[Completion, list[list[int]], int]:
+        """The request with the tokens that end a middle, its prompts, and how many tokens were cut from them."""
         field = request.PROMPT_FIELD if request.CUTS_TO_FIT else "suffix"
         if not self.infill:
             message = f"{field}: this model cannot fill in the middle, since its vocabulary has no tokens for that"
@@ -93,28 +99,7 @@ class JobMaker:
             prompts.append((whole.cut_to(room) if request.CUTS_TO_FIT else whole).tokens)
             dropped += len(whole.tokens) - len(prompts[-1])
         ends = [*self.infill.end_tokens, *(dict(request)["stop_token_ids"] or ())]
-        job = self._continue(
-            request.model_copy(update={"stop_token_ids": ends}), prompts, caller, adapter
-        )
-        job.truncated = {"tokens": dropped} if dropped else None
-        return job
-
-    def _continue(
-        self, request: Completion, encoded: Iterable[list[int]], caller: Caller, adapter: str | None
-    ) -> Job:
-        format, prompts = ReplyFormat(request.content_spec()), request.prompts
-        params = self._params(request, format, adapter)
-        grammar = self._compile(request, format, caller).grammar if format.constrained else None
-        choices = []
-        repeats = []
-        if request.fills_in and not (grammar or params.ignore_eos):
-            repeats = [repeat_pattern(str(prefix), request.suffix) for prefix in prompts]
-        sequences = self._sequences(encoded, request.n, params, format, grammar, caller, repeats)
-        for index, sequence in enumerate(sequences):
-            echo = prompts[index // request.n] if request.echo else ""
-            echo = echo if isinstance(echo, str) else self.tokenizer.decode(echo)
-            choices.append(Choice(index, sequence, self.tokenizer, format, echo))
-        return Job(choices, request.n, self._engine, 0, request.constraint_field)
+        return request.model_copy(update={"stop_token_ids": ends}), prompts, dropped
 
     def _chat(self, request: Chat, caller: Caller, adapter: str | None) -> Job:
         chats = self._chats_for(request)
@@ -127,9 +112,7 @@ class JobMaker:
             spaces = begun[len(begun.rstrip()) :]
             rendered = rendered.removesuffix(spaces) + spaces
         params = self._params(request, format, adapter)
-        grammar, labels = (
-            self._compile(request, format, caller) if format.constrained else (None, False)
-        )
+        grammar, labels = self._compile(request, format, params, caller)
         lead_in = []
         if labels and format.content and request.opens_turn:
             words = LEAD_IN if format.content.kind == "json" else f'{LEAD_IN} "'
@@ -138,15 +121,9 @@ class JobMaker:
         if request.CAPS_OUTPUT and params.max_tokens:
             room = max(self._context - len(prompt), params.min_tokens, 1)
             params = replace(params, max_tokens=min(params.max_tokens, room))
-        sequences = self._sequences([prompt], request.n, params, format, grammar, caller)
-        choices = [
-            Choice(index, each, self.tokenizer, format, None)
-            for index, each in enumerate(sequences)
-        ]
+        choices = list(self._choices(request, [prompt], params, format, grammar, caller))
         field = "tools" if format.tools else request.constraint_field
-        job = Job(choices, request.n, self._engine, len(lead_in), field)
-        job.truncated = truncated
-        return job
+        return Job(choices, request.n, self._engine, len(lead_in), field, truncated)
 
     def _truncate(
         self, chat: Chat, chats: ChatRenderer, caller: Caller
@@ -182,27 +159,30 @@ class JobMaker:
             )
         return self._chats
 
-    def _sequences(
+    def _choices(
         self,
+        request: Chat | Completion,
         prompts: Iterable[list[int]],
-        n: int,
         params: SamplingParams,
         format: ReplyFormat,
         grammar: Grammar | None,
         caller: Caller,
-        repeats: Iterable[Pattern[str] | None] = (),
-    ) -> Iterator[Sequence]:
-        """In the order of the reply's choices: n for each prompt. A prompt's `repeats` end its replies."""
+    ) -> Iterator[Choice]:
+        """n for each prompt. A middle ends where it repeats its suffix."""
         has_parts = format.tools or format.thinking is not Thinking.NEVER
-        logprobs = 0
-        for prompt, repeat in zip_longest(prompts, repeats):
+        logprobs, repeat, n = 0, None, request.n
+        echo: str | list[int] | None = None
+        for number, prompt in enumerate(prompts):
+            if isinstance(request, Completion):
+                given = request.prompts[number]
+                echo = given if request.echo else ""
+                if request.fills_in and not (grammar or params.ignore_eos):
+                    repeat = repeat_pattern(str(given), request.suffix)
             for index in range(n):
                 caller.check()
-                seeded = (
-                    params
-                    if params.seed is None
-                    else replace(params, seed=(params.seed + index) % 2**64)
-                )
+                seeded = params
+                if params.seed is not None:
+                    seeded = replace(params, seed=(params.seed + index) % 2**64)
                 split = ReplyParser(format).split if has_parts else None
                 if repeat:
                     seeded = replace(seeded, stop=[*params.stop, SUFFIX_BEGINS])
@@ -216,7 +196,9 @@ class JobMaker:
                     raise RequestError(
                         f"the reply could hold over {MAX_LOGPROBS} logprobs; {advice}", "logprobs"
                     )
-                yield sequence
+                if isinstance(echo, list):  # only now that its tokens have been checked
+                    echo = self.tokenizer.decode(echo)
+                yield Choice(number * n + index, sequence, self.tokenizer, format, echo)
 
     def _create(
         self,
@@ -248,29 +230,27 @@ class JobMaker:
     def _params(
         self, request: Chat | Completion, format: ReplyFormat, adapter: str | None
     ) -> SamplingParams:
+        kept = frozenset(self._special[each] for each in format.markers if each in self._special)
         params = SamplingParams(
-            **self._defaults | request.sampling(),
-            kept_tokens=self._marker_tokens(format),
-            adapter=adapter,
+            **self._defaults | request.sampling(), kept_tokens=kept, adapter=adapter
         )
         # Special tokens are no part of the text, so a stop string that spells one has to stop on its id.
-        spelled = {self._special[stop] for stop in params.stop if stop in self._special}
-        spelled.difference_update(params.kept_tokens)
-        return (
-            replace(params, stop_token_ids=[*spelled, *params.stop_token_ids])
-            if spelled
-            else params
-        )
+        if spelled := {self._special[stop] for stop in params.stop if stop in self._special} - kept:
+            return replace(params, stop_token_ids=[*spelled, *params.stop_token_ids])
+        return params
 
-    def _marker_tokens(self, format: ReplyFormat) -> frozenset[int]:
-        return frozenset(
-            self._special[marker] for marker in format.markers if marker in self._special
-        )
-
-    def _compile(self, request: Chat | Completion, format: ReplyFormat, caller: Caller) -> Compiled:
+    def _compile(
+        self,
+        request: Chat | Completion,
+        format: ReplyFormat,
+        params: SamplingParams,
+        caller: Caller,
+    ) -> Compiled | tuple[None, bool]:
+        if not format.constrained:
+            return None, False
         try:
             return self._grammars.compile(
-                format.specs(), self._marker_tokens(format), caller.waiting
+                format.specs(), frozenset(params.kept_tokens), caller.waiting
             )
         except GrammarError as error:
             if error.part == "content" or (format.content and not format.tools):

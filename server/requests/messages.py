@@ -22,11 +22,8 @@ class TextPart(Fields):
     type: Literal["text"]
     text: str
 
-    @model_validator(mode="before")
     @classmethod
-    def _read_as_text(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
+    def _screen(cls, raw: Json) -> Json:
         if (kind := raw.get("type")) not in (*TEXT_PARTS, "refusal"):
             raise unsupported(
                 f"a content part has the type {kind!r:.64}, and only text is supported"
@@ -80,11 +77,8 @@ class Message(Fields):
     tool_calls: list[PastToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _fill_content(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
+    def _screen(cls, raw: Json) -> Json:
         if raw.get("function_call") or raw.get("role") == "function":
             raise unsupported(
                 "function_call and the role function are not supported; use tool calls"
@@ -99,30 +93,22 @@ class Message(Fields):
         """None if that is all that it has."""
         if self.role not in ("system", "developer"):
             return self
-        parts = (
-            [self.content]
-            if isinstance(self.content, str)
-            else [each.text for each in self.content]
-        )
-        if not any(map(BILLING_HEADER.match, parts)):
-            return self
-        rests = (
+        content = self.content
+        parts = [content] if isinstance(content, str) else [each.text for each in content]
+        rests = [
             part[found.end() :] if (found := BILLING_HEADER.match(part)) else part for part in parts
-        )
+        ]
+        if rests == parts:
+            return self
         text = "\n".join(filter(None, rests))
         return self.model_copy(update={"content": text}) if text else None
 
     def for_template(self) -> Json:
         """Without empty keys, since templates test for a key's presence."""
-        optional = {
-            name: value
-            for name, value in self.model_dump(exclude={"role", "content"}).items()
-            if value
-        }
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text_of(self.content),
-        } | optional
+        role = "system" if self.role == "developer" else self.role
+        others = self.model_dump(exclude={"role", "content"})
+        optional = {name: value for name, value in others.items() if value}
+        return {"role": role, "content": text_of(self.content)} | optional
 
 
 class Function(Fields):
@@ -150,19 +136,18 @@ class Function(Fields):
             raise ValueError("a tool's parameters must have the type object")
         return parameters
 
-    def for_template(self) -> Json:
+    def as_function(self) -> Json:
         """With its keys in the client's order, as transformers would give it."""
-        return {"type": "function", "function": self._given}
+        return self._given
 
 
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
-    @model_validator(mode="before")
     @classmethod
-    def _refuse_hosted(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and (kind := raw.get("type")) not in ("function", None):
+    def _screen(cls, raw: Json) -> Json:
+        if (kind := raw.get("type")) not in ("function", None):
             raise unsupported(f"it has the type {kind!r:.64}, and a chat takes only function tools")
         return raw
 

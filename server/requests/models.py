@@ -20,6 +20,7 @@ from llamita.server.requests.request import Chat, Completion
 from llamita.server.settings.model_list import ANY_NAME
 
 DOES = {"generate": "generate text", "embed": "embed", "rerank": "rerank", "classify": "classify"}
+NO_LIMITS = sys.maxsize, math.inf
 ASKED_BY = {
     "generate": "POST /v1/chat/completions or LLM.chat",
     "embed": "POST /v1/embeddings or LLM.embed",
@@ -37,6 +38,7 @@ class _ServedModel:
     def __init__(self, loaded: LoadedModel) -> None:
         engine, spec = loaded.engine, loaded.spec
         assert engine.text, "serving needs a tokenizer"
+        self.loaded = loaded
         self.name = engine.name
         self.text = engine.text
         self.task = engine.runner.config.task
@@ -55,9 +57,8 @@ class _ServedModel:
 class GenerativeModel(_ServedModel):
     def __init__(self, loaded: LoadedModel, limits: tuple[int, float], turns: Turns) -> None:
         super().__init__(loaded)
-        engine = loaded.engine
-        assert isinstance(engine, EngineCore)
-        self.engine = engine
+        assert isinstance(loaded.engine, EngineCore)
+        self.engine = engine = loaded.engine
         self.maker = JobMaker(engine, self.text, self.settings.reasoning)
         self.worker = Worker(engine, *limits, turns)
 
@@ -69,9 +70,8 @@ class GenerativeModel(_ServedModel):
 class PoolingModel(_ServedModel):
     def __init__(self, loaded: LoadedModel, limits: tuple[int, float], turns: Turns) -> None:
         super().__init__(loaded)
-        engine = loaded.engine
-        assert isinstance(engine, EncoderEngine)
-        self.engine = engine
+        assert isinstance(loaded.engine, EncoderEngine)
+        self.engine = engine = loaded.engine
         self.maker = PoolingMaker(engine, self.settings)
         self.worker = Worker(engine, *limits, turns)
 
@@ -163,11 +163,7 @@ class Models:
 
     def _new(self, loaded: LoadedModel) -> Model:
         settings = loaded.spec.settings
-        limits = (
-            (settings.max_queue, settings.stall_seconds)
-            if self._bounded
-            else (sys.maxsize, math.inf)
-        )
+        limits = (settings.max_queue, settings.stall_seconds) if self._bounded else NO_LIMITS
         kind = GenerativeModel if isinstance(loaded.engine, EngineCore) else PoolingModel
         return kind(loaded, limits, self.turns)
 

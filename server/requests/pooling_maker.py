@@ -15,8 +15,13 @@ from llamita.server.core.encoder_engine import EncoderEngine, PoolingJob, Poolin
 from llamita.server.core.params import RequestError
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.fields import TOO_LONG
-from llamita.server.requests.pooling import ClassifyRequest, EmbedRequest, RerankRequest
-from llamita.server.requests.pooling_options import TO_THE_LIMIT, PoolingOptions
+from llamita.server.requests.pooling import (
+    TO_THE_LIMIT,
+    ClassifyRequest,
+    EmbedRequest,
+    PoolingOptions,
+    RerankRequest,
+)
 from llamita.server.settings import Settings, errors_naming_variables
 
 MAX_TOKENS = 1 << 20  # of a request's texts together, as they are run
@@ -53,12 +58,12 @@ class PoolingMaker:
         most_tokens: float = MAX_TOKENS,
     ) -> PoolingJob:
         """`submit` is called once a step's worth of texts is ready. If a later one is refused, all are cancelled."""
-        field = "documents" if isinstance(request, RerankRequest) else "input"
+        field = request.FIELD
         inputs = getattr(request, field)
         inputs = [inputs] if isinstance(inputs, str) else inputs
         job = PoolingJob(len(inputs), self.pooling, self._output(request))
         try:
-            reader = _RequestTokenizer(self, request, field, caller)
+            reader = _RequestTokenizer(self, request, caller)
             texts = (
                 reader.documents(request)
                 if isinstance(request, RerankRequest)
@@ -114,7 +119,7 @@ class PoolingMaker:
         try:
             self.pooling = replace(self.pooling, prompt=_default_prompt(self.pooling, settings))
             options = PoolingOptions.model_construct(prompt=self.pooling.prompt)
-            _RequestTokenizer(self, options, "input", Caller()).single("", 0)
+            _RequestTokenizer(self, options, Caller()).single("", 0)
         except LlamitaError as error:
             setting = "default_prompt_name" if settings.default_prompt_name else "default_prompt"
             raise LlamitaError(f"{name} cannot take this `{setting}`: {error}") from None
@@ -123,10 +128,8 @@ class PoolingMaker:
 class _RequestTokenizer:
     """Of one request's texts."""
 
-    def __init__(
-        self, maker: PoolingMaker, request: PoolingOptions, field: str, caller: Caller
-    ) -> None:
-        self._maker, self._field, self._caller = maker, field, caller
+    def __init__(self, maker: PoolingMaker, request: PoolingOptions, caller: Caller) -> None:
+        self._maker, self._field, self._caller = maker, request.FIELD, caller
         self._context = maker.runner.max_context
         self._wanted = request.truncate_prompt_tokens
         self._truncates = request.truncates(maker.truncates)

@@ -11,11 +11,7 @@ from pydantic import Field, create_model, field_validator
 
 from llamita.kernels.sampling import MAX_TOP_LOGPROBS
 from llamita.model.grammar.spec import GrammarSpec
-from llamita.server.core.params import (
-    MAX_BIAS_ENTRIES,
-    RequestError,
-    SamplingParams,
-)
+from llamita.server.core.params import MAX_BIAS_ENTRIES, RequestError, SamplingParams
 from llamita.server.requests.constraints import ResponseFormat, StructuredOutputs
 from llamita.server.requests.fields import (
     Fields,
@@ -62,6 +58,11 @@ class Sampling(SamplingFields):
     user: str | None = None
     safety_identifier: str | None = None
 
+    @property
+    def constrained(self) -> bool:
+        """Whether it has a grammar to compile, which can be slow."""
+        return self.structured_outputs is not None
+
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _check_bias_keys(cls, raw: Any) -> Any:
@@ -83,7 +84,6 @@ class Generation(Sampling):
 
     @property
     def constrained(self) -> bool:
-        """Whether it has a grammar to compile, which can be slow."""
         return self.structured_outputs is not None or self.response_format.type != "text"
 
     @property
@@ -125,7 +125,7 @@ class Generation(Sampling):
 
 class Completion(Generation):
     PROMPT_FIELD: ClassVar[str] = "prompt"
-    CUTS_TO_FIT: ClassVar[bool] = False  # when it fills in the middle
+    CUTS_TO_FIT: ClassVar[bool] = False  # if so, it fills in the middle even with no suffix
 
     prompt: str | Tokens | Texts | Annotated[list[Tokens], Field(fail_fast=True)]
     echo: bool = False
@@ -135,7 +135,7 @@ class Completion(Generation):
 
     @property
     def fills_in(self) -> bool:
-        return bool(self.suffix)
+        return self.CUTS_TO_FIT or bool(self.suffix)
 
     @property
     def other_files(self) -> list[tuple[str, str]]:

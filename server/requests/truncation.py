@@ -38,29 +38,20 @@ def truncate(
     """
     system = [index for index, each in enumerate(messages) if each.role in KEPT_ROLES]
     leading = {index for place, index in enumerate(system) if place == index}
-    kept, counts = _truncate(messages, set(system), room, count_tokens, fits)
-    if len(leading) < len(system) and not fits(kept):
-        return _truncate(messages, leading, room, count_tokens, fits)
-    return kept, counts
+    *cuts, last_resort = _cuts(messages)
 
-
-def _truncate(
-    messages: list[Message],
-    pinned: set[int],
-    room: int,
-    count_tokens: CountTokens,
-    fits: Callable[[list[Message]], bool],
-) -> tuple[list[Message], dict[str, int]]:
     def stays(index: int, cut: Cut) -> bool:
         return index >= cut.first_kept or index in cut.task or index in pinned
 
     def after(cut: Cut) -> list[Message]:
         return [each for index, each in enumerate(messages) if stays(index, cut)]
 
-    texts = ["" if index in pinned else _text(each) for index, each in enumerate(messages)]
-    earliest = _earliest_kept(texts, room, count_tokens)
-    *cuts, last_resort = _cuts(messages)
-    cut = next((cut for cut in _choices(cuts, texts, earliest) if fits(after(cut))), last_resort)
+    for pinned in (set(system), leading):
+        texts = ["" if index in pinned else _text(each) for index, each in enumerate(messages)]
+        choices = _choices(cuts, texts, _earliest_kept(texts, room, count_tokens))
+        cut = next((cut for cut in choices if fits(after(cut))), last_resort)
+        if pinned == leading or fits(after(cut)):
+            break
     dropped = [text for index, text in enumerate(texts) if not stays(index, cut)]
     return after(cut), {"messages": len(dropped), "tokens": estimate_tokens(dropped, count_tokens)}
 

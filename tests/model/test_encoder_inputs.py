@@ -37,16 +37,16 @@ def embedder(folder, **settings):
 
 
 def submit(model, texts, **fields):
-    encoding = model.maker.make(EmbedRequest.model_validate({"input": texts, **fields}), Caller())
-    model.engine.add(encoding)
-    return encoding
+    job = model.maker.make(EmbedRequest.model_validate({"input": texts, **fields}), Caller())
+    model.engine.add(job)
+    return job
 
 
 def embed(model, texts, **fields):
-    encoding = submit(model, texts, **fields)
+    job = submit(model, texts, **fields)
     while model.engine.busy:
         model.engine.step()
-    return np.array(encoding.vectors)
+    return np.array(job.vectors)
 
 
 def save_decoder(folder, template=None, **options):
@@ -156,20 +156,20 @@ def test_first_texts_run_while_later_ones_are_tokenized(prompted):
     model, early = embedder(prompted[0], attention="native", linear="native"), []
     alone = embed(model, TEXTS)
 
-    def run_dry(encoding):
-        model.engine.add(encoding)
+    def run_dry(job):
+        model.engine.add(job)
         for _ in range(5):
             model.engine.step()
-        early.append(len(encoding.vectors))
+        early.append(len(job.vectors))
         other = submit(model, TEXTS)
         model.engine.step()
-        assert np.array_equal(other.vectors, alone) and not encoding.finish_reason
+        assert np.array_equal(other.vectors, alone) and not job.finish_reason
 
-    encoding = model.maker.make(EmbedRequest(input=TEXTS * 50), Caller(), run_dry)
+    job = model.maker.make(EmbedRequest(input=TEXTS * 50), Caller(), run_dry)
     while model.engine.busy:
         model.engine.step()
     assert len(early) == 1 and 0 < early[0] < 150
-    assert np.array_equal(encoding.vectors, np.tile(alone, (50, 1)))
+    assert np.array_equal(job.vectors, np.tile(alone, (50, 1)))
 
     with pytest.raises(RequestError, match=r"input\[150\]"):
         model.maker.make(EmbedRequest(input=TEXTS * 50 + ["a " * 99]), Caller(), model.engine.add)
@@ -178,15 +178,15 @@ def test_first_texts_run_while_later_ones_are_tokenized(prompted):
 
 def test_a_step_pools_the_last_ones_texts_and_a_failure_leaves_nothing(prompted, monkeypatch):
     model = prompted[1]
-    encoding = submit(model, TEXTS * 50)
+    job = submit(model, TEXTS * 50)
     model.engine.step()
-    first = encoding.ended
-    assert first and not encoding.vectors
+    first = job.ended
+    assert first and not job.vectors
     model.engine.step()
-    assert len(encoding.vectors) == first < encoding.ended
+    assert len(job.vectors) == first < job.ended
     with monkeypatch.context() as patch:
         patch.setattr(model.engine.runner, "run", lambda *_, **__: 1 / 0)
-        assert model.engine.step() == [encoding] and encoding.finish_reason == "error"
+        assert model.engine.step() == [job] and job.finish_reason == "error"
     assert model.engine.step() == [] and not model.engine.scheduler.pool.in_use
 
 

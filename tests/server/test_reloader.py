@@ -64,7 +64,7 @@ def start(pristine, tmp_path, monkeypatch):
         write(text)
         read = partial(Settings, config=str(file), device="cpu")
         app = create_app(models := LiveModels(load_models(read())), read())
-        reloader = Reloader(models, app.state.stats, read(), read, lambda new: None)
+        reloader = Reloader(models, app.state.stats, read(), read, "http://test")
         http = TestClient(app, base_url="http://localhost")
         http.portal = portal  # one event loop for all requests, as a server has
         started.append(

@@ -22,30 +22,30 @@ from llamita.server.commands.batch.requests import (
 from llamita.server.commands.batch.results import BatchClient, Result
 from llamita.server.core.encoder_engine import PoolingJob
 from llamita.server.core.worker import EngineDown
-from llamita.server.http.body import ClassifyBody, EmbeddingsBody, GenerationBody
+from llamita.server.http.body import ClassifyBody, EmbeddingsBody
 from llamita.server.http.errors import describe
-from llamita.server.http.protocols.chat import ChatRequest
-from llamita.server.http.protocols.completions import CompletionRequest
+from llamita.server.http.protocols.base import Formatter
+from llamita.server.http.protocols.choices import ChatFormatter, CompletionFormatter
 from llamita.server.http.protocols.pooling import ID_PREFIXES, serialize
-from llamita.server.http.protocols.responses_request import ResponsesRequest
+from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_store import ResponseStore
 from llamita.server.http.protocols.start import start
 from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.feed import Submission, feed
 from llamita.server.requests.fields import Json, naming_fields
-from llamita.server.requests.figures import figures_of
 from llamita.server.requests.job import Job
+from llamita.server.requests.metrics import metrics_of
 from llamita.server.requests.models import GenerativeModel, Models
 from llamita.server.requests.request import Chat
 from llamita.server.settings import Settings
 from llamita.server.settings.config_file import ENCODER_SETTINGS
 from llamita.server.settings.model_list import list_models
 
-BODIES: dict[str, type[GenerationBody]] = {
-    CHAT: ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/responses": ResponsesRequest,
+PROTOCOLS: dict[str, type[Formatter[Any]]] = {
+    CHAT: ChatFormatter,
+    "/v1/completions": CompletionFormatter,
+    "/v1/responses": ResponsesFormatter,
 }
 
 Finish = Callable[[], Result]
@@ -141,7 +141,7 @@ def _answer(prepare: Prepare, requests: Iterable[BatchRequest]) -> Generator[Res
 def _answered_row(
     model: GenerativeModel, adapter: str | None, request: BatchRequest
 ) -> Submission[Finish]:
-    """A row's record has no figures, so it goes past the protocol, which would work them out."""
+    """A row's record has no metrics, so it goes past the protocol, which would work them out."""
     with naming_fields():
         job = model.maker.make(Chat.model_validate(request.body), Caller(), adapter)
 
@@ -154,28 +154,28 @@ def _answered_row(
 
 
 def _request(models: Models, store: ResponseStore, request: BatchRequest) -> Submission[Finish]:
-    if request.url not in BODIES:
-        return _encoding(models, request)
-    formatter, model, _ = start(
-        BODIES[request.url].parse(to_json(request.body)), models, store, Caller()
-    )
+    if request.url not in PROTOCOLS:
+        return _pooling(models, request)
+    protocol = PROTOCOLS[request.url]
+    body = protocol.BODY.parse(to_json(request.body))
+    formatter, model = start(protocol, body, models, store, Caller())
     job = formatter.job
     finish = partial(_result, request, job, lambda: from_json(formatter.whole(job.summary())))
     return Submission(finish, model, job.sequences)
 
 
-def _encoding(models: Models, request: BatchRequest) -> Submission[Finish]:
+def _pooling(models: Models, request: BatchRequest) -> Submission[Finish]:
     embeds = request.url == EMBEDDINGS
     parsed = (EmbeddingsBody if embeds else ClassifyBody).parse(to_json(request.body))
     model = models.encoder(parsed.model, "embed" if embeds else "classify")
-    encoding = model.maker.make(parsed, Caller())
+    job = model.maker.make(parsed, Caller())
 
     def body() -> Any:
         head = {"id": ID_PREFIXES[type(parsed)] + uuid.uuid4().hex, "model": model.name}
-        figures = figures_of([encoding.costs], model.engine.runner, encoding.computed)
-        return from_json(serialize(parsed, encoding, head | figures))
+        metrics = metrics_of([job.costs], model.engine.runner, job.computed)
+        return from_json(serialize(parsed, job, head | metrics))
 
-    return Submission(partial(_result, request, encoding, body), model, [encoding])
+    return Submission(partial(_result, request, job, body), model, [job])
 
 
 def _result(request: BatchRequest, ended: Job | PoolingJob, body: Callable[[], Json]) -> Result:

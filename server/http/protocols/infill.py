@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from llamita.model.replies.suffix import SUFFIX_BEGINS
-from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.core.detokenizer import Output
 from llamita.server.core.sequence import Sequence
 from llamita.server.http.body import GenerationBody
 from llamita.server.http.protocols.base import Formatter, data_event, dump
 from llamita.server.requests.events import Event, Summary
-from llamita.server.requests.fields import Fields, Json, Texts, naming_fields
+from llamita.server.requests.fields import Fields, Json, Texts
 from llamita.server.requests.job import Job
 from llamita.server.requests.request import NO_LIMIT, Completion, Limit, Sampling
 
@@ -31,10 +30,6 @@ class InfillCompletion(Completion):
     files: list[File]
 
     @property
-    def fills_in(self) -> bool:
-        return True
-
-    @property
     def other_files(self) -> list[tuple[str, str]]:
         return [(each.filename, each.text) for each in self.files]
 
@@ -49,24 +44,18 @@ class InfillRequest(Sampling, GenerationBody):
     t_max_predict_ms: float = 0
     response_fields: Texts = Field([], max_length=256)
 
-    @property
-    def constrained(self) -> bool:
-        return self.structured_outputs is not None
+    def as_request(self) -> Completion:
+        shared = {name: value for name, value in self if name in Sampling.model_fields}
+        gap = {"prompt": self.input_prefix + self.prompt, "suffix": self.input_suffix}
+        return InfillCompletion.read(shared | gap | {"files": self.input_extra})
 
 
 class InfillFormatter(Formatter[InfillRequest]):
+    BODY = InfillRequest
     ID_PREFIX = "infill-"
 
-    @staticmethod
-    def request_of(body: InfillRequest) -> Completion:
-        shared = {name: value for name, value in body if name in Sampling.model_fields}
-        gap = {"prompt": body.input_prefix + body.prompt, "suffix": body.input_suffix}
-        with naming_fields():
-            return InfillCompletion.model_validate(shared | gap | {"files": body.input_extra})
-
-    def __init__(self, body: InfillRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, job, model, tokenizer)
-        self._model = model
+    def __init__(self, body: InfillRequest, job: Job, model: str) -> None:
+        super().__init__(body, job, model)
         (self._sequence,) = job.sequences
         self._sent = 0  # characters
         if body.n_indent or body.t_max_predict_ms > 0:
@@ -78,7 +67,7 @@ class InfillFormatter(Formatter[InfillRequest]):
 
     def whole(self, summary: Summary) -> str:
         reply = self._final(summary)
-        if paths := self._body.response_fields:
+        if paths := self.body.response_fields:
             found = ((path, _at(reply, path)) for path in paths)
             reply = {path: value for path, value in found if value is not None}
         return dump(reply)
@@ -100,7 +89,7 @@ class InfillFormatter(Formatter[InfillRequest]):
 
     def _early_end(self, outputs: list[Output]) -> int | None:
         """At a line with too little indentation, or at the first line's end after the time is up."""
-        indent, milliseconds = self._body.n_indent, self._body.t_max_predict_ms
+        indent, milliseconds = self.body.n_indent, self.body.t_max_predict_ms
         if not outputs or not (indent or milliseconds > 0):
             return None
         text, ends = "".join(each.text for each in outputs), []
@@ -122,7 +111,7 @@ class InfillFormatter(Formatter[InfillRequest]):
             stop_type = "limit"
         return {
             "id": self.id,
-            "model": self._model,
+            "model": self.model,
             "content": self._unsent(),
             "stop": True,
             "stop_type": stop_type,

@@ -2,7 +2,6 @@
 
 import sys
 
-from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.model.utils.json_text import json_text
 from llamita.server.http.protocols.base import HOLE, EventTemplate, Formatter, named_event
 from llamita.server.http.protocols.messages_request import MessagesRequest
@@ -10,7 +9,6 @@ from llamita.server.requests.events import Delta, Event, Summary, Usage
 from llamita.server.requests.fields import Json
 from llamita.server.requests.job import Job
 from llamita.server.requests.messages import read_arguments
-from llamita.server.requests.request import Chat
 
 # For each type of block, the type of its deltas and their field.
 DELTAS = {
@@ -21,14 +19,11 @@ DELTAS = {
 
 
 class MessagesFormatter(Formatter[MessagesRequest]):
+    BODY = MessagesRequest
     ID_PREFIX = "msg_"
 
-    @staticmethod
-    def request_of(body: MessagesRequest) -> Chat:
-        return body.as_chat()
-
-    def __init__(self, body: MessagesRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, job, model, tokenizer)
+    def __init__(self, body: MessagesRequest, job: Job, model: str) -> None:
+        super().__init__(body, job, model)
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []  # as they start
         self._texts: list[str] = []  # what each has been sent since
@@ -82,7 +77,7 @@ class MessagesFormatter(Formatter[MessagesRequest]):
     def _ending(self, finish_reason: str) -> Json:
         (sequence,), word = self.job.sequences, None
         if finish_reason == "length":
-            is_asked = sequence.max_tokens == self._body.max_tokens
+            is_asked = sequence.max_tokens == self.body.max_tokens
             reason = "max_tokens" if is_asked else "model_context_window_exceeded"
         elif finish_reason == "tool_calls":
             reason = "tool_use"

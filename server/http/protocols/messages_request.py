@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from llamita.model.utils.json_files import without_nulls
 from llamita.server.http.body import GenerationBody
-from llamita.server.requests.fields import Fields, Json, Texts, naming_fields, unsupported
+from llamita.server.requests.fields import Fields, Json, Texts, unsupported
 from llamita.server.requests.messages import MAX_MESSAGES, MAX_TOOLS, Content, ToolName, text_of
 from llamita.server.requests.request import Chat, Count, Sampling
 
@@ -54,26 +54,25 @@ class ToolUse(Fields):
     input: Json
 
 
-def _refuse_others(raw: Any, types: tuple[str, ...]) -> Any:
-    for block in raw if isinstance(raw, list) else ():
-        if isinstance(block, dict) and (kind := block.get("type")) not in types:
-            raise unsupported(f"a block has the type {kind!r:.64}; use {', '.join(types)}")
-    return raw
+def _only(*types: str) -> BeforeValidator:
+    def refuse_others(raw: Any) -> Any:
+        for block in raw if isinstance(raw, list) else ():
+            if isinstance(block, dict) and (kind := block.get("type")) not in types:
+                raise unsupported(f"a block has the type {kind!r:.64}; use {', '.join(types)}")
+        return raw
+
+    return BeforeValidator(refuse_others)
 
 
 ResultBlock = Annotated[TextBlock | SearchResult | ToolReference, Field(discriminator="type")]
+ResultBlocks = Annotated[list[ResultBlock], Field(fail_fast=True)]
 
 
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Annotated[list[ResultBlock], Field(fail_fast=True)] = ""
+    content: Annotated[str | ResultBlocks, _only(*TEXT_TYPES)] = ""
     is_error: bool = False
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _refuse_media(cls, raw: Any) -> Any:
-        return _refuse_others(raw, TEXT_TYPES)
 
     @property
     def text(self) -> str:
@@ -86,16 +85,12 @@ Block = Annotated[
     TextBlock | SearchResult | ToolReference | ThinkingBlock | ToolUse | ToolResult,
     Field(discriminator="type"),
 ]
+Blocks = Annotated[list[Block], Field(fail_fast=True)]
 
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[Block], Field(fail_fast=True)]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _refuse_media(cls, raw: Any) -> Any:
-        return _refuse_others(raw, BLOCK_TYPES)
+    content: Annotated[str | Blocks, _only(*BLOCK_TYPES)]
 
     def for_chat(self) -> Iterator[Json]:
         """Results are blocks of a user's turn here, and messages of their own in a chat."""
@@ -192,7 +187,7 @@ class MessagesRequest(Sampling, GenerationBody):
     def _format(self) -> OutputFormat | None:
         return self.output_config.format or self.output_format
 
-    def as_chat(self) -> Chat:
+    def as_request(self) -> Chat:
         messages = [each for turn in self.messages for each in turn.for_chat()]
         if text_of(self.system):
             messages.insert(0, {"role": "system", "content": self.system})
@@ -211,6 +206,4 @@ class MessagesRequest(Sampling, GenerationBody):
             "response_format": self._format and self._format.model_dump(by_alias=True),
             "truncation": self.truncation,
         }
-        chat |= without_nulls(translated)
-        with naming_fields():
-            return MessagesChat.model_validate(chat)
+        return MessagesChat.read(chat | without_nulls(translated))

@@ -5,7 +5,6 @@ import time
 
 from pydantic_core import to_json, to_jsonable_python
 
-from llamita.model.tokenizer.tokenizer import Tokenizer
 from llamita.server.http.protocols.base import HOLE, EventTemplate, Formatter, dump, named_event
 from llamita.server.http.protocols.responses_items import (
     CustomCall,
@@ -20,25 +19,14 @@ from llamita.server.http.protocols.responses_tools import CustomTool, HostedTool
 from llamita.server.requests.events import Delta, Event, Summary
 from llamita.server.requests.fields import Json
 from llamita.server.requests.job import Job
-from llamita.server.requests.request import Chat
 
 
 class ResponsesFormatter(Formatter[ResponsesRequest]):
+    BODY = ResponsesRequest
     ID_PREFIX = "resp_"
 
-    @staticmethod
-    def request_of(body: ResponsesRequest) -> Chat:
-        return body.as_chat()
-
-    def __init__(
-        self,
-        body: ResponsesRequest,
-        job: Job,
-        model: str,
-        tokenizer: Tokenizer,
-        store: ResponseStore,
-    ) -> None:
-        super().__init__(body, job, model, tokenizer)
+    def __init__(self, body: ResponsesRequest, job: Job, model: str, store: ResponseStore) -> None:
+        super().__init__(body, job, model)
         self._store = store
         self._history = ITEMS.dump_json(body.items) if body.store else b""
         self._stores = body.store and store.has_room_for(self._history)
@@ -135,7 +123,7 @@ class ResponsesFormatter(Formatter[ResponsesRequest]):
         return event | {"output_index": len(self._items) - 1}
 
     def _send(self, event: Json) -> None:
-        if self._body.stream:
+        if self.body.stream:
             self._events.append(named_event(event))
 
     def _flush(self) -> str:
@@ -193,11 +181,9 @@ def _repeated(request: ResponsesRequest) -> Json:
         choice if isinstance(choice, str) else choice.model_dump(exclude_none=True)
     )
     format = request.text.format
-    stated = (
-        {"name": format.name, "schema": format.stated_schema}
-        if format.type == "json_schema"
-        else {}
-    )
-    repeated["text"] = {"format": {"type": format.type, **stated}}
+    stated: Json = {"type": format.type}
+    if format.type == "json_schema":
+        stated |= {"name": format.name, "schema": format.stated_schema}
+    repeated["text"] = {"format": stated}
     finite: Json = to_jsonable_python(repeated, inf_nan_mode="null")  # 1e999 was read as infinite
     return finite

@@ -122,14 +122,13 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
     previous_response_id: str | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    @model_validator(mode="before")
     @classmethod
-    def _refuse_state(cls, raw: Any) -> Any:
+    def _screen(cls, raw: Json) -> Json:
         for name in STATEFUL:
-            if isinstance(raw, dict) and raw.get(name):
+            if raw.get(name):
                 advice = "; use previous_response_id" if name == "conversation" else ""
                 raise RequestError(f"{name} is not supported{advice}", name, UNSUPPORTED)
-        return raw
+        return super()._screen(raw)
 
     @model_validator(mode="after")
     def _check_input(self) -> Self:
@@ -173,7 +172,7 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
     def constrained(self) -> bool:
         return bool(self.structured_outputs or self.tools) or self.text.format.type != "text"
 
-    def as_chat(self) -> Chat:
+    def as_request(self) -> Chat:
         if "message.output_text.logprobs" in self.include:
             raise RequestError(
                 "include: logprobs are given by /v1/chat/completions", "include", UNSUPPORTED
@@ -189,8 +188,7 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
             "tools": [tool.for_chat() for tool in tools],
             "tool_choice": choice if isinstance(choice, str) else choice.for_chat(tools),
         }
-        with naming_fields():
-            return ResponsesChat.model_validate(shared | translated)
+        return ResponsesChat.read(shared | translated)
 
     def _messages(self) -> list[Json]:
         """The reasoning, text and calls of one reply are items here, and one message in a chat."""
@@ -220,11 +218,6 @@ class ResponsesRequest(Sampling, TemplateOptions, GenerationBody):
                 case CallItem():
                     reply().setdefault("tool_calls", []).append(item.for_chat())
                 case ResultItem():
-                    messages.append(
-                        {
-                            "role": "tool",
-                            "tool_call_id": item.call_id,
-                            "content": text_of(item.output),
-                        }
-                    )
+                    result = {"tool_call_id": item.call_id, "content": text_of(item.output)}
+                    messages.append({"role": "tool", **result})
         return messages

@@ -13,9 +13,6 @@ from llamita.server.requests.messages import MAX_TOOLS, Function, ToolName
 class FunctionTool(Function):
     type: Literal["function"] = "function"
 
-    def as_function(self) -> Json:
-        return self.for_template()["function"]  # type: ignore[no-any-return]
-
 
 class InputFormat(Fields):
     type: Literal["text", "grammar"] = "text"

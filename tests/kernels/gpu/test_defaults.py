@@ -17,6 +17,7 @@ from llamita.server.core.params import SamplingParams
 from llamita.server.engine import Engine
 from llamita.server.loading import kv_budget
 from llamita.server.loading.engines import serving_capacity
+from llamita.server.loading.loaded import ResidentModels
 from llamita.server.settings import Settings
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it sets the GPU's memory")
@@ -47,7 +48,10 @@ def test_the_pool_and_the_copy_for_cublas_fit_the_free_memory(
 ):
     monkeypatch.setattr(type(hopper), "memory_budget", lambda _: (free * MIB, 0))
     monkeypatch.setattr(kv_budget, "copy_bytes", lambda _: 2000 * MIB)
-    selection, budget = Selection(hopper, "fp8", linear=linear), kv_budget.KvBudget(None, hopper)
+    selection, budget = (
+        Selection(hopper, "fp8", linear=linear),
+        kv_budget.KvBudget(None, hopper, ResidentModels(), []),
+    )
     budget.add(uncalibrated(RandomWeights(LLAMA), selection), selection, None)
     budget.measure_room()
     assert (str(selection.rules["linear"]), budget.share(usable, MIB)) == (rule, megabytes)

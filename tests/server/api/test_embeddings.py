@@ -40,7 +40,7 @@ def test_the_sdk_floats_and_python_give_the_same_vectors(rag):
     assert (from_base64 @ vectors(rag, "Where do alpacas graze?")[0]).argmax() == 0
 
 
-def test_a_reply_has_usage_and_figures(rag):
+def test_a_reply_has_usage_and_metrics(rag):
     response = rag.http.post(EMBED, json={"input": TEXTS})
     reply = response.json()
     count = sum(answer(rag, "/tokenize", model="embedder", prompt=each)["count"] for each in TEXTS)

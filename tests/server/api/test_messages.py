@@ -214,7 +214,7 @@ def test_search_results_and_tool_references_are_text():
             "content": [{"type": "tool_result", "tool_use_id": "a", "content": blocks}],
         },
     ]
-    question, _, result = MessagesRequest(messages=turns).as_chat().messages
+    question, _, result = MessagesRequest(messages=turns).as_request().messages
     assert question.content == result.content == "Oslo (atlas)\nCold\nWet\nTool: get_weather"
 
 
@@ -223,7 +223,7 @@ def test_a_number_beyond_doubles_is_written_as_json():
     call = CallPiece(0, "call_1", "f", arguments, True)
     delta, usage = Delta(0, True, 1, "", "", False, [call], None, None), Usage(1, 0, 1)
     job = SimpleNamespace(events=lambda limit, runs: [delta], usage=lambda tokens: usage)
-    formatter = MessagesFormatter(MessagesRequest(messages=HELLO), job, "model", None)
+    formatter = MessagesFormatter(MessagesRequest(messages=HELLO), job, "model")
     assert f'"input":{arguments}' in formatter.whole(Summary(usage, {}))
 
 

@@ -76,7 +76,7 @@ def number(locator):
     return float(locator.inner_text().split()[0].replace(",", ""))
 
 
-def test_a_reply_comes_with_the_servers_figures(page, server):
+def test_a_reply_comes_with_the_servers_metrics(page, server):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(server.url)
@@ -248,7 +248,7 @@ def test_a_full_conversation_goes_on_and_a_completion_stands_apart(page, server)
     expect(page.get_by_text("not part of the chat").filter(visible=True)).to_have_count(1)
 
 
-def test_on_a_phone_a_tap_shows_the_figures(page, server):
+def test_on_a_phone_a_tap_shows_the_metrics(page, server):
     page.set_viewport_size({"width": 390, "height": 600})
     server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
     page.goto(server.url)

@@ -195,7 +195,7 @@ def test_reasoning_items_in_a_row_are_all_kept():
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Two."}]},
     ]
     request = ResponsesRequest(input=[*HELLO, *thoughts, {"role": "assistant", "content": "Hi"}])
-    assert request.as_chat().messages[1].reasoning_content == "One.\n\nTwo."
+    assert request.as_request().messages[1].reasoning_content == "One.\n\nTwo."
 
 
 def test_hints_and_unknown_keys_are_accepted(tiny):

@@ -31,7 +31,8 @@ def save(model, file, real=loader.save_model):
     exec(sys.argv[1])
 
 loader.save_model = save
-start_logging()
+from llamita.server.settings import Settings
+start_logging(Settings())
 reply = Engine.load(Settings.read(os.environ)).generate("The", %r)
 print([output.logprobs for output in reply.outputs])
 """

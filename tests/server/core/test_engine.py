@@ -17,7 +17,7 @@ from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.server.core.params import RequestError
 from llamita.server.engine import Engine, SamplingParams
-from llamita.server.requests.figures import report
+from llamita.server.requests.metrics import report
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 COUNTING = "one, two, three, four, five, six,"

@@ -16,7 +16,7 @@ from llamita.kernels.batch import Batch
 from llamita.kernels.layouts.paged import BLOCK
 from llamita.model import runner as runners
 from llamita.server.engine import Engine, SamplingParams
-from llamita.server.requests.figures import report
+from llamita.server.requests.metrics import report
 
 SEEDED = SamplingParams(max_tokens=60, temperature=1, seed=5, logprobs=1, presence_penalty=0.5)
 
@@ -124,9 +124,9 @@ def test_a_step_past_a_stop_leaves_no_trace():
     def traces(engine, stop):
         engine.generate([7] * 2 * BLOCK, replace(SEEDED, max_tokens=1))  # fills the cache
         sequence = engine.generate([1, 2, 3], replace(SEEDED, stop_token_ids=(stop,)))
-        figures, pool = report([sequence], engine.runner), engine.scheduler.pool
+        metrics, pool = report([sequence], engine.runner), engine.scheduler.pool
         assert engine.in_flight is None and sequence.finish_reason == "stop"
-        counts = figures["timings"]["predicted_n"], figures["memory"]["kv_bytes"], engine.steps
+        counts = metrics["timings"]["predicted_n"], metrics["memory"]["kv_bytes"], engine.steps
         return sequence.tokens, counts, pool.in_use, pool._block_of
 
     for stop in set(plain().generate([1, 2, 3], SEEDED).output_tokens):

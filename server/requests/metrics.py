@@ -16,10 +16,10 @@ def report(
     last_token = max((each.times[-1] for each in sequences if each.times), default=None)
     prompt_n = sum(map(_computed_prompt_tokens, sequences))
     predicted_n = sum(sequence.generated for sequence in sequences)
-    return figures_of(costs, runner, prompt_n, draft, predicted_n, last_token)
+    return metrics_of(costs, runner, prompt_n, draft, predicted_n, last_token)
 
 
-def figures_of(
+def metrics_of(
     costs: list[Costs],
     runner: Runner | EncoderRunner,
     prompt_n: int,
@@ -34,7 +34,8 @@ def figures_of(
     prefilled = [each.prefilled or now for each in costs]
     prompt_seconds = max(prefilled) - started
     predicted_seconds = last_token - min(prefilled) if last_token else 0
-    cache_n = sum(each.cached_tokens for each in costs)
+    blocks = min(sum(each.peak_blocks for each in costs), runner.kv.blocks)
+    slots = min(sum(each.peak_slots for each in costs), runner.kv.slots)
 
     backends: dict[str, dict[str, list[str]]] = {
         phase: {"attention": [], "linear": []} for phase in ("prefill", "decode")
@@ -53,7 +54,7 @@ def figures_of(
             if any(each.prefilled for each in costs)
             else None,
             "total_ms": _milliseconds(now - arrived),
-            "cache_n": cache_n,
+            "cache_n": sum(each.cached_tokens for each in costs),
             "prompt_n": prompt_n,
             "prompt_ms": _milliseconds(prompt_seconds),
             "prompt_per_second": _rate(prompt_n, prompt_seconds),
@@ -65,10 +66,8 @@ def figures_of(
             **(by_model if draft else {}),
         },
         "memory": {
-            **model_bytes(
-                runner, draft, min(sum(each.peak_blocks for each in costs), runner.kv.blocks)
-            ),
-            **state_bytes(runner, min(sum(each.peak_slots for each in costs), runner.kv.slots)),
+            **model_bytes(runner, draft, blocks),
+            **({"state_bytes": slots * runner.kv.slot_bytes} if runner.kv.slots else {}),
             "activation_peak_bytes": max(each.activation_bytes for each in costs),
             "process_bytes": runner.device.process_bytes(),
         },
@@ -86,11 +85,6 @@ def model_bytes(
         "kv_bytes": blocks * runner.kv.block_bytes + kv,
     }
     return totals | ({"draft_weights_bytes": weights, "draft_kv_bytes": kv} if draft else {})
-
-
-def state_bytes(runner: Runner | EncoderRunner, slots: int) -> dict[str, int]:
-    """Only for a model with recurrent layers."""
-    return {"state_bytes": slots * runner.kv.slot_bytes} if runner.kv.slots else {}
 
 
 def adapter_bytes(runner: Runner | EncoderRunner) -> dict[str, int]:

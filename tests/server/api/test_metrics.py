@@ -1,4 +1,4 @@
-"""The figures in replies, /stats, /metrics and the log."""
+"""The metrics in replies, /stats, /metrics and the log."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ import pytest
 from api.calls import HELLO, complete, error_of, metrics, post, stats, stream
 from llamita.kernels.cpu.isas import ISAS
 
-FIGURES = ("timings", "memory", "backends")
+METRICS = ("timings", "memory", "backends")
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -17,11 +17,11 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
         "prompt": list(range(900, 960)),
         "max_tokens": 8,
         "ignore_eos": True,
-        "cache_salt": f"figures {streamed}",
+        "cache_salt": f"metrics {streamed}",
     }
     *earlier, reply = stream(server, **body) if streamed else [complete(server, **body)]
-    assert not any(name in event for event in earlier for name in FIGURES)
-    timings, memory, backends = (reply[name] for name in FIGURES)
+    assert not any(name in event for event in earlier for name in METRICS)
+    timings, memory, backends = (reply[name] for name in METRICS)
     assert (timings["cache_n"], timings["prompt_n"], timings["predicted_n"]) == (0, 60, 8)
     assert timings["queue_ms"] + timings["prompt_ms"] == pytest.approx(timings["ttft_ms"], abs=0.01)
     assert timings["ttft_ms"] + timings["predicted_ms"] <= timings["total_ms"]
@@ -44,7 +44,7 @@ def test_a_reply_accounts_for_its_time_and_memory(server, streamed):
         assert now["device"]["isa"] in ISAS
         assert backends == {"prefill": chosen, "decode": chosen}
     filed = server.http.get(f"/stats/requests/{reply['id']}").json()
-    assert [filed[name] for name in FIGURES] == [timings, memory, backends]
+    assert [filed[name] for name in METRICS] == [timings, memory, backends]
 
 
 def test_metrics_count_what_happened(tiny):
