@@ -62,7 +62,7 @@ def reply(pieces, params, format, ends=True):
     streamed, whole = (Choice(0, sequence, vocabulary, format, None) for _ in range(2))
     deltas = []
     for token in tokens:
-        sequence.finish_reason = sequence.accept(token, Logprobs(-1, []), 1)
+        sequence.finish_reason = sequence.append_and_check(token, Logprobs(-1, []), 1)
         deltas += iter(streamed.next, None)
         if sequence.finish_reason:
             break
