@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from llamita.kernels.batch import Segment
-from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.ops import Op, Sample
+from llamita.kernels.ops import Op, Sample, StepShape
 from llamita.kernels.program import Program
 from llamita.kernels.sampling import RowParams
 from llamita.model.grammar.compiler import GrammarCompiler

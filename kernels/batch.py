@@ -11,9 +11,9 @@ from torch import Tensor
 from llamita.kernels.device import Device, upload
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.recurrent import StateSlots, StateTable
-from llamita.kernels.sampling import COLUMN, MAX_TOP_LOGPROBS, SAMPLING
+from llamita.kernels.sampling import COLUMN, MAX_TOP_LOGPROBS, SAMPLING_COLUMNS
 
-LONGEST_DECODE = 8  # a token and its drafts
+MAX_SHORT_QUERY = 8  # tokens, such as one and its drafts, that a decode kernel takes
 
 
 class Segment(NamedTuple):
@@ -48,9 +48,9 @@ class StepInputs(NamedTuple):
     drafts: Sequence[int] = ()
 
 
-def leading_decodes(segments: Sequence[Segment]) -> int:
+def leading_short(segments: Sequence[Segment]) -> int:
     """How many of the first segments are short enough for a decode kernel."""
-    long = (place for place, each in enumerate(segments) if len(each.tokens) > LONGEST_DECODE)
+    long = (place for place, each in enumerate(segments) if len(each.tokens) > MAX_SHORT_QUERY)
     return next(long, len(segments))
 
 
@@ -89,14 +89,14 @@ class Batch:
         self.rows, self.logit_rows, self.sequences = field(1), field(1), field(1)  # counts
         self.tokens, self.positions = field(max_rows), field(max_rows)
         self.kv_indices = field(max_rows)  # where its KV goes: block * BLOCK + offset
-        self.decode_rows = field(1)  # those of the decodes, and of the `leading_decodes`
+        self.short_rows = field(1)  # those of the decodes, and of the `leading_short` segments
         self.row_sequences = field(max_rows)
         self.token_types = field(max_rows)  # which only an encoder writes
         self.adapters, self.logit_adapters = field(max_rows), field(max_logit_rows)
         self.logit_index = field(max_logit_rows)  # the row that each logit row comes from
         # The two parts of each logit row's RowParams.
-        self.sampling = field(max_logit_rows, SAMPLING, dtype=torch.float32)
-        self.processing = field(max_logit_rows, len(COLUMN) - SAMPLING, dtype=torch.float32)
+        self.sampling = field(max_logit_rows, SAMPLING_COLUMNS, dtype=torch.float32)
+        self.processing = field(max_logit_rows, len(COLUMN) - SAMPLING_COLUMNS, dtype=torch.float32)
         self.drafts = field(max_logit_rows)
         self.query_start = field(max_sequences + 1)
         self.cached = field(max_sequences)  # each sequence's length before this step
@@ -118,21 +118,21 @@ class Batch:
         rows, logit_rows = self._fill_segments(segments, first) if segments else (first, first)
         self.rows.host[0], self.logit_rows.host[0] = rows, logit_rows
         self.sequences.host[0] = first + len(segments)
-        self.decode_rows.host[0] = self.query_start.host[first + leading_decodes(segments)]
+        self.short_rows.host[0] = self.query_start.host[first + leading_short(segments)]
         if self._states.slots:
             self._states.fill([*(decodes.states if decodes else ()), *(s.state for s in segments)])
 
     def advance(self) -> None:
         """Moves a staged step of decodes on by a token, within their blocks."""
         tokens, *counters = self._advancing
-        for row in range(self._decodes):  # with many, one would be at a block's edge
-            tokens[row] = row
+        for row in range(self._decodes):  # only small batches repeat, so a loop is quickest
+            tokens[row] = row  # its row of the last logits, until `take_staged`
             for counter in counters:
                 counter[row] += 1
 
     def set_params(self, params: NDArray[np.float32], drafts: Sequence[int] = ()) -> None:
-        self.sampling.host[: len(params)] = params[:, :SAMPLING]
-        self.processing.host[: len(params)] = params[:, SAMPLING:]
+        self.sampling.host[: len(params)] = params[:, :SAMPLING_COLUMNS]
+        self.processing.host[: len(params)] = params[:, SAMPLING_COLUMNS:]
         if drafts:
             self.drafts.host[: len(drafts)] = drafts
 
@@ -149,7 +149,7 @@ class Batch:
         inputs, count = staged._inputs(), staged._decodes
         self._words[inputs] = staged._words[inputs]
         tokens = self._advancing[0]
-        # The kernels are waiting, and numpy's code has left the caches.
+        # The kernels are waiting, and numpy is slow while the CPU's caches are cold.
         if self._device is self._host:
             sampled = self.sampled.host.data
             for row in range(count):
@@ -169,7 +169,7 @@ class Batch:
             if logprobs:
                 torch.from_numpy(self.logprobs.host).copy_(self.logprobs.device, non_blocking=True)
 
-    def spans(self) -> Iterator[tuple[slice, int, Tensor]]:
+    def per_sequence(self) -> Iterator[tuple[slice, int, Tensor]]:
         """Each sequence's rows, context length and blocks, for backends that loop on the host."""
         starts = self.query_start.host
         for sequence, context in enumerate(self.context.host[: self.sequences.host[0]].tolist()):

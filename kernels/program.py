@@ -7,7 +7,7 @@ Launch = Callable[[], int]  # returns the most bytes of temporaries that it held
 
 
 class Program:
-    """This one calls a launch for each op."""
+    """This one calls a launch for each op. A native one is a C call, and a GPU's is a CUDA graph."""
 
     asynchronous = False  # whether it needs no Python once it has started
     scratch_bytes = 0  # the part of its temporaries that stays allocated while others run
@@ -27,7 +27,7 @@ class Program:
         return max([launch() for launch in self.launches])
 
     def start(self) -> int:
-        """As `run`, but it may return before the work is done."""
+        """As `run`, but an `asynchronous` one returns at once, and other threads or the GPU do the work."""
         return self.run()
 
     def wait(self, abandon: bool = False) -> None:

@@ -187,7 +187,7 @@ def process_logits(op: ProcessLogits) -> int:
             penalty = torch.where(entries & ~IS_END != 0, params.repetition_penalty, 1)
             lowered = bias - params.presence_penalty - params.frequency_penalty * counts
             added = torch.where(counts > 0, lowered, bias)
-            if params.too_early:
+            if params.below_min_tokens:
                 added = torch.where(entries & IS_END != 0, DISCOURAGED, added)
             logits = torch.where(logits > 0, logits / penalty, logits * penalty) + added
         if params.masked:
@@ -202,7 +202,7 @@ def top_logprobs(op: TopLogprobs) -> int:
         if params.scored:
             logprobs, out = op.logits[row].log_softmax(dim=0), op.batch.logprobs.device[row]
             sampled = op.batch.sampled.device[row].long()
-            out[0] = logprobs.take(sampled) if params.known < 0 else logprobs[int(params.known)]
+            out[0] = logprobs.take(sampled) if params.target < 0 else logprobs[int(params.target)]
             values, tokens = logprobs.topk(int(params.top_logprobs))
             out[1 : 1 + 2 * len(tokens)] = torch.stack([tokens, values], dim=1).flatten()
     return op.logits[0].nbytes

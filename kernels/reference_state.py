@@ -61,7 +61,9 @@ def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
 
 def _sequences(op: Conv | DeltaRule) -> Iterator[tuple[slice, Tensor, dict[int, int]]]:
     """Each one's rows, the state before them, and the slots that some of those rows save to."""
-    for (rows, _, _), source in zip(op.batch.spans(), op.batch.state_sources.host, strict=False):
+    for (rows, _, _), source in zip(
+        op.batch.per_sequence(), op.batch.state_sources.host, strict=False
+    ):
         state = torch.zeros_like(op.state[0]) if source == NO_SLOT else op.state[source]
         slots = op.batch.state_saves.host[rows].tolist()
         yield rows, state, {row: slot for row, slot in enumerate(slots) if slot != NO_SLOT}

@@ -22,12 +22,12 @@ class RowParams(NamedTuple):
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    too_early: bool = False  # for an end token, by min_tokens
+    below_min_tokens: bool = False  # for an end token, by min_tokens
     first_draft: int = 0  # the drafts before this row, in Batch.drafts
     drafts: int = 0
     top_logprobs: int = 0
-    known: int = -1  # a prompt's token, to score in place of the sampled one
+    target: int = -1  # a prompt's token, to score in place of the sampled one
 
 
 COLUMN: Any = RowParams._make(range(len(RowParams._fields)))  # of each, in an array of them
-SAMPLING: int = COLUMN.penalized  # how many columns are for Sample
+SAMPLING_COLUMNS: int = COLUMN.penalized  # how many columns are for Sample

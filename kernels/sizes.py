@@ -1,5 +1,8 @@
 """Sizes rounded up to buckets."""
 
+MIN_CONTEXT_BUCKET = 256
+# Up to so many share a plan, since each plan takes 0.2 MB.
+FEW_LOGIT_ROWS = 16
 MANY_ROWS = 128  # more fill a GPU, whose kernels then have no use for the length of the context
 
 

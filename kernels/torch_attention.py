@@ -49,7 +49,7 @@ class GatheredAttention(Backend):
 
     def _run(self, op: Attention) -> int:
         held = 0
-        for rows, context, blocks in op.batch.spans():
+        for rows, context, blocks in op.batch.per_sequence():
             query = op.query[rows].float() if self.widens else op.query[rows]
             attend = self.attend if op.causal else self.attend_both_ways
             if 0 < op.window < context:

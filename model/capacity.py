@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llamita.kernels.batch import Decodes, Segment, leading_decodes
-from llamita.kernels.dispatch.buckets import StepShape
+from llamita.kernels.batch import Decodes, Segment, leading_short
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import BLOCK
-from llamita.kernels.ops import Mix
+from llamita.kernels.ops import Mix, StepShape
 from llamita.model.config import Config
 
 
@@ -66,7 +65,7 @@ class Capacity:
             raise ValueError(
                 f"{count + len(segments)} sequences, {rows} rows and {logit_rows} logit rows do not fit {self}"
             )
-        short = leading_decodes(segments)
-        decode_rows = rows - sum(len(segment.tokens) for segment in segments[short:])
-        mix = Mix(decode_rows, len(segments) - short)
+        short = leading_short(segments)
+        short_rows = rows - sum(len(segment.tokens) for segment in segments[short:])
+        mix = Mix(short_rows, len(segments) - short)
         return StepShape(rows, logit_rows, context, logit_rows < rows, mix)

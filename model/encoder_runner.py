@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from llamita.kernels.batch import Batch, Segment
-from llamita.kernels.dispatch.buckets import Buckets, StepShape
+from llamita.kernels.dispatch.buckets import Buckets
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
-from llamita.kernels.ops import Op
+from llamita.kernels.ops import Op, StepShape
 from llamita.model.capacity import Capacity
 from llamita.model.families import bert, family_of
 from llamita.model.kv import KVPool, block_bytes
@@ -28,13 +28,13 @@ class Encoded(NamedTuple):
 class EncoderRunner:
     """A decoder takes a text in segments. With attention both ways, a step must hold it whole, and keeps no KV."""
 
-    def __init__(self, parameters: PackedModel, selection: Selection, capacity: Capacity) -> None:
-        self.parameters = parameters
-        self.config = config = parameters.config
+    def __init__(self, model: PackedModel, selection: Selection, capacity: Capacity) -> None:
+        self.model = model
+        self.config = config = model.config
         self.selection = selection
         selection.fit_width(config.hidden)
         self.device = device = selection.device
-        kv_format = selection.kv_format_for(parameters.kv_format)
+        kv_format = selection.kv_format_for(model.kv_format)
         context = capacity.context_for(config)
         # Unless one text that cannot be cut is longer.
         self.step_rows = capacity.rows if device.kind == "cuda" else Capacity.rows
@@ -43,13 +43,13 @@ class EncoderRunner:
             nbytes = (blocks_for(rows) + capacity.sequences) * block_bytes(config, kv_format)
             capacity = replace(capacity, rows=rows, kv_megabytes=nbytes / 2**20)
         self.capacity = capacity
-        self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, parameters.key_transform)
+        self.kv = KVPool(config, device, kv_format, capacity.kv_megabytes, model.key_transform)
         self.max_context = min(context, self.kv.blocks * BLOCK)
         dtype = torch.bfloat16 if device.kind == "cuda" else torch.float32
         largest = StepShape(capacity.rows, capacity.sequences, self.max_context)
         texts = capacity.sequences
         self.batch = Batch(device, capacity.rows, texts, texts, self.max_context)
-        self.network = family_of(config).network(parameters, self.batch, device, dtype, largest)
+        self.network = family_of(config).network(model, self.batch, device, dtype, largest)
         # Where it leaves each text's first row, if the last layer is to finish no others.
         self._first_rows: Floats | None = None
         assert config.pooling
@@ -57,7 +57,7 @@ class EncoderRunner:
         if is_first_only and isinstance(self.network, bert.Bert):
             self._first_rows = self.network.last_residual.numpy()
         self._buckets = Buckets(selection, self.max_context)
-        self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
+        self.weights_bytes = model.nbytes + selection.copy_weights(self.ops(largest))
 
     def run(
         self,
@@ -93,7 +93,7 @@ class EncoderRunner:
         return Encoded(states.copy() if self.device.kind == "cpu" else states, plan.backends, held)
 
     def ops(self, shape: StepShape) -> list[Op]:
-        gathers, pooled = self._first_rows is not None, min(shape.logit_rows, shape.rows)
+        needs_gather, pooled = self._first_rows is not None, min(shape.logit_rows, shape.rows)
         return self.network.forward(
-            self.kv.caches, shape._replace(gathers=gathers, logit_rows=pooled)
+            self.kv.caches, shape._replace(needs_gather=needs_gather, logit_rows=pooled)
         )

@@ -11,7 +11,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import BLOCK, DTYPES, head_bytes, layer_caches
 from llamita.model.config import Config
 from llamita.model.families import family_of
-from llamita.model.families.base import Cache, buffer
+from llamita.model.families.network import Cache
 
 LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 SMALL_STATE = 2  # in blocks. The pool has a slot for each block, if a state is no larger
@@ -78,7 +78,7 @@ class KVPool:
         self.caches: list[Cache] = list(self.layers)  # of all layers
         if recurrent:
             state_floats = family_of(config).state_floats(config)
-            states = buffer(device, torch.float32, self.slots, len(recurrent), state_floats)
+            states = device.zeros(torch.float32, self.slots, len(recurrent), state_floats)
             for index, state in zip(recurrent, states.unbind(1), strict=True):
                 self.caches.insert(index, state)
 

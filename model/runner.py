@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llamita.kernels.batch import Batch, Decodes, Segment, StepInputs
-from llamita.kernels.dispatch.buckets import BucketPlans, Buckets, StepShape
+from llamita.kernels.dispatch.buckets import BucketPlans, Buckets
 from llamita.kernels.dispatch.plan import Plan
 from llamita.kernels.dispatch.selection import Selection
-from llamita.kernels.ops import Op, Sample
-from llamita.kernels.sampling import COLUMN, SAMPLING, RowParams
+from llamita.kernels.ops import Op, Sample, StepShape
+from llamita.kernels.sampling import COLUMN, SAMPLING_COLUMNS, RowParams
 from llamita.model.adapters import Adapters
 from llamita.model.capacity import Capacity
 from llamita.model.families import family_of
@@ -44,28 +44,28 @@ class PreparedStep(NamedTuple):
 class Runner:
     def __init__(
         self,
-        parameters: PackedModel,
+        model: PackedModel,
         selection: Selection,
         capacity: Capacity,
         adapters: Adapters | None = None,
     ) -> None:
-        assert parameters.format == selection.format
-        assert parameters.layouts >= selection.needed_layouts
-        self.parameters = parameters
-        self.config = config = parameters.config
+        assert model.format == selection.format
+        assert model.layouts >= selection.needed_layouts
+        self.model = model
+        self.config = config = model.config
         self.adapters = adapters
         self.selection = selection
         selection.fit_width(config.hidden)
         self.device = device = selection.device
         self.capacity = capacity
         self.max_context = capacity.context_for(config)
-        kv_format = selection.kv_format_for(parameters.kv_format)
+        kv_format = selection.kv_format_for(model.kv_format)
         self.kv = KVPool(
             config,
             device,
             kv_format,
             capacity.kv_megabytes,
-            parameters.key_transform,
+            model.key_transform,
             capacity.slots,
         )
         in_bf16 = device.kind == "cuda" and selection.format != "f32"
@@ -74,17 +74,17 @@ class Runner:
         sizes = capacity.rows, capacity.logit_rows, capacity.sequences, self.max_context
         self.batch = Batch(device, *sizes, self.kv.slots)  # which the kernels read
         self._staged = Batch(device, *sizes, self.kv.slots)  # the next step's, while they do
-        self.network = family_of(config).network(parameters, self.batch, device, dtype, largest)
+        self.network = family_of(config).network(model, self.batch, device, dtype, largest)
         self.sampler = Sampler(device, self.network.logits, self.batch, capacity.sequences)
         self._buckets = Buckets(selection, self.max_context)
         self._adapted_buckets = Buckets(selection, self.max_context)
-        self.weights_bytes = parameters.nbytes + selection.copy_weights(self.ops(largest))
+        self.weights_bytes = model.nbytes + selection.copy_weights(self.ops(largest))
         self._running: PreparedStep | None = None  # its forward pass runs beside Python, if it can
         self._temporary_bytes, self._began = 0, 0.0
         torch.set_num_threads(device.threads)
 
-    def step(self, segments: Sequence[Segment], params: Sequence[RowParams]) -> StepResult:
-        """Runs the segments and samples a token for each row that needs logits, in order."""
+    def run_segments(self, segments: Sequence[Segment], params: Sequence[RowParams]) -> StepResult:
+        """A whole step, for tools. The engine calls `launch` and `sample` itself."""
         self.launch(
             StepInputs(segments, None, np.array(params, np.float32).reshape(-1, len(COLUMN)))
         )
@@ -122,17 +122,19 @@ class Runner:
         assert self._running
         plans, params, processed, scored = self._running
         batch, count, began = self.batch, len(params), self._began
-        held = batch.rows.host.item() * self.network.row_bytes
-        held += count * (
+        nbytes = batch.rows.host.item() * self.network.row_bytes
+        nbytes += count * (
             self.network.logit_row_bytes + (processed or scored) * 4 * self.config.vocab
         )
         if masks:
             self.sampler.tables.set_masks(masks)
-        held += max(self._temporary_bytes, self._sampling(plans, processed, scored).program.run())
+        sampling = self._sampling(plans, processed, scored)
+        plans.forward.program.wait()
+        nbytes += max(self._temporary_bytes, sampling.program.run())
         batch.download(scored)
         if staged:
             batch.take_staged(self._staged)
-        wait_for_tokens = self.device.record_event()
+        wait_for_tokens = self.device.record_event()  # a CPU has them already
         if staged:
             self._start(staged)
 
@@ -142,7 +144,7 @@ class Runner:
         if scored:
             logprobs = self.sampler.read_logprobs(params)
         self._began = time.perf_counter()  # a GPU queued the staged step behind this one
-        return StepResult(tokens, logprobs, plans.forward.backends, held, self._began - began)
+        return StepResult(tokens, logprobs, plans.forward.backends, nbytes, self._began - began)
 
     def abandon(self) -> None:
         """Stops the forward pass, if one is running. On a GPU it runs to its end."""
@@ -152,9 +154,7 @@ class Runner:
     def logits(self, segments: Sequence[Segment]) -> Tensor:
         """Runs the segments and returns a copy of the logits that they ask for."""
         self.prepare(segments, only_sampled=False).forward.program.run()
-        return self.network.logits[: sum(segment.logits for segment in segments)].to(
-            "cpu", copy=True
-        )
+        return self.network.logits[: self.batch.logit_rows.host[0]].to("cpu", copy=True)
 
     def prepare(self, segments: Sequence[Segment], only_sampled: bool = True) -> BucketPlans:
         """Loads the segments into the batch and returns the plans that fit them."""
@@ -168,7 +168,7 @@ class Runner:
         self, segments: Sequence[Segment], decodes: Decodes | None = None, only_sampled: bool = True
     ) -> BucketPlans:
         shape = self.capacity.measure(segments, self.config, self.kv.blocks, decodes)
-        if only_sampled and self.parameters.rough_head:
+        if only_sampled and self.model.rough_head:
             shape = StepShape(*shape[:-1], only_sampled=True)
         if (adapters := self.adapters) and (
             (decodes and decodes.adapters is not None)
@@ -180,14 +180,16 @@ class Runner:
         return self._buckets.plans(shape, self.ops)
 
     def ops(self, shape: StepShape) -> list[Op]:
-        rough = self.parameters.rough_head
+        rough = self.model.rough_head
         head = replace(self.network.head(shape), rough=rough, only_sampled=shape.only_sampled)
         ops = self.network.forward(self.kv.caches, shape)
         return [*ops, head, Sample(head.out, self.batch, head)]
 
     def _fill(self, batch: Batch, inputs: StepInputs) -> PreparedStep:
         segments, decodes, params, drafts = inputs
-        penalized, masked, scored = np.add.reduce(params[:, SAMPLING : SAMPLING + 3]).tolist()
+        penalized, masked, scored = np.add.reduce(
+            params[:, SAMPLING_COLUMNS : SAMPLING_COLUMNS + 3]
+        ).tolist()
         plans = self.plans(segments, decodes, not scored)
         batch.fill(segments, decodes)
         batch.set_params(params, drafts)
@@ -198,7 +200,6 @@ class Runner:
             plain = plans.ops[-1]
             assert isinstance(plain, Sample)
             plans.sampling[key] = plans.plan(self.sampler.ops(plain, *key))
-        plans.forward.program.wait()
         return plans.sampling[key]
 
     def _start(self, prepared: PreparedStep) -> None:

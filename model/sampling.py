@@ -25,7 +25,7 @@ class Sampler:
     def __init__(self, device: Device, logits: Tensor, batch: Batch, sequences: int) -> None:
         rows, vocab = logits.shape
         self.tables = TokenTables(device, vocab, sequences, rows)
-        self._processed = device.reserve(logits.nbytes).view(logits.dtype).view(rows, vocab)
+        self._processed = device.zeros(logits.dtype, rows, vocab)
         self._batch = batch
 
     def ops(self, plain: Sample, processed: bool, scored: bool) -> list[Op]:

@@ -91,7 +91,7 @@ def check_encoder(runner: EncoderRunner, turn: Turn = nullcontext) -> None:
         runner.device, runner.selection.format, "sdpa", "reference", runner.kv.format
     )
     capacity = Capacity(longest, 1, 1, longest, blocks_for(longest) * runner.kv.block_bytes / 2**20)
-    twin = EncoderRunner(runner.parameters, selection, capacity)
+    twin = EncoderRunner(runner.model, selection, capacity)
     for length in (min(rows, longest) for rows in ENCODER_ROWS for _ in range(2)):
         segment = Segment(_random_tokens(runner, length), 0, range(blocks_for(length)), 0)
         with turn():
@@ -164,7 +164,7 @@ def _twin(runner: Runner, steps: Sequence[Step], attention: str) -> Runner:
     megabytes = max(segment.blocks[-1] + 1 for segment in segments) * runner.kv.block_bytes / 2**20
     rows, logit_rows = max(map(sum, STEPS)), sequences * LOGIT_ROWS
     capacity = Capacity(rows, logit_rows, sequences, context, megabytes, slots=sequences)
-    return Runner(runner.parameters, selection, capacity, runner.adapters)
+    return Runner(runner.model, selection, capacity, runner.adapters)
 
 
 def _logits(runner: Runner, steps: Sequence[Step], turn: Turn) -> Tensor:
@@ -194,7 +194,7 @@ def _samples_right(runner: Runner, step: Segment, params: RowParams) -> bool:
     history = _random_tokens(runner, tables.vocab)
     tables.start(0, history, len(history) // 2, (), dict.fromkeys(history[:99], 2))
     tables.set_masks({0: b"\x6d" * tables.width})
-    result = runner.step([step], [params])
+    result = runner.run_segments([step], [params])
     runner.logits([step])  # a head in two stages left most as bounds
     plain = Sample(runner.network.logits[:1], batch)
     for op in runner.sampler.ops(plain, params.penalized, params.scored):

@@ -4,12 +4,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from llamita.kernels.batch import LONGEST_DECODE, Segment
-from llamita.kernels.dispatch.buckets import FEW_LOGIT_ROWS, MIN_CONTEXT_BUCKET
+from llamita.kernels.batch import MAX_SHORT_QUERY, Segment
 from llamita.kernels.layouts.paged import BLOCK, blocks_for
 from llamita.kernels.recurrent import StateSlots
 from llamita.kernels.sampling import RowParams
-from llamita.kernels.sizes import MANY_ROWS, doubling, power_of_two, quarter_octave
+from llamita.kernels.sizes import (
+    FEW_LOGIT_ROWS,
+    MANY_ROWS,
+    MIN_CONTEXT_BUCKET,
+    doubling,
+    power_of_two,
+    quarter_octave,
+)
 from llamita.model.encoder_runner import EncoderRunner
 from llamita.model.runner import Runner
 from llamita.model.utils.progress import Progress
@@ -79,7 +85,7 @@ def _usual_steps(runner: Runner) -> Iterator[list[Segment]]:
             # The finer buckets beside decodes need no other kernels, and each only a graph.
             beside = most_decodes > 1 and rows == power_of_two(rows)
             for count in doubling(1, most_decodes - 1) if beside else ():
-                if LONGEST_DECODE < rows - count <= min(context, capacity.rows // 2):
+                if MAX_SHORT_QUERY < rows - count <= min(context, capacity.rows // 2):
                     yield [*[decode] * count, _segment(rows - count, context, 1)]
 
 
@@ -98,5 +104,5 @@ def _segment(rows: int, context: int, logits: int) -> Segment:
 
 def _run(runner: Runner, segments: list[Segment]) -> float:
     began = time.perf_counter()
-    runner.step(segments, [RowParams()] * sum(segment.logits for segment in segments))
+    runner.run_segments(segments, [RowParams()] * sum(segment.logits for segment in segments))
     return time.perf_counter() - began

@@ -34,7 +34,7 @@ def run(
     start = time.monotonic()
     ready_by, done_by = start + PREPARING * seconds, start + seconds
     tests = [TestGroup(name, arguments) for name, arguments in groups.items()]
-    workers = [Worker(job) for job in jobs]
+    workers = [EngineThread(job) for job in jobs]
     outcomes = [group.outcome(ready_by) for group in tests]
     for worker in workers:
         worker.collect(ready_by)
@@ -72,7 +72,7 @@ class TestGroup:
         return entry | {"error": output} if status else entry
 
 
-class Worker:
+class EngineThread:
     def __init__(self, job: Job) -> None:
         self.name = {"section": job.section, "contender": job.contender}
         self.entries: list[Entry] = []

@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.gpu_check.jobs import Cases, Entry, Job
 from benchmarks.gpu_check.random_lora import RandomLora
 from benchmarks.gpu_check.timing import microseconds
-from llamita.kernels.batch import LONGEST_DECODE, Segment
+from llamita.kernels.batch import MAX_SHORT_QUERY, Segment
 from llamita.kernels.device import Device
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import blocks_for
@@ -71,7 +71,7 @@ def cases(device: Device, config: Config, steps: dict[str, tuple[int, int, int]]
         return {"us": microseconds(device, runner.prepare(segments).forward.program.run)}
 
     for name, (count, new, context) in steps.items():
-        span, logits = blocks_for(context), new if new <= LONGEST_DECODE else 1
+        span, logits = blocks_for(context), new if new <= MAX_SHORT_QUERY else 1
         segments = [
             Segment(
                 [1] * new, context - new, range(at * span, (at + 1) * span), logits, name == ADAPTED

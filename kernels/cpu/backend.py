@@ -140,7 +140,7 @@ def _fields(op: Op) -> dict[str, Any]:
                 "rotation": rotation,
                 "rotary_dim": rotation[0].numel(),
                 "index": batch.positions.device,
-                "slot_mapping": batch.kv_indices.device,
+                "kv_indices": batch.kv_indices.device,
             }
             fields |= norm._asdict() if norm else {}
             heads = qkv.shape[1] - 2 * cache.kv_heads

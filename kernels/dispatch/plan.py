@@ -38,7 +38,7 @@ class Plan:
             ops, names, _, configs = zip(*neighbours, strict=True)
             programs.append(backend.compile(ops, configs))
             self._note_backends(ops, names, programs[-1])
-        self.program = device.join(programs)
+        self.program = device.join(programs)  # to run one after another
 
     def profile(self) -> list[Timing]:
         """Runs the plan with a timestamp after each op."""

@@ -21,13 +21,13 @@ DISCOURAGED = tl.constexpr(token_tables.DISCOURAGED)
     REPETITION,
     PRESENCE,
     FREQUENCY,
-    TOO_EARLY,
+    BELOW_MIN_TOKENS,
     FIRST_DRAFT,
     DRAFTS,
     TOP_LOGPROBS,
-    KNOWN,
+    TARGET,
     COLUMNS,
-) = map(tl.constexpr, range(len(sampling.COLUMN) - sampling.SAMPLING + 1))
+) = map(tl.constexpr, range(len(sampling.COLUMN) - sampling.SAMPLING_COLUMNS + 1))
 
 
 def process_logits(op: ProcessLogits) -> Kernel:
@@ -75,7 +75,7 @@ def process_kernel(logits, out, vocab, live_rows, processing, drafts, counts, bi
         added = tl.load(bias + at, inside, 0.0)
         lowered = added - tl.load(settings + PRESENCE) - tl.load(settings + FREQUENCY) * count
         added = tl.where(count > 0, lowered, added)
-        if tl.load(settings + TOO_EARLY) != 0:
+        if tl.load(settings + BELOW_MIN_TOKENS) != 0:
             added = tl.where(is_end != 0, DISCOURAGED, added)
         x = tl.where(x > 0, x / penalty, x * penalty) + added
     if tl.load(settings + MASKED) != 0:
@@ -107,8 +107,8 @@ def logprobs_kernel(
     peak = tl.max(peaks, 0)
     log_total = tl.log(tl.sum(totals * tl.exp(peaks - peak), 0))
 
-    known = tl.load(settings + KNOWN).to(tl.int32)
-    tl.store(out, tl.load(logits + tl.where(known < 0, chosen, known)) - peak - log_total)
+    target = tl.load(settings + TARGET).to(tl.int32)
+    tl.store(out, tl.load(logits + tl.where(target < 0, chosen, target)) - peak - log_total)
     last, winner = peak, tl.full((), -1, tl.int32)
     for place in range(tl.load(settings + TOP_LOGPROBS).to(tl.int32)):
         best, best_part = first_largest(peaks, parts)

@@ -13,6 +13,7 @@ from llamita.kernels.ops.llama import (
     ProcessLogits,
     RopeStore,
     Sample,
+    StepShape,
     TopLogprobs,
 )
 from llamita.kernels.ops.others import (
@@ -50,5 +51,6 @@ __all__ = [
     "RopeStore",
     "Sample",
     "SigmoidGate",
+    "StepShape",
     "TopLogprobs",
 ]

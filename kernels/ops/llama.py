@@ -67,12 +67,21 @@ class RopeStore:
 
 @dataclass(frozen=True)
 class Mix:
-    """How a step's rows divide, or in a bucket, the most of each part."""
+    """How many of a step's rows decode and how many prompts follow. In a bucket, the most of each."""
 
-    FEW_ROWS: ClassVar = 64  # a bucket of no more does not say
+    FEW_ROWS: ClassVar = 64  # a bucket of so few rows has no Mix, and takes any
 
-    decode_rows: int  # the first rows, as `Batch.decode_rows` counts them
+    short_rows: int  # as in Batch
     prompts: int  # the segments after those
+
+
+class StepShape(NamedTuple):
+    rows: int  # one for each token
+    logit_rows: int
+    context: int  # of the longest sequence
+    needs_gather: bool = True  # false only if every row needs logits
+    mix: Mix | None = None
+    only_sampled: bool = False  # whether nothing but Sample reads its logits
 
 
 @dataclass(eq=False)

@@ -15,11 +15,10 @@ from torch import Tensor
 from llamita.kernels import formats
 from llamita.kernels.batch import Batch, Segment
 from llamita.kernels.device import Device, probe
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.paged import BLOCK, blocks_for, head_bytes, layer_caches
 from llamita.kernels.layouts.weights import Layout, Weight
-from llamita.kernels.ops import Embed, Linear, Op, RopeStore
+from llamita.kernels.ops import Embed, Linear, Op, RopeStore, StepShape
 from llamita.kernels.packing.rough_head import make_rough_head
 from llamita.kernels.packing.weight_store import WeightStore
 from llamita.kernels.reference import normed
@@ -74,7 +73,7 @@ class Conversion:
         slots = len(segments) if config.recurrent_layers else 0
         batch = Batch(cpu, len(tokens), 1, len(segments), WINDOW, slots)
         batch.fill(segments)
-        self._shape = StepShape(len(tokens), 1, WINDOW, gathers=False)
+        self._shape = StepShape(len(tokens), 1, WINDOW, needs_gather=False)
         kv_heads, head_dim = config.kv_heads, config.head_dim
         kv_tokens = BLOCK * sum(len(segment.blocks) for segment in segments)
         memory = cpu.reserve(kv_tokens * kv_heads * head_bytes("bf16", head_dim))

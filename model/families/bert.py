@@ -5,18 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from llamita.kernels.batch import Field
-from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.ops import AddRows, LayerNorm, Op
+from llamita.kernels.ops import AddRows, LayerNorm, Op, StepShape
 from llamita.model.config import Config
-from llamita.model.families.base import (
-    Cache,
-    MatrixSpec,
-    TableSpec,
-    Vectors,
-    dense_vectors,
-    norm_vectors,
-)
+from llamita.model.families.base import MatrixSpec, TableSpec, Vectors, dense_vectors, norm_vectors
 from llamita.model.families.llama import Family, Llama
+from llamita.model.families.network import Cache
 
 BERT, DISTILBERT = "BertModel", "DistilBertModel"
 
@@ -66,13 +59,13 @@ class Bert(Llama):
             ops.append(AddRows(positions, batch.positions, x, batch.rows))
         return [*ops, self.layer_norm("embedding_norm", x, batch.rows)]
 
-    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+    def mixer(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         return self.attention(index, self.residual[: shape.rows], cache, shape)
 
-    def feed_forward(self, index: int, x: Tensor, mixed: Tensor, live: Field) -> list[Op]:
+    def output_and_mlp(self, index: int, x: Tensor, mixer_out: Tensor, live: Field) -> list[Op]:
         expanded = self.gated[: len(x)]
         return [
-            self.linear(index, "output", mixed, x, live, epilogue="add"),
+            self.linear(index, "output", mixer_out, x, live, epilogue="add"),
             self.layer_norm(f"{index}.attention_norm", x, live),
             self.linear(index, "up", x, expanded, live, epilogue="gelu"),
             self.linear(index, "down", expanded, x, live, epilogue="add"),

@@ -29,10 +29,10 @@ class Gemma3(Llama):
         super().allocate(config)
         self.branch = self.per_row(config.hidden, dtype=torch.float32)  # before its norm
 
-    def feed_forward(self, index: int, x: Tensor, mixed: Tensor, live: Field) -> list[Op]:
+    def output_and_mlp(self, index: int, x: Tensor, mixer_out: Tensor, live: Field) -> list[Op]:
         gated, branch = self.gated[: len(x)], self.branch[: len(x)]
         return [
-            self.linear(index, "output", mixed, branch, live),
+            self.linear(index, "output", mixer_out, branch, live),
             AddNorm(branch, self.model.norm(f"{index}.output_norm"), x, live),
             self.linear(index, "gate_up", x, gated, live, "mlp_norm", epilogue="geglu"),
             self.linear(index, "down", gated, branch, live),

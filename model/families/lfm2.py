@@ -6,21 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Conv, Op
+from llamita.kernels.ops import Conv, Op, StepShape
 from llamita.model.config import Config
 from llamita.model.families import llama_tensors
-from llamita.model.families.base import (
-    Cache,
-    FilterSpec,
-    MatrixSpec,
-    Vectors,
-    VectorSpec,
-    first_rows,
-)
+from llamita.model.families.base import FilterSpec, MatrixSpec, Vectors, VectorSpec
 from llamita.model.families.llama import Family, Llama
 from llamita.model.families.model_types import AsLlama, ModelType
+from llamita.model.families.network import Cache, first_rows
 from llamita.model.utils.json_files import (
     Json,
     count,
@@ -36,17 +29,20 @@ class Lfm2(Llama):
         super().allocate(config)
         self.projected = self.per_row(3 * config.hidden)
 
-    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+    def mixer(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         if not isinstance(cache, Tensor):
-            return super().mix(index, cache, shape)
+            return super().mixer(index, cache, shape)
         x, projected = self.residual[: shape.rows], self.projected[: shape.rows]
-        mixed, vectors = first_rows(self.mixed, shape.rows, self.config.hidden), self.model.vectors
+        mixer_out, vectors = (
+            first_rows(self.mixer_out, shape.rows, self.config.hidden),
+            self.model.vectors,
+        )
         filter, bias = vectors[f"{index}.filter"], vectors.get(f"{index}.filter_bias")
         state = torch.unflatten(cache, 1, (-1, self.config.hidden))
         return [
             self.linear(index, "recurrent_in", x, projected, self.batch.rows, "attention_norm"),
-            Conv(projected, filter, bias, state, mixed, self.batch, gated=True),
-        ], mixed
+            Conv(projected, filter, bias, state, mixer_out, self.batch, gated=True),
+        ], mixer_out
 
 
 def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from llamita.kernels.batch import Field
-from llamita.kernels.dispatch.buckets import StepShape
-from llamita.kernels.ops import Op
+from llamita.kernels.ops import Op, StepShape
 from llamita.model.config import Config
-from llamita.model.families.base import Cache, MatrixSpec, Vectors, dense_vectors, norm_vectors
+from llamita.model.families.base import MatrixSpec, Vectors, dense_vectors, norm_vectors
 from llamita.model.families.bert import Bert
 from llamita.model.families.llama import Family
+from llamita.model.families.network import Cache
 
 ARCHITECTURE = "ModernBertModel"
 
@@ -19,18 +19,21 @@ class ModernBert(Bert):
         super().allocate(config)
         self.normed = self.per_row(config.hidden, dtype=torch.float32)
 
-    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+    def mixer(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         if not index:  # the first layer reads the embedding's norm
-            return super().mix(index, cache, shape)
+            return super().mixer(index, cache, shape)
         x, normed = self.residual[: shape.rows], self.normed[: shape.rows]
-        ops, mixed = self.attention(index, normed, cache, shape)
-        return [self.layer_norm(f"{index}.attention_norm", x, self.batch.rows, normed), *ops], mixed
+        ops, mixer_out = self.attention(index, normed, cache, shape)
+        return [
+            self.layer_norm(f"{index}.attention_norm", x, self.batch.rows, normed),
+            *ops,
+        ], mixer_out
 
-    def feed_forward(self, index: int, x: Tensor, mixed: Tensor, live: Field) -> list[Op]:
+    def output_and_mlp(self, index: int, x: Tensor, mixer_out: Tensor, live: Field) -> list[Op]:
         """The gate's GELU is the approximation by tanh, which is within 0.0005 of the model's own."""
         normed, gated = self.normed[: len(x)], self.gated[: len(x)]
         ops: list[Op] = [
-            self.linear(index, "output", mixed, x, live, epilogue="add"),
+            self.linear(index, "output", mixer_out, x, live, epilogue="add"),
             self.layer_norm(f"{index}.mlp_norm", x, live, normed),
             self.linear(index, "gate_up", normed, gated, live, epilogue="geglu"),
             self.linear(index, "down", gated, x, live, epilogue="add"),

@@ -6,21 +6,14 @@ from functools import partial
 
 from torch import Tensor
 
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Conv, DeltaRule, Op, SigmoidGate
+from llamita.kernels.ops import Conv, DeltaRule, Op, SigmoidGate, StepShape
 from llamita.model.config import Config, DeltaNetConfig
 from llamita.model.families import llama_tensors
-from llamita.model.families.base import (
-    Cache,
-    FilterSpec,
-    MatrixSpec,
-    Vectors,
-    VectorSpec,
-    first_rows,
-)
+from llamita.model.families.base import FilterSpec, MatrixSpec, Vectors, VectorSpec
 from llamita.model.families.llama import Family, Llama
 from llamita.model.families.model_types import AsLlama, ModelType
+from llamita.model.families.network import Cache, first_rows
 from llamita.model.utils.json_files import (
     Json,
     count,
@@ -62,27 +55,27 @@ class Qwen35(Llama):
         self.filtered = self.per_row(sizes.qkv)
         self.gates = self.per_row(config.heads * config.head_dim)
 
-    def mix(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
+    def mixer(self, index: int, cache: Cache, shape: StepShape) -> tuple[list[Op], Tensor]:
         if isinstance(cache, Tensor):
             return self._delta_net(index, cache, shape.rows)
-        ops, mixed = super().mix(index, cache, shape)
+        ops, mixer_out = super().mixer(index, cache, shape)
         x, gates, live = self.residual[: shape.rows], self.gates[: shape.rows], self.batch.rows
         ops.append(self.linear(index, "attention_gate", x, gates, live, "attention_norm"))
-        return [*ops, SigmoidGate(gates, mixed, live)], mixed
+        return [*ops, SigmoidGate(gates, mixer_out, live)], mixer_out
 
     def _delta_net(self, index: int, state: Tensor, rows: int) -> tuple[list[Op], Tensor]:
         model, batch, sizes = self.model, self.batch, DeltaNetSizes(self.config)
         x, projected, filtered = self.residual[:rows], self.projected[:rows], self.filtered[:rows]
         qkv, gates = projected.tensor_split([sizes.qkv], dim=1)
-        mixed = first_rows(self.mixed, rows, sizes.values)
+        mixer_out = first_rows(self.mixer_out, rows, sizes.values)
         matrices, inputs = state.tensor_split([math.prod(sizes.matrices)], dim=1)
         matrices, inputs = matrices.view(-1, *sizes.matrices), inputs.view(-1, *sizes.inputs)
         rates, delta_norm = model.vectors[f"{index}.rates"], model.norm(f"{index}.delta_norm")
         return [
             self.linear(index, "recurrent_in", x, projected, batch.rows, "attention_norm"),
             Conv(qkv, model.vectors[f"{index}.filter"], None, inputs, filtered, batch),
-            DeltaRule(filtered, gates, rates, delta_norm, matrices, mixed, batch),
-        ], mixed
+            DeltaRule(filtered, gates, rates, delta_norm, matrices, mixer_out, batch),
+        ], mixer_out
 
 
 def _layer_matrices(config: Config, index: int) -> dict[str, MatrixSpec]:

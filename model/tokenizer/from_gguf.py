@@ -82,8 +82,8 @@ USUAL_STARTS = ("<start_of_turn>", "<|im_start|>")
 MARKER = re.compile(r"<[^<>\s]{2,64}>|\[/?[A-Z_]{3,64}\]")
 TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 STATED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-SAMPLING |= {"repetition_penalty": "penalty_repeat"}
+SAMPLING_COLUMNS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING_COLUMNS |= {"repetition_penalty": "penalty_repeat"}
 
 
 def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
@@ -150,7 +150,9 @@ def text_from_gguf(metadata: Mapping[str, Any]) -> ResolvedText:
     )
     parts["post_processor"] = _surround(vocab, *around)
 
-    stored = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    stored = {
+        name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING_COLUMNS.items()
+    }
     sampling = {  # as they were, before float32
         name: round(value, 6) if isinstance(value, float) else value
         for name, value in without_nulls(stored).items()

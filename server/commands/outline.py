@@ -7,11 +7,10 @@ import torch
 from llamita.kernels import formats
 from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device, probe
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.plan import kind_of
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.layouts.weights import Layout, Packed, Weight
-from llamita.kernels.ops import Op
+from llamita.kernels.ops import Op, StepShape
 from llamita.model.config import Config
 from llamita.model.families import family_of
 from llamita.model.families.base import MatrixSpec
@@ -38,7 +37,7 @@ def left_to_triton(selection: Selection, config: Config) -> dict[str, list[str]]
 
 def _ops(selection: Selection, config: Config) -> list[Op]:
     device = MetaDevice(**asdict(selection.device))
-    family, shape = family_of(config), StepShape(1, 1, 1, gathers=False)
+    family, shape = family_of(config), StepShape(1, 1, 1, needs_gather=False)
     weights = {
         name: _weight(spec, formats.get(selection.format).of(name.rpartition(".")[2]))
         for name, spec in family.matrices(config).items()

@@ -158,7 +158,7 @@ class EncoderEngine(StepCounter):
         self.runner = runner
         self.text = text
         self.scheduler = Packer(runner)
-        self._pooler = Pooler(runner.parameters)
+        self._pooler = Pooler(runner.model)
         self._unpooled: list[PackedText] = []
 
     def add(self, request: PoolingJob) -> None:

@@ -114,6 +114,6 @@ class Step:
             elif known := sequence.prompt[each.end - len(own) + 1 : each.end + 1]:
                 top = sequence.params.logprobs or 0
                 own[: len(known)] = RowParams(scored=True, top_logprobs=top)
-                own[: len(known), COLUMN.known] = known
+                own[: len(known), COLUMN.target] = known
             first, first_draft = first + len(own), first_draft + len(each.drafts)
         return params

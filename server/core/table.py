@@ -97,7 +97,7 @@ class SequenceTable:
         else:
             params[:, COLUMN.uniform] = list(map(uniform, keys.tolist(), positions.tolist()))
         if self.penalized:
-            params[:, COLUMN.too_early] = positions < self._may_end_from[indices]
+            params[:, COLUMN.below_min_tokens] = positions < self._may_end_from[indices]
         return params
 
 

@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from llamita.kernels.errors import LlamitaError
+from llamita.server.core.engine_thread import EngineDown, QueueFull
 from llamita.server.core.params import RequestError
-from llamita.server.core.worker import EngineDown, QueueFull
 from llamita.server.requests.caller import CallerGone
 from llamita.server.requests.fields import PromptTooLong
 

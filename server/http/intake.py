@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from llamita.model.utils.threads import lower_priority
-from llamita.server.core.worker import EngineDown, QueueFull
+from llamita.server.core.engine_thread import EngineDown, QueueFull
 from llamita.server.http.body import Body
 from llamita.server.http.heap import return_memory
 from llamita.server.requests.caller import Caller, TooLarge, WouldWait

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from llamita.server.core.encoder_engine import PoolingJob
-from llamita.server.core.worker import EngineDown
+from llamita.server.core.engine_thread import EngineDown
 from llamita.server.http.body import PoolingBody, RerankBody
 from llamita.server.http.errors import EXPECTED, StepFailed, error_response
 from llamita.server.http.intake import Intake

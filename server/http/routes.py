@@ -13,8 +13,8 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from llamita.server.core.admission import check_tokens
+from llamita.server.core.engine_thread import EngineDown
 from llamita.server.core.params import RequestError
-from llamita.server.core.worker import EngineDown
 from llamita.server.http.body import (
     Body,
     ClassifyBody,
@@ -33,9 +33,9 @@ from llamita.server.http.protocols.choices import ChatFormatter, CompletionForma
 from llamita.server.http.protocols.infill import InfillFormatter
 from llamita.server.http.protocols.messages import MessagesFormatter
 from llamita.server.http.protocols.messages_request import MessagesRequest
+from llamita.server.http.protocols.prepare import prepare
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_store import ResponseStore
-from llamita.server.http.protocols.start import start
 from llamita.server.http.startup import page_response
 from llamita.server.http.stats import Stats, shown_id
 from llamita.server.http.streaming import JobResponse
@@ -95,13 +95,13 @@ def _generating(path: str, name: str, protocol: type[Formatter[Any]]) -> None:
     async def answer(http: Request) -> Response:
         arrived = time.perf_counter()
 
-        def prepare(body: GenerationBody, caller: Caller) -> Response:
-            formatter, model = start(protocol, body, _models(http), _store(http), caller)
+        def respond(body: GenerationBody, caller: Caller) -> Response:
+            formatter, model = prepare(protocol, body, _models(http), _store(http), caller)
             for sequence in formatter.job.sequences:
                 sequence.costs.arrived = arrived
             return JobResponse(formatter, model, _stats(http))
 
-        return await _intake(http).handle(http, protocol.BODY, prepare)
+        return await _intake(http).handle(http, protocol.BODY, respond)
 
     _post(path, name, protocol.BODY, answer)
 

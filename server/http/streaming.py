@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from llamita.server.core.engine_thread import EngineDown
 from llamita.server.core.params import RequestError
 from llamita.server.core.sequence import Sequence
-from llamita.server.core.worker import EngineDown
 from llamita.server.http.errors import StepFailed, describe_for, error_response
 from llamita.server.http.intake import HEALTH_CHECK_SECONDS, hang_up
 from llamita.server.http.protocols.base import Formatter

@@ -10,9 +10,9 @@ from llamita.model.config import Task
 from llamita.server.core.admission import served_context
 from llamita.server.core.encoder_engine import EncoderEngine
 from llamita.server.core.engine import EngineCore
+from llamita.server.core.engine_thread import EngineThread
 from llamita.server.core.params import RequestError
 from llamita.server.core.turns import Turns
-from llamita.server.core.worker import Worker
 from llamita.server.loading.loaded import LoadedModel
 from llamita.server.requests.job_maker import JobMaker
 from llamita.server.requests.pooling_maker import PoolingMaker
@@ -60,7 +60,7 @@ class GenerativeModel(_ServedModel):
         assert isinstance(loaded.engine, EngineCore)
         self.engine = engine = loaded.engine
         self.maker = JobMaker(engine, self.text, self.settings.reasoning)
-        self.worker = Worker(engine, *limits, turns)
+        self.worker = EngineThread(engine, *limits, turns)
 
     def adapter_for(self, asked: str | None) -> str | None:
         """The one to apply at run time."""
@@ -73,7 +73,7 @@ class PoolingModel(_ServedModel):
         assert isinstance(loaded.engine, EncoderEngine)
         self.engine = engine = loaded.engine
         self.maker = PoolingMaker(engine, self.settings)
-        self.worker = Worker(engine, *limits, turns)
+        self.worker = EngineThread(engine, *limits, turns)
 
 
 Model = GenerativeModel | PoolingModel

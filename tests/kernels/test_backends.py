@@ -559,7 +559,7 @@ def test_rope_store(linear, kv_format, normed, heads, kv_heads, head_dim, turned
     else:
         linear.run_reference(expected)
     assert_close(op.qkv[:40, :heads], expected.qkv[:40, :heads])
-    for segment, (_, context, blocks) in zip(segments, batch.spans(), strict=True):
+    for segment, (_, context, blocks) in zip(segments, batch.per_sequence(), strict=True):
         for pair in zip(
             *(each.cache.read(blocks, context, torch.float32) for each in (op, expected)),
             strict=True,
@@ -602,7 +602,7 @@ def test_attention(attention, kv_format, heads, kv_heads, head_dim, sequences, c
     )
 
     expected = []
-    for span, context, blocks in batch.spans():
+    for span, context, blocks in batch.per_sequence():
         keys, values = (
             attention.random(context, kv_heads, head_dim, dtype=torch.bfloat16) for _ in range(2)
         )
@@ -735,7 +735,7 @@ def test_process_logits(linear, vocab):
     penalized = RowParams(penalized=True, sequence=2, repetition_penalty=1.3)
     penalized = penalized._replace(presence_penalty=0.5, frequency_penalty=-0.2, first_draft=1)
     all_params = [RowParams(), RowParams(masked=True), penalized, penalized._replace(drafts=3)]
-    all_params.append(penalized._replace(drafts=1, too_early=True, masked=True))
+    all_params.append(penalized._replace(drafts=1, below_min_tokens=True, masked=True))
     logits = linear.random(8, vocab, dtype=torch.float32)
     out, expected = torch.empty_like(logits), logits.to("cpu", copy=True)
     linear.run(ProcessLogits(logits, out, tables, batch_with_params(linear, all_params, drafts)))
@@ -746,7 +746,7 @@ def test_process_logits(linear, vocab):
             if token in prompt + generated:
                 row[token] *= 1 / 1.3 if row[token] > 0 else 1.3
             added = bias.get(token, 0) - 0.5 * (token in generated) + 0.2 * generated.count(token)
-            row[token] += DISCOURAGED if params.too_early and token in ends else added
+            row[token] += DISCOURAGED if params.below_min_tokens and token in ends else added
         if params.masked:
             row[~allowed] = -torch.inf
     torch.testing.assert_close(out[: len(all_params)].cpu(), expected[: len(all_params)])
@@ -758,7 +758,7 @@ def test_top_logprobs(linear, vocab):
         RowParams(),
         *(RowParams(scored=True, top_logprobs=top) for top in (0, 1, 20, 20)),
     ]
-    all_params.append(RowParams(scored=True, top_logprobs=2, known=vocab - 1))
+    all_params.append(RowParams(scored=True, top_logprobs=2, target=vocab - 1))
     batch, logits = batch_with_params(linear, all_params), torch.randn(len(all_params), vocab) * 3
     logits[4] = (logits[4] / 4).round()  # many ties
     batch.sampled.device[: len(all_params)] = 11
@@ -766,7 +766,7 @@ def test_top_logprobs(linear, vocab):
     scored = zip(all_params, logits.log_softmax(dim=1), batch.logprobs.device.cpu(), strict=False)
     for params, logprobs, out in list(scored)[1:]:
         tokens, values = out[1 : 1 + 2 * params.top_logprobs].view(-1, 2).T
-        chosen = logprobs[11 if params.known < 0 else params.known]
+        chosen = logprobs[11 if params.target < 0 else params.target]
         assert len(set(tokens.tolist())) == params.top_logprobs
         torch.testing.assert_close(out[0], chosen)
         torch.testing.assert_close(values, logprobs.topk(params.top_logprobs).values)

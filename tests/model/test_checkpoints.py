@@ -190,9 +190,7 @@ def test_fp8_codes_with_row_scales_are_not_rounded_again(folder, form):
     expected = torch.cat(
         [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
     )
-    qkv = Engine.load(Settings(str(folder), "cpu", kv_cache_mb=1)).runner.parameters.weights[
-        "0.qkv"
-    ]
+    qkv = Engine.load(Settings(str(folder), "cpu", kv_cache_mb=1)).runner.model.weights["0.qkv"]
     assert list(qkv.copies) == ["tiles"] and not qkv.rotated
     assert torch.equal(
         torch.cat([qkv.dense(rows) for rows in qkv.slices()])[: len(expected)], expected

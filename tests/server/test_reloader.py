@@ -120,13 +120,13 @@ def test_weights_are_reused_unless_their_layout_changes_and_replies_are_a_restar
     server, text = start("model = TINY\n"), f"model = TINY\n{change}"
     old = server.models.find(None).engine
     assert server.reload(text).replaced == [old.name]
-    assert (server.models.find(None).engine.runner.parameters is old.runner.parameters) == reused
+    assert (server.models.find(None).engine.runner.model is old.runner.model) == reused
     assert server.answer() == start(text).answer()
 
 
 def test_adapters_are_added_changed_and_removed(start, tmp_path):
     server, text = start("model = TINY"), 'model = TINY\nadapter = { own = "./own" }'
-    weights, answers = server.models.find(None).engine.runner.parameters, [server.answer()]
+    weights, answers = server.models.find(None).engine.runner.model, [server.answer()]
     fingerprints = set(server.models.find(None).fingerprints.values())
     for seed in (1, 2):
         save_lora(tmp_path / "own", seed)
@@ -135,7 +135,7 @@ def test_adapters_are_added_changed_and_removed(start, tmp_path):
         fingerprints.update(server.models.find(None).fingerprints.values())
         assert (answers[-1], answers[0]) == (start(text).answer(model="own"), server.answer())
     assert len(set(map(tuple, answers))) == len(fingerprints) == 3
-    assert server.models.find(None).engine.runner.parameters is weights
+    assert server.models.find(None).engine.runner.model is weights
     server.reload("model = TINY")
     assert server.http.get("/v1/models/own").status_code == 404
 
@@ -148,7 +148,7 @@ def test_a_draft_models_files_count(start, pristine, tmp_path):
         if touched:
             os.utime(tmp_path / "draft" / "model.safetensors", (1, 1))
         assert server.reload(text + more).replaced and not server.reload(text + more).replaced
-        drafts.append(server.models.find(None).engine.draft_runner.parameters)
+        drafts.append(server.models.find(None).engine.draft_runner.model)
         assert server.answer() == plain
     assert drafts[0] is drafts[1] is not drafts[2]
 

@@ -90,6 +90,6 @@ class Gluon(ChainBackend):
         if rows <= Mix.FEW_ROWS:  # a short prompt's rows pass for decodes'
             return [attend_decodes(op, rows, batch.rows, self.scratch)]
         mix, kernels = op.mix or Mix(rows, min(rows, len(batch.context.host))), []
-        if decodes := min(mix.decode_rows, rows):
-            kernels.append(attend_decodes(op, decodes, batch.decode_rows, self.scratch))
+        if decodes := min(mix.short_rows, rows):
+            kernels.append(attend_decodes(op, decodes, batch.short_rows, self.scratch))
         return [*kernels, attend_prompts(op, mix.prompts)] if mix.prompts else kernels

@@ -19,7 +19,7 @@ def attend_prompts(op: Attention, prompts: int) -> Kernel:
         prompts_kernel,
         (kv_heads, quarter_octave(triton.cdiv(rows, pairs // group) + prompts - 1)),
         *(op.query, op.out, op.cache.keys, batch.block_table),
-        *(batch.rows, batch.decode_rows, batch.row_sequences),
+        *(batch.rows, batch.short_rows, batch.row_sequences),
         *(batch.query_start, batch.cached),
         QUERY_WIDTH=op.query.stride(0),
         TABLE_WIDTH=batch.block_table.device.stride(0),
@@ -35,13 +35,13 @@ def attend_prompts(op: Attention, prompts: int) -> Kernel:
 
 
 @triton.jit
-def _find_tile(live_rows, decode_rows, sequences, query_start, cached, HEIGHT: tl.constexpr):
+def _find_tile(live_rows, short_rows, sequences, query_start, cached, HEIGHT: tl.constexpr):
     """This program's sequence, first row, count of rows and first position. A count below 1 is no work.
 
     A prompt's first tile has the number that it would have if each prompt before it left one idle. That needs no
     running sum, so a bisection finds the prompt. The last tiles take longest, and start first.
     """
-    skipped, live = tl.load(decode_rows), tl.load(live_rows)
+    skipped, live = tl.load(short_rows), tl.load(live_rows)
     earliest = tl.load(sequences + tl.minimum(skipped, live - 1))
     high = tl.load(sequences + live - 1)
     tile, low = (live - 1 - skipped) // HEIGHT + high - earliest - tl.program_id(1), earliest
@@ -57,7 +57,7 @@ def _find_tile(live_rows, decode_rows, sequences, query_start, cached, HEIGHT: t
 
 @triton.jit
 def prompts_kernel(
-    query, out, cache, block_table, live_rows, decode_rows, sequences, query_start, cached,
+    query, out, cache, block_table, live_rows, short_rows, sequences, query_start, cached,
     QUERY_WIDTH: tl.constexpr, TABLE_WIDTH: tl.constexpr, BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -66,7 +66,7 @@ def prompts_kernel(
     SCALE: tl.constexpr = 1.44269504 / DIM**0.5
     kv_head = tl.program_id(0)
     sequence, first, rows, start = _find_tile(
-        live_rows, decode_rows, sequences, query_start, cached, PAIRS // GROUP
+        live_rows, short_rows, sequences, query_start, cached, PAIRS // GROUP
     )
     wait_for_previous()
     if rows <= 0:

@@ -21,15 +21,15 @@ from llamita.server.commands.batch.requests import (
 )
 from llamita.server.commands.batch.results import BatchClient, Result
 from llamita.server.core.encoder_engine import PoolingJob
-from llamita.server.core.worker import EngineDown
+from llamita.server.core.engine_thread import EngineDown
 from llamita.server.http.body import ClassifyBody, EmbeddingsBody
 from llamita.server.http.errors import describe
 from llamita.server.http.protocols.base import Formatter
 from llamita.server.http.protocols.choices import ChatFormatter, CompletionFormatter
 from llamita.server.http.protocols.pooling import ID_PREFIXES, serialize
+from llamita.server.http.protocols.prepare import prepare
 from llamita.server.http.protocols.responses import ResponsesFormatter
 from llamita.server.http.protocols.responses_store import ResponseStore
-from llamita.server.http.protocols.start import start
 from llamita.server.loading.engines import load_models
 from llamita.server.requests.caller import Caller
 from llamita.server.requests.feed import Submission, feed
@@ -158,7 +158,7 @@ def _request(models: Models, store: ResponseStore, request: BatchRequest) -> Sub
         return _pooling(models, request)
     protocol = PROTOCOLS[request.url]
     body = protocol.BODY.parse(to_json(request.body))
-    formatter, model = start(protocol, body, models, store, Caller())
+    formatter, model = prepare(protocol, body, models, store, Caller())
     job = formatter.job
     finish = partial(_result, request, job, lambda: from_json(formatter.whole(job.summary())))
     return Submission(finish, model, job.sequences)

@@ -43,7 +43,7 @@ def cost_of(op: ops.Op) -> OpCost:
             return OpCost(int(batch.rows.host[0]) * row_bytes)
         case ops.Attention(query, cache, out, batch):
             token_bytes = 2 * cache.kv_heads * cache.head_dim * cache.keys.element_size()
-            spans = [(rows.stop - rows.start, context) for rows, context, _ in batch.spans()]
+            spans = [(rows.stop - rows.start, context) for rows, context, _ in batch.per_sequence()]
             window = op.window or op.max_context
             moved = sum(
                 min(context, window + rows - 1) * token_bytes + 2 * rows * out[0].nbytes

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import blocks_for
-from llamita.kernels.sampling import SAMPLING, RowParams
+from llamita.kernels.sampling import SAMPLING_COLUMNS, RowParams
 from llamita.server.commands.bench.op_cost import cost_of, op_name
 from llamita.server.commands.bench.timed_run import TimedRun
 from llamita.server.commands.files import failing_as
@@ -64,7 +64,7 @@ class Profiler:
         runner, began = run.runner, time.perf_counter_ns()
         rows = sum(len(segment.tokens) for segment in step)
         logit_rows = sum(segment.logits for segment in step)
-        runner.batch.sampling.host[:] = RowParams()[:SAMPLING]
+        runner.batch.sampling.host[:] = RowParams()[:SAMPLING_COLUMNS]
         plan = runner.prepare(step).whole
         clock = start + time.perf_counter_ns() - began
         timings = plan.profile()

@@ -114,9 +114,9 @@ class Sweep:
         run.run_whole()
         working, runner = peak.growth(), run.runner
         return run, {
-            "peak_bytes": None if working is None else runner.parameters.nbytes + working,
+            "peak_bytes": None if working is None else runner.model.nbytes + working,
             "working_bytes": working,
-            "weights_bytes": runner.parameters.nbytes,
+            "weights_bytes": runner.model.nbytes,
             "kv_bytes": runner.kv.blocks * runner.kv.block_bytes,
             "activation_peak_bytes": run.activation_bytes,
         }

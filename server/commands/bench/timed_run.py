@@ -63,7 +63,7 @@ class TimedRun:
         for phase, steps in (("prefill", prefill), ("decode", self.decode)):
             used = self.backends.setdefault(phase, {"attention": [], "linear": []})
             for step in steps:
-                result = self.runner.step(step, _greedy(step))
+                result = self.runner.run_segments(step, _greedy(step))
                 if -1 in result.tokens:
                     raise LlamitaError("the model's logits are NaN or infinite")
                 self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
@@ -73,7 +73,7 @@ class TimedRun:
     def seconds(self, steps: Sequence[Step]) -> float:
         start = time.perf_counter()
         for step in steps:
-            self.runner.step(step, _greedy(step))
+            self.runner.run_segments(step, _greedy(step))
         return time.perf_counter() - start
 
     def cost(self, steps: Sequence[Step]) -> OpCost:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 
 from llamita.kernels.batch import Segment
-from llamita.kernels.dispatch.buckets import MIN_CONTEXT_BUCKET
 from llamita.kernels.layouts.paged import BLOCK, Int8Cache, blocks_for
-from llamita.kernels.sizes import doubling
+from llamita.kernels.sizes import MIN_CONTEXT_BUCKET, doubling
 from llamita.model.runner import Runner
 from llamita.server.commands.models import Step
 

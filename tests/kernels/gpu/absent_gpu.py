@@ -7,9 +7,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from llamita.kernels.batch import Batch
 from llamita.kernels.device import Device, probe
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.gpu.backend import Triton
-from llamita.kernels.ops import Sample
+from llamita.kernels.ops import Sample, StepShape
 from llamita.kernels.program import Program
 from llamita.kernels.registry import Registry
 from llamita.model import encoder_runner, runner

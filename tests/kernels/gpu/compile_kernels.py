@@ -16,14 +16,13 @@ from absent_gpu import AbsentGpu, step_ops
 from triton.backends.compiler import GPUTarget
 
 from llamita.kernels import formats
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.gpu.backend import Triton
 from llamita.kernels.gpu.cublas_bf16 import Cublas
 from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.gpu.launch import Kernel
 from llamita.kernels.gpu.scaled_mm import ScaledMm
 from llamita.kernels.layouts.factors import Part
-from llamita.kernels.ops import AddRows, Attention, Gate, LayerNorm, Linear, LowRank, Mix
+from llamita.kernels.ops import AddRows, Attention, Gate, LayerNorm, Linear, LowRank, Mix, StepShape
 from llamita.kernels.packing.factors import pack_factors
 from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.config import Config

@@ -60,7 +60,7 @@ def reference_for(runner, **sizes):
     selection = Selection(
         runner.device, runner.selection.format, "sdpa", "reference", runner.kv.format
     )
-    return Runner(runner.parameters, selection, replace(runner.capacity, **sizes), runner.adapters)
+    return Runner(runner.model, selection, replace(runner.capacity, **sizes), runner.adapters)
 
 
 def calls_of(plan):

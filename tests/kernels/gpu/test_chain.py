@@ -9,12 +9,11 @@ import torch
 from small_chain import FAMILIES, LLAMA, make_runner, names_of, reference_for
 
 from llamita.kernels.batch import Segment
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.gpu.gluon.backend import Gluon
 from llamita.kernels.layouts.paged import blocks_for
-from llamita.kernels.ops import AddNorm, Attention, Gather, Linear, LowRank
+from llamita.kernels.ops import AddNorm, Attention, Gather, Linear, LowRank, StepShape
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Pooling
@@ -221,7 +220,7 @@ def test_whatever_follows_a_product_sees_its_add_and_is_seen_by_the_next_norm(
     hopper, linear, between
 ):
     runner, segments = make_runner(hopper, ONE_LAYER, ranks=[4]), [Segment([3, 4, 5], 0, [0], 3, 1)]
-    embed, qkv, _, _, output, gate_up, *_ = runner.ops(StepShape(4, 4, 256, gathers=False))
+    embed, qkv, _, _, output, gate_up, *_ = runner.ops(StepShape(4, 4, 256, needs_gather=False))
     residual, batch = embed.out, runner.batch
     other = torch.empty_like(residual).normal_()
     output.x.normal_()
@@ -271,8 +270,8 @@ def test_an_embedder_reads_the_last_add(hopper):
 @pytest.mark.parametrize(("format", "copied"), [("fp8", True), ("bf16", False), ("int4", False)])
 def test_the_copy_for_cublas_counts_among_the_weights(hopper, format, copied):
     runner = make_runner(hopper, format=format)
-    values = sum(each.outputs * each.inputs for each in runner.parameters.weights.values())
-    assert runner.weights_bytes == runner.parameters.nbytes + 2 * values * copied
+    values = sum(each.outputs * each.inputs for each in runner.model.weights.values())
+    assert runner.weights_bytes == runner.model.nbytes + 2 * values * copied
 
 
 @pytest.mark.parametrize(

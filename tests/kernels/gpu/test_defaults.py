@@ -61,9 +61,7 @@ def test_the_pool_and_the_copy_for_cublas_fit_the_free_memory(
 @pytest.mark.parametrize("format", ["fp8", "bf16", "int4"])
 def test_the_memory_that_is_set_aside_is_the_copys(hopper, format):
     runner = make_runner(hopper, replace(LLAMA, tied=False), format)
-    assert (
-        kv_budget.copy_bytes(runner.parameters) == runner.weights_bytes - runner.parameters.nbytes
-    )
+    assert kv_budget.copy_bytes(runner.model) == runner.weights_bytes - runner.model.nbytes
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_wrong_backend_is_refused_with_a_setting_that_avoids_it(monkeypatch, f
 
 def test_a_model_that_is_not_finite_is_not_blamed_on_a_backend():
     runner = make_runner()
-    runner.parameters.vectors["final_norm"].fill_(torch.nan)
+    runner.model.vectors["final_norm"].fill_(torch.nan)
     with pytest.raises(LlamitaError, match="`model` gives logits that are not finite"):
         self_check.check(runner)
 

@@ -47,7 +47,7 @@ def make_runner(
 
 
 def decode(runner, position, params=GREEDY):
-    return runner.step([Segment([position + 1], position, [0], 1)], [params])
+    return runner.run_segments([Segment([position + 1], position, [0], 1)], [params])
 
 
 @pytest.mark.parametrize(("format", "kv_format"), [("fp8", "bf16"), ("int4", "int8")])

@@ -44,7 +44,9 @@ def obey(folder):
             kind, position = json.loads(order.read_text())
         except FileNotFoundError:
             return None, None, None
-        victims = [blocks.tolist() for _, end, blocks in runner.batch.spans() if end >= position]
+        victims = [
+            blocks.tolist() for _, end, blocks in runner.batch.per_sequence() if end >= position
+        ]
         if victims and kind in kinds:
             return kind, victims[0], order.rename(folder / f"struck-{position}")
         return None, None, None

@@ -110,7 +110,7 @@ def test_a_later_start_converts_nothing_and_gives_the_same_bits(start, work, giv
 
 
 def test_shared_weights_are_the_pages_of_the_file(settings, cache):
-    data = Engine.load(Settings(**settings)).runner.parameters.weights["head"].rotated.data
+    data = Engine.load(Settings(**settings)).runner.model.weights["head"].rotated.data
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(weights_file(cache)) in line]
     assert (

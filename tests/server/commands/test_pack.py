@@ -83,7 +83,7 @@ def test_a_backend_repacks_the_other_layout(llamita, tiny, tmp_path, caplog, for
 def test_a_backend_that_reads_rows_gets_them_untransformed(packed, tiny, monkeypatch):
     expected = logits(tiny, weights="int8", linear="reference")
     monkeypatch.setattr("llamita.kernels.reference.Reference.layout", lambda *_: "rows")
-    weights = load(packed, linear="reference").runner.parameters.weights.values()
+    weights = load(packed, linear="reference").runner.model.weights.values()
     assert all(list(weight.copies) == ["rows"] and not weight.rotated for weight in weights)
     assert (logits(packed, linear="reference") - expected).norm() < 0.08 * expected.norm()
 
@@ -160,7 +160,7 @@ def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_withou
     gaps = runner.network.logits[0] - exact
     assert runner.kv.format == "int8" and 0 < gaps.min() < gaps.max() < 2 * gaps.mean()
     older = load(SAMPLES / "v2-fp6-rotated").runner
-    assert (older.kv.format, older.parameters.rough_head) == ("bf16", None)
+    assert (older.kv.format, older.model.rough_head) == ("bf16", None)
 
 
 def test_packing_version_1_again_gives_the_latest_with_the_same_answers(llamita, tmp_path):

@@ -10,10 +10,9 @@ import torch
 
 from llamita.kernels.batch import Segment
 from llamita.kernels.cpu.backend import Native
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.dispatch.rules import Rule
 from llamita.kernels.dispatch.selection import KernelChoice
-from llamita.kernels.ops import Attention, Backend, Linear
+from llamita.kernels.ops import Attention, Backend, Linear, StepShape
 from llamita.server.commands.tune.rules import faster_rule
 from llamita.server.commands.tune.trial import beyond_chance
 from llamita.server.engine import Engine

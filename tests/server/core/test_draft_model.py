@@ -131,11 +131,9 @@ def test_a_reply_shows_the_drafts_memory_and_counts(pair):
     assert (
         memory["draft_weights_bytes"]
         == stats["memory"]["draft_weights_bytes"]
-        == draft.runner.parameters.nbytes
+        == draft.runner.model.nbytes
     )
-    assert (
-        memory["weights_bytes"] == target.runner.parameters.nbytes + memory["draft_weights_bytes"]
-    )
+    assert memory["weights_bytes"] == target.runner.model.nbytes + memory["draft_weights_bytes"]
     assert memory["kv_bytes"] == 13 * memory["draft_kv_bytes"] > 0
     assert timings["draft_model_n_accepted"] <= timings["draft_model_n"] <= timings["draft_n"]
 
@@ -186,7 +184,7 @@ def test_a_draft_that_is_the_larger_gets_a_warning(pair, caplog):
 @pytest.mark.parametrize("pattern", [r"[a-z]\x04", r"\x04", r"a{9}\x04"])
 def test_a_grammar_that_no_token_can_follow_fails_only_its_own_request(real_engine, pattern):
     target = real_engine.runner
-    draft = Runner(target.parameters, target.selection, target.capacity)
+    draft = Runner(target.model, target.selection, target.capacity)
     engine = Engine(target, real_engine.text, draft=draft)
     engine.speculator._guessers[-1].lengths.choose = lambda rates, rows: dict.fromkeys(rates, 1)
     params = replace(GREEDY, max_tokens=12, ignore_eos=True)

@@ -11,8 +11,8 @@ from torch.profiler import profile
 
 from llamita.kernels.batch import Segment
 from llamita.kernels.cpu.library import NativeProgram
-from llamita.kernels.dispatch.buckets import StepShape
 from llamita.kernels.layouts.paged import BLOCK
+from llamita.kernels.ops import StepShape
 from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.server.core.params import RequestError
@@ -158,9 +158,9 @@ def test_a_decode_step_is_one_native_call_that_allocates_nothing():
     segments = [Segment([5], 300, range(10), 1), Segment([6], 3, [10], 1)]
     draws = [RowParams(0.8, 0, 0.95, 0, 0.5)] * 2
     assert isinstance(runner.prepare(segments).whole.program, NativeProgram)
-    runner.step(segments, draws)
+    runner.run_segments(segments, draws)
     runner.selection.registry = None  # so that a look-up would fail
-    assert allocator_peak(lambda: runner.step(segments, draws))[0] == 0
+    assert allocator_peak(lambda: runner.run_segments(segments, draws))[0] == 0
 
 
 @pytest.mark.parametrize("linear", ["native", "reference"])
@@ -176,10 +176,10 @@ def test_the_activation_figure_agrees_with_the_allocator(attention, linear, monk
 
     def step():
         runner.network = type(runner.network)(
-            runner.parameters, runner.batch, runner.device, torch.float32, StepShape(512, 1, 512)
+            runner.model, runner.batch, runner.device, torch.float32, StepShape(512, 1, 512)
         )
         runner.network.rotations = rotations
-        return runner.step([Segment(tokens(512), 0, range(16), 1)], [RowParams()])
+        return runner.run_segments([Segment(tokens(512), 0, range(16), 1)], [RowParams()])
 
     peak, result = allocator_peak(step)
     assert result.activation_bytes == pytest.approx(peak, rel=0.03)

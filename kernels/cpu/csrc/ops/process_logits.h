@@ -8,8 +8,8 @@ constexpr float kDiscouraged = -1e9f;
 
 // A row of Batch.processing.
 struct Settings {
-    float penalized, masked, scored, sequence, repetition_penalty, presence_penalty, frequency_penalty, too_early,
-        first_draft, drafts, top_logprobs, known;
+    float penalized, masked, scored, sequence, repetition_penalty, presence_penalty, frequency_penalty, below_min_tokens,
+        first_draft, drafts, top_logprobs, target;
 };
 
 INLINE Settings settings_of(const Args& op, int64_t row) {
@@ -26,7 +26,7 @@ INLINE Floats penalize(const Args& op, const Settings& settings, int64_t token, 
     const Floats penalty = (entries & ~kIsEnd) != 0 ? splat(settings.repetition_penalty) : splat(1);
     Floats added = load(op.logit_bias + at);
     added = counts > 0 ? added - settings.presence_penalty - settings.frequency_penalty * counts : added;
-    if (settings.too_early) added = (entries & kIsEnd) != 0 ? splat(kDiscouraged) : added;
+    if (settings.below_min_tokens) added = (entries & kIsEnd) != 0 ? splat(kDiscouraged) : added;
     return (logits > 0 ? logits / penalty : logits * penalty) + added;
 }
 

@@ -128,11 +128,11 @@ inline void store_int8(const Args& op, const float* key, const float* value, int
 inline Scratch rope_scratch(const Args& op) { return {op.kv_bits == 8 ? 4 * 2 * padded_head_dim(op) : 0}; }
 
 inline void rope_store(const Args& op, int64_t row, Worker& worker) {
-    const int64_t size = op.head_dim, slot = op.slot_mapping[row];
-    const int64_t block = slot / kBlock * op.block_stride, token = slot % kBlock;
+    const int64_t size = op.head_dim, kv_index = op.kv_indices[row];
+    const int64_t block = kv_index / kBlock * op.block_stride, token = kv_index % kBlock;
     float* qkv = op.x + row * op.x_stride;
     // A key is scattered over many lines, each of which it shares with its neighbours.
-    const bool is_cold = !row || token % 16 == 0 || op.slot_mapping[row - 1] != slot - 1;
+    const bool is_cold = !row || token % 16 == 0 || op.kv_indices[row - 1] != kv_index - 1;
     for (int64_t head = 0; is_cold && head < op.kv_heads; ++head)
         for (int64_t word = 0; word < size * op.kv_bits / 32; ++word)
             prefetch(op.keys + block + head * op.head_stride + 4 * (word * kBlock + token));

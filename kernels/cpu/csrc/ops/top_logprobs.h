@@ -32,7 +32,7 @@ inline void run(const Args& op, int64_t index, Worker& worker) {
 
     float* out = op.out + index * op.outputs;
     int32_t* top = reinterpret_cast<int32_t*>(row.maxima + ceil_div(row.vocab, sample::kSlice));
-    out[0] = logprob(settings.known < 0 ? op.index[index] : int64_t(settings.known));
+    out[0] = logprob(settings.target < 0 ? op.index[index] : int64_t(settings.target));
     for (int i = 0, listed = list_top(row, settings.top_logprobs, top); i < listed; ++i)
         out[1 + 2 * i] = top[i], out[2 + 2 * i] = logprob(top[i]);
 }

@@ -54,7 +54,7 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) F(int64_t, causal) \
     F(int64_t, block_stride) F(int64_t, head_stride) F(int64_t, table_stride) \
     F(int64_t, max_context) F(uint8_t*, keys) F(uint8_t*, values) F(const float*, rotation) \
-    F(const int32_t*, slot_mapping) F(const int32_t*, query_start) F(const int32_t*, context) \
+    F(const int32_t*, kv_indices) F(const int32_t*, query_start) F(const int32_t*, context) \
     F(const int32_t*, block_table) F(const float*, sampling) F(int64_t, window) F(int64_t, rotary_dim) \
     F(float*, state) F(int64_t, state_stride) F(const int32_t*, state_sources) F(const int32_t*, state_saves) \
     F(int64_t, taps) F(int64_t, gated) F(int64_t, value_dim) F(const float*, gates) F(int64_t, gates_stride) \

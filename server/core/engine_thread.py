@@ -62,7 +62,7 @@ class Stepper(Protocol[T]):
     def step(self) -> list[T]: ...
 
 
-class Worker(Generic[T]):
+class EngineThread(Generic[T]):
     def __init__(
         self, engine: Stepper[T], max_queue: int, stall_seconds: float, turns: Turns
     ) -> None:

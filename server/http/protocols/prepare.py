@@ -10,7 +10,7 @@ from llamita.server.requests.caller import Caller
 from llamita.server.requests.models import GenerativeModel, Models
 
 
-def start(
+def prepare(
     protocol: type[Formatter[Any]],
     body: GenerationBody,
     models: Models,
