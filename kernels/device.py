@@ -16,7 +16,7 @@ from torch import Tensor
 
 from llamita.kernels.cuda_graph import Graph, Recorder
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.program import Program, Series
+from llamita.kernels.program import Program
 from llamita.kernels.system import cpu_name, usable_cores, usable_memory
 
 if TYPE_CHECKING:
@@ -24,6 +24,21 @@ if TYPE_CHECKING:
 
 HUGE_PAGE = 2 << 20
 RESIDENT_SECONDS = 0.01
+
+
+class Series(Program):
+    """Programs, one after another."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        super().__init__([program.run for program in programs])
+        self.programs = programs
+        self.scratch_bytes = max(program.scratch_bytes for program in programs)
+
+    def run(self) -> int:
+        return self.scratch_bytes + max([each.run() - each.scratch_bytes for each in self.programs])
+
+    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
+        return [each for program in self.programs for each in program.profile(synchronize)]
 
 
 @dataclass(frozen=True)

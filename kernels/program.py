@@ -46,18 +46,3 @@ class Program:
             synchronize()
             measured.append((time.perf_counter() - start, held))
         return measured
-
-
-class Series(Program):
-    """Programs, one after another."""
-
-    def __init__(self, programs: Sequence[Program]) -> None:
-        super().__init__([program.run for program in programs])
-        self.programs = programs
-        self.scratch_bytes = max(program.scratch_bytes for program in programs)
-
-    def run(self) -> int:
-        return self.scratch_bytes + max([each.run() - each.scratch_bytes for each in self.programs])
-
-    def profile(self, synchronize: Callable[[], None]) -> list[tuple[float, int]]:
-        return [each for program in self.programs for each in program.profile(synchronize)]

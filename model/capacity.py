@@ -1,13 +1,13 @@
-"""How large a step may be, and the check of one against it."""
+"""How large a step may be, and how large one is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamita.kernels.batch import Decodes, Segment, leading_short
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.layouts.paged import BLOCK
 from llamita.kernels.ops import Mix, StepShape
 from llamita.model.config import Config
+from llamita.model.step_checks import check_segment, check_sizes
 
 
 @dataclass(frozen=True)
@@ -35,37 +35,15 @@ class Capacity:
         pool_blocks: int,
         decodes: Decodes | None = None,
     ) -> StepShape:
-        """Kernels trust the batch, so every index of a segment is checked here."""
         rows = logit_rows = count = len(decodes.positions) if decodes else 0
         context = decodes.context if decodes else 0
-        max_context = self.context_for(config)
-        for tokens, start, blocks, logits, _, _ in segments:
-            end = start + len(tokens)
-            if not (
-                0 <= start < end <= min(max_context, len(blocks) * BLOCK)
-                and 0 <= logits <= len(tokens)
-            ):
-                raise ValueError(
-                    f"positions {start} to {end} do not fit the context, the blocks or the logit count"
-                )
-            if (
-                min(tokens) < 0
-                or max(tokens) >= config.vocab
-                or min(blocks) < 0
-                or max(blocks) >= pool_blocks
-            ):
-                raise ValueError("a token is outside the vocabulary, or a block outside the pool")
-            rows, logit_rows, context = rows + len(tokens), logit_rows + logits, max(context, end)
-        if (
-            not 0 < count + len(segments) <= self.sequences
-            or context > max_context
-            or rows > self.rows
-            or logit_rows > self.logit_rows
-        ):
-            raise ValueError(
-                f"{count + len(segments)} sequences, {rows} rows and {logit_rows} logit rows do not fit {self}"
-            )
+        for segment in segments:
+            check_segment(segment, config.vocab, pool_blocks)
+            rows, logit_rows = rows + len(segment.tokens), logit_rows + segment.logits
+            context = max(context, segment.start + len(segment.tokens))
         short = leading_short(segments)
-        short_rows = rows - sum(len(segment.tokens) for segment in segments[short:])
-        mix = Mix(short_rows, len(segments) - short)
-        return StepShape(rows, logit_rows, context, logit_rows < rows, mix)
+        mix = Mix(rows - sum(len(each.tokens) for each in segments[short:]), len(segments) - short)
+        shape = StepShape(rows, logit_rows, context, logit_rows < rows, mix)
+        most = self.sequences, self.rows, self.logit_rows, self.context_for(config)
+        check_sizes((count + len(segments), rows, logit_rows, context), most)
+        return shape

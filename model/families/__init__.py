@@ -2,7 +2,7 @@
 
 from llamita.model.config import Config
 from llamita.model.families import bert, gemma3, lfm2, modernbert, qwen3_5
-from llamita.model.families.llama import Family
+from llamita.model.families.family import Family
 from llamita.model.families.model_types import LLAMA_LIKE
 
 MODEL_TYPES = LLAMA_LIKE | {

@@ -8,7 +8,8 @@ from llamita.kernels.batch import Field
 from llamita.kernels.ops import AddRows, LayerNorm, Op, StepShape
 from llamita.model.config import Config
 from llamita.model.families.base import MatrixSpec, TableSpec, Vectors, dense_vectors, norm_vectors
-from llamita.model.families.llama import Family, Llama
+from llamita.model.families.family import Family
+from llamita.model.families.llama import Llama
 from llamita.model.families.network import Cache
 
 BERT, DISTILBERT = "BertModel", "DistilBertModel"

@@ -13,7 +13,8 @@ from llamita.kernels.ops import AddNorm, Op
 from llamita.model.config import Config
 from llamita.model.families import llama_tensors
 from llamita.model.families.base import Vectors, VectorSpec
-from llamita.model.families.llama import Family, Llama
+from llamita.model.families.family import Family
+from llamita.model.families.llama import Llama
 from llamita.model.families.model_types import AsLlama, ModelType
 from llamita.model.utils.json_files import Json, count, flag, positive, require, without_nulls
 

@@ -1,8 +1,5 @@
 """The model: Llama's forward pass as a list of ops over preallocated buffers."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -10,8 +7,6 @@ from llamita.kernels.batch import Field
 from llamita.kernels.layouts.paged import LayerCache
 from llamita.kernels.ops import Attention, Embed, Gather, Linear, Op, RopeStore, StepShape
 from llamita.model.config import Config
-from llamita.model.families import llama_tensors
-from llamita.model.families.base import MatrixSpec, Vectors
 from llamita.model.families.network import Cache, Network, first_rows
 
 
@@ -83,11 +78,3 @@ class Llama(Network):
         if shape.needs_gather:
             x, live = self.last_residual, self.batch.logit_rows
         return Linear("head", x[: len(logits)], self.model.weights["head"], logits, live, norm)
-
-
-class Family(NamedTuple):
-    network: type[Llama] = Llama
-    matrices: Callable[[Config], dict[str, MatrixSpec]] = llama_tensors.matrices
-    vectors: Callable[[Config], Vectors] = llama_tensors.vectors
-    # Of one sequence, in each layer that has no attention.
-    state_floats: Callable[[Config], int] = lambda config: 0

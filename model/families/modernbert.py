@@ -8,7 +8,7 @@ from llamita.kernels.ops import Op, StepShape
 from llamita.model.config import Config
 from llamita.model.families.base import MatrixSpec, Vectors, dense_vectors, norm_vectors
 from llamita.model.families.bert import Bert
-from llamita.model.families.llama import Family
+from llamita.model.families.family import Family
 from llamita.model.families.network import Cache
 
 ARCHITECTURE = "ModernBertModel"

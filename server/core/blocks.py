@@ -1,12 +1,11 @@
 """The KV pool's blocks: a reference count for each, and a hash for each full one that a later prompt may reuse."""
 
-import time
 from array import array
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-PEAK_SECONDS = 1
+from llamita.server.core.costs import RecentPeak
 
 
 def root_hash(salt: str, adapter: int = 0) -> bytes:
@@ -28,8 +27,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        # The time and the use at each recent `free`.
-        self._peaks: deque[tuple[float, int]] = deque()
+        self.peak = RecentPeak()  # for /stats
 
     @property
     def available(self) -> int:
@@ -42,12 +40,6 @@ class BlockPool:
     @property
     def in_use(self) -> int:
         return self.total - self.available
-
-    @property
-    def recent_peak(self) -> int:
-        """The most in use in the last second, so that polling misses no short request. Safe on any thread."""
-        since = time.monotonic() - PEAK_SECONDS
-        return max([self.in_use, *(used for moment, used in self._peaks.copy() if moment > since)])
 
     @property
     def cached(self) -> int:
@@ -82,9 +74,7 @@ class BlockPool:
             del self._block_of[self._hash_of.pop(block)]
 
     def free(self, blocks: Sequence[int]) -> None:
-        self._peaks.append((now := time.monotonic(), self.in_use))
-        while self._peaks[0][0] < now - PEAK_SECONDS:
-            self._peaks.popleft()
+        self.peak.note(self.in_use)
         # A prefix is worth more than its continuation, so it is evicted later.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1

@@ -1,7 +1,7 @@
 """What a sequence, and an engine, has cost so far."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from llamita.model.encoder_runner import Encoded
@@ -51,3 +51,20 @@ class StepCounter:
             for name in names:
                 self.steps[kind, name] += 1
         self.activation_peak_bytes = max(self.activation_peak_bytes, result.activation_bytes)
+
+
+class RecentPeak:
+    """The most in the last second, so that polling misses no short request."""
+
+    def __init__(self) -> None:
+        self._noted: deque[tuple[float, int]] = deque()
+
+    def note(self, value: int) -> None:
+        self._noted.append((now := time.monotonic(), value))
+        while self._noted[0][0] < now - 1:
+            self._noted.popleft()
+
+    def read(self, current: int) -> int:
+        """Safe on any thread."""
+        since = time.monotonic() - 1
+        return max([current, *(value for moment, value in self._noted.copy() if moment > since)])

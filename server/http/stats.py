@@ -217,7 +217,7 @@ class Stats:
                 "format": runner.kv.format,
                 "blocks_total": pool.total,
                 "blocks_in_use": pool.in_use,
-                "blocks_recent_peak": pool.recent_peak,
+                "blocks_recent_peak": pool.peak.read(pool.in_use),
                 "blocks_cached": pool.cached,
                 "block_tokens": BLOCK,
                 "block_bytes": runner.kv.block_bytes,

@@ -190,7 +190,7 @@ def test_a_request_between_its_lookup_and_its_submission_keeps_its_model(start, 
     expected, engine, real = (
         server.answer(),
         weakref.ref(server.models.find(None).engine),
-        routes.start,
+        routes.prepare,
     )
 
     def slow(*arguments):
@@ -199,7 +199,7 @@ def test_a_request_between_its_lookup_and_its_submission_keeps_its_model(start, 
         go_on.wait(60)
         return started
 
-    monkeypatch.setattr(routes, "start", slow)
+    monkeypatch.setattr(routes, "prepare", slow)
     gc.freeze()  # as a server does
     with ThreadPoolExecutor(1) as client:
         reply = client.submit(server.answer, model="a")
