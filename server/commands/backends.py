@@ -30,35 +30,19 @@ def run(args: argparse.Namespace) -> int:
     format = default_format(loader, settings, probe(settings.device))
     selection = select(settings, format, loader.config if loader else None)
     device = selection.device
+    tuned_by, left = None, {}
     if loader:
         selection.fit_width(loader.config.hidden)
-    reasons = {
-        kind: {
-            name: name_variables(selection.unavailable(kind, name) or "") or None for name in names
-        }
-        for kind, names in BACKENDS.items()
-    }
-    tuning = TuningTable(settings.cache_dir, selection, loader.config) if loader else None
-    tuned_by = str(tuning.path) if tuning and tuning.apply() else None
-    left = left_to_triton(selection, loader.config) if loader else {}
-    if args.json:
-        backends = {
-            kind: [
-                {"name": name, "available": reason is None, "reason": reason}
-                for name, reason in each.items()
-            ]
-            for kind, each in reasons.items()
-        }
-        where = {"device": output.describe_device(device), "weights": selection.format}
-        choices = {"selection": selection.describe(), "left_to_triton": left}
-        output.print_json({**where, "backends": backends, **choices, "tuning_table": tuned_by})
-        return 0
-
+        tuning = TuningTable(settings.cache_dir, selection, loader.config)
+        tuned_by = str(tuning.path) if tuning.apply() else None
+        left = left_to_triton(selection, loader.config)
+    backends: dict[str, list[output.Json]] = {kind: [] for kind in BACKENDS}
     table = Table("op", "backend", "runs here", "chosen for")
-    for kind, each in reasons.items():
-        rule = selection.rules[kind]
-        for name, reason in each.items():
-            spans = zip(rule.names, (0, *rule.limits), (*rule.limits, None), strict=True)
+    for kind, rule in selection.rules.items():
+        spans = list(zip(rule.names, (0, *rule.limits), (*rule.limits, None), strict=True))
+        for name in BACKENDS[kind]:
+            reason = name_variables(selection.unavailable(kind, name) or "") or None
+            backends[kind].append({"name": name, "available": not reason, "reason": reason})
             chosen = [
                 f"{low + 1} to {high}" if high else f"{low + 1} or more"
                 for own, low, high in spans
@@ -66,6 +50,12 @@ def run(args: argparse.Namespace) -> int:
             ]
             lengths = f"{', '.join(chosen)} {UNITS[kind]}" if chosen else ""
             table.add_row(kind, name, f"no: {reason}" if reason else "yes", lengths)
+    if args.json:
+        where = {"device": output.describe_device(device), "weights": selection.format}
+        choices = {"selection": selection.describe(), "left_to_triton": left}
+        output.print_json({**where, "backends": backends, **choices, "tuning_table": tuned_by})
+        return 0
+
     print(f"{output.name_device(device)}, {selection.format} weights")
     Console(markup=False, highlight=False).print(table)
     model = loader.name if loader else settings.model or settings.adapter

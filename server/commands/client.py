@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 from socket import gaierror
 from ssl import SSLError
 from types import SimpleNamespace
@@ -22,7 +22,6 @@ class Failure(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind = kind
-        self.message = message
 
 
 class JsonResponse(NamedTuple):
@@ -35,6 +34,7 @@ class JsonResponse(NamedTuple):
 class HttpClient:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.address = parse_url(url)
+        self.route = cache(partial(route_url, self.address))
         if api_key and not api_key.isprintable():
             raise LlamitaError("the API key holds a control character")
         self.url = str(self.route("").with_user(None).with_query(None))  # fit to publish
@@ -59,9 +59,6 @@ class HttpClient:
             timeout=aiohttp.ClientTimeout(),
             trace_configs=[tracing],
         )
-
-    def route(self, name: str) -> URL:
-        return route_url(self.address, name)
 
     async def call(self, name: str, body: str | None = None, **query: str) -> JsonResponse:
         async with self.request(self.route(name).update_query(query), body) as response:

@@ -18,6 +18,11 @@ def read_lines(path: Path) -> Generator[str, None, None]:
         yield from map(_checked, file)
 
 
+def write_text(path: Path, text: str) -> None:
+    with failing_as(f"cannot write {path}"):
+        path.write_text(text, encoding="utf-8")
+
+
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
     try:

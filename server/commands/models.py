@@ -17,7 +17,7 @@ from llamita.model.convert.quantize import uncalibrated
 from llamita.model.kv import block_bytes
 from llamita.model.packed import PackedModel
 from llamita.model.sources.random_weights import SHAPES, RandomWeights
-from llamita.server.commands.options import count, one_of
+from llamita.server.commands.options import count, one_of, refuse
 from llamita.server.commands.output import counted
 from llamita.server.loading.engines import chosen_format, loader_for
 from llamita.server.settings import DEFAULT_WEIGHTS, Settings
@@ -51,9 +51,8 @@ def open_model(args: argparse.Namespace, settings: Settings) -> ModelLoader | Ra
         raise LlamitaError("--shape and --model each name the weights: give one of them")
     if args.shape and args.adapter:
         raise LlamitaError("--adapter needs a model, and --shape has random weights")
-    if args.layers and not args.shape:
-        raise LlamitaError("--layers needs --shape")
     if not args.shape:
+        refuse(args, ["layers"], "needs --shape")
         return open_generator(settings)
     config = SHAPES[args.shape]
     cut = f", {counted(args.layers, 'layer')}" if args.layers else ""
@@ -86,11 +85,6 @@ def default_format(
     return settings.weights or DEFAULT_WEIGHTS
 
 
-def kv_bytes(config: Config, tokens: int, kv_format: str) -> int:
-    """Of one sequence, in whole blocks."""
-    return blocks_for(tokens) * block_bytes(config, kv_format)
-
-
 def capacity_for(
     config: Config,
     context: int,
@@ -100,5 +94,5 @@ def capacity_for(
     kv_format: str = "f32",
 ) -> Capacity:
     """Just enough for this many sequences of this length."""
-    megabytes = sequences * kv_bytes(config, context, kv_format) / 2**20
+    megabytes = sequences * blocks_for(context) * block_bytes(config, kv_format) / 2**20
     return Capacity(rows, logit_rows, sequences, context, megabytes, slots=sequences)

@@ -4,11 +4,12 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from llamita.kernels.errors import LlamitaError
 from llamita.server.commands.output import Json
 from llamita.server.commands.urls import key_for
 from llamita.server.settings import Settings, flag
@@ -16,6 +17,11 @@ from llamita.server.settings.config_file import MODEL_SETTINGS
 
 # Of a model in this process, for the commands that can also ask a server.
 MODEL_FLAGS = (*MODEL_SETTINGS, "device", "threads", "cache_dir", "config")
+# Of the servers that --vary starts. Variables give their other settings.
+SERVER_FLAGS = (
+    *("device", "weights", "attention", "linear", "threads"),
+    *("kv_format", "kv_cache_mb", "speculate", "config"),
+)
 JSON_FLAG: Json = {"action": "store_true", "help": "print one JSON document"}
 
 
@@ -65,9 +71,18 @@ def list_of(parse: Callable[[str], object], metavar: str, help: str) -> Json:
     return {"nargs": "+", "action": SplitList, "metavar": metavar, "help": help}
 
 
-def first_given(args: argparse.Namespace, *names: str) -> str | None:
-    """The first of these flags that the command has."""
-    return next((flag(name) for name in names if getattr(args, name) is not None), None)
+def refuse(args: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    """Any of these flags, since it would be ignored."""
+    for name in names:
+        if getattr(args, name) is not None:
+            raise LlamitaError(f"{flag(name)} {reason}")
+
+
+def fill_in(args: argparse.Namespace, defaults: Json) -> None:
+    """Those that depend on other flags."""
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
 
 
 def api_key(args: argparse.Namespace) -> str | None:

@@ -1,7 +1,7 @@
 """How the commands report: results on stdout, as Markdown tables or as JSON."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ KINDS = ("attention", "linear")  # of op, each with its own backends
 FORMAT_VERSION = 1  # of the JSON documents; it rises when a field changes its meaning or goes
 
 
-def describe_device(device: "Device") -> dict[str, Any]:
+def describe_device(device: "Device") -> Json:
     import torch  # not at the top, since `llamita load` shares this module
 
     from llamita.kernels.cpu.backend import Native
@@ -37,8 +37,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def backends_used(phases: Iterable[Mapping[str, list[str]]], kind: str) -> list[str]:
-    return list(dict.fromkeys(name for phase in phases for name in phase[kind]))
+def backends_used(steps: Collection[Mapping[str, list[str]]]) -> dict[str, list[str]]:
+    """By kind, each once."""
+    return {
+        kind: list(dict.fromkeys(name for each in steps for name in each[kind])) for kind in KINDS
+    }
+
+
+def value_at(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
 
 
 def print_json(document: Mapping[str, Any]) -> None:

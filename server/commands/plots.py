@@ -18,6 +18,7 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#55
 STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
+    "axes.prop_cycle": f"cycler(color={COLORS})",
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 11,
@@ -44,18 +45,16 @@ def check(path: Path) -> None:
 
 
 @contextmanager
-def figure(path: Path, title: str, panels: int = 1) -> Iterator[list["Axes"]]:
+def figure(
+    path: Path, title: str, panels: int, inches: tuple[float, float] | None = None
+) -> Iterator[list["Axes"]]:
     """Yields panels that stand side by side, and then saves them."""
-    check(path)
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context(STYLE):
-        drawing = Figure(figsize=(2.4 + 4.4 * panels, 4.2), layout="constrained")
+        drawing = Figure(figsize=inches or (2.4 + 4.4 * panels, 4.2), layout="constrained")
         drawing.suptitle(title, wrap=True)
-        axes = [drawing.add_subplot(1, panels, index + 1) for index in range(panels)]
-        for each in axes:
-            each.set_prop_cycle(color=COLORS)
-        yield axes
+        yield list(drawing.subplots(1, panels, squeeze=False).flat)
         with failing_as(f"cannot write {path}"):
             drawing.savefig(path, dpi=130)

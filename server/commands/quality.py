@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -75,11 +75,10 @@ def run(args: argparse.Namespace) -> int:
     results = {}
     for format in Progress(list(selections), "Scoring", leave=True):
         runner = Runner(loader.load(selections[format], keep=False), selections[format], capacity)
+        actual: Iterable[Tensor] = logprobs(runner, windows)
         if format == YARDSTICK:
-            expected = list(logprobs(runner, windows))
-        figures = compare(
-            expected, iter(expected) if format == YARDSTICK else logprobs(runner, windows), targets
-        )
+            actual = expected = list(actual)
+        figures = compare(expected, actual, targets)
         used = {kind: list(rule.names) for kind, rule in runner.selection.rules.items()}
         results[format] = {"weights_bytes": runner.weights_bytes, "backends": used, **figures}
         del runner
@@ -127,7 +126,7 @@ def logprobs(runner: Runner, windows: Sequence[Sequence[int]]) -> Iterator[Tenso
 
 
 def compare(
-    expected: Sequence[Tensor], actual: Iterator[Tensor], targets: Tensor
+    expected: Sequence[Tensor], actual: Iterable[Tensor], targets: Tensor
 ) -> dict[str, float]:
     divergences, agreed, loss = [], 0, 0.0
     for p, q, target in zip(

@@ -16,7 +16,7 @@ from llamita.server.commands.batch.csv_format import CsvFormat, fields_of
 from llamita.server.commands.batch.disk_map import DiskMap
 from llamita.server.commands.batch.input_file import NOT_TEXT, TAB_SUFFIXES, InputFile
 from llamita.server.commands.batch.output_file import open_output
-from llamita.server.commands.batch.remote import CONCURRENCY, HttpBatchClient, RowOptions
+from llamita.server.commands.batch.remote import CONCURRENCY, HttpBatchClient
 from llamita.server.commands.batch.requests import BatchSpec, PromptTemplate, names_in
 from llamita.server.commands.batch.results import (
     BatchClient,
@@ -33,8 +33,8 @@ from llamita.server.commands.options import (
     api_key,
     count,
     file,
-    first_given,
     one_of,
+    refuse,
     reply_options,
 )
 from llamita.server.commands.output import Json
@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     batch, client = _batch(args)
-    total, format = sum(1 for _ in batch.rows), _format(args, batch)
+    total, format = sum(1 for _ in batch.rows.read()), _format(args, batch)
     if args.decimal_comma and not (isinstance(format, CsvFormat) and format.fields):
         raise LlamitaError("--decimal-comma is for a table that has columns for an output's fields")
     with open_output(args.out, format) as results, DiskMap() as done:
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             left = (request for request in batch.requests() if request.digest not in done)
             with closing(client.answer(batch, left)) as answers:
-                first = next(answers)  # so that nothing is written or drawn if the start fails
+                first = next(answers)  # so that nothing is written or shown if the start fails
                 results.resume()
                 every = chain([first], answers)
                 for result in Progress(
@@ -111,25 +111,24 @@ def _batch(args: argparse.Namespace) -> tuple[BatchSpec, BatchClient]:
     _check_some_row_runs(batch, args.input)
     client.check(batch)
     labels = client.labels(args.pair is not None) if template else ()
-    if labels and (given := first_given(args, *GENERATING)):
-        raise LlamitaError(f"{given} is for a model that generates text, and not for a classifier")
-    if args.pair is not None and not labels:
-        raise LlamitaError("--pair is for a classifier: name one with --model")
+    if labels:
+        refuse(args, GENERATING, "is for a model that generates text, and not for a classifier")
+    else:
+        refuse(args, ["pair"], "is for a classifier: name one with --model")
     return replace(batch, checksum=client.checksum(), labels=labels), client
 
 
 def _local(args: argparse.Namespace) -> BatchClient:
     from llamita.server.commands.batch.local import LocalBatchClient  # here, since it loads torch
 
-    if given := first_given(args, "concurrency", "api_key"):
-        raise LlamitaError(f"{given} needs --url")
+    refuse(args, ("concurrency", "api_key"), "needs --url")
     return LocalBatchClient(Settings.read(os.environ, args))
 
 
 def _remote(args: argparse.Namespace) -> BatchClient:
     sent = ("model", "truncate", "truncation_side") if args.prompt is not None else ("model",)
-    if given := first_given(args, *(name for name in MODEL_FLAGS if name not in sent)):
-        raise LlamitaError(f"{given} is for a model in this process, and not for --url")
+    own = (name for name in MODEL_FLAGS if name not in sent)
+    refuse(args, own, "is for a model in this process, and not for --url")
     if args.model and (len(args.model) > 1 or args.prompt is None):
         raise LlamitaError("with --url, --model names the one model that answers --prompt")
     settings = Settings.read(os.environ, args)
@@ -138,11 +137,7 @@ def _remote(args: argparse.Namespace) -> BatchClient:
         truncation["truncate"] = settings.truncate == "true"
     if args.truncation_side:
         truncation["truncation_side"] = settings.truncation_side
-    rows = RowOptions(args.model[0] if args.model else None, args.pair is not None, truncation)
-    concurrency = args.concurrency or CONCURRENCY
-    return HttpBatchClient(
-        args.url, api_key(args), concurrency, None if args.prompt is None else rows
-    )
+    return HttpBatchClient(args, api_key(args), truncation)
 
 
 def _rows_and_template(args: argparse.Namespace) -> tuple[InputFile, PromptTemplate | None]:
@@ -160,8 +155,9 @@ def _rows_and_template(args: argparse.Namespace) -> tuple[InputFile, PromptTempl
 def _options(args: argparse.Namespace) -> Json:
     options = reply_options(args)
     if args.prompt is None:
-        if given := first_given(args, *GENERATING, "pair"):
-            raise LlamitaError(f"{given} needs --prompt; a request in OpenAI's form has its own")
+        refuse(
+            args, (*GENERATING, "pair"), "needs --prompt; a request in OpenAI's form has its own"
+        )
         if args.out.suffix.lower() == ".csv":
             raise LlamitaError(
                 "results in CSV need --prompt; those in OpenAI's form are JSON Lines"
@@ -201,13 +197,10 @@ def _holds_json(path: Path) -> bool:
 
 def _check_some_row_runs(batch: BatchSpec, path: Path) -> None:
     """Otherwise the fault is the file's or the command's, and no row's."""
-    first = None
-    for request in batch.requests():
-        if not request.fault:
-            return
-        first = first or request.fault
-    problem = f"no row that can run: {first}" if first else "no rows"
-    raise LlamitaError(f"{path} has {problem}")
+    if all(request.fault for request in batch.requests()):
+        first = next(batch.requests(), None)
+        problem = f"no row that can run: {first.fault}" if first else "no rows"
+        raise LlamitaError(f"{path} has {problem}")
 
 
 def _failed_if_cut(result: Result) -> Result:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -20,8 +19,8 @@ from llamita.server.commands.batch.csv_file import (
 )
 from llamita.server.commands.batch.input_file import DELIMITERS, folded
 from llamita.server.commands.batch.requests import BatchRequest
-from llamita.server.commands.batch.results import Result, StoredResult
-from llamita.server.commands.output import Json
+from llamita.server.commands.batch.results import ForeignFile, Result, StoredResult
+from llamita.server.commands.output import Json, value_at
 
 OWN = ("id", "output", "finish_reason", "error", "digest")
 FieldPath = tuple[str, ...]
@@ -29,11 +28,7 @@ FieldPath = tuple[str, ...]
 MOST_STEPS = 16_000  # about the columns that Excel opens
 
 
-class OtherColumns(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
+@dataclass
 class CsvFormat:
     dialect: Dialect
     columns: Sequence[str]  # the input's
@@ -43,13 +38,28 @@ class CsvFormat:
     # Version 1 had no column for a field, nor for one of the input's that --id named or that had no name.
     version: int = 2
 
+    def __post_init__(self) -> None:
+        self.ending = self.dialect.ending.encode()
+        id_field = folded(self.id_field)
+        left_out = {id_field, ""} if self.version == 1 else {id_field} & {"id"}
+        # Of the input's columns that follow `id`.
+        self._places = [at for at, name in enumerate(self.columns) if folded(name) not in left_out]
+        kept = [self.columns[place] for place in self._places]
+        taken = {*OWN, *map(folded, kept if self.version > 1 else ())}
+        inputs = [_free(name, "input.", taken) if folded(name) in OWN else name for name in kept]
+
+        taken = {"", *OWN, *map(folded, inputs)}
+        names = (" ".join(".".join(field).split()) for field in self.fields)
+        free = (_free(name, "output.", taken) for name in names)
+        self._parts = dict(zip(free, self.fields, strict=True))
+        self._answers = ["output", *self._parts, "finish_reason", "error", "digest"]
+        self._names = ["id", *inputs, *self._answers]
+        # Of a record's cells. Several columns may have no name.
+        self._keys = [name or f"\0{place}" for place, name in enumerate(self._names)]
+
     @property
     def header(self) -> bytes:
         return self.dialect.header(self._names)
-
-    @property
-    def ending(self) -> bytes:
-        return self.dialect.ending.encode()
 
     def stored(self, file: BinaryIO) -> "CsvFormat":
         versions = self, replace(self, dialect=Dialect(), fields=(), version=1)
@@ -67,7 +77,7 @@ class CsvFormat:
         found = max(readings.values(), key=len)
         if "digest" not in found:
             raise ValueError
-        raise OtherColumns(f"has the columns {_shown(found)}, and not {_shown(self._names)}")
+        raise ForeignFile(f"has the columns {_shown(found)}, and not {_shown(self._names)}")
 
     def opening(self, request: BatchRequest) -> bytes:
         start = self.dialect.line(self._inputs(request))
@@ -93,7 +103,7 @@ class CsvFormat:
                 raise ValueError(error)
             if cells := _trimmed(cells):
                 if len(cells) > len(self._names):
-                    raise OtherColumns(f"has cells beyond its header in row {cells[0]!r:.64}")
+                    raise ForeignFile(f"has cells beyond its header in row {cells[0]!r:.64}")
                 named = dict(zip(self._keys, cells, strict=True))
                 record = "".join(saved).rstrip("\r\n").encode() + self.ending
                 resaved = record != self.dialect.line(cells)
@@ -118,44 +128,11 @@ class CsvFormat:
         return [request.id, *(cells[place] for place in self._places)]
 
     def _parts_of(self, output: object) -> Json:
-        values = {name: value_at(output, field) for name, field in self._parts.items()}
+        values = {name: value_at(output, *field) for name, field in self._parts.items()}
         return {
             name: cell(value).replace(".", self.decimal_mark) if type(value) is float else value
             for name, value in values.items()
         }
-
-    @cached_property
-    def _places(self) -> list[int]:
-        """Of the input's columns that follow `id`."""
-        id_field = folded(self.id_field)
-        left_out = {id_field, ""} if self.version == 1 else {id_field} & {"id"}
-        return [place for place, name in enumerate(self.columns) if folded(name) not in left_out]
-
-    @cached_property
-    def _input_names(self) -> list[str]:
-        names = [self.columns[place] for place in self._places]
-        taken = {*OWN, *map(folded, names if self.version > 1 else ())}
-        return [_free(name, "input.", taken) if folded(name) in OWN else name for name in names]
-
-    @cached_property
-    def _parts(self) -> dict[str, FieldPath]:
-        taken = {"", *OWN, *map(folded, self._input_names)}
-        names = (" ".join(".".join(field).split()) for field in self.fields)
-        free = (_free(name, "output.", taken) for name in names)
-        return dict(zip(free, self.fields, strict=True))
-
-    @cached_property
-    def _answers(self) -> list[str]:
-        return ["output", *self._parts, "finish_reason", "error", "digest"]
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return ["id", *self._input_names, *self._answers]
-
-    @cached_property
-    def _keys(self) -> list[str]:
-        """Of a record's cells. Several columns may have no name."""
-        return [name or f"\0{place}" for place, name in enumerate(self._names)]
 
 
 def _free(name: str, prefix: str, taken: set[str]) -> str:
@@ -191,19 +168,13 @@ def fields_of(schema: Any) -> list[FieldPath]:
     return [path for path in dict.fromkeys(paths) if path and path not in parents]
 
 
-def value_at(value: Any, field: FieldPath) -> Any:
-    for name in field:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
-
-
 def _paths(schema: Any, root: Any, path: FieldPath, within: tuple[str, ...]) -> Iterator[FieldPath]:
     yield path
     if not isinstance(schema, dict):
         return
     if isinstance(reference := schema.get("$ref"), str) and reference not in within:
         steps = unquote(reference).split("/")[1:]
-        target = value_at(root, tuple(s.replace("~1", "/").replace("~0", "~") for s in steps))
+        target = value_at(root, *(s.replace("~1", "/").replace("~0", "~") for s in steps))
         yield from _paths(target, root, path, (*within, reference))
     if isinstance(properties := schema.get("properties"), dict):
         for name, each in properties.items():

@@ -79,12 +79,9 @@ class InputFile:
         elif quotes:
             raise LlamitaError(f"--quotes is for a table, and {path} is JSON Lines")
         else:
-            self.present = _among(possible, (name for row in self for name in row.fields))
+            self.present = _among(possible, (name for row in self.read() for name in row.fields))
             self.columns = list(dict.fromkeys([*needed, *self.present]))
         self._stamp = _stamp(path)
-
-    def __iter__(self) -> Iterator[InputRow]:
-        return self.read()
 
     def read(self, keep_spaces: bool = True) -> Iterator[InputRow]:
         if self._table:

@@ -18,17 +18,16 @@ from typing import BinaryIO
 from xxhash import xxh3_128
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.batch.csv_format import CsvFormat, OtherColumns
+from llamita.server.commands.batch.csv_format import CsvFormat
 from llamita.server.commands.batch.disk_map import DiskMap
 from llamita.server.commands.batch.input_file import InputFile
 from llamita.server.commands.batch.requests import BatchRequest
-from llamita.server.commands.batch.results import Result, ResultFormat, StoredResult
+from llamita.server.commands.batch.results import ForeignFile, Result, ResultFormat, StoredResult
 
 log = logging.getLogger(__name__)
 
 DIGEST = re.compile("[0-9a-f]{32}")
 NOT_A_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-NOT_RESULTS = "holds something other than this batch's results"
 
 
 class OutputFile:
@@ -62,16 +61,12 @@ class OutputFile:
             return
         except UnicodeError:
             raise LlamitaError(f"{self._path} is not UTF-8 text: save it as UTF-8") from None
-        except OtherColumns as error:
-            raise self.foreign(str(error)) from None
         except NOT_A_RECORD:
-            raise self.foreign() from None
+            raise ForeignFile from None
         file.seek(self._whole)
         self._rest = file.read()
         try:  # a last record may lack only its line ending
             records = list(self._read(io.StringIO(self._rest.decode(), newline="")))
-        except OtherColumns as error:
-            raise self.foreign(str(error)) from None
         except NOT_A_RECORD:
             return
         if records:
@@ -89,11 +84,7 @@ class OutputFile:
         if self._whole and not rest.strip(b",;|\t\r\n"):  # a spreadsheet's blank rows
             return
         if rest and not any(rest.startswith(each) or each.startswith(rest) for each in openings):
-            raise self.foreign()
-
-    def foreign(self, problem: str = NOT_RESULTS, remedy: str | None = None) -> LlamitaError:
-        advice = f"{remedy}, or name another file" if remedy else "name another file, or remove it"
-        return LlamitaError(f"{self._path} {problem}: {advice}")
+            raise ForeignFile
 
     def keep(self, request: BatchRequest, done: StoredResult) -> None:
         """Before `resume`: this earlier record is the request's."""
@@ -205,7 +196,7 @@ class CsvOutputFile(OutputFile):
                     cells = rows.get(old.digest) or rows.get(f"id {old.id}")
                     if not (cells and self._csv.carries(json.loads(cells), old.cells or {})):
                         return True
-            except (EOFError, *NOT_A_RECORD):
+            except (EOFError, ForeignFile, *NOT_A_RECORD):
                 return True
         return False
 
@@ -226,6 +217,8 @@ def open_output(path: Path, format: ResultFormat) -> Iterator[OutputFile]:
                 yield CsvOutputFile(path, format, stack)
             else:
                 yield OutputFile(path, format, stack)
+    except ForeignFile as error:
+        raise LlamitaError(f"{path} {error}") from None
     except BlockingIOError:
         raise LlamitaError(f"another batch is writing {path}") from None
     except OSError as error:

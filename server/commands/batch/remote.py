@@ -1,5 +1,6 @@
 """A running server. This imports no torch."""
 
+import argparse
 import asyncio
 import logging
 import random
@@ -7,7 +8,6 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import NamedTuple
 
 from pydantic_core import to_json
 from xxhash import xxh3_64_hexdigest
@@ -22,7 +22,7 @@ from llamita.server.commands.batch.requests import (
 )
 from llamita.server.commands.batch.results import BatchClient, Result
 from llamita.server.commands.client import Failure, HttpClient, JsonResponse
-from llamita.server.commands.output import Json
+from llamita.server.commands.output import Json, value_at
 from llamita.server.commands.terminal import one_line
 
 log = logging.getLogger(__name__)
@@ -39,33 +39,24 @@ KEPT = (
 )
 
 
-class RowOptions(NamedTuple):
-    """What the command asks of the model that answers rows."""
-
-    model: str | None
-    pairs: bool
-    truncation: Json  # as fields of a request
-
-
-class HttpBatchClient(BatchClient):
+class HttpBatchClient(HttpClient, BatchClient):
     """Only the models that the server had at the start may answer."""
 
-    def __init__(
-        self, url: str, key: str | None, concurrency: int, rows: RowOptions | None
-    ) -> None:
-        self._http, self._concurrency = HttpClient(url, key), concurrency
-        self._shown = self._http.url
+    def __init__(self, args: argparse.Namespace, key: str | None, truncation: Json) -> None:
+        super().__init__(args.url, key)
+        self._concurrency = args.concurrency or CONCURRENCY
         self._labels: Sequence[str] = ()
         self._more: Json = {}  # fields of each row's request
         self._answered_by: dict[tuple[str, str], str] = {}  # fingerprints, by route and name
         with self._connected() as runner:
             cards = runner.run(self._list_models())
-            if rows:
-                cards = [card := _card_for_rows(cards, rows)]
-                self._more = {"model": card["id"]} | rows.truncation
+            if args.prompt is not None:
+                name = args.model[0] if args.model else None
+                cards = [card := _card_for_rows(cards, name, args.pair is not None)]
+                self._more = {"model": card["id"]} | truncation
                 if card.get("task") in CLASSIFYING:
                     self._labels = runner.run(self._ask_labels())
-                elif rows.truncation:
+                elif truncation:
                     raise LlamitaError(f"truncation is for a classifier, and not for {card['id']}")
             self._cards, firsts = cards, _firsts(cards)
             self._marks = _fingerprints(cards) or [
@@ -117,40 +108,44 @@ class HttpBatchClient(BatchClient):
                 runner.run(self._disconnect())
 
     async def _disconnect(self) -> None:
-        await self._http.session.close()
-        del self._http.session  # the next loop needs its own
+        await self.session.close()
+        del self.session  # the next loop needs its own
 
     async def _list_models(self) -> list[Json]:
         status, document, message, _ = await self._send("models")
         match document:
-            case {"data": [*cards]} if cards and all(map(_is_card, cards)):
+            case {"data": [*cards]} if cards and all(
+                isinstance(value_at(each, "id"), str) for each in cards
+            ):
                 return cards
-        raise LlamitaError(f"{self._shown} lists no models: it answered {status}: {message}")
+        raise LlamitaError(f"{self.url} lists no models: it answered {status}: {message}")
 
     async def _format_of(self, card: Json) -> object:
         if card.get("owned_by") != "llamita":
             return None
         stats = (await self._send("../stats", model=card["id"])).document
-        return stats.get("weights") if isinstance(stats, dict) else None  # a proxy may hide it
+        return value_at(stats, "weights")  # a proxy may hide it
 
     async def _ask_labels(self) -> list[str]:
         answer = await self._send("classify", {"input": "a"} | self._more)
         match answer.document:
             case {"labels": [str(), *_] as labels}:
                 return list(labels)
-        raise LlamitaError(f"{self._shown} names no labels: {answer.message}")
+        raise LlamitaError(f"{self.url} names no labels: {answer.message}")
 
     async def _answer(self, request: BatchRequest, **fields: object) -> Result:
         if refusal := Result.refusal(request):
             return refusal
         body = request.body | self._more | fields
-        answer = await self._send(request.url.removeprefix("/v1/"), body)
+        status, document, message, headers = await self._send(
+            request.url.removeprefix("/v1/"), body
+        )
         name = str(body.get("model") or "")
-        if fingerprint := answer.headers.get(FINGERPRINT_HEADER):
+        if fingerprint := headers.get(FINGERPRINT_HEADER):
             self._check_is_same(request.url, name, fingerprint)
-        if _lacks_model(answer) and (self._more or await self._has_lost(name)):
-            raise LlamitaError(f"{self._shown} no longer has the model: {answer.message}. {KEPT}")
-        status, document, message, _ = answer
+        lacks_model = status == 404 or value_at(document, "error", "code") in NO_MODEL
+        if lacks_model and (self._more or await self._has_lost(name)):
+            raise LlamitaError(f"{self.url} no longer has the model: {message}. {KEPT}")
         match document:
             case {"error": {"message": str()}} if status >= 400:
                 return Result(request, status, document)
@@ -164,14 +159,14 @@ class HttpBatchClient(BatchClient):
                 return Result(request, status, document)
             case dict() if status == 200 and not self._more:  # which OpenAI's form stores as it is
                 return Result(request, status, document)
-        raise LlamitaError(f"{self._shown} did not answer as OpenAI's API does: {message}")
+        raise LlamitaError(f"{self.url} did not answer as OpenAI's API does: {message}")
 
     def _check_is_same(self, route: str, name: str, fingerprint: str) -> None:
         listed = {each.get(FINGERPRINT) for each in self._meant_by(name) or self._cards} - {None}
         first = self._answered_by.setdefault((route, name), fingerprint)
         if fingerprint != first or (listed and fingerprint not in listed):
             model = f"the model {name!r:.200}" if name else "a model"
-            raise LlamitaError(f"{model} at {self._shown} changed while the batch ran. {KEPT}")
+            raise LlamitaError(f"{model} at {self.url} changed while the batch ran. {KEPT}")
 
     async def _has_lost(self, name: str) -> bool:
         """Or else the request asks for what the server never had, which is the row's error."""
@@ -189,19 +184,19 @@ class HttpBatchClient(BatchClient):
         text = None if body is None else to_json(body).decode()
         for tries in count():
             try:
-                answer = await self._http.call(route, text, **query)
+                answer = await self.call(route, text, **query)
             except Failure as failure:
-                raise LlamitaError(f"no answer from {self._shown}: {failure}; {AGAIN}") from failure
+                raise LlamitaError(f"no answer from {self.url}: {failure}; {AGAIN}") from failure
             if answer.status not in BUSY:
                 break
             await self._wait(answer, tries)
-        self._http.check_key(answer)
+        self.check_key(answer)
         self._served_at = time.monotonic()
         return answer
 
     async def _wait(self, answer: JsonResponse, tries: int) -> None:
         asked = answer.headers.get("retry-after", "")
-        said = f"{self._shown} answered {answer.status}: {answer.message}"
+        said = f"{self.url} answered {answer.status}: {answer.message}"
         least = int(asked) if asked.isdecimal() and len(asked) < 10 else 0
         if time.monotonic() + least - self._served_at > PATIENCE:
             raise LlamitaError(f"{said}. It stays busy, so {AGAIN} later")
@@ -220,16 +215,16 @@ async def _cancel(running: set[asyncio.Task[Result]]) -> None:
     await asyncio.gather(*running, return_exceptions=True)
 
 
-def _card_for_rows(cards: list[Json], rows: RowOptions) -> Json:
-    kinds = CLASSIFYING if rows.pairs else ("generate", None, *CLASSIFYING)
+def _card_for_rows(cards: list[Json], name: str | None, pairs: bool) -> Json:
+    kinds = CLASSIFYING if pairs else ("generate", None, *CLASSIFYING)
     able = [each for kind in kinds for each in cards if each.get("task") == kind]
     if not able:
-        what = "classifies pairs" if rows.pairs else "generates text or classifies"
+        what = "classifies pairs" if pairs else "generates text or classifies"
         raise LlamitaError(f"the server has no model that {what}")
-    if named := [each for each in able if rows.model in (None, each["id"])]:
+    if named := [each for each in able if name in (None, each["id"])]:
         return named[0]
     names = one_line(", ".join(each["id"] for each in able))
-    raise LlamitaError(f"--model is {rows.model}, and the server can answer rows with {names}")
+    raise LlamitaError(f"--model is {name}, and the server can answer rows with {names}")
 
 
 def _firsts(cards: Sequence[Json]) -> list[Json]:
@@ -244,17 +239,6 @@ def _fingerprints(cards: Sequence[Json]) -> list[object]:
     return [each[FINGERPRINT] for each in ordered if each.get(FINGERPRINT)]
 
 
-def _lacks_model(answer: JsonResponse) -> bool:
-    match answer.document:
-        case {"error": {"code": code}} if code in NO_MODEL:
-            return True
-    return answer.status == 404
-
-
 def _name_of(card: Json) -> object:
     """The same under each of a model's names, and another for each of its adapters."""
     return card.get("root") or card["id"], card.get("parent") and card["id"]
-
-
-def _is_card(card: object) -> bool:
-    return isinstance(card, dict) and isinstance(card.get("id"), str)

@@ -7,11 +7,11 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 from pydantic_core import from_json, to_json
 
-from llamita.server.commands.batch.csv_file import cell
 from llamita.server.commands.batch.requests import CLASSIFY, URLS, BatchRequest, BatchSpec
 from llamita.server.commands.output import Json
 
 LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # to some readers
+NOT_RESULTS = "holds something other than this batch's results"
 
 
 class Result(NamedTuple):
@@ -86,6 +86,14 @@ class BatchClient(Protocol):
         """In the order in which they end."""
 
 
+class ForeignFile(Exception):
+    """The file of results is not this batch's. The message follows its name."""
+
+    def __init__(self, problem: str = NOT_RESULTS, remedy: str | None = None) -> None:
+        advice = f"{remedy}, or name another file" if remedy else "name another file, or remove it"
+        super().__init__(f"{problem}: {advice}")
+
+
 class StoredResult(NamedTuple):
     id: str
     digest: str
@@ -99,21 +107,15 @@ class StoredResult(NamedTuple):
         is_cut = fields["finish_reason"] == "length"
         return cls(str(fields["id"]), fields["digest"], bool(fields["error"]), is_cut)
 
-    def is_of(self, request: BatchRequest) -> bool:
-        return self.id in (str(request.id), cell(request.id))
-
 
 class ResultFormat(Protocol):
     """How a file holds results. By default, as JSON Lines."""
 
+    ending: bytes = b"\n"  # of every record
+
     @property
     def header(self) -> bytes:
         return b""
-
-    @property
-    def ending(self) -> bytes:
-        """Of every record."""
-        return b"\n"
 
     def stored(self, file: BinaryIO) -> "ResultFormat":
         """Reads the file's header, and gives the format that it has. Raises EOFError at one that was cut."""

@@ -19,10 +19,6 @@ class Ceilings(NamedTuple):
     flops_per_second: float
     method: str
 
-    def best_of(self, other: "Ceilings") -> "Ceilings":
-        read = max(self.bytes_per_second, other.bytes_per_second)
-        return Ceilings(read, max(self.flops_per_second, other.flops_per_second), self.method)
-
 
 def measure_ceilings(device: Device, rounds: int = 12) -> Ceilings:
     """The best of some rounds, in about a second. Other load moves it, so call it right beside what it is held to."""

@@ -11,7 +11,7 @@ from llamita.kernels.formats import NAMES as FORMATS
 from llamita.model.utils.progress import Progress
 from llamita.server.commands import output, plots
 from llamita.server.commands.bench import plot, tables
-from llamita.server.commands.bench.ceilings import measure_ceilings
+from llamita.server.commands.bench.ceilings import Ceilings, measure_ceilings
 from llamita.server.commands.bench.eager import eager_format
 from llamita.server.commands.bench.profile import Profiler
 from llamita.server.commands.bench.sweep import Setup, Sweep, add_shares
@@ -22,7 +22,15 @@ from llamita.server.commands.models import (
     open_model,
     read_settings,
 )
-from llamita.server.commands.options import JSON_FLAG, at_least, count, file, list_of, one_of
+from llamita.server.commands.options import (
+    JSON_FLAG,
+    at_least,
+    count,
+    file,
+    fill_in,
+    list_of,
+    one_of,
+)
 from llamita.server.settings import Settings, add_flags
 
 DEFAULTS = {"lengths": [128, 512, 2048], "output_tokens": 32, "chunk": 512, "rounds": 3}
@@ -72,8 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    for name, default in (MEMORY_DEFAULTS if args.memory else DEFAULTS).items():
-        setattr(args, name, default if getattr(args, name) is None else getattr(args, name))
+    fill_in(args, MEMORY_DEFAULTS if args.memory else DEFAULTS)
     device = probe(settings.device, settings.threads, settings.isa)
     for setup in _setups(args, settings, device, default_format(None, settings, device)):
         # A backend that cannot run fails here, before a download.
@@ -97,9 +104,10 @@ def run(args: argparse.Namespace) -> int:
     results = [
         each
         for point in Progress(points, "Measuring", leave=True)
-        for each in sweep.measure(setups, point, args.rounds)
+        for each in sweep.measure(point, args.rounds)
     ]
-    ceilings = before.best_of(measure_ceilings(device))
+    after = measure_ceilings(device)
+    ceilings = Ceilings._make(map(max, zip(before, after, strict=True)))
     for result in results:
         add_shares(result, ceilings)
 

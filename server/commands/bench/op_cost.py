@@ -1,7 +1,6 @@
 """The least that an op costs: each operand moved once, and the FLOPs of its matrix products."""
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from llamita.kernels import ops
@@ -11,10 +10,6 @@ from llamita.kernels.cpu.head import runs_rough
 class OpCost(NamedTuple):
     bytes: int
     flops: int = 0
-
-
-def total(costs: Iterable[OpCost]) -> OpCost:
-    return OpCost(*map(sum, zip(OpCost(0), *costs, strict=True)))
 
 
 def op_name(op: ops.Op) -> str:

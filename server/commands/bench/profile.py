@@ -6,12 +6,11 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.sampling import SAMPLING_COLUMNS, RowParams
 from llamita.server.commands.bench.op_cost import cost_of, op_name
 from llamita.server.commands.bench.timed_run import TimedRun
-from llamita.server.commands.files import failing_as
+from llamita.server.commands.files import failing_as, write_text
 from llamita.server.commands.models import Step
 from llamita.server.commands.output import Json
 
@@ -49,15 +48,9 @@ class Profiler:
         return tables
 
     def save(self, tables: str) -> None:
-        try:
-            (self.folder / "ops.md").write_text(tables, encoding="utf-8")
-            (self.folder / "trace.json").write_text(
-                json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"})
-            )
-        except OSError as error:
-            raise LlamitaError(
-                f"cannot write {error.filename or self.folder}: {error.strerror}"
-            ) from error
+        trace = json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"})
+        write_text(self.folder / "ops.md", tables)
+        write_text(self.folder / "trace.json", trace)
 
     def _step(self, run: TimedRun, phase: str, step: Step, start: int, sums: Sums) -> int:
         """Ops are laid end to end, after the time that filling the batch took. Returns the step's end."""

@@ -32,9 +32,6 @@ class Setup(NamedTuple):
     attention: str
     linear: str
 
-    def __str__(self) -> str:
-        return ", ".join(self)
-
     def selection(self, device: Device, kv_format: str) -> Selection:
         linear = "reference" if self.linear in EAGER else self.linear
         return Selection(device, self.weights, self.attention, linear, kv_format)
@@ -71,8 +68,8 @@ class Sweep:
         self._selections[setup] = selection
         self._new_run(setup, Point(16, 1, 1, 16)).run_whole()
 
-    def measure(self, setups: list[Setup], point: Point, rounds: int) -> list[Json]:
-        results = {setup: setup._asdict() | point._asdict() for setup in setups}
+    def measure(self, point: Point, rounds: int) -> list[Json]:
+        results = {setup: setup._asdict() | point._asdict() for setup in self._selections}
         runs = {}
         for setup, result in results.items():
             if (needed := self._least_bytes(setup, point)) > 0.9 * self.device.memory_bytes:
@@ -92,11 +89,9 @@ class Sweep:
             ("prefill", point.length),
             ("decode", point.batch * point.output_tokens),
         ):
-            turns = [
-                [run.seconds(run.phases[phase]) for run in runs.values()] for _ in range(rounds)
-            ]
+            turns = [[run.seconds(phase) for run in runs.values()] for _ in range(rounds)]
             for (setup, run), seconds in zip(runs.items(), zip(*turns, strict=True), strict=False):
-                cost, typical = run.cost(run.phases[phase]), statistics.median(seconds)
+                cost, typical = run.cost(phase), statistics.median(seconds)
                 results[setup][phase] = {
                     "tokens_per_second": tokens / typical,
                     "bytes_per_second": cost.bytes / typical,
@@ -105,7 +100,8 @@ class Sweep:
                 }
         if self.profiler:
             for setup, run in runs.items():
-                results[setup]["ops"] = self.profiler.record(run, f"{setup}: {point}")
+                title = f"{', '.join(setup)}: {point.batch} x {point.length} tokens"
+                results[setup]["ops"] = self.profiler.record(run, title)
         return list(results.values())
 
     def _first_run(self, setup: Setup, point: Point) -> tuple[TimedRun, Json]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from llamita.server.commands.bench.ceilings import Ceilings
-from llamita.server.commands.output import KINDS, Json, backends_used, markdown, markdown_of
+from llamita.server.commands.output import Json, backends_used, markdown, markdown_of
 
 LABELS = ("weights", "attention", "linear")
 point_of = itemgetter("length", "batch")
@@ -12,9 +12,11 @@ point_of = itemgetter("length", "batch")
 
 def labels(result: Json) -> list[str]:
     """The setup, with `auto` replaced by the backends that ran."""
-    phases = result.get("backends", {}).values()
-    ran = {kind: "+".join(backends_used(phases, kind)) for kind in KINDS}
-    return [ran[kind] if result[kind] == "auto" and ran[kind] else result[kind] for kind in LABELS]
+    ran = backends_used(result.get("backends", {}).values())
+    return [
+        "+".join(ran[kind]) if result[kind] == "auto" and ran[kind] else result[kind]
+        for kind in LABELS
+    ]
 
 
 def speed_table(results: Sequence[Json], relative: bool) -> str:

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamita.kernels.batch import Segment
@@ -12,8 +11,9 @@ from llamita.kernels.sampling import RowParams
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
 from llamita.model.runner import Runner
-from llamita.server.commands.bench.op_cost import OpCost, cost_of, total
+from llamita.server.commands.bench.op_cost import OpCost, cost_of
 from llamita.server.commands.models import Step, capacity_for
+from llamita.server.commands.output import backends_used
 
 
 class Point(NamedTuple):
@@ -21,9 +21,6 @@ class Point(NamedTuple):
     batch: int
     output_tokens: int
     chunk: int  # prompt tokens in a step
-
-    def __str__(self) -> str:
-        return f"{self.batch} x {self.length} tokens"
 
     def capacity(self, config: Config, kv_format: str) -> Capacity:
         rows, context = max(self.chunk, self.batch), self.length + self.output_tokens
@@ -61,23 +58,25 @@ class TimedRun:
         """Also binds every plan and touches every page, so that later runs are warm."""
         prefill = [step for prompt in self.prompts for step in prompt]
         for phase, steps in (("prefill", prefill), ("decode", self.decode)):
-            used = self.backends.setdefault(phase, {"attention": [], "linear": []})
+            used = []
             for step in steps:
                 result = self.runner.run_segments(step, _greedy(step))
                 if -1 in result.tokens:
                     raise LlamitaError("the model's logits are NaN or infinite")
                 self.activation_bytes = max(self.activation_bytes, result.activation_bytes)
-                for kind, names in result.backends.items():
-                    used[kind] += [name for name in names if name not in used[kind]]
+                used.append(result.backends)
+            self.backends[phase] = backends_used(used)
 
-    def seconds(self, steps: Sequence[Step]) -> float:
+    def seconds(self, phase: str) -> float:
         start = time.perf_counter()
-        for step in steps:
+        for step in self.phases[phase]:
             self.runner.run_segments(step, _greedy(step))
         return time.perf_counter() - start
 
-    def cost(self, steps: Sequence[Step]) -> OpCost:
-        return total(cost_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
+    def cost(self, phase: str) -> OpCost:
+        steps = self.phases[phase]
+        costs = (cost_of(op) for step in steps for op in self.runner.prepare(step).whole.ops)
+        return OpCost(*map(sum, zip(*costs, strict=True)))
 
 
 def _greedy(step: Step) -> list[RowParams]:

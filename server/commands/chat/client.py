@@ -18,7 +18,7 @@ class ChatDelta(NamedTuple):
     text: str = ""
     reasoning: str = ""
     finish_reason: str | None = None
-    figures: Json | None = None  # with the last
+    metrics: Json | None = None  # with the last
 
 
 class ChatClient(Protocol):
@@ -60,7 +60,7 @@ class HttpChatClient:
                     texts = delta.get("content") or "", delta.get("reasoning_content") or ""
                     yield ChatDelta(*texts, choice.get("finish_reason"))
                 if "timings" in chunk:
-                    yield ChatDelta(figures=chunk)
+                    yield ChatDelta(metrics=chunk)
         raise LlamitaError("the server's reply was cut short")
 
     @contextmanager

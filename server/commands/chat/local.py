@@ -1,6 +1,7 @@
 """A model in this process."""
 
 import sys
+import weakref
 from collections.abc import Generator
 from contextlib import closing
 
@@ -20,8 +21,9 @@ from llamita.server.settings.model_list import only_model
 
 class LocalChatClient:
     def __init__(self, settings: Settings) -> None:
-        self.models = Models(load_models(only_model(settings)), bounded=False)
-        self._model = self.models.generator(None)
+        models = Models(load_models(only_model(settings)), bounded=False)
+        weakref.finalize(self, models.stop)
+        self._model = models.generator(None)
         self.name = self._model.name
         if not self._model.text.chat_template:
             raise LlamitaError(f"{self.name} has no chat template: use a model tuned for chat")
@@ -39,5 +41,5 @@ class LocalChatClient:
                     if isinstance(event, Delta):
                         yield ChatDelta(event.text, event.reasoning, event.finish_reason)
                     else:
-                        yield ChatDelta(figures=event.metrics)
+                        yield ChatDelta(metrics=event.metrics)
                         return

@@ -1,81 +1,138 @@
-"""Runs the sweep and delivers the report."""
+"""The command's flags, and the delivery of its report."""
 
 import argparse
 import json
-import os
 
 import uvloop
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.commands import plots
-from llamita.server.commands.files import failing_as
-from llamita.server.commands.load.compare import print_comparison, read_reports
-from llamita.server.commands.load.options import add_arguments, runs_of, settle_flags
+from llamita.server.commands.files import write_text
+from llamita.server.commands.load import traffic
 from llamita.server.commands.load.plot import draw, draw_comparison
-from llamita.server.commands.load.prompt_file import Prompt, read_prompts
-from llamita.server.commands.load.report import Measurement, report_of
-from llamita.server.commands.load.tables import print_tables
-from llamita.server.commands.load.target import Target
-from llamita.server.commands.load.traffic import measure, progress_of
+from llamita.server.commands.load.prompt_file import read_prompts
+from llamita.server.commands.load.tables import print_comparison, print_tables, read_reports
+from llamita.server.commands.load.workload import DEFAULT_PROMPT_TOKENS
+from llamita.server.commands.options import (
+    JSON_FLAG,
+    SERVER_FLAGS,
+    at_least,
+    count,
+    file,
+    fill_in,
+    refuse,
+)
 from llamita.server.commands.output import Json
-from llamita.server.commands.urls import key_for
+from llamita.server.settings import add_flags
 
-__all__ = ["add_arguments", "run"]
+DEFAULT_ROUNDS = 3
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    server = parser.add_argument_group("server")
+    add = server.add_argument
+    add("--url", help=f"with or without /v1 (default: {DEFAULT_URL})")
+    add(
+        "--model",
+        help="default: the first that the server lists for the job. With --vary, the one to serve",
+    )
+    add("--api-key", metavar="KEY", help="Bearer token (default: on loopback, LLAMITA_API_KEY)")
+    seconds = at_least(0.001, float)
+    add("--timeout", type=seconds, default=300, metavar="SECONDS", help="for a whole request")
+    add = server.add_mutually_exclusive_group().add_argument
+    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
+    add("--embeddings", action="store_true", help="use /v1/embeddings")
+
+    load = parser.add_argument_group(
+        "load", "A list, such as 1,4,16, is a sweep: one run for each combination."
+    )
+    load.add_argument("--requests", **count("in each run (default: 32, or 4 a stream if more)"))
+    load.add_argument(
+        "--warmup",
+        **count("unmeasured requests before each (default: 0, or 1 with --vary)", least=0),
+    )
+    add = load.add_mutually_exclusive_group().add_argument
+    add("--concurrency", **_several("streams, each sending as its last reply ends (default: 1)"))
+    arrivals = "requests a second, as Poisson arrivals that wait for no reply"
+    add("--rate", **_several(arrivals, "R,...", 0.001, float))
+
+    requests = parser.add_argument_group("requests")
+    add = requests.add_mutually_exclusive_group().add_argument
+    add("--prompt-tokens", **_several(f"of synthetic prompts (default: {DEFAULT_PROMPT_TOKENS})"))
+    add("--prompts", **file("text with a prompt a line, or JSON Lines; by default, each once"))
+    add = requests.add_argument
+    add("--output-tokens", **_several("of each reply (default: 128)"), default=[128])
+    add("--texts", **_several("in each request for embeddings (default: 1)"))
+    add("--allow-eos", action="store_true", help="let replies end early: do not send ignore_eos")
+    add("--temperature", type=at_least(0, float), default=1.0, metavar="T", help="default: 1")
+    add(
+        "--extra-body",
+        type=_object,
+        default={},
+        metavar="JSON",
+        help="more request fields; null leaves a field out",
+    )
+    add("--seed", type=int, default=0, help="of prompts, arrivals and sampling (default: 0)")
+
+    add = parser.add_argument_group("report").add_argument
+    add("--json", **JSON_FLAG)
+    add("--compare", **file("send nothing, and show these saved reports side by side"), nargs="+")
+    add("--save", **file("write the JSON document to a file"))
+    add("--plot", **file("draw latency against throughput, or a comparison, as .png, .svg or .pdf"))
+
+    about = (
+        "--vary starts a server for each value, with the settings below and any LLAMITA_ variables."
+    )
+    add = parser.add_argument_group("comparing settings", about).add_argument
+    add(
+        "--vary",
+        action="append",
+        metavar="SETTING=VALUE,...",
+        help="such as attention=naive,sdpa,native or attention=naive:128,native,sdpa; repeat it for each combination",
+    )
+    add("--rounds", **count(f"of each run (default: {DEFAULT_ROUNDS})"))
+    add_flags(parser, SERVER_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
-    settle_flags(args)
+    _settle_flags(args)
     if args.plot:
         plots.check(args.plot)
     if args.compare:
-        reports = read_reports(args.compare)
-        print_comparison(reports)
-        if args.plot:
-            draw_comparison(reports, args.plot)
+        _deliver({"variants": read_reports(args.compare)}, args)
         return 0
-    file = read_prompts(args.prompts) if args.prompts else []
+    prompts = read_prompts(args.prompts) if args.prompts else []
     if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
         raise LlamitaError(f"cannot write {args.save}: name a file in a folder that exists")
     if args.save and args.prompts and args.save.resolve() == args.prompts.resolve():
         raise LlamitaError(f"--save would overwrite the prompts in {args.prompts}")
-    measurements = _vary(args, file) if args.vary else _sweep(args, file)
-    return int(any(reply.failure for each in measurements for reply in each.replies))
+    sweep = traffic.sweep
+    if args.vary:
+        from llamita.server.commands.load import vary  # here, since it loads torch
 
-
-def _sweep(args: argparse.Namespace, file: list[Prompt]) -> list[Measurement]:
-    api_key = (key_for(args.url, args.api_key, os.environ.get("LLAMITA_API_KEY")) or "").strip()
-    target = Target(args.url, api_key, args.model, args)
-    runs = runs_of(args, len(file), target.embeddings)
-    measurements: list[Measurement] = []
-
-    async def sweep() -> None:
-        async with target.session:
-            await target.identify()
-            for each in runs:
-                with progress_of(each) as bar:
-                    measurements.append(await measure(target, each, file, args, bar))
-
+        sweep = vary.alternate
+    report: Json = {}
     try:
-        uvloop.run(sweep())
+        uvloop.run(sweep(args, prompts, report))
     finally:
-        if measurements:  # a sweep that is cut short still reports its finished runs
-            _deliver(report_of(target, runs, measurements, args), args)
-    return measurements
+        if report:
+            _deliver(report, args)
+    return int(report["failed"] > 0)
 
 
-def _vary(args: argparse.Namespace, file: list[Prompt]) -> list[Measurement]:
-    # Not at the top, since they import torch.
-    from llamita.server.commands.load.servers import variants_of
-    from llamita.server.commands.load.vary import VariantRun, alternate, comparison_of
-
-    variants, runs = variants_of(args), runs_of(args, len(file), args.embeddings)
-    sides: list[VariantRun] = []
-    try:
-        uvloop.run(alternate(variants, runs, file, args, sides))
-    finally:
-        if sides and sides[0].rounds:
-            _deliver(comparison_of(sides, runs, args), args)
-    return [each for side in sides for rounds in side.rounds.values() for each in rounds]
+def _settle_flags(args: argparse.Namespace) -> None:
+    """Refuses those that would be ignored, and fills in the defaults that depend on --vary."""
+    reason = "--vary, which starts servers of its own"
+    if args.vary:
+        refuse(args, ("url", "api_key", "compare"), f"does not go with {reason}")
+    else:
+        refuse(args, ("rounds", *SERVER_FLAGS), f"is for {reason}")
+    if args.compare and (args.json or args.save):
+        raise LlamitaError(
+            "--compare makes no JSON document, so it takes neither --json nor --save"
+        )
+    fill_in(args, {"url": DEFAULT_URL, "rounds": DEFAULT_ROUNDS, "warmup": 1 if args.vary else 0})
 
 
 def _deliver(report: Json, args: argparse.Namespace) -> None:
@@ -87,9 +144,26 @@ def _deliver(report: Json, args: argparse.Namespace) -> None:
     else:
         print_tables(report)
     if args.save:
-        with failing_as(f"cannot write {args.save}"):
-            args.save.write_text(f"{document}\n")
-    if args.plot and variants:
-        draw_comparison(variants, args.plot)
-    elif args.plot:
-        draw(report, args.plot)
+        write_text(args.save, f"{document}\n")
+    if args.plot:
+        (draw_comparison if variants else draw)(report, args.plot)
+
+
+def _several(help: str, metavar: str = "N,...", least: float = 1, kind: type = int) -> Json:
+    parse = at_least(least, kind)
+    return {
+        "type": lambda text: list(map(parse, text.split(","))),
+        "metavar": metavar,
+        "help": help,
+    }
+
+
+def _object(text: str) -> Json:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""not a JSON object, such as '{"top_p": 0.9}'""")
+    return value

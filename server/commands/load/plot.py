@@ -6,11 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from llamita.server.commands import plots
-from llamita.server.commands.load.compare import agreement, main_rate, number, run_name
-from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.report import SHARED_READS
-from llamita.server.commands.load.tables import RATES, describe_server
-from llamita.server.commands.output import KINDS, Json, backends_used
+from llamita.server.commands.load.tables import (
+    RATES,
+    agreement,
+    describe_server,
+    main_rate,
+    number,
+    run_name,
+)
+from llamita.server.commands.load.workload import Run
+from llamita.server.commands.output import Json, backends_used
 from llamita.server.commands.terminal import one_line
 
 if TYPE_CHECKING:
@@ -65,7 +71,7 @@ def latency_panels(runs: list[Json]) -> dict[str, str]:
 
 def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
     line = [(label, run) for label, run in line if run[key]["p50"] is not None]
-    rates = [run.get("texts_per_second") or run["output_tokens_per_second"] for _, run in line]
+    rates = [run[RATES[main_rate(run)]] for _, run in line]
     medians, tails = ([run[key][percentile] for _, run in line] for percentile in ("p50", "p99"))
     color = axes.plot(rates, medians, label=name)[0].get_color()
     axes.fill_between(rates, medians, tails, color=color, alpha=0.1, linewidth=0)
@@ -83,7 +89,7 @@ def _draw_line(axes: "Axes", name: str, line: Line, key: str) -> None:
 
 def _frame(axes: "Axes") -> None:
     """Latency spans orders of magnitude as a queue builds up, so its scale is logarithmic."""
-    from matplotlib.ticker import LogLocator, NullLocator
+    from matplotlib.ticker import LogLocator
 
     if not axes.texts:
         axes.text(0.5, 0.5, "No request got this far", ha="center", transform=axes.transAxes)
@@ -92,14 +98,15 @@ def _frame(axes: "Axes") -> None:
     right, low, high = axes.dataLim.x1, max(axes.dataLim.y0, 0.01), max(axes.dataLim.y1, 0.01)
     axes.set(xlim=(0, 1.25 * right), ylim=(low / 1.7, high * 1.5), yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_minor_locator(NullLocator())
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:,g}")
 
 
-def draw_comparison(reports: list[Json], path: Path) -> None:
+def draw_comparison(comparison: Json, path: Path) -> None:
     """A bar for each report in every run."""
     from matplotlib.patches import Patch
 
+    reports = comparison["variants"]
     runs = [run for report in reports for run in report["runs"]]
     names = list(dict.fromkeys(map(run_name, runs)))
     rates = " or ".join(dict.fromkeys(map(main_rate, runs)))
@@ -113,19 +120,16 @@ def draw_comparison(reports: list[Json], path: Path) -> None:
         shown["Peak memory of the process", "MiB"] = _memory
 
     title = "\n".join(dict.fromkeys(map(describe_server, reports)))
-    with plots.figure(path, title, len(shown)) as panels:
+    height = 1.7 + 0.22 * (len(reports) + title.count("\n")) + 0.36 * len(names) * len(reports)
+    with plots.figure(path, title, len(shown), (13, height)) as panels:
         for axes, ((heading, unit), bar_of) in zip(panels, shown.items(), strict=True):
             axes.set(title=heading, xlabel=unit, yticks=[], ylim=(len(names) - 0.5, -0.5))
             _draw_bars(axes, reports, names, bar_of)
         panels[0].set_yticks(range(len(names)), [name.replace(", ", "\n", 1) for name in names])
-        figure = panels[0].get_figure(root=True)
-        assert figure
-        lines = len(reports) + title.count("\n")
-        figure.set_size_inches(13, 1.7 + 0.22 * lines + 0.36 * len(names) * len(reports))
         keys = [
-            Patch(color=_color(index), label=_label(report)) for index, report in enumerate(reports)
+            Patch(color=f"C{index}", label=_label(report)) for index, report in enumerate(reports)
         ]
-        figure.legend(handles=keys, loc="outside lower center")
+        panels[0].figure.legend(handles=keys, loc="outside lower center")
 
 
 def _draw_bars(axes: "Axes", reports: list[Json], names: list[str], bar_of: BarOf) -> None:
@@ -134,15 +138,11 @@ def _draw_bars(axes: "Axes", reports: list[Json], names: list[str], bar_of: BarO
         for run in report["runs"]:
             if bar := bar_of(run):
                 y = names.index(run_name(run)) - 0.4 + (index + 0.5) * height
-                axes.barh(y, bar.value, 0.9 * height, color=_color(index))
+                axes.barh(y, bar.value, 0.9 * height, color=f"C{index}")
                 axes.hlines(y, bar.low, bar.high, color="black", linewidth=1)
                 axes.text(bar.high, y, f" {bar.label}", fontsize=8, va="center")
     axes.grid(False, axis="y")
     axes.set_xlim(0, 1.35 * axes.dataLim.x1 if axes.dataLim.x1 > 0 else 1)
-
-
-def _color(index: int) -> str:
-    return plots.COLORS[index % len(plots.COLORS)]
 
 
 def _rate(run: Json) -> Bar:
@@ -168,7 +168,9 @@ def _memory(run: Json) -> Bar | None:
 def _label(report: Json) -> str:
     facts = []
     if used := (report["server"] or {}).get("backends"):
-        facts += [f"{'+'.join(backends_used(used.values(), kind))} {kind}" for kind in KINDS]
+        facts += [
+            f"{'+'.join(names)} {kind}" for kind, names in backends_used(used.values()).items()
+        ]
     if report["runs"][0].get("replies"):
         facts.append(f"{agreement(report['runs'])} replies same as the first")
     if report["failed"]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.utils.json_files import refusing
 from llamita.server.commands.files import read_text
 from llamita.server.commands.output import Json
 
@@ -30,10 +31,8 @@ def read_prompts(path: Path) -> list[Prompt]:
     prompts: list[Prompt] = []
     if path.suffix.lower() in JSON_SUFFIXES or STARTS_AS_JSON.match(text):
         for where, record in _records(path, text):
-            try:
+            with refusing(f"{path}, {where}", ValueError):
                 prompts.append(_prompt_of(record))
-            except ValueError as error:
-                raise LlamitaError(f"{path}, {where}: {error}") from None
     else:
         prompts += filter(None, (line.strip("\ufeff").strip() for line in text.split("\n")))
     if not prompts:
@@ -46,12 +45,12 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (gap := BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
-        try:
+        with (
+            # Too long a number, or too deep a nesting.
+            refusing(f"{path}, line {line}", ValueError, RecursionError),
+            refusing(f"{path} is not valid JSON", json.JSONDecodeError),
+        ):
             value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise LlamitaError(f"{path} is not valid JSON: {error}") from None
-        except (ValueError, RecursionError) as error:  # too long a number, or too deep a nesting
-            raise LlamitaError(f"{path}, line {line}: {error}") from None
         if isinstance(value, list) and not _is_list_prompt(value):
             for index, item in enumerate(value, 1):
                 yield f"item {index} of the list at line {line}", item

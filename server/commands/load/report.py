@@ -1,17 +1,17 @@
 """From replies to the JSON document of one server's runs. Failed requests count only as errors."""
 
-import argparse
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import pairwise
 from statistics import fmean, quantiles
+from typing import NamedTuple
 
-from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.stream import TimedReply
 from llamita.server.commands.load.target import Target
-from llamita.server.commands.output import FORMAT_VERSION, Json, backends_used
+from llamita.server.commands.load.workload import Run
+from llamita.server.commands.output import FORMAT_VERSION, Json, backends_used, value_at
 
 PERCENTILES = (50, 90, 99)
 # To the names in `timings`.
@@ -21,27 +21,33 @@ BUSY_CLIENT = 0.5  # of a core
 SHARED_READS = 1.25  # tokens in a read, past which the median gap misleads
 
 
-@dataclass
-class Measurement:
+class Measurement(NamedTuple):
     run: Run
     replies: list[TimedReply]
     seconds: float
     cpu_seconds: float  # the client's own
 
 
-def summarize(measurements: list[Measurement]) -> Json:
-    replies = [reply for each in measurements for reply in each.replies]
-    seconds = sum(each.seconds for each in measurements)
+def pooled(parts: list[Measurement]) -> Measurement:
+    return Measurement(
+        parts[0].run,
+        [reply for each in parts for reply in each.replies],
+        sum(each.seconds for each in parts),
+        sum(each.cpu_seconds for each in parts),
+    )
+
+
+def summarize(measurement: Measurement) -> Json:
+    _, replies, seconds, cpu_seconds = measurement
     done = [reply for reply in replies if not reply.failure]
     failures = [reply.failure for reply in replies if reply.failure]
     answered = [reply for reply in done if reply.token_times]
     output_tokens = sum(map(_output_tokens, done))
-    cpu_seconds = sum(each.cpu_seconds for each in measurements)
     return {
         "completed": len(done),
         "failed": len(failures),
         "errors": dict(Counter(failure.kind for failure in failures).most_common()),
-        "error_examples": {failure.kind: failure.message for failure in reversed(failures)},
+        "error_examples": {failure.kind: str(failure) for failure in reversed(failures)},
         "seconds": round(seconds, 3),
         "prompt_tokens": _total(done, "usage", "prompt_tokens"),
         "cached_tokens": _total(done, "usage", "prompt_tokens_details", "cached_tokens"),
@@ -59,7 +65,7 @@ def summarize(measurements: list[Measurement]) -> Json:
             if _output_tokens(reply) > 1
         ),
         "latency_ms": spread(1000 * (reply.ended - reply.planned) for reply in done),
-        "server": _server_figures(done),
+        "server": _server_metrics(done),
         "client": {
             "cpu_share": round(cpu_seconds / seconds, 4),
             "cpu_us_per_token": round(1e6 * cpu_seconds / output_tokens, 2)
@@ -74,8 +80,9 @@ def summarize(measurements: list[Measurement]) -> Json:
 
 def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
     """The ways in which a run was not the one asked for."""
-    run, notes = measurement.run, []
-    done = [reply for reply in measurement.replies if not reply.failure]
+    run, replies, seconds, cpu_seconds = measurement
+    notes = []
+    done = [reply for reply in replies if not reply.failure]
     prompts = _numbers(done, "usage", "prompt_tokens")
     if not run.texts and len(_numbers(done, "usage", "completion_tokens")) < len(done):
         notes.append(
@@ -97,7 +104,7 @@ def caveats(measurement: Measurement, ignore_eos: bool) -> list[str]:
         )
     if run.concurrency and run.requests < run.concurrency:
         notes.append(f"{run.requests} requests cannot fill {run.concurrency} streams.")
-    if measurement.seconds > 1 and measurement.cpu_seconds > BUSY_CLIENT * measurement.seconds:
+    if seconds > 1 and cpu_seconds > BUSY_CLIENT * seconds:
         notes.append("This client used over half a core, so it may have been the limit.")
     return notes
 
@@ -113,23 +120,22 @@ def spread(values: Iterable[float]) -> dict[str, float | None]:
     return {name: round(value, 3) for name, value in zip(names, figures, strict=True)}
 
 
-def _server_figures(done: list[TimedReply]) -> Json | None:
+def _server_metrics(done: list[TimedReply]) -> Json | None:
     """llama.cpp also sends `timings`, without the queue."""
-    if not any("timings" in reply.figures for reply in done):
+    if not any("timings" in reply.metrics for reply in done):
         return None
-    figures: Json = {
+    metrics: Json = {
         name: spread(_numbers(done, "timings", own_name)) for name, own_name in PHASES.items()
     }
-    figures["drafted_tokens"] = _total(done, "timings", "draft_n")
-    figures["accepted_tokens"] = _total(done, "timings", "draft_n_accepted")
+    metrics["drafted_tokens"] = _total(done, "timings", "draft_n")
+    metrics["accepted_tokens"] = _total(done, "timings", "draft_n_accepted")
     if all(len(_numbers(done, "memory", name)) == len(done) for name in MEMORY):  # llamita's
-        used = [reply.figures.get("backends", {}) for reply in done]
-        figures["memory"] = {name: max(_numbers(done, "memory", name)) for name in MEMORY}
-        figures["backends"] = {
-            phase: {op: backends_used((each[phase] for each in used), op) for op in ops}
-            for phase, ops in used[0].items()
+        used = [reply.metrics.get("backends", {}) for reply in done]
+        metrics["memory"] = {name: max(_numbers(done, "memory", name)) for name in MEMORY}
+        metrics["backends"] = {
+            phase: backends_used([each[phase] for each in used]) for phase in used[0]
         }
-    return figures
+    return metrics
 
 
 def _tokens_per_read(done: list[TimedReply]) -> float | None:
@@ -143,25 +149,18 @@ def _output_tokens(reply: TimedReply) -> int:
 
 
 def _total(replies: list[TimedReply], *path: str) -> float | None:
-    """None unless every reply has the figure."""
+    """None unless every reply has the metric."""
     numbers = _numbers(replies, *path)
     return sum(numbers) if len(numbers) == len(replies) > 0 else None
 
 
 def _numbers(replies: list[TimedReply], *path: str) -> list[float]:
-    numbers = []
-    for reply in replies:
-        value: object = reply.figures
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, int | float) and math.isfinite(value):
-            numbers.append(value)
-    return numbers
+    values = (value_at(reply.metrics, *path) for reply in replies)
+    return [each for each in values if isinstance(each, int | float) and math.isfinite(each)]
 
 
-def report_of(
-    target: Target, runs: list[Run], measurements: list[Measurement], args: argparse.Namespace
-) -> Json:
+def report_of(target: Target, runs: list[Run], measurements: list[Measurement]) -> Json:
+    args = target.args
     lengths_vary = len({each.lengths() for each in runs}) > 1
     return {
         "format_version": FORMAT_VERSION,
@@ -175,12 +174,12 @@ def report_of(
         | {"chat": target.chat, "embeddings": target.embeddings}
         | {"prompts": args.prompts and args.prompts.name},
         "runs_planned": len(runs),
-        **summarize(measurements),
+        **summarize(pooled(measurements)),
         "runs": [
             {
                 "name": str(each.run) if lengths_vary else each.run.load(),
                 "asked": asdict(each.run),
-                **summarize([each]),
+                **summarize(each),
                 "notes": caveats(each, ignore_eos=not args.allow_eos),
             }
             for each in measurements

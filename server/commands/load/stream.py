@@ -24,7 +24,7 @@ class TimedReply:
     token_times: list[float] = field(default_factory=list)
     texts: int = 0  # that were embedded
     digest: int = 0  # of the text or the vectors; it compares only within one process
-    figures: Json = field(default_factory=dict)  # the server's usage, timings, memory and backends
+    metrics: Json = field(default_factory=dict)  # the server's usage, timings, memory and backends
     failure: Failure | None = None
 
 
@@ -47,7 +47,7 @@ async def _exchange(target: Target, body: Json, reply: TimedReply) -> None:
         reply.resent = True
 
     route = "chat/completions" if "messages" in body else "completions"
-    url = target.urls["embeddings" if target.embeddings else route]
+    url = target.route("embeddings" if target.embeddings else route)
     async with target.request(url, json.dumps(body), on_resend) as response:
         if response.status >= 300:
             raise Failure(f"http_{response.status}", (await read_json(response)).message)
@@ -62,13 +62,13 @@ async def _exchange(target: Target, body: Json, reply: TimedReply) -> None:
 def _take_embeddings(answer: JsonResponse, asked: int, reply: TimedReply) -> None:
     match answer.document:
         case {"data": list(items)} if len(items) == asked:
-            reply.texts, reply.figures = asked, _figures(answer.document)
+            reply.texts, reply.metrics = asked, _metrics(answer.document)
             reply.digest = hash(str(items))
         case _:
             raise Failure("bad_response", f"not a list of {asked} embeddings: {answer.message}")
 
 
-def _figures(document: Json) -> Json:
+def _metrics(document: Json) -> Json:
     names = "usage", "timings", "memory", "backends"
     return {name: document[name] for name in names if isinstance(document.get(name), dict)}
 
@@ -117,7 +117,7 @@ class EventReader:
                 "bad_response", f"not a completion chunk: {one_line(repr(payload)[1:])}"
             ) from None
         if event.get("usage") or "timings" in event:
-            self._reply.figures |= _figures(event)
+            self._reply.metrics |= _metrics(event)
 
     def _choice(self, choice: Json, now: float) -> None:
         if reason := choice.get("finish_reason"):

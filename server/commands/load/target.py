@@ -1,4 +1,4 @@
-"""The server under test: where it is and what it serves."""
+"""The server under test: where it is, what it serves, and what the command asks of it."""
 
 import argparse
 import asyncio
@@ -8,22 +8,21 @@ from typing import Any
 
 from llamita.kernels.errors import LlamitaError
 from llamita.server.commands.client import Failure, HttpClient, JsonResponse
+from llamita.server.commands.load.prompt_file import Prompt
 from llamita.server.commands.output import Json
 
 log = logging.getLogger(__name__)
 
-
-ROUTES = ("completions", "chat/completions", "embeddings")
 OTHER_TASKS = {"generate": "leave out --embeddings", "embed": "pass --embeddings"}
 
 
 class Target(HttpClient):
     def __init__(
-        self, url: str, api_key: str | None, model: str | None, args: argparse.Namespace
+        self, url: str, api_key: str, args: argparse.Namespace, prompts: list[Prompt]
     ) -> None:
         super().__init__(url, api_key)
-        self.urls = {name: self.route(name) for name in ROUTES}
-        self.model, self.timeout = model, args.timeout
+        self.args, self.prompts, self.timeout = args, prompts, args.timeout
+        self.model = None if args.vary else args.model  # which is then what the server loaded
         path = self.address.path.rstrip("/")
         self.embeddings = args.embeddings or path.endswith("/embeddings")
         self.chat = args.chat or path.endswith("/chat/completions")

@@ -1,16 +1,20 @@
-"""The request bodies of a run, all made before its clock starts."""
+"""The runs that the flags ask for, and the bodies of each, all made before its clock starts."""
 
 import argparse
+import math
 import random
 import secrets
-from itertools import cycle
+from dataclasses import dataclass
+from itertools import cycle, product
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.prompt_file import Prompt
 from llamita.server.commands.load.target import Target
-from llamita.server.commands.output import Json
+from llamita.server.commands.output import Json, counted
 
+DEFAULT_PROMPT_TOKENS = 128
+DEFAULT_REQUESTS = 32
+DEFAULT_REQUESTS_A_STREAM = 4
 # After a space, each is one token in the common vocabularies.
 WORDS = """
 time year people way day man thing woman life child world school state family student group country problem hand part
@@ -29,9 +33,48 @@ write sit stand lose pay meet set learn lead watch follow stop speak read add sp
 UNSEEDED_WORDS = 6
 
 
-async def make_bodies(
-    target: Target, run: Run, count: int, file: list[Prompt], args: argparse.Namespace
-) -> list[Json]:
+@dataclass(frozen=True)
+class Run:
+    """One point of a sweep. It has a concurrency or a rate."""
+
+    requests: int
+    concurrency: int | None
+    rate: float | None
+    prompt_tokens: int | None  # None when the prompts come from a file
+    output_tokens: int
+    texts: int = 0  # in a request for embeddings, which has no output tokens
+
+    def __str__(self) -> str:
+        return f"{self.load()}, {self.lengths()}"
+
+    def load(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else counted(self.concurrency or 1, "stream")
+
+    def lengths(self) -> str:
+        prompt = f"{self.prompt_tokens} in, " if self.prompt_tokens else ""
+        return prompt + (counted(self.texts, "text") if self.texts else f"{self.output_tokens} out")
+
+
+def runs_of(args: argparse.Namespace, prompts_in_file: int, embeddings: bool) -> list[Run]:
+    if args.texts and not embeddings:
+        raise LlamitaError("--texts is for --embeddings")
+    loads = product([None] if args.rate else args.concurrency or [1], args.rate or [None])
+    prompt_lengths = [None] if prompts_in_file else args.prompt_tokens or [DEFAULT_PROMPT_TOKENS]
+    outputs, batches = ([0], args.texts or [1]) if embeddings else (args.output_tokens, [0])
+    runs = []
+    for prompt, output, texts, (streams, rate) in product(prompt_lengths, outputs, batches, loads):
+        requests = (
+            args.requests
+            or math.ceil(prompts_in_file / (texts or 1))
+            or max(DEFAULT_REQUESTS, DEFAULT_REQUESTS_A_STREAM * (streams or 0))
+        )
+        runs.append(Run(requests, streams, rate, prompt, output, texts))
+    return runs
+
+
+async def make_bodies(target: Target, run: Run) -> list[Json]:
+    """Those of the warm-up come last."""
+    args, file = target.args, target.prompts
     rng = random.Random(f"requests {args.seed}")
     salt, from_file = secrets.token_hex(8), cycle(file)
 
@@ -64,7 +107,7 @@ async def make_bodies(
         return {"input": texts, "encoding_format": "base64"}
 
     bodies = []
-    for index in range(count):
+    for index in range(run.requests + args.warmup):
         own = await (embeddings() if run.texts else completion(index))
         body = {"model": target.model} | own | args.extra_body
         bodies.append({name: value for name, value in body.items() if value is not None})
@@ -95,10 +138,7 @@ async def _cut_to_length(target: Target, text: str, tokens: int) -> Prompt:
     """By the server's own tokenizer. The count takes in BOS and the chat template, as `usage.prompt_tokens` does."""
     if not (target.chat or target.embeddings):
         return list((await target.ask("tokenize", {"prompt": text}))["tokens"][:tokens])
-    framed: Json = (
-        {"messages": [{"role": "user", "content": text}]} if target.chat else {"prompt": text}
-    )
-    whole = (await target.ask("tokenize", framed))["count"]
+    whole = (await target.ask("tokenize", _prompt_field(text, target.chat)))["count"]
     own = (await target.ask("tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"]
     template = whole - len(own)
     if tokens <= template:

@@ -11,8 +11,8 @@ from llamita.model.utils.progress import Progress
 from llamita.server.commands import output
 from llamita.server.commands.models import (
     add_source_arguments,
+    capacity_for,
     default_format,
-    kv_bytes,
     open_model,
     read_settings,
 )
@@ -48,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
     table = TuningTable(settings.cache_dir, selection, loader.config)
     table.check_writable()
     context = settings.max_context or min(loader.config.max_context, LONGEST_CONTEXT)
-    capacity = serving_capacity(settings, device)
-    usable = capacity.sequences * kv_bytes(loader.config, context, selection.kv_format) / 2**20
-    megabytes = min(capacity.kv_megabytes, usable)
-    capacity = replace(capacity, context=context, kv_megabytes=megabytes, slots=capacity.sequences)
+    served = serving_capacity(settings, device)
+    sizes = context, served.rows, served.logit_rows, served.sequences
+    capacity = capacity_for(loader.config, *sizes, selection.kv_format)
+    capacity = replace(capacity, kv_megabytes=min(capacity.kv_megabytes, served.kv_megabytes))
     runner = Runner(loader.load(selection, settings.share_weights), selection, capacity)
     fill_kv(runner)
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
                 "table": str(table.path),
                 "choices": {key: choice._asdict() for key, choice in choices.items()},
                 "time_over_auto": ratios,
-                "faster_rules": {kind: rule._asdict() for kind, rule in rules.items()},
+                "faster_rules": rules,
                 "measurements": {key: _describe(finding) for key, finding in findings.items()},
             }
         )
@@ -100,7 +100,8 @@ def run(args: argparse.Namespace) -> int:
         if device.kind == "cpu"
         else "it is less exact, or did not win in whole steps"
     )
-    for kind, (rule, speedups) in rules.items():
+    for kind, found in rules.items():
+        rule, speedups = found["rule"], found["speedups"]
         gains = ", ".join(f"{speedup:.2f}x at {length:,}" for length, speedup in speedups.items())
         print(
             f"Passed over, because {reason}: LLAMITA_{kind.upper()}={rule} ({gains} {UNITS[kind]})"

@@ -1,22 +1,17 @@
 """From findings to length rules: how the backends compare at each length, and whether a rule would beat `auto`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import groupby
 from statistics import geometric_mean
-from typing import NamedTuple
 
 from llamita.kernels.dispatch.rules import Rule
+from llamita.server.commands.output import Json
 from llamita.server.commands.tune.trial import Finding
 
 WORTH_A_RULE = 0.9  # of auto's time
 
 Ratios = dict[int, dict[str, float]]  # by length and backend
-
-
-class FasterRule(NamedTuple):
-    rule: str
-    speedups: dict[int, float]  # at the lengths where it departs from `auto`
 
 
 def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
@@ -41,7 +36,8 @@ def backend_ratios(findings: Iterable[Finding], kind: str) -> Ratios:
     return ratios
 
 
-def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: Rule) -> FasterRule | None:
+def faster_rule(ratios: Ratios, default: Rule) -> Json | None:
+    """With its speedups at the lengths where it departs from `auto`."""
     best = {length: min(each, key=each.__getitem__) for length, each in ratios.items()}
     better = {
         length: name
@@ -50,9 +46,7 @@ def faster_rule(ratios: Mapping[int, Mapping[str, float]], default: Rule) -> Fas
     }
     if not better:
         return None
-    *limited, (last, _) = [
-        (name, max(run))
-        for name, run in groupby(ratios, lambda length: better.get(length, default.pick(length)))
-    ]
-    rule = ",".join([*(f"{name}:{limit}" for name, limit in limited), last])
-    return FasterRule(rule, {length: 1 / ratios[length][name] for length, name in better.items()})
+    runs = groupby(ratios, lambda length: better.get(length, default.pick(length)))
+    names, limits = zip(*((name, max(run)) for name, run in runs), strict=True)
+    speedups = {length: 1 / ratios[length][name] for length, name in better.items()}
+    return {"rule": str(Rule(names, limits[:-1])), "speedups": speedups}

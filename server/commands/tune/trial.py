@@ -1,4 +1,4 @@
-"""Times the candidates for one case's ops, and decides.
+"""Checks and times the candidates for one case's ops, and decides.
 
 Candidates take turns, and each counts by its ratio to the default in the same round, so that other load cancels out.
 Linear ops are timed inside whole steps: all the other weights are read between two uses of one, as when serving.
@@ -8,8 +8,12 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from statistics import median
+from typing import NamedTuple
+
+import torch
 
 from llamita.kernels.cpu.head import runs_rough
 from llamita.kernels.dispatch.plan import Plan, kind_of
@@ -20,16 +24,24 @@ from llamita.kernels.registry import BACKENDS
 from llamita.model.runner import Runner
 from llamita.server.commands.models import Step
 from llamita.server.commands.tune.cases import Case
-from llamita.server.commands.tune.check import CLOSE, WRONG, Check, check
 
 log = logging.getLogger(__name__)
 
+# A row's error over its size. Rounding activations to bf16 leaves about 0.003, and rounding them to FP8 about 0.04.
+CLOSE, WRONG = 0.02, 0.1
 WINS = 0.97  # of the default's time
 STEP_WINS = 0.99  # where two plans lie in memory can part them by less, in every round
 LEAST_TURNS = 10  # fewer could not pass the sign test
 HOPELESS = 2  # times the default's, after which a candidate is not timed again
 SHORT_SECONDS = 0.05  # shorter steps are noisy and cheap, so they get more rounds than longer ones
 ATTENTION_SCORES = 1 << 18  # query rows times keys in a round; as many layers are timed as it takes
+
+
+class Check(NamedTuple):
+    """Of a candidate's output, in the step that suits it least."""
+
+    error: float  # against the reference
+    same_bits: bool  # as the default
 
 
 @dataclass
@@ -60,15 +72,16 @@ class Trial:
     def __init__(self, runner: Runner, case: Case, rounds: int, settled: Collection[str]) -> None:
         self.runner, self.selection, self.case, self.rounds = runner, runner.selection, case, rounds
         self.findings: dict[str, Finding] = {}
-        for op in self._load(case.steps[0]):
-            if not isinstance(op, Linear | Attention) or kind_of(op) != case.kind:
-                continue
-            if (key := tuning_key(op)) not in settled and key not in self.findings:
-                self.findings[key] = Finding(case, check(self.selection, op, self._candidates(op)))
+        for step in case.steps:
+            firsts: dict[str, Linear | Attention] = {}
+            for op in self._load(step):
+                if isinstance(op, Linear | Attention) and kind_of(op) == case.kind:
+                    firsts.setdefault(tuning_key(op), op)
+            for key, op in firsts.items():
+                if key not in settled:
+                    self._check(op, self.findings.setdefault(key, Finding(case, {})).checks)
 
     def run(self) -> dict[str, Finding]:
-        for step in self.case.steps[1:]:
-            self._check_again(step)
         for key, finding in self.findings.items():
             for choice, (error, _) in finding.checks.items():
                 if error <= WRONG:
@@ -94,14 +107,10 @@ class Trial:
         ops = self.runner.prepare(step).forward.ops
         return [op for op in ops if not (isinstance(op, Linear) and runs_rough(op))]
 
-    def _default(self, kind: str) -> KernelChoice:
-        length = self.case.context if kind == "attention" else self.case.rows
-        return KernelChoice(self.selection.rules[kind].pick(length))
-
     def _candidates(self, op: Linear | Attention) -> list[KernelChoice]:
         """The default, and then every backend that is worth timing, with each of its configs."""
         selection, kind = self.selection, self.case.kind
-        found = [self._default(kind)]
+        found = [KernelChoice(selection.rules[kind].pick(self.case.length))]
         for name in filter(self._is_worth_timing, BACKENDS[kind]):
             configs = selection.registry.get(kind, name).configs(op)
             found += [KernelChoice(name, config) for config in (None, *configs)]
@@ -119,18 +128,36 @@ class Trial:
             selection.format
         ) in (None, *selection.layouts)
 
-    def _check_again(self, step: Step) -> None:
-        op = next(op for op in self._load(step) if isinstance(op, Attention))
-        if finding := self.findings.get(tuning_key(op)):
-            for choice, new in check(self.selection, op, list(finding.checks)).items():
-                error, same_bits = finding.checks[choice]
-                finding.checks[choice] = Check(max(error, new.error), same_bits and new.same_bits)
+    def _check(self, op: Linear | Attention, checks: dict[KernelChoice, Check]) -> None:
+        """On the rows that are live in the batch now."""
+        exact: Linear | Attention
+        if isinstance(op, Linear):
+            op.x.normal_()
+            rows, exact, reference = int(op.live.host[0]), op, KernelChoice("reference")
+        else:
+            op.query.normal_()
+            rows, reference = int(op.batch.rows.host[0]), KernelChoice("naive")
+            exact = replace(op, query=op.query.float())
+        before = torch.randn_like(op.out) / 4
+
+        def output(op: Linear | Attention, choice: KernelChoice) -> torch.Tensor:
+            op.out.copy_(before)
+            Plan([self.selection.assign(op, choice)], self.selection.device).program.run()
+            return op.out[:rows].to(torch.float32, copy=True)
+
+        expected, default = output(exact, reference), None
+        for choice in self._candidates(op):
+            actual = expected if choice == reference and exact is op else output(op, choice)
+            default = actual if default is None else default
+            errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+            new = Check(float(errors.nan_to_num(1, 1).max()), torch.equal(actual, default))
+            old = checks.get(choice, new)
+            checks[choice] = Check(max(old.error, new.error), old.same_bits and new.same_bits)
 
     def _plan(self, ops: Sequence[Op], choices: Mapping[str, KernelChoice]) -> Plan:
-        def choice(op: Op) -> KernelChoice:
-            return choices.get(_key(op)) or self._default(kind_of(op))
-
-        return Plan([self.selection.assign(op, choice(op)) for op in ops], self.selection.device)
+        selection = copy(self.selection)
+        selection.use_tuned(choices)
+        return selection.plan(ops, *selection.pick(self.case.rows, self.case.context))
 
     def _time(self, step: Step) -> None:
         ops, scale = self._load(step), 1.0
@@ -219,12 +246,8 @@ def name_of(choice: KernelChoice) -> str:
     return " ".join(filter(None, choice))
 
 
-def _key(op: Op) -> str:
-    return tuning_key(op) if isinstance(op, Linear | Attention) else ""
-
-
 def _seconds_by_key(plan: Plan) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
-    for timing in plan.profile():
-        sums[_key(timing.op)] += max(timing.seconds, 1e-9)
+    for op, _, seconds, _ in plan.profile():
+        sums[tuning_key(op) if isinstance(op, Linear | Attention) else ""] += max(seconds, 1e-9)
     return sums

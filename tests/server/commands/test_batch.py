@@ -185,9 +185,9 @@ def test_openais_form(batch):
 )
 def test_a_file_as_people_save_it(tmp_path, saved):
     (file := tmp_path / "rows.txt").write_bytes(saved.encode())
-    assert [(row.get("id"), row.get("text"), row.fault) for row in InputFile(file, ["text"])] == [
-        ("1", "a, b", None)
-    ]
+    assert [
+        (row.get("id"), row.get("text"), row.fault) for row in InputFile(file, ["text"]).read()
+    ] == [("1", "a, b", None)]
 
 
 @pytest.mark.parametrize(
@@ -378,7 +378,8 @@ def test_any_column_can_be_named_in_the_prompt(batch, name):
 def texts_in(tmp_path, saved, *quotes):
     (file := tmp_path / "rows.tsv").write_text(saved)
     return [
-        row.get("text") for row in InputFile(file, ["text"], *([(), *quotes] if quotes else ()))
+        row.get("text")
+        for row in InputFile(file, ["text"], *([(), *quotes] if quotes else ())).read()
     ]
 
 

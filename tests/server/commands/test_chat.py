@@ -12,10 +12,10 @@ from published import MODEL
 from servers import LLAMITA, environment, wait_until
 
 from llamita.server.commands.chat.client import ChatDelta
-from llamita.server.commands.chat.conversation import _answer
+from llamita.server.commands.chat.command import _answer
 
 QUESTION = "What is the capital of France?"
-FIGURES = r"\x1b\[2m\d+ tokens · \d+ tokens/s · first in \d+ ms · prompt (\d+) new, (\d+) cached"
+METRICS = r"\x1b\[2m\d+ tokens · \d+ tokens/s · first in \d+ ms · prompt (\d+) new, (\d+) cached"
 
 
 def chat(*arguments, stdin=""):
@@ -47,7 +47,7 @@ def terminal(*arguments):
 def test_a_conversation_in_a_terminal(server, is_remote):
     def say(keys):
         process.send(f"{keys}\r")
-        process.expect(FIGURES)
+        process.expect(METRICS)
         prompt_tokens = sum(map(int, process.match.groups()))
         process.expect_exact(">>> ")
         return prompt_tokens

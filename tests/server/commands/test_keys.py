@@ -13,7 +13,7 @@ def key_sent(llamita, monkeypatch):
     def connect(url, api_key, *rest):
         raise LlamitaError(f"key={api_key or ''}")
 
-    monkeypatch.setattr("llamita.server.commands.load.command.Target", connect)
+    monkeypatch.setattr("llamita.server.commands.load.traffic.Target", connect)
     monkeypatch.setattr("llamita.server.commands.chat.command.HttpChatClient", connect)
     return lambda *arguments: llamita.refusal(*arguments).removeprefix("llamita: key=")
 

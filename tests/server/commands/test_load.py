@@ -18,11 +18,11 @@ from servers import LLAMITA, environment
 from llamita.kernels.errors import LlamitaError
 from llamita.server.cli import main
 from llamita.server.commands.load import traffic
-from llamita.server.commands.load.options import Run
 from llamita.server.commands.load.plot import latency_panels
 from llamita.server.commands.load.prompt_file import read_prompts
 from llamita.server.commands.load.report import Measurement, caveats, spread, summarize
 from llamita.server.commands.load.stream import EventReader, TimedReply
+from llamita.server.commands.load.workload import Run
 
 
 @pytest.fixture
@@ -460,7 +460,7 @@ def test_tokens_are_timed_wherever_the_bytes_are_cut():
         reader.feed(bytes([byte]), now)
     reader.close("text/event-stream")
     assert reply.token_times == [len(head) - 2]
-    assert reply.figures["usage"]["completion_tokens"] == 2
+    assert reply.metrics["usage"]["completion_tokens"] == 2
 
 
 def read(*writes, llamita=True):
@@ -478,7 +478,7 @@ def test_tokens_that_share_a_write_are_each_counted_and_share_its_time(llamita):
     reply = read(TOKEN, TOKEN * 4 + TOKEN[:9], TOKEN[9:] + TOKEN * 3 + end, llamita=llamita)
     assert reply.token_times == [1, 2, 2, 2, 2, 3, 3, 3, 3]
     measurement = Measurement(Run(1, 1, None, 128, 9), [reply], 3, 0.0009)
-    figures = summarize([measurement])
+    figures = summarize(measurement)
     assert (figures["output_tokens"], figures["tpot_ms"]["p50"]) == (9, 250)
     assert [figures["itl_ms"][each] for each in ("p50", "mean", "max")] == [0, 250, 1000]
     assert [figures["client"][each] for each in ("tokens_per_read", "cpu_us_per_token")] == [3, 100]

@@ -17,8 +17,8 @@ from servers import LLAMITA, environment, wait_until
 
 from llamita.server.cli import main
 from llamita.server.commands.load import vary
-from llamita.server.commands.load.options import add_arguments
-from llamita.server.commands.load.servers import variants_of
+from llamita.server.commands.load.command import add_arguments
+from llamita.server.commands.load.variants import variants_of
 
 SMALL = ["--requests=4", "--prompt-tokens=20", "--output-tokens=16", "--threads=1"]
 RULE = "naive:24,sdpa"
@@ -150,7 +150,7 @@ def test_values(llamita, texts, names):
 def test_bad_flags_stop_before_any_server_starts(llamita, tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.toml").write_text('[models.a]\nweights = "int8"\n')
-    monkeypatch.setattr(vary, "serving", None)
+    monkeypatch.setattr(vary, "ServerProcess", None)
     assert message in llamita.refusal("load", *flags.split())
 
 

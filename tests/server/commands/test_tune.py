@@ -169,12 +169,12 @@ def test_winning_must_be_more_than_luck():
 def test_a_rule_joins_the_lengths_that_another_backend_wins():
     times = {256: 0.5, 512: 0.8, 1024: 0.95, 2048: 3, 4096: 0.25}
     ratios = {length: {"native": 1, "sdpa": ratio} for length, ratio in times.items()}
-    assert faster_rule(ratios, Rule(("native",))) == (
-        "sdpa:512,native:2048,sdpa",
-        {256: 2, 512: 1.25, 4096: 4},
-    )
+    assert faster_rule(ratios, Rule(("native",))) == {
+        "rule": "sdpa:512,native:2048,sdpa",
+        "speedups": {256: 2, 512: 1.25, 4096: 4},
+    }
     assert faster_rule({1024: ratios[1024]}, Rule(("native",))) is None
-    assert faster_rule(ratios, Rule(("sdpa", "native"), (512,))).speedups == {4096: 4}
+    assert faster_rule(ratios, Rule(("sdpa", "native"), (512,)))["speedups"] == {4096: 4}
 
 
 def test_auto_binds_the_saved_config_to_the_same_bits(llamita, table, monkeypatch):
