@@ -59,5 +59,5 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
             axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))
             axes.margins(x=0.1)
             axes.grid(alpha=0.25)
-    figure.axes[0].legend(loc="upper left", ncols=2, fontsize=8)
+    figure.axes[0].legend(loc="center left", ncols=2, fontsize=8)
     figure.savefig(file, dpi=100)
