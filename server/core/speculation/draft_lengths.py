@@ -1,7 +1,6 @@
 """How many guesses to ask of the draft model: those that give the most tokens a second, as measured so far."""
 
 from collections import Counter, deque
-from itertools import accumulate
 from statistics import median
 from typing import TypeVar
 
@@ -53,19 +52,21 @@ class StepTimes:
             del self._samples[stale], self._last_step[stale]
 
     def table(self, most: int) -> list[float]:
-        """For 0 to `most` rows, on lines between those that are known. More rows never take less time.
+        """For 0 to `most` rows. More rows never take less time.
 
-        Beyond the known, one doubling is free, so that it gets tried.
+        One that is not known takes the least that its neighbours allow, so that it gets tried: the time of the one
+        below, or its share of the one above. Beyond the known, one doubling is free.
         """
         known = sorted(self._samples)
         if not known:
             return [0.0] * (most + 1)
-        seconds = [median(self._samples[rows]) for rows in known]
-        points = (
-            [0, *known, 2 * known[-1], 2 * known[-1] * most],
-            [0, *seconds, seconds[-1], seconds[-1] * most],
-        )
-        return list(accumulate(np.interp(np.arange(most + 1), *points).tolist(), max))
+        counts, times = np.arange(most + 1), np.zeros(most + 1)
+        for rows in known:
+            share = np.minimum(counts / rows, 1)
+            last = median(self._samples[rows])
+            times = np.maximum(times, last * share)
+        beyond: list[float] = np.maximum(times, last * counts / (2 * rows)).tolist()
+        return beyond
 
 
 class DraftLengths:

@@ -57,14 +57,22 @@ def test_after_misses_it_is_tried_again():
     assert record.rate(20) < 0.12 and record.rate(800) > 0.5
 
 
-def test_unknown_rows_lie_between_known_ones_and_old_times_are_forgotten():
+def test_unknown_rows_take_the_least_that_is_likely_and_old_times_are_forgotten():
     times = StepTimes()
     times.add(1, 1.0)
-    times.add(37, 10.0)
-    assert [times.table(200)[rows] for rows in (1, 5, 21, 74, 148)] == [1, 2, 6, 10, 20]
+    times.add(40, 10.0)
+    assert [times.table(200)[rows] for rows in (1, 4, 20, 80, 160)] == [1, 1, 5, 10, 20]
     for _ in range(STALE_STEPS + 1):
         times.add(1, 1.0)
     assert times.table(37)[37] == 18.5
+
+
+def test_guesses_are_tried_when_only_a_prompt_and_one_row_were_timed():
+    lengths = DraftLengths()
+    lengths.target.add(40, 0.3)
+    lengths.target.add(1, 0.032)
+    lengths.draft.add(1, 0.004)
+    assert lengths.choose({0: (0.6, 8)}, 1)
 
 
 def test_a_lucky_time_for_more_rows_earns_no_guess():
