@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,15 @@ def read_json(path: Path, optional: bool = False, kind: type = dict) -> Any:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def failing_as(problem: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LlamitaError(f"cannot read {path}: {error.strerror}") from error
+        raise LlamitaError(f"{problem}: {error.strerror}") from error
+
+
+def reading(path: Path) -> AbstractContextManager[None]:
+    return failing_as(f"cannot read {path}")
 
 
 @contextmanager

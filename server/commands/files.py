@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from llamita.kernels.errors import LlamitaError
+from llamita.model.utils.json_files import failing_as
 
 
 def read_text(path: Path, characters: int = -1) -> str:
@@ -21,14 +22,6 @@ def read_lines(path: Path) -> Generator[str, None, None]:
 def write_text(path: Path, text: str) -> None:
     with failing_as(f"cannot write {path}"):
         path.write_text(text, encoding="utf-8")
-
-
-@contextmanager
-def failing_as(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LlamitaError(f"{problem}: {error.strerror}") from error
 
 
 @contextmanager

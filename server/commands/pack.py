@@ -8,7 +8,7 @@ from llamita.kernels import formats
 from llamita.kernels.device import probe
 from llamita.kernels.errors import LlamitaError
 from llamita.kernels.layouts.weights import Layout
-from llamita.server.commands.files import failing_as
+from llamita.model.utils.json_files import failing_as
 from llamita.server.commands.models import read_settings
 from llamita.server.commands.options import file
 from llamita.server.loading.engines import chosen_format, early_format, loader_for

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamita.kernels.errors import LlamitaError
-from llamita.server.commands.files import failing_as
+from llamita.model.utils.json_files import failing_as
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

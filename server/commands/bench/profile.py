@@ -8,9 +8,10 @@ from pathlib import Path
 
 from llamita.kernels.layouts.paged import blocks_for
 from llamita.kernels.sampling import SAMPLING_COLUMNS, RowParams
+from llamita.model.utils.json_files import failing_as
 from llamita.server.commands.bench.op_cost import cost_of, op_name
 from llamita.server.commands.bench.timed_run import TimedRun
-from llamita.server.commands.files import failing_as, write_text
+from llamita.server.commands.files import write_text
 from llamita.server.commands.models import Step
 from llamita.server.commands.output import Json
 
