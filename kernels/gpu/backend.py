@@ -51,7 +51,6 @@ KERNELS: dict[type[Op], Callable[[Any], Kernel]] = {
     TopLogprobs: logits.top_logprobs,
     LowRank: low_rank,
     Conv: state.conv,
-    DeltaRule: state.delta_rule,
 }
 
 
@@ -132,6 +131,8 @@ class Triton(Backend):
                 return [attention.attention(op, config, self.scratch)]
             case Sample():
                 return sample(op, self.scratch)
+            case DeltaRule():
+                return state.delta_rule(op, self.scratch)
         if type(op) not in KERNELS:
             raise TypeError(f"triton does not run {type(op).__name__}")
         return [KERNELS[type(op)](op)]

@@ -440,20 +440,21 @@ def test_add_norm_and_sigmoid_gate(linear):
 
 
 def assert_same_with_state(linear, state_shape, width, make):
-    """One sequence starts, one goes on in place and saves around drafts, and one leaves a snapshot."""
+    """One sequence starts, one goes on in place and saves around drafts, one leaves a snapshot, and one saves late."""
     segments = [
         Segment([0] * 35, 0, [0, 1], 0, 0, StateSlots(NO_SLOT, {32: 0, 35: 1})),
         Segment([0] * 4, 7, [2], 0, 0, StateSlots(2, {8: 2, 10: 3})),
         Segment([0], 32, [3, 4], 0, 0, StateSlots(4, {33: 5})),
+        Segment([0] * 20, 3, [5], 0, 0, StateSlots(7, {4: 8, 23: 7})),
     ]
-    before = linear.random(7, 2, *state_shape, dtype=torch.float32)
+    before = linear.random(9, 2, *state_shape, dtype=torch.float32)
     ours, expected = (
         make(before.clone()[:, 1], linear.random(64, width), linear.batch(segments))
         for _ in range(2)
     )
     linear.run(ours)
     linear.run_reference(expected)
-    assert_close(ours.out[:40], expected.out[:40], linear.rounding)
+    assert_close(ours.out[:60], expected.out[:60], linear.rounding)
     assert torch.equal(ours.state[[4, 6]], before[[4, 6], 1])
     return ours.state, expected.state
 
