@@ -211,9 +211,9 @@ def _linear(kind: str, op: Linear) -> dict[str, Any]:
 
 def _two_stages(kind: str, head: Linear) -> dict[str, Any]:
     assert head.rough
-    data, terms, centre, mean_row = head.rough
+    data, terms, centre, mean_row, directions = head.rough
     fields = {"rough": data, "rough_terms": terms, "centre": centre, "mean_row": mean_row}
-    return _linear(kind, head) | fields
+    return _linear(kind, head) | fields | {"directions": directions}
 
 
 def _processing(op: ProcessLogits) -> dict[str, Any]:

@@ -128,7 +128,7 @@ class Conversion:
             )
         head, rough = self._weights.get("head"), None
         if store.device.kind == "cpu" and head and head.rotated:
-            rough = make_rough_head(head, x.nan_to_num(0, 0, 0).mean(dim=0), store)
+            rough = make_rough_head(head, x.nan_to_num(0, 0, 0), store)
         return replace(
             model,
             rough_head=rough if rough and rough.nbytes <= MOST_ROUGH_SHARE * model.nbytes else None,

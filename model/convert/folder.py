@@ -17,7 +17,7 @@ from llamita.kernels.errors import LlamitaError
 from llamita.model.sources.file_names import PACKED_WEIGHTS
 from llamita.model.utils.json_files import read_json, reading
 
-VERSION = 3  # rises when an older release could misread a folder. Every earlier version must still be read
+VERSION = 4  # rises when an older release could misread a folder. Every earlier version must still be read
 MANIFEST = "llamita.json"
 TEXT = "text.json"
 
@@ -62,7 +62,7 @@ def check_folder(folder: Path) -> dict[str, Any]:
             raise LlamitaError(
                 f"{folder} {problem}: upgrade llamita, or pack the model again with this one"
             )
-        case {"version": 1 | 2 | 3, "files": dict(files)} if PACKED_WEIGHTS in files:
+        case {"version": 1 | 2 | 3 | 4, "files": dict(files)} if PACKED_WEIGHTS in files:
             pass
         case _:
             raise _damaged(folder / MANIFEST, "lacks its version or its list of files")

@@ -17,7 +17,7 @@ from llamita.model.sources.source import Source
 from llamita.model.utils.progress import Progress
 
 # Rises with every change to the bytes that a conversion gives, so that caches convert again.
-VERSION = 5
+VERSION = 6
 
 
 def quantize(

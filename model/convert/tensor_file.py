@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
 from llamita.kernels.device import Device
 from llamita.kernels.layouts.rotated import Rotated, with_sign_bit
-from llamita.kernels.layouts.rough_head import RoughHead
+from llamita.kernels.layouts.rough_head import DIRECTIONS, RoughHead
 from llamita.kernels.layouts.weights import Layout, Packed, Weight
 from llamita.kernels.packing.weight_store import WeightStore
 from llamita.model.config import Config
@@ -76,9 +77,7 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
     metadata = read_metadata(file)
     with file.open("rb") as opened:
         tensors = _views(pages or mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
-    for name, data in tensors.items() if "version" not in metadata else ():
-        if name.endswith(".rotated.data") and data.shape[2] == 6:
-            tensors[name] = with_sign_bit(data)
+    _migrate(tensors, metadata.get("version", 1))
     if pages is None:
         store = WeightStore(device)
         tensors = {name: store.keep(tensor) for name, tensor in tensors.items()}
@@ -100,6 +99,17 @@ def load_model(file: Path, device: Device, share: bool = True) -> PackedModel:
     calibrated = rough, tensors.get("key_transform"), metadata.get("kv_format", "bf16")
     layouts = frozenset(metadata["layouts"])
     return PackedModel(config, metadata["format"], layouts, weights, vectors, *calibrated)
+
+
+def _migrate(tensors: dict[str, Tensor], version: int) -> None:
+    for name, data in tensors.items() if version < 2 else ():
+        if name.endswith(".rotated.data") and data.shape[2] == 6:
+            tensors[name] = with_sign_bit(data)
+    if version < 4 and "rough_head.terms" in tensors:
+        tensors["rough_head.terms"] = F.pad(tensors["rough_head.terms"], (0, 0, 0, DIRECTIONS))
+        tensors["rough_head.directions"] = torch.zeros(
+            DIRECTIONS, len(tensors["rough_head.centre"])
+        )
 
 
 def _views(pages: mmap.mmap) -> dict[str, Tensor]:

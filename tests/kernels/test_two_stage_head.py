@@ -24,20 +24,25 @@ ROWS, HIDDEN, VOCAB = 16, 330, 3003
 FILTERS = [(0, 1, 0), (0, 0.9, 0), (0, 0.3, 0), (5, 1, 0), (0, 1, 0.1), (40, 0.8, 0.01), (1, 1, 0)]
 
 
+def lopsided(rows, spread):
+    mean, direction = torch.randn(2, HIDDEN)
+    return torch.randn(rows, HIDDEN) + mean + torch.randn(rows, 1) * spread * direction
+
+
 class Head:
-    """Its rows and its inputs each have a large mean, as a real one's do."""
+    """Its rows and its inputs each have a large mean and a direction of large variance, as a real one's do."""
 
     def __init__(self, isa, format):
         torch.manual_seed(0)
         device = probe("cpu", 3, isa)
         self.backend, store = Native(device), WeightStore(device, {"rotated"})
-        values = (torch.randn(VOCAB, HIDDEN) + torch.randn(HIDDEN)) * 4 / HIDDEN**0.5
-        weight, mean = store.matrix(values, format), torch.randn(HIDDEN)
-        x, norm = torch.randn(ROWS, HIDDEN) + mean, Norm(torch.rand(HIDDEN) + 0.5, 1e-5)
+        weight = store.matrix(lopsided(VOCAB, 0.25) * 4 / HIDDEN**0.5, format)
+        x, sample = lopsided(ROWS + 200, 0.6).tensor_split([ROWS])
+        norm = Norm(torch.rand(HIDDEN) + 0.5, 1e-5)
         self.batch = Batch(device, ROWS, ROWS, 1, 32)
         self.batch.fill([Segment([0] * ROWS, 0, [0], ROWS)])
         self.out = torch.empty(ROWS, VOCAB)
-        rough = make_rough_head(weight, mean * norm.gain / 2**0.5, store)
+        rough = make_rough_head(weight, F.rms_norm(sample, [HIDDEN], *norm), store)
         self.exact = Linear("head", x, weight, self.out, self.batch.logit_rows, norm, rough=rough)
         self.bounds = replace(self.exact, only_sampled=True)
         tables = TokenTables(device, VOCAB, ROWS, ROWS)
@@ -93,7 +98,9 @@ def test_native_bounds_lie_the_stated_margin_above_the_logits(isa, format):
     head = Head(isa, format)
     x = F.rms_norm(head.exact.x, [HIDDEN], *head.exact.norm)
     rough, balance = head.bounds.rough, head.exact.weight.rotated.balance
-    distance = ((F.pad(x, (0, -HIDDEN % 64)) - rough.centre) * balance).norm(dim=1, keepdim=True)
+    away = (F.pad(x, (0, -HIDDEN % 64)) - rough.centre) * balance
+    distance = (away - away @ rough.directions.T @ rough.directions).norm(dim=1, keepdim=True)
+    assert distance.mean() < 0.95 * away.norm(dim=1).mean()
     deviations = distance * rough.terms[:, 2].flatten()[:VOCAB] / MARGIN
     gaps = (head.logits(head.bounds) - head.logits(head.exact)) / deviations
     assert gaps.mean() == pytest.approx(MARGIN, abs=0.05)

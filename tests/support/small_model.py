@@ -67,7 +67,7 @@ def small_runner(
     model = uncalibrated(RandomWeights(config), selection)
     if two_stages:
         rough = make_rough_head(
-            model.weights["head"], torch.zeros(SMALL.hidden), WeightStore(selection.device)
+            model.weights["head"], torch.zeros(1, SMALL.hidden), WeightStore(selection.device)
         )
         rough.terms[:, 2] = (
             0  # so half of the bounds are too low, and a path that left one out would show

@@ -21,6 +21,7 @@ ROTATED_SAMPLES = (
     "v2-fp6-rotated",
     "v2-int8-calibrated",
     "v3-int4-window",
+    "v4-int8-calibrated",
 )
 
 
@@ -103,7 +104,7 @@ def test_a_damaged_file_is_named(packed, name, damage):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 4}, "is packed in version 4, and this llamita reads up to 3"),
+        ({"version": 5}, "is packed in version 5, and this llamita reads up to 4"),
         ({"files": {}}, "lacks its version or its list of files"),
         ({"weights": "int4"}, "says that the weights are int4, and they are int8"),
     ],
@@ -152,8 +153,9 @@ def test_each_version_gives_the_logits_that_it_gave_when_it_was_written(name, li
     assert (found[-1, :32] - expected).norm() < error * expected.norm()
 
 
-def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_without():
-    runner = load(SAMPLES / "v2-int8-calibrated").runner
+@pytest.mark.parametrize("name", ["v2-int8-calibrated", "v4-int8-calibrated"])
+def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_without(name):
+    runner = load(SAMPLES / name).runner
     segments = [Segment([5], 0, [0], 1)]
     exact = runner.logits(segments)[0]
     runner.prepare(segments).forward.program.run()
@@ -165,7 +167,7 @@ def test_a_stored_rough_head_still_bounds_the_logits_and_older_folders_go_withou
 
 def test_packing_version_1_again_gives_the_latest_with_the_same_answers(llamita, tmp_path):
     llamita.text("pack", SAMPLES / "v1-fp6-rotated", "--out", tmp_path / "again")
-    assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 3
+    assert json.loads((tmp_path / "again/llamita.json").read_text())["version"] == 4
     assert torch.equal(logits(tmp_path / "again"), logits(SAMPLES / "v1-fp6-rotated"))
 
 

@@ -22,7 +22,7 @@ def test_each_format_is_within_its_limit_on_the_real_model(llamita, model_folder
     for name in NAMES:
         assert 0 < formats[name]["mean_kl"] < MOST_KL[name], name
     layers, table, rows = 106_168_320, 28_311_552, 204_672
-    rough_head = table / 4 + 12 * 49_152
+    rough_head = table / 4 + 28 * 49_152
     expected = layers * 6 / 8 + table + 4 * rows + rough_head
     assert formats["fp6"]["weights_bytes"] == pytest.approx(expected, rel=0.01)
 

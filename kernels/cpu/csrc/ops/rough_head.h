@@ -7,13 +7,14 @@ namespace head {
 
 constexpr int kRoughTaskTiles = 16;
 constexpr int kTilesAhead = 4;  // that are on their way while one is scored
+constexpr int kDirections = 4, kTileTerms = (3 + kDirections) * kTile;
 constexpr int kRoughGroupBytes = kGroup * kTile / 4;
 
 // What the rough logits of one row share.
 struct RowTerms {
     float codes_sum;  // of its operands, times the code that stands for zero
     float shift;      // the logit of the head's mean row
-    float distance;   // from the usual input
+    float along[kDirections], distance;  // from the usual input: in each direction, and in all others
 };
 
 // The op for one of its rows alone, packed in a thread's own scratch. It serves the real weights and the copy alike.
@@ -57,10 +58,13 @@ public:
                 else totals[i] += 4 * sums[0][i] + sums[1][i];
             }
         }
-        const float* terms = op_.rough_terms + tile * 3 * kTile;  // scales, offsets and margins
+        const float* terms = op_.rough_terms + tile * kTileTerms;  // scales, offsets, margins and slopes
         UNROLL for (int i = 0; i < kTile; i += kLanes) {
             const Floats sum = to_floats(Ints(totals[i / kLanes]) >> 2) - terms_.codes_sum;
-            const Floats rough = fma(sum * memory_.rows->scale, load(terms + i), load(terms + kTile + i) + terms_.shift);
+            Floats known = load(terms + kTile + i) + terms_.shift;
+            UNROLL for (int j = 0; j < kDirections; ++j)
+                known = fma(load(terms + (3 + j) * kTile + i), splat(terms_.along[j]), known);
+            const Floats rough = fma(sum * memory_.rows->scale, load(terms + i), known);
             const Floats upper = fma(load(terms + 2 * kTile + i), splat(terms_.distance), rough);
             store_part(op_.out + tile * kTile + i, upper, op_.outputs - tile * kTile - i);
         }
@@ -126,13 +130,17 @@ private:
         for (int64_t group = 0; group < width / kGroup; ++group)
             for (int i = 0; i < kGroup; ++i) sum += reinterpret_cast<const int8_t*>(operands_of(group))[i];
         const float norm = inverse_rms(op_.x, inputs, op_.epsilon);
-        Floats shift = {}, squares = {};
+        Floats shift = {}, squares = {}, along[kDirections] = {};
         for (int64_t i = 0; i < width; i += kLanes) {
             const Floats x = load_part(op_.x + i, inputs - i) * load_part(op_.gain + i, inputs - i) * norm;
             const Floats away = (x - load(op_.centre + i)) * load(op_.balance + i);
             shift = fma(x, load(op_.mean_row + i), shift), squares = fma(away, away, squares);
+            UNROLL for (int j = 0; j < kDirections; ++j) along[j] = fma(away, load(op_.directions + j * width + i), along[j]);
         }
-        terms_ = {1.5f * sum, sum_of(shift), std::sqrt(sum_of(squares))};
+        terms_.codes_sum = 1.5f * sum, terms_.shift = sum_of(shift);
+        float rest = sum_of(squares);
+        for (int j = 0; j < kDirections; ++j) terms_.along[j] = sum_of(along[j]), rest -= terms_.along[j] * terms_.along[j];
+        terms_.distance = std::sqrt(std::abs(rest));  // rounding can take it below 0
     }
 
     Args op_;
@@ -151,7 +159,7 @@ inline void run_rough(const Args& op, int64_t task, Worker& worker) {
     for (int64_t row = 0; row < *op.live; ++row) {
         const OneRow one(op, row, worker.scratch + row * OneRow::bytes(op), packed);
         for (int64_t tile = first; tile < end; ++tile) {
-            for (int line = 0; line < 3 * kTile; line += 16) prefetch(op.rough_terms + (tile + 2) * 3 * kTile + line);
+            for (int line = 0; line < kTileTerms; line += 16) prefetch(op.rough_terms + (tile + 2) * kTileTerms + line);
             one.write_rough(tile, op.lookahead);
         }
     }

@@ -48,7 +48,8 @@ constexpr int kTasksPerThread = 8;  // with fewer, threads would idle for much o
     F(const uint8_t*, weight) F(const uint8_t*, levels) F(const float*, scale) \
     F(const float*, bias) F(const float*, gain) F(const float*, balance) F(const float*, mix) \
     F(const float*, centre) /* of the int8 KV's keys, or of the head's inputs */ \
-    F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(int64_t, rough_first) \
+    F(const uint8_t*, rough) F(const float*, rough_terms) F(const float*, mean_row) F(const float*, directions) \
+    F(int64_t, rough_first) \
     F(const float*, processing) F(const int32_t*, drafts) F(const int32_t*, counts) F(const float*, logit_bias) \
     F(const uint32_t*, masks) F(const int32_t*, parts) F(int64_t, rank) \
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) F(int64_t, kv_bits) F(int64_t, causal) \
