@@ -100,8 +100,9 @@ public:
         make_groups(op, sequences, 1);
         const int64_t most = std::min<int64_t>(tasks(op) / (kTasksPerThread / 2 * op.threads), kMaxGrouped);
         if (sequences > 1 && most > 1) make_groups(op, sequences, most);
-        // A task takes several spans, if that leaves it a small part of a thread's work.
-        if (const int64_t spans = tasks(op) / (2 * kTasksPerThread * op.threads); shape.split && spans > 1)
+        // Spans that are split off are merged through shared memory, so there are only as many tasks as keep threads busy.
+        const int64_t wanted = op.threads == 1 ? 1 : kTasksPerThread * op.threads;
+        if (const int64_t spans = ceil_div(tasks(op), wanted); shape.split && spans > 1)
             task_spans_ = spans, make_groups(op, sequences, most);
 
         // With too few tasks for the threads, as under one KV head, each takes fewer query heads of the same KV.
@@ -135,13 +136,14 @@ public:
         }
         task.first_span = task.pieces[0].begin / kSpan;
         if (group.splits == 1) return;
-        task.first_span = group.first_span + task.split * task_spans_, task.last_span = task.first_span + task_spans_ - 1;
+        task.first_span = group.first_span + task.split * group.spans / group.splits;
+        task.last_span = group.first_span + (task.split + 1) * group.spans / group.splits - 1;
     }
 
 private:
     struct PrefixGroup {
         int32_t first, count;  // in the order
-        int32_t tiles, first_span, splits;
+        int32_t tiles, first_span, spans, splits;
         int32_t tasks_before;  // for one group of query heads
     };
 
@@ -174,8 +176,9 @@ private:
                 tokens += new_tokens(op, sequence), context = std::max<int64_t>(context, op.context[sequence]);
             }
             const int32_t tiles = tokens == 1 ? 1 : ceil_div(tokens, shape.task_tokens);
-            const int32_t splits = shape.split ? ceil_div(ceil_div(context, kSpan) - first_span, task_spans_) : 1;
-            prefix_groups(op)[count_++] = {first, end - first, tiles, first_span, splits, group_tasks_};
+            const int32_t spans = ceil_div(context, kSpan) - first_span;
+            const int32_t splits = shape.split ? ceil_div(spans, task_spans_) : 1;
+            prefix_groups(op)[count_++] = {first, end - first, tiles, first_span, spans, splits, group_tasks_};
             group_tasks_ += tiles * splits;
         }
     }
