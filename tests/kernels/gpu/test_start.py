@@ -8,7 +8,8 @@ import torch
 from llamita.kernels.device import probe
 from llamita.kernels.dispatch.selection import Selection
 from llamita.kernels.errors import LlamitaError
-from llamita.kernels.ops import Attention, Backend, Linear, Sample
+from llamita.kernels.ops import Attention, Linear, Sample
+from llamita.kernels.program import Program
 from llamita.model import self_check
 from llamita.model.capacity import Capacity
 from llamita.model.config import Config
@@ -36,14 +37,16 @@ def make_runner(attention=FAST, linear=FAST, **capacity):
 def spoil(monkeypatch, runner, afterwards):
     """Has every op of the fast backend followed by a call, in any runner."""
     backend = type(runner.selection.registry.get("linear", FAST))
-    bind = backend.bind
+    compile = backend.compile
 
-    def spoiled(self, op, config=None):
-        launch = bind(self, op, config)
-        return lambda: (launch(), afterwards(op))[0]
+    def launch(self, op):
+        [plain] = compile(self, [op]).launches
+        return lambda: (plain(), afterwards(op))[0]
 
-    monkeypatch.setattr(backend, "bind", spoiled)
-    monkeypatch.setattr(backend, "compile", Backend.compile)
+    def spoiled(self, ops, configs=()):
+        return Program([launch(self, op) for op in ops], self.capturable)
+
+    monkeypatch.setattr(backend, "compile", spoiled)
 
 
 def test_the_triton_kernels_pass_in_every_class_of_tiles():
