@@ -700,6 +700,27 @@ def test_attention_on_the_int8_kv_cannot_overflow(attention):
     assert_close(out[:24], exact[0], 2**-7)
 
 
+@pytest.mark.parametrize("size", [1e-20, 1e-3, 1e3, 1e10, 1e20, torch.nan])
+def test_attention_on_the_int8_kv_is_right_or_nan_beside_a_value_of_any_size(attention, size):
+    """A weight's code takes in its value's scale. Only a value that no model has may give NaN."""
+    (cache,) = attention.caches(1, 64, 2, "int8")
+    keys, values = attention.random(2, 64, 1, 64, dtype=torch.float32)
+    values[37] *= size
+    cache.write(torch.arange(64, device=keys.device), keys, values)
+    query, out = attention.random(32, 1, 64), attention.random(32, 64)
+    batch = attention.batch([Segment([0] * 32, 32, [0, 1], 0)])
+    attention.run(Attention(query, cache, out, batch, 256))
+    stored = cache.read(torch.arange(2, device=keys.device), 64, torch.float32)
+    seen = attention.rounded_queries(query, cache).transpose(0, 1).float()
+    visible = torch.ones(32, 64, dtype=torch.bool, device=keys.device).tril(32)
+    exact = F.scaled_dot_product_attention(seen, *stored, visible)[0]
+    if np.isnan(size):
+        assert out[5:].isnan().all()
+    elif not (size > 1e10 and out[5:].isnan().all()):
+        assert_close(out[:5], exact[:5], 2**-7)
+        assert_close(out[5:], exact[5:], 2**-7)
+
+
 @pytest.mark.parametrize("name", ["naive", "sdpa", "cublaslt"])
 def test_scores_keep_their_precision_beside_large_biases(name):
     """With a GPU's bf16 activations. Qwen2's biases put a constant of thousands in every score."""

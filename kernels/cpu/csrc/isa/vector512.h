@@ -8,9 +8,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 
 // The low byte of each of 32 lanes.
 INLINE void store_bytes(void* to, const Words (&lanes)[2]) {
-    using Narrow = uint8_t __attribute__((vector_size(kLanes)));
-    UNROLL for (int i = 0; i < 2; ++i)
-        store(static_cast<uint8_t*>(to) + kLanes * i, __builtin_convertvector(lanes[i], Narrow));
+    const Ints even = lane_numbers() * 0x40004 + 0x20000;  // the numbers 0, 2, 4 and so on, in 16 bits
+    store(to, _mm512_cvtepi16_epi8(_mm512_permutex2var_epi16(__m512i(lanes[0]), __m512i(even), __m512i(lanes[1]))));
 }
 
 template <int kBits>

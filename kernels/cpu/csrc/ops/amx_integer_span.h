@@ -1,10 +1,11 @@
-// Attention's two products on the int8 KV with AMX. They give integer_span_products.h's sums exactly.
+// Attention's two products on the int8 KV with AMX.
 #pragma once
 
 namespace attention {
 
 // A product is one chunk deep, since a block's values are no deeper.
 struct AmxIntegerProducts {
+    using Codes = TwoByteCodes;
     static constexpr int kProductBytes = kChunk * kTile;
     static constexpr amx::Sums<amx::kSigned, 0> kFirst = {};
     static constexpr amx::Sums<amx::kSigned, 1> kSecond = {};
@@ -46,7 +47,7 @@ struct AmxIntegerProducts {
                 UNROLL for (int i = 0; i < kTile; i += kLanes) {
                     const Ints sums = Ints((load<Words>(high[row] + i) << 8) + load<Words>(low[row] + i));
                     store(pass.results + row * in.result_stride + column + i,
-                          to_floats(sums) * in.weight_scales[row]);
+                          to_floats(sums) * (1 / Codes::kLargest));
                 }
         }
     }

@@ -7,7 +7,7 @@
 // A Span class does the arithmetic for one format of KV. It is made for each task, and has:
 //
 //   bytes     the scratch that it needs
-//   pack     takes the queries of up to kMaxRows rows
+//   pack      takes the queries of up to kMaxRows rows
 //   open      is told of other blocks, before their first Pass
 //   attend    gives the results of one Pass
 #pragma once
@@ -18,7 +18,8 @@
 namespace attention {
 
 // Some rows of a task against one span.
-// A row's result is `width` weighted sums of the values, then the largest score, then the sum of the weights.
+// A row's result is `width` weighted sums of the values, then a vector that adds up to the sum of the
+// weights, then the peak that was taken from the scores.
 struct Pass {
     Blocks keys, values;
     KvPrefetch ahead;  // over the values, and then over the next visit's keys
@@ -28,13 +29,14 @@ struct Pass {
     float* results;
 };
 
-inline void merge(float* total, const float* part, int64_t width, bool first) {
-    if (first) return void(std::memcpy(total, part, 4 * (width + 2)));
-    const float largest = std::max(total[width], part[width]);
-    const Floats old = exp2(splat(total[width] - largest)), added = exp2(splat(part[width] - largest));
-    for (int64_t i = 0; i < width; i += kLanes) store(total + i, fma(load(total + i), old, load(part + i) * added));
-    total[width] = largest;
-    total[width + 1] = total[width + 1] * old[0] + part[width + 1] * added[0];
+INLINE void merge(float* total, const float* part, int64_t width, bool first) {
+    const int64_t sums = width + kLanes;
+    if (first) return void(std::memcpy(total, part, 4 * (sums + 1)));
+    const float peak = std::max(total[sums], part[sums]);
+    const Floats factors = exp2((lane_numbers() == 0 ? splat(total[sums]) : splat(part[sums])) - peak);
+    const Floats old = splat(factors[0]), added = splat(factors[1]);
+    for (int64_t i = 0; i < sums; i += kLanes) store(total + i, fma(load(total + i), old, load(part + i) * added));
+    total[sums] = peak;
 }
 
 // One query head of one token, and the positions that it sees.
@@ -146,7 +148,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
                 merge(totals + i * shape.result, shared_result(rows[i], each), width, each == first);
     }
     for (int64_t row = 0; row < task.rows; ++row) {
-        const float *total = totals + row * shape.result, inverse = 1 / total[width + 1];
+        const float *total = totals + row * shape.result, inverse = 1 / sum_of(load(total + width));
         float* out = output(rows[row]);
         for (int64_t i = 0; i < op.head_dim; i += kLanes)
             store_part(out + i, load(total + i) * inverse, op.head_dim - i);

@@ -22,7 +22,7 @@ struct Shape {
     float scale;  // from a score to a power of two
 
     explicit Shape(const Args& op)
-        : group(op.heads / op.kv_heads), width(padded_head_dim(op)), result(width + 16),
+        : group(op.heads / op.kv_heads), width(padded_head_dim(op)), result(round_up(width + kLanes + 1, 16)),
           task_tokens(std::clamp<int64_t>(rows_in_a_task(op) / group, 1, op.max_rows)), task_rows(task_tokens * group),
           max_spans(ceil_div(op.max_context, kSpan)), split(op.max_rows <= kSplitRows),
           scale(kLog2E / std::sqrt(float(op.head_dim))) {}
@@ -65,7 +65,7 @@ struct Visit {
 struct QueryTask {
     int64_t kv_head, first_head, rows = 0;
     int64_t first_span = 0, last_span = -1;
-    int64_t split, splits;  // among the tasks that have these rows, and each take some of their spans
+    int64_t split = 0, splits = 1;  // among the tasks that have these rows, and each take some of their spans
     int64_t count = 0;
     Piece pieces[kMaxGrouped];
 

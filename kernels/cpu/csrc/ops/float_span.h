@@ -138,8 +138,8 @@ private:
             total += low + high;
             Bf16Dot::pack(weights + weight_offset(i), low, high);
         }
-        result[buffers_.width] = peak;
-        result[buffers_.width + 1] = sum_of(total);
+        store(result + buffers_.width, total);
+        result[buffers_.width + kLanes] = peak;
     }
 
     static constexpr int kRowSteps = kGroupSteps<Bf16Dot>;

@@ -9,12 +9,27 @@ namespace attention {
 constexpr CodeLimits kQueryLimits = {integer::kLargest, ByteDot::kShortSums ? integer::kLargestPair : INFINITY,
                                      ByteDot::kShortSums ? integer::kLongest : INFINITY};
 
+struct IntegerProducts {
+    using LongSumCodes = std::conditional_t<ByteDot::kSubtracted == 0, RunCodes, TwoByteCodes>;
+    using Codes = std::conditional_t<ByteDot::kShortSums, ShortSumCodes, LongSumCodes>;
+
+    static INLINE void prepare(int /*rows*/) {}
+    static void qk(Pass& pass, IntegerBuffers& in) { with_rows<IntegerQk>(pass.rows, pass, in); }
+
+    static void pv(Pass& pass, IntegerBuffers& in) {
+        for (int64_t first = 0; first < pass.rows; first += Codes::kMostRows) {
+            const int64_t rows = std::min<int64_t>(pass.rows - first, Codes::kMostRows);
+            with_rows<IntegerPv<Codes>, Codes::kMostRows>(rows, pass, in, first);
+        }
+    }
+};
+
 template <class Products = IntegerProducts>
 class IntegerSpan {
 public:
     static int64_t bytes(const Shape& shape) {
         const int64_t rows = shape.task_rows + kMaxRows;  // AMX reads past a short pass
-        return rows * (shape.width / kChunk * sizeof(QueryChunk) + 8) + kMaxRows * 2 * 4 * shape.width;
+        return rows * (shape.width / kChunk * sizeof(QueryChunk) + 4) + kMaxRows * 2 * 4 * shape.width;
     }
 
     IntegerSpan(const Shape& shape, int64_t rows, float* memory) : softmax_scale_(shape.scale) {
@@ -23,7 +38,6 @@ public:
         buffer_ = memory;
         queries_ = reinterpret_cast<QueryChunk*>(buffer_ + kMaxRows * 2 * shape.width);
         query_scales_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
-        query_sums_ = reinterpret_cast<int32_t*>(query_scales_ + most_rows);
         Products::prepare(pass_height(rows));
     }
 
@@ -47,9 +61,10 @@ public:
 
     void attend(Pass& pass) {
         // The products leave to the softmax its share of the fetching, so that memory is never idle.
-        const int64_t read = kChunk * kLanes, left = read - read * pass.rows * kSoftmaxFetch / (2 * kBlock * buffers_.width);
+        const int64_t read = kChunk * kLanes;
+        const int64_t left = read - read * pass.rows * kSoftmaxFetch / (2 * kBlock * buffers_.width);
         buffers_.fetched = std::max(left, read / 2);
-        buffers_.queries = queries_ + pass.first_row, buffers_.query_sums = query_sums_ + pass.first_row;
+        buffers_.queries = queries_ + pass.first_row;
         buffers_.query_scales = query_scales_ + pass.first_row;
         Products::qk(pass, buffers_);
         softmax_.run(pass, buffers_);
@@ -59,7 +74,7 @@ public:
 private:
     INLINE void quantize(int64_t row, const float* rotated, float inverse) {
         QueryChunk* chunk = queries_ + row;
-        uint32_t total = 0;
+        Words total = {};
         for (int64_t first = 0; first < buffers_.width; first += kChunk, chunk += buffers_.chunk_stride) {
             constexpr int kSumVectors = 4 * kHeadSumSteps / kLanes;
             Words codes[kChunk / kLanes];
@@ -67,20 +82,20 @@ private:
                 Words halves = {};
                 UNROLL for (int i = sum * kSumVectors; i < (sum + 1) * kSumVectors; ++i)
                     halves += codes[i] = Words(to_ints(load(rotated + first + i * kLanes) * inverse));
+                total += halves;
+                if constexpr (!ByteDot::kShortSums) continue;
                 halves = add_lanes<kLanes, 4>(halves + exchange<1>(halves));
                 chunk->starts[sum] = (halves[0] * -kOffset & 0xffff) | halves[2] * -kOffset << 16;
-                total += halves[0] + halves[2];
             }
             store_bytes(chunk->steps, codes);
         }
-        query_sums_[row] = total;
+        if constexpr (!ByteDot::kShortSums) queries_[row].starts[0] = add_lanes<kLanes>(total)[0] * -kOffset;
     }
 
     IntegerBuffers buffers_;
-    IntegerSoftmax softmax_;
+    IntegerSoftmax<typename Products::Codes> softmax_;
     float softmax_scale_, *buffer_, *query_scales_;
     QueryChunk* queries_;
-    int32_t* query_sums_;
 };
 
 }  // namespace attention

@@ -1,20 +1,19 @@
-// The softmax between attention's two products on the int8 KV: from integer scores to the bytes of the weights.
+// The softmax between attention's two products on the int8 KV: from integer scores to weights.
+//
+// A weight takes in its value's scale. So the peak that is taken from the scores is that of score + log2(scale), and
+// the largest weight then fills its code.
 #pragma once
 
-#include "integer_span_products.h"
+#include "integer_span_values.h"
 
 namespace attention {
 
-constexpr int kSoftmaxFetch = 512;       // bytes for each row and block
-constexpr float kLargestWeight = 32000;  // both of its bytes can be signed, with room for the rounding of a peak
-
-// 2 to the x, for x up to about 0, within 1.1e-4. It is never 0, and NaN stays NaN.
+// 2 to the x, for x up to 127, within 1.1e-4. It is never below 2^-60, and NaN stays NaN.
 // Each line is done for all the vectors, since one alone would wait on its own results.
-template <int kCount>
-INLINE void rough_exp2(Floats (&x)[kCount]) {
+INLINE void rough_exp2(BlockFloats& x) {
     constexpr float kBiased = 0x1.8p23f + 127;
-    Floats shifted[kCount], power[kCount];
-#define EACH UNROLL for (int i = 0; i < kCount; ++i)
+    BlockFloats shifted, power;
+#define EACH UNROLL for (int i = 0; i < kBlockVectors; ++i)
     EACH x[i] = max(unknown(-60), x[i]);
     EACH shifted[i] = x[i] + kBiased;
     EACH x[i] -= shifted[i] - kBiased;
@@ -25,77 +24,49 @@ INLINE void rough_exp2(Floats (&x)[kCount]) {
 #undef EACH
 }
 
-// Gives each short sum a factor, by which its codes add up to 255 before rounding. So against values of 120, it cannot
-// overflow. A block's four lie across four lanes.
-INLINE void find_factors(const float* weights, int64_t blocks, Floats* inverses, WeightChunk (*to)[kMaxRows], int64_t row) {
-    constexpr int kHalf = kBlock / 2;
-    const Ints even = (lane_numbers() & 1) == 0;
-    for (int64_t block = 0; block < blocks; ++block) {
-        const float* at = weights + block * kBlock;
-        Floats first = load(at), second = load(at + kHalf);
-        UNROLL for (int i = kLanes; i < kHalf; i += kLanes) first += load(at + i), second += load(at + kHalf + i);
-        const Floats sums = add_lanes<kLanes, 4>((even ? first : second) + exchange<1>(even ? second : first));
-        const Ints factors = __builtin_convertvector(fma(sums, splat(1 / 255.f), splat(1)), Ints);
-        inverses[block] = 1 / to_floats(factors);
-        const Words pairs = Words(factors) | Words(exchange<2>(factors)) << 16;
-        std::memcpy(to[block][row].rest, &pairs, 8);
+// Above log2(x) by at most 0.09, and finite for any bits.
+INLINE Floats rough_log2(Floats x) { return fma(to_floats(Ints(x)), splat(0x1p-23f), splat(0.087f - 127)); }
+
+// Lane i gets the largest of vector i % kCount, from among the kCount lanes that it is in.
+template <int kCount>
+INLINE Floats max_of_each(const Floats* vectors) {
+    if constexpr (kCount > 1) {
+        const Floats low = max_of_each<kCount / 2>(vectors), high = max_of_each<kCount / 2>(vectors + kCount / 2);
+        const Ints upper = (lane_numbers() & kCount / 2) != 0;
+        return max(upper ? high : low, exchange<kCount / 2>(upper ? low : high));
     }
+    return *vectors;
 }
 
-INLINE void to_one_byte(const float* weights, int64_t blocks, const Floats* inverses,
-                              WeightChunk (*to)[kMaxRows], int64_t row) {
-    constexpr int kHalf = kBlock / 2;
-    const Ints even = (lane_numbers() & 1) == 0;
-    for (int64_t block = 0; block < blocks; ++block) {
-        const Floats own = inverses[block], other = exchange<1>(own), halves[] = {even ? own : other, even ? other : own};
-        Words codes[kBlock / kLanes];
-        UNROLL for (int i = 0; i < kBlock; i += kLanes)  // as in to_ints
-            codes[i / kLanes] = Words(fma(load(weights + block * kBlock + i), halves[i / kHalf], splat(0x1.8p23f)));
-        store_bytes(to[block][row].steps, codes);
-    }
-}
-
-// Returns the sum of the rounded weights.
-INLINE int32_t to_two_bytes(const float* weights, int64_t blocks, WeightChunk (*to)[kMaxRows], int64_t row) {
-    Words codes[kBlock / kLanes], total = {};
-    for (int64_t block = 0; block < blocks; ++block) {
-        UNROLL for (int i = 0; i < kBlock / kLanes; ++i)
-            total += codes[i] = Words(to_ints(load(weights + block * kBlock + i * kLanes)));
-        store_bytes(to[block][row].rest, codes);
-        UNROLL for (int i = 0; i < kBlock / kLanes; ++i) codes[i] = (codes[i] + 128) >> 8;
-        store_bytes(to[block][row].steps, codes);
-    }
-    return add_lanes<kLanes>(total)[0];
-}
-
+template <class Codes>
 class IntegerSoftmax {
 public:
-    void open() { scaled_end_ = 0; }
+    void open() { has_scales_ = false; }
 
-    // Turns each row's visible scores into weights, and the rest, up to the pass's length, into zeros.
     // Each part is done for all the rows, since within one row it would wait for the end of the last.
     NOINLINE void run(Pass& pass, IntegerBuffers& in) {
         KvPrefetch ahead = pass.ahead;
-        const int64_t fetched = ceil_div(pass.length, kBlock) * kSoftmaxFetch / (ByteDot::kShortSums ? 6 : 4);
-        for (int64_t row = 0; row < pass.rows; ++row) ahead.fetch(fetched), find_max(pass, in, row);
-        for (int64_t row = 0; row < pass.rows; ++row) weigh(pass, in, row, ahead);
-        if constexpr (ByteDot::kShortSums)
-            for (int64_t row = 0; row < pass.rows; ++row) {
-                ahead.fetch(fetched);
-                find_factors(in.scores[row], ceil_div(pass.key_end[row], kBlock), inverses_[row], in.weights, row);
-            }
+        const int64_t fetched = ceil_div(pass.length, kBlock) * kSoftmaxFetch / (ByteDot::kShortSums ? 6 : 2);
+        if (!std::exchange(has_scales_, true)) read_scales(pass.values);
         for (int64_t row = 0; row < pass.rows; ++row) {
-            const int64_t blocks = ceil_div(pass.key_end[row], kBlock);
+            const int64_t key_begin = pass.key_begin[row], key_end = pass.key_end[row];
             ahead.fetch(fetched);
-            if constexpr (ByteDot::kShortSums) to_one_byte(in.scores[row], blocks, inverses_[row], in.weights, row);
-            else in.weight_sums[row] = to_two_bytes(in.scores[row], blocks, in.weights, row);
-            for (int64_t block = blocks; block * kBlock < pass.length; ++block) in.weights[block][row] = {};
+            if (key_end - key_begin == kSpan) scale_scores(in, row, 0, kSpan);  // its peaks stay in registers
+            else scale_scores(in, row, key_begin, key_end);
         }
+        find_peaks(pass, in);
+        for (int64_t row = 0; row < pass.rows; ++row) weigh(pass, in, row, ahead);
+        Codes::finish(pass, in, ahead);
         pass.ahead = ahead;
     }
 
 private:
-    static constexpr int kVectors = kBlock / kLanes;
+    // Finite, so that a masked score less it is -inf.
+    static constexpr float kBelowAll = std::numeric_limits<float>::lowest();
+
+    static INLINE float& peak_of(const Pass& pass, const IntegerBuffers& in, int64_t row) {
+        return pass.results[row * in.result_stride + in.width + kLanes];
+    }
 
     static INLINE Ints in_range(int64_t first, int64_t key_begin, int64_t key_end) {
         return Words(lane_numbers() + int(first - key_begin)) < uint32_t(key_end - key_begin);
@@ -103,75 +74,91 @@ private:
 
     // Visits the blocks that a row sees, and says of each whether part of it is to be masked.
     static INLINE void for_blocks(int64_t key_begin, int64_t key_end, auto visit) {
+        if (key_end - key_begin == kSpan) [[likely]] {
+            UNROLL for (int first = 0; first < kSpan; first += kBlock) visit(first, false);
+            return;
+        }
         uint64_t first = key_begin / kBlock * kBlock;
         if (key_begin % kBlock) visit(first, true), first += kBlock;
         for (; first + kBlock <= uint64_t(key_end); first += kBlock) visit(first, false);
         if (first < uint64_t(key_end)) visit(first, true);
     }
 
-    // A weight takes in its value's scale. The scale is set by the largest that the row can see: no other may matter.
-    INLINE void scale_values(const Pass& pass, int64_t key_begin, int64_t key_end) {
-        if (scaled_begin_ == key_begin && scaled_end_ == key_end) return;
-        scaled_begin_ = key_begin, scaled_end_ = key_end;
-        Floats largest[2] = {splat(1e-30f), splat(1e-30f)}, totals[2] = {};
-        for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
-            const uint8_t* scales = pass.values.value_scales(first / kBlock);
-            UNROLL for (int i = 0; i < kVectors; ++i) {
-                Floats scale = load(scales + 4 * kLanes * i);
-                if (masked) scale = in_range(first + i * kLanes, key_begin, key_end) ? scale : Floats{};
-                largest[i % 2] = max(scale, largest[i % 2]), totals[i % 2] += scale;
-                store(value_scales_ + first + i * kLanes, scale);
+    INLINE void read_scales(const Blocks& values) {
+        for (int64_t block = 0; block < values.count; ++block)
+            UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+                const int64_t token = block * kBlock + i;
+                const Floats scale = load(values.value_scales(block) + 4 * i);
+                // A code cannot be NaN, so the score is if the value is, or if it could outweigh rough_exp2's floor.
+                store(key_scales_ + token, fma(scale * 0x1p90f, Floats{}, load(values.key_scales(block) + 4 * i)));
+                store(value_scales_ + token, scale * Codes::kLargest);
+                store(value_logs_ + token, rough_log2(scale));
             }
-        });
-        weight_scale_ = max_of(max(largest[0], largest[1])) / kLargestWeight + sum_of(totals[0] + totals[1]) * 0;
-        const float inverse = 1 / weight_scale_;
-        for (int64_t first = key_begin / kBlock * kBlock; first < key_end; first += kBlock)
-            UNROLL for (int i = 0; i < kBlock; i += kLanes)
-                store(value_scales_ + first + i, load(value_scales_ + first + i) * inverse);
     }
 
-    static INLINE void find_max(const Pass& pass, IntegerBuffers& in, int64_t row) {
-        const int64_t key_begin = pass.key_begin[row], key_end = pass.key_end[row];
+    // Finds the peak of each run too, or else that of each lane.
+    INLINE void scale_scores(IntegerBuffers& in, int64_t row, int64_t key_begin, int64_t key_end) {
+        const Floats query_scale = splat(in.query_scales[row]);
         float* scores = in.scores[row];
-        Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)};
+        Floats whole = splat(kBelowAll), peaks[kSpanRuns];
+        if constexpr (Codes::kScalesRuns) UNROLL for (Floats& peak : peaks) peak = whole;
         for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
-            const uint8_t* key_scales = pass.values.key_scales(first / kBlock);
+            Floats peak = {};
             UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-                Floats score = to_floats(load<Ints>(scores + first + i)) * load(key_scales + 4 * i);
+                Floats score = to_floats(load<Ints>(scores + first + i)) * load(key_scales_ + first + i);
                 if (masked) score = in_range(first + i, key_begin, key_end) ? score : splat(-INFINITY);
                 store(scores + first + i, score);
-                peaks[i / kLanes % 2] = max(score, peaks[i / kLanes % 2]);
+                const Floats size = fma(score, query_scale, load(value_logs_ + first + i));
+                peak = i % (Codes::kScalesRuns ? kRun : kBlock) ? max(size, peak) : size;
+                if (Codes::kScalesRuns && (i + kLanes) % kRun == 0) peaks[(first + i) / kRun] = peak;
             }
+            if constexpr (!Codes::kScalesRuns) whole = max(peak, whole);
         });
-        pass.results[row * in.result_stride + in.width] = max_of(max(peaks[0], peaks[1])) * in.query_scales[row];
+        if constexpr (!Codes::kScalesRuns) store(peaks_[row], whole);
+        else
+            UNROLL for (int i = 0; i < kSpanRuns; i += kLanes)
+                store(peaks_[row] + i, max(max_of_each<kLanes>(peaks + i), whole));
+    }
+
+    INLINE void find_peaks(const Pass& pass, IntegerBuffers& in) {
+        constexpr int kLast = Codes::kScalesRuns ? kSpanRuns - kLanes : 0;
+        for (int64_t row = 0; row < pass.rows; ++row)
+            peak_of(pass, in, row) = max_of(max(load(peaks_[row]), load(peaks_[row] + kLast)));
+        for (int64_t row = 0; Codes::kScalesRuns && row < pass.rows; ++row)
+            UNROLL for (int i = 0; i < kSpanRuns; i += kLanes) {
+                const Floats share = exp2(load(peaks_[row] + i) - peak_of(pass, in, row));
+                store(in.run_scales[row] + i, share * (1 / Codes::kLargest));
+            }
     }
 
     INLINE void weigh(const Pass& pass, IntegerBuffers& in, int64_t row, KvPrefetch& ahead) {
-        const int64_t start = pass.key_begin[row] / kBlock * kBlock, key_end = pass.key_end[row];
-        float *scores = in.scores[row], *result = pass.results + row * in.result_stride + in.width;
-        in.weight_scales[row] = 0;
-        if (!key_end) return;
-        scale_values(pass, pass.key_begin[row], key_end);
-        if (start) std::memset(scores, 0, 4 * start);
-        const Floats scale = splat(in.query_scales[row]), below = splat(-result[0]);
+        const int64_t key_begin = pass.key_begin[row], key_end = pass.key_end[row];
+        const Floats query_scale = splat(in.query_scales[row]), row_peak = splat(peak_of(pass, in, row));
         Floats totals[2] = {};
-        for (int64_t first = start; first < key_end; first += kBlock) {
+        for_blocks(key_begin, key_end, [&](uint64_t first, bool masked) __attribute__((always_inline)) {
+            const auto run_of = [first](int i) { return first / kRun + i * kLanes / kRun; };
+            BlockFloats weights, scales;
             ahead.fetch(kSoftmaxFetch / 2);
-            Floats weights[kVectors];
-            UNROLL for (int i = 0; i < kVectors; ++i) weights[i] = fma(load(scores + first + i * kLanes), scale, below);
-            rough_exp2(weights);
-            UNROLL for (int i = 0; i < kVectors; ++i) {
-                totals[i % 2] += weights[i];
-                store(scores + first + i * kLanes, weights[i] * load(value_scales_ + first + i * kLanes));
+            UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+                const Floats peak = Codes::kScalesRuns ? splat(peaks_[row][run_of(i)]) : row_peak;
+                weights[i] = fma(load(in.scores[row] + first + i * kLanes), query_scale, -peak);
             }
-        }
-        in.weight_scales[row] = weight_scale_, result[1] = sum_of(totals[0] + totals[1]);
+            rough_exp2(weights);
+            UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+                Floats& total = totals[i % 2];
+                if constexpr (Codes::kScalesRuns) total = fma(weights[i], splat(in.run_scales[row][run_of(i)]), total);
+                else total += weights[i];
+                scales[i] = load(value_scales_ + first + i * kLanes);
+                if (masked) scales[i] = in_range(first + i * kLanes, key_begin, key_end) ? scales[i] : Floats{};
+            }
+            Codes::put(in, row, first / kBlock, weights, scales);
+        });
+        const float unit = Codes::kScalesRuns ? Codes::kLargest : 1;
+        store(pass.results + row * in.result_stride + in.width, (totals[0] + totals[1]) * unit);
     }
 
-    alignas(64) float value_scales_[kSpan];          // in units of the weights
-    int64_t scaled_begin_ = 0, scaled_end_ = 0;  // for which those were made
-    float weight_scale_ = 0;
-    Floats inverses_[kMaxRows][kSpanBlocks];  // of the factors
+    alignas(64) float key_scales_[kSpan], value_scales_[kSpan], value_logs_[kSpan], peaks_[kMaxRows][kSpanRuns];
+    bool has_scales_ = false;
 };
 
 }  // namespace attention

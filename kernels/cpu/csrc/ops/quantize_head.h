@@ -24,11 +24,12 @@ INLINE float head_scale(const float* x, int64_t width, CodeLimits limits) {
         Floats squares = {};
         UNROLL for (int i = 0; i < 4 * kHeadSumSteps; i += kLanes) {
             const Floats value = load(x + first + i);
-            largest = max(abs(value), largest), pair = max(abs(value + exchange<1>(value)), pair);
-            squares = fma(value, value, squares);
+            largest = max(abs(value), largest), squares = fma(value, value, squares);
+            if (limits.pair < INFINITY) pair = max(abs(value + exchange<1>(value)), pair);
         }
         longest = max(add_lanes<kLanes, 4>(squares + exchange<1>(squares)), longest), total += squares;
     }
     const float by_size = max_of(max(largest * (1 / limits.largest), pair * (1 / limits.pair)));
-    return std::max(by_size, std::sqrt(max_of(longest)) / limits.length) + sum_of(total) * 0;
+    const float by_length = limits.length < INFINITY ? std::sqrt(max_of(longest)) / limits.length : 0;
+    return std::max(by_size, by_length) + sum_of(total) * 0;
 }

@@ -112,8 +112,9 @@ inline void store_int8(const Args& op, const float* key, const float* value, int
     const float key_scale = scales[0] = head_scale(rotated, width, kKeyLimits);
     uint8_t* keys = op.keys + base + 4 * token;
     for (int64_t i = 0; i < width; i += kLanes) {
-        const Ints codes = to_ints(load(rotated + i) / key_scale);
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane / 4 * 4) * kBlock + lane % 4] = codes[lane];
+        Words steps = (Words(to_ints(load(rotated + i) / key_scale)) & 255) << Words(lane_numbers() % 4 * 8);
+        steps = add_lanes<4>(steps);
+        UNROLL for (int lane = 0; lane < kLanes; lane += 4) store(keys + (i + lane) * kBlock, steps[lane]);
     }
 
     for (int64_t i = 0; i < width; i += kLanes) store(buffer + i, load_part(value + i, size - i));
