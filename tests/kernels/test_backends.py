@@ -662,6 +662,27 @@ def test_native_attends_to_a_shared_prefix_as_each_sequence_alone(isa, kv_format
     assert torch.equal(attend(segments, torch.cat(queries)), torch.cat(alone))
 
 
+@pytest.mark.parametrize("isa", library.supported_isas(library.load()) if library.load() else [])
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "window"), [(3, 64, 0), (7, 80, 0), (1, 128, 0), (1, 32, 150)]
+)
+def test_native_attends_to_a_prompt_as_to_each_of_its_tokens(isa, heads, head_dim, window):
+    """With AVX-512, a prompt's rows lie across the lanes, and a lone token's context does."""
+    subject = Subject("attention", "native", probe("cpu", 1, isa))
+    (cache,) = subject.caches(1, head_dim, 10, "int8")
+    keys, values = torch.randn(2, 297, 1, head_dim) * torch.randn(2, 297, 1, 1).exp()
+    cache.write(torch.arange(297), keys, values)
+    query = torch.randn(64, heads, head_dim)
+
+    def attend(first, count):
+        out = torch.empty(count, heads * head_dim)
+        batch = subject.batch([Segment([0] * count, 233 + first, range(10), 0)])
+        subject.run(Attention(query[first:][:count], cache, out, batch, 512, window=window))
+        return out
+
+    assert torch.equal(attend(0, 64), torch.cat([attend(row, 1) for row in range(64)]))
+
+
 def test_a_backend_that_has_only_attend_honours_a_window():
     class Own(GatheredAttention):
         def attend(self, query, keys, values):

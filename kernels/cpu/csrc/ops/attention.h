@@ -7,6 +7,7 @@
 // A Span class does the arithmetic for one format of KV. It is made for each task, and has:
 //
 //   bytes     the scratch that it needs
+//   height    the rows in each Pass, for so many in all
 //   pack      takes the queries of up to kMaxRows rows
 //   open      is told of other blocks, before their first Pass
 //   attend    gives the results of one Pass
@@ -17,6 +18,8 @@
 
 namespace attention {
 
+constexpr int kMaxPassRows = std::max(kMaxRows, kLanes);
+
 // Some rows of a task against one span.
 // A row's result is `width` weighted sums of the values, then a vector that adds up to the sum of the
 // weights, then the peak that was taken from the scores.
@@ -24,8 +27,8 @@ struct Pass {
     Blocks keys, values;
     KvPrefetch ahead;  // over the values, and then over the next visit's keys
     int64_t first_row, rows;
-    int64_t key_begin[kMaxRows], key_end[kMaxRows];  // the tokens of these blocks that each row sees
-    int64_t length;                                  // the largest key_end
+    int64_t key_begin[kMaxPassRows], key_end[kMaxPassRows];  // the tokens of these blocks that each row sees
+    int64_t length;  // the largest key_end
     float* results;
 };
 
@@ -53,7 +56,7 @@ inline int64_t rows_bytes(const Shape& shape) { return round_up(shape.task_rows 
 template <class Span>
 Scratch scratch(const Args& op) {
     const Shape shape(op);
-    const int64_t each = rows_bytes(shape) + 4 * (kMaxRows + shape.task_rows) * shape.result + Span::bytes(shape);
+    const int64_t each = rows_bytes(shape) + 4 * (kMaxPassRows + shape.task_rows) * shape.result + Span::bytes(shape);
     const int64_t results = op.max_rows * op.heads * shape.max_spans * shape.result;
     return {each, TaskList::bytes(op) + (shape.split ? counter_bytes(op) + 4 * results : 0)};
 }
@@ -92,7 +95,7 @@ void run(const Args& op, int64_t number, Worker& worker) {
     QueryTask task, next;  // threads mostly take tasks in order
     list.find(op, number, task), list.find(op, number + 1, next);
     const bool follows = std::exchange(worker.packed, number + 1) == number, alone = task.splits == 1;
-    const int64_t width = shape.width, tallest = pass_height(task.rows);
+    const int64_t width = shape.width, tallest = Span::height(task.rows);
     uint8_t* counters = worker.shared + TaskList::bytes(op);
     const auto output = [&](const Row& row) { return op.out + row.token * op.outputs + row.head * op.head_dim; };
     const auto shared_result = [&](const Row& row, int64_t span) {
@@ -103,18 +106,18 @@ void run(const Args& op, int64_t number, Worker& worker) {
     Pass pass;
     Row* rows = reinterpret_cast<Row*>(worker.scratch);
     pass.results = reinterpret_cast<float*>(worker.scratch + rows_bytes(shape));
-    float* totals = pass.results + kMaxRows * shape.result;
+    float* totals = pass.results + kMaxPassRows * shape.result;
     Span span(shape, task.rows, totals + shape.task_rows * shape.result);
 
     Visit visit = task.first_visit();
     Blocks next_keys(op, op.keys, task, visit);
-    if (!follows) KvPrefetch{&next_keys}.finish();
+    if (!follows && op.spread) KvPrefetch{&next_keys}.finish();  // else the hardware keeps up as they are read
     if (!follows || !task.split) pack(op, task, shape.group, rows, span);  // else the task before had the same rows
 
     for (Visit following; visit; visit = following) {
         const int64_t start = task.pieces[visit.first].start_of(visit.span), stop = (visit.span + 1) * kSpan;
         const int64_t first_row = task.first_row(visit.first), end_row = task.first_row(visit.end);
-        const int64_t height = std::min(tallest, pass_height(end_row - first_row));
+        const int64_t height = std::min(tallest, Span::height(end_row - first_row));
         following = task.after(visit);
         pass.keys = next_keys, pass.values = Blocks(op, op.values, task, visit);
         next_keys = following ? Blocks(op, op.keys, task, following) : Blocks(op, op.keys, next, next.first_visit());

@@ -94,6 +94,8 @@ public:
         return 4 * (2 * kMaxRows * kSpan + (shape.task_rows + kMaxRows) * ceil_div(shape.width, kGroup) * kRowSteps);
     }
 
+    static int64_t height(int64_t rows) { return pass_height(rows); }
+
     FloatSpan(const Shape& shape, int64_t rows, float* memory) : softmax_scale_(shape.scale) {
         Operand* weights = reinterpret_cast<Operand*>(memory + kMaxRows * kSpan);
         queries_ = weights + kMaxRows * kSpan;

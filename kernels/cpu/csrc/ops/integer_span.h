@@ -1,7 +1,7 @@
 // Attention over one span of the int8 KV: the queries' codes, and the order of the work.
 #pragma once
 
-#include "integer_span_softmax.h"
+#include "integer_span_tall.h"
 
 namespace attention {
 
@@ -16,28 +16,37 @@ struct IntegerProducts {
     static INLINE void prepare(int /*rows*/) {}
     static void qk(Pass& pass, IntegerBuffers& in) { with_rows<IntegerQk>(pass.rows, pass, in); }
 
+    template <class Weights = Codes>
     static void pv(Pass& pass, IntegerBuffers& in) {
         for (int64_t first = 0; first < pass.rows; first += Codes::kMostRows) {
             const int64_t rows = std::min<int64_t>(pass.rows - first, Codes::kMostRows);
-            with_rows<IntegerPv<Codes>, Codes::kMostRows>(rows, pass, in, first);
+            with_rows<IntegerPv<Weights>, Codes::kMostRows>(rows, pass, in, first);
         }
     }
 };
 
 template <class Products = IntegerProducts>
 class IntegerSpan {
+    // Only AVX-512 has the registers for a run's scores.
+    static constexpr bool kHasTall = Products::Codes::kScalesRuns && kLanes == kRun;
+
 public:
     static int64_t bytes(const Shape& shape) {
-        const int64_t rows = shape.task_rows + kMaxRows;  // AMX reads past a short pass
-        return rows * (shape.width / kChunk * sizeof(QueryChunk) + 4) + kMaxRows * 2 * 4 * shape.width;
+        const int64_t rows = shape.task_rows + kMaxPassRows;  // AMX and a tall pass read past the last
+        const int64_t each = shape.width / kChunk * sizeof(QueryChunk) + kHasTall * shape.width + 4;
+        return rows * each + kMaxRows * 2 * 4 * shape.width;
     }
 
+    static int64_t height(int64_t rows) { return kHasTall && rows > kMaxRows ? kLanes : pass_height(rows); }
+
     IntegerSpan(const Shape& shape, int64_t rows, float* memory) : softmax_scale_(shape.scale) {
-        const int64_t most_rows = shape.task_rows + kMaxRows;
+        const int64_t most_rows = shape.task_rows + kMaxPassRows;
         buffers_.width = shape.width, buffers_.result_stride = shape.result, buffers_.chunk_stride = rows;
         buffer_ = memory;
         queries_ = reinterpret_cast<QueryChunk*>(buffer_ + kMaxRows * 2 * shape.width);
         query_scales_ = reinterpret_cast<float*>(queries_ + most_rows * shape.width / kChunk);
+        if (kHasTall && rows >= TallSoftmax::kLeastRows)
+            tall_queries_ = reinterpret_cast<uint32_t*>(query_scales_ + most_rows);
         Products::prepare(pass_height(rows));
     }
 
@@ -57,7 +66,7 @@ public:
         for (int64_t row = 0; row < rows; ++row) quantize(first_row + row, rotated[row], inverses[row]);
     }
 
-    void open() { softmax_.open(); }
+    void open() { buffers_.scales.are_read = false, tall_.open(); }
 
     void attend(Pass& pass) {
         // The products leave to the softmax its share of the fetching, so that memory is never idle.
@@ -66,6 +75,11 @@ public:
         buffers_.fetched = std::max(left, read / 2);
         buffers_.queries = queries_ + pass.first_row;
         buffers_.query_scales = query_scales_ + pass.first_row;
+        if constexpr (kHasTall)
+            if (pass.rows >= TallSoftmax::kLeastRows) {
+                tall_.run(pass, buffers_, tall_queries_ + pass.first_row, buffers_.chunk_stride);
+                return Products::template pv<TallRunCodes>(pass, buffers_);
+            }
         Products::qk(pass, buffers_);
         softmax_.run(pass, buffers_);
         Products::pv(pass, buffers_);
@@ -88,12 +102,18 @@ private:
                 chunk->starts[sum] = (halves[0] * -kOffset & 0xffff) | halves[2] * -kOffset << 16;
             }
             store_bytes(chunk->steps, codes);
+            if (!kHasTall || !tall_queries_) continue;
+            uint32_t* to = tall_queries_ + first / 4 * buffers_.chunk_stride + row;
+            UNROLL for (int step = 0; step < kChunkSteps; ++step)
+                to[step * buffers_.chunk_stride] = chunk->steps[step] ^ TallSoftmax::kQueryOffset;
         }
         if constexpr (!ByteDot::kShortSums) queries_[row].starts[0] = add_lanes<kLanes>(total)[0] * -kOffset;
     }
 
     IntegerBuffers buffers_;
     IntegerSoftmax<typename Products::Codes> softmax_;
+    TallSoftmax tall_;
+    uint32_t* tall_queries_ = nullptr;  // [step][row]
     float softmax_scale_, *buffer_, *query_scales_;
     QueryChunk* queries_;
 };

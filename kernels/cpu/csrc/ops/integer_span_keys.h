@@ -6,7 +6,8 @@
 
 namespace attention {
 
-constexpr int kSoftmaxFetch = 512;  // bytes for each row and block
+// Bytes that the softmax fetches for each row and block. It follows the softmax's share of the time.
+constexpr int kSoftmaxFetch = kLanes == 8 && !ByteDot::kShortSums ? 768 : 512;
 constexpr int kBlockVectors = kBlock / kLanes;
 constexpr int kRun = 16, kSpanRuns = kSpan / kRun;  // tokens whose weights may have a scale of their own
 constexpr int kChunk = 32, kChunkSteps = kChunk / 4;  // inputs packed together: dimensions, or a block's tokens
@@ -26,6 +27,28 @@ struct alignas(64) WeightChunk {
     uint32_t rest[kChunkSteps];  // the low bytes, or the factors in pairs
 };
 
+// Above log2(x) by at most 0.09, and finite for any bits.
+INLINE Floats rough_log2(Floats x) { return fma(to_floats(Ints(x)), splat(0x1p-23f), splat(0.087f - 127)); }
+
+// Those of a span's tokens, read once for all its passes.
+struct TokenScales {
+    alignas(64) float keys[kSpan], values[kSpan], value_logs[kSpan];
+    bool are_read = false;
+
+    INLINE void read(const Blocks& blocks, float largest_code) {
+        if (std::exchange(are_read, true)) return;
+        for (int64_t block = 0; block < blocks.count; ++block)
+            UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+                const int64_t token = block * kBlock + i;
+                const Floats scale = load(blocks.value_scales(block) + 4 * i);
+                // A code cannot be NaN, so the score is if the value is, or if it could outweigh rough_exp2's floor.
+                store(keys + token, fma(scale * 0x1p90f, Floats{}, load(blocks.key_scales(block) + 4 * i)));
+                store(values + token, scale * largest_code);
+                store(value_logs + token, rough_log2(scale));
+            }
+    }
+};
+
 struct IntegerBuffers {
     int64_t width, result_stride, chunk_stride;
     int64_t fetched;            // bytes, for each vector's width of a chunk that is read
@@ -34,6 +57,9 @@ struct IntegerBuffers {
     alignas(64) float scores[kMaxRows][kSpan];  // first as the bits of integers
     WeightChunk weights[kSpan / kChunk][kMaxRows];
     alignas(64) float run_scales[kMaxRows][kSpanRuns];
+    alignas(64) uint32_t tall_weights[kSpan / 4][kLanes];  // as the two above, with rows across the lanes
+    alignas(64) float tall_scales[kSpanRuns][kLanes];
+    TokenScales scales;
 };
 
 // One step of codes, each plus the offset, times each row's four signed bytes.

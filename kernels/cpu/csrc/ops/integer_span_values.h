@@ -34,6 +34,9 @@ struct RunCodes {
     static constexpr float kLargest = 253;
     static constexpr bool kScalesRuns = true;
     static constexpr int kMostRows = kMaxRows / 2;  // the registers hold both their sums and their totals
+    static constexpr float kLaneShare = kLargest / kLanes;  // from the sum of the scaled weights to a lane of a result
+
+    static INLINE Floats scale_of(Floats run_peak, Floats peak) { return exp2(run_peak - peak) * (1 / kLargest); }
 
     static INLINE void put(IntegerBuffers& in, int64_t row, int64_t block, BlockFloats& weights, BlockFloats& scales) {
         Words codes[kBlockVectors];
@@ -43,7 +46,7 @@ struct RunCodes {
 
     static INLINE void finish(const Pass&, IntegerBuffers&, KvPrefetch&) {}
 
-    template <int kRows, int kVectors>
+    template <int kRows, int kVectors, bool kTall = false>
     static INLINE void multiply(Floats (&totals)[kRows][kVectors], const Pass& pass, const IntegerBuffers& in,
                                 int64_t first_row, int64_t column, KvPrefetch& ahead) {
         const int64_t pitch = 4 * in.width;
@@ -51,23 +54,37 @@ struct RunCodes {
         PRAGMA(GCC unroll 1)
         for (int64_t block = 0; block * kBlock < pass.length; ++block) {
             const uint8_t* values = pass.values.list[block] + 4 * column;
-            const WeightChunk* x = in.weights[block] + first_row;
+            const auto weights_of = [&](int row, int step) {
+                if (kTall) return (in.tall_weights[block * kChunkSteps + step] + first_row)[row];
+                return in.weights[block][first_row + row].steps[step];
+            };
+            const auto run_scale = [&](int row, int64_t run) {
+                return kTall ? (in.tall_scales[run] + first_row)[row] : in.run_scales[first_row + row][run];
+            };
             ahead.fetch(kVectors * in.fetched);
             UNROLL for (int run = 0; run < kBlock / kRun; ++run) {
                 Words sums[kRows][kVectors];
                 EACH_SUM sums[row][i] = Words{};
                 UNROLL for (int step = run * kRun / 4; step < (run + 1) * kRun / 4; ++step, values += pitch) {
                     EACH_SUM {
-                        const Bytes weights = Bytes(Words{} + x[row].steps[step]);
+                        const Bytes weights = Bytes(Words{} + weights_of(row, step));
                         sums[row][i] = ByteDot::dot(sums[row][i], weights, load<Words>(values + 4 * kLanes * i));
                     }
                 }
                 EACH_SUM {
-                    const Floats scale = splat(in.run_scales[first_row + row][block * (kBlock / kRun) + run]);
+                    const Floats scale = splat(run_scale(row, block * (kBlock / kRun) + run));
                     totals[row][i] = fma(to_floats(Ints(sums[row][i])), scale, totals[row][i]);
                 }
             }
         }
+    }
+};
+
+// The same, as a tall pass leaves them.
+struct TallRunCodes : RunCodes {
+    template <int kRows, int kVectors>
+    static INLINE void multiply(Floats (&totals)[kRows][kVectors], auto&&... arguments) {
+        RunCodes::multiply<kRows, kVectors, true>(totals, arguments...);
     }
 };
 
