@@ -22,7 +22,7 @@ class Point(NamedTuple):
 def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.1 * len(points) + 0.4), layout="constrained")
+    figure = Figure(figsize=(9, 3.1 * len(points) + 0.7), layout="constrained")
     figure.suptitle(
         f"Faster is higher, and closer to float32 is further left ({machine})", fontsize=11
     )
@@ -59,5 +59,6 @@ def draw(file: Path, machine: str, points: dict[str, list[Point]]) -> None:
             axes.set_ylim(0, 1.2 * max(getattr(each, phase) for each in formats))
             axes.margins(x=0.1)
             axes.grid(alpha=0.25)
-    figure.axes[0].legend(loc="center left", ncols=2, fontsize=8)
+    lines, runtimes = figure.axes[0].get_legend_handles_labels()
+    figure.legend(lines, runtimes, loc="outside lower center", ncols=len(lines), frameon=False)
     figure.savefig(file, dpi=100)
