@@ -1,4 +1,4 @@
-"""bfloat16, with each row scaled by a power of two to just under 2^14. AVX2 then multiplies it as int16.
+"""bfloat16, with each row scaled by a power of two to just under 2^14. x86 then multiplies it as int16.
 
 It is no setting: encoders hold their matrices so in `bf16` on the CPU kernels.
 """

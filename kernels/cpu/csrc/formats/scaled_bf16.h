@@ -1,4 +1,4 @@
-// bfloat16 weights of at most 2^14, in tiles. An instruction set that is faster in integers may round them to whole numbers.
+// bfloat16 weights of at most 2^14, in tiles. An instruction set with a product of int16 rounds them to whole numbers.
 #pragma once
 
 #include "bf16.h"

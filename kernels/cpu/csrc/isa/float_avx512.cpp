@@ -27,7 +27,7 @@ constexpr E4m3Table kTable = make_table();
 
 }  // namespace
 
-BEGIN_TARGET("avx2,fma,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
+BEGIN_TARGET("avx2,fma,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512bf16")
 namespace {
 
 #include "vector512.h"
@@ -47,6 +47,32 @@ struct Bf16Dot {
 
     static INLINE Strip totals(Strip sums) { return sums; }
 };
+
+// As fast as pairs of bf16, and it keeps more bits of the large activations, to which classifiers are sensitive.
+#define HAS_INT16_DOT
+struct Int16Dot {
+    using Vector = Ints;
+    static constexpr int kDepth = 2;
+
+    static INLINE Ints dot(Ints sum, Ints weights, const Operand* x) {
+        asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(Words{} + *x));
+        return sum;
+    }
+
+    static INLINE void pack(Operand* to, Floats low, Floats high) {
+        store(to, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(low)));
+        store(to + kLanes / 2, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(high)));
+    }
+
+    static INLINE Strip totals(StripOf<Ints> sums) { return {to_floats(sums.low), to_floats(sums.high)}; }
+};
+
+// From pairs of bf16 to pairs of int16.
+INLINE Ints round_pairs(const uint8_t* pairs) {
+    const Words both = load<Words>(pairs);
+    const __m512i first = _mm512_cvtps_epi32(Floats(both << 16)), second = _mm512_cvtps_epi32(Floats(both & 0xffff0000));
+    return Ints(_mm512_mask_blend_epi16(0xaaaaaaaa, first, _mm512_slli_epi32(second, 16)));
+}
 
 // Unpacking bytes works within each quarter of a vector, so the two halves of a strip hold four outputs by turns.
 struct E4m3Dot : Bf16Dot {
