@@ -56,16 +56,16 @@ def _table(
 
 def op_tables(result: Json, ceilings: Ceilings) -> str:
     """Prefill is for one prompt, and decode for one step."""
-    text = ""
+    text, setup = "", ", ".join([*labels(result), f"batch {result['batch']}"])
     for phase, ops in result["ops"].items():
         steps, what = 1, "prefill of"
         if phase == "decode":
-            steps, what = result["output_tokens"], f"a decode step of batch {result['batch']} after"
+            steps, what = result["output_tokens"], "a decode step after"
         total: Json = {"op": "total", "backend": ""}
         for name in ("calls", "nanoseconds", "bytes", "flops"):
             total[name] = sum(op[name] for op in ops)
         rows = [_op_row(op, total, steps, ceilings) for op in (*ops, total)]
-        text += f"\n{', '.join(labels(result))}: {what} {result['length']:,} tokens\n{markdown_of(rows, 2)}"
+        text += f"\n{setup}: {what} {result['length']:,} tokens\n{markdown_of(rows, 2)}"
     return text
 
 
