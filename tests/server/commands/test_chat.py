@@ -58,7 +58,7 @@ def test_a_conversation_in_a_terminal(server, is_remote):
         assert "Paris" in lines[lines.index(f">>> {QUESTION}") + 1]
         assert say("\x1b[A") > first  # the arrow recalls it, and the chat has grown
         process.send("Write a very long story about a llama.\r")
-        process.expect(r"\n\w+ \w+ \w+")
+        process.expect(r"[\r\n]\w+ \w+ \w+")  # readline may put a return before the reply
         process.sendintr()
         process.expect_exact("stopped")
         process.expect_exact(">>> ")
