@@ -1,6 +1,7 @@
 """The command's flags, and the delivery of its report."""
 
 import argparse
+import asyncio
 import json
 
 import uvloop
@@ -115,6 +116,8 @@ def run(args: argparse.Namespace) -> int:
     report: Json = {}
     try:
         uvloop.run(sweep(args, prompts, report))
+    except asyncio.CancelledError:  # by SIGTERM
+        raise KeyboardInterrupt from None
     finally:
         if report:
             _deliver(report, args)

@@ -121,8 +121,10 @@ async def alternate(args: argparse.Namespace, prompts: list[Prompt], report: Jso
     variants, runs = variants_of(args), runs_of(args, len(prompts), args.embeddings)
     servers: list[ServerProcess] = []
     async with AsyncExitStack() as stack:
-        # SIGTERM then ends it as Ctrl-C does.
-        usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        # SIGTERM then ends it as Ctrl-C does, even in a background job, which ignores SIGINT.
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        usual = signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
         stack.callback(signal.signal, signal.SIGTERM, usual)
         # One at a time, since a server sizes its KV pool by the memory that is free.
         for variant in variants:

@@ -172,7 +172,12 @@ def before_measurement(monkeypatch, number, act):
     monkeypatch.setattr(vary, "measure", acting)
 
 
-def test_sigterm_stops_the_servers_and_reports_whole_rounds(compared, tiny, monkeypatch, capsys):
+@pytest.mark.parametrize("on_sigint", [signal.default_int_handler, signal.SIG_IGN])
+def test_sigterm_stops_the_servers_and_reports_whole_rounds(
+    compared, tiny, monkeypatch, capsys, request, on_sigint
+):
+    usual = signal.signal(signal.SIGINT, on_sigint)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     before_measurement(monkeypatch, 6, lambda: signal.raise_signal(signal.SIGTERM))
     flags = ["--vary=max-batch=1,2", '--extra-body={"seed": null}', "--json"]
     assert main(["load", f"--model={tiny}", *flags, *SMALL]) == 130
