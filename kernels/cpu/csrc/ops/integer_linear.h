@@ -9,6 +9,7 @@ namespace integer {
 
 constexpr int kMaxStreamedRows = 6;
 constexpr int kMinPassesApart = 8;  // with this many, each has so little to fetch that it does so before its loop
+constexpr int kWideRows = 6;        // the most in a pass that, with AVX-512, spans a tile and so loads least
 
 // Some rows against one slab of a tile.
 struct Pass {
@@ -113,8 +114,11 @@ void multiply_tile(const Args& op, const LinearTask& task, const Memory& memory,
     const uint8_t* weights = op.weight + tile * op.tile_bytes;
 
     const int64_t runs = round_up(op.inputs, kGroup) / (4 * kRunSteps), run_bytes = kBits * kLineBytes;
-    const int64_t passes = ceil_div(rows, kMaxRows), height = ceil_div(rows, passes);
+    const int64_t tallest = rows > kMinPassesApart * kWideRows ? kWideRows : kMaxRows;
+    const int64_t passes = ceil_div(rows, tallest), height = ceil_div(rows, passes);
     const bool streamed = kBits < 8 && rows <= kMaxStreamedRows;
+    // The first pass reads all of a slab, so where there are more, they fetch the next one.
+    if (passes > 1) lookahead = std::min<int64_t>(kSlabRuns, runs) * run_bytes;
     Pass pass;
     pass.ahead_step = round_up(ceil_div(run_bytes, passes), 4);
     for (int64_t run = 0; run < runs; run += kSlabRuns, operands += rows) {

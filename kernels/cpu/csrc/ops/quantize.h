@@ -3,8 +3,9 @@
 
 namespace integer {
 
-// The weights of a slab stay in L1 while every row of a block passes over them.
-constexpr int kSlabRuns = 8, kSlabSteps = kSlabRuns * kRunSteps;
+// The weights of a slab stay in L1 while every row of a block passes over them. AVX-512 reads whole lines in order,
+// which L2 serves fast enough, so it gains more from the fewer passes of a longer slab.
+constexpr int kSlabRuns = kLanes == 16 ? 24 : 8, kSlabSteps = kSlabRuns * kRunSteps;
 
 // How many steps are added in 16 bits before they are widened, where sums are that short. Narrow codes have small
 // levels, and can bear coarser operands.
