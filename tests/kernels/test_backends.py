@@ -230,6 +230,7 @@ def test_the_native_kernels_were_built():
         (29, 200, 48, True, False, "swiglu"),
         (141, 8, 65, True, True, "store"),
         (5, 1088, 33, False, False, "store"),
+        (53, 832, 33, False, True, "add"),
         (13, 1024, 32, True, False, "add"),
         (9, 72, 70, False, True, "gelu"),
         (21, 320, 32, False, True, "add"),
