@@ -40,7 +40,7 @@ from llamita.kernels.ops import (
 )
 
 ROW_BLOCK, AMX_ROW_BLOCK = 264, 132  # rows that share one unpacking of a weight tile
-LOOKAHEAD = 4096  # bytes by which the fetching of weights runs ahead; see csrc/ops/prefetch.h
+LOOKAHEAD = 4096  # prefetch distance in bytes; integer products of many rows use a slab instead
 MAX_IN_ORDER_ROWS = 8  # a step with more does not wait on memory alone
 LINEAR_CONFIGS: dict[str, dict[str, int]] = {
     **{
